@@ -1,0 +1,200 @@
+"""Sampan: a small deep-learning framework that compiles the whole training step."""
+
+from sampan import autograd, nn, optim
+from sampan.core.autograd import enable_grad, is_grad_enabled, no_grad
+from sampan.core.compile import Compiled, compile
+from sampan.core.context import TraceError
+from sampan.core.creation import (
+    arange,
+    bernoulli,
+    eye,
+    from_dlpack,
+    from_numpy,
+    full,
+    full_like,
+    get_rng_state,
+    manual_seed,
+    ones,
+    ones_like,
+    rand,
+    rand_like,
+    randint,
+    randn,
+    randn_like,
+    set_rng_state,
+    tensor,
+    zeros,
+    zeros_like,
+)
+from sampan.core.device import Device, devices, get_num_threads, set_num_threads
+from sampan.core.functions import allclose, cat, equal, stack, where
+from sampan.core.profile import Profile
+from sampan.core.scan import scan
+from sampan.core.tensor import Tensor
+from sampan.ir.dtypes import DType as dtype
+from sampan.ir.dtypes import bool_ as bool
+from sampan.ir.dtypes import float32, float64, int32, int64, uint8
+
+__version__ = "0.1.0"
+
+long = int64
+
+# As in PyTorch, these methods are functions too: `sampan.tanh(x)` is `x.tanh()`.
+abs = Tensor.abs
+all = Tensor.all
+amax = Tensor.amax
+amin = Tensor.amin
+any = Tensor.any
+argmax = Tensor.argmax
+argmin = Tensor.argmin
+argsort = Tensor.argsort
+ceil = Tensor.ceil
+chunk = Tensor.chunk
+clamp = Tensor.clamp
+cos = Tensor.cos
+erf = Tensor.erf
+exp = Tensor.exp
+expm1 = Tensor.expm1
+flatten = Tensor.flatten
+flip = Tensor.flip
+floor = Tensor.floor
+gather = Tensor.gather
+isfinite = Tensor.isfinite
+isnan = Tensor.isnan
+log = Tensor.log
+log1p = Tensor.log1p
+log_softmax = Tensor.log_softmax
+logsumexp = Tensor.logsumexp
+matmul = Tensor.matmul
+max = Tensor.max
+maximum = Tensor.maximum
+mean = Tensor.mean
+min = Tensor.min
+minimum = Tensor.minimum
+permute = Tensor.permute
+pow = Tensor.pow
+prod = Tensor.prod
+relu = Tensor.relu
+reshape = Tensor.reshape
+rsqrt = Tensor.rsqrt
+sigmoid = Tensor.sigmoid
+sign = Tensor.sign
+sin = Tensor.sin
+softmax = Tensor.softmax
+sort = Tensor.sort
+split = Tensor.split
+sqrt = Tensor.sqrt
+square = Tensor.square
+squeeze = Tensor.squeeze
+std = Tensor.std
+sum = Tensor.sum
+tanh = Tensor.tanh
+topk = Tensor.topk
+transpose = Tensor.transpose
+unsqueeze = Tensor.unsqueeze
+var = Tensor.var
+
+__all__ = [
+    "Compiled",
+    "Device",
+    "Profile",
+    "Tensor",
+    "TraceError",
+    "abs",
+    "all",
+    "allclose",
+    "amax",
+    "amin",
+    "any",
+    "arange",
+    "argmax",
+    "argmin",
+    "argsort",
+    "autograd",
+    "bernoulli",
+    "bool",
+    "cat",
+    "ceil",
+    "chunk",
+    "clamp",
+    "compile",
+    "cos",
+    "devices",
+    "dtype",
+    "enable_grad",
+    "equal",
+    "erf",
+    "exp",
+    "expm1",
+    "eye",
+    "flatten",
+    "flip",
+    "float32",
+    "float64",
+    "floor",
+    "from_dlpack",
+    "from_numpy",
+    "full",
+    "full_like",
+    "gather",
+    "get_num_threads",
+    "get_rng_state",
+    "int32",
+    "int64",
+    "is_grad_enabled",
+    "isfinite",
+    "isnan",
+    "log",
+    "log1p",
+    "log_softmax",
+    "logsumexp",
+    "long",
+    "manual_seed",
+    "matmul",
+    "max",
+    "maximum",
+    "mean",
+    "min",
+    "minimum",
+    "nn",
+    "no_grad",
+    "ones",
+    "ones_like",
+    "optim",
+    "permute",
+    "pow",
+    "prod",
+    "rand",
+    "rand_like",
+    "randint",
+    "randn",
+    "randn_like",
+    "relu",
+    "reshape",
+    "rsqrt",
+    "scan",
+    "set_num_threads",
+    "set_rng_state",
+    "sigmoid",
+    "sign",
+    "sin",
+    "softmax",
+    "sort",
+    "split",
+    "sqrt",
+    "square",
+    "squeeze",
+    "stack",
+    "std",
+    "sum",
+    "tanh",
+    "tensor",
+    "topk",
+    "transpose",
+    "uint8",
+    "unsqueeze",
+    "var",
+    "where",
+    "zeros",
+    "zeros_like",
+]

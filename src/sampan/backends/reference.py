@@ -1,0 +1,36 @@
+"""Runs a graph on NumPy, for machines without a C compiler."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from sampan.backends.interface import Timing
+from sampan.ir.graph import Graph
+from sampan.ir.node import Array
+from sampan.ir.sizes import Bindings
+
+
+class NumpyExecutable:
+    def __init__(self, graph: Graph, written: Sequence[int]) -> None:
+        self._graph = graph
+        self._written = written
+        self._sizes: Bindings = {}
+        self._bound = graph
+
+    def run(
+        self, inputs: Sequence[Array], sizes: Bindings, timings: list[Timing] | None = None
+    ) -> list[Array]:
+        start = time.perf_counter()
+        if sizes != self._sizes:
+            self._bound, self._sizes = self._graph.bound(sizes), sizes
+        outputs = [output.copy() for output in self._bound.evaluate(inputs)]
+        results = len(outputs) - len(self._written)
+        for position, value in zip(self._written, outputs[results:], strict=True):
+            inputs[position][...] = value
+        if timings is not None:
+            timings.append(Timing("the whole graph, on NumPy", 1, time.perf_counter() - start, 0))
+        return outputs[:results]
+
+    def describe(self, kernels: bool) -> str:
+        return str(self._graph)

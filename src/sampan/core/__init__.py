@@ -1,0 +1,3 @@
+"""Tensors, devices, autograd, random numbers, `scan` and `compile`. `sampan` exports them."""
+
+__all__: list[str] = []

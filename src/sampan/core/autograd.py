@@ -1,0 +1,66 @@
+"""Switching autograd on and off, and gradients as return values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import _GeneratorContextManager
+
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import node_of, wrap
+from sampan.core.tensor.gradients import seed, variables_of
+from sampan.ir.autodiff import differentiate
+from sampan.ir.node import mode
+
+
+def no_grad() -> _GeneratorContextManager[None]:
+    """A context manager or decorator within which results do not require gradients."""
+    return mode.using(grad_enabled=False)
+
+
+def enable_grad() -> _GeneratorContextManager[None]:
+    """A context manager or decorator that undoes `no_grad`."""
+    return mode.using(grad_enabled=True)
+
+
+def is_grad_enabled() -> bool:
+    return mode.grad_enabled
+
+
+def grad(
+    outputs: Tensor | Sequence[Tensor],
+    inputs: Tensor | Sequence[Tensor],
+    grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    allow_unused: bool = False,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of `outputs` with respect to `inputs`, leaving every `grad` as it is.
+
+    With `create_graph`, the results can be differentiated again.
+    """
+    outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+    inputs = [inputs] if isinstance(inputs, Tensor) else inputs
+    if grad_outputs is None or isinstance(grad_outputs, Tensor):
+        grad_outputs = [grad_outputs] * len(outputs)
+    seeds = [seed(*pair) for pair in zip(outputs, grad_outputs, strict=True)]
+
+    # A leaf has one node for each of its versions, and they all name it as their owner.
+    targets = {id(x): [] if x._is_variable else [node_of(x)] for x in inputs}
+    for leaf in variables_of([output for output, _ in seeds]):
+        owner = leaf.attrs["owner"] and leaf.attrs["owner"]()
+        targets.get(id(owner), []).append(leaf)
+
+    with mode.using(grad_enabled=create_graph):
+        wanted = [node for nodes in targets.values() for node in nodes]
+        grads = differentiate(seeds, wanted, release=not (retain_graph or create_graph))
+        results: list[Tensor | None] = []
+        for position, x in enumerate(inputs):
+            shares = [grads[node] for node in targets[id(x)] if node in grads]
+            if not shares and not allow_unused:
+                raise RuntimeError(
+                    f"grad: the outputs have no gradient with respect to input {position}; "
+                    "pass allow_unused=True to get None for it"
+                )
+            results.append(wrap(sum(shares[1:], shares[0])) if shares else None)
+    return tuple(results)

@@ -1,0 +1,129 @@
+"""`compile`: turn a Python function into programs, one for each kind of call."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+
+from sampan.core.checking import run_checked
+from sampan.core.context import TraceError, context
+from sampan.core.profile import Profile
+from sampan.core.specialization import Call, Specialization
+from sampan.core.trace import Lessons, signature_of
+from sampan.core.trees import flatten
+from sampan.ir.node import mode
+
+if TYPE_CHECKING:
+    from sampan.backends.interface import Timing
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_TRACES_BEFORE_WARNING = 10
+_MAX_SPECIALIZATIONS = 32  # for one function; the one that has gone unused longest makes room
+
+
+class Compiled(Generic[P, R]):
+    """A compiled function. `traces` counts how often it has been traced."""
+
+    def __init__(self, function: Callable[P, R], check: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.traces = 0
+        self._function = function
+        self._check = check
+        self._known: list[tuple[Any, Specialization]] = []  # the latest to be used comes first
+        self._lessons = Lessons()
+        self._lock = threading.RLock()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if context.trace:
+            return self._function(*args, **kwargs)
+        specialization, call = self._prepare(args, kwargs)
+        if self._check:
+            eager = functools.partial(self._function, *args, **kwargs)
+            return run_checked(specialization, call, eager)  # type: ignore[no-any-return]
+        return specialization.run(call)  # type: ignore[no-any-return]
+
+    def program(self, *args: P.args, **kwargs: P.kwargs) -> str:
+        """The program that these arguments would run, as text. Nothing is run."""
+        return self._prepare(args, kwargs)[0].executable.describe(kernels=False)
+
+    def kernels(self, *args: P.args, **kwargs: P.kwargs) -> str:
+        """The program, followed by the source of its generated kernels."""
+        return self._prepare(args, kwargs)[0].executable.describe(kernels=True)
+
+    def profile(self, *args: P.args, **kwargs: P.kwargs) -> Profile:
+        """Make a real call, with all of its effects, and time each kernel."""
+        specialization, call = self._prepare(args, kwargs)
+        timings: list[Timing] = []
+        specialization.run(call, timings)
+        return Profile(timings)
+
+    def _prepare(self, args: Any, kwargs: Any) -> tuple[Specialization, Call]:
+        arguments, structure = flatten((args, kwargs))
+        identities = [id(tensor) for tensor in arguments]
+        repeats = [identities.index(identity) for identity in identities]
+        key = (structure, [signature_of(x) for x in arguments], repeats, mode.grad_enabled)
+        _require_hashable(structure)
+        with self._lock:
+            cause = None
+            for position, (known_key, specialization) in enumerate(self._known):
+                if known_key == key:
+                    call = specialization.match(arguments)
+                    if isinstance(call, Call):
+                        self._known.insert(0, self._known.pop(position))
+                        return specialization, call
+                    cause = cause or call
+
+            specialization = Specialization(self._function, structure, arguments, self._lessons)
+            self._known = [(key, specialization), *self._known][:_MAX_SPECIALIZATIONS]
+            self.traces += 1
+        if self.traces == _TRACES_BEFORE_WARNING:
+            cause = cause or "a Python argument or a dtype changed; pass changing values as tensors"
+            name = getattr(self._function, "__name__", type(self._function).__name__)
+            message = f"{name} has been traced {self.traces} times, most recently because {cause}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        call = specialization.match(arguments)
+        if isinstance(call, str):
+            raise TraceError(
+                f"while the function was being compiled, {call} in a way that cannot be replayed; "
+                "assign a new value to an attribute rather than change its container in place"
+            )
+        return specialization, call
+
+
+def _require_hashable(structure: Any) -> None:
+    try:
+        hash(structure)
+    except TypeError as error:
+        raise TypeError(
+            f"a compiled function takes tensors and immutable values, but got an {error}; "
+            "convert arrays with sampan.tensor()"
+        ) from None
+
+
+@overload
+def compile(function: Callable[P, R], *, check: bool = False) -> Compiled[P, R]: ...
+@overload
+def compile(*, check: bool = False) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
+def compile(function: Callable[P, R] | None = None, *, check: bool = False) -> Any:
+    """Compile `function`, with any backward pass and optimizer step in it, into one program.
+
+    The first call traces it on symbolic tensors and finds the state that it reads and writes.
+    Later calls run the program alone, so Python side effects such as `print` happen only when it
+    is traced. It is traced again when something that it relied on changes: a dtype, a Python
+    argument, an attribute of a module or optimizer, or a variable that it names. Results are
+    fresh tensors that do not require gradients.
+
+    With `check`, each call also runs eagerly, and the first difference raises an AssertionError.
+    """
+    return (
+        functools.partial(Compiled, check=check) if function is None else Compiled(function, check)
+    )

@@ -1,0 +1,114 @@
+"""Operations on nodes as users know them: with broadcasting, promotion and clear errors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sampan.core.promotion import (
+    Value,
+    align,
+    broadcast_shape,
+    conform,
+    floating,
+    result_dtype,
+)
+from sampan.ir import dtypes
+from sampan.ir.node import Node, Primitive
+from sampan.ir.primitives import elementwise as ew
+from sampan.ir.primitives.reductions import SUM
+from sampan.ir.primitives.views import broadcast, reshape
+from sampan.ir.sizes import describe, numel
+
+_ON_BOOLEANS = {ew.ADD: ew.OR, ew.MAXIMUM: ew.OR, ew.MULTIPLY: ew.AND, ew.MINIMUM: ew.AND}
+_BITWISE = (ew.AND, ew.OR, ew.XOR, ew.NOT)
+
+
+def arithmetic(op: Primitive, *values: Value) -> Node:
+    """An elementwise primitive whose result has its operands' promoted dtype."""
+    dtype = result_dtype(values)
+    if op in _BITWISE:
+        if dtype.is_floating_point:
+            raise TypeError(f"bitwise {op}: needs integers or booleans, not {dtype.name}")
+    elif dtype is dtypes.bool_:
+        if op not in _ON_BOOLEANS:
+            raise TypeError(f"{op}: is not defined for booleans; use ~, & and |, or convert them")
+        op = _ON_BOOLEANS[op]
+    return op(*align(op.name, values, dtype))
+
+
+def real(op: Primitive, *values: Value) -> Node:
+    """An elementwise primitive whose result is floating point whatever its operands are."""
+    return op(*align(op.name, values, floating(result_dtype(values))))
+
+
+def compare(op: Primitive, left: Value, right: Value) -> Node:
+    dtype = result_dtype([left, right])
+    if dtype in (dtypes.bool_, dtypes.uint8):  # room for any number that they are compared with
+        dtype = dtypes.int32
+    return op(*align(op.name, [left, right], dtype))
+
+
+def power(base: Value, exponent: Value) -> Node:
+    """Common exponents avoid the general power function, which is slow."""
+    if isinstance(base, Node) and isinstance(exponent, int | float):
+        x = ew.cast(base, result_dtype([base, exponent]))
+        if exponent in (2, 3):
+            return x * x if exponent == 2 else x * x * x
+        if exponent in (0.5, -0.5):
+            return ew.SQRT(x) if exponent > 0 else 1 / ew.SQRT(x)
+    return arithmetic(ew.POWER, base, exponent)
+
+
+def select(condition: Node, if_true: Value, if_false: Value) -> Node:
+    if condition.dtype is not dtypes.bool_:
+        raise TypeError(f"where: the condition must be boolean, not {condition.dtype.name}")
+    values = [if_true, if_false]
+    shapes = [x.shape for x in (condition, *values) if isinstance(x, Node)]
+    shape, dtype = broadcast_shape("where", shapes), result_dtype(values)
+    return ew.WHERE(
+        conform(condition, shape, dtypes.bool_), *(conform(x, shape, dtype) for x in values)
+    )
+
+
+def matmul(left: Node, right: Node) -> Node:
+    """NumPy's matmul: vectors gain and lose an axis, and leading axes broadcast."""
+    shapes = f"shapes {describe(left.shape)} and {describe(right.shape)}"
+    if not left.ndim or not right.ndim:
+        raise ValueError(f"matmul: {shapes} must each have at least one dimension")
+    depth, other_depth = left.shape[-1], right.shape[max(right.ndim - 2, 0)]
+    if depth != other_depth:
+        raise ValueError(f"matmul: {shapes} do not match; the inner sizes must be equal")
+    dtype = result_dtype([left, right])
+    if dtype is dtypes.bool_:
+        raise TypeError("matmul: is not defined for booleans; convert them")
+    left, right = ew.cast(left, dtype), ew.cast(right, dtype)
+
+    columns = right.shape[-1:] if right.ndim > 1 else ()
+    if right.ndim <= 2:  # one large product, rather than a batch of small ones
+        rows = left.shape[:-1]
+        product = _product(
+            reshape(left, (numel(rows), depth)), reshape(right, (depth, numel(columns)))
+        )
+        return reshape(product, rows + columns)
+    rows = left.shape[-2:-1]
+    batch = broadcast_shape(
+        f"matmul: the leading axes of {shapes}", [left.shape[:-2], right.shape[:-2]]
+    )
+    left = conform(left, (*batch, numel(rows), depth), dtype)
+    product = _product(left, conform(right, batch + right.shape[-2:], dtype))
+    return reshape(product, batch + rows + columns)
+
+
+def _product(left: Node, right: Node) -> Node:
+    if left.dtype.is_floating_point:
+        return left @ right
+    *batch, rows, depth = left.shape
+    shape = (*batch, rows, depth, right.shape[-1])
+    left = broadcast(reshape(left, (*batch, rows, depth, 1)), shape)
+    right = broadcast(reshape(right, (*batch, 1, depth, shape[-1])), shape)
+    return reshape(SUM(left * right, axes=(len(shape) - 2,)), (*batch, rows, shape[-1]))
+
+
+def promoted(nodes: Sequence[Node]) -> list[Node]:
+    dtype = result_dtype(nodes)
+    return [ew.cast(node, dtype) for node in nodes]

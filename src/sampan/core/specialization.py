@@ -1,0 +1,153 @@
+"""One trace of a function, compiled: when it applies, and how to call it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from sampan.core.context import TraceError, context
+from sampan.core.device import CPU, backend_of
+from sampan.core.guards import variable_guards
+from sampan.core.storage import Storage
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import adopt_array, node_of
+from sampan.core.trace import Lessons, Trace, signature_of
+from sampan.core.trees import Structure, flatten, unflatten
+from sampan.ir import sizes
+from sampan.ir.graph import Graph
+from sampan.ir.node import Array
+from sampan.ir.sizes import Size, Symbol
+
+if TYPE_CHECKING:
+    from sampan.backends.interface import Timing
+
+
+class Call(NamedTuple):
+    """A call that a specialization can serve."""
+
+    tensors: list[Tensor]  # all that are passed in, the arguments first
+    sizes: dict[Symbol, int]
+
+
+class Specialization:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        structure: Structure,
+        arguments: Sequence[Tensor],
+        lessons: Lessons,
+    ) -> None:
+        """Trace `function` on stand-ins for `arguments`, and compile it. No state changes."""
+        trace = Trace(lessons)
+        try:
+            with context.inside(trace.scope, trace):
+                proxies = [trace.pass_in(x, n) for n, x in enumerate(arguments)]
+                # A tensor that is passed twice is one tensor inside too.
+                first = {
+                    id(x): proxy
+                    for x, proxy in reversed(list(zip(arguments, proxies, strict=True)))
+                }
+                args, kwargs = unflatten(structure, [first[id(x)] for x in arguments])
+                result = function(*args, **kwargs)
+                self.assigned = list(trace.assigned.values())
+                values = [slot.get(trace.proxies) for slot in self.assigned]
+                results, self._structure = flatten((result, values))
+                outputs = [node_of(tensor) for tensor in results]
+                stand_ins = [*(proxy._storage for proxy in trace.proxies), *trace.captured.values()]
+                inputs = [trace.placeholders[storage] for storage in stand_ins]
+                self._written = [n for n, x in enumerate(stand_ins) if x.read() is not inputs[n]]
+                outputs += [stand_ins[position].read() for position in self._written]
+        finally:
+            trace.close()
+
+        self._guards = trace.guards + variable_guards(function)
+        for guard in self._guards:
+            if any(isinstance(x, Tensor) and x._storage.array is None for x in guard.objects()):
+                raise TraceError(
+                    f"the compiled function left a traced tensor in {guard.description}; return "
+                    "it, keep it in an attribute of a Module, or copy_() it into a lasting tensor"
+                )
+        self._carried = trace.carried
+        self._signatures = trace.signatures
+        self._shapes: list[sizes.Shape] = [proxy.shape for proxy in trace.proxies]
+        self._assumptions = trace.assumptions
+        self._captured = list(trace.captured)
+        self._captured_at = {x: n for n, x in enumerate(self._captured, len(trace.proxies))}
+        self._dtypes = [tensor.dtype for tensor in results]
+        read = {slot.key for slot, _ in trace.carried}
+        self._replaced_grads = [s for s in self.assigned if s.name == "_grad" and s.key not in read]
+        graph = Graph(inputs, outputs).with_sizes(sizes.resolve)
+        self.executable = backend_of(CPU).load(graph, self._written)
+
+    def match(self, arguments: Sequence[Tensor]) -> Call | str:
+        """The call, if this trace holds for it; otherwise what has changed."""
+        for guard in self._guards:
+            if not guard.holds():
+                return f"{guard.description} changed"
+        tensors = list(arguments)
+        for slot, structure in self._carried:
+            found, found_structure = flatten(slot.get(tensors))
+            expected = self._signatures[len(tensors) : len(tensors) + len(found)]
+            if found_structure != structure or [signature_of(x) for x in found] != expected:
+                return f"{slot.name.lstrip('_')} appeared, vanished or changed its form"
+            tensors += found
+        bindings: dict[Symbol, int] = {}
+        for tensor, shape in zip(tensors, self._shapes, strict=True):
+            for actual, size in zip(tensor.shape, shape, strict=True):
+                if isinstance(size, Size):
+                    size = bindings.setdefault(sizes.symbols_in(size)[0], actual)
+                if actual != size:
+                    return f"a shape changed from {sizes.describe(shape)} to {tensor.shape}"
+        if not self._assumptions.hold_for(bindings):
+            return "a size changed that the function compares, or reads as an int"
+        return Call(tensors, bindings)
+
+    def written(self, call: Call) -> list[Storage]:
+        """The storages that running `call` changes."""
+        storages = [*(tensor._storage for tensor in call.tensors), *self._captured]
+        return [storages[position] for position in self._written]
+
+    def run(self, call: Call, timings: list[Timing] | None = None) -> Any:
+        self._refuse_aliases(call)
+        passed = [_input_array(tensor) for tensor in call.tensors]
+        for slot in self._replaced_grads:  # free them first, so that their memory is used again
+            slot.set(call.tensors, None)
+        captured: list[Any] = [storage.array for storage in self._captured]
+        outputs = self.executable.run(passed + captured, call.sizes, timings)
+
+        for position, storage in zip(self._written, self.written(call), strict=True):
+            if position < len(passed) and call.tensors[position]._steps:
+                np.copyto(call.tensors[position]._read().value, passed[position])
+            storage.mark_overwritten()
+
+        def settle(value: Any) -> Any:
+            return sizes.evaluate(value, call.sizes) if isinstance(value, Size) else value
+
+        tensors = list(map(adopt_array, outputs, self._dtypes))
+        result, values = unflatten(self._structure, tensors, settle)
+        for slot, value in zip(self.assigned, values, strict=True):
+            slot.set(call.tensors, value)
+        return result
+
+    def _refuse_aliases(self, call: Call) -> None:
+        """The trace took its inputs to be distinct, which matters once one of them is written."""
+        seen: dict[Storage, int] = {}
+        for position, tensor in enumerate(call.tensors):
+            other = self._captured_at.get(tensor._storage)
+            if other is None:
+                other = seen.setdefault(tensor._storage, position)
+                if call.tensors[other] is tensor:
+                    continue
+            if position in self._written or other in self._written:
+                raise TraceError(
+                    "an argument shares memory with another tensor that the compiled function "
+                    "uses, and the function writes to one of them; pass a clone()"
+                )
+
+
+def _input_array(tensor: Tensor) -> Array:
+    if tensor._storage.array is not None and not tensor._steps:
+        return tensor._storage.array
+    return np.asarray(tensor._read().value, order="C")

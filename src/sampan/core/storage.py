@@ -1,0 +1,106 @@
+"""The memory behind tensors, and writing to it through a view."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sampan.core.context import TraceError, context
+from sampan.ir.node import Array, Fusion, Node, Primitive, mode
+from sampan.ir.primitives import views
+from sampan.ir.primitives.elementwise import COPY
+from sampan.ir.primitives.sources import LITERAL, literal
+
+
+class View(NamedTuple):
+    """One step on the way from a storage to a tensor."""
+
+    op: Primitive
+    attrs: dict[str, Any]
+
+
+def viewed(node: Node, steps: Sequence[View]) -> Node:
+    for op, attrs in steps:
+        node = op(node, **attrs)
+    return node
+
+
+def overwritten(base: Node, steps: Sequence[View], value: Node) -> Node:
+    """`base` with `value` in the place that `steps` select."""
+    sources = [base]
+    for step in steps[:-1]:
+        sources.append(viewed(sources[-1], [step]))
+    for (op, attrs), source in reversed(list(zip(steps, sources, strict=False))):
+        if op is views.SLICE:
+            where = {name: attrs[name] for name in ("axis", "start", "step")}
+            value = views.UPDATE(source, value, **where)
+        elif op is views.PERMUTE:
+            value = views.permute(value, views.inverse_order(attrs["order"]))
+        else:
+            value = views.reshape(value, source.shape)
+    return value
+
+
+def exclusive(node: Node) -> Node:
+    """`node` if a new storage can take over its memory, and otherwise a copy."""
+    is_formula = node.op.fusion is Fusion.SOURCE and node.op is not LITERAL
+    flags = None if node.value is None else node.value.flags
+    if node.memory.owned or is_formula or (flags and not (flags.c_contiguous and flags.writeable)):
+        return COPY(node)
+    return node
+
+
+class Storage:
+    """A value that can be overwritten. It knows nothing of gradients.
+
+    An eager storage keeps one array, at one address, for life. A traced one has no array, and a
+    write replaces its node. Either way each version has its own node, and a write marks the last.
+    """
+
+    __slots__ = ("_node", "array", "scope")
+
+    def __init__(self, node: Node | None, array: Array | None) -> None:
+        self.array = array
+        self.scope = context.scope
+        self._node = node
+        if node is not None:
+            node.memory.owned = True
+
+    def read(self) -> Node:
+        if self.array is None:
+            if not (self.scope and self.scope.is_open and context.trace):
+                raise TraceError(
+                    "this tensor was made while tracing and has no value here; return it from "
+                    "the compiled function or the cell, or copy_() it into a lasting tensor"
+                )
+        elif context.trace:
+            return context.trace.shadow_of(self).read()
+        elif self._node is None:
+            self._node = literal(self.array)
+            self._node.memory.owned = True
+        assert self._node is not None
+        return self._node
+
+    def write(self, steps: Sequence[View], value: Node) -> None:
+        if self.array is None:
+            current = self.read()
+            with mode.using(grad_enabled=False):
+                self._node = COPY(overwritten(current, steps, value))
+            self._node.memory.owned = True
+            current.memory.overwritten = True
+        elif context.trace:
+            context.trace.shadow_of(self).write(steps, value)
+        else:
+            target = self.array
+            for op, attrs in steps:
+                target = op.evaluate(target, **attrs)
+            np.copyto(target, value.value)
+            self.mark_overwritten()
+
+    def mark_overwritten(self) -> None:
+        """Start a new version of an eager storage whose array has changed."""
+        if self._node is not None:
+            self._node.memory.overwritten = True
+            self._node = None

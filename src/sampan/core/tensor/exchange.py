@@ -1,0 +1,85 @@
+"""A tensor's value outside Sampan: Python numbers, NumPy, DLPack, text and pickles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from sampan.core.context import context
+from sampan.core.tensor.base import TensorBase, adopt_array
+from sampan.ir import dtypes
+from sampan.ir.node import Array
+from sampan.ir.sizes import describe
+
+
+class Exchange(TensorBase):
+    __array_priority__ = 1000  # `array + tensor` is a tensor
+
+    def numpy(self) -> Array:
+        """A copy of the value."""
+        return self._array("numpy()").copy()
+
+    def tolist(self) -> Any:
+        return self._array("tolist()").tolist()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self._single("item()")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("converting a tensor copies it; numpy.from_dlpack shares its memory")
+        return np.array(self._array("conversion to NumPy"), dtype, order="C")
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Share the memory. Autograd cannot see what the other library writes to it."""
+        return self._array("DLPack export").__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._array("DLPack export").__dlpack_device__()
+
+    def __bool__(self) -> bool:
+        return bool(self._single("a test such as `if tensor:`"))
+
+    def __float__(self) -> float:
+        return float(self._single("float()"))
+
+    def __int__(self) -> int:
+        return int(self._single("int()"))
+
+    def __index__(self) -> int:
+        if self.dtype.is_floating_point or self.shape:
+            raise TypeError("only an integer tensor without dimensions can serve as an int")
+        return int(self._single("use as an int"))
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else repr(self)
+
+    def __repr__(self) -> str:
+        if context.trace or self._storage.array is None:
+            return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
+        node = self._read()
+        parts = [np.array2string(node.value, precision=4, separator=", ", prefix="tensor(")]
+        if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.bool_):
+            parts.append(f"dtype={self.dtype}")
+        if node.requires_grad:
+            parts.append("requires_grad=True")
+        return f"tensor({', '.join(parts)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles hold the value and whether it is a variable, but no history."""
+        return _rebuild, (type(self), self.numpy(), self._is_variable)
+
+    def _single(self, reason: str) -> Any:
+        array = self._array(reason)
+        if array.size != 1:
+            raise ValueError(f"{reason} needs one element, but the shape is {describe(self.shape)}")
+        return array.item()
+
+
+def _rebuild(kind: type[TensorBase], array: Array, is_variable: bool) -> TensorBase:
+    plain = adopt_array(array, dtypes.from_numpy(array.dtype))
+    tensor = object.__new__(kind)._start(plain._storage, plain.shape, plain.dtype)
+    tensor._is_variable = is_variable
+    return tensor

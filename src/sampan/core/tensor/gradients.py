@@ -1,0 +1,133 @@
+"""A tensor's part in autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Self
+
+from sampan.core.context import TraceError, context
+from sampan.core.tensor.base import TensorBase, node_of, wrap
+from sampan.ir.autodiff import differentiable_ancestors, differentiate
+from sampan.ir.node import Node, mode
+from sampan.ir.primitives.elementwise import COPY, cast
+from sampan.ir.primitives.views import DETACH
+from sampan.ir.sizes import describe
+
+if TYPE_CHECKING:
+    from sampan.core.tensor import Tensor
+
+
+class Gradients(TensorBase):
+    @property
+    def requires_grad(self) -> bool:
+        return self._read().requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        self.requires_grad_(requires_grad)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if not self.is_leaf:
+            if requires_grad:
+                return self
+            raise RuntimeError("only a leaf can stop requiring a gradient; use detach()")
+        if requires_grad and not self.dtype.is_floating_point:
+            raise TypeError(f"a tensor of {self.dtype.name} cannot require a gradient")
+        if context.trace:
+            context.trace.before_write(self, "_is_variable")
+        self._is_variable = requires_grad
+        self._base = self._cached = None
+        return self
+
+    @property
+    def is_leaf(self) -> bool:
+        return self._is_variable or not self.requires_grad
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient that `backward` has collected for a leaf."""
+        if context.trace:
+            context.trace.before_read(self, "_grad", carried=True)
+        return self._grad
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if grad is not None and (grad.shape != self.shape or grad.dtype is not self.dtype):
+            raise ValueError(
+                f"grad: {grad.dtype.name} of shape {describe(grad.shape)} does not match "
+                f"the tensor's {self.dtype.name} of shape {describe(self.shape)}"
+            )
+        if context.trace:
+            context.trace.before_write(self, "_grad")
+        self._grad = grad
+
+    def detach(self) -> Tensor:
+        """A tensor on the same memory, outside the autograd graph."""
+        return self._alias(self._steps, self.shape)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    def clone(self) -> Tensor:
+        return wrap(COPY(self._read()))
+
+    def backward(
+        self,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+    ) -> None:
+        """Add this tensor's gradient to the `grad` of every leaf that it was computed from."""
+        if context.scope and context.scope.is_cell:
+            raise RuntimeError("a scan's cell cannot call backward(), which writes gradients")
+        seeds = [seed(self, gradient)]
+        leaves = variables_of([seeds[0][0]])
+        if any(leaf.attrs["owner"] is None for leaf in leaves):
+            raise TraceError(
+                "backward reached a tensor that was computed outside the compiled function; "
+                "compute it inside, or detach() it"
+            )
+        with mode.using(grad_enabled=create_graph):
+            grads = differentiate(seeds, leaves, release=not (retain_graph or create_graph))
+            while grads:
+                leaf, grad = grads.popitem()
+                owner = leaf.attrs["owner"]()
+                if owner is not None and owner._is_variable:
+                    owner._accumulate(grad)
+
+    def _accumulate(self, grad: Node) -> None:
+        previous = self.grad
+        if previous is None:
+            self.grad = wrap(grad)
+        elif mode.grad_enabled:
+            self.grad = wrap(previous._read() + grad)
+        else:
+            previous._write(previous._read() + grad)
+
+
+def seed(output: TensorBase, gradient: TensorBase | None) -> tuple[Node, Node]:
+    """The node that a backward pass starts from, and its gradient."""
+    node = node_of(output)
+    if not node.requires_grad:
+        raise RuntimeError(
+            "backward: this tensor does not depend on any that requires a gradient "
+            "(results of compiled functions and of no_grad blocks are detached)"
+        )
+    if gradient is None:
+        if output.numel() != 1:
+            raise ValueError(
+                f"backward: shape {describe(node.shape)} is not a single value; "
+                "reduce it, or pass its gradient"
+            )
+        return node, node.like(1)
+    if gradient.shape != output.shape:
+        raise ValueError(
+            f"backward: the gradient has shape {describe(gradient.shape)}, "
+            f"but the tensor has {describe(output.shape)}"
+        )
+    return node, cast(node_of(gradient), node.dtype)
+
+
+def variables_of(outputs: Collection[Node]) -> list[Node]:
+    return [node for node in differentiable_ancestors(outputs) if node.op is DETACH]

@@ -1,0 +1,76 @@
+"""Methods that overwrite a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Self
+
+from sampan.core import draws
+from sampan.core.operations import arithmetic, real
+from sampan.core.promotion import Value, fit, kind_of
+from sampan.core.tensor.arithmetic import Other, clamped, masked, scaled
+from sampan.core.tensor.base import TensorBase, node_of, operand
+from sampan.ir.node import Node, mode
+from sampan.ir.primitives import elementwise as ew
+
+
+class InPlace(TensorBase):
+    def copy_(self, source: TensorBase) -> Self:
+        return self._assign("copy_", node_of(source))
+
+    def fill_(self, value: Other) -> Self:
+        return self._assign("fill_", operand(value))
+
+    def zero_(self) -> Self:
+        return self._assign("zero_", 0)
+
+    def add_(self, other: Other, *, alpha: Other = 1) -> Self:
+        return self._update("add_", lambda x, y: arithmetic(ew.ADD, x, y), scaled(other, alpha))
+
+    def sub_(self, other: Other, *, alpha: Other = 1) -> Self:
+        return self._update(
+            "sub_", lambda x, y: arithmetic(ew.SUBTRACT, x, y), scaled(other, alpha)
+        )
+
+    def mul_(self, other: Other) -> Self:
+        return self._update("mul_", lambda x, y: arithmetic(ew.MULTIPLY, x, y), operand(other))
+
+    def div_(self, other: Other) -> Self:
+        return self._update("div_", lambda x, y: real(ew.DIVIDE, x, y), operand(other))
+
+    def clamp_(self, min: Other | None = None, max: Other | None = None) -> Self:
+        return self._update("clamp_", lambda x: clamped(x, min, max))
+
+    def masked_fill_(self, mask: TensorBase, value: Other) -> Self:
+        return self._update("masked_fill_", lambda x: masked(x, mask, value))
+
+    __iadd__ = add_
+    __isub__ = sub_
+    __imul__ = mul_
+    __itruediv__ = div_
+
+    def uniform_(self, a: float = 0.0, b: float = 1.0) -> Self:
+        return self._assign("uniform_", draws.uniform(self.shape, self.dtype) * (b - a) + a)
+
+    def normal_(self, mean: float = 0.0, std: float = 1.0) -> Self:
+        return self._assign("normal_", draws.normal(self.shape, self.dtype) * std + mean)
+
+    def bernoulli_(self, p: Other = 0.5) -> Self:
+        return self._assign("bernoulli_", draws.bernoulli(operand(p), self.shape))
+
+    def _assign(self, operation: str, value: Value) -> Self:
+        self._write(fit(operation, value, self.shape, self.dtype))
+        return self
+
+    def _update(self, operation: str, function: Callable[..., Node], *others: Value) -> Self:
+        old = self._read()
+        values = [old, *others]
+        if mode.grad_enabled and any(isinstance(x, Node) and x.requires_grad for x in values):
+            # The gradient may need what is about to be overwritten.
+            values = [
+                ew.COPY(x) if isinstance(x, Node) and x.memory is old.memory else x for x in values
+            ]
+        new = function(*values)
+        if kind_of(new.dtype) > kind_of(old.dtype):
+            raise TypeError(f"{operation}: cannot store {new.dtype.name} in {old.dtype.name}")
+        return self._assign(operation, new)

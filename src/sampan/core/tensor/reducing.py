@@ -1,0 +1,194 @@
+"""Reductions, and what is built on them: statistics, softmax and sorting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from sampan.core.promotion import axis_of, floating
+from sampan.core.tensor.base import TensorBase, wrap
+from sampan.core.tensor.indexing import take_along
+from sampan.ir import dtypes
+from sampan.ir.node import Node, Primitive
+from sampan.ir.primitives import elementwise as ew
+from sampan.ir.primitives.indexed import ARGSORT
+from sampan.ir.primitives.reductions import MAX, MIN, PRODUCT, SUM
+from sampan.ir.primitives.sources import arange
+from sampan.ir.primitives.views import broadcast, detach, narrow, permute, reshape
+from sampan.ir.sizes import describe, numel
+
+if TYPE_CHECKING:
+    from sampan.core.tensor import Tensor
+
+Dims: TypeAlias = int | Sequence[int] | None
+Axes: TypeAlias = tuple[int, ...]
+
+
+class Selection(NamedTuple):
+    """Chosen values, and where along a dimension they were found."""
+
+    values: Tensor
+    indices: Tensor
+
+
+class Reducing(TensorBase):
+    def sum(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        axes = self._axes("sum", dim)
+        return _finish(SUM(_widened(self._read()), axes=axes), axes, keepdim)
+
+    def prod(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        axes = self._axes("prod", dim)
+        return _finish(PRODUCT(_widened(self._read()), axes=axes), axes, keepdim)
+
+    def mean(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        axes = self._axes("mean", dim)
+        return _finish(_mean(self._real(), axes), axes, keepdim)
+
+    def var(self, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> Tensor:
+        axes, x = self._axes("var", dim), self._real()
+        deviation = x - broadcast(_mean(x, axes), x.shape)  # two passes, so nothing cancels
+        return _finish(_mean(deviation * deviation, axes, correction), axes, keepdim)
+
+    def std(self, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> Tensor:
+        return self.var(dim, correction=correction, keepdim=keepdim).sqrt()
+
+    def norm(self, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        """The vector norm of order `p`. Its gradient at zero is zero."""
+        if not p > 0:
+            raise ValueError(f"norm: the order must be positive, not {p}")
+        x = wrap(self._real())
+        if p == math.inf:
+            return x.abs().amax(dim, keepdim)
+        total = (x * x if p == 2 else x.abs() if p == 1 else x.abs() ** p).sum(dim, keepdim)
+        is_zero = total == 0
+        return (total.masked_fill(is_zero, 1) ** (1 / p)).masked_fill(is_zero, 0)
+
+    def amax(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        """The largest values. Ties share the gradient equally."""
+        axes = self._axes("amax", dim)
+        return _finish(_extreme(MAX, self._read(), axes), axes, keepdim)
+
+    def amin(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        axes = self._axes("amin", dim)
+        return _finish(_extreme(MIN, self._read(), axes), axes, keepdim)
+
+    def max(self, dim: int | None = None, keepdim: bool = False) -> Any:
+        """The largest value; or along `dim`, the first largest values and their indices."""
+        return self.amax(None, keepdim) if dim is None else self._select(MAX, dim, keepdim)
+
+    def min(self, dim: int | None = None, keepdim: bool = False) -> Any:
+        return self.amin(None, keepdim) if dim is None else self._select(MIN, dim, keepdim)
+
+    def argmax(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        axes = self._axes("argmax", dim)
+        return _finish(_first_extreme(MAX, self._read(), axes), axes, keepdim)
+
+    def argmin(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        axes = self._axes("argmin", dim)
+        return _finish(_first_extreme(MIN, self._read(), axes), axes, keepdim)
+
+    def any(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return wrap(ew.cast(self._read(), dtypes.bool_)).sum(dim, keepdim) > 0
+
+    def all(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return ~wrap(ew.NOT(ew.cast(self._read(), dtypes.bool_))).any(dim, keepdim)
+
+    def logsumexp(self, dim: Dims, keepdim: bool = False) -> Tensor:
+        axes, x = self._axes("logsumexp", dim), self._real()
+        shifted, peak = _shifted(x, axes)
+        return _finish(ew.LOG(SUM(ew.EXP(shifted), axes=axes)) + peak, axes, keepdim)
+
+    def softmax(self, dim: int) -> Tensor:
+        axes = self._axes("softmax", dim)
+        weights = ew.EXP(_shifted(self._real(), axes)[0])
+        return wrap(weights * broadcast(1 / SUM(weights, axes=axes), weights.shape))
+
+    def log_softmax(self, dim: int) -> Tensor:
+        axes = self._axes("log_softmax", dim)
+        shifted, _ = _shifted(self._real(), axes)
+        return wrap(shifted - broadcast(ew.LOG(SUM(ew.EXP(shifted), axes=axes)), shifted.shape))
+
+    def argsort(self, dim: int = -1, descending: bool = False) -> Tensor:
+        return self.sort(dim, descending).indices
+
+    def sort(self, dim: int = -1, descending: bool = False) -> Selection:
+        """A stable sort, in which NaN counts as the largest value."""
+        x = self._read()
+        if not x.ndim:
+            return Selection(wrap(x), wrap(ew.cast(x.like(0), dtypes.int64)))
+        axis = axis_of("sort", dim, x.ndim)
+        indices = _sorted_order(detach(x), axis, descending)
+        return Selection(wrap(take_along(x, axis, indices)), wrap(indices))
+
+    def topk(self, k: int, dim: int = -1, largest: bool = True) -> Selection:
+        values, indices = self.sort(dim, descending=largest)
+        return Selection(values.narrow(dim, 0, k), indices.narrow(dim, 0, k))
+
+    def _axes(self, operation: str, dim: Dims) -> Axes:
+        dims = range(self.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
+        axes = sorted(axis_of(operation, each, self.ndim) for each in dims)
+        if len(set(axes)) < len(axes):
+            raise ValueError(f"{operation}: {dim} names a dimension twice")
+        return tuple(axes) if self.ndim else ()
+
+    def _real(self) -> Node:
+        return ew.cast(self._read(), floating(self.dtype))
+
+    def _select(self, op: Primitive, dim: int, keepdim: bool) -> Selection:
+        axes, x = self._axes(op.name, dim), self._read()
+        indices = _first_extreme(op, x, axes)
+        values = take_along(x, axes[0], indices) if axes else x
+        return Selection(_finish(values, axes, keepdim), _finish(indices, axes, keepdim))
+
+
+def _finish(reduced: Node, axes: Axes, keepdim: bool) -> Tensor:
+    kept = tuple(size for axis, size in enumerate(reduced.shape) if keepdim or axis not in axes)
+    return wrap(reshape(reduced, kept))
+
+
+def _widened(x: Node) -> Node:
+    return x if x.dtype.is_floating_point else ew.cast(x, dtypes.int64)
+
+
+def _mean(x: Node, axes: Axes, correction: int = 0) -> Node:
+    count = numel(x.shape[axis] for axis in axes)
+    return SUM(x, axes=axes) / (max(count - correction, 0) if correction else count)
+
+
+def _extreme(op: Primitive, x: Node, axes: Axes) -> Node:
+    if any(x.shape[axis] == 0 for axis in axes):
+        raise ValueError(
+            f"{op}: shape {describe(x.shape)} has no elements along a reduced dimension"
+        )
+    if x.dtype is dtypes.bool_:
+        return ew.cast(op(ew.cast(x, dtypes.int32), axes=axes), dtypes.bool_)
+    return op(x, axes=axes)
+
+
+def _first_extreme(op: Primitive, x: Node, axes: Axes) -> Node:
+    """The position of the first extreme value, or of the first NaN, among the reduced axes."""
+    x = detach(_widened(x))
+    is_extreme = ew.equal(x, broadcast(_extreme(op, x, axes), x.shape)) | ew.NOT(ew.equal(x, x))
+    reduced_shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+    count = numel(reduced_shape)
+    positions = broadcast(reshape(arange(count), reduced_shape), x.shape)
+    return MIN(ew.where(is_extreme, positions, count - 1), axes=axes)
+
+
+def _shifted(x: Node, axes: Axes) -> tuple[Node, Node]:
+    """`x` less its peak, whose exponential cannot overflow, and the peak."""
+    peak = MAX(detach(x), axes=axes)
+    peak = ew.where(ew.ABS(peak) < math.inf, peak, 0)  # infinity less itself would be NaN
+    return x - broadcast(peak, x.shape), peak
+
+
+def _sorted_order(x: Node, axis: int, descending: bool) -> Node:
+    last, length = x.ndim - 1, x.shape[axis]
+    swap = [{axis: last, last: axis}.get(each, each) for each in range(x.ndim)]
+    rows = permute(x, swap)
+    if not descending:
+        return permute(ARGSORT(rows), swap)
+    # Sorting the reversed row, and reversing the result, keeps equal values in their first order.
+    order = ARGSORT(narrow(rows, last, length - 1, length, step=-1))
+    return permute((length - 1) - narrow(order, last, length - 1, length, step=-1), swap)

@@ -1,0 +1,170 @@
+"""The record of one run of a function on symbolic tensors: what it read, and what it changed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sampan.core.context import Scope, context
+from sampan.core.guards import MISSING, Guard, attribute, attribute_guard
+from sampan.core.storage import Storage
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import adopt_node, variable
+from sampan.core.trees import Structure, flatten, unflatten
+from sampan.ir.dtypes import DType, from_numpy
+from sampan.ir.node import Node
+from sampan.ir.primitives.sources import placeholder
+from sampan.ir.sizes import Assumptions, Dim, Symbol
+
+
+class Slot:
+    """An attribute of an object that outlives a call, or of the call's nth tensor."""
+
+    def __init__(self, owner: object, name: str, position: int | None) -> None:
+        self.owner = owner if position is None else None
+        self.name = name
+        self.position = position
+        self.key = (id(owner) if position is None else position, name)
+
+    def get(self, tensors: Sequence[Tensor]) -> Any:
+        return attribute(self._find(tensors), self.name)
+
+    def set(self, tensors: Sequence[Tensor], value: Any) -> None:
+        owner = self._find(tensors)
+        if value is MISSING:
+            object.__delattr__(owner, self.name)
+        else:
+            object.__setattr__(owner, self.name, value)
+        if isinstance(owner, Tensor) and self.name != "_grad":
+            owner._cached = None
+
+    def _find(self, tensors: Sequence[Tensor]) -> object:
+        return self.owner if self.position is None else tensors[self.position]
+
+
+class Signature(NamedTuple):
+    """What a trace fixes about a tensor that is passed in, apart from its sizes."""
+
+    dtype: DType
+    ndim: int
+    is_variable: bool
+    has_history: bool
+
+
+def signature_of(tensor: Tensor) -> Signature:
+    root = tensor if tensor._base is None else tensor._base
+    has_history = root._history is not None or (root is not tensor and root._is_variable)
+    return Signature(tensor.dtype, len(tensor.shape), tensor._is_variable, has_history)
+
+
+class Lessons:
+    """What the earlier traces of one function teach the next."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[Any, set[int]] = {}  # those seen on each axis of each tensor passed in
+        self.assigned: set[Any] = set()  # the keys of the slots that the function sets
+
+
+class Trace:
+    """Tensors reach a trace in two ways. Arguments, gradients and attributes that the function
+    both reads and sets are *passed in*: any tensor of that form will do. All others are *captured*.
+    """
+
+    def __init__(self, lessons: Lessons) -> None:
+        self.lessons = lessons
+        self.scope = Scope(is_cell=False)
+        self.assumptions = Assumptions()
+        self.proxies: list[Tensor] = []  # stand-ins for the tensors passed in
+        self.signatures: list[Signature] = []
+        self.captured: dict[Storage, Storage] = {}  # each with its stand-in
+        self.placeholders: dict[Storage, Node] = {}  # by stand-in
+        self.guards: list[Guard] = []
+        self.carried: list[tuple[Slot, Structure]] = []  # slots whose tensors are passed in
+        self.assigned: dict[Any, Slot] = {}
+        self._symbols: dict[Any, Symbol] = {}
+        self._known: set[Any] = set()  # the keys of slots that have been read or set
+        self._local: dict[int, object] = {}  # objects made during the trace, by id
+        self._positions: dict[int, int] = {}  # of the proxies, by id
+        self._undo: list[tuple[Slot, Any]] = []
+
+    def adopt(self, created: object) -> None:
+        self._local[id(created)] = created
+
+    def pass_in(self, tensor: Tensor, label: Any) -> Tensor:
+        """A proxy for `tensor`, in which an axis is symbolic if it has had another size before."""
+        shape = tuple(self._size((label, axis), size) for axis, size in enumerate(tensor.shape))
+        node = placeholder(shape, tensor.dtype)
+        proxy = adopt_node(node)
+        signature = signature_of(tensor)
+        proxy._storage.scope = self.scope
+        proxy._is_variable, proxy._grad, proxy._cached = signature.is_variable, tensor._grad, None
+        if signature.has_history:
+            proxy._history = variable(node, None)
+        self._positions[id(proxy)] = len(self.proxies)
+        self.proxies.append(proxy)
+        self.signatures.append(signature)
+        self.placeholders[proxy._storage] = node
+        return proxy
+
+    def shadow_of(self, storage: Storage) -> Storage:
+        if storage not in self.captured:
+            assert storage.array is not None
+            node = placeholder(storage.array.shape, from_numpy(storage.array.dtype))
+            shadow = self.captured[storage] = Storage(node, None)
+            shadow.scope = self.scope
+            self.placeholders[shadow] = node
+        return self.captured[storage]
+
+    def before_read(self, owner: object, name: str, carried: bool = False) -> None:
+        slot = self._slot(owner, name)
+        if slot is None or slot.key in self._known:
+            return
+        self._known.add(slot.key)
+        if carried or (slot.key in self.lessons.assigned and flatten(attribute(owner, name))[0]):
+            tensors, structure = flatten(attribute(owner, name))
+            proxies = [self.pass_in(x, (slot.key, n)) for n, x in enumerate(tensors)]
+            self.carried.append((slot, structure))
+            self.restore_afterwards(owner, name)
+            slot.set(self.proxies, unflatten(structure, proxies))
+        else:
+            self.guards.append(attribute_guard(owner, name))
+
+    def before_write(self, owner: object, name: str) -> None:
+        slot = self._slot(owner, name)
+        if slot is None:
+            return
+        if context.scope and context.scope.is_cell:
+            raise RuntimeError(
+                f"a scan's cell cannot set {type(owner).__name__}.{name}; "
+                "carry the value in the state instead"
+            )
+        self._known.add(slot.key)
+        self.assigned[slot.key] = slot
+        self.lessons.assigned.add(slot.key)
+        self.restore_afterwards(owner, name)
+
+    def restore_afterwards(self, owner: object, name: str) -> None:
+        self._undo.append((Slot(owner, name, None), attribute(owner, name)))
+
+    def close(self) -> None:
+        """Put back every attribute that the trace set: the compiled call will set them for real."""
+        self.assumptions.recording = False
+        while self._undo:
+            slot, value = self._undo.pop()
+            slot.set((), value)
+        self._local.clear()
+
+    def _size(self, axis: Any, size: int) -> Dim:
+        """Axes that have always changed together share a symbol."""
+        seen = self.lessons.sizes.setdefault(axis, set())
+        seen.add(size)
+        if len(seen) == 1:
+            return size
+        fresh = Symbol(f"n{len(self._symbols)}", size, self.assumptions)
+        return self._symbols.setdefault((size, frozenset(seen)), fresh).size
+
+    def _slot(self, owner: object, name: str) -> Slot | None:
+        position = self._positions.get(id(owner))
+        return (
+            None if position is None and id(owner) in self._local else Slot(owner, name, position)
+        )

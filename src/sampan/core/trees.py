@@ -1,0 +1,78 @@
+"""Nested containers of tensors, taken apart into a list of tensors and a hashable structure."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from sampan.core.tensor import Tensor
+
+
+class Structure(NamedTuple):
+    """A container, a tensor (`kind` is Tensor), or any other value (`children` is None)."""
+
+    kind: type
+    detail: Any = None  # a container's keys, or the value itself
+    children: tuple[Structure, ...] | None = None
+
+
+_TENSOR = Structure(Tensor)
+
+
+def fields_of(value: Any) -> dict[Any, Any] | None:
+    """The contents of a container or a plain record, by key; None for anything else."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def flatten(tree: Any) -> tuple[list[Tensor], Structure]:
+    tensors: list[Tensor] = []
+    return tensors, _take_apart(tree, tensors)
+
+
+def unflatten(
+    structure: Structure, tensors: Sequence[Tensor], convert: Callable[[Any], Any] = lambda x: x
+) -> Any:
+    """Rebuild a tree around `tensors`, passing its other values through `convert`."""
+    return _build(structure, iter(tensors), convert)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    tensors, structure = flatten(tree)
+    return unflatten(structure, [function(tensor) for tensor in tensors])
+
+
+def _take_apart(value: Any, tensors: list[Tensor]) -> Structure:
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return _TENSOR
+    fields = fields_of(value)
+    if fields is None:
+        return Structure(type(value), value)
+    children = tuple([_take_apart(child, tensors) for child in fields.values()])
+    return Structure(type(value), tuple(fields), children)
+
+
+def _build(structure: Structure, tensors: Iterator[Tensor], convert: Callable[[Any], Any]) -> Any:
+    kind, detail, children = structure
+    if children is None:
+        return next(tensors) if kind is Tensor else convert(detail)
+    values = [_build(child, tensors, convert) for child in children]
+    if issubclass(kind, tuple | list):
+        return kind(*values) if hasattr(kind, "_fields") else kind(values)
+    record = kind.__new__(kind)
+    for key, value in zip(detail, values, strict=True):
+        if isinstance(record, dict):
+            record[key] = value
+        else:
+            object.__setattr__(record, key, value)
+    return record

@@ -1,0 +1,106 @@
+"""Graphs: walking, copying, evaluating and printing them. Nothing here recurses over nodes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sampan.ir import sizes
+from sampan.ir.node import Array, Node
+from sampan.ir.sizes import Bindings, Dim, Size
+
+
+class Graph:
+    """A pure function from its input placeholders to its outputs."""
+
+    def __init__(self, inputs: Iterable[Node], outputs: Iterable[Node]) -> None:
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self.nodes = ancestors(self.outputs)
+
+    def evaluate(self, arrays: Sequence[Array]) -> list[Array]:
+        """Run on NumPy. The sizes must be plain integers: see `bound`."""
+        values: dict[Node, Any] = dict(zip(self.inputs, arrays, strict=True))
+        readers = self.count_readers()
+        for node in self.nodes:
+            if node not in values:
+                values[node] = node.op.run([values[source] for source in node.inputs], node.attrs)
+            for source in node.inputs:
+                readers[source] -= 1
+                if not readers[source]:
+                    del values[source]
+        return [values[node] for node in self.outputs]
+
+    def count_readers(self) -> Counter[Node]:
+        return Counter([*self.outputs, *(x for node in self.nodes for x in node.inputs)])
+
+    def bound(self, bindings: Bindings) -> Graph:
+        return self.with_sizes(lambda size: sizes.evaluate(size, bindings))
+
+    def with_sizes(self, function: Callable[[Size], Dim]) -> Graph:
+        """A copy with `function` applied to every symbolic size, in nested graphs too."""
+
+        def convert(value: Any) -> Any:
+            if isinstance(value, Graph):
+                return value.with_sizes(function)
+            return sizes.map_sizes(value, function)
+
+        copies: dict[Node, Node] = {}
+        for node in dict.fromkeys([*self.inputs, *self.nodes]):
+            inputs = tuple(copies[source] for source in node.inputs)
+            attrs = {name: convert(value) for name, value in node.attrs.items()}
+            copies[node] = Node(node.op, inputs, attrs, convert(node.shape), node.dtype)
+        return Graph(map(copies.__getitem__, self.inputs), map(copies.__getitem__, self.outputs))
+
+    def __str__(self) -> str:
+        nodes = dict.fromkeys([*self.inputs, *self.nodes])
+        names = {node: f"%{number}" for number, node in enumerate(nodes)}
+        lines = []
+        for node, name in names.items():
+            operands = [names[source] for source in node.inputs] + [
+                f"{key}={value}"
+                for key, value in node.attrs.items()
+                if key not in ("shape", "dtype") and not isinstance(value, Graph | np.ndarray)
+            ]
+            lines.append(
+                f"{name}: {node.dtype.name}{list(node.shape)} = {node.op}({', '.join(operands)})"
+            )
+            for value in node.attrs.values():
+                if isinstance(value, Graph):
+                    lines += ["    " + line for line in str(value).splitlines()]
+        return "\n".join([*lines, "return " + ", ".join(names[node] for node in self.outputs)])
+
+
+def ancestors(outputs: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """`outputs` and all that they depend on, oldest first, looking no further than `stop`."""
+    found = set(outputs)
+    pending = list(found)
+    while pending:
+        node = pending.pop()
+        if node not in stop:
+            for source in node.inputs:
+                if source not in found:
+                    found.add(source)
+                    pending.append(source)
+    return sorted(found, key=lambda node: node.serial)
+
+
+def dependents(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
+    """`sources`, and those of `nodes` (oldest first) that depend on one."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def substitute(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """`outputs` rebuilt with some of their ancestors replaced."""
+    copies = dict(replacements)
+    for node in ancestors(outputs, stop=replacements):
+        if node not in copies and any(source in copies for source in node.inputs):
+            copies[node] = node.with_inputs([copies.get(x, x) for x in node.inputs])
+    return [copies.get(node, node) for node in outputs]

@@ -1,0 +1,202 @@
+"""The graph node, and the declaration of a primitive.
+
+One node type serves both modes. An eager node holds its value, and keeps its inputs only when a
+gradient may flow through it, so the graph is also the autograd tape. A traced node has no value.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sampan.ir.dtypes import DType
+from sampan.ir.sizes import Dim, Shape
+
+Array: TypeAlias = NDArray[Any]
+Operand: TypeAlias = "Node | float | Dim"
+# (node, gradient of its result, which inputs want one) -> a gradient or None for each input
+GradientRule: TypeAlias = Callable[["Node", Any, Sequence[bool]], Sequence[Any]]
+
+PRIMITIVES: dict[str, Primitive] = {}
+_serials = itertools.count()
+
+
+class Mode(threading.local):
+    """How the current thread builds nodes."""
+
+    symbolic = False  # build without evaluating
+    grad_enabled = True
+    in_backward = False
+
+    @contextmanager
+    def using(self, **settings: bool) -> Iterator[None]:
+        previous = {name: getattr(self, name) for name in settings}
+        vars(self).update(settings)
+        try:
+            yield
+        finally:
+            vars(self).update(previous)
+
+
+mode = Mode()
+
+
+class Fusion(enum.Enum):
+    """How a primitive may share a kernel with its neighbours."""
+
+    SOURCE = enum.auto()  # has no inputs
+    VIEW = enum.auto()  # addresses the memory of its first input in another way
+    CHEAP = enum.auto()  # elementwise, and better computed twice than stored
+    COSTLY = enum.auto()  # elementwise
+    REDUCE = enum.auto()
+    OTHER = enum.auto()  # has a lowering of its own
+
+
+class Primitive:
+    """An operation, declared once. Calling it builds a node, and in eager mode evaluates it."""
+
+    def __init__(
+        self,
+        name: str,
+        fusion: Fusion,
+        infer: Callable[..., tuple[Shape, DType]],
+        evaluate: Callable[..., Any],
+        gradient: GradientRule | None = None,
+    ) -> None:
+        self.name = name
+        self.fusion = fusion
+        self.infer = infer  # (*input nodes, **attrs) -> shape and dtype, or a user-facing error
+        self.evaluate = evaluate  # (*input arrays, **attrs) -> array
+        self.gradient = gradient  # None: no gradient flows through
+        self.is_elementwise = fusion in (Fusion.CHEAP, Fusion.COSTLY)
+        self.is_view = fusion is Fusion.VIEW
+        PRIMITIVES[name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *inputs: Node, **attrs: Any) -> Node:
+        node = Node(self, inputs, attrs, *self.infer(*inputs, **attrs))
+        if mode.in_backward and any(source.memory.overwritten for source in inputs):
+            raise RuntimeError(
+                "backward needs a value that has since been overwritten in place; "
+                "clone() it before the write, or write after backward()"
+            )
+        if self.gradient and mode.grad_enabled and node.dtype.is_floating_point:
+            node.requires_grad = any(source.requires_grad for source in inputs)
+        if not mode.symbolic:
+            node.value = self.run([source.value for source in inputs], attrs)
+            if not node.requires_grad:
+                node.inputs = ()
+        return node
+
+    def run(self, arrays: Sequence[Any], attrs: dict[str, Any]) -> Any:
+        """The NumPy evaluation. Only views and sources may come out in other than C order."""
+        if self.is_view or self.fusion is Fusion.SOURCE:
+            return self.evaluate(*arrays, **attrs)
+        with np.errstate(all="ignore"):
+            result = self.evaluate(*arrays, **attrs)
+        return result if isinstance(result, tuple) else np.asarray(result, order="C")
+
+
+class Memory:
+    """What a node and its views know in common about the place that holds their value."""
+
+    owned = False  # by a tensor, which may write to it
+    overwritten = False
+
+
+def _operator(name: str) -> tuple[Callable[[Node, Operand], Node], Callable[[Node, Operand], Node]]:
+    return (
+        lambda left, right: PRIMITIVES[name](left, left.like(right)),
+        lambda right, left: PRIMITIVES[name](right.like(left), right),
+    )
+
+
+class Node:
+    """The result of one primitive. Its operators take a number or a node of the same type."""
+
+    __slots__ = (
+        "attrs",
+        "dtype",
+        "inputs",
+        "memory",
+        "op",
+        "released",
+        "requires_grad",
+        "serial",
+        "shape",
+        "value",
+    )
+
+    def __init__(
+        self,
+        op: Primitive,
+        inputs: tuple[Node, ...],
+        attrs: dict[str, Any],
+        shape: Shape,
+        dtype: DType,
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.attrs = attrs
+        self.shape = shape
+        self.dtype = dtype
+        self.value: Any = None
+        self.requires_grad = False
+        self.released = False  # a backward pass has used this node up
+        self.memory: Memory = inputs[0].memory if op.is_view else Memory()
+        self.serial = next(_serials)  # creation order, which is always a topological order
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype.name}{list(self.shape)}>"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def like(self, operand: Operand) -> Node:
+        """`operand` as a node: a number fills this node's shape and dtype."""
+        if isinstance(operand, Node):
+            return operand
+        return PRIMITIVES["constant"](value=operand, shape=self.shape, dtype=self.dtype)
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        """A traced copy of this node on other inputs of the same types."""
+        node = Node(self.op, tuple(inputs), self.attrs, self.shape, self.dtype)
+        node.requires_grad = self.requires_grad
+        return node
+
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("subtract")
+    __mul__, __rmul__ = _operator("multiply")
+    __truediv__, __rtruediv__ = _operator("divide")
+    __and__, __rand__ = _operator("and")
+    __or__, __ror__ = _operator("or")
+    __lt__, __gt__ = _operator("less")
+    __le__, __ge__ = _operator("less_equal")
+
+    def __neg__(self) -> Node:
+        return PRIMITIVES["negate"](self)
+
+    def __matmul__(self, other: Node) -> Node:
+        return PRIMITIVES["matmul"](self, other)
+
+
+def per_input(*rules: Callable[..., Any] | None) -> GradientRule:
+    """A gradient rule made of one function an input, each `(grad, result, *inputs, **attrs)`."""
+
+    def gradient(node: Node, grad: Node, wanted: Sequence[bool]) -> list[Any]:
+        return [
+            rule(grad, node, *node.inputs, **node.attrs) if rule and is_wanted else None
+            for rule, is_wanted in zip(rules, wanted, strict=True)
+        ]
+
+    return gradient

@@ -1,0 +1,174 @@
+"""Elementwise primitives. Their inputs have one shape: broadcasts and casts are explicit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sampan.ir import dtypes
+from sampan.ir.dtypes import DType
+from sampan.ir.node import Array, Fusion, Node, Operand, Primitive, per_input
+from sampan.ir.primitives.threefry import random_bits
+from sampan.ir.sizes import Shape
+
+CHEAP, COSTLY = Fusion.CHEAP, Fusion.COSTLY
+
+
+def _elementwise(
+    name: str,
+    fusion: Fusion,
+    evaluate: Callable[..., Any],
+    *rules: Callable[..., Node] | None,
+    result: DType | None = None,
+) -> Primitive:
+    """Declare a primitive whose dtype is `result`, or else that of its last input."""
+
+    def infer(*inputs: Node, **attrs: Any) -> tuple[Shape, DType]:
+        return inputs[-1].shape, attrs.get("dtype") or result or inputs[-1].dtype
+
+    return Primitive(name, fusion, infer, evaluate, per_input(*rules) if rules else None)
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _erf(x: Array) -> Array:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
+
+
+def _power(base: Array, exponent: Array) -> Any:
+    if base.dtype.kind == "f":
+        return np.power(base, exponent)
+    # A negative power of an integer truncates to zero, unless the base is 1 or -1.
+    power = np.power(base, np.abs(exponent))
+    return np.where((exponent < 0) & (np.abs(base) != 1), 0, power)
+
+
+def index_error(what: str, index: int, bound: int) -> IndexError:
+    return IndexError(f"{what} {index} is out of range for size {bound}")
+
+
+def _check_index(index: Array, bound: int, wrap: bool, what: str) -> Array:
+    outside = (index >= bound) | (index < (-bound if wrap else 0))
+    if outside.any():
+        raise index_error(what, index[outside][0], bound)
+    return np.where(index < 0, index + bound, index)
+
+
+def _winner_share(grad: Node, wins: Node, ties: Node) -> Node:
+    return where(ties, grad * 0.5, where(wins, grad, 0))
+
+
+NEGATE = _elementwise("negate", CHEAP, np.negative, lambda grad, y, x: -grad)
+ABS = _elementwise(
+    "abs", CHEAP, np.abs, lambda grad, y, x: where(x > 0, grad, where(x < 0, -grad, 0))
+)
+FLOOR = _elementwise("floor", CHEAP, np.floor, lambda grad, y, x: grad.like(0))
+SQRT = _elementwise("sqrt", COSTLY, np.sqrt, lambda grad, y, x: grad * 0.5 / y)
+EXP = _elementwise("exp", COSTLY, np.exp, lambda grad, y, x: grad * y)
+EXPM1 = _elementwise("expm1", COSTLY, np.expm1, lambda grad, y, x: grad * (y + 1))
+LOG = _elementwise("log", COSTLY, np.log, lambda grad, y, x: grad / x)
+LOG1P = _elementwise("log1p", COSTLY, np.log1p, lambda grad, y, x: grad / (x + 1))
+TANH = _elementwise("tanh", COSTLY, np.tanh, lambda grad, y, x: grad * (1 - y * y))
+SIGMOID = _elementwise("sigmoid", COSTLY, _sigmoid, lambda grad, y, x: grad * (y * (1 - y)))
+ERF = _elementwise(
+    "erf", COSTLY, _erf, lambda grad, y, x: grad * (EXP(-(x * x)) * (2 / math.sqrt(math.pi)))
+)
+SIN: Primitive = _elementwise("sin", COSTLY, np.sin, lambda grad, y, x: grad * COS(x))
+COS: Primitive = _elementwise("cos", COSTLY, np.cos, lambda grad, y, x: -grad * SIN(x))
+
+ADD = _elementwise("add", CHEAP, np.add, lambda grad, *_: grad, lambda grad, *_: grad)
+SUBTRACT = _elementwise(
+    "subtract", CHEAP, np.subtract, lambda grad, *_: grad, lambda grad, *_: -grad
+)
+MULTIPLY = _elementwise(
+    "multiply", CHEAP, np.multiply, lambda grad, y, a, b: grad * b, lambda grad, y, a, b: grad * a
+)
+DIVIDE = _elementwise(
+    "divide",
+    COSTLY,
+    np.divide,
+    lambda grad, y, a, b: grad / b,
+    lambda grad, y, a, b: -(grad / b) * (a / b),
+)
+FLOOR_DIVIDE = _elementwise(
+    "floor_divide",
+    COSTLY,
+    np.floor_divide,
+    lambda grad, *_: grad.like(0),
+    lambda grad, *_: grad.like(0),
+)
+REMAINDER = _elementwise(
+    "remainder",
+    COSTLY,
+    np.remainder,
+    lambda grad, *_: grad,
+    lambda grad, y, a, b: -grad * FLOOR_DIVIDE(a, b),
+)
+POWER: Primitive = _elementwise(
+    "power",
+    COSTLY,
+    _power,
+    lambda grad, y, a, b: where(equal(b, 0), 0, grad * b * POWER(a, b - 1)),
+    lambda grad, y, a, b: where(equal(a, 0) & (b >= 0), 0, grad * y * LOG(a)),
+)
+MAXIMUM = _elementwise(
+    "maximum",
+    CHEAP,
+    np.maximum,
+    lambda grad, y, a, b: _winner_share(grad, a > b, equal(a, b)),
+    lambda grad, y, a, b: _winner_share(grad, b > a, equal(a, b)),
+)
+MINIMUM = _elementwise(
+    "minimum",
+    CHEAP,
+    np.minimum,
+    lambda grad, y, a, b: _winner_share(grad, a < b, equal(a, b)),
+    lambda grad, y, a, b: _winner_share(grad, b < a, equal(a, b)),
+)
+
+LESS = _elementwise("less", CHEAP, np.less, result=dtypes.bool_)
+LESS_EQUAL = _elementwise("less_equal", CHEAP, np.less_equal, result=dtypes.bool_)
+EQUAL = _elementwise("equal", CHEAP, np.equal, result=dtypes.bool_)
+AND = _elementwise("and", CHEAP, np.bitwise_and)
+OR = _elementwise("or", CHEAP, np.bitwise_or)
+XOR = _elementwise("xor", CHEAP, np.bitwise_xor)
+NOT = _elementwise("not", CHEAP, np.invert)
+
+WHERE = _elementwise(
+    "where",
+    CHEAP,
+    np.where,
+    None,
+    lambda grad, y, condition, a, b: where(condition, grad, 0),
+    lambda grad, y, condition, a, b: where(condition, 0, grad),
+)
+CAST = _elementwise(
+    "cast",
+    CHEAP,
+    lambda x, dtype: x.astype(dtype.numpy),
+    lambda grad, y, x, dtype: cast(grad, x.dtype),
+)
+COPY = _elementwise("copy", CHEAP, lambda x: x.copy(), lambda grad, y, x: grad)
+# Indices within [0, bound), or an IndexError. With `wrap`, negative ones count from the end.
+CHECK_INDEX = _elementwise("check_index", COSTLY, _check_index)
+# (int64 seed, int64 draw, int32 position) -> 32 random bits
+RANDOM_BITS = _elementwise("random_bits", COSTLY, random_bits)
+
+
+def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
+    model = if_true if isinstance(if_true, Node) else if_false
+    assert isinstance(model, Node)
+    return WHERE(condition, model.like(if_true), model.like(if_false))
+
+
+def equal(left: Node, right: Operand) -> Node:
+    return EQUAL(left, left.like(right))
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    return x if x.dtype is dtype else CAST(x, dtype=dtype)

@@ -1,0 +1,63 @@
+"""Primitives without inputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from sampan.ir import dtypes
+from sampan.ir.dtypes import DType
+from sampan.ir.node import Array, Fusion, Node, Primitive
+from sampan.ir.sizes import Dim, Shape, Size
+
+
+def _unbound(**attrs: Any) -> Array:
+    raise RuntimeError("a graph's input was given no value")
+
+
+def _fill(value: float, shape: tuple[int, ...], dtype: DType) -> Array:
+    element = np.array(value).astype(dtype.numpy)
+    return np.ndarray(shape, dtype.numpy, element, strides=(0,) * len(shape))
+
+
+INPUT = Primitive("input", Fusion.SOURCE, lambda shape, dtype: (shape, dtype), _unbound)
+CONSTANT = Primitive("constant", Fusion.SOURCE, lambda value, shape, dtype: (shape, dtype), _fill)
+LITERAL = Primitive(
+    "literal",
+    Fusion.SOURCE,
+    lambda array: (array.shape, dtypes.from_numpy(array.dtype)),
+    lambda array: array,
+)
+ARANGE = Primitive(
+    "arange",
+    Fusion.SOURCE,
+    lambda length, dtype: ((length,), dtype),
+    lambda length, dtype: np.arange(length, dtype=dtype.numpy),
+)
+
+
+def placeholder(shape: Shape, dtype: DType, requires_grad: bool = False) -> Node:
+    """An input of a graph."""
+    node = Node(INPUT, (), {"shape": shape, "dtype": dtype}, shape, dtype)
+    node.requires_grad = requires_grad and dtype.is_floating_point
+    return node
+
+
+def constant(value: float | Dim, shape: Shape, dtype: DType) -> Node:
+    return CONSTANT(value=value, shape=shape, dtype=dtype)
+
+
+def literal(array: Array) -> Node:
+    """A node that holds `array` itself, which must be in C order."""
+    return LITERAL(array=array)
+
+
+def arange(length: Dim, dtype: DType = dtypes.int64) -> Node:
+    return ARANGE(length=length, dtype=dtype)
+
+
+def is_constant(node: Node, value: float) -> bool:
+    if node.op is not CONSTANT or isinstance(node.attrs["value"], Size):
+        return False
+    return bool(node.attrs["value"] == value)

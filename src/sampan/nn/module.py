@@ -1,0 +1,170 @@
+"""The base class of layers and models."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from sampan.core.autograd import no_grad
+from sampan.core.context import Watched
+from sampan.core.device import Device
+from sampan.core.tensor import Tensor
+from sampan.ir import dtypes
+from sampan.ir.dtypes import DType
+from sampan.nn.parameter import Parameter
+
+
+class LoadReport(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module(Watched):
+    """Parameters, buffers and other modules as attributes, and a `forward` method."""
+
+    training = True
+    _buffer_names: tuple[str, ...] = ()
+    forward: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def register_buffer(self, name: str, tensor: Tensor) -> None:
+        """Add a tensor that is saved and loaded with the parameters, but is not learnt."""
+        setattr(self, name, tensor)
+        if name not in self._buffer_names:
+            self._buffer_names += (name,)
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return ((name, value) for name, value in vars(self).items() if isinstance(value, Module))
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """This module and all below it, each once."""
+        return _distinct((prefix.rstrip("."), module) for prefix, module in self._walk(""))
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """Every parameter once: a shared one goes by its first name."""
+        return _distinct((name, x) for name, x in self._tensors() if isinstance(x, Parameter))
+
+    def parameters(self) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        return _distinct((name, x) for name, x in self._tensors() if not isinstance(x, Parameter))
+
+    def buffers(self) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Every parameter and buffer under each of its names, detached but not copied."""
+        return {name: tensor.detach() for name, tensor in self._tensors()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> LoadReport:
+        """Copy values in by name. If anything does not fit, nothing changes."""
+        own = dict(self._tensors())
+        report = LoadReport(
+            [name for name in own if name not in state_dict],
+            [name for name in state_dict if name not in own],
+        )
+        problems = [f"{name} is missing" for name in report.missing_keys if strict]
+        problems += [f"{name} is unexpected" for name in report.unexpected_keys if strict]
+        shared = [name for name in own if name in state_dict]
+        for name in shared:
+            value = state_dict[name]
+            if not isinstance(value, Tensor):
+                problems.append(f"{name} is a {type(value).__name__}, not a tensor")
+            elif value.shape != own[name].shape:
+                problems.append(f"{name} has shape {value.shape}, expected {own[name].shape}")
+        if problems:
+            raise ValueError(f"cannot load into {type(self).__name__}: {'; '.join(problems)}")
+        with no_grad():
+            for name in shared:
+                own[name].copy_(state_dict[name])
+        return report
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def apply(self, function: Callable[[Module], object]) -> Self:
+        """Call `function` on every module below this one, and then on this one."""
+        for child in self.children():
+            child.apply(function)
+        function(self)
+        return self
+
+    def to(self, device: str | Device | DType | None = None, dtype: DType | None = None) -> Self:
+        """Move to a device or convert the floating-point tensors. Parameters stay themselves."""
+        for module in self.modules():
+            for name, tensor in module._own_tensors():
+                moved = tensor.to(device, dtype)
+                if moved is tensor or not tensor.is_floating_point():
+                    continue
+                if isinstance(tensor, Parameter):
+                    tensor._hold(moved)
+                    tensor.grad = None
+                else:
+                    setattr(module, name, moved)
+        return self
+
+    def double(self) -> Self:
+        return self.to(dtypes.float64)
+
+    def float(self) -> Self:
+        return self.to(dtypes.float32)
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows."""
+        return ""
+
+    def __repr__(self) -> str:
+        children = "".join(f"({name}): {child!r}\n" for name, child in self.named_children())
+        inside = "\n" + textwrap.indent(children, "  ") if children else ""
+        return f"{type(self).__name__}({self.extra_repr()}{inside})"
+
+    def _walk(self, prefix: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
+        yield prefix, self
+        above += (id(self),)
+        for name, child in self.named_children():
+            if id(child) not in above:
+                yield from child._walk(f"{prefix}{name}.", above)
+
+    def _own_tensors(self) -> list[tuple[str, Tensor]]:
+        return [
+            (name, value)
+            for name, value in vars(self).items()
+            if isinstance(value, Parameter)
+            or (name in self._buffer_names and isinstance(value, Tensor))
+        ]
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for prefix, module in self._walk(""):
+            yield from ((prefix + name, tensor) for name, tensor in module._own_tensors())
+
+
+def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    first: dict[int, tuple[str, Any]] = {}
+    for name, value in pairs:
+        first.setdefault(id(value), (name, value))
+    return iter(first.values())

@@ -1,0 +1,72 @@
+"""A group of parameters with its own settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+from sampan.core.context import Watched, untraced
+from sampan.core.creation import zeros
+from sampan.core.tensor import Tensor
+from sampan.ir import dtypes
+
+# Settings whose term is left out of the update altogether while they are zero
+_OPTIONAL_TERMS = ("momentum", "weight_decay")
+_BELOW_ONE = ("betas",)
+
+
+class ParameterGroup(Watched, Mapping[str, Any]):
+    """A mapping of "params" and the settings. Assigning a number writes a tensor, so a compiled
+    step follows a changing learning rate without being traced again.
+    """
+
+    def __init__(self, params: list[Tensor], settings: Mapping[str, Any]) -> None:
+        self.params = params
+        # As an update takes them: float64 tensors for numbers, and None for a term left out
+        self.operands: dict[str, Any] = {}
+        self._settings = dict(settings)
+        self._tensors: dict[tuple[str, int], Tensor] = {}
+        for name, value in settings.items():
+            self[name] = value
+
+    def __getitem__(self, name: str) -> Any:
+        return self.params if name == "params" else self._settings[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["params", *self._settings])
+
+    def __len__(self) -> int:
+        return len(self._settings) + 1
+
+    def __repr__(self) -> str:
+        return f"ParameterGroup({len(self.params)} parameters, {self._settings})"
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name not in self._settings:
+            raise KeyError(f"there is no setting {name!r}; there are: {', '.join(self._settings)}")
+        operand: Any
+        if isinstance(self._settings[name], bool):
+            operand = bool(value)
+        else:
+            numbers = list(value) if isinstance(value, tuple | list) else [value]
+            for number in numbers:
+                _check(name, number)
+            tensors = [self._tensor(name, n).fill_(float(x)) for n, x in enumerate(numbers)]
+            operand = tuple(tensors) if isinstance(value, tuple | list) else tensors[0]
+            if name in _OPTIONAL_TERMS and value == 0:
+                operand = None
+        self.operands = {**self.operands, name: operand}
+        self._settings = {**self._settings, name: value}
+
+    def _tensor(self, name: str, position: int) -> Tensor:
+        with untraced():
+            if (name, position) not in self._tensors:
+                self._tensors[name, position] = zeros((), dtype=dtypes.float64)
+        return self._tensors[name, position]
+
+
+def _check(name: str, number: Any) -> None:
+    limit = 1 if name in _BELOW_ONE else float("inf")
+    if not isinstance(number, Real) or not 0 <= float(number) < limit:
+        raise ValueError(f"{name} must be a number from 0 to below {limit}, not {number!r}")
