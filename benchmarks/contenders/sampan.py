@@ -1,0 +1,95 @@
+"""The workloads in Sampan: the public API, default settings, and nothing rearranged for speed."""
+
+from __future__ import annotations
+
+import itertools
+
+import sampan as sp
+from benchmarks import workloads
+from benchmarks.contenders.training import Training
+from sampan import Tensor, nn
+from sampan.nn import functional as F
+
+
+class Mlp(nn.Module):
+    def __init__(self, spec: workloads.Mlp) -> None:
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(spec.widths))
+
+    def forward(self, x: Tensor) -> Tensor:
+        *hidden, head = self.layers
+        for layer in hidden:
+            x = layer(x).relu()
+        return head(x)
+
+
+class NormLstm(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        self.width = width
+        self.from_input = nn.Linear(inputs, 4 * width)
+        self.from_hidden = nn.Linear(width, 4 * width, bias=False)
+        self.gate_norm = nn.LayerNorm(4 * width)
+        self.memory_norm = nn.LayerNorm(width)
+
+    def cell(self, state: tuple[Tensor, Tensor], x: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        hidden, memory = state
+        gates = self.gate_norm(self.from_input(x) + self.from_hidden(hidden))
+        admit, forget, candidate, output = gates.chunk(4, dim=1)
+        memory = forget.sigmoid() * memory + admit.sigmoid() * candidate.tanh()
+        hidden = output.sigmoid() * self.memory_norm(memory).tanh()
+        return (hidden, memory), hidden
+
+    def forward(self, xs: Tensor) -> Tensor:
+        zeros = sp.zeros(xs.shape[1], self.width)
+        return sp.scan(self.cell, (zeros, zeros), xs)[1]
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, spec: workloads.LanguageModel) -> None:
+        self.is_custom = spec.cell == "custom"
+        self.embedding = nn.Embedding(spec.vocabulary, spec.embedding)
+        self.recurrent: nn.Module
+        if self.is_custom:
+            self.recurrent = nn.Sequential(*(NormLstm(n, spec.width) for n in spec.layer_inputs))
+        else:
+            kind = nn.LSTM if spec.cell == "lstm" else nn.GRU
+            self.recurrent = kind(spec.embedding, spec.width, spec.layers)
+        self.head = nn.Linear(spec.width, spec.vocabulary)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        result = self.recurrent(self.embedding(tokens))
+        hidden = result if self.is_custom else result[0]  # (time, batch, width)
+        return self.head(hidden.flatten(0, 1))
+
+
+MODELS = {workloads.Mlp: Mlp, workloads.LanguageModel: LanguageModel}
+
+
+class SampanTraining(Training):
+    def __init__(self, workload: workloads.Workload) -> None:
+        super().__init__(workload)
+        model = MODELS[type(workload)](workload)
+        model.load_state_dict(
+            {name: self.tensor(x) for name, x in workloads.initial_weights(workload).items()}
+        )
+        optimizer = sp.optim.Adam(model.parameters(), lr=workloads.LEARNING_RATE)
+
+        @sp.compile
+        def step(inputs: Tensor, targets: Tensor) -> Tensor:
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(inputs), targets)
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        self.compiled = step
+
+    def tensor(self, array: workloads.Array) -> Tensor:
+        return sp.from_numpy(array)
+
+    def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        return self.compiled(inputs, targets)
+
+    def profile(self, steps: int) -> str:
+        """Take steps and return the time of each kernel in the median one."""
+        profiles = [self.compiled.profile(*next(self.batches)) for _ in range(steps)]
+        return str(sorted(profiles, key=lambda profile: profile.seconds)[steps // 2])

@@ -1,0 +1,47 @@
+"""What a framework must provide to be measured."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from abc import ABC, abstractmethod
+from typing import Any, SupportsFloat
+
+from benchmarks.workloads import Array, Workload, batches
+
+
+class Training(ABC):
+    """A workload's model and optimizer in one framework, from the common initial weights."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.batches = itertools.cycle(
+            [(self.tensor(inputs), self.tensor(targets)) for inputs, targets in batches(workload)]
+        )
+
+    @classmethod  # noqa: B027
+    def tune_process(cls) -> None:
+        """Apply any settings that affect the whole process. A worker does so before all else."""
+
+    @abstractmethod
+    def tensor(self, array: Array) -> Any:
+        """`array` as the framework's own type, where the model is."""
+
+    @abstractmethod
+    def step(self, inputs: Any, targets: Any) -> SupportsFloat:
+        """Train on one batch and return its loss. The work may still be under way."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for every step, if the framework runs them in the background."""
+
+    def losses(self, steps: int) -> list[float]:
+        """Take steps and return the loss of each."""
+        return [float(self.step(*next(self.batches))) for _ in range(steps)]
+
+    def time(self, steps: int) -> float:
+        """Take steps and return the mean seconds for one."""
+        self.synchronize()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.step(*next(self.batches))
+        self.synchronize()
+        return (time.perf_counter() - start) / steps

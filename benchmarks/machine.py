@@ -1,0 +1,46 @@
+"""What the benchmark needs from the operating system: cores, memory and a level environment."""
+
+from __future__ import annotations
+
+import os
+import re
+import resource
+import sys
+from pathlib import Path
+
+_UNSET = (
+    "OPENBLAS_CORETYPE",  # this and the next slow NumPy
+    "OPENBLAS_L2_SIZE",
+    "PYTHONDONTWRITEBYTECODE",  # a source checkout would be compiled again at every import
+    "MKL_NUM_THREADS",  # would override OMP_NUM_THREADS
+)
+
+
+def cores() -> int:
+    """How many this process and its children may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def confine(count: int) -> None:
+    """Keep this process and its children to `count` cores: JAX has no setting for its threads."""
+    if not hasattr(os, "sched_setaffinity"):
+        raise ValueError("this system cannot confine a process to some of its cores")
+    if count > cores():
+        raise ValueError(f"{count} cores were asked for, but only {cores()} are usable")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+
+
+def environment() -> dict[str, str]:
+    """The variables for a measured process."""
+    kept = {name: value for name, value in os.environ.items() if name not in _UNSET}
+    return kept | dict.fromkeys(("SAMPAN_NUM_THREADS", "OMP_NUM_THREADS"), str(cores()))
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident, leaving out compilers that it started."""
+    if sys.platform == "linux":  # where ru_maxrss begins at the parent's level, even after exec
+        [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return int(kibibytes) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS

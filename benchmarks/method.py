@@ -1,0 +1,119 @@
+"""How a workload is measured.
+
+1. Each contender takes its first step in a fresh process with an empty cache of compiled code, and
+   again in a second process with the cache that the first left. The second process stays.
+2. From equal weights, its first losses must match PyTorch's, or it is not timed.
+3. The contenders take turns, round after round, with the processor's peak measured in each round.
+   A shared machine can drift by a factor of two, so only times from one round are compared.
+4. Peak memory is that of the second process, after the last round.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.contenders import SUBJECT
+from benchmarks.peak import Peak
+from benchmarks.results import Entry, Result
+from benchmarks.worker import Worker, WorkerError
+from benchmarks.workloads import BATCHES, Workload
+
+CHECKED_STEPS = BATCHES + 1  # a batch's second loss shows most plainly what was learnt from it
+PROFILED_STEPS = 21
+PAUSE_SECONDS = 0.25  # idle threads spin before they sleep: Intel's OpenMP for 0.2 s
+
+
+@dataclass(frozen=True)
+class Settings:
+    contenders: list[str]
+    rounds: int
+    turn_seconds: float  # how long a contender is timed in each round
+    limit_seconds: float  # for any one request, of which the first step is the slowest
+    cache: Path | None  # a lasting cache, with which first steps are neither cold nor surely warm
+
+
+def measure(workload: Workload, settings: Settings) -> Result:
+    result = Result(workload.flops, {name: Entry() for name in settings.contenders})
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        peak = Peak(scratch)
+        workers: dict[str, Worker] = {}
+        for name, entry in result.entries.items():
+            with _noting_failure(name, entry):
+                cache = (settings.cache or scratch) / name
+                if not settings.cache:
+                    with Worker(name, cache, settings.limit_seconds) as worker:
+                        entry.cold_seconds, _ = _start(worker, workload, f"{name}, cold")
+                workers[name] = stack.enter_context(Worker(name, cache, settings.limit_seconds))
+                seconds, loss = _start(workers[name], workload, name)
+                entry.warm_seconds = None if settings.cache else seconds
+                entry.losses = [loss, *workers[name].ask("losses", CHECKED_STEPS - 1)]
+        result.check_losses()
+
+        _run_rounds(result, workers, peak, settings)
+        for name, entry in _competing(result):
+            with _noting_failure(name, entry):
+                entry.peak_bytes, entry.bytes_above_import = workers[name].ask("memory")
+    return result
+
+
+def profile(workload: Workload, settings: Settings) -> str:
+    """The time of each of Sampan's kernels in a typical warm step."""
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = (settings.cache or Path(scratch)) / SUBJECT
+        with Worker(SUBJECT, cache, settings.limit_seconds) as worker:
+            _start(worker, workload, SUBJECT)
+            return worker.ask("profile", PROFILED_STEPS)
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _start(worker: Worker, workload: Workload, label: str) -> tuple[float, float]:
+    time.sleep(PAUSE_SECONDS)
+    worker.ask("build", workload)
+    seconds, loss = worker.ask("first_step")
+    progress(f"  {label}: first step in {seconds:.2f} s")
+    return seconds, loss
+
+
+def _run_rounds(result: Result, workers: dict[str, Worker], peak: Peak, settings: Settings) -> None:
+    steps: dict[str, int] = {}
+    for name, entry in _competing(result):
+        with _noting_failure(name, entry):
+            time.sleep(PAUSE_SECONDS)
+            seconds = workers[name].ask("time", BATCHES)
+            steps[name] = max(BATCHES, round(settings.turn_seconds / seconds))
+
+    for number in range(1, settings.rounds + 1):
+        time.sleep(PAUSE_SECONDS)
+        result.peak_rates.append(peak.measure(settings.turn_seconds / 2))
+        order = _competing(result)
+        for name, entry in order if number % 2 else reversed(order):  # nobody always goes first
+            with _noting_failure(name, entry):
+                time.sleep(PAUSE_SECONDS)
+                entry.step_seconds.append(workers[name].ask("time", steps[name]))
+        times = [f"{name} {e.step_seconds[-1] * 1e3:.2f} ms" for name, e in _competing(result)]
+        rate = f"peak {result.peak_rates[-1] / 1e9:.0f} GFLOP/s"
+        progress(f"  round {number} of {settings.rounds}: {', '.join([*times, rate])}")
+
+
+def _competing(result: Result) -> list[tuple[str, Entry]]:
+    return [(name, entry) for name, entry in result.entries.items() if not entry.problem]
+
+
+@contextlib.contextmanager
+def _noting_failure(name: str, entry: Entry) -> Iterator[None]:
+    """One contender's failure goes in the report, and the others carry on."""
+    try:
+        yield
+    except WorkerError as error:
+        entry.problem = str(error)
+        progress(f"  {name}: {error}")

@@ -1,0 +1,24 @@
+"""The processor's peak rate of fused multiply-adds, on all usable cores."""
+
+from __future__ import annotations
+
+import platform
+import subprocess
+from pathlib import Path
+
+from benchmarks import machine
+
+
+class Peak:
+    """Builds `peak.c` in `directory`."""
+
+    def __init__(self, directory: Path) -> None:
+        self._program = directory / "peak"
+        native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+        flags = ["-O3", native, "-ffp-contract=fast", "-pthread"]
+        source = Path(__file__).with_suffix(".c")
+        subprocess.run(["cc", *flags, source, "-o", self._program], check=True)
+
+    def measure(self, seconds: float) -> float:
+        """Operations a second, with a multiply-add counted as two."""
+        return float(subprocess.check_output([self._program, str(machine.cores()), str(seconds)]))

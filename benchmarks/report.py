@@ -1,0 +1,109 @@
+"""A run as Markdown tables, or as JSON with every round's figures."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import statistics
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from benchmarks.contenders import REFERENCE
+from benchmarks.results import Result, Run
+
+Row: TypeAlias = list[str]
+
+_LEGEND = f"""\
+Speed-up: the fastest peer's time over Sampan's; the median and range of the rounds' ratios.
+Of peak: the operations of the matrix products, against the multiply-add peak of the same round.
+Cold, warm: the first step of a process, with an empty and with a filled cache of compiled code.
+Loss error: the largest difference from {REFERENCE} in the first steps. A dash: not measured."""
+
+
+def as_text(run: Run) -> str:
+    results = run.results.items()
+    summary = [_summary_row(name, result) for name, result in results]
+    if len(summary) > 1:
+        summary.append(["geometric mean", "", _figure(run.mean_speedup(), ".2f"), "", "", ""])
+    sections = [
+        "\n".join(f"{name}: {fact}" for name, fact in run.machine.items()),
+        _table(
+            ["workload", "fastest peer"],
+            ["speed-up", "range", "GFLOP a step", "peak GFLOP/s"],
+            summary,
+        ),
+        _table(
+            ["workload", "contender"],
+            ["ms a step", "of peak", "cold s", "warm s", "peak MB", "above import", "loss error"],
+            [row for name, result in results for row in _contender_rows(name, result)],
+        ),
+        "\n".join(
+            f"{name} on {workload}: {entry.problem}"
+            for workload, result in results
+            for name, entry in result.entries.items()
+            if entry.problem
+        ),
+        _table(
+            ["import"],
+            ["seconds"],
+            [[name, _figure(seconds, ".3f")] for name, seconds in run.import_seconds.items()],
+        ),
+        _LEGEND,
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def as_json(run: Run) -> str:
+    document = dataclasses.asdict(run) | {"mean_speedup": run.mean_speedup()}
+    for workload, result in run.results.items():
+        record, speedup = document["results"][workload], result.speedup()
+        record["speedup"] = speedup._asdict() if speedup else None
+        for name, entry in record["entries"].items():
+            entry["median_seconds"] = result.medians().get(name)
+            entry["share_of_peak"] = result.share_of_peak(name)
+    return json.dumps(document, indent=2) + "\n"
+
+
+def _summary_row(workload: str, result: Result) -> Row:
+    comparison = ["-"] * 3
+    if speedup := result.speedup():
+        peer, median, lowest, highest = speedup
+        comparison = [peer, f"{median:.2f}", f"{lowest:.2f} to {highest:.2f}"]
+    peak = statistics.median(result.peak_rates)
+    return [workload, *comparison, f"{result.flops / 1e9:.2f}", f"{peak / 1e9:.0f}"]
+
+
+def _contender_rows(workload: str, result: Result) -> Iterator[Row]:
+    for name, entry in result.entries.items():
+        time = _figure(result.medians().get(name), ".2f", 1e3)
+        yield [
+            workload,
+            name,
+            entry.problem.partition(":")[0] if entry.problem else time,
+            _figure(result.share_of_peak(name), ".0%"),
+            _figure(entry.cold_seconds, ".2f"),
+            _figure(entry.warm_seconds, ".2f"),
+            _figure(entry.peak_bytes, ".0f", 1e-6),
+            _figure(entry.bytes_above_import, ".0f", 1e-6),
+            _figure(entry.loss_error, ".0e"),
+        ]
+
+
+def _figure(value: float | None, style: str, scale: float = 1) -> str:
+    return "-" if value is None else format(value * scale, style)
+
+
+def _table(labels: Row, figures: Row, rows: list[Row]) -> str:
+    """Columns of labels, aligned left, and then of figures, aligned right. Empty without rows."""
+    if not rows:
+        return ""
+    header = labels + figures
+    columns = []
+    for index, cells in enumerate(zip(header, *rows, strict=True)):
+        width = max(map(len, cells))
+        if index < len(labels):
+            rule, padded = "-" * width, [cell.ljust(width) for cell in cells]
+        else:
+            rule, padded = ":".rjust(width, "-"), [cell.rjust(width) for cell in cells]
+        columns.append([padded[0], rule, *padded[1:]])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
