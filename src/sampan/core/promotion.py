@@ -73,10 +73,7 @@ def _broadcast_size(left: Dim, right: Dim) -> Dim | None:
 def conform(value: Value, shape: Shape, dtype: DType) -> Node:
     """`value` as a node of `dtype` and of a `shape` that it is known to broadcast to."""
     if not isinstance(value, Node):
-        lowest, highest = dtype.bounds
-        if type(value) is int and dtype is not dtypes.bool_ and not lowest <= value <= highest:
-            raise OverflowError(f"{value} does not fit in {dtype.name}; convert the tensor first")
-        return constant(value, shape, dtype)
+        return constant(_number_for(dtype, value), shape, dtype)
     node = cast(value, dtype)
     if same_shape(node.shape, shape):
         return node
@@ -84,6 +81,17 @@ def conform(value: Value, shape: Shape, dtype: DType) -> Node:
     pairs = zip(node.shape, shape[len(shape) - node.ndim :], strict=True)
     own = tuple(size if example(size) == example(target) else 1 for size, target in pairs)
     return views.broadcast(views.reshape(node, own), shape)
+
+
+def _number_for(dtype: DType, number: float | Size) -> float | Size:
+    if dtype.is_floating_point or isinstance(number, Size):
+        return number
+    if dtype is dtypes.bool_:
+        return bool(number)
+    lowest, highest = dtype.bounds
+    if not lowest <= number <= highest:
+        raise OverflowError(f"{number} does not fit in {dtype.name}; convert the tensor first")
+    return int(number)
 
 
 def align(operation: str, values: Sequence[Value], dtype: DType | None = None) -> list[Node]:

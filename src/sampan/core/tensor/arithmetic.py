@@ -133,6 +133,8 @@ class Arithmetic(TensorBase):
 
     def sign(self) -> Tensor:
         x = self._read()
+        if x.dtype is dtypes.bool_:
+            return wrap(x)
         return wrap(ew.cast(x > 0, x.dtype) - ew.cast(x < 0, x.dtype))
 
     def relu(self) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -70,7 +70,7 @@ class Indexing(Shaping):
     def _locate(self, key: Any) -> tuple[Tensor, _Lookup | None]:
         """Apply the integers and slices of `key`, and describe what its index tensors select."""
         items = self._spell_out(key if isinstance(key, tuple) else (key,))
-        view = self._view(views.RESHAPE, shape=self.shape)
+        view = cast("Tensor", self)
         shape: list[Dim] = []
         indices: dict[int, Node] = {}  # by axis of the view
         selectors = []  # where in the key the integers and tensors stand

@@ -96,17 +96,19 @@ class Reducing(TensorBase):
 
     def logsumexp(self, dim: Dims, keepdim: bool = False) -> Tensor:
         axes, x = self._axes("logsumexp", dim), self._real()
-        shifted, peak = _shifted(x, axes)
+        peak = MAX(detach(x), axes=axes)
+        peak = ew.where(ew.ABS(peak) < math.inf, peak, 0)  # infinity less itself would be NaN
+        shifted = x - broadcast(peak, x.shape)
         return _finish(ew.LOG(SUM(ew.EXP(shifted), axes=axes)) + peak, axes, keepdim)
 
     def softmax(self, dim: int) -> Tensor:
         axes = self._axes("softmax", dim)
-        weights = ew.EXP(_shifted(self._real(), axes)[0])
+        weights = ew.EXP(_shifted(self._real(), axes))
         return wrap(weights * broadcast(1 / SUM(weights, axes=axes), weights.shape))
 
     def log_softmax(self, dim: int) -> Tensor:
         axes = self._axes("log_softmax", dim)
-        shifted, _ = _shifted(self._real(), axes)
+        shifted = _shifted(self._real(), axes)
         return wrap(shifted - broadcast(ew.LOG(SUM(ew.EXP(shifted), axes=axes)), shifted.shape))
 
     def argsort(self, dim: int = -1, descending: bool = False) -> Tensor:
@@ -176,11 +178,9 @@ def _first_extreme(op: Primitive, x: Node, axes: Axes) -> Node:
     return MIN(ew.where(is_extreme, positions, count - 1), axes=axes)
 
 
-def _shifted(x: Node, axes: Axes) -> tuple[Node, Node]:
-    """`x` less its peak, whose exponential cannot overflow, and the peak."""
-    peak = MAX(detach(x), axes=axes)
-    peak = ew.where(ew.ABS(peak) < math.inf, peak, 0)  # infinity less itself would be NaN
-    return x - broadcast(peak, x.shape), peak
+def _shifted(x: Node, axes: Axes) -> Node:
+    """`x` less its peak, so that its exponential cannot overflow."""
+    return x - broadcast(MAX(detach(x), axes=axes), x.shape)
 
 
 def _sorted_order(x: Node, axis: int, descending: bool) -> Node:

@@ -44,7 +44,7 @@ def _power(base: Array, exponent: Array) -> Any:
     if base.dtype.kind == "f":
         return np.power(base, exponent)
     # A negative power of an integer truncates to zero, unless the base is 1 or -1.
-    power = np.power(base, np.abs(exponent))
+    power = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, power)
 
 

@@ -21,9 +21,8 @@ def random_bits(seed: Array, draw: Array, position: Array) -> Array:
 
 def _encrypt(seed: Array, draw: Array, position: Array) -> Array:
     low_key = seed.astype(np.uint32)
-    high_key = ((seed ^ draw) >> 32).astype(
-        np.uint32
-    )  # a draw's high half does not fit the counter
+    # A draw's high half does not fit the counter, so it goes into the key.
+    high_key = ((seed ^ draw) >> 32).astype(np.uint32)
     keys = (low_key, high_key, low_key ^ high_key ^ _PARITY)
     first: Array = position.astype(np.uint32) + keys[0]
     second = draw.astype(np.uint32) + keys[1]
