@@ -42,18 +42,20 @@ class Graph:
 
     def with_sizes(self, function: Callable[[Size], Dim]) -> Graph:
         """A copy with `function` applied to every symbolic size, in nested graphs too."""
+        copies: dict[Node, Node] = {}  # shared, because two scans' bodies may have nodes in common
 
         def convert(value: Any) -> Any:
-            if isinstance(value, Graph):
-                return value.with_sizes(function)
-            return sizes.map_sizes(value, function)
+            if not isinstance(value, Graph):
+                return sizes.map_sizes(value, function)
+            for node in (*value.inputs, *value.nodes):
+                if node not in copies:
+                    inputs = tuple(copies[source] for source in node.inputs)
+                    attrs = {name: convert(attr) for name, attr in node.attrs.items()}
+                    copies[node] = Node(node.op, inputs, attrs, convert(node.shape), node.dtype)
+            return Graph([copies[x] for x in value.inputs], [copies[x] for x in value.outputs])
 
-        copies: dict[Node, Node] = {}
-        for node in dict.fromkeys([*self.inputs, *self.nodes]):
-            inputs = tuple(copies[source] for source in node.inputs)
-            attrs = {name: convert(value) for name, value in node.attrs.items()}
-            copies[node] = Node(node.op, inputs, attrs, convert(node.shape), node.dtype)
-        return Graph(map(copies.__getitem__, self.inputs), map(copies.__getitem__, self.outputs))
+        graph: Graph = convert(self)
+        return graph
 
     def __str__(self) -> str:
         nodes = dict.fromkeys([*self.inputs, *self.nodes])

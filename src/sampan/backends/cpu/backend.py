@@ -2,19 +2,77 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import platform
+import threading
+import warnings
 from collections.abc import Sequence
 
+from sampan.backends.cpu import processors
+from sampan.backends.cpu.executable import CpuExecutable, functions_of
+from sampan.backends.cpu.launches import Launch, plan_launch
+from sampan.backends.cpu.runtime import RUNTIME_UNIT, Runtime
+from sampan.backends.cpu.toolchain import Toolchain, find_toolchain
 from sampan.backends.interface import Executable
 from sampan.backends.reference import NumpyExecutable
+from sampan.compiler import cache
+from sampan.compiler.pipeline import compile_graph
+from sampan.compiler.program import Repeat, Step, walk
 from sampan.ir.graph import Graph
+
+_NO_COMPILER = (
+    "no C compiler was found, so compiled functions run on NumPy, many times slower; "
+    "install GCC or Clang, or run: pip install ziglang"
+)
 
 
 class CpuBackend:
-    threads = 1
+    def __init__(self) -> None:
+        self._threads = processors.default_threads()
+        self._runtime: Runtime | None = None
+        self._has_warned = False
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def toolchain(self) -> Toolchain | None:
+        return find_toolchain()
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    @threads.setter
+    def threads(self, threads: int) -> None:
+        if not 1 <= operator.index(threads) <= processors.MAX_THREADS:
+            raise ValueError(f"threads must be from 1 to {processors.MAX_THREADS}, not {threads}")
+        self._threads = threads
 
     def describe(self) -> dict[str, str]:
-        return {"processor": platform.machine(), "compiler": "none: programs run on NumPy"}
+        facts = {"processor": platform.machine(), "threads": str(self.threads)}
+        if self.toolchain is None:
+            return facts | {"compiler": _NO_COMPILER}
+        return facts | {
+            "vector instructions": self.toolchain.target.instructions,
+            "compiler": f"{self.toolchain.command[0]} ({self.toolchain.version})",
+            "kernel cache": str(cache.directory()),
+        }
 
     def load(self, graph: Graph, written: Sequence[int]) -> Executable:
-        return NumpyExecutable(graph, written)
+        if self.toolchain is None:
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(_NO_COMPILER, RuntimeWarning, stacklevel=5)
+            return NumpyExecutable(graph, written)
+        target = self.toolchain.target
+        program = compile_graph(graph, written, target)
+        launches: dict[Step, Launch] = {
+            step: plan_launch(step, target)
+            for step in walk(program.steps)
+            if not isinstance(step, Repeat)
+        }
+        units = [function.unit for launch in launches.values() for function in functions_of(launch)]
+        with self._lock:
+            libraries = self.toolchain.load([RUNTIME_UNIT, *units], jobs=self.threads)
+            self._runtime = self._runtime or Runtime(libraries[RUNTIME_UNIT])
+        return CpuExecutable(program, launches, libraries, self._runtime, lambda: self.threads)

@@ -1,0 +1,274 @@
+"""Vector C for a nest: the loops and accumulators around the renderer's statements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from sampan.compiler.listing import summarise_operations
+from sampan.compiler.program import Nest, Store
+from sampan.compiler.render import EACH_ELEMENT, EACH_ROW, ONCE, Argument, Dialect, Renderer
+from sampan.compiler.target import Target
+from sampan.ir import dtypes
+from sampan.ir.layout import Layout
+from sampan.ir.primitives.reductions import accumulator_dtype, identity
+from sampan.ir.sizes import Dim, numel, same
+
+VECTOR_C = Dialect(
+    element_types={
+        dtypes.bool_: "uint8_t",
+        dtypes.uint8: "uint8_t",
+        dtypes.int32: "int32_t",
+        dtypes.int64: "int64_t",
+        dtypes.float32: "float",
+        dtypes.float64: "double",
+    },
+    value_types={
+        dtypes.bool_: "mask",
+        dtypes.uint8: "u8",
+        dtypes.int32: "i32",
+        dtypes.int64: "i64",
+        dtypes.float32: "f32",
+        dtypes.float64: "f64",
+    },
+    templates={
+        "constant": "splat_{T}({0})",
+        "scalar": "{0}[0]",
+        "load": "load_{T}({0}, {1}, lanes)",
+        "store": "store_{T}({0}, {1}, {2}, lanes)",
+        "gather": "gather_{T}({0}, {1}, {2}, {3}, lanes)",
+        "check_index": "check_index({0}, {1}, {2}, {3}, lanes, worker)",
+        "check_one_index": "check_index({0}, {1}, {2}, {3}, LANES, worker)",
+        "cast": "convert({0}, {T})",
+        "from_bool": "convert(-{0}, {T})",
+        "to_bool": "to_mask({0} != 0)",
+        "negate": "-{0}",
+        "not": "~{0}",
+        "add": "{0} + {1}",
+        "subtract": "{0} - {1}",
+        "multiply": "{0} * {1}",
+        "divide": "{0} / {1}",
+        "and": "{0} & {1}",
+        "or": "{0} | {1}",
+        "xor": "{0} ^ {1}",
+        "less": "to_mask({0} < {1})",
+        "less_equal": "to_mask({0} <= {1})",
+        "equal": "to_mask({0} == {1})",
+    },
+)
+
+_COMBINE = {"sum": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
+_ACCUMULATED_COLUMNS = 512  # at a time; their totals stay in the first-level cache
+
+
+class Source(NamedTuple):
+    """The C of a function named `kernel`, and what to pass to it."""
+
+    text: str
+    arguments: list[Argument]
+
+
+def generate_kernel(nest: Nest, target: Target) -> Source:
+    writer = _Writer(_merge_axes(_innermost_last(nest)), target)
+    return writer.source("const Worker *worker", writer.shared_loops())
+
+
+def generate_epilogue(nest: Nest, target: Target) -> Source:
+    """A kernel over a block of a product's rows and columns."""
+    writer = _Writer(nest, target)
+    row = [*writer.render.statements[EACH_ROW], *writer.vector_loop("columns.begin", "columns.end")]
+    loops = _block("for (int64_t i0 = rows.begin; i0 < rows.end; i0++)", row)
+    return writer.source("Range rows, Range columns", loops)
+
+
+class _Writer:
+    """The last axis runs along the lanes. Threads share the other axes that are not reduced."""
+
+    def __init__(self, nest: Nest, target: Target) -> None:
+        self.nest = nest
+        self.render = Renderer(nest, VECTOR_C)
+        self.last = len(nest.shape) - 1
+        self.lanes = _count_lanes(nest, target)
+        self.totals = [
+            _Total(n, store, self) for n, store in enumerate(nest.stores) if store.reduction
+        ]
+
+    def source(self, parameters: str, loops: list[str]) -> Source:
+        declarations = [
+            f"{kind}const {name} = ({kind})arguments[{n}];"
+            if kind.endswith("*")
+            else f"const {kind} {name} = arguments[{n}];"
+            for n, (kind, name, _) in enumerate(self.render.parameters)
+        ]
+        body = [*declarations, *self.render.statements[ONCE], *loops]
+        lines = [
+            f"// {summarise_operations(self.nest)}",
+            f"#define LANES {self.lanes}",
+            '#include "functions.h"',
+            "",
+            *_block(f"EXPORT void kernel(const int64_t *arguments, {parameters})", body),
+        ]
+        return Source(
+            "\n".join(lines) + "\n", [argument for *_, argument in self.render.parameters]
+        )
+
+    def shared_loops(self) -> list[str]:
+        shape, reduced, size = self.nest.shape, self.nest.reduced, self.render.size
+        kept = [axis for axis in range(self.last) if axis not in reduced]
+        rows, columns = size(numel(shape[axis] for axis in kept)), size(shape[-1])
+        if self.last in reduced:
+            share = f"const Range rows = share_of({rows}, worker);"
+            header, bounds = "for (int64_t row = rows.begin; row < rows.end; row++)", ("0", columns)
+            task = []
+        else:
+            width = _ACCUMULATED_COLUMNS if reduced else "INT32_MAX"
+            share = f"const Blocking share = share_blocks({rows}, {columns}, {width}, worker);"
+            header = "for (int64_t task = share.tasks.begin; task < share.tasks.end; task++)"
+            bounds = "begin", "end"
+            task = ["const int64_t row = task / share.blocks;"] if kept else []
+            task.append("const int64_t begin = task % share.blocks * share.width;")
+            task.append(f"const int64_t end = smaller(begin + share.width, {columns});")
+        for position, axis in enumerate(kept):
+            inner = numel(shape[later] for later in kept[position + 1 :])
+            index = "row" if same(inner, 1) else f"row / ({size(inner)})"
+            index += f" % ({size(shape[axis])})" if position else ""
+            task.append(f"const int64_t i{axis} = {index};")
+
+        work = [*self.render.statements[EACH_ROW], *self.vector_loop(*bounds)]
+        for axis in reversed([axis for axis in reduced if axis != self.last]):
+            work = _block(
+                f"for (int64_t i{axis} = 0; i{axis} < {size(shape[axis])}; i{axis}++)", work
+            )
+        task += [line for total in self.totals for line in total.start()]
+        task += work
+        task += [line for total in self.totals for line in total.finish()]
+        return [share, *_block(header, task)]
+
+    def vector_loop(self, begin: str, end: str) -> list[str]:
+        """Whole vectors, and then a partial one unless the width is known to leave none."""
+        index, width = f"i{self.last}", self.nest.shape[-1]
+        lines = [f"int64_t {index} = {begin};"]
+        header = f"for (; {index} + LANES <= {end}; {index} += LANES)"
+        lines += _block(header, ["const int64_t lanes = LANES;", *self._point(is_tail=False)])
+        if not same(width % self.lanes, 0):
+            tail = [f"const int64_t lanes = {end} - {index};", *self._point(is_tail=True)]
+            lines += _block(f"if ({index} < {end})", tail)
+        return lines
+
+    def _point(self, is_tail: bool) -> list[str]:
+        stores = [store for store in self.nest.stores if not store.reduction]
+        return [
+            *self.render.statements[EACH_ELEMENT],
+            *(self.render.store(store, self.render.value(store.value)) for store in stores),
+            *(total.accumulate(is_tail) for total in self.totals),
+        ]
+
+
+class _Total:
+    """A reduction's accumulator: one vector along a row, or an array of them down the columns."""
+
+    def __init__(self, number: int, store: Store, writer: _Writer) -> None:
+        assert store.reduction is not None
+        self.store = store
+        self.render = writer.render
+        self.operation = store.reduction.name
+        self.dtype = accumulator_dtype(store.reduction, store.buffer.dtype)
+        self.type = VECTOR_C.value_types[self.dtype]
+        self.neutral = self.render.constant(identity(store.reduction, self.dtype), self.dtype)
+        self.name = f"{self.operation}{number}"
+        self.index = f"i{writer.last}"
+        self.is_along_row = writer.last in writer.nest.reduced
+        self.current = (
+            self.name if self.is_along_row else f"{self.name}[({self.index} - begin) / LANES]"
+        )
+
+    def start(self) -> list[str]:
+        if self.is_along_row:
+            return [f"{self.type} {self.name} = {self.neutral};"]
+        declaration = f"{self.type} {self.name}[{_ACCUMULATED_COLUMNS} / LANES];"
+        return [declaration, *self._each_vector([f"{self.current} = {self.neutral};"])]
+
+    def accumulate(self, is_tail: bool) -> str:
+        value = self.render.value(self.store.value)
+        if self.dtype is not self.store.buffer.dtype:
+            value = self.render.spell("cast", self.dtype, value)
+        if is_tail and self.is_along_row:
+            value = self.render.spell(
+                "where", self.dtype, "first_lanes(lanes)", value, self.neutral
+            )
+        combined = self.render.spell(_COMBINE[self.operation], self.dtype, self.current, value)
+        return f"{self.current} = {combined};"
+
+    def finish(self) -> list[str]:
+        if self.is_along_row:
+            address = self.render.address(self.store.buffer, self.store.layout)
+            return [f"*({address}) = {self.operation}_lanes_{self.type}({self.name});"]
+        value = self.render.spell("cast", self.store.buffer.dtype, self.current)
+        lanes = f"const int64_t lanes = smaller(end - {self.index}, LANES);"
+        return self._each_vector([lanes, self.render.store(self.store, value)])
+
+    def _each_vector(self, body: list[str]) -> list[str]:
+        index = self.index
+        return _block(f"for (int64_t {index} = begin; {index} < end; {index} += LANES)", body)
+
+
+def _block(header: str, body: Iterable[str]) -> list[str]:
+    return [header + " {", *("    " + line for line in body), "}"]
+
+
+def _count_lanes(nest: Nest, target: Target) -> int:
+    """As many as fit a register of the widest type that varies along them, or the row if fewer."""
+    varying = set()
+    for part in nest.parts:
+        moves = part.layout and not same(part.layout.strides[-1], 0)
+        if moves or not varying.isdisjoint(part.arguments):
+            varying.add(part)
+    itemsizes = [part.dtype.itemsize for part in (*varying, *(x.value for x in nest.stores))]
+    lanes, width = target.vector_bytes // max(4, *itemsizes), nest.shape[-1]
+    while isinstance(width, int) and lanes > 1 and lanes // 2 >= width:
+        lanes //= 2
+    return lanes
+
+
+def _innermost_last(nest: Nest) -> Nest:
+    """Drop the axes of size one, and put last the one along which most accesses are contiguous."""
+    axes = [axis for axis, size in enumerate(nest.shape) if not same(size, 1)]
+    layouts = nest.layouts + [store.layout for store in nest.stores if not store.reduction]
+
+    def contiguity(axis: int) -> tuple[int, int]:
+        strides = [layout.strides[axis] for layout in layouts]
+        return sum(1 if same(x, 1) else 0 if same(x, 0) else -1 for x in strides), axis
+
+    if axes:
+        axes.append(axes.pop(axes.index(max(axes, key=contiguity))))
+    return _regrouped(nest, [[axis] for axis in axes])
+
+
+def _merge_axes(nest: Nest) -> Nest:
+    """Merge neighbouring axes that every access steps through as one."""
+    groups: list[list[int]] = [[0]]
+    for axis in range(1, len(nest.shape)):
+        continues = (axis in nest.reduced) == (axis - 1 in nest.reduced) and all(
+            same(layout.strides[axis - 1], layout.strides[axis] * nest.shape[axis])
+            for layout in nest.layouts
+        )
+        if continues:
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    return _regrouped(nest, groups)
+
+
+def _regrouped(nest: Nest, groups: list[list[int]]) -> Nest:
+    """The nest with one axis for each group of its axes, and at least one in all."""
+    shape: tuple[Dim, ...] = tuple(numel(nest.shape[axis] for axis in group) for group in groups)
+
+    def regroup(layout: Layout) -> Layout:
+        strides = tuple(layout.strides[group[-1]] for group in groups)
+        return Layout(shape or (1,), strides or (0,), layout.offset)
+
+    regrouped = nest.with_layouts(regroup)
+    assert regrouped is not None
+    reduced = tuple(n for n, group in enumerate(groups) if group[0] in nest.reduced)
+    return replace(regrouped, reduced=reduced)

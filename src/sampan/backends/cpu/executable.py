@@ -1,0 +1,116 @@
+"""A program with its kernels built, ready to run at any of its sizes."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from sampan.backends.cpu.allocator import address_of
+from sampan.backends.cpu.commands import STOP_IF_FAILED, Encoder, Linkage
+from sampan.backends.cpu.launches import Function, Launch
+from sampan.backends.cpu.runtime import Runtime, Words, to_words
+from sampan.backends.cpu.toolchain import GENERATED_FLAGS, Unit
+from sampan.backends.interface import Timing
+from sampan.compiler.expressions import Expression
+from sampan.compiler.listing import list_program, summarise
+from sampan.compiler.memory import lifetimes, plan_arena
+from sampan.compiler.program import Program, Step, can_fail
+from sampan.ir.node import Array
+from sampan.ir.primitives.elementwise import index_error
+from sampan.ir.sizes import Bindings, Symbol, evaluate
+
+_REMEMBERED_SIZES = 256
+
+
+class _Prepared(NamedTuple):
+    commands: Words
+    arena_size: int
+    result_shapes: list[tuple[int, ...]]
+    is_parallel: bool
+    counts: dict[Step, int]
+
+
+def functions_of(launch: Launch) -> list[Function]:
+    return [launch.function, *(x for x in launch.arguments if isinstance(x, Function))]
+
+
+class CpuExecutable:
+    def __init__(
+        self,
+        program: Program,
+        launches: dict[Step, Launch],
+        libraries: Mapping[Unit, ctypes.CDLL],
+        runtime: Runtime,
+        count_threads: Callable[[], int],
+    ) -> None:
+        self._program = program
+        self._runtime = runtime
+        self._count_threads = count_threads
+        self._lifetimes = lifetimes(program.steps)
+        self._prepare = functools.lru_cache(_REMEMBERED_SIZES)(self._encode)
+        arguments = [argument for launch in launches.values() for argument in launch.arguments]
+        self._checks = [argument for argument in arguments if isinstance(argument, Expression)]
+        externals = [*program.inputs, *(x.buffer for x in program.results), *program.literals]
+        self._linkage = Linkage(
+            launches,
+            timers={step: number for number, step in enumerate(launches)},
+            functions={
+                function: ctypes.cast(
+                    libraries[function.unit][function.name], ctypes.c_void_p
+                ).value
+                or 0
+                for launch in launches.values()
+                for function in functions_of(launch)
+            },
+            externals={buffer: position for position, buffer in enumerate(externals)},
+            checks={check: number for number, check in enumerate(self._checks, 1)},
+        )
+
+    def run(
+        self, inputs: Sequence[Array], sizes: Bindings, timings: list[Timing] | None = None
+    ) -> list[Array]:
+        program, runtime = self._program, self._runtime
+        prepared = self._prepare(tuple(sizes.items()))
+        timers = None if timings is None else to_words([0] * len(self._linkage.timers))
+        threads = self._count_threads() if prepared.is_parallel else 1
+        with runtime.lock:
+            results = [
+                runtime.allocator.result(shape, result.buffer.dtype)
+                for shape, result in zip(prepared.result_shapes, program.results, strict=True)
+            ]
+            addresses = [*map(address_of, (*inputs, *results, *program.literals.values()))]
+            addresses.append(runtime.allocator.arena(prepared.arena_size))
+            failed, index = runtime.run(prepared.commands, addresses, threads, timers)
+        if failed:
+            attrs = self._checks[failed - 1].attrs
+            raise index_error(attrs["what"], index, evaluate(attrs["bound"], sizes))
+        if timings is not None and timers is not None:
+            for step, count in prepared.counts.items():
+                number, flops = self._linkage.timers[step], self._linkage.launches[step].flops
+                label = f"k{number}: {summarise(step)}"
+                timings.append(
+                    Timing(label, count, timers[number] / 1e9, count * evaluate(flops, sizes))
+                )
+        return results
+
+    def describe(self, kernels: bool) -> str:
+        labels = {step: f"k{number}" for step, number in self._linkage.timers.items()}
+        users: dict[str, list[str]] = {}
+        for step, launch in self._linkage.launches.items() if kernels else ():
+            for unit, _ in functions_of(launch):
+                if unit.flags == GENERATED_FLAGS:
+                    users.setdefault(unit.source, []).append(labels[step])
+        sources = [f"// {', '.join(names)}\n{source}" for source, names in users.items()]
+        return "\n\n".join([list_program(self._program, labels), *sources])
+
+    def _encode(self, bindings: tuple[tuple[Symbol, int], ...]) -> _Prepared:
+        sizes, steps = dict(bindings), self._program.steps
+        arena = plan_arena(self._lifetimes, sizes)
+        encoder = Encoder(self._linkage, sizes, arena)
+        # All state is written after this point.
+        safe = max((n for n, step in enumerate(steps, 1) if can_fail(step)), default=0)
+        words = [*encoder.encode(steps[:safe]), STOP_IF_FAILED, *encoder.encode(steps[safe:])]
+        shapes = [tuple(evaluate(n, sizes) for n in x.layout.shape) for x in self._program.results]
+        return _Prepared(to_words(words), arena.size, shapes, encoder.is_parallel, encoder.counts)

@@ -1,0 +1,131 @@
+// The values of generated kernels: vectors of LANES elements, whatever their type.
+//
+// Loads and stores take a stride and a number of lanes, so a loop's tail runs the same arithmetic
+// as its body. Both are usually constants, and then only one of the branches here is compiled.
+#pragma once
+#include "kernel.h"
+
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+#define EACH_LANE UNROLL for (int lane = 0; lane < LANES; lane++)
+#define VECTOR_OF(type) __attribute__((vector_size(LANES * sizeof(type)))) type
+#define RARE static __attribute__((noinline, unused))
+
+typedef VECTOR_OF(float) f32;
+typedef VECTOR_OF(double) f64;
+typedef VECTOR_OF(uint8_t) u8;
+typedef VECTOR_OF(int32_t) i32;
+typedef VECTOR_OF(uint32_t) u32;
+typedef VECTOR_OF(int64_t) i64;
+typedef i32 mask;  // a boolean: all ones or all zeros in a register, and 1 or 0 in memory
+
+#define convert __builtin_convertvector
+#define to_mask(comparison) convert(comparison, mask)
+
+// `Bits` is the integer vector as wide as `T`.
+#define DEFINE_VECTOR(T, Element, Bits)                                                          \
+    INLINE T splat_##T(Element x) {                                                              \
+        return x - (T){0}; /* unlike a sum, this keeps the sign of zero */                       \
+    }                                                                                            \
+    INLINE T arange_##T(int64_t first, int64_t stride) {                                         \
+        T steps = {0};                                                                           \
+        EACH_LANE steps[lane] = (Element)(lane * stride);                                        \
+        return steps + (Element)first;                                                           \
+    }                                                                                            \
+    INLINE T where_##T(mask condition, T a, T b) {                                               \
+        const Bits chosen = convert(condition, Bits);                                            \
+        return (T)(((Bits)a & chosen) | ((Bits)b & ~chosen));                                    \
+    }                                                                                            \
+    INLINE T maximum_##T(T a, T b) { return where_##T(to_mask((a > b) | (a != a)), a, b); }      \
+    INLINE T minimum_##T(T a, T b) { return where_##T(to_mask((a < b) | (a != a)), a, b); }      \
+                                                                                                 \
+    RARE void copy_lanes_##T(Element *to, int64_t to_stride, const Element *from,                \
+                             int64_t from_stride, int64_t lanes) {                               \
+        for (int64_t lane = 0; lane < lanes; lane++) to[lane * to_stride] = from[lane * from_stride]; \
+    }                                                                                            \
+    INLINE T load_one_##T(const Element *from) { return splat_##T(*from); }                      \
+    INLINE T load_##T(const Element *from, int64_t stride, int64_t lanes) {                      \
+        T x = {0};                                                                               \
+        if (lanes < LANES) copy_lanes_##T((Element *)&x, 1, from, stride, lanes);                \
+        else if (stride == 1) __builtin_memcpy(&x, from, sizeof x);                              \
+        else EACH_LANE x[lane] = from[lane * stride];                                            \
+        return x;                                                                                \
+    }                                                                                            \
+    INLINE void store_##T(Element *to, int64_t stride, T x, int64_t lanes) {                     \
+        if (lanes < LANES) copy_lanes_##T(to, stride, (Element *)&x, 1, lanes);                  \
+        else if (stride == 1) __builtin_memcpy(to, &x, sizeof x);                                \
+        else EACH_LANE to[lane * stride] = x[lane];                                              \
+    }                                                                                            \
+    INLINE T gather_##T(const Element *from, int64_t stride, i64 rows, int64_t row_stride,       \
+                        int64_t lanes) {                                                         \
+        T x = {0};                                                                               \
+        for (int64_t lane = 0; lane < lanes; lane++)                                             \
+            x[lane] = from[lane * stride + rows[lane] * row_stride];                             \
+        return x;                                                                                \
+    }                                                                                            \
+                                                                                                 \
+    INLINE Element sum_lanes_##T(T x) {                                                          \
+        Element total = 0;                                                                       \
+        EACH_LANE total += x[lane];                                                              \
+        return total;                                                                            \
+    }                                                                                            \
+    INLINE Element product_lanes_##T(T x) {                                                      \
+        Element total = 1;                                                                       \
+        EACH_LANE total *= x[lane];                                                              \
+        return total;                                                                            \
+    }                                                                                            \
+    INLINE Element max_lanes_##T(T x) {                                                          \
+        Element best = x[0];                                                                     \
+        EACH_LANE best = x[lane] > best || x[lane] != x[lane] ? x[lane] : best;                  \
+        return best;                                                                             \
+    }                                                                                            \
+    INLINE Element min_lanes_##T(T x) {                                                          \
+        Element best = x[0];                                                                     \
+        EACH_LANE best = x[lane] < best || x[lane] != x[lane] ? x[lane] : best;                  \
+        return best;                                                                             \
+    }
+
+DEFINE_VECTOR(f32, float, i32)
+DEFINE_VECTOR(f64, double, i64)
+DEFINE_VECTOR(u8, uint8_t, u8)
+DEFINE_VECTOR(i32, int32_t, i32)
+DEFINE_VECTOR(i64, int64_t, i64)
+
+INLINE mask from_bytes(u8 x) {
+    i32 wide = {0};
+    EACH_LANE wide[lane] = x[lane];
+    return wide != 0;
+}
+INLINE mask splat_mask(int64_t x) { return splat_i32(x ? -1 : 0); }
+INLINE mask where_mask(mask condition, mask a, mask b) { return where_i32(condition, a, b); }
+INLINE mask first_lanes(int64_t lanes) { return arange_i32(0, 1) < (int32_t)lanes; }
+INLINE mask load_one_mask(const uint8_t *from) { return splat_mask(*from); }
+INLINE mask load_mask(const uint8_t *from, int64_t stride, int64_t lanes) {
+    return from_bytes(load_u8(from, stride, lanes));
+}
+INLINE void store_mask(uint8_t *to, int64_t stride, mask x, int64_t lanes) {
+    store_u8(to, stride, convert(-x, u8), lanes);
+}
+INLINE mask gather_mask(const uint8_t *from, int64_t stride, i64 rows, int64_t row_stride,
+                        int64_t lanes) {
+    return from_bytes(gather_u8(from, stride, rows, row_stride, lanes));
+}
+
+// A bad index is reported and replaced by 0, so that no later kernel strays from its buffers.
+RARE void report_index(const Worker *worker, int64_t check, int64_t index) {
+    int64_t none = 0;
+    if (__atomic_compare_exchange_n(&worker->status->check, &none, check, 0, __ATOMIC_RELAXED,
+                                    __ATOMIC_RELAXED))
+        worker->status->index = index;
+}
+
+INLINE i64 check_index(i64 indices, int64_t bound, int wrap, int64_t check, int64_t lanes,
+                       const Worker *worker) {
+    i64 checked = {0};
+    for (int64_t lane = 0; lane < lanes; lane++) {
+        const int64_t index = wrap && indices[lane] < 0 ? indices[lane] + bound : indices[lane];
+        if (0 <= index && index < bound) checked[lane] = index;
+        else report_index(worker, check, indices[lane]);
+    }
+    return checked;
+}

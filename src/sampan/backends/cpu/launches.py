@@ -1,0 +1,101 @@
+"""Which C function runs each step, and with what arguments."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from sampan.backends.cpu.codegen import VECTOR_C, generate_epilogue, generate_kernel
+from sampan.backends.cpu.toolchain import GENERATED_FLAGS, Unit, written_unit
+from sampan.compiler.expressions import Access
+from sampan.compiler.program import Nest, Pack, Product, Scatter, Sort
+from sampan.compiler.render import Argument, Pointer
+from sampan.compiler.target import Target
+from sampan.ir.dtypes import DType
+from sampan.ir.node import Fusion
+from sampan.ir.sizes import Dim, numel
+
+_COSTLY_OPERATION = 12  # as so many cheap ones
+
+
+class Function(NamedTuple):
+    unit: Unit
+    name: str
+
+
+class Launch(NamedTuple):
+    function: Function
+    arguments: list[Argument | Function]  # in the order of the C struct or declarations
+    outputs: Dim  # nothing is launched if this is zero
+    work: Dim  # in cheap operations on one element, to decide whether threads are worth waking
+    flops: Dim = 0
+
+
+def plan_launch(step: Nest | Pack | Product | Scatter | Sort, target: Target) -> Launch:
+    if isinstance(step, Nest):
+        return _nest(step, target)
+    if isinstance(step, Product):
+        return _product(step, target)
+    out = Pointer(step.out, 0)
+    if isinstance(step, Pack):
+        _, depth, columns = step.matrix.layout.shape
+        function = Function(_matmul_unit(step.out.dtype, target), "pack")
+        count = depth * columns
+        return Launch(function, [depth, columns, *_strided(step.matrix), out], count, 4 * count)
+    if isinstance(step, Scatter):
+        shape = step.rows.layout.shape
+        operands = [
+            *_strided(step.indices),
+            *_strided(step.rows),
+            out,
+            step.out_rows,
+            int(step.add),
+        ]
+        function = Function(_rows_unit(step.out.dtype), "scatter")
+        return Launch(function, [*shape, *operands], numel(shape), 4 * numel(shape))
+    shape = step.values.layout.shape
+    function = Function(_rows_unit(step.values.buffer.dtype), "argsort")
+    return Launch(function, [*shape, *_strided(step.values), out], numel(shape), 400 * numel(shape))
+
+
+def _nest(nest: Nest, target: Target) -> Launch:
+    source = generate_kernel(nest, target)
+    kept = numel(size for axis, size in enumerate(nest.shape) if axis not in nest.reduced)
+    cost = sum(_COSTLY_OPERATION if x.op.fusion is Fusion.COSTLY else 1 for x in nest.parts)
+    function = Function(Unit(source.text, GENERATED_FLAGS), "kernel")
+    return Launch(
+        function, [*source.arguments], kept, numel(nest.shape) * (cost + len(nest.stores))
+    )
+
+
+def _product(product: Product, target: Target) -> Launch:
+    batch, rows, columns = product.shape
+    depth = product.left.layout.shape[2]
+    arguments: list[Argument | Function] = [batch, rows, depth, columns]
+    arguments += [*_strided(product.left), *_strided(product.right)]
+    arguments += [Pointer(product.out, 0), int(product.is_packed)]
+    if product.epilogue:
+        source = generate_epilogue(product.epilogue, target)
+        arguments += [Function(Unit(source.text, GENERATED_FLAGS), "kernel"), *source.arguments]
+    else:
+        arguments.append(0)
+    function = Function(_matmul_unit(product.out.dtype, target), "multiply")
+    outputs, loaded = numel(product.shape), batch * depth * columns
+    return Launch(function, arguments, outputs, outputs * depth + 2 * loaded, 2 * outputs * depth)
+
+
+def _strided(access: Access) -> list[Argument]:
+    return [Pointer(access.buffer, access.layout.offset), *access.layout.strides]
+
+
+def _matmul_unit(dtype: DType, target: Target) -> Unit:
+    return written_unit(
+        "matmul.c",
+        real=VECTOR_C.element_types[dtype],
+        VECTOR_BYTES=target.vector_bytes,
+        TILE_ROWS=target.tile_rows,
+        TILE_VECTORS=target.tile_vectors,
+    )
+
+
+def _rows_unit(dtype: DType) -> Unit:
+    return written_unit("rows.c", element=VECTOR_C.element_types[dtype])

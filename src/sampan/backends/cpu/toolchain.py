@@ -1,0 +1,141 @@
+"""Finding a C compiler, asking it about this processor, and building kernels with it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from sampan.compiler import cache
+from sampan.compiler.target import Target
+
+KERNELS = Path(__file__).with_name("kernels")
+
+# Each tile leaves a few registers for one row of a panel and one broadcast factor.
+AVX512 = Target("AVX-512", vector_bytes=64, tile_rows=6, tile_vectors=4)
+AVX2 = Target("AVX2", vector_bytes=32, tile_rows=6, tile_vectors=2)
+NEON = Target("NEON", vector_bytes=16, tile_rows=6, tile_vectors=4)
+BASELINE = Target("128-bit vectors", vector_bytes=16, tile_rows=6, tile_vectors=2)
+_TARGETS = {"__AVX512F__": AVX512, "__AVX2__": AVX2, "__aarch64__": NEON}
+
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-g0", "-Wno-psabi"),
+    *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math"),
+)
+GENERATED_FLAGS = ("-ftree-vectorize", "-ffp-contract=off")
+WRITTEN_FLAGS = ("-ftree-vectorize", "-ffp-contract=fast")
+
+
+class Unit(NamedTuple):
+    """What becomes one shared library."""
+
+    source: str
+    flags: tuple[str, ...]
+
+
+def written_unit(name: str, **definitions: object) -> Unit:
+    """One of the files in `kernels`, with some macros defined."""
+    lines = [f"#define {macro} {value}" for macro, value in definitions.items()]
+    return Unit("\n".join([*lines, f'#include "{name}"', ""]), WRITTEN_FLAGS)
+
+
+class CompilerError(RuntimeError):
+    """The C compiler could not be run, or refused a kernel."""
+
+
+class Toolchain:
+    def __init__(self, command: Sequence[str]) -> None:
+        """`command` runs a GCC or Clang, with the flags that choose the processor."""
+        self.command = tuple(command)
+        self.builds = 0
+        # The predefined macros name the compiler's version and every instruction set in use.
+        self._macros = self._run("-dM", "-E", "-x", "c", os.devnull)
+        macros = dict(
+            line.split(" ", 2)[1:] for line in self._macros.splitlines() if line.count(" ") > 1
+        )
+        self.version = macros.get("__VERSION__", "").strip('"')
+        self.target = next((x for macro, x in _TARGETS.items() if macro in macros), BASELINE)
+        self._libraries: dict[Unit, ctypes.CDLL] = {}
+
+    def load(self, units: Iterable[Unit], jobs: int) -> dict[Unit, ctypes.CDLL]:
+        """The libraries of `units`. Those that are not in the cache are built, `jobs` at a time."""
+        wanted = list(dict.fromkeys(units))
+        paths = {unit: self._path(unit) for unit in wanted if unit not in self._libraries}
+        missing = [unit for unit, path in paths.items() if not path.exists()]
+        if missing:
+            self.builds += len(missing)
+            with ThreadPoolExecutor(jobs) as pool:
+                builds = [functools.partial(self.build, unit) for unit in missing]
+                list(pool.map(cache.publish, [paths[unit] for unit in missing], builds))
+        for unit, path in paths.items():
+            try:
+                self._libraries[unit] = ctypes.CDLL(str(path))
+            except OSError as error:
+                raise CompilerError(
+                    f"cannot load a kernel ({error}); delete {path.parent}, "
+                    "or set SAMPAN_CACHE_DIR to a folder from which programs may run"
+                ) from None
+        return {unit: self._libraries[unit] for unit in wanted}
+
+    def build(self, unit: Unit, library: Path) -> None:
+        source = library.with_suffix(".c")
+        source.write_text(unit.source, encoding="utf-8")
+        linked = [] if sys.platform == "win32" else ["-lm", "-pthread"]
+        self._run(*_FLAGS, *unit.flags, f"-I{KERNELS}", str(source), "-o", str(library), *linked)
+
+    def _path(self, unit: Unit) -> Path:
+        flags = shlex.join([*self.command, *_FLAGS, *unit.flags])
+        suffix = ".dll" if sys.platform == "win32" else ".so"
+        return cache.path_for(unit.source, _written_sources(), flags, self._macros, suffix=suffix)
+
+    def _run(self, *arguments: str) -> str:
+        command = [*self.command, *arguments]
+        try:
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+            )
+        except OSError as error:
+            raise CompilerError(f"cannot run {command[0]}: {error.strerror}") from None
+        if done.returncode:
+            raise CompilerError(f"{shlex.join(command)} failed:\n{done.stderr.strip()}")
+        return done.stdout
+
+
+def find_toolchain() -> Toolchain | None:
+    """The compiler that `SAMPAN_CC` names, or else the first that works of the system's and Zig's."""
+    if chosen := os.environ.get("SAMPAN_CC"):
+        return None if chosen == "none" else Toolchain(_for_this_processor(shlex.split(chosen)))
+    candidates = [[path] for name in ("cc", "gcc", "clang") if (path := shutil.which(name))]
+    if importlib.util.find_spec("ziglang"):
+        candidates.append([sys.executable, "-m", "ziglang", "cc"])
+    for command in candidates:
+        try:
+            return Toolchain(_for_this_processor(command))
+        except CompilerError:  # such as the stub that macOS has in place of its developer tools
+            continue
+    return None
+
+
+def _for_this_processor(command: list[str]) -> list[str]:
+    if any(word.startswith(("-march=", "-mcpu=")) for word in command):
+        return command
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return [
+        *command,
+        *(["-march=native", "-mprefer-vector-width=512"] if is_x86 else ["-mcpu=native"]),
+    ]
+
+
+@functools.cache
+def _written_sources() -> str:
+    return "".join(path.read_text(encoding="utf-8") for path in sorted(KERNELS.glob("*.[ch]")))

@@ -1,0 +1,185 @@
+"""Joins steps that loop over the same elements, so that values pass between them in registers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from sampan.compiler.expressions import Access, Buffer, Expression, load, transform
+from sampan.compiler.program import Nest, Product, Repeat, Step, Store, can_fail
+from sampan.ir.layout import Layout
+from sampan.ir.sizes import example, numel, same
+
+_MAX_PARTS = 192  # of one kernel, beyond which registers spill and builds slow down
+_SIBLINGS_TRIED = 6  # the latest readers of a buffer
+
+
+@dataclass(eq=False)
+class _Group:
+    """Some of the original steps, as one. Sets of steps are bit masks of their positions."""
+
+    step: Step
+    members: int
+    needs: int  # the steps that must run first, directly or not
+
+
+def fuse(steps: list[Step]) -> list[Step]:
+    """The fused steps, in an order in which they can run."""
+    groups: list[_Group] = []
+    owners: list[_Group] = []  # by position
+    writers: dict[Buffer, list[int]] = defaultdict(list)
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    for position, step in enumerate(steps):
+        if isinstance(step, Repeat):
+            step = replace(step, body=fuse(step.body))
+        producers = sorted({n for buffer in step.reads for n in writers[buffer]}, reverse=True)
+        group = _Group(step, 1 << position, 0)
+        for producer in producers:
+            group.needs |= owners[producer].members | owners[producer].needs
+        groups.append(group)
+        owners.append(group)
+
+        streamed = _streamed(step)
+        siblings = [n for buffer in streamed for n in readers[buffer][-_SIBLINGS_TRIED:]]
+        for candidate in [*producers, *siblings]:
+            other = owners[candidate]
+            if other is not group and _absorb(group, other, groups):
+                owners = [group if owner is other else owner for owner in owners]
+        for buffer in step.writes:
+            writers[buffer].append(position)
+        for buffer in streamed:
+            readers[buffer].append(position)
+    return _without_dead_stores(_in_order(groups))
+
+
+def _streamed(step: Step) -> list[Buffer]:
+    """The buffers of which a nest reads a new element at every point."""
+    if not isinstance(step, Nest) or example(numel(step.shape)) <= 1:
+        return []
+    accesses = filter(None, (part.access for part in step.parts))
+    return list(dict.fromkeys(buffer for buffer, layout in accesses if not layout.is_broadcast))
+
+
+def _absorb(group: _Group, other: _Group, groups: list[_Group]) -> bool:
+    first, second = (group, other) if other.needs & group.members else (other, group)
+    step = _join(first.step, second.step)
+    if step is None or any(
+        third.members & second.needs and third.needs & first.members
+        for third in groups
+        if third is not first and third is not second
+    ):
+        return False
+    groups.remove(other)
+    group.step = step
+    group.members |= other.members
+    group.needs = (group.needs | other.needs) & ~group.members
+    for later in groups:
+        if later.needs & group.members:
+            later.needs |= group.members | group.needs
+    return True
+
+
+def _join(first: Step, second: Step) -> Step | None:
+    """One step that does both, where `second` may read what `first` writes."""
+    if not isinstance(second, Nest):
+        return None
+    if isinstance(first, Product):
+        return _add_epilogue(first, second)
+    if not isinstance(first, Nest) or (first.reduced and second.reduced not in ((), first.reduced)):
+        return None
+    if aligned := second.reshaped(first.shape):
+        return _chain(first, aligned)
+    aligned = first.reshaped(second.shape)
+    return aligned and _chain(aligned, second)
+
+
+def _add_epilogue(product: Product, nest: Nest) -> Product | None:
+    batch, *shape = product.shape
+    aligned = nest.reshaped(tuple(shape))
+    if not (aligned and same(batch, 1)) or nest.reduced or can_fail(nest):
+        return None
+    if set(product.writes).isdisjoint(nest.reads):
+        return None
+    # A store of the product to itself stands for it, so that the usual rules apply to its readers.
+    out = Access(product.out, Layout.contiguous(aligned.shape))
+    earlier = product.epilogue.stores if product.epilogue else ()
+    joined = _chain(Nest(aligned.shape, (Store(*out, load(out)), *earlier)), aligned)
+    return joined and replace(product, epilogue=replace(joined, stores=joined.stores[1:]))
+
+
+def _chain(first: Nest, second: Nest) -> Nest | None:
+    """Two nests of one shape as one, if `second` reads only the element that `first` just wrote."""
+    written = set(first.writes)
+    if len(first.parts) + len(second.parts) > _MAX_PARTS:
+        return None
+    if any(store.overwrites and store.buffer in written for store in second.stores):
+        return None
+    fresh = {Access(x.buffer, x.layout): x.value for x in first.stores if not x.reduction}
+
+    def forward(part: Expression) -> Expression | None:
+        if part.buffer not in written:
+            return part
+        return fresh.get(part.access) if part.access else None
+
+    values = transform([store.value for store in second.stores], forward)
+    if values is None:
+        return None
+    stores = first.stores + second.with_values(values).stores
+    return Nest(first.shape, stores, first.reduced or second.reduced)
+
+
+def _in_order(groups: list[_Group]) -> list[Step]:
+    """As close to the original order as the dependencies allow."""
+    waiting = sorted(groups, key=lambda group: group.members.bit_length())
+    steps, done = [], 0
+    while waiting:
+        group = next(group for group in waiting if not group.needs & ~done)
+        waiting.remove(group)
+        steps.append(group.step)
+        done |= group.members
+    return steps
+
+
+def _without_dead_stores(steps: list[Step]) -> list[Step]:
+    read: set[Buffer] = set()
+
+    def trimmed(nest: Nest) -> Nest | None:
+        if can_fail(nest) and not any(x.buffer in read or x.buffer.escapes for x in nest.stores):
+            return nest
+        stores = tuple(x for x in nest.stores if x.buffer in read or x.buffer.escapes)
+        reduced = nest.reduced if any(store.reduction for store in stores) else ()
+        return Nest(nest.shape, stores, reduced) if stores else None
+
+    kept: list[Step] = []
+    for step in reversed(steps):
+        remaining: Step | None = step
+        if isinstance(step, Nest):
+            remaining = trimmed(step)
+        elif isinstance(step, Product) and step.epilogue:
+            remaining = replace(step, epilogue=trimmed(step.epilogue))
+            if step.out not in read and not step.out.escapes:
+                remaining = _accumulating_in_result(remaining)
+        if remaining:
+            read.update(remaining.reads)
+            kept.append(remaining)
+    return kept[::-1]
+
+
+def _accumulating_in_result(product: Product) -> Product:
+    """A product that only its epilogue reads needs no buffer of its own."""
+    epilogue, old = product.epilogue, product.out
+    candidates = [
+        store.buffer
+        for store in (epilogue.stores if epilogue else ())
+        if store.layout.is_contiguous and not store.overwrites
+        if store.buffer.dtype is old.dtype and same(store.buffer.size, old.size)
+    ]
+    if not (epilogue and candidates):
+        return product
+    new = candidates[0]
+    values = transform(
+        [store.value for store in epilogue.stores],
+        lambda part: replace(part, buffer=new) if part.buffer is old else part,
+    )
+    assert values is not None
+    return replace(product, out=new, epilogue=epilogue.with_values(values))

@@ -1,0 +1,111 @@
+"""Lets steps write over what they are the last to read: state, and dying intermediate values."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from sampan.compiler.expressions import Access, Buffer, load
+from sampan.compiler.program import Nest, Product, Program, Repeat, Step, Store, can_fail, nest_of
+from sampan.ir.layout import Layout
+from sampan.ir.sizes import same
+
+
+class _Positions:
+    """Which steps of a block read and write each buffer."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        self.readers: dict[Buffer, list[int]] = defaultdict(list)
+        self.writers: dict[Buffer, list[int]] = defaultdict(list)
+        for position, step in enumerate(steps):
+            for buffer in step.reads:
+                self.readers[buffer].append(position)
+            for buffer in step.writes:
+                self.writers[buffer].append(position)
+
+
+def update_state_in_place(program: Program) -> None:
+    """Write each new state over the old where that is safe, and otherwise copy it at the end.
+
+    It is safe after the old value's last reader, and after the last step that can fail, so that an
+    error leaves all state as it was.
+    """
+    steps = program.steps = _with_updates_delayed(program)
+    positions = _Positions(steps)
+    last_failure = max((n for n, step in enumerate(steps) if can_fail(step)), default=-1)
+    for old, new in program.updates.items():
+        first_write = min(positions.writers[new], default=len(steps))
+        last_read = max(positions.readers[old], default=-1)
+        if first_write > last_failure and (
+            first_write > last_read
+            or (first_write == last_read and _can_overwrite(steps[last_read], old, new))
+        ):
+            new.parent = old
+        else:
+            layout = Layout.contiguous((old.size,))
+            steps.append(Nest(layout.shape, (Store(old, layout, load(Access(new, layout))),)))
+
+
+def reuse_dying_buffers(steps: list[Step]) -> None:
+    """Writing where it has just read keeps a kernel's lines in cache, and the arena small."""
+    positions = _Positions(steps)
+    taken: set[Buffer] = set()
+    for position, step in enumerate(steps):
+        if isinstance(step, Repeat):
+            reuse_dying_buffers(step.body)
+            continue
+        dying = [
+            old
+            for old in step.reads
+            if positions.readers[old][-1] == position and positions.writers[old] and not old.escapes
+        ]
+        for new in step.writes:
+            if new.escapes or new.parent or positions.writers[new][0] != position:
+                continue
+            for old in dying:
+                fits = old.dtype is new.dtype and same(old.size, new.size)
+                if fits and old not in taken and _can_overwrite(step, old, new):
+                    new.parent = old
+                    taken.add(old)
+                    break
+
+
+def _can_overwrite(step: Step, old: Buffer, new: Buffer) -> bool:
+    """Whether `step` reads each element of `old` only where it writes that element of `new`."""
+    nest = nest_of(step)
+    if nest is None:
+        return False
+    if isinstance(step, Product) and (
+        new is step.out or old in (step.left.buffer, step.right.buffer)
+    ):
+        return False
+    loads = [part for part in nest.parts if part.buffer is old]
+    stores = [store for store in nest.stores if store.buffer in (old, new)]
+    if not all(part.access for part in loads) or any(
+        x.reduction or x.buffer is old for x in stores
+    ):
+        return False
+    return len({part.layout for part in loads} | {store.layout for store in stores}) == 1
+
+
+def _with_updates_delayed(program: Program) -> list[Step]:
+    """The steps, with each state's writers after its readers and all that can fail, if possible."""
+    steps = program.steps
+    positions = _Positions(steps)
+    required = [
+        {n for buffer in step.reads for n in positions.writers[buffer] if n < position}
+        for position, step in enumerate(steps)
+    ]
+    failing = {position for position, step in enumerate(steps) if can_fail(step)}
+    preferred: dict[int, set[int]] = defaultdict(set)
+    for old, new in program.updates.items():
+        for writer in positions.writers[new]:
+            preferred[writer] |= {*positions.readers[old], *failing} - {writer}
+
+    done: dict[int, None] = {}
+    waiting = list(range(len(steps)))
+    while waiting:
+        ready = (n for n in waiting if done.keys() >= required[n])
+        chosen = next((n for n in ready if done.keys() >= preferred[n]), waiting[0])
+        waiting.remove(chosen)
+        done[chosen] = None
+    return [steps[position] for position in done]

@@ -1,0 +1,315 @@
+"""From a graph to steps on buffers.
+
+Elementwise nodes and views do not become steps of their own. Each is kept as an expression over
+the values that are in memory, and is stored only when something needs it there or when computing
+it again would cost more. Fusion later joins the loops of the stores that remain.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from sampan.compiler.expressions import Access, Buffer, Expression, load, parts_of, with_layouts
+from sampan.compiler.program import Nest, Pack, Product, Program, Repeat, Scatter, Sort, Step, Store
+from sampan.compiler.target import Target
+from sampan.ir import loop
+from sampan.ir.graph import Graph
+from sampan.ir.layout import Layout
+from sampan.ir.node import Array, Fusion, Node
+from sampan.ir.primitives import views
+from sampan.ir.primitives.elementwise import CHECK_INDEX
+from sampan.ir.primitives.indexed import ARGSORT, GATHER, SCATTER
+from sampan.ir.primitives.reductions import MATMUL
+from sampan.ir.primitives.sources import ARANGE, CONSTANT, INPUT, LITERAL
+from sampan.ir.sizes import Dim, Shape, Symbol, numel, same, symbols_in
+
+_MAX_PARTS = 48  # of one expression; fusion can join a few of these
+_MAX_REPEATED_PARTS = 8  # of an expression that each of its readers computes for itself
+
+
+def lower(graph: Graph, written: Sequence[int], target: Target) -> Program:
+    """`graph`'s last outputs are the new values of the inputs at `written`."""
+    inputs = [_buffer_for(node, f"in{n}") for n, node in enumerate(graph.inputs)]
+    count = len(graph.outputs) - len(written)
+    outputs = [
+        replace(_buffer_for(node, f"out{n}" if n < count else None), escapes=True)
+        for n, node in enumerate(graph.outputs)
+    ]
+    block = _Block(target, {}, itertools.count())
+    block.lower(
+        graph,
+        list(map(_whole, inputs, graph.inputs)),
+        list(zip(graph.outputs, outputs, strict=True)),
+    )
+    results = list(map(_whole, outputs[:count], graph.outputs))
+    updates = {
+        inputs[position]: new for position, new in zip(written, outputs[count:], strict=True)
+    }
+    return Program(block.steps, inputs, results, updates, block.literals)
+
+
+class _Block:
+    """Lowers a graph, or the body of a loop, into a list of steps."""
+
+    def __init__(
+        self,
+        target: Target,
+        literals: dict[Buffer, Array],
+        loop_numbers: Iterator[int],
+        outer: _Block | None = None,
+    ) -> None:
+        self.steps: list[Step] = []
+        self.literals = literals
+        self._target = target
+        self._loop_numbers = loop_numbers
+        self._outer = outer
+        self._counters: tuple[Symbol, ...] = ()  # of the loop that this is the body of
+        self._values: dict[Node, Expression] = {}
+        self._homes: dict[Node, Buffer] = {}  # where a node should be written, to save a copy
+        self._results: dict[Node, list[Access]] = {}  # of scans
+        self._packed: dict[Access, Buffer] = {}
+
+    def lower(self, graph: Graph, inputs: list[Access], outputs: list[tuple[Node, Buffer]]) -> None:
+        self._values = dict(zip(graph.inputs, map(load, inputs), strict=True))
+        for node, buffer in outputs:
+            while node.op is views.RESHAPE:
+                node = node.inputs[0]
+            self._homes.setdefault(node, buffer)
+        in_memory, shared = _uses(graph)
+        for node in graph.nodes:
+            if node.op is INPUT:
+                continue
+            value = self._values[node] = self._lower(node)
+            if node.op.is_view or value.access or node.op is loop.SCAN:
+                continue
+            if node in self._homes or _is_worth_storing(value, node in in_memory, node in shared):
+                self._store(node)
+        for node, buffer in outputs:
+            access = self._values[node].access
+            if access is None or access.buffer is not buffer:
+                self._write(node, _whole(buffer, node))
+
+    def _lower(self, node: Node) -> Expression:
+        op = node.op
+        if op is CONSTANT:
+            return Expression(CONSTANT, node.dtype, attrs={"value": node.attrs["value"]})
+        if same(numel(node.shape), 0):
+            return Expression(CONSTANT, node.dtype, attrs={"value": 0})
+        if op is ARANGE:
+            return Expression(ARANGE, node.dtype, layout=Layout.contiguous(node.shape))
+        if op.is_elementwise:
+            return Expression(
+                op, node.dtype, tuple(self._values[x] for x in node.inputs), node.attrs
+            )
+        if op.is_view:
+            return self._view(node)
+        if op is GATHER:
+            return self._gather(node)
+        if op is loop.SCAN:
+            self._results[node] = self._scan(node)
+            return Expression(CONSTANT, node.dtype)  # never read: its results are
+        if op is loop.RESULT:
+            return load(self._results[node.inputs[0]][node.attrs["position"]])
+        if op is LITERAL:
+            buffer = _buffer_for(node, f"literal{len(self.literals)}")
+            self.literals[buffer] = node.attrs["array"]
+            return load(_whole(buffer, node))
+        out = _whole(self._homes.get(node) or _buffer_for(node), node)
+        writers = {
+            MATMUL: self._matmul,
+            SCATTER: self._scatter,
+            ARGSORT: self._argsort,
+            views.CONCAT: self._concat,
+            views.UPDATE: self._update,
+        }
+        (self._reduce if op.fusion is Fusion.REDUCE else writers[op])(node, out)
+        return load(out)
+
+    def _write(self, node: Node, destination: Access, overwrites: bool = False) -> None:
+        if not same(numel(node.shape), 0):
+            store = Store(*destination, self._values[node], overwrites=overwrites)
+            self.steps.append(Nest(node.shape, (store,)))
+
+    def _store(self, node: Node) -> Access:
+        """Write `node` to memory in C order, from where its later readers will load it."""
+        access = _whole(self._homes.pop(node, None) or _buffer_for(node), node)
+        self._write(node, access)
+        self._values[node] = load(access)
+        return access
+
+    def _access(self, node: Node, shape: Shape | None = None) -> Access:
+        """`node` as a strided view of memory, in another shape if one is given."""
+        shape = node.shape if shape is None else shape
+        access = self._values[node].access
+        layout = access and access.layout.reshaped(shape)
+        if access and layout:
+            return Access(access.buffer, layout)
+        return Access(self._store(node).buffer, Layout.contiguous(shape))
+
+    def _view(self, node: Node) -> Expression:
+        (x,) = node.inputs
+        moved = with_layouts([self._values[x]], lambda layout: layout.viewed(node.op, node.attrs))
+        return moved[0] if moved else load(self._access(x, node.shape))
+
+    def _gather(self, node: Node) -> Expression:
+        table, indices = node.inputs
+        buffer, layout = self._access(table)
+        row_axes = (0,) * (table.ndim - 1)
+        spread = with_layouts(
+            [self._values[indices]], lambda x: Layout(node.shape, x.strides + row_axes, x.offset)
+        )
+        assert spread is not None
+        row = Layout(node.shape, (0,) * indices.ndim + layout.strides[1:], layout.offset)
+        attrs = {"row_stride": layout.strides[0]}
+        return Expression(GATHER, node.dtype, tuple(spread), attrs, buffer, row)
+
+    def _reduce(self, node: Node, out: Access) -> None:
+        (x,) = node.inputs
+        store = Store(out.buffer, out.layout._replace(shape=x.shape), self._values[x], node.op)
+        self.steps.append(Nest(x.shape, (store,), node.attrs["axes"]))
+
+    def _concat(self, node: Node, out: Access) -> None:
+        axis = node.attrs["axis"]
+        start: Dim = 0
+        for part in node.inputs:
+            self._write(part, Access(out.buffer, out.layout.sliced(axis, start, part.shape[axis])))
+            start += part.shape[axis]
+
+    def _update(self, node: Node, out: Access) -> None:
+        base, part = node.inputs
+        layout = out.layout.sliced(length=part.shape[node.attrs["axis"]], **node.attrs)
+        self._write(base, out)
+        self._write(part, Access(out.buffer, layout), overwrites=True)
+
+    def _scatter(self, node: Node, out: Access) -> None:
+        base, indices, rows = node.inputs
+        flat_rows = self._access(rows, (rows.shape[0], numel(rows.shape[1:])))
+        step = Scatter(
+            self._access(indices), flat_rows, out.buffer, base.shape[0], node.attrs["add"]
+        )
+        self._write(base, out)
+        self.steps.append(step)
+
+    def _argsort(self, node: Node, out: Access) -> None:
+        rows = self._access(node.inputs[0], (numel(node.shape[:-1]), node.shape[-1]))
+        self.steps.append(Sort(rows, out.buffer))
+
+    def _matmul(self, node: Node, out: Access) -> None:
+        batch = numel(node.shape[:-2])
+        left, right = (self._access(x, (batch, *x.shape[-2:])) for x in node.inputs)
+        packed = self._pack_outside(right) if same(batch, 1) else None
+        if packed:
+            right = Access(packed, right.layout._replace(offset=0))
+        self.steps.append(Product(left, right, out.buffer, is_packed=bool(packed)))
+
+    def _pack_outside(self, matrix: Access) -> Buffer | None:
+        """Pack a matrix before the outermost loop in which it stays the same, if there is one."""
+        moves = not set(self._counters).isdisjoint(symbols_in(matrix.layout.offset))
+        if not self._outer or moves or any(matrix.buffer in step.writes for step in self.steps):
+            return None
+        return self._outer._pack_outside(matrix) or self._outer._pack(matrix)
+
+    def _pack(self, matrix: Access) -> Buffer:
+        if matrix not in self._packed:
+            _, depth, columns = matrix.layout.shape
+            width = self._target.panel_width(matrix.buffer.dtype)
+            size = (columns + width - 1) // width * width * depth
+            self._packed[matrix] = Buffer(matrix.buffer.dtype, size)
+            self.steps.append(Pack(matrix, self._packed[matrix]))
+        return self._packed[matrix]
+
+    def _scan(self, node: Node) -> list[Access]:
+        """Each step writes straight into its slot of a stack, so nothing is copied between steps.
+
+        A state whose values are stacked lives in a history one step longer than the loop, of which
+        both stacks, before and after each step, are views. Any other alternates between two slots.
+        """
+        body, length, reverse = (node.attrs[name] for name in ("body", "length", "reverse"))
+        states, sequences, captured = loop.operands(node)
+        stacked = body.outputs[len(states) :]
+        number = next(self._loop_numbers)
+        step, parity = Symbol(f"step{number}", 0), Symbol(f"parity{number}", 0)
+        time = length - 1 - step.size if reverse else step.size
+        before, after = (1, 0) if reverse else (0, 1)  # where a history has the state of a time
+
+        inputs, finals, slots, outer_buffers = [], [], [], []
+        stacks: dict[Node, Access] = {}
+
+        def allocate(value: Node, count: Dim, written_at: Dim) -> Access:
+            buffer = Buffer(value.dtype, count * numel(value.shape))
+            offset = written_at * numel(value.shape)
+            slots.append(
+                (value, replace(_buffer_for(value), parent=buffer, offset=offset, escapes=True))
+            )
+            outer_buffers.append(buffer)
+            return Access(buffer, Layout.contiguous((count, *value.shape)))
+
+        for (current, initial), following in zip(states.items(), body.outputs, strict=False):
+            if current in stacked or following in stacked:
+                buffer, layout = allocate(following, length + 1, time + after)
+                first, now, last = length * before, time + before, length * after
+                stacks[current] = Access(buffer, layout.sliced(0, before, length))
+                stacks[following] = Access(buffer, layout.sliced(0, after, length))
+            else:
+                buffer, layout = allocate(following, 2, 1 - parity.size)
+                first, now, last = 0, parity.size, length % 2
+            self._write(initial, Access(buffer, layout.at(first)))
+            inputs.append(Access(buffer, layout.at(now)))
+            finals.append(Access(buffer, layout.at(last)))
+        for value in stacked:
+            if value not in stacks:
+                stacks[value] = allocate(value, length, time)
+        inputs += [
+            Access(x.buffer, x.layout.at(time)) for x in map(self._access, sequences.values())
+        ]
+        inputs += map(self._access, captured.values())
+
+        inner = _Block(self._target, self.literals, self._loop_numbers, outer=self)
+        inner._counters = step, parity
+        inner.lower(body, inputs, slots)
+        self.steps.append(Repeat(length, step, parity, inner.steps, outer_buffers))
+        return finals + [stacks[value] for value in stacked]
+
+
+def _buffer_for(node: Node, external: str | None = None) -> Buffer:
+    return Buffer(node.dtype, numel(node.shape), external)
+
+
+def _whole(buffer: Buffer, node: Node) -> Access:
+    return Access(buffer, Layout.contiguous(node.shape))
+
+
+def _uses(graph: Graph) -> tuple[set[Node], set[Node]]:
+    """The nodes that some reader needs in memory, and those that several read, through any views."""
+    in_memory = set()
+    readers = Counter(graph.outputs)
+    sliced = set()  # slices are taken not to overlap, so together they count as one reader
+    for node in reversed(graph.nodes):
+        sources = list(dict.fromkeys(node.inputs))
+        if node.op is views.SLICE and readers[node] == 1:
+            readers[sources[0]] += sources[0] not in sliced
+            sliced.add(sources[0])
+        else:
+            readers.update(dict.fromkeys(sources, readers[node] if node.op.is_view else 1))
+        if node.op in (MATMUL, ARGSORT, loop.SCAN, views.EXPAND):
+            first = node.attrs.get(
+                "states", 0
+            )  # initial states are written straight to their slots
+            in_memory.update(node.inputs[first:])
+        elif node.op is GATHER or (node.op.is_view and node in in_memory):
+            in_memory.add(node.inputs[0])
+    return in_memory, {node for node, count in readers.items() if count > 1}
+
+
+def _is_worth_storing(value: Expression, is_needed_in_memory: bool, is_shared: bool) -> bool:
+    if not value.arguments:
+        return False
+    parts = parts_of([value])
+    if is_needed_in_memory or value.op is CHECK_INDEX or len(parts) > _MAX_PARTS:
+        return True
+    loads = {part.access for part in parts if part.access and not part.access.layout.is_broadcast}
+    is_costly = any(part.op.fusion is Fusion.COSTLY or part.op is GATHER for part in parts)
+    return is_shared and (is_costly or len(loads) > 1 or len(parts) > _MAX_REPEATED_PARTS)

@@ -1,0 +1,28 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sampan.compiler.fusion import fuse
+from sampan.compiler.hoisting import hoist
+from sampan.compiler.inplace import reuse_dying_buffers, update_state_in_place
+from sampan.compiler.lowering import lower
+from sampan.compiler.merging import merge_scans
+from sampan.compiler.program import Program
+from sampan.compiler.simplify import simplify
+from sampan.compiler.target import Target
+from sampan.ir.graph import Graph
+from sampan.ir.node import mode
+
+
+def compile_graph(graph: Graph, written: Sequence[int], target: Target) -> Program:
+    """`graph`'s last outputs are the new values of the inputs at `written`."""
+    with mode.using(symbolic=True, grad_enabled=False, in_backward=False):
+        for graph_pass in (merge_scans, simplify, hoist, simplify):
+            graph = graph_pass(graph)
+    program = lower(graph, written, target)
+    program.steps = fuse(program.steps)
+    update_state_in_place(program)
+    reuse_dying_buffers(program.steps)
+    return program

@@ -1,0 +1,22 @@
+"""The walk that graph passes share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from sampan.ir.graph import Graph
+from sampan.ir.node import Node
+from sampan.ir.primitives.sources import INPUT
+
+
+def rewrite(graph: Graph, rule: Callable[[Node, Sequence[Node]], Node | None]) -> Graph:
+    """Rebuild `graph` with `rule(old node, new inputs)`, which returns None to keep a node as is.
+
+    Every node is made anew, so the order in which the user computed things survives each pass. It
+    is the order of execution too, and a good one for memory.
+    """
+    copies: dict[Node, Node] = {}
+    for node in graph.nodes:
+        inputs = [copies[source] for source in node.inputs]
+        copies[node] = node if node.op is INPUT else rule(node, inputs) or node.with_inputs(inputs)
+    return Graph(graph.inputs, [copies[node] for node in graph.outputs])

@@ -1,0 +1,169 @@
+"""Algebraic simplification, and the merging of repeated computations."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sampan.compiler.rewriting import rewrite
+from sampan.ir import sizes
+from sampan.ir.graph import Graph
+from sampan.ir.loop import SCAN
+from sampan.ir.node import Fusion, Node, Primitive
+from sampan.ir.primitives import elementwise as ew
+from sampan.ir.primitives import views
+from sampan.ir.primitives.indexed import SCATTER
+from sampan.ir.primitives.reductions import MATMUL
+from sampan.ir.primitives.sources import CONSTANT, is_constant
+from sampan.ir.sizes import Dim, Size, same, same_shape
+
+_SPLIT_REDUCTIONS_FROM = 1 << 15  # elements; below this, one thread is as quick as several
+_PARTS = (64, 16, 4)
+
+
+def simplify(graph: Graph) -> Graph:
+    readers = graph.count_readers()
+    builder = _Builder()
+
+    def rule(node: Node, inputs: Sequence[Node]) -> Node:
+        attrs = node.attrs
+        if node.op is SCAN:
+            attrs = {**attrs, "body": simplify(attrs["body"])}
+        if _is_transpose(node) and inputs[0].op is MATMUL and readers[node.inputs[0]] == 1:
+            left, right = (builder.make(views.PERMUTE, x, **attrs) for x in inputs[0].inputs)
+            return builder.make(MATMUL, right, left)  # written in the layout that is wanted
+        return builder.make(node.op, *inputs, **attrs)
+
+    return rewrite(graph, rule)
+
+
+class _Builder:
+    """Builds each distinct node once, in its simplest form."""
+
+    def __init__(self) -> None:
+        self._built: dict[Any, Node] = {}
+
+    def make(self, op: Primitive, *inputs: Node, **attrs: Any) -> Node:
+        key = (op, inputs, tuple((name, _attr_key(attrs[name])) for name in sorted(attrs)))
+        if key not in self._built:
+            node = op(*inputs, **attrs)
+            rule = _RULES.get(op) or _RULES.get(op.fusion)
+            self._built[key] = self._folded(node) or (rule and rule(self.make, node)) or node
+        return self._built[key]
+
+    def _folded(self, node: Node) -> Node | None:
+        if not node.inputs or any(source.op is not CONSTANT for source in node.inputs):
+            return None
+        values = [source.attrs["value"] for source in node.inputs]
+        if node.op.is_view:
+            value = values[0]
+        elif node.op.fusion is Fusion.CHEAP and not any(isinstance(x, Size) for x in values):
+            elements = [CONSTANT.run([], {**x.attrs, "shape": ()}) for x in node.inputs]
+            value = node.op.run(elements, node.attrs).item()
+        else:
+            return None
+        return self.make(CONSTANT, value=value, shape=node.shape, dtype=node.dtype)
+
+
+Make = Callable[..., Node]
+
+
+def _attr_key(value: Any) -> Any:
+    if isinstance(value, np.ndarray | weakref.ref):
+        return id(value)
+    return repr(value) if isinstance(value, float) else value  # tells 0.0 from -0.0
+
+
+def _is_transpose(node: Node) -> bool:
+    swap = (*range(node.ndim - 2), node.ndim - 1, node.ndim - 2)
+    return node.op is views.PERMUTE and node.attrs["order"] == swap
+
+
+def _first_input(make: Make, node: Node) -> Node:
+    return node.inputs[0]
+
+
+def _repeated_view(make: Make, node: Node) -> Node | None:
+    """A reshape of a reshape, or an expansion of an expansion, is just the last."""
+    (x,) = node.inputs
+    if same_shape(x.shape, node.shape):
+        return x
+    return make(node.op, *x.inputs, **node.attrs) if x.op is node.op else None
+
+
+def _permute(make: Make, node: Node) -> Node | None:
+    (x,), order = node.inputs, node.attrs["order"]
+    if list(order) == sorted(order):
+        return x
+    if x.op is views.PERMUTE:
+        return make(views.PERMUTE, *x.inputs, order=tuple(x.attrs["order"][n] for n in order))
+    return None
+
+
+def _slice(make: Make, node: Node) -> Node | None:
+    """A slice that is the whole of its input, or of one part of a concatenation, is that."""
+    (x,), axis = node.inputs, node.attrs["axis"]
+    parts = x.inputs if x.op is views.CONCAT and x.attrs["axis"] == axis else [x]
+    start: Dim = 0
+    for part in parts if node.attrs["step"] == 1 else ():
+        if same(start, node.attrs["start"]) and same_shape(part.shape, node.shape):
+            return part
+        start += part.shape[axis]
+    return None
+
+
+def _concat(make: Make, node: Node) -> Node | None:
+    return node.inputs[0] if len(node.inputs) == 1 else None
+
+
+def _add(make: Make, node: Node) -> Node | None:
+    for x, other in (node.inputs, node.inputs[::-1]):
+        if is_constant(other, 0):
+            return x
+        if other.op is SCATTER and other.attrs["add"] and is_constant(other.inputs[0], 0):
+            return make(SCATTER, x, *other.inputs[1:], add=True)  # no table of zeros to add
+    return None
+
+
+def _multiply(make: Make, node: Node) -> Node | None:
+    left, right = node.inputs
+    return left if is_constant(right, 1) else right if is_constant(left, 1) else None
+
+
+def _reduce(make: Make, node: Node) -> Node | None:
+    """A large reduction to one value goes in two stages, so that threads can share the first."""
+    (x,) = node.inputs
+    axes = tuple(axis for axis in node.attrs["axes"] if not same(x.shape[axis], 1))
+    if not axes:
+        return x
+    if axes != node.attrs["axes"]:
+        return make(node.op, x, axes=axes)
+    count = sizes.numel(x.shape)
+    if not same(sizes.numel(node.shape), 1) or sizes.example(count) < _SPLIT_REDUCTIONS_FROM:
+        return None
+    if len(axes) > 1:
+        return make(node.op, make(node.op, x, axes=axes[1:]), axes=axes[:1])
+    for parts in _PARTS if isinstance(count, int) else ():
+        if count % parts == 0:
+            rows = make(views.RESHAPE, x, shape=(parts, count // parts))
+            return make(views.RESHAPE, make(node.op, rows, axes=(0, 1)), shape=node.shape)
+    return None
+
+
+_RULES: dict[Primitive | Fusion, Callable[[Make, Node], Node | None]] = {
+    # These three matter only to autograd and to in-place writes.
+    views.DETACH: _first_input,
+    views.ATTACH: _first_input,
+    ew.COPY: _first_input,
+    views.RESHAPE: _repeated_view,
+    views.EXPAND: _repeated_view,
+    views.PERMUTE: _permute,
+    views.SLICE: _slice,
+    views.CONCAT: _concat,
+    ew.ADD: _add,
+    ew.MULTIPLY: _multiply,
+    Fusion.REDUCE: _reduce,
+}
