@@ -1,0 +1,23 @@
+import pytest
+
+from sampan.data import Vocabulary
+
+
+def test_reserved_tokens_come_first_and_then_the_commonest():
+    assert Vocabulary.build("abbccc", reserved=["a", "!"]).tokens == ("<unk>", "a", "!", "c", "b")
+
+
+def test_tokens_beyond_the_limit_are_unknown():
+    vocabulary = Vocabulary.build("abbccc", max_size=3)
+    assert "a" not in vocabulary
+    assert vocabulary.decode(vocabulary.encode("cabz")) == ["c", "<unk>", "b", "<unk>"]
+
+
+def test_a_corpus_may_hold_the_unknown_token_itself():
+    assert Vocabulary.build(["the", "<unk>", "<unk>"]).tokens == ("<unk>", "the")
+
+
+@pytest.mark.parametrize("tokens", [[], ["a", "a"], ["a", 1]])
+def test_tokens_must_be_distinct_strings(tokens):
+    with pytest.raises(ValueError, match="a vocabulary"):
+        Vocabulary(tokens)
