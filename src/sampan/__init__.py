@@ -1,5 +1,8 @@
 """Sampan: a small deep-learning framework that compiles the whole training step."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from sampan import autograd, nn, optim
 from sampan.core.autograd import enable_grad, is_grad_enabled, no_grad
 from sampan.core.compile import Compiled, compile
@@ -34,6 +37,19 @@ from sampan.core.tensor import Tensor
 from sampan.ir.dtypes import DType as dtype
 from sampan.ir.dtypes import bool_ as bool
 from sampan.ir.dtypes import float32, float64, int32, int64, uint8
+
+if TYPE_CHECKING:
+    from sampan.formats import Snapshot
+    from sampan.training import Trainer
+else:
+    # These load safetensors and rich on first use, which keeps `import sampan` quick.
+    _LAZY = {"Snapshot": "sampan.formats", "Trainer": "sampan.training"}
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'sampan' has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name]), name)
+
 
 __version__ = "0.1.0"
 
@@ -98,8 +114,10 @@ __all__ = [
     "Compiled",
     "Device",
     "Profile",
+    "Snapshot",
     "Tensor",
     "TraceError",
+    "Trainer",
     "abs",
     "all",
     "allclose",

@@ -1,0 +1,5 @@
+"""Model files."""
+
+from sampan.formats.snapshot import Snapshot
+
+__all__ = ["Snapshot"]

@@ -1,0 +1,5 @@
+"""The training loop."""
+
+from sampan.training.trainer import Trainer
+
+__all__ = ["Trainer"]

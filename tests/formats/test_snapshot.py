@@ -1,0 +1,138 @@
+import errno
+import json
+import os
+import pickle
+import struct
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import sampan as sp
+from sampan import nn
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def round_trip(tensors, path):
+    sp.Snapshot(tensors).save(path)
+    return sp.Snapshot.load(path).tensors
+
+
+def test_every_dtype_and_shape_survives(path):
+    dtypes = [sp.bool, sp.uint8, sp.int32, sp.int64, sp.float32, sp.float64]
+    tensors = {dtype.name: sp.arange(6).reshape(2, 3).to(dtype) for dtype in dtypes}
+    tensors |= {"scalar": sp.tensor(1.5), "empty": sp.zeros(0, 3)}
+    loaded = round_trip(tensors, path)
+    assert loaded.keys() == tensors.keys()
+    for name, tensor in tensors.items():
+        np.testing.assert_array_equal(loaded[name].numpy(), tensor.numpy(), strict=True)
+
+
+def test_metadata_survives(path):
+    metadata = {"labels": ["好", "\n"], "sizes": {"hidden": 3}, "none": None}
+    sp.Snapshot({}, metadata).save(path)
+    assert sp.Snapshot.load(path).metadata == metadata
+
+
+def test_x3_views_of_one_tensor_reload_equal(path):
+    whole = sp.arange(6.0).reshape(2, 3)
+    views = {"whole": whole, "transposed": whole.T, "first": whole[0], "second": whole[1]}
+    loaded = round_trip(views, path)
+    assert {name: x.tolist() for name, x in loaded.items()} == {
+        name: x.tolist() for name, x in views.items()
+    }
+
+
+def test_x4_tied_weights_are_saved_once_and_stay_one_parameter(path):
+    def tied():
+        model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
+        model[1].weight = model[0].weight
+        return model
+
+    saved, restored = tied(), tied()
+    loaded = round_trip(saved.state_dict(), path)
+    assert list(safetensors.numpy.load_file(path)) == ["0.weight"]
+    assert loaded["0.weight"] is loaded["1.weight"]
+    restored.load_state_dict(loaded)
+    assert len(list(restored.parameters())) == 1
+    assert sp.equal(restored[1].weight, saved[0].weight)
+
+
+def test_loaded_tensors_do_not_depend_on_the_file(path):
+    loaded = round_trip({"x": sp.ones(3)}, path)["x"]
+    loaded.add_(1)
+    assert sp.Snapshot.load(path).tensors["x"].tolist() == [1, 1, 1]
+    path.write_bytes(b"")
+    assert loaded.tolist() == [2, 2, 2]
+
+
+def test_a_failed_save_leaves_the_earlier_file_and_nothing_else(path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    sp.Snapshot({"x": sp.ones(2)}).save(path)
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match=r"No space left.*model\.safetensors'"):
+        sp.Snapshot({"x": sp.zeros(2)}).save(path)
+    assert sp.Snapshot.load(path).tensors["x"].tolist() == [1, 1]
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_file_cut_anywhere_is_refused(path):
+    sp.Snapshot({"x": sp.ones(4)}).save(path)
+    whole = path.read_bytes()
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="is truncated"):
+            sp.Snapshot.load(path)
+
+
+def test_a_pickle_is_refused_unread(path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(path.parent / "ran"),)
+
+    path.write_bytes(pickle.dumps(MakesFolder()))
+    with pytest.raises(ValueError, match="not a safetensors file"):
+        sp.Snapshot.load(path)
+    assert not (path.parent / "ran").exists()
+
+
+def test_a_header_that_claims_more_than_the_file_holds_is_refused(path):
+    entry = {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]}
+    header = json.dumps({"x": entry}).encode()
+    path.write_bytes(struct.pack("<Q", len(header)) + header)
+    with pytest.raises(ValueError, match="is truncated"):
+        sp.Snapshot.load(path)
+
+
+def header(**changes):
+    return {"sampan": json.dumps({"format_version": 1, "aliases": {}, "metadata": {}} | changes)}
+
+
+@pytest.mark.parametrize(
+    ("entries", "dtype", "message"),
+    [
+        (None, "float32", "Sampan did not write it"),
+        ({"format": "pt"}, "float32", "Sampan did not write it"),
+        (header(format_version=2), "float32", "format version 2.*upgrade"),
+        (header(format_version="1"), "float32", "header is damaged"),
+        (header(aliases={"y": "absent"}), "float32", "header is damaged"),
+        (header(metadata=[]), "float32", "header is damaged"),
+        ({"sampan": "{"}, "float32", "header is damaged"),
+        (header(), "int16", "unsupported type"),
+    ],
+)
+def test_foreign_newer_and_damaged_files_are_told_apart(path, entries, dtype, message):
+    safetensors.numpy.save_file({"x": np.ones(2, dtype)}, path, entries)
+    with pytest.raises(ValueError, match=message):
+        sp.Snapshot.load(path)
+
+
+def test_only_tensors_can_be_saved():
+    with pytest.raises(TypeError, match="x is a ndarray, not a tensor"):
+        sp.Snapshot({"x": np.ones(2)})
