@@ -1,0 +1,32 @@
+"""The `sampan` command. Results go to standard output, and all else to standard error."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from sampan.cli.commands import app
+
+__all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. What the user can mend is told in one line."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        return app(arguments or ["--help"], prog_name="sampan", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        return _fail(error.format_message(), error.exit_code)
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except MemoryError as error:
+        return _fail(f"out of memory; use a smaller model or batch. {error}")
+    except (ValueError, FloatingPointError) as error:
+        return _fail(str(error))
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print("sampan:", *(line.strip() for line in message.splitlines()), file=sys.stderr)
+    return status

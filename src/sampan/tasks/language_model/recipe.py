@@ -1,0 +1,90 @@
+"""From text files to a trained language model."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sampan.core.creation import manual_seed
+from sampan.data import Vocabulary
+from sampan.optim import Adam
+from sampan.optim.lr_scheduler import OneCycleLR
+from sampan.tasks import run
+from sampan.tasks.language_model import scoring
+from sampan.tasks.language_model.model import LanguageModel
+from sampan.tasks.language_model.settings import Settings
+from sampan.tasks.language_model.units import LINE_END, Files, read_tokens
+from sampan.training import Trainer
+
+# Unless told how long to train, stop at whichever of these comes first.
+_DEFAULT_STEPS = 3000
+_DEFAULT_EPOCHS = 20
+
+_HELD_OUT_PARTS = 10  # the last of this many is held out
+
+
+def train(
+    files: Files, out: str | Path, valid: Files | None = None, **overrides: Any
+) -> tuple[LanguageModel, dict[str, float]]:
+    """Train on `files`, and leave the run in the directory `out`. Keywords override settings.
+
+    Returns the model and its scores on `valid`, or without that on the last tenth of the text,
+    which is then left out of training.
+    """
+    settings = Settings.parse(overrides)
+    tokens, held_out = _read(files, valid, settings)
+    vocabulary = Vocabulary.build(tokens, settings.max_vocabulary, reserved=[LINE_END])
+    batches = scoring.windows(tokens, vocabulary, settings.batch_size, settings.window)
+    steps = _count_steps(settings, len(batches))
+
+    manual_seed(settings.seed)
+    model = LanguageModel(settings, vocabulary)
+    network = model.network.to(settings.device)
+    optimizer = Adam(network.parameters())
+
+    directory = run.start_run(out, settings)  # last of all, so that a refusal leaves nothing behind
+    print(
+        f"{len(tokens):,} {settings.unit}s to learn from, {len(held_out):,} held out; "
+        f"a vocabulary of {len(vocabulary):,}; "
+        f"{sum(weight.numel() for weight in network.parameters()):,} weights",
+        file=sys.stderr,
+    )
+    trainer = Trainer(
+        network,
+        optimizer,
+        scoring.TokenLoss(),
+        scheduler=OneCycleLR(optimizer, settings.lr, steps),
+        max_grad_norm=settings.max_grad_norm or None,
+        stateful=True,
+        metrics_file=directory / run.METRICS,
+    )
+    history = trainer.fit(batches, scoring.evaluation_windows(held_out, vocabulary), steps=steps)
+    model.save(directory / run.MODEL)
+    print(f"saved {directory / run.MODEL}", file=sys.stderr)
+    return model, scoring.scores(history[-1]["valid_loss"], held_out, vocabulary)
+
+
+def _read(
+    files: Files, valid: Files | None, settings: Settings
+) -> tuple[Sequence[str], Sequence[str]]:
+    """The tokens to train on, and those to validate on."""
+    tokens = read_tokens(files, settings.unit, settings.encoding)
+    needed = max(2 * settings.batch_size, _HELD_OUT_PARTS)
+    if len(tokens) < needed:
+        names = files if isinstance(files, str | Path) else ", ".join(map(str, files))
+        raise ValueError(
+            f"{names} is too short: it has {len(tokens)} {settings.unit}s, and training at a "
+            f"batch size of {settings.batch_size} needs at least {needed}"
+        )
+    if valid is not None:
+        return tokens, read_tokens(valid, settings.unit, settings.encoding)
+    cut = len(tokens) - len(tokens) // _HELD_OUT_PARTS
+    return tokens[:cut], tokens[cut:]
+
+
+def _count_steps(settings: Settings, steps_per_epoch: int) -> int:
+    if settings.epochs is not None:
+        return settings.epochs * steps_per_epoch
+    return settings.steps or min(_DEFAULT_STEPS, _DEFAULT_EPOCHS * steps_per_epoch)

@@ -1,0 +1,150 @@
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sampan as sp
+from sampan.cli import main
+
+LINE = "the cat sat on the mat\n"
+SMALL = "--set embedding=16 --set hidden=16 --set layers=1 --set window=8 --batch-size 4"
+TRAIN = "train language-model"
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """A folder with good and bad files, and the finished run "run"."""
+    folder = tmp_path_factory.mktemp("files")
+    (folder / "text.txt").write_text(LINE * 100)
+    (folder / "short.txt").write_text(LINE)
+    (folder / "empty.txt").write_text("")
+    (folder / "latin.txt").write_bytes((LINE * 100).replace("e", "é").encode("latin-1"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        assert main(shlex.split(f"{TRAIN} text.txt --out run --steps 200 --lr 0.05 {SMALL}")) == 0
+    (folder / "cut.safetensors").write_bytes((folder / "run/model.safetensors").read_bytes()[:-1])
+    return folder
+
+
+@pytest.fixture
+def sampan(files, tmp_path, monkeypatch, capsys):
+    """Runs a command in a copy of `files`, and returns its status, output and errors."""
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "files"))
+    capsys.readouterr()
+    return lambda command: (main(shlex.split(command)), *capsys.readouterr())
+
+
+def contents():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+def test_train_prints_scores_and_keeps_progress_apart(sampan):
+    flags = "--model rnn --epochs 2 --lr 0.01 --seed 3 --device cpu --encoding latin-1"
+    status, out, err = sampan(
+        f"{TRAIN} latin.txt text.txt --valid short.txt --out a/b {flags} {SMALL}"
+    )
+    assert status == 0
+    assert out.split()[::2] == ["loss", "perplexity", "tokens", "unknown"]
+    assert "4,600 characters to learn from, 23 held out" in err
+    assert "epoch 2  step 288/288" in err
+    expected = {"model": "rnn", "lr": 0.01, "seed": 3, "device": "cpu", "hidden": 16}
+    assert json.loads(Path("a/b/settings.json").read_text()).items() >= expected.items()
+    assert sampan("evaluate a/b short.txt") == (0, out, "")
+
+
+def test_evaluate_prints_json(sampan):
+    status, out, _ = sampan("evaluate run/model.safetensors short.txt short.txt --json")
+    scores = json.loads(out)
+    assert (status, scores["tokens"], scores["unknown"]) == (0, 46, 0)
+    assert 0 < scores["loss"] < 0.5
+
+
+def test_generate_prints_the_prompt_and_its_continuation(sampan):
+    assert sampan("generate run --prompt 'the cat' --length 15 --top-k 1") == (0, LINE, "")
+    command = "generate run --length 40 --temperature 3 --seed"
+    assert sampan(f"{command} 1") == sampan(f"{command} 1") != sampan(f"{command} 2")
+
+
+def test_version_describes_each_device(sampan):
+    status, out, _ = sampan("version")
+    assert (status, out.splitlines()[0]) == (0, f"sampan {sp.__version__}")
+    for name, fact in sp.Device("cpu").describe().items():
+        assert f"{name}: {fact}" in out
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (f"{TRAIN} absent.txt --out new", "absent.txt: No such file"),
+        (f"{TRAIN} run --out new", "run: "),
+        (f"{TRAIN} empty.txt --out new", "empty.txt is empty"),
+        (f"{TRAIN} short.txt --out new", "short.txt is too short"),
+        (f"{TRAIN} latin.txt --out new", "latin.txt, line 1: the byte 0xe9"),
+        (f"{TRAIN} text.txt --out new --valid absent.txt", "absent.txt: No such file"),
+        (f"{TRAIN} text.txt --out new --encoding klingon", "no text encoding"),
+        (f"{TRAIN} text.txt --out new --set hiden=3", "did you mean 'hidden'"),
+        (f"{TRAIN} text.txt --out new --set out=other", "no setting 'out'"),
+        (f"{TRAIN} text.txt --out new --set hidden=wide", "must be a whole number"),
+        (f"{TRAIN} text.txt --out new --set hidden", "expected KEY=VALUE"),
+        (f"{TRAIN} text.txt --out new --set tied=true", "equal embedding and hidden sizes"),
+        (f"{TRAIN} text.txt --out new --set lr=1 --lr 2", "lr is given twice"),
+        (f"{TRAIN} text.txt --out new --steps many", "--steps"),
+        (f"{TRAIN} text.txt --out new --steps 0", "steps must be at least 1"),
+        (f"{TRAIN} text.txt --out new --steps 1 --epochs 1", "not both"),
+        (f"{TRAIN} text.txt --out new --model cnn", "one of lstm, gru, rnn"),
+        (f"{TRAIN} text.txt --out new --device tpu", "no device 'tpu'"),
+        (f"{TRAIN} text.txt --out new --colour", "--colour"),
+        (f"{TRAIN} text.txt --out run", "run already holds a run"),
+        (f"{TRAIN} text.txt --out text.txt", "cannot start a run in text.txt"),
+        (f"{TRAIN} text.txt --out text.txt/new", "cannot start a run in text.txt"),
+        (f"{TRAIN} text.txt", "--out"),
+        ("train poetry text.txt --out new", "language-model"),
+        ("evaluate absent text.txt", "absent: No such file"),
+        ("evaluate . text.txt", "model.safetensors: No such file"),
+        ("evaluate text.txt run", "not a safetensors file"),
+        ("evaluate cut.safetensors text.txt", "truncated"),
+        ("evaluate run empty.txt", "empty.txt is empty"),
+        ("evaluate run text.txt --device tpu", "no device 'tpu'"),
+        ("generate run --prompt 'the Cat'", "character 'C' is not in the model's vocabulary"),
+        ("generate run --temperature -1", "temperature"),
+        ("generate run --temperature nan", "temperature"),
+        ("generate run --top-k 0", "top-k"),
+        ("generate run --length -1", "length"),
+        ("generate run --seed -1", "seed"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_changes_nothing(sampan, command, message):
+    before = contents()
+    status, out, err = sampan(command)
+    assert status != 0
+    assert out == ""
+    (line,) = err.splitlines()
+    assert line.startswith("sampan: ")
+    assert message in line
+    assert contents() == before
+
+
+def test_a_run_that_diverges_names_the_step_and_saves_no_model(sampan):
+    status, out, err = sampan(f"{TRAIN} text.txt --out new --lr 1e39 {SMALL}")
+    assert (status, out) == (1, "")
+    assert err.splitlines()[-1].startswith("sampan: the loss at step ")
+    assert not Path("new/model.safetensors").exists()
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+
+
+def test_the_process_exits_with_the_commands_status(tmp_path):
+    result = python("-m", "sampan", "generate", str(tmp_path))
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+
+
+def test_importing_the_library_loads_nothing_that_only_the_commands_need():
+    modules = python("-c", "import sys, sampan; print(*sys.modules)").stdout.split()
+    assert "sampan" in modules
+    assert {"rich", "typer", "safetensors"}.isdisjoint(modules)

@@ -1,0 +1,158 @@
+import gzip
+import json
+import math
+import os
+from pathlib import Path
+
+import pytest
+
+import sampan as sp
+from sampan.data import Vocabulary
+from sampan.nn import functional as F
+from sampan.tasks.language_model import LanguageModel, Settings, train
+from sampan.tasks.language_model.units import read_tokens
+
+# What follows "the " depends on the word before it, often in an earlier window.
+LINE = "the cat sat on the mat\n"
+SMALL = {"embedding": 16, "hidden": 16, "layers": 1, "batch_size": 4, "window": 8, "lr": 0.05}
+
+
+def write(path, text):
+    path.write_bytes(text.encode())
+    return path
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("corpus") / "text.txt", LINE * 100)
+
+
+@pytest.fixture(scope="module")
+def trained(corpus):
+    return train(corpus, corpus.parent / "run", steps=200, **SMALL)
+
+
+@pytest.fixture
+def model(trained):
+    return trained[0]
+
+
+def test_a_repeated_line_is_learnt(model):
+    assert model.generate("the c", 2 * len(LINE) - 5, temperature=0) == LINE * 2
+
+
+def test_the_reported_scores_are_those_of_the_saved_model_on_the_last_tenth(trained, corpus):
+    tail = write(corpus.parent / "tail.txt", LINE * 10)
+    assert LanguageModel.load(corpus.parent / "run").evaluate(tail) == trained[1]
+
+
+@pytest.mark.usefixtures("trained")
+def test_the_directory_holds_the_model_the_settings_and_the_metrics(corpus):
+    run = corpus.parent / "run"
+    assert sorted(os.listdir(run)) == ["metrics.jsonl", "model.safetensors", "settings.json"]
+    settings = Settings(**json.loads((run / "settings.json").read_text()))
+    assert settings == Settings(steps=200, **SMALL)
+    assert json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["step"] == 200
+
+
+def test_evaluation_scores_every_token_once_as_one_unbroken_pass_would(model, tmp_path):
+    text = "a tame cat?\n" * 13
+    numbers = sp.tensor(model.vocabulary.encode("\n" + text))
+    logits, _ = model.network(numbers[:-1, None])
+    loss = F.cross_entropy(logits[:, 0], numbers[1:]).item()
+    expected = {"loss": loss, "perplexity": math.exp(loss), "tokens": 156, "unknown": 13}
+    assert model.evaluate(write(tmp_path / "a.txt", text)) == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_held_out_tail_is_unseen_in_training(tmp_path):
+    text = write(tmp_path / "a.txt", LINE * 90 + "z" * len(LINE) * 10)
+    model, scores = train(text, tmp_path / "run", steps=1, **SMALL)
+    assert "z" not in model.vocabulary
+    assert scores["unknown"] == scores["tokens"] == 230
+
+
+def test_a_seed_repeats_the_run_whichever_way_the_file_was_saved(corpus, tmp_path):
+    def saved(text, name, seed):
+        train(text, tmp_path / name, steps=3, seed=seed, **SMALL)
+        return (tmp_path / name / "model.safetensors").read_bytes()
+
+    windows = tmp_path / "windows.txt.gz"
+    windows.write_bytes(gzip.compress((LINE * 100).replace("\n", "\r\n").encode("utf-8-sig")))
+    assert saved(corpus, "first", seed=1) == saved(windows, "second", seed=1)
+    other, _ = train(corpus, tmp_path / "third", steps=3, seed=2, **SMALL)
+    first = LanguageModel.load(tmp_path / "first")
+    assert not sp.equal(other.network.out.weight, first.network.out.weight)
+
+
+def test_a_seed_repeats_the_sample(model):
+    first, again, other = (model.generate(length=60, temperature=2, seed=x) for x in (1, 1, 2))
+    assert first == again != other
+    assert len(first) == 60
+
+
+def test_words_end_each_line_with_one_token(tmp_path):
+    files = [write(tmp_path / "a.txt", " a  b \n\nc\td"), write(tmp_path / "b.txt", "e\u2028f\n")]
+    assert read_tokens(files, "word", "utf-8") == list("ab\n\ncd\nef\n")
+
+
+@pytest.mark.parametrize(("unit", "tokens"), [("character", "\xe9\n"), ("word", ["\xe9", "\n"])])
+def test_accents_are_composed(tmp_path, unit, tokens):
+    assert read_tokens(write(tmp_path / "a.txt", "e\u0301\n"), unit, "utf-8") == tokens
+
+
+def test_a_word_model_with_tied_weights_and_a_validation_file(corpus, tmp_path):
+    valid = write(tmp_path / "valid.txt", "the dog sat\n")
+    settings = SMALL | {"unit": "word", "model": "gru", "tied": True, "epochs": 4}
+    _, scores = train(corpus, tmp_path / "run", valid, **settings)
+    assert (scores["tokens"], scores["unknown"]) == (4, 1)
+
+    model = LanguageModel.load(tmp_path / "run/model.safetensors")
+    assert model.network.embed.weight is model.network.out.weight
+    assert model.generate("the cat", 7, top_k=1) == LINE + "the cat"
+    with pytest.raises(ValueError, match="the prompt's word 'dog'"):
+        model.generate("the dog")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"settings": {"hidden": 10**9}}, "describe [0-9,]+ weights, but it holds"),
+        ({"settings": {"layers": 10**12}}, "describe [0-9,]+ weights, but it holds"),
+        ({"settings": {"model": "os.system"}}, "model must be one of"),
+        ({"settings": None}, "missing"),
+        ({"vocabulary": ["<unk>", "\n", ["a"]]}, "all of them strings"),
+        ({"task": "tag"}, "not of a language model"),
+    ],
+)
+def test_a_model_file_that_misdescribes_itself_is_refused(model, tmp_path, changes, message):
+    path = tmp_path / "model.safetensors"
+    model.save(path)
+    snapshot = sp.Snapshot.load(path)
+    sp.Snapshot(snapshot.tensors, snapshot.metadata | changes).save(path)
+    with pytest.raises(ValueError, match=message):
+        LanguageModel.load(path)
+
+
+def test_a_model_file_with_weights_that_are_not_numbers_is_refused(tmp_path):
+    model = LanguageModel(Settings(**SMALL), Vocabulary(["<unk>", "\n"]))
+    model.network.out.bias.detach().fill_(math.nan)
+    model.save(tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="not finite"):
+        LanguageModel.load(tmp_path)
+
+
+@pytest.mark.skipif(
+    not os.environ.get("SAMPAN_TEST_DATA"), reason="SAMPAN_TEST_DATA names no folder of real data"
+)
+class TestRealData:
+    def path(self, name):
+        return Path(os.environ["SAMPAN_TEST_DATA"], name)
+
+    def test_the_penn_treebank_has_its_published_counts(self):
+        tokens = read_tokens(self.path("ptb/ptb.train.txt.gz"), "word", "utf-8")
+        assert (len(tokens), len(Vocabulary.build(tokens))) == (929_589, 10_000)
+
+    def test_a_brief_run_on_shakespeare_beats_any_model_without_context(self, tmp_path):
+        _, scores = train(self.path("tinyshakespeare/input.txt"), tmp_path, steps=300, **SMALL)
+        assert (scores["tokens"], scores["unknown"]) == (111_539, 0)
+        assert scores["loss"] < 3.0  # character frequencies alone give 3.3

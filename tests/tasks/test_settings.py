@@ -1,0 +1,43 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from sampan.tasks.language_model import Settings
+
+
+def test_text_is_converted_to_each_settings_type():
+    parsed = Settings.parse({"steps": "7", "lr": "1e-2", "tied": "True", "unit": "word"})
+    assert parsed == Settings(steps=7, lr=0.01, tied=True, unit="word")
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"hiden": 3}, "no setting 'hiden'; did you mean 'hidden'"),
+        ({"zzz": 3}, "there are: batch_size, device"),
+        ({"hidden": "wide"}, "hidden must be a whole number, not 'wide'"),
+        ({"hidden": 2.5}, "hidden must be a whole number"),
+        ({"hidden": True}, "hidden must be a whole number"),
+        ({"hidden": None}, "hidden must be a whole number"),
+        ({"hidden": "0"}, "hidden must be at least 1, not 0"),
+        ({"tied": "maybe"}, "tied must be true or false"),
+        ({"dropout": 1}, "dropout must be below 1"),
+        ({"lr": "inf"}, "lr must be finite"),
+        ({"lr": "nan"}, "lr must be at least 0, not nan"),
+        ({"unit": "byte"}, "unit must be one of character, word"),
+        ({"epochs": 1, "steps": 1}, "not both"),
+    ],
+)
+def test_a_bad_setting_is_named_with_what_it_may_be(values, message):
+    with pytest.raises(ValueError, match=message):
+        Settings.parse(values)
+
+
+def test_the_docs_list_every_setting_with_its_default():
+    page = (Path(__file__).parents[2] / "docs/language-model.md").read_text(encoding="utf-8")
+    table = page.split("## Settings")[1].split("\n## ")[0]
+    rows = dict(re.findall(r"^\| `(\w+)` \| (\S*) ?\|", table, re.MULTILINE))
+    assert rows.keys() == dataclasses.asdict(Settings()).keys()
+    assert Settings.parse({name: text for name, text in rows.items() if text}) == Settings()
