@@ -1,0 +1,31 @@
+# `make demo` and `make test` each set up their own environment in .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test
+
+# Train a character model on the source of Python's standard library, and print a sample.
+demo: .venv/.installed
+	rm -rf runs/demo
+	$(BIN)/sampan train language-model --steps 600 --out runs/demo \
+		"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"/*.py
+	$(BIN)/sampan generate runs/demo --prompt "def " --length 600 --temperature 0.7
+
+test: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -n 2
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ .venv/.installed
