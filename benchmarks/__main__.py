@@ -89,7 +89,7 @@ def _parse() -> argparse.Namespace:
     )
     add("--rounds", type=int, default=9, metavar="N", help="turns for each contender (default: 9)")
     add("--seconds", type=float, default=0.5, metavar="S", help="of each turn (default: 0.5)")
-    add("--limit", type=float, default=300, metavar="S", help="for a first step (default: 300)")
+    add("--limit", type=float, default=600, metavar="S", help="for a first step (default: 600)")
     add("--threads", type=int, metavar="N", help="cores for everyone to use (default: all)")
     add(
         "--quick",

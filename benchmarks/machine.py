@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 import re
 import resource
 import sys
@@ -14,6 +16,7 @@ _UNSET = (
     "PYTHONDONTWRITEBYTECODE",  # a source checkout would be compiled again at every import
     "MKL_NUM_THREADS",  # would override OMP_NUM_THREADS
 )
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
 
 
 def cores() -> int:
@@ -36,6 +39,19 @@ def environment() -> dict[str, str]:
     """The variables for a measured process."""
     kept = {name: value for name, value in os.environ.items() if name not in _UNSET}
     return kept | dict.fromkeys(("SAMPAN_NUM_THREADS", "OMP_NUM_THREADS"), str(cores()))
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning freed memory to the system, as a tuned allocator would.
+
+    Otherwise PyTorch and JAX each fault in 15,000 pages a step on word-lstm, which is over a
+    quarter of their processor time. Keeping the memory raises their peak by about a tenth.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_MMAP_THRESHOLD, 2**30)
+        mallopt(_M_TOP_PAD, 2**26)  # the size of another thread's heap, which is otherwise unmapped
 
 
 def peak_memory() -> int:

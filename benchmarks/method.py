@@ -3,9 +3,10 @@
 1. Each contender takes its first step in a fresh process with an empty cache of compiled code, and
    again in a second process with the cache that the first left. The second process stays.
 2. From equal weights, its first losses must match PyTorch's, or it is not timed.
-3. The contenders take turns, round after round, with the processor's peak measured in each round.
+3. Its peak memory is read after those steps, and only then is its allocator tuned for speed at the
+   cost of memory, so that it is at its best in both figures.
+4. The contenders take turns, round after round, with the processor's peak measured in each round.
    A shared machine can drift by a factor of two, so only times from one round are compared.
-4. Peak memory is that of the second process, after the last round.
 """
 
 from __future__ import annotations
@@ -54,12 +55,9 @@ def measure(workload: Workload, settings: Settings) -> Result:
                 seconds, loss = _start(workers[name], workload, name)
                 entry.warm_seconds = None if settings.cache else seconds
                 entry.losses = [loss, *workers[name].ask("losses", CHECKED_STEPS - 1)]
-        result.check_losses()
-
-        _run_rounds(result, workers, peak, settings)
-        for name, entry in _competing(result):
-            with _noting_failure(name, entry):
                 entry.peak_bytes, entry.bytes_above_import = workers[name].ask("memory")
+        result.check_losses()
+        _run_rounds(result, workers, peak, settings)
     return result
 
 
@@ -89,7 +87,7 @@ def _run_rounds(result: Result, workers: dict[str, Worker], peak: Peak, settings
     for name, entry in _competing(result):
         with _noting_failure(name, entry):
             time.sleep(PAUSE_SECONDS)
-            seconds = workers[name].ask("time", BATCHES)
+            seconds = workers[name].ask("warm_up", BATCHES)
             steps[name] = max(BATCHES, round(settings.turn_seconds / seconds))
 
     for number in range(1, settings.rounds + 1):

@@ -43,11 +43,12 @@ class Result:
 
     def check_losses(self) -> None:
         """Disqualify any contender that does not compute what the reference does."""
-        expected = self.entries[REFERENCE].losses if REFERENCE in self.entries else []
-        for name, entry in self.entries.items():
+        for entry in self.entries.values():
             if not all(map(math.isfinite, entry.losses)):
                 entry.problem, entry.losses = "failed: its loss is not finite", []
-            elif name != REFERENCE and entry.losses and expected:
+        expected = self.entries[REFERENCE].losses if REFERENCE in self.entries else []
+        for name, entry in self.entries.items():
+            if name != REFERENCE and entry.losses and expected:
                 pairs = zip(entry.losses, expected, strict=True)
                 entry.loss_error = max(abs(loss - other) for loss, other in pairs)
                 if entry.loss_error > LOSS_TOLERANCE:

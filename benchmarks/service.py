@@ -35,6 +35,11 @@ class Service:
     def losses(self, steps: int) -> list[float]:
         return self._training.losses(steps)
 
+    def warm_up(self, steps: int) -> float:
+        """Prepare for timing, and estimate the seconds a step."""
+        machine.keep_freed_memory()
+        return self.time(steps)
+
     def time(self, steps: int) -> float:
         self._training.time(1)  # wakes its threads and refills the processor's caches
         return self._training.time(steps)

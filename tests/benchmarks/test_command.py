@@ -1,0 +1,117 @@
+"""The command and its processes, on the shortest of runs."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks import machine, method
+from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.worker import Worker, WorkerError
+from benchmarks.workloads import Mlp
+
+pytestmark = pytest.mark.skipif(
+    os.name != "posix" or not shutil.which("cc"), reason="the benchmark needs POSIX and cc"
+)
+
+ROOT = Path(__file__).parents[2]
+TINY = Mlp((5, 4, 3), batch=2)
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+
+
+def benchmark(*arguments):
+    return python("-m", "benchmarks", *arguments)
+
+
+def test_a_whole_run(tmp_path):
+    file = tmp_path / "run.json"
+    run = benchmark("mlp-awkward", "--peers", "--rounds=2", "--seconds=0.01", f"--json={file}")
+    assert run.returncode == 0, run.stderr
+    assert "| mlp-awkward | sampan " in run.stdout
+    assert "round 2 of 2" in run.stderr
+    assert "round 2 of 2" not in run.stdout
+
+    document = json.loads(file.read_text())
+    result = document["results"]["mlp-awkward"]
+    entry = result["entries"]["sampan"]
+    assert len(entry["step_seconds"]) == len(result["peak_rates"]) == 2
+    assert len(entry["losses"]) == method.CHECKED_STEPS
+    assert None not in (entry["cold_seconds"], entry["warm_seconds"], entry["share_of_peak"])
+    assert 0 < entry["bytes_above_import"] < entry["peak_bytes"]
+    assert list(document["import_seconds"]) == ["numpy", "sampan"]
+    assert None not in document["import_seconds"].values()
+
+
+def test_a_peer_is_compared_and_an_absent_one_is_named(tmp_path, monkeypatch):
+    if not CONTENDERS["torch"].is_installed():
+        pytest.skip("PyTorch is not installed")
+    monkeypatch.setitem(CONTENDERS, "jax", Contender("an_absent_library", "Training"))
+    settings = method.Settings(["sampan", "torch", "jax"], 1, 0.01, 120, cache=tmp_path)
+    result = method.measure(TINY, settings)
+    assert result.speedup().peer == "torch"
+    assert result.entries["sampan"].loss_error < 1e-4
+    assert result.entries["sampan"].cold_seconds is result.entries["sampan"].warm_seconds is None
+    assert result.entries["jax"].problem == "not installed"
+
+
+def test_profile():
+    run = benchmark("mlp-awkward", "--profile")
+    assert run.returncode == 0, run.stderr
+    assert "kernel" in run.stdout
+
+
+def test_running_out_of_time_is_reported_and_fails_the_run():
+    run = benchmark("mlp", "--peers", "--rounds=1", "--seconds=0.01", "--limit=0.001")
+    assert run.returncode == 1
+    assert "sampan on mlp: timed out after 0.001 s" in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [("mpl", "there is no workload 'mpl'"), ("--rounds=0", "--rounds must be positive")],
+)
+def test_bad_arguments(argument, message):
+    run = benchmark(argument)
+    assert run.returncode == 2
+    assert message in run.stderr
+
+
+def test_an_error_in_a_worker_is_reported(tmp_path):
+    failure = pytest.raises(WorkerError, match="failed: ValueError: negative dimensions")
+    with Worker("sampan", tmp_path, 120) as worker, failure:
+        worker.ask("build", Mlp((5, 3), batch=-1))
+
+
+def test_a_workers_memory_leaves_out_its_parents(tmp_path):
+    ballast = np.ones(300_000_000, np.uint8)
+    assert machine.peak_memory() > ballast.nbytes
+    with Worker("sampan", tmp_path, 120) as worker:
+        worker.ask("build", TINY)
+        assert worker.ask("memory")[0] < ballast.nbytes
+
+
+def test_sampans_process_imports_no_peer():
+    run = python(
+        "-c",
+        "import sys; from benchmarks import service, workloads;"
+        "service.Service('sampan').build(workloads.Mlp((5, 3), batch=2));"
+        "print([name for name in ('sampan', 'torch', 'jax') if name in sys.modules])",
+    )
+    assert run.stdout == "['sampan']\n", run.stderr
+
+
+def test_workers_get_a_level_environment(monkeypatch):
+    monkeypatch.setenv("OPENBLAS_CORETYPE", "Prescott")
+    monkeypatch.setenv("OPENBLAS_L2_SIZE", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "999")
+    environment = machine.environment()
+    assert not {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"} & environment.keys()
+    assert environment["OMP_NUM_THREADS"] == environment["SAMPAN_NUM_THREADS"] != "999"
