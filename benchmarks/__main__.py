@@ -66,6 +66,7 @@ def _profile(workloads: list[str], settings: method.Settings) -> int:
 
 def _describe_machine(libraries: list[str]) -> dict[str, str]:
     facts = sp.Device("cpu").describe()
+    facts.pop("kernel cache", None)  # the workers have their own
     facts |= {"threads": str(machine.cores()), "python": platform.python_version()}
     for library in libraries:
         try:

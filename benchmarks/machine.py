@@ -16,7 +16,7 @@ _UNSET = (
     "PYTHONDONTWRITEBYTECODE",  # a source checkout would be compiled again at every import
     "MKL_NUM_THREADS",  # would override OMP_NUM_THREADS
 )
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def cores() -> int:
@@ -38,20 +38,21 @@ def confine(count: int) -> None:
 def environment() -> dict[str, str]:
     """The variables for a measured process."""
     kept = {name: value for name, value in os.environ.items() if name not in _UNSET}
-    return kept | dict.fromkeys(("SAMPAN_NUM_THREADS", "OMP_NUM_THREADS"), str(cores()))
+    threads = dict.fromkeys(("SAMPAN_NUM_THREADS", "OMP_NUM_THREADS"), str(cores()))
+    # Only glibc's main arena can keep the large blocks that JAX's threads allocate and free.
+    return kept | threads | {"MALLOC_ARENA_MAX": "1"}
 
 
 def keep_freed_memory() -> None:
     """Stop glibc from returning freed memory to the system, as a tuned allocator would.
 
     Otherwise PyTorch and JAX each fault in 15,000 pages a step on word-lstm, which is over a
-    quarter of their processor time. Keeping the memory raises their peak by about a tenth.
+    quarter of their processor time. Keeping the memory raises their peak by a tenth or more.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 2**30)
-        mallopt(_M_MMAP_THRESHOLD, 2**30)
-        mallopt(_M_TOP_PAD, 2**26)  # the size of another thread's heap, which is otherwise unmapped
+        mallopt(_M_MMAP_MAX, 0)
 
 
 def peak_memory() -> int:
