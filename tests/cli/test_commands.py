@@ -89,6 +89,7 @@ def test_version_describes_each_device(sampan):
         (f"{TRAIN} text.txt --out new --set hiden=3", "did you mean 'hidden'"),
         (f"{TRAIN} text.txt --out new --set out=other", "no setting 'out'"),
         (f"{TRAIN} text.txt --out new --set hidden=wide", "must be a whole number"),
+        (f"{TRAIN} text.txt --out new --set layers={10**12}", "weights are too many"),
         (f"{TRAIN} text.txt --out new --set hidden", "expected KEY=VALUE"),
         (f"{TRAIN} text.txt --out new --set tied=true", "equal embedding and hidden sizes"),
         (f"{TRAIN} text.txt --out new --set lr=1 --lr 2", "lr is given twice"),

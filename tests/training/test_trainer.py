@@ -146,7 +146,9 @@ def test_a_loss_that_is_not_finite_stops_the_run(value):
         shifting_trainer().fit([batch(1)], [batch(value)])
 
 
-@pytest.mark.parametrize("length", [{"epochs": 0}, {"steps": -1}, {"epochs": 1, "steps": 1}])
+@pytest.mark.parametrize(
+    "length", [{"epochs": 0}, {"epochs": 1.5}, {"steps": -1}, {"epochs": 1, "steps": 1}]
+)
 def test_the_length_of_a_run_must_make_sense(length):
     with pytest.raises(ValueError, match="either epochs or steps"):
         shifting_trainer().fit([batch(1)], **length)

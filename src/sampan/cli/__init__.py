@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except MemoryError as error:
-        return _fail(f"out of memory; use a smaller model or batch. {error}")
+        return _fail(f"out of memory: {error}")
     except (ValueError, FloatingPointError) as error:
         return _fail(str(error))
 

@@ -86,8 +86,9 @@ class Trainer:
             raise ValueError("Trainer: fit needs an optimizer")
         if epochs is None and steps is None:
             epochs = 1
-        if (epochs is None) == (steps is None) or (epochs or steps or 0) < 1:
-            raise ValueError("Trainer: give a positive number of either epochs or steps")
+        length = steps if epochs is None else epochs
+        if None not in (epochs, steps) or not isinstance(length, int) or length < 1:
+            raise ValueError("Trainer: give a positive whole number of either epochs or steps")
         total = epochs * len(batches) if epochs and isinstance(batches, Sized) else steps
 
         with Progress(total, self._progress) as progress, _mode(self.model, training=True):

@@ -88,6 +88,10 @@ class LanguageModel:
         return model
 
 
+def count_weights(settings: Settings, vocabulary: Vocabulary) -> int:
+    return RecurrentLanguageModel.count_weights(**_architecture(settings, vocabulary))
+
+
 def _architecture(settings: Settings, vocabulary: Vocabulary) -> dict[str, Any]:
     return {
         "vocabulary_size": len(vocabulary),
@@ -109,7 +113,7 @@ def _description(snapshot: Snapshot) -> tuple[Settings, Vocabulary]:
 
     tensors = set(snapshot.tensors.values())  # tied weights count once
     stored = sum(tensor.numel() for tensor in tensors)
-    described = RecurrentLanguageModel.count_weights(**_architecture(settings, vocabulary))
+    described = count_weights(settings, vocabulary)
     if described != stored:
         raise ValueError(f"its settings describe {described:,} weights, but it holds {stored:,}")
     if not all(tensor.isfinite().all() for tensor in tensors):

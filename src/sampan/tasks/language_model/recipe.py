@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sampan.core.creation import manual_seed
 from sampan.data import Vocabulary
 from sampan.optim import Adam
 from sampan.optim.lr_scheduler import OneCycleLR
 from sampan.tasks import run
 from sampan.tasks.language_model import scoring
-from sampan.tasks.language_model.model import LanguageModel
+from sampan.tasks.language_model.model import LanguageModel, count_weights
 from sampan.tasks.language_model.settings import Settings
 from sampan.tasks.language_model.units import LINE_END, Files, read_tokens
 from sampan.training import Trainer
@@ -38,6 +40,8 @@ def train(
     vocabulary = Vocabulary.build(tokens, settings.max_vocabulary, reserved=[LINE_END])
     batches = scoring.windows(tokens, vocabulary, settings.batch_size, settings.window)
     steps = _count_steps(settings, len(batches))
+    weights = count_weights(settings, vocabulary)
+    _require_memory(weights)
 
     manual_seed(settings.seed)
     model = LanguageModel(settings, vocabulary)
@@ -47,8 +51,7 @@ def train(
     directory = run.start_run(out, settings)  # last of all, so that a refusal leaves nothing behind
     print(
         f"{len(tokens):,} {settings.unit}s to learn from, {len(held_out):,} held out; "
-        f"a vocabulary of {len(vocabulary):,}; "
-        f"{sum(weight.numel() for weight in network.parameters()):,} weights",
+        f"a vocabulary of {len(vocabulary):,}; {weights:,} weights",
         file=sys.stderr,
     )
     trainer = Trainer(
@@ -88,3 +91,11 @@ def _count_steps(settings: Settings, steps_per_epoch: int) -> int:
     if settings.epochs is not None:
         return settings.epochs * steps_per_epoch
     return settings.steps or min(_DEFAULT_STEPS, _DEFAULT_EPOCHS * steps_per_epoch)
+
+
+def _require_memory(weights: int) -> None:
+    """Ask for it all at once, untouched. Asked bit by bit, the system would say yes, then kill."""
+    try:
+        np.empty((4, weights), np.float32)  # the weights, their gradients and Adam's two moments
+    except (MemoryError, ValueError):
+        raise MemoryError(f"{weights:,} weights are too many; lower hidden or layers") from None
