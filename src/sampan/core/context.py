@@ -24,6 +24,7 @@ class Scope:
     def __init__(self, is_cell: bool, first_draw: Node | None = None) -> None:
         self.is_cell = is_cell
         self.is_open = True
+        self.watched: set[int] = set()  # the ids of the `Watched` objects made in it
         # In a traced cell: the number of this step's first random draw, and how many it has made.
         self.first_draw = first_draw
         self.draws: Dim = 0
@@ -59,6 +60,8 @@ class Watched:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
+        if context.scope:
+            context.scope.watched.add(id(self))
         if context.trace:
             context.trace.adopt(self)
         return self
@@ -69,6 +72,20 @@ class Watched:
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if context.trace:
-            context.trace.before_write(self, name)
+        _before_change(self, name, value)
         object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        _before_change(self, name, None)
+        object.__delattr__(self, name)
+
+
+def _before_change(owner: Watched, name: str, value: Any) -> None:
+    scope = context.scope
+    if scope and scope.is_cell and id(owner) not in scope.watched:
+        raise RuntimeError(
+            f"a scan's cell cannot set {type(owner).__name__}.{name}; "
+            "carry the value in the state instead"
+        )
+    if context.trace:
+        context.trace.before_write(owner, name, value)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import dis
 import functools
-import inspect
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from types import MethodType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from sampan.core.trees import fields_of
 
 MISSING: Any = object()  # the value of an attribute or variable that does not exist
-_BY_VALUE = (bool, int, float, str, bytes, set, frozenset)
+_BY_VALUE = (bool, int, float, str, bytes, set, frozenset, MethodType)
 _MAX_DEPTH = 8  # of containers looked into, which also ends cycles
 
 
@@ -21,8 +21,18 @@ class _Contents(NamedTuple):
     fields: dict[Any, Any]
 
 
+class _Elements(NamedTuple):
+    """An array's, which a trace copies into its graph."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    data: bytes
+
+
 def _remember(value: Any, depth: int = 0) -> Any:
     """What to compare with later: the contents of a container, and otherwise the object."""
+    if isinstance(value, np.ndarray):
+        return _Elements(value.shape, value.dtype, value.tobytes())
     fields = fields_of(value) if depth < _MAX_DEPTH else None
     if fields is None:
         return value.copy() if isinstance(value, set) else value
@@ -40,13 +50,16 @@ def _matches(value: Any, remembered: Any) -> bool:
         return list(fields) == list(remembered.fields) and all(
             map(_matches, fields.values(), remembered.fields.values())
         )
+    if type(remembered) is _Elements:
+        return isinstance(value, np.ndarray) and _remember(value) == remembered
     return type(value) is type(remembered) and isinstance(value, _BY_VALUE) and value == remembered
 
 
 class Guard:
-    def __init__(self, description: str, fetch: Callable[[], Any]) -> None:
+    def __init__(self, description: str, fetch: Callable[[], Any], *receiver: object) -> None:
         self.description = description
         self.fetch = fetch
+        self.receiver = receiver  # if the value is a method, the object that it is called on
         self.remembered = _remember(fetch())
 
     def holds(self) -> bool:
@@ -74,31 +87,6 @@ def attribute(owner: object, name: str) -> Any:
 def attribute_guard(owner: object, name: str) -> Guard:
     labels = {"_is_variable": "requires_grad", "_storage": "dtype", "__dict__": "attributes"}
     description = f"{type(owner).__name__}.{labels.get(name, name)}"
-    return Guard(description, functools.partial(attribute, owner, name))
-
-
-def variable_guards(function: Callable[..., Any]) -> list[Guard]:
-    """Guards on the enclosing and global variables that `function` itself names."""
-    function = inspect.unwrap(getattr(function, "__func__", function))
-    if not isinstance(function, FunctionType):
-        return []
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    guards = [
-        Guard(f"the variable {name}", functools.partial(_contents, cell)) for name, cell in cells
-    ]
-    for name in sorted(_global_names(function.__code__) & function.__globals__.keys()):
-        fetch = functools.partial(function.__globals__.get, name, MISSING)
-        guards.append(Guard(f"the variable {name}", fetch))
-    return guards
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # the variable has not been assigned yet
-        return MISSING
-
-
-def _global_names(code: CodeType) -> set[str]:
-    names = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
-    return names.union(*(_global_names(x) for x in code.co_consts if isinstance(x, CodeType)))
+    fetch = functools.partial(attribute, owner, name)
+    is_own = name in attribute(owner, "__dict__")
+    return Guard(description, fetch) if is_own else Guard(description, fetch, owner)

@@ -10,7 +10,7 @@ from sampan.core.context import Scope, context
 from sampan.core.functions import stack, where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_node, node_of, wrap
-from sampan.core.trees import Structure, flatten, map_tensors, unflatten
+from sampan.core.trees import Structure, fields_of, flatten, map_tensors, unflatten
 from sampan.ir import dtypes
 from sampan.ir.loop import Loop, State
 from sampan.ir.node import mode
@@ -120,12 +120,7 @@ def _checked(cell: Cell) -> Cell:
         result = cell(state, x)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError("scan: the cell must return a pair, (state, y)")
-        after, new_structure = flatten(result[0])
-        if _outline(new_structure) != _outline(structure):
-            raise TypeError(
-                "scan: the cell must return a state with the structure of the one it was given, "
-                "and only the tensors in it may change"
-            )
+        after = _tensors_as_in(structure, result[0])
         for old, new in zip(before, after, strict=True):
             if new.shape != old.shape or new.dtype is not old.dtype:
                 raise ValueError(
@@ -137,11 +132,20 @@ def _checked(cell: Cell) -> Cell:
     return step
 
 
-def _outline(structure: Structure) -> Any:
-    """A structure without its containers' types, so that a list may stand for a tuple."""
+def _tensors_as_in(structure: Structure, state: Any) -> list[Tensor]:
+    """The tensors of `state`, matched by key: a list may stand for a tuple, and keys may move."""
+    fields = fields_of(state)
     if structure.children is None:
-        return structure
-    return structure.detail, [_outline(child) for child in structure.children]
+        tensors, found = flatten(state)
+        if found == structure:
+            return tensors
+    elif fields is not None and fields.keys() == set(structure.detail):
+        children = zip(structure.detail, structure.children, strict=True)
+        return [x for key, child in children for x in _tensors_as_in(child, fields[key])]
+    raise TypeError(
+        "scan: the cell must return a state with the structure of the one it was given, "
+        "and only the tensors in it may change"
+    )
 
 
 def _with_mask(xs: Any, lengths: Tensor) -> tuple[Any, Tensor]:

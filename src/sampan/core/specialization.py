@@ -9,12 +9,12 @@ import numpy as np
 
 from sampan.core.context import TraceError, context
 from sampan.core.device import CPU, backend_of
-from sampan.core.guards import variable_guards
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_array, node_of
 from sampan.core.trace import Lessons, Trace, signature_of
 from sampan.core.trees import Structure, flatten, unflatten
+from sampan.core.variables import variable_guards
 from sampan.ir import sizes
 from sampan.ir.graph import Graph
 from sampan.ir.node import Array
@@ -62,13 +62,14 @@ class Specialization:
         finally:
             trace.close()
 
-        self._guards = trace.guards + variable_guards(function)
+        self._guards = trace.guards + variable_guards(function, args, kwargs, trace.guards)
         for guard in self._guards:
             if any(isinstance(x, Tensor) and x._storage.array is None for x in guard.objects()):
                 raise TraceError(
                     f"the compiled function left a traced tensor in {guard.description}; return "
                     "it, keep it in an attribute of a Module, or copy_() it into a lasting tensor"
                 )
+        self._arguments = len(arguments)
         self._carried = trace.carried
         self._signatures = trace.signatures
         self._shapes: list[sizes.Shape] = [proxy.shape for proxy in trace.proxies]
@@ -78,6 +79,7 @@ class Specialization:
         self._dtypes = [tensor.dtype for tensor in results]
         read = {slot.key for slot, _ in trace.carried}
         self._replaced_grads = [s for s in self.assigned if s.name == "_grad" and s.key not in read]
+        self._uses_grads = any(s.name == "_grad" for s in [*self.assigned, *dict(self._carried)])
         graph = Graph(inputs, outputs).with_sizes(sizes.resolve)
         self.executable = backend_of(CPU).load(graph, self._written)
 
@@ -132,14 +134,20 @@ class Specialization:
         return result
 
     def _refuse_aliases(self, call: Call) -> None:
-        """The trace took its inputs to be distinct, which matters once one of them is written."""
+        """The trace took its inputs to be distinct, which matters once one of them changes."""
         seen: dict[Storage, int] = {}
         for position, tensor in enumerate(call.tensors):
             other = self._captured_at.get(tensor._storage)
             if other is None:
                 other = seen.setdefault(tensor._storage, position)
-                if call.tensors[other] is tensor:
+                is_repeat = position < self._arguments and call.tensors[other] is tensor
+                if other == position or is_repeat:
                     continue
+            elif tensor._is_variable and self._uses_grads:
+                raise TraceError(
+                    "an argument is a parameter that the compiled function also reaches in another "
+                    "way, so it would have two gradients; use it in one way only"
+                )
             if position in self._written or other in self._written:
                 raise TraceError(
                     "an argument shares memory with another tensor that the compiled function "

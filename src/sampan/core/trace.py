@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sampan.core.context import Scope, context
+from sampan.core.context import Scope, TraceError
 from sampan.core.guards import MISSING, Guard, attribute, attribute_guard
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
@@ -32,7 +32,7 @@ class Slot:
     def set(self, tensors: Sequence[Tensor], value: Any) -> None:
         owner = self._find(tensors)
         if value is MISSING:
-            object.__delattr__(owner, self.name)
+            attribute(owner, "__dict__").pop(self.name, None)
         else:
             object.__setattr__(owner, self.name, value)
         if isinstance(owner, Tensor) and self.name != "_grad":
@@ -129,15 +129,19 @@ class Trace:
         else:
             self.guards.append(attribute_guard(owner, name))
 
-    def before_write(self, owner: object, name: str) -> None:
+    def before_write(self, owner: object, name: str, value: Any) -> None:
         slot = self._slot(owner, name)
         if slot is None:
             return
-        if context.scope and context.scope.is_cell:
-            raise RuntimeError(
-                f"a scan's cell cannot set {type(owner).__name__}.{name}; "
-                "carry the value in the state instead"
-            )
+        if isinstance(value, Tensor):
+            if value is attribute(owner, name):  # as after `self.count += 1`: it must stay itself
+                self.before_read(owner, name)
+                return
+            if value._is_variable and value._storage.array is not None:
+                raise TraceError(
+                    f"a compiled function cannot make a parameter {type(owner).__name__}.{name}; "
+                    "assign it before the call"
+                )
         self._known.add(slot.key)
         self.assigned[slot.key] = slot
         self.lessons.assigned.add(slot.key)

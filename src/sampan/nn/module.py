@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from sampan.core.autograd import no_grad
 from sampan.core.context import Watched
 from sampan.core.device import Device
+from sampan.core.guards import attribute
 from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
@@ -24,20 +25,36 @@ class Module(Watched):
     """Parameters, buffers and other modules as attributes, and a `forward` method."""
 
     training = True
-    _buffer_names: tuple[str, ...] = ()
+    # The attributes that hold parameters, buffers and modules. Walking these, rather than all of
+    # `vars(self)`, keeps a trace from depending on attributes that it never uses.
+    _member_names: tuple[str, ...] = ()
     forward: Callable[..., Any]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_member = isinstance(value, Parameter | Module)
+        if not is_member and value is not None and isinstance(attribute(self, name), Parameter):
+            raise TypeError(
+                f"{type(self).__name__}.{name} is a parameter, and a {type(value).__name__} in its "
+                "place would not be learnt; copy_() the values in, or assign an nn.Parameter"
+            )
+        super().__setattr__(name, value)
+        if is_member:
+            self._register(name)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._member_names = tuple(other for other in self._member_names if other != name)
+
     def register_buffer(self, name: str, tensor: Tensor) -> None:
         """Add a tensor that is saved and loaded with the parameters, but is not learnt."""
         setattr(self, name, tensor)
-        if name not in self._buffer_names:
-            self._buffer_names += (name,)
+        self._register(name)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return ((name, value) for name, value in vars(self).items() if isinstance(value, Module))
+        return ((name, value) for name, value in self._members() if isinstance(value, Module))
 
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())
@@ -143,6 +160,13 @@ class Module(Watched):
         inside = "\n" + textwrap.indent(children, "  ") if children else ""
         return f"{type(self).__name__}({self.extra_repr()}{inside})"
 
+    def _register(self, name: str) -> None:
+        if name not in self._member_names:
+            self._member_names += (name,)
+
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        return ((name, getattr(self, name)) for name in self._member_names)
+
     def _walk(self, prefix: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
         yield prefix, self
         above += (id(self),)
@@ -151,12 +175,7 @@ class Module(Watched):
                 yield from child._walk(f"{prefix}{name}.", above)
 
     def _own_tensors(self) -> list[tuple[str, Tensor]]:
-        return [
-            (name, value)
-            for name, value in vars(self).items()
-            if isinstance(value, Parameter)
-            or (name in self._buffer_names and isinstance(value, Tensor))
-        ]
+        return [(name, value) for name, value in self._members() if isinstance(value, Tensor)]
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for prefix, module in self._walk(""):

@@ -22,7 +22,7 @@ class SGD(Optimizer):
         if nesterov and (not momentum or dampening):
             raise ValueError("SGD: nesterov needs a momentum and no dampening")
         terms = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
-        super().__init__(params, {"lr": lr, **terms, "nesterov": nesterov})
+        super().__init__(params, {"lr": lr, **terms, "nesterov": bool(nesterov)})
 
     def initial_state(self, param: Tensor, settings: Settings) -> State:
         if settings["momentum"] is None:

@@ -48,9 +48,10 @@ def _function(op: Primitive) -> Callable[[Any], Tensor]:
 def scaled(value: Other, alpha: Other) -> Value:
     """`alpha * value`, for the `alpha` of add and sub."""
     factor, term = operand(alpha), operand(value)
+    if isinstance(factor, int) and factor == 1:
+        return term
     if isinstance(factor, Node) or isinstance(term, Node):
-        is_one = isinstance(factor, int) and factor == 1
-        return term if is_one else arithmetic(ew.MULTIPLY, term, factor)
+        return arithmetic(ew.MULTIPLY, term, factor)
     return factor * term
 
 

@@ -33,9 +33,7 @@ class TensorBase:
     _history: Node | None = None  # how a tensor that needs a gradient was computed
     _is_variable = False  # a leaf that collects gradients in `grad`
     _grad: Tensor | None = None
-    _cached: tuple[Node, Node] | None = (
-        None  # a version of the storage, and this tensor's node then
-    )
+    _cached: tuple[Node, Node] | None = None  # a version of the storage, and this tensor's node
 
     shape: tuple[int, ...]  # while tracing, some of these may be symbolic
     dtype: DType
@@ -56,9 +54,7 @@ class TensorBase:
         return self._cached[1]
 
     def _derive(self, data: Node) -> Node:
-        if context.trace and self._storage.array is not None:
-            context.trace.before_read(self, "_storage")
-            context.trace.before_read(self, "_is_variable")
+        self._guard("_storage", "_is_variable")
         if self._base is not None:
             return viewed(self._base._read(), self._steps[len(self._base._steps) :])
         node = viewed(data, self._steps)
@@ -68,13 +64,22 @@ class TensorBase:
             return variable(node, None)
         return views.ATTACH(node, self._history)
 
-    def _write(self, value: Node) -> None:
-        """Overwrite this tensor with a node of its shape and dtype."""
+    def _guard(self, *names: str) -> None:
+        """Tell a trace that it relies on these attributes of a tensor that outlives it."""
+        if context.trace and self._storage.array is not None:
+            for name in names:
+                context.trace.before_read(self, name)
+
+    def _refuse_change_from_cell(self) -> None:
         if context.scope and context.scope.is_cell and self._storage.scope is not context.scope:
             raise RuntimeError(
                 "a scan's cell cannot write to a tensor from outside it; "
                 "carry the value in the state instead"
             )
+
+    def _write(self, value: Node) -> None:
+        """Overwrite this tensor with a node of its shape and dtype."""
+        self._refuse_change_from_cell()
         if any(step.op is views.EXPAND for step in self._steps):
             raise RuntimeError("cannot write to an expanded tensor, whose elements share memory")
         root = self if self._base is None else self._base
@@ -100,6 +105,7 @@ class TensorBase:
         return view
 
     def _alias(self, steps: tuple[View, ...], shape: sizes.Shape) -> Tensor:
+        self._guard("_storage")
         alias = object.__new__(self._public)._start(self._storage, shape, self.dtype)
         alias._steps = steps
         return alias
@@ -170,6 +176,9 @@ def adopt_array(array: Array, dtype: DType) -> Tensor:
 def to_array(data: Any, dtype: DType | None) -> Array:
     """A fresh array in C order. Python floats become float32, as in PyTorch."""
     array = np.array(data, None if dtype is None else dtype.numpy, order="C")
+    if array.dtype == object:  # a traced shape may hold symbolic sizes
+        items = [int(item) if isinstance(item, Size) else item for item in array.flat]
+        array = np.array(items).reshape(array.shape)
     if dtype is None and array.dtype == np.float64 and not hasattr(data, "__array__"):
         return array.astype(np.float32)
     return array.astype(dtypes.from_numpy(array.dtype).numpy, copy=False)

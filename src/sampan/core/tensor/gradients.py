@@ -34,13 +34,14 @@ class Gradients(TensorBase):
         if requires_grad and not self.dtype.is_floating_point:
             raise TypeError(f"a tensor of {self.dtype.name} cannot require a gradient")
         if context.trace:
-            context.trace.before_write(self, "_is_variable")
+            context.trace.before_write(self, "_is_variable", requires_grad)
         self._is_variable = requires_grad
         self._base = self._cached = None
         return self
 
     @property
     def is_leaf(self) -> bool:
+        self._guard("_is_variable")
         return self._is_variable or not self.requires_grad
 
     @property
@@ -52,13 +53,11 @@ class Gradients(TensorBase):
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
-        if grad is not None and (grad.shape != self.shape or grad.dtype is not self.dtype):
-            raise ValueError(
-                f"grad: {grad.dtype.name} of shape {describe(grad.shape)} does not match "
-                f"the tensor's {self.dtype.name} of shape {describe(self.shape)}"
-            )
+        if grad is not None:
+            self._require_like("grad", grad)
+        self._refuse_change_from_cell()
         if context.trace:
-            context.trace.before_write(self, "_grad")
+            context.trace.before_write(self, "_grad", grad)
         self._grad = grad
 
     def detach(self) -> Tensor:
@@ -67,7 +66,13 @@ class Gradients(TensorBase):
 
     @property
     def data(self) -> Tensor:
+        """`detach()`. Assigning to it copies values of the same shape and dtype in."""
         return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self._require_like("data", values)
+        self.detach().copy_(values.detach())
 
     def clone(self) -> Tensor:
         return wrap(COPY(self._read()))
@@ -90,11 +95,22 @@ class Gradients(TensorBase):
             )
         with mode.using(grad_enabled=create_graph):
             grads = differentiate(seeds, leaves, release=not (retain_graph or create_graph))
+            # Leaves may share one gradient, so all sums come before any is written in place.
+            totals: dict[Gradients, Node] = {}
             while grads:
                 leaf, grad = grads.popitem()
                 owner = leaf.attrs["owner"]()
                 if owner is not None and owner._is_variable:
-                    owner._accumulate(grad)
+                    totals[owner] = totals[owner] + grad if owner in totals else grad
+            for owner in list(totals):
+                owner._accumulate(totals.pop(owner))
+
+    def _require_like(self, name: str, other: TensorBase) -> None:
+        if node_of(other).shape != self.shape or other.dtype is not self.dtype:
+            raise ValueError(
+                f"{name}: {other.dtype.name} of shape {describe(other.shape)} does not match "
+                f"the tensor's {self.dtype.name} of shape {describe(self.shape)}"
+            )
 
     def _accumulate(self, grad: Node) -> None:
         previous = self.grad

@@ -78,6 +78,7 @@ class Indexing(Shaping):
         for position, item in enumerate(items):
             if item is None:
                 shape.append(1)
+            if not _takes_an_axis(item):
                 continue
             size = self.shape[axis]
             if isinstance(item, Node):
@@ -102,11 +103,13 @@ class Indexing(Shaping):
         return view, _Lookup.of(view.shape, indices, place=min(indices) if adjacent else 0)
 
     def _spell_out(self, key: tuple[Any, ...]) -> list[Any]:
-        """One integer, slice or index node for each axis, with any `None` in between."""
+        """One integer, slice or index node for each axis, with any `None` in between.
+
+        The ellipsis stays too: even if it stands for no axis, it separates the indices around it.
+        """
         items = [_as_item(item) for item in key]
         used = sum(
-            item.ndim if isinstance(item, TensorBase) else item is not None and item is not Ellipsis
-            for item in items
+            item.ndim if isinstance(item, TensorBase) else _takes_an_axis(item) for item in items
         )
         ellipses = sum(item is Ellipsis for item in items)
         if used > self.ndim or ellipses > 1:
@@ -115,9 +118,9 @@ class Indexing(Shaping):
         spelled: list[Any] = []
         for item in items if ellipses else [*items, Ellipsis]:
             if item is Ellipsis:
-                spelled += [slice(None)] * (self.ndim - used)
+                spelled += [item, *[slice(None)] * (self.ndim - used)]
             elif isinstance(item, TensorBase):
-                self._check_mask(item, axis=sum(earlier is not None for earlier in spelled))
+                self._check_mask(item, axis=sum(map(_takes_an_axis, spelled)))
                 found = item._array(
                     "indexing by a mask, whose result has no fixed shape,"
                 ).nonzero()
@@ -177,6 +180,10 @@ def take_along(x: Node, axis: int, indices: Node) -> Node:
         )
         flat = flat * size + own
     return GATHER(views.reshape(x, (numel(x.shape),)), flat)
+
+
+def _takes_an_axis(item: Any) -> bool:
+    return item is not None and item is not Ellipsis
 
 
 def _as_item(item: Any) -> Any:

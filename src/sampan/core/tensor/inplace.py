@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 from sampan.core import draws
-from sampan.core.operations import arithmetic, real
+from sampan.core.operations import arithmetic, power, real
 from sampan.core.promotion import Value, fit, kind_of
 from sampan.core.tensor.arithmetic import Other, clamped, masked, scaled
 from sampan.core.tensor.base import TensorBase, node_of, operand
 from sampan.ir.node import Node, mode
 from sampan.ir.primitives import elementwise as ew
+
+
+def _augmented(name: str, function: Callable[[Value, Value], Node]) -> Callable[[Any, Other], Any]:
+    """An operator such as `%=`, which would otherwise rebind the name and leave aliases behind."""
+    return lambda self, other: self._update(name, function, operand(other))
 
 
 class InPlace(TensorBase):
@@ -48,6 +54,12 @@ class InPlace(TensorBase):
     __isub__ = sub_
     __imul__ = mul_
     __itruediv__ = div_
+    __ifloordiv__ = _augmented("//=", partial(arithmetic, ew.FLOOR_DIVIDE))
+    __imod__ = _augmented("%=", partial(arithmetic, ew.REMAINDER))
+    __ipow__ = _augmented("**=", power)
+    __iand__ = _augmented("&=", partial(arithmetic, ew.AND))
+    __ior__ = _augmented("|=", partial(arithmetic, ew.OR))
+    __ixor__ = _augmented("^=", partial(arithmetic, ew.XOR))
 
     def uniform_(self, a: float = 0.0, b: float = 1.0) -> Self:
         return self._assign("uniform_", draws.uniform(self.shape, self.dtype) * (b - a) + a)

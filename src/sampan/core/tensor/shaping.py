@@ -75,7 +75,8 @@ class Shaping(TensorBase):
         wanted = as_shape(sizes)
         own = (1,) * (len(wanted) - self.ndim) + self.shape
         shape = tuple(n if same(size, -1) else size for n, size in zip(own, wanted, strict=False))
-        if len(wanted) < self.ndim or broadcast_shape("expand", [shape, own]) != shape:
+        is_valid = len(wanted) >= self.ndim and all(size >= 0 for size in shape)
+        if not is_valid or broadcast_shape("expand", [shape, own]) != shape:
             raise ValueError(
                 f"expand: shape {describe(self.shape)} cannot become {describe(wanted)}"
             )
@@ -92,9 +93,10 @@ class Shaping(TensorBase):
     def repeat(self, *repeats: int | Sequence[int]) -> Tensor:
         """A copy that is tiled `repeats` times along each dimension."""
         counts = as_shape(repeats)
-        if len(counts) < self.ndim:
+        if len(counts) < self.ndim or any(count < 0 for count in counts):
             raise ValueError(
-                f"repeat: {counts} has too few counts for shape {describe(self.shape)}"
+                f"repeat: {describe(counts)} must have a count, of zero or more, "
+                f"for each dimension of shape {describe(self.shape)}"
             )
         pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self.shape, strict=True))
         spaced = views.reshape(self._read(), tuple(n for _, size in pairs for n in (1, size)))
@@ -119,7 +121,8 @@ class Shaping(TensorBase):
         elif split_size <= 0:
             raise ValueError(f"split: the size must be positive, not {split_size}")
         else:
-            lengths = [min(split_size, total - start) for start in range(0, total, split_size)]
+            starts = range(0, total, split_size) or [0]
+            lengths = [min(split_size, total - start) for start in starts]
         if sum(lengths) != total:
             raise ValueError(f"split: the sizes {lengths} do not add up to {example(total)}")
         return tuple(self.narrow(dim, sum(lengths[:n]), size) for n, size in enumerate(lengths))
@@ -130,7 +133,7 @@ class Shaping(TensorBase):
         return self.split(-(-self.size(dim) // chunks) or [0] * chunks, dim)
 
     def unbind(self, dim: int = 0) -> tuple[Tensor, ...]:
-        return tuple(part.squeeze(dim) for part in self.split(1, dim))
+        return tuple(self.narrow(dim, n, 1).squeeze(dim) for n in range(self.size(dim)))
 
     def flip(self, *dims: int | Sequence[int]) -> Tensor:
         """A copy with the order along `dims` reversed."""

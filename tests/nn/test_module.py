@@ -1,0 +1,110 @@
+"""What a module holds, and saving, loading and converting it."""
+
+import copy
+import pickle
+
+import pytest
+from helpers import arrays_in, assert_close, assert_same
+
+import sampan as sp
+from sampan import nn
+
+
+def tied_model(lib):
+    model = lib.nn.Module()
+    model.scale = lib.nn.Parameter(lib.ones(1))
+    model.register_buffer("count", lib.zeros(1, dtype=lib.int64))
+    model.register_buffer("mean", lib.zeros(3))
+    model.embed = lib.nn.Embedding(4, 3)
+    model.layers = lib.nn.ModuleList([lib.nn.GRU(3, 3, bidirectional=True), lib.nn.LayerNorm(3)])
+    model.out = lib.nn.Linear(3, 4, bias=False)
+    model.out.weight = model.embed.weight
+    model.again = model.layers[1]
+    model.scratch = lib.ones(2)
+    return model
+
+
+@pytest.mark.parametrize(
+    "walk", ["named_parameters", "named_buffers", "named_modules", "state_dict"]
+)
+def test_names_and_their_order_are_pytorchs(walk, torch):
+    ours, peer = (list(dict(getattr(tied_model(lib), walk)())) for lib in (sp, torch))
+    assert ours == peer
+
+
+def test_a_tied_weight_collects_both_gradients(mode):
+    model = tied_model(sp)
+    mode(lambda: (model.embed.weight.sum() + 2 * model.out.weight.sum()).backward())()
+    assert_same(model.embed.weight.grad, sp.full((4, 3), 3.0))
+
+
+def test_loading_copies_values_into_the_same_parameters():
+    model, source = tied_model(sp), tied_model(sp)
+    weight = model.embed.weight
+    assert model.load_state_dict(source.state_dict()) == ([], [])
+    assert_same(model.state_dict(), source.state_dict())
+    source.embed.weight.data.zero_()
+    assert model.out.weight is weight
+    assert weight.all()
+
+
+def test_a_load_that_does_not_fit_changes_nothing_and_lists_every_problem():
+    model = nn.LSTM(2, 2)
+    before, state = arrays_in(model.state_dict()), nn.LSTM(3, 2).state_dict()
+    state["extra"] = state.pop("bias_hh_l0")
+    message = r"bias_hh_l0 is missing; extra is unexpected; weight_ih_l0 .*\(8, 3\).*\(8, 2\)"
+    with pytest.raises(ValueError, match=message):
+        model.load_state_dict(state)
+    assert_same(model.state_dict(), before)
+    del state["weight_ih_l0"]
+    assert model.load_state_dict(state, strict=False) == (["weight_ih_l0", "bias_hh_l0"], ["extra"])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_duplicate_is_independent_and_still_tied(duplicate):
+    model = tied_model(sp)
+    twin = duplicate(model)
+    assert_same(twin.state_dict(), model.state_dict())
+    assert twin.out.weight is twin.embed.weight
+    assert len(list(twin.parameters())) == len(list(model.parameters()))
+    twin.scale.data.zero_()
+    assert model.scale.item() == 1
+
+
+def test_conversion_keeps_parameters_themselves_and_integers_as_they_are():
+    model = tied_model(sp)
+    weight, values = model.out.weight, model.out.weight.double()
+    model.double()
+    assert model.embed.weight is weight
+    assert_close(weight, values)
+    assert (model.mean.dtype, model.count.dtype) == (sp.float64, sp.int64)
+
+
+def test_a_plain_tensor_cannot_take_a_parameters_place_by_accident():
+    model = nn.Linear(2, 2)
+    with pytest.raises(TypeError, match=r"Linear\.weight is a parameter"):
+        model.weight = model.weight * 2
+    del model.weight
+    model.weight = sp.ones(2, 2)
+    assert list(model.state_dict()) == ["bias"]
+
+
+def test_modes_and_functions_reach_every_module():
+    model, visited = tied_model(sp), []
+    assert not any(module.training for module in model.eval().modules())
+    assert all(module.training for module in model.train().modules())
+    model.layers.apply(visited.append)
+    assert visited == [*model.layers, model.layers]
+
+
+def test_a_sequence_may_repeat_a_module():
+    layer, x = nn.Linear(2, 2), sp.ones(2)
+    model = nn.Sequential(layer, layer)
+    assert_same(model(x), layer(layer(x)))
+    assert (len(model), len(list(model.parameters()))) == (2, 2)
+
+
+def test_repr_shows_the_tree():
+    assert repr(nn.Sequential(nn.Linear(2, 3), nn.ReLU())) == (
+        "Sequential(\n  (0): Linear(2, 3, bias=True)\n  (1): ReLU()\n)"
+    )

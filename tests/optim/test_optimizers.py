@@ -1,0 +1,141 @@
+"""Optimizers against PyTorch, and their settings and state under compilation."""
+
+import copy
+
+import numpy as np
+import pytest
+from helpers import arrays_in, assert_close, assert_same
+
+import sampan as sp
+from sampan import optim
+
+
+class Problem:
+    """A matrix and a scalar to fit, and a parameter that never gets a gradient."""
+
+    def __init__(self, lib, make_optimizer, mode=lambda step: step, set_to_none=True):
+        rng = np.random.default_rng(0)
+        arrays = [rng.standard_normal(shape, np.float32) for shape in [(3, 19), (), (2,)]]
+        self.params = matrix, scalar, _ = [lib.tensor(x, requires_grad=True) for x in arrays]
+        self.optimizer = optimizer = make_optimizer(lib.optim, self.params)
+
+        @mode
+        def step():
+            optimizer.zero_grad(set_to_none=set_to_none)
+            ((matrix * scalar - 1) ** 2).mean().backward()
+            optimizer.step()
+
+        self.step = step
+
+    def run(self, changes):
+        """The parameters after each step, before which the first group's settings change."""
+        history = []
+        for settings in changes:
+            for name, value in settings.items():
+                self.optimizer.param_groups[0][name] = value
+            self.step()
+            history += arrays_in(self.params)
+        return history
+
+
+def adam(optim, params):
+    return optim.Adam(params, lr=0.1)
+
+
+def momentum(optim, params):
+    return optim.SGD(params, lr=0.1, momentum=0.9, dampening=0.3)
+
+
+OPTIMIZERS = {
+    "sgd defaults": lambda optim, params: optim.SGD(params),
+    "sgd decay": lambda optim, params: optim.SGD(params, 0.1, weight_decay=0.2),
+    "sgd momentum": momentum,
+    "sgd nesterov": lambda optim, params: optim.SGD(params, 0.1, 0.8, 0, 0.1, nesterov=True),
+    "adam defaults": lambda optim, params: optim.Adam(params),
+    "adam settings": lambda optim, params: optim.Adam(params, 0.1, (0.5, 0.7), 1e-2, 0.2),
+    "adam without averages": lambda optim, params: optim.Adam(params, 0.1, (0.0, 0.0), 1e-3),
+    "groups": lambda optim, params: optim.SGD(
+        [{"params": params[0], "momentum": 0.5}, {"params": params[1:], "lr": 0.01}], lr=0.2
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_steps_match_pytorch(name, mode, torch):
+    ours, peer = Problem(sp, OPTIMIZERS[name], mode), Problem(torch, OPTIMIZERS[name])
+    assert_close(ours.run([{}] * 6), peer.run([{}] * 6))
+
+
+def test_gradients_zeroed_in_place_do_not_disturb_the_momentum(mode, torch):
+    ours, peer = Problem(sp, momentum, mode, set_to_none=False), Problem(torch, momentum)
+    assert_close(ours.run([{}] * 4), peer.run([{}] * 4))
+
+
+def test_changing_rates_and_bias_correction_are_not_frozen_into_a_trace(torch):
+    changes = [{"lr": 0.1 / n, "betas": (0.9 - n / 10, 0.99), "eps": n / 100} for n in range(1, 6)]
+    ours = Problem(sp, adam, sp.compile)
+    assert_close(ours.run(changes), Problem(torch, adam).run(changes))
+    assert ours.step.traces == 1
+
+
+def test_terms_can_be_switched_on_and_off(mode, torch):
+    changes = [{}, {"momentum": 0.9}, {"weight_decay": 0}, {"nesterov": True}, {"momentum": 0}]
+    make = OPTIMIZERS["sgd decay"]
+    ours, peer = Problem(sp, make, mode), Problem(torch, make)
+    assert_close(ours.run(changes), peer.run(changes))
+
+
+def test_a_group_added_after_compiling_is_updated(mode):
+    problem = Problem(sp, lambda optim, params: optim.Adam(params[:1]), mode)
+    scalar = problem.params[1]
+    before = scalar.item()
+    problem.step()
+    assert scalar.item() == before
+    problem.optimizer.add_param_group({"params": scalar, "lr": 0.5})
+    problem.step()
+    assert abs(scalar.item() - before) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("make", [adam, momentum])
+@pytest.mark.parametrize("steps_before", [0, 2])
+@pytest.mark.parametrize("is_fresh", [False, True], ids=["same optimizer", "fresh optimizer"])
+def test_a_loaded_state_resumes_the_run_exactly(make, steps_before, is_fresh, mode):
+    problem = Problem(sp, make, mode)
+    problem.run([{"lr": 0.05}] * steps_before)
+    values, state = copy.deepcopy([problem.params, problem.optimizer.state_dict()])
+    expected = problem.run([{}] * 3)
+    problem.run([{"lr": 1.0}])
+
+    problem = Problem(sp, make, mode) if is_fresh else problem
+    problem.optimizer.load_state_dict(state)
+    for param, value in zip(problem.params, values, strict=True):
+        param.data = value
+    assert_same(problem.run([{}] * 3), expected)
+
+
+def test_a_state_that_does_not_fit_changes_nothing():
+    problem, other = Problem(sp, adam), Problem(sp, lambda optim, params: optim.Adam(params[::-1]))
+    other.step()
+    with pytest.raises(ValueError, match="parameter 2 has another shape"):
+        problem.optimizer.load_state_dict(other.optimizer.state_dict())
+    assert (problem.optimizer.param_groups[0]["lr"], problem.optimizer.state) == (0.1, {})
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        (lambda x: optim.SGD([]), ValueError, "no parameters"),
+        (lambda x: optim.SGD(x), TypeError, "not one tensor"),
+        (lambda x: optim.SGD([x, x]), ValueError, "twice"),
+        (lambda x: optim.SGD([x * 2]), TypeError, "only leaf tensors"),
+        (lambda x: optim.SGD([x], lr=-1), ValueError, "lr must be a number"),
+        (lambda x: optim.SGD([x], lr=float("nan")), ValueError, "lr must be a number"),
+        (lambda x: optim.SGD([x], nesterov=True), ValueError, "nesterov needs a momentum"),
+        (lambda x: optim.Adam([x], betas=(0.9, 1)), ValueError, "betas must be a number"),
+        (lambda x: optim.Adam([{"params": [x], "rate": 1}]), TypeError, "no setting 'rate'"),
+        (lambda x: optim.Adam([x]).param_groups[0].__setitem__("rate", 1), KeyError, "'rate'"),
+    ],
+)
+def test_mistakes_are_named(mistake, error, message):
+    with pytest.raises(error, match=message):
+        mistake(sp.ones(2, requires_grad=True))
