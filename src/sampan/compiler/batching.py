@@ -1,4 +1,4 @@
-"""Turns the computation of one step into that of all steps at once, with time as a new first axis."""
+"""Turns one step's computation into that of all steps at once, with time as a new first axis."""
 
 from __future__ import annotations
 

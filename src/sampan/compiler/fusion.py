@@ -104,7 +104,9 @@ def _add_epilogue(product: Product, nest: Nest) -> Product | None:
     out = Access(product.out, Layout.contiguous(aligned.shape))
     earlier = product.epilogue.stores if product.epilogue else ()
     joined = _chain(Nest(aligned.shape, (Store(*out, load(out)), *earlier)), aligned)
-    return joined and replace(product, epilogue=replace(joined, stores=joined.stores[1:]))
+    if joined is None:
+        return None
+    return replace(product, epilogue=replace(joined, stores=joined.stores[1:]))
 
 
 def _chain(first: Nest, second: Nest) -> Nest | None:

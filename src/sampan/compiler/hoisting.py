@@ -158,7 +158,7 @@ class _LateWork:
 
 
 def _terms(state: State, readers: Counter[Node]) -> list[Node]:
-    """What a state adds to itself at each step, if it is a running total that nothing else reads."""
+    """What a state adds to itself each step, if it is a running total that nothing else reads."""
     if readers[state.current] != 1:
         return []
     terms, pending = [], [state.next]
@@ -193,6 +193,6 @@ def _sum_over_time(term: Node, batcher: Batcher) -> Node:
         axes = (0, *(axis + 1 for axis in term.attrs["axes"]))
         return views.reshape(SUM(batcher.stack(term.inputs[0]), axes=axes), term.shape)
     left, right = map(batcher.stack, term.inputs)  # (T, M, K) and (T, K, N): time joins the depth
-    length, rows, depth = left.shape
-    left = views.reshape(views.permute(left, (1, 0, 2)), (rows, length * depth))
-    return left @ views.reshape(right, (length * depth, right.shape[2]))
+    depth = left.shape[0] * left.shape[2]
+    left = views.reshape(views.permute(left, (1, 0, 2)), (term.shape[0], depth))
+    return left @ views.reshape(right, (depth, term.shape[1]))

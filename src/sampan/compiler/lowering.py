@@ -8,26 +8,23 @@ it again would cost more. Fusion later joins the loops of the stores that remain
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from sampan.compiler.expressions import Access, Buffer, Expression, load, parts_of, with_layouts
+from sampan.compiler.expressions import Access, Buffer, Expression, load, with_layouts
+from sampan.compiler.frames import Frame
 from sampan.compiler.program import Nest, Pack, Product, Program, Repeat, Scatter, Sort, Step, Store
+from sampan.compiler.storing import StoragePolicy
 from sampan.compiler.target import Target
 from sampan.ir import loop
 from sampan.ir.graph import Graph
 from sampan.ir.layout import Layout
 from sampan.ir.node import Array, Fusion, Node
 from sampan.ir.primitives import views
-from sampan.ir.primitives.elementwise import CHECK_INDEX
 from sampan.ir.primitives.indexed import ARGSORT, GATHER, SCATTER
 from sampan.ir.primitives.reductions import MATMUL
 from sampan.ir.primitives.sources import ARANGE, CONSTANT, INPUT, LITERAL
 from sampan.ir.sizes import Dim, Shape, Symbol, numel, same, symbols_in
-
-_MAX_PARTS = 48  # of one expression; fusion can join a few of these
-_MAX_REPEATED_PARTS = 8  # of an expression that each of its readers computes for itself
 
 
 def lower(graph: Graph, written: Sequence[int], target: Target) -> Program:
@@ -78,14 +75,14 @@ class _Block:
             while node.op is views.RESHAPE:
                 node = node.inputs[0]
             self._homes.setdefault(node, buffer)
-        in_memory, shared = _uses(graph)
+        policy = StoragePolicy(graph)
         for node in graph.nodes:
             if node.op is INPUT:
                 continue
             value = self._values[node] = self._lower(node)
             if node.op.is_view or value.access or node.op is loop.SCAN:
                 continue
-            if node in self._homes or _is_worth_storing(value, node in in_memory, node in shared):
+            if node in self._homes or policy.stores(node, value):
                 self._store(node)
         for node, buffer in outputs:
             access = self._values[node].access
@@ -117,7 +114,7 @@ class _Block:
             buffer = _buffer_for(node, f"literal{len(self.literals)}")
             self.literals[buffer] = node.attrs["array"]
             return load(_whole(buffer, node))
-        out = _whole(self._homes.get(node) or _buffer_for(node), node)
+        out = self._place_for(node)
         writers = {
             MATMUL: self._matmul,
             SCATTER: self._scatter,
@@ -128,6 +125,9 @@ class _Block:
         (self._reduce if op.fusion is Fusion.REDUCE else writers[op])(node, out)
         return load(out)
 
+    def _place_for(self, node: Node) -> Access:
+        return _whole(self._homes.pop(node) if node in self._homes else _buffer_for(node), node)
+
     def _write(self, node: Node, destination: Access, overwrites: bool = False) -> None:
         if not same(numel(node.shape), 0):
             store = Store(*destination, self._values[node], overwrites=overwrites)
@@ -135,7 +135,7 @@ class _Block:
 
     def _store(self, node: Node) -> Access:
         """Write `node` to memory in C order, from where its later readers will load it."""
-        access = _whole(self._homes.pop(node, None) or _buffer_for(node), node)
+        access = self._place_for(node)
         self._write(node, access)
         self._values[node] = load(access)
         return access
@@ -222,56 +222,20 @@ class _Block:
         return self._packed[matrix]
 
     def _scan(self, node: Node) -> list[Access]:
-        """Each step writes straight into its slot of a stack, so nothing is copied between steps.
-
-        A state whose values are stacked lives in a history one step longer than the loop, of which
-        both stacks, before and after each step, are views. Any other alternates between two slots.
-        """
-        body, length, reverse = (node.attrs[name] for name in ("body", "length", "reverse"))
         states, sequences, captured = loop.operands(node)
-        stacked = body.outputs[len(states) :]
-        number = next(self._loop_numbers)
-        step, parity = Symbol(f"step{number}", 0), Symbol(f"parity{number}", 0)
-        time = length - 1 - step.size if reverse else step.size
-        before, after = (1, 0) if reverse else (0, 1)  # where a history has the state of a time
-
-        inputs, finals, slots, outer_buffers = [], [], [], []
-        stacks: dict[Node, Access] = {}
-
-        def allocate(value: Node, count: Dim, written_at: Dim) -> Access:
-            buffer = Buffer(value.dtype, count * numel(value.shape))
-            offset = written_at * numel(value.shape)
-            slots.append(
-                (value, replace(_buffer_for(value), parent=buffer, offset=offset, escapes=True))
-            )
-            outer_buffers.append(buffer)
-            return Access(buffer, Layout.contiguous((count, *value.shape)))
-
-        for (current, initial), following in zip(states.items(), body.outputs, strict=False):
-            if current in stacked or following in stacked:
-                buffer, layout = allocate(following, length + 1, time + after)
-                first, now, last = length * before, time + before, length * after
-                stacks[current] = Access(buffer, layout.sliced(0, before, length))
-                stacks[following] = Access(buffer, layout.sliced(0, after, length))
-            else:
-                buffer, layout = allocate(following, 2, 1 - parity.size)
-                first, now, last = 0, parity.size, length % 2
-            self._write(initial, Access(buffer, layout.at(first)))
-            inputs.append(Access(buffer, layout.at(now)))
-            finals.append(Access(buffer, layout.at(last)))
-        for value in stacked:
-            if value not in stacks:
-                stacks[value] = allocate(value, length, time)
-        inputs += [
-            Access(x.buffer, x.layout.at(time)) for x in map(self._access, sequences.values())
-        ]
-        inputs += map(self._access, captured.values())
+        frame = Frame(node, next(self._loop_numbers))
+        for initial, place in zip(states.values(), frame.initial, strict=True):
+            self._write(initial, place)
+        wholes = map(self._access, sequences.values())
+        elements = [Access(buffer, layout.at(frame.time)) for buffer, layout in wholes]
+        inputs = [*frame.current, *elements, *map(self._access, captured.values())]
 
         inner = _Block(self._target, self.literals, self._loop_numbers, outer=self)
-        inner._counters = step, parity
-        inner.lower(body, inputs, slots)
-        self.steps.append(Repeat(length, step, parity, inner.steps, outer_buffers))
-        return finals + [stacks[value] for value in stacked]
+        inner._counters = frame.step, frame.parity
+        inner.lower(node.attrs["body"], inputs, frame.slots)
+        length = node.attrs["length"]
+        self.steps.append(Repeat(length, frame.step, frame.parity, inner.steps, frame.buffers))
+        return frame.results
 
 
 def _buffer_for(node: Node, external: str | None = None) -> Buffer:
@@ -280,36 +244,3 @@ def _buffer_for(node: Node, external: str | None = None) -> Buffer:
 
 def _whole(buffer: Buffer, node: Node) -> Access:
     return Access(buffer, Layout.contiguous(node.shape))
-
-
-def _uses(graph: Graph) -> tuple[set[Node], set[Node]]:
-    """The nodes that some reader needs in memory, and those that several read, through any views."""
-    in_memory = set()
-    readers = Counter(graph.outputs)
-    sliced = set()  # slices are taken not to overlap, so together they count as one reader
-    for node in reversed(graph.nodes):
-        sources = list(dict.fromkeys(node.inputs))
-        if node.op is views.SLICE and readers[node] == 1:
-            readers[sources[0]] += sources[0] not in sliced
-            sliced.add(sources[0])
-        else:
-            readers.update(dict.fromkeys(sources, readers[node] if node.op.is_view else 1))
-        if node.op in (MATMUL, ARGSORT, loop.SCAN, views.EXPAND):
-            first = node.attrs.get(
-                "states", 0
-            )  # initial states are written straight to their slots
-            in_memory.update(node.inputs[first:])
-        elif node.op is GATHER or (node.op.is_view and node in in_memory):
-            in_memory.add(node.inputs[0])
-    return in_memory, {node for node, count in readers.items() if count > 1}
-
-
-def _is_worth_storing(value: Expression, is_needed_in_memory: bool, is_shared: bool) -> bool:
-    if not value.arguments:
-        return False
-    parts = parts_of([value])
-    if is_needed_in_memory or value.op is CHECK_INDEX or len(parts) > _MAX_PARTS:
-        return True
-    loads = {part.access for part in parts if part.access and not part.access.layout.is_broadcast}
-    is_costly = any(part.op.fusion is Fusion.COSTLY or part.op is GATHER for part in parts)
-    return is_shared and (is_costly or len(loads) > 1 or len(parts) > _MAX_REPEATED_PARTS)

@@ -27,7 +27,7 @@ class ArenaPlan(NamedTuple):
 
 
 def lifetimes(steps: list[Step]) -> dict[Buffer, Lifetime]:
-    """When each buffer of the arena is in use. What a loop shares with the outside lasts all of it."""
+    """When each buffer of the arena is in use. What a loop takes from outside lasts all of it."""
     found: dict[Buffer, Lifetime] = {}
     clock = itertools.count()
 

@@ -88,7 +88,7 @@ class Pack:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """(batch, M, K) @ (batch, K, N). The epilogue runs on each block of `out` while it is in cache."""
+    """(batch, M, K) @ (batch, K, N). The epilogue runs on each block of `out` still in cache."""
 
     left: Access
     right: Access

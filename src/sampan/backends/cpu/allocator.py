@@ -48,7 +48,7 @@ class Allocator:
         if free is None:
             self._release_unused()
             # Views of an array keep it alive only if its own base is not an array too.
-            block = (ctypes.c_char * size).from_buffer(aligned_bytes(size))
+            block: Any = (ctypes.c_char * size).from_buffer(aligned_bytes(size).data)
         else:
             block = blocks.pop(free)[0]
         array: Array = np.ndarray(shape, dtype.numpy, block)

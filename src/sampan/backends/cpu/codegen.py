@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from sampan.compiler.expressions import Expression
 from sampan.compiler.listing import summarise_operations
 from sampan.compiler.program import Nest, Store
 from sampan.compiler.render import EACH_ELEMENT, EACH_ROW, ONCE, Argument, Dialect, Renderer
@@ -46,6 +47,7 @@ VECTOR_C = Dialect(
         "negate": "-{0}",
         "not": "~{0}",
         "add": "{0} + {1}",
+        "add_wide": "add_wide({0}, {1})",
         "subtract": "{0} - {1}",
         "multiply": "{0} * {1}",
         "divide": "{0} / {1}",
@@ -173,38 +175,38 @@ class _Total:
         self.store = store
         self.render = writer.render
         self.operation = store.reduction.name
-        self.dtype = accumulator_dtype(store.reduction, store.buffer.dtype)
-        self.type = VECTOR_C.value_types[self.dtype]
+        self.dtype = store.buffer.dtype
+        self.is_wide = accumulator_dtype(store.reduction, self.dtype) is not self.dtype
+        self.type = "wide" if self.is_wide else VECTOR_C.value_types[self.dtype]
         self.neutral = self.render.constant(identity(store.reduction, self.dtype), self.dtype)
         self.name = f"{self.operation}{number}"
         self.index = f"i{writer.last}"
         self.is_along_row = writer.last in writer.nest.reduced
-        self.current = (
-            self.name if self.is_along_row else f"{self.name}[({self.index} - begin) / LANES]"
+        self.current = self.name + (
+            "" if self.is_along_row else f"[({self.index} - begin) / LANES]"
         )
 
     def start(self) -> list[str]:
+        empty = "(wide){0}" if self.is_wide else self.neutral
         if self.is_along_row:
-            return [f"{self.type} {self.name} = {self.neutral};"]
+            return [f"{self.type} {self.name} = {empty};"]
         declaration = f"{self.type} {self.name}[{_ACCUMULATED_COLUMNS} / LANES];"
-        return [declaration, *self._each_vector([f"{self.current} = {self.neutral};"])]
+        return [declaration, *self._each_vector([f"{self.current} = {empty};"])]
 
     def accumulate(self, is_tail: bool) -> str:
         value = self.render.value(self.store.value)
-        if self.dtype is not self.store.buffer.dtype:
-            value = self.render.spell("cast", self.dtype, value)
         if is_tail and self.is_along_row:
             value = self.render.spell(
                 "where", self.dtype, "first_lanes(lanes)", value, self.neutral
             )
-        combined = self.render.spell(_COMBINE[self.operation], self.dtype, self.current, value)
-        return f"{self.current} = {combined};"
+        combine = "add_wide" if self.is_wide else _COMBINE[self.operation]
+        return f"{self.current} = {self.render.spell(combine, self.dtype, self.current, value)};"
 
     def finish(self) -> list[str]:
         if self.is_along_row:
             address = self.render.address(self.store.buffer, self.store.layout)
             return [f"*({address}) = {self.operation}_lanes_{self.type}({self.name});"]
-        value = self.render.spell("cast", self.store.buffer.dtype, self.current)
+        value = f"narrow({self.current})" if self.is_wide else self.current
         lanes = f"const int64_t lanes = smaller(end - {self.index}, LANES);"
         return self._each_vector([lanes, self.render.store(self.store, value)])
 
@@ -219,7 +221,7 @@ def _block(header: str, body: Iterable[str]) -> list[str]:
 
 def _count_lanes(nest: Nest, target: Target) -> int:
     """As many as fit a register of the widest type that varies along them, or the row if fewer."""
-    varying = set()
+    varying: set[Expression] = set()
     for part in nest.parts:
         moves = part.layout and not same(part.layout.strides[-1], 0)
         if moves or not varying.isdisjoint(part.arguments):

@@ -112,7 +112,7 @@ class Toolchain:
 
 
 def find_toolchain() -> Toolchain | None:
-    """The compiler that `SAMPAN_CC` names, or else the first that works of the system's and Zig's."""
+    """The compiler that `SAMPAN_CC` names, or else the system's, or else Zig's."""
     if chosen := os.environ.get("SAMPAN_CC"):
         return None if chosen == "none" else Toolchain(_for_this_processor(shlex.split(chosen)))
     candidates = [[path] for name in ("cc", "gcc", "clang") if (path := shutil.which(name))]

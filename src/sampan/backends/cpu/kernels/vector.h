@@ -91,10 +91,37 @@ DEFINE_VECTOR(u8, uint8_t, u8)
 DEFINE_VECTOR(i32, int32_t, i32)
 DEFINE_VECTOR(i64, int64_t, i64)
 
+// The running sum of float32 lanes, in float64. It is two halves because GCC keeps a vector that is
+// wider than a register in memory.
+enum { HALF = (LANES + 1) / 2 };
+typedef double half __attribute__((vector_size(HALF * sizeof(double))));
+typedef struct {
+    half low, high;
+} wide;
+
+INLINE wide add_wide(wide total, f32 x) {
+    const f64 values = convert(x, f64);
+    half low = {0}, high = {0};
+    UNROLL for (int lane = 0; lane < HALF; lane++) low[lane] = values[lane];
+    UNROLL for (int lane = HALF; lane < LANES; lane++) high[lane - HALF] = values[lane];
+    return (wide){total.low + low, total.high + high};
+}
+INLINE f32 narrow(wide total) {
+    f64 values = {0};
+    EACH_LANE values[lane] = lane < HALF ? total.low[lane % HALF] : total.high[lane % HALF];
+    return convert(values, f32);
+}
+INLINE double sum_lanes_wide(wide total) {
+    const half pairs = total.low + total.high;
+    double sum = 0;
+    UNROLL for (int lane = 0; lane < HALF; lane++) sum += pairs[lane];
+    return sum;
+}
+
 INLINE mask from_bytes(u8 x) {
-    i32 wide = {0};
-    EACH_LANE wide[lane] = x[lane];
-    return wide != 0;
+    i32 words = {0};
+    EACH_LANE words[lane] = x[lane];
+    return words != 0;
 }
 INLINE mask splat_mask(int64_t x) { return splat_i32(x ? -1 : 0); }
 INLINE mask where_mask(mask condition, mask a, mask b) { return where_i32(condition, a, b); }
@@ -104,7 +131,8 @@ INLINE mask load_mask(const uint8_t *from, int64_t stride, int64_t lanes) {
     return from_bytes(load_u8(from, stride, lanes));
 }
 INLINE void store_mask(uint8_t *to, int64_t stride, mask x, int64_t lanes) {
-    store_u8(to, stride, convert(-x, u8), lanes);
+    typedef VECTOR_OF(int16_t) i16;  // GCC narrows in vector code only by one width at a time
+    store_u8(to, stride, convert(convert(x, i16), u8) & 1, lanes);
 }
 INLINE mask gather_mask(const uint8_t *from, int64_t stride, i64 rows, int64_t row_stride,
                         int64_t lanes) {

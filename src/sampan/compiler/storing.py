@@ -1,0 +1,54 @@
+"""Which elementwise values are written to memory, and which are computed wherever they are read."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from sampan.compiler.expressions import Expression, parts_of
+from sampan.ir.graph import Graph
+from sampan.ir.loop import SCAN
+from sampan.ir.node import Fusion, Node
+from sampan.ir.primitives.elementwise import CHECK_INDEX
+from sampan.ir.primitives.indexed import ARGSORT, GATHER
+from sampan.ir.primitives.reductions import MATMUL
+from sampan.ir.primitives.views import EXPAND, SLICE
+
+_MAX_PARTS = 48  # of one expression; fusion can join a few of these
+_MAX_REPEATED_PARTS = 8  # of an expression that each of its readers computes for itself
+
+
+class StoragePolicy:
+    """Uses reach through views: to store a value and view it beats storing each of its views."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._needed_in_memory: set[Node] = set()
+        self._readers = Counter(graph.outputs)
+        sliced = set()  # slices are taken not to overlap, so together they count as one reader
+        for node in reversed(graph.nodes):
+            sources = list(dict.fromkeys(node.inputs))
+            readers = self._readers[node] if node.op.is_view else 1
+            if node.op is SLICE and readers == 1:
+                readers = int(sources[0] not in sliced)
+                sliced.add(sources[0])
+            self._readers.update(dict.fromkeys(sources, readers))
+            self._needed_in_memory.update(self._memory_operands(node))
+
+    def stores(self, node: Node, value: Expression) -> bool:
+        if not value.arguments:
+            return False
+        parts = parts_of([value])
+        if node in self._needed_in_memory or value.op is CHECK_INDEX or len(parts) > _MAX_PARTS:
+            return True
+        streams = {x.access for x in parts if x.access and not x.access.layout.is_broadcast}
+        is_costly = any(part.op.fusion is Fusion.COSTLY or part.op is GATHER for part in parts)
+        is_trivial = not is_costly and len(streams) <= 1 and len(parts) <= _MAX_REPEATED_PARTS
+        return self._readers[node] > 1 and not is_trivial
+
+    def _memory_operands(self, node: Node) -> tuple[Node, ...]:
+        if node.op is SCAN:  # initial states are written straight to their slots
+            return node.inputs[node.attrs["states"] :]
+        if node.op in (MATMUL, ARGSORT, EXPAND):  # an expansion would compute it many times over
+            return node.inputs
+        if node.op is GATHER or (node.op.is_view and node in self._needed_in_memory):
+            return node.inputs[:1]
+        return ()
