@@ -151,7 +151,7 @@ class _LateWork:
         elif term.op is SCATTER and term.attrs["add"] and is_constant(term.inputs[0], 0):
             operands = term.inputs[1:]
         else:
-            return term.op is SUM and term.inputs[0] in self._to_stack
+            return term.op is SUM and term.inputs[0] in self._to_stack | self._loop.sequences
         for operand in operands:
             self._want(operand)
         return True
@@ -166,11 +166,15 @@ def _terms(state: State, readers: Counter[Node]) -> list[Node]:
         node = pending.pop()
         if node.op is ADD and readers[node] == 1:
             pending += node.inputs
+        elif node.op is SCATTER and node.attrs["add"] and readers[node] == 1:
+            base, indices, rows = node.inputs
+            pending.append(base)
+            terms.append(scatter(base.like(0), indices, rows, add=True))
         else:
             terms.append(node)
     if state.current not in terms:
         return []
-    return [term for term in terms if term is not state.current]
+    return [term for term in terms if term is not state.current and not is_constant(term, 0)]
 
 
 def _total(first: Node, others: list[Node]) -> Node:

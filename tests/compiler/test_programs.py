@@ -1,0 +1,129 @@
+"""The shape of the programs that the passes make. Other tests check their results."""
+
+import re
+
+import pytest
+
+import sampan as sp
+from sampan import nn
+from sampan.core.device import backend_of
+from sampan.nn import functional as F
+
+pytestmark = pytest.mark.skipif(
+    backend_of(sp.Device("cpu")).toolchain is None, reason="there is no C compiler"
+)
+
+
+def steps(function, *arguments):
+    """What each step does, indented within loops."""
+    lines = sp.compile(function).program(*arguments).splitlines()
+    return [re.sub(r"k\d+: |  \[.*", "", line) for line in lines]
+
+
+def in_loops(lines):
+    return [line.strip() for line in lines if line.startswith(" ")]
+
+
+def with_gradients(module, forward):
+    def step(x):
+        module.zero_grad()
+        forward(x).sum().backward()
+
+    return step
+
+
+def test_elementwise_work_fuses_across_views():
+    def function(x, y):
+        return ((x.T + y).exp().reshape(12, 5, 1) * 2).flip(0), (x.T + y).exp() - 1
+
+    assert len(steps(function, sp.ones(5, 12), sp.ones(5))) <= 2
+    assert steps(lambda x: (x.exp() + 1, x.tanh()), sp.ones(9, 9)) == ["exp tanh (9, 9)"]
+
+
+def test_a_layer_is_one_product_with_an_epilogue():
+    layer = nn.Linear(20, 30)
+    assert steps(lambda x: layer(x).tanh(), sp.ones(3, 4, 20)) == [
+        "matmul (12, 20) @ (20, 30), then tanh"
+    ]
+
+
+def test_repeated_work_is_done_once():
+    assert len(steps(lambda x: (x @ x) * 2 + (x @ x), sp.ones(8, 8))) == 1
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_only_the_recurrent_product_stays_in_a_loop(kind):
+    model = kind(11, 16)
+    gates = model.weight_hh_l0.shape[0]
+    lines = steps(with_gradients(model, lambda x: model(x)[0]), sp.ones(7, 3, 11))
+    products = [line.split(", then")[0] for line in in_loops(lines) if "matmul" in line]
+    assert products == [f"matmul (3, 16) @ (16, {gates})", f"matmul (3, {gates}) @ ({gates}, 16)"]
+    assert len(in_loops(lines)) <= 4
+    assert sum(line.startswith("for") for line in lines) == 2
+    assert sum(line.startswith("pack") for line in lines) == 2
+    assert f"matmul (21, 11) @ (11, {gates})" in lines  # the input projection, before
+    assert f"matmul ({gates}, 21) @ (21, 16)" in lines  # the weight's gradient, after
+
+
+def test_an_output_projection_and_an_embedding_leave_a_users_cell():
+    layers = nn.ModuleList(
+        [nn.Embedding(50, 6), nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 50)]
+    )
+    embed, from_input, from_state, project = layers
+
+    def cell(state, token):
+        state = (from_input(embed(token)) + from_state(state)).tanh()
+        return state, project(state)
+
+    forward = with_gradients(layers, lambda x: sp.scan(cell, sp.zeros(3, 8), x)[1].square())
+    inside = in_loops(steps(forward, sp.zeros(7, 3, dtype=sp.int64)))
+    assert not [line for line in inside if "50" in line or "scatter" in line]
+    assert sum("matmul" in line for line in inside) == 2
+
+
+def test_adam_updates_its_state_in_place_in_one_pass():
+    weight = nn.Parameter(sp.ones(33, 17))
+    optimizer = sp.optim.Adam([weight])
+    weight.grad = sp.ones(33, 17)
+    assert [line for line in steps(optimizer.step) if "()" not in line] == ["sqrt divide (33, 17)"]
+
+
+def test_the_arena_does_not_grow_with_depth():
+    def arena_size(depth):
+        def function(x):
+            for _ in range(depth):
+                x = x @ x
+            return x
+
+        compiled = sp.compile(function)
+        specialization, _ = compiled._prepare((sp.ones(64, 64),), {})
+        return specialization.executable._prepare(()).arena_size
+
+    assert arena_size(30) == arena_size(3) < 3 * 64 * 64 * 4
+
+
+def test_swapped_state_is_not_overwritten_early():
+    a, b = sp.tensor([[1.0, 2.0], [3.0, 4.0]]), sp.zeros(2, 2)
+
+    @sp.compile
+    def swap():
+        old = a.clone()
+        a.copy_(b + a.T)
+        b.copy_(old)
+
+    swap()
+    swap()
+    assert (a.tolist(), b.tolist()) == ([[2, 4], [6, 8]], [[1, 3], [2, 4]])
+
+
+def test_the_kernels_can_be_read_and_timed():
+    layer = nn.Linear(200, 100)
+    compiled = sp.compile(lambda x, y: F.cross_entropy(layer(x), y))
+    arguments = sp.randn(50, 200), sp.randint(100, (50,))
+    assert "exp_f32(" in compiled.kernels(*arguments)
+
+    profile = compiled.profile(*arguments)
+    assert len(profile.timings) == len(compiled.program(*arguments).splitlines())
+    assert [timing.flops for timing in profile.timings if timing.flops] == [2 * 50 * 200 * 100]
+    assert profile.seconds > 0
+    assert "matmul (50, 200) @ (200, 100)" in str(profile)
