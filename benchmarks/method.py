@@ -2,7 +2,8 @@
 
 1. Each contender takes its first step in a fresh process with an empty cache of compiled code, and
    again in a second process with the cache that the first left. The second process stays.
-2. From equal weights, its first losses must match PyTorch's, or it is not timed.
+2. From equal weights, its first losses must match PyTorch's, or it is not timed. Dropout is off
+   for these steps, and on for the timed ones.
 3. Its peak memory is read after those steps, and only then is its allocator tuned for speed at the
    cost of memory, so that it is at its best in both figures.
 4. The contenders take turns, round after round, with the processor's peak measured in each round.
@@ -23,9 +24,14 @@ from benchmarks.contenders import SUBJECT
 from benchmarks.peak import Peak
 from benchmarks.results import Entry, Result
 from benchmarks.worker import Worker, WorkerError
-from benchmarks.workloads import BATCHES, Workload
+from benchmarks.workloads import BATCHES, ResNet, Workload
 
 CHECKED_STEPS = BATCHES + 1  # a batch's second loss shows most plainly what was learnt from it
+LOSS_TOLERANCES = (1e-4,) * CHECKED_STEPS
+# Adam's first updates follow the sign of each gradient, however small, and a ResNet magnifies the
+# differences. With only its memory layout changed, PyTorch differs from itself on resnet18 by
+# 2e-7, 9e-4, 7e-3, 5e-2 and 2e-2 in these steps, while the loss falls by 1.
+RESNET_LOSS_TOLERANCES = (1e-4, 5e-3, 3e-2, 0.2, 0.2)
 PROFILED_STEPS = 21
 PAUSE_SECONDS = 0.25  # idle threads spin before they sleep: Intel's OpenMP for 0.2 s
 
@@ -56,7 +62,8 @@ def measure(workload: Workload, settings: Settings) -> Result:
                 entry.warm_seconds = None if settings.cache else seconds
                 entry.losses = [loss, *workers[name].ask("losses", CHECKED_STEPS - 1)]
                 entry.peak_bytes, entry.bytes_above_import = workers[name].ask("memory")
-        result.check_losses()
+        is_resnet = isinstance(workload, ResNet)
+        result.check_losses(RESNET_LOSS_TOLERANCES if is_resnet else LOSS_TOLERANCES)
         _run_rounds(result, workers, peak, settings)
     return result
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from benchmarks.contenders import REFERENCE, SUBJECT
-
-LOSS_TOLERANCE = 1e-4
 
 
 @dataclass
@@ -41,8 +40,8 @@ class Result:
     entries: dict[str, Entry]
     peak_rates: list[float] = field(default_factory=list)  # operations a second, in each round
 
-    def check_losses(self) -> None:
-        """Disqualify any contender that does not compute what the reference does."""
+    def check_losses(self, tolerances: Sequence[float]) -> None:
+        """Disqualify any contender that does not compute what the reference does, step by step."""
         for entry in self.entries.values():
             if not all(map(math.isfinite, entry.losses)):
                 entry.problem, entry.losses = "failed: its loss is not finite", []
@@ -50,8 +49,9 @@ class Result:
         for name, entry in self.entries.items():
             if name != REFERENCE and entry.losses and expected:
                 pairs = zip(entry.losses, expected, strict=True)
-                entry.loss_error = max(abs(loss - other) for loss, other in pairs)
-                if entry.loss_error > LOSS_TOLERANCE:
+                errors = [abs(loss - other) for loss, other in pairs]
+                entry.loss_error = max(errors)
+                if any(error > limit for error, limit in zip(errors, tolerances, strict=True)):
                     entry.problem = f"failed: its losses differ from {REFERENCE}'s"
 
     def medians(self) -> dict[str, float]:

@@ -37,6 +37,7 @@ class Service:
 
     def warm_up(self, steps: int) -> float:
         """Prepare for timing, and estimate the seconds a step."""
+        self._training.set_dropout(True)
         machine.keep_freed_memory()
         return self.time(steps)
 
@@ -45,6 +46,7 @@ class Service:
         return self._training.time(steps)
 
     def profile(self, steps: int) -> str:
+        self._training.set_dropout(True)
         return self._training.profile(steps)
 
     def memory(self) -> tuple[int, int]:

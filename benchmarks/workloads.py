@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.random import Generator
@@ -114,7 +115,110 @@ class LanguageModel:
         }
 
 
-Workload: TypeAlias = Mlp | LanguageModel
+@dataclass(frozen=True)
+class TextCnn:
+    """An embedding, unpadded convolutions side by side, ReLU, max over time, dropout and linear."""
+
+    vocabulary: int
+    embedding: int
+    filters: int  # of each width
+    batch: int
+    steps: int
+    widths: tuple[int, ...] = (3, 4, 5)
+    dropout: float = 0.5
+    classes: int = 2
+
+    @property
+    def features(self) -> int:
+        return self.filters * len(self.widths)
+
+    @property
+    def flops(self) -> int:
+        """In a step's convolutions and products: one forward and two backward for each weight."""
+        taps = sum(width * (self.steps - width + 1) for width in self.widths)
+        products = taps * self.embedding * self.filters + self.features * self.classes
+        return 6 * self.batch * products
+
+    def draw_weights(self, random: Generator) -> Weights:
+        table = random.standard_normal((self.vocabulary, self.embedding), np.float32)
+        weights = {"embedding.weight": table}
+        for index, width in enumerate(self.widths):
+            shape, fan_in = (self.filters, self.embedding, width), self.embedding * width
+            weights[f"convs.{index}.weight"] = _uniform(random, shape, fan_in)
+            weights[f"convs.{index}.bias"] = _uniform(random, (self.filters,), fan_in)
+        return weights | _linear(random, "head", self.features, self.classes)
+
+    def draw_batch(self, random: Generator) -> Batch:
+        tokens = random.integers(self.vocabulary, size=(self.batch, self.steps))
+        return tokens, random.integers(self.classes, size=self.batch)
+
+
+class Block(NamedTuple):
+    """Two 3x3 convolutions and a shortcut, which is a 1x1 convolution where there is a stride."""
+
+    inputs: int
+    outputs: int
+    stride: int
+
+
+class ConvNorm(NamedTuple):
+    """A padded convolution without a bias, and the batch normalisation after it."""
+
+    name: str
+    shape: tuple[int, int, int, int]  # (outputs, inputs, height, width)
+    side: int  # of the maps that it gives
+
+
+@dataclass(frozen=True)
+class ResNet:
+    """The CIFAR form: a 3x3 convolution, stages of blocks, the mean of each map, and linear.
+
+    Every stage after the first begins by halving the maps. A step updates the running statistics.
+    """
+
+    widths: tuple[int, ...]  # of each stage
+    depth: int  # blocks in a stage
+    batch: int
+    side: int
+    colors: int = 3
+    classes: int = 10
+
+    @property
+    def blocks(self) -> list[Block]:
+        blocks = [Block(self.widths[0], self.widths[0], 1)] * self.depth
+        for inputs, outputs in itertools.pairwise(self.widths):
+            blocks += [Block(inputs, outputs, 2)] + [Block(outputs, outputs, 1)] * (self.depth - 1)
+        return blocks
+
+    def conv_norms(self) -> Iterator[ConvNorm]:
+        side = self.side
+        yield ConvNorm("stem", (self.widths[0], self.colors, 3, 3), side)
+        for index, (inputs, outputs, stride) in enumerate(self.blocks):
+            side = math.ceil(side / stride)
+            yield ConvNorm(f"blocks.{index}.first", (outputs, inputs, 3, 3), side)
+            yield ConvNorm(f"blocks.{index}.second", (outputs, outputs, 3, 3), side)
+            if stride > 1:
+                yield ConvNorm(f"blocks.{index}.shortcut", (outputs, inputs, 1, 1), side)
+
+    @property
+    def flops(self) -> int:
+        """By the direct method: three convolutions a layer, but the images need no gradient."""
+        sizes = [math.prod(shape) * side**2 for _, shape, side in self.conv_norms()]
+        return 2 * self.batch * (3 * (sum(sizes) + self.widths[-1] * self.classes) - sizes[0])
+
+    def draw_weights(self, random: Generator) -> Weights:
+        weights: Weights = {}
+        for name, shape, _ in self.conv_norms():
+            weights[f"{name}.conv.weight"] = _uniform(random, shape, math.prod(shape[1:]))
+            weights |= _norm(f"{name}.norm", shape[0])
+        return weights | _linear(random, "head", self.widths[-1], self.classes)
+
+    def draw_batch(self, random: Generator) -> Batch:
+        images = random.standard_normal((self.batch, self.colors, self.side, self.side), np.float32)
+        return images, random.integers(self.classes, size=self.batch)
+
+
+Workload: TypeAlias = Mlp | LanguageModel | TextCnn | ResNet
 
 _CHAR = LanguageModel("lstm", vocabulary=65, embedding=128, width=256, layers=2, batch=32, steps=64)
 _ODD_CHAR = replace(_CHAR, vocabulary=83, embedding=100, width=300, batch=17, steps=50)
@@ -127,6 +231,9 @@ STANDARD: dict[str, Workload] = {
     "word-lstm": LanguageModel(
         "lstm", vocabulary=10_000, embedding=200, width=200, layers=2, batch=20, steps=20
     ),
+    "text-cnn": TextCnn(vocabulary=20_000, embedding=128, filters=128, batch=64, steps=48),
+    "resnet20": ResNet((16, 32, 64), depth=3, batch=64, side=32),
+    "resnet18": ResNet((64, 128, 256, 512), depth=2, batch=32, side=32),
 }
 
 # The same networks at sizes that suit no vector or tile, to show that speed is not tuned to a size.
@@ -138,13 +245,16 @@ AWKWARD: dict[str, Workload] = {
     "word-lstm-awkward": LanguageModel(
         "lstm", vocabulary=9_973, embedding=150, width=300, layers=2, batch=17, steps=23
     ),
+    "text-cnn-awkward": TextCnn(vocabulary=19_997, embedding=100, filters=48, batch=17, steps=53),
+    "resnet20-awkward": ResNet((12, 24, 48), depth=3, batch=17, side=28),
+    "resnet18-awkward": ResNet((48, 96, 192, 384), depth=2, batch=17, side=28),
 }
 
 WORKLOADS = STANDARD | AWKWARD
 
 
 def initial_weights(workload: Workload) -> Weights:
-    """The same in every process."""
+    """The same in every process. Running statistics are not among them: they start as usual."""
     return workload.draw_weights(np.random.default_rng(0))
 
 

@@ -1,16 +1,18 @@
 """The workloads in JAX: one jitted step with donated state, and `lax.scan` over time.
 
-Each recurrent layer projects all of its inputs in one product before the loop. Matrices are stored
-as (inputs, outputs), as JAX's layer libraries store them.
+Each recurrent layer projects all of its inputs in one product before the loop. Images are
+channels-last and weights end in (inputs, outputs), as JAX's layer libraries store them.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.nn import sigmoid
 
@@ -20,7 +22,14 @@ from benchmarks.contenders.training import Training
 Params: TypeAlias = dict[str, Array]
 
 BETA1, BETA2, ADAM_EPSILON = 0.9, 0.999, 1e-8
-NORM_EPSILON = 1e-5
+NORM_EPSILON, NORM_MOMENTUM = 1e-5, 0.1
+
+
+class Context(NamedTuple):
+    """What a forward pass has besides its parameters and its input."""
+
+    key: Array | None  # for dropout, unless it is off
+    statistics: Params  # the running ones, which the pass replaces
 
 
 def linear(params: Params, name: str, x: Array) -> Array:
@@ -32,7 +41,7 @@ def layer_norm(params: Params, name: str, x: Array) -> Array:
     return normal * params[f"{name}.weight"] + params[f"{name}.bias"]
 
 
-def mlp(spec: workloads.Mlp, params: Params, x: Array) -> Array:
+def mlp(spec: workloads.Mlp, params: Params, x: Array, _: Context) -> Array:
     *hidden, head = (f"layers.{layer}" for layer in range(len(spec.widths) - 1))
     for name in hidden:
         x = jax.nn.relu(linear(params, name, x))
@@ -85,7 +94,9 @@ def norm_lstm(params: Params, layer: int, zeros: Array, xs: Array) -> Array:
     return lax.scan(cell, (zeros, zeros), linear(params, f"{name}.from_input", xs))[1]
 
 
-def language_model(spec: workloads.LanguageModel, params: Params, tokens: Array) -> Array:
+def language_model(
+    spec: workloads.LanguageModel, params: Params, tokens: Array, _: Context
+) -> Array:
     recurrent = {"lstm": lstm, "gru": gru, "custom": norm_lstm}[spec.cell]
     xs = params["embedding.weight"][tokens]  # (time, batch, embedding)
     for layer in range(spec.layers):
@@ -93,7 +104,73 @@ def language_model(spec: workloads.LanguageModel, params: Params, tokens: Array)
     return linear(params, "head", xs.reshape(-1, spec.width))
 
 
-MODELS = {workloads.Mlp: mlp, workloads.LanguageModel: language_model}
+def text_cnn(spec: workloads.TextCnn, params: Params, tokens: Array, context: Context) -> Array:
+    x = params["embedding.weight"][tokens]  # (batch, time, embedding)
+
+    def peak(name: str) -> Array:
+        maps = lax.conv_general_dilated(
+            x, params[f"{name}.weight"], (1,), "VALID", dimension_numbers=("NWC", "WIO", "NWC")
+        )
+        # The bias and ReLU give the same after the maximum as before it, and cost less.
+        return jax.nn.relu(maps.max(axis=1) + params[f"{name}.bias"])
+
+    features = jnp.concatenate([peak(f"convs.{n}") for n in range(len(spec.widths))], axis=1)
+    if context.key is not None:
+        kept = jax.random.bernoulli(context.key, 1 - spec.dropout, features.shape)
+        features = jnp.where(kept, features / (1 - spec.dropout), 0)
+    return linear(params, "head", features)
+
+
+def batch_norm(params: Params, name: str, x: Array, statistics: Params) -> Array:
+    mean = x.mean(axis=(0, 1, 2))
+    variance = jnp.square(x).mean(axis=(0, 1, 2)) - jnp.square(mean)  # in one pass, as Flax does
+    count = math.prod(x.shape[:3])
+    for kind, value in (("running_mean", mean), ("running_var", variance * count / (count - 1))):
+        statistics[f"{name}.{kind}"] += NORM_MOMENTUM * (value - statistics[f"{name}.{kind}"])
+    scale = lax.rsqrt(variance + NORM_EPSILON) * params[f"{name}.weight"]
+    return (x - mean) * scale + params[f"{name}.bias"]
+
+
+def resnet(spec: workloads.ResNet, params: Params, images: Array, context: Context) -> Array:
+    def conv_norm(name: str, x: Array, stride: int = 1) -> Array:
+        weight = params[f"{name}.conv.weight"]
+        padding = [(size // 2, size // 2) for size in weight.shape[:2]]
+        maps = lax.conv_general_dilated(
+            x, weight, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        return batch_norm(params, f"{name}.norm", maps, context.statistics)
+
+    x = jax.nn.relu(conv_norm("stem", images))
+    for index, block in enumerate(spec.blocks):
+        name = f"blocks.{index}"
+        shortcut = conv_norm(f"{name}.shortcut", x, block.stride) if block.stride > 1 else x
+        hidden = jax.nn.relu(conv_norm(f"{name}.first", x, block.stride))
+        x = jax.nn.relu(conv_norm(f"{name}.second", hidden) + shortcut)
+    return linear(params, "head", x.mean(axis=(1, 2)))
+
+
+def initial_statistics(workload: workloads.Workload) -> Params:
+    layers = workload.conv_norms() if isinstance(workload, workloads.ResNet) else ()
+    return {
+        f"{layer.name}.norm.{kind}": fill(layer.shape[0])
+        for layer in layers
+        for kind, fill in (("running_mean", jnp.zeros), ("running_var", jnp.ones))
+    }
+
+
+def own_layout(name: str, weight: workloads.Array) -> workloads.Array:
+    """From PyTorch's (outputs, inputs, *window) to (*window, inputs, outputs)."""
+    if name == "embedding.weight" or weight.ndim == 1:
+        return weight
+    return np.moveaxis(weight, (0, 1), (-1, -2))
+
+
+MODELS = {
+    workloads.Mlp: mlp,
+    workloads.LanguageModel: language_model,
+    workloads.TextCnn: text_cnn,
+    workloads.ResNet: resnet,
+}
 
 
 def cross_entropy(logits: Array, targets: Array) -> Array:
@@ -106,6 +183,7 @@ class State(NamedTuple):
     means: Params
     squares: Params
     steps: Array
+    statistics: Params
 
 
 def adam(state: State, grads: Params) -> State:
@@ -118,30 +196,35 @@ def adam(state: State, grads: Params) -> State:
     def update(param: Array, mean: Array, square: Array) -> Array:
         return param - rate * mean / (jnp.sqrt(square) * correction + ADAM_EPSILON)
 
-    return State(jax.tree.map(update, state.params, means, squares), means, squares, steps)
+    params = jax.tree.map(update, state.params, means, squares)
+    return State(params, means, squares, steps, state.statistics)
 
 
-@functools.partial(jax.jit, static_argnames="workload", donate_argnames="state")
+@functools.partial(jax.jit, static_argnames=("workload", "dropout"), donate_argnames="state")
 def train_step(
-    workload: workloads.Workload, state: State, inputs: Array, targets: Array
+    workload: workloads.Workload, dropout: bool, state: State, inputs: Array, targets: Array
 ) -> tuple[State, Array]:
-    def loss_of(params: Params) -> Array:
-        return cross_entropy(MODELS[type(workload)](workload, params, inputs), targets)
+    def loss_of(params: Params) -> tuple[Array, Params]:
+        context = Context(jax.random.key(state.steps) if dropout else None, dict(state.statistics))
+        logits = MODELS[type(workload)](workload, params, inputs, context)
+        return cross_entropy(logits, targets), context.statistics
 
-    loss, grads = jax.value_and_grad(loss_of)(state.params)
-    return adam(state, grads), loss
+    (loss, statistics), grads = jax.value_and_grad(loss_of, has_aux=True)(state.params)
+    return adam(state, grads)._replace(statistics=statistics), loss
 
 
 class JaxTraining(Training):
     def __init__(self, workload: workloads.Workload) -> None:
         super().__init__(workload)
         params = {
-            name: self.tensor(x if name == "embedding.weight" else x.T)
+            name: self.tensor(own_layout(name, x))
             for name, x in workloads.initial_weights(workload).items()
         }
         means, squares = (jax.tree.map(jnp.zeros_like, params) for _ in range(2))
         self.workload = workload
-        self.state = State(params, means, squares, jnp.zeros((), jnp.int32))
+        self.dropout = False
+        steps = jnp.zeros((), jnp.int32)
+        self.state = State(params, means, squares, steps, initial_statistics(workload))
 
     @classmethod
     def tune_process(cls) -> None:
@@ -151,8 +234,14 @@ class JaxTraining(Training):
     def tensor(self, array: workloads.Array) -> Array:
         return jnp.array(array)
 
+    def inputs(self, array: workloads.Array) -> Array:
+        return self.tensor(np.moveaxis(array, 1, -1) if array.ndim == 4 else array)
+
+    def set_dropout(self, on: bool) -> None:
+        self.dropout = on
+
     def step(self, inputs: Array, targets: Array) -> Array:
-        self.state, loss = train_step(self.workload, self.state, inputs, targets)
+        self.state, loss = train_step(self.workload, self.dropout, self.state, inputs, targets)
         return loss
 
     def synchronize(self) -> None:

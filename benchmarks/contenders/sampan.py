@@ -61,16 +61,67 @@ class LanguageModel(nn.Module):
         return self.head(hidden.flatten(0, 1))
 
 
-MODELS = {workloads.Mlp: Mlp, workloads.LanguageModel: LanguageModel}
+class TextCnn(nn.Module):
+    def __init__(self, spec: workloads.TextCnn) -> None:
+        self.embedding = nn.Embedding(spec.vocabulary, spec.embedding)
+        self.convs = nn.ModuleList(nn.Conv1d(spec.embedding, spec.filters, n) for n in spec.widths)
+        self.dropout = nn.Dropout(spec.dropout)
+        self.head = nn.Linear(spec.features, spec.classes)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens).transpose(1, 2)  # (batch, embedding, time)
+        features = sp.cat([conv(x).relu().amax(dim=2) for conv in self.convs], dim=1)
+        return self.head(self.dropout(features))
+
+
+class ConvNorm(nn.Module):
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(x))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        self.first = ConvNorm(inputs, outputs, 3, stride)
+        self.second = ConvNorm(outputs, outputs, 3)
+        self.shortcut = ConvNorm(inputs, outputs, 1, stride) if stride > 1 else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        shortcut = x if self.shortcut is None else self.shortcut(x)
+        return (self.second(self.first(x).relu()) + shortcut).relu()
+
+
+class ResNet(nn.Module):
+    def __init__(self, spec: workloads.ResNet) -> None:
+        self.stem = ConvNorm(spec.colors, spec.widths[0], 3)
+        self.blocks = nn.Sequential(*(Block(*block) for block in spec.blocks))
+        self.head = nn.Linear(spec.widths[-1], spec.classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.blocks(self.stem(images).relu())
+        return self.head(maps.mean(dim=(2, 3)))
+
+
+MODELS = {
+    workloads.Mlp: Mlp,
+    workloads.LanguageModel: LanguageModel,
+    workloads.TextCnn: TextCnn,
+    workloads.ResNet: ResNet,
+}
 
 
 class SampanTraining(Training):
     def __init__(self, workload: workloads.Workload) -> None:
         super().__init__(workload)
-        model = MODELS[type(workload)](workload)
+        model = self.model = MODELS[type(workload)](workload)
         model.load_state_dict(
-            {name: self.tensor(x) for name, x in workloads.initial_weights(workload).items()}
+            model.state_dict()
+            | {name: self.tensor(x) for name, x in workloads.initial_weights(workload).items()}
         )
+        self.set_dropout(False)
         optimizer = sp.optim.Adam(model.parameters(), lr=workloads.LEARNING_RATE)
 
         @sp.compile
@@ -85,6 +136,11 @@ class SampanTraining(Training):
 
     def tensor(self, array: workloads.Array) -> Tensor:
         return sp.from_numpy(array)
+
+    def set_dropout(self, on: bool) -> None:
+        for module in self.model.modules():
+            if isinstance(module, nn.Dropout):
+                module.train(on)
 
     def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
         return self.compiled(inputs, targets)

@@ -1,4 +1,7 @@
-"""The workloads in PyTorch, eager and compiled, with fused Adam and the library's own RNNs."""
+"""The workloads in PyTorch, eager and compiled, with fused Adam and the library's own RNNs.
+
+Convolutions have their weights and inputs channels-last, and what can work in place does.
+"""
 
 from __future__ import annotations
 
@@ -66,16 +69,75 @@ class LanguageModel(nn.Module):
         return self.head(hidden.flatten(0, 1))
 
 
-MODELS = {workloads.Mlp: Mlp, workloads.LanguageModel: LanguageModel}
+class TextCnn(nn.Module):
+    """Only 2d convolutions can be channels-last, so a text is an image one pixel high."""
+
+    def __init__(self, spec: workloads.TextCnn) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(spec.vocabulary, spec.embedding)
+        self.convs = nn.ModuleList(
+            nn.Conv2d(spec.embedding, spec.filters, (1, width)) for width in spec.widths
+        )
+        self.dropout = nn.Dropout(spec.dropout)
+        self.head = nn.Linear(spec.features, spec.classes)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens).unsqueeze(1).permute(0, 3, 1, 2)  # (batch, embedding, 1, time)
+        peaks = [F.adaptive_max_pool2d(conv(x), 1).flatten(1) for conv in self.convs]
+        features = torch.cat(peaks, dim=1).relu_()  # the same as before the maximum, and cheaper
+        return self.head(self.dropout(features))
+
+
+class ConvNorm(nn.Module):
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(x))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.first = ConvNorm(inputs, outputs, 3, stride)
+        self.second = ConvNorm(outputs, outputs, 3)
+        self.shortcut = ConvNorm(inputs, outputs, 1, stride) if stride > 1 else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        shortcut = x if self.shortcut is None else self.shortcut(x)
+        return self.second(self.first(x).relu_()).add_(shortcut).relu_()
+
+
+class ResNet(nn.Module):
+    def __init__(self, spec: workloads.ResNet) -> None:
+        super().__init__()
+        self.stem = ConvNorm(spec.colors, spec.widths[0], 3)
+        self.blocks = nn.Sequential(*(Block(*block) for block in spec.blocks))
+        self.head = nn.Linear(spec.widths[-1], spec.classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.blocks(self.stem(images).relu_())
+        return self.head(F.adaptive_avg_pool2d(maps, 1).flatten(1))
+
+
+MODELS = {
+    workloads.Mlp: Mlp,
+    workloads.LanguageModel: LanguageModel,
+    workloads.TextCnn: TextCnn,
+    workloads.ResNet: ResNet,
+}
 
 
 class EagerTraining(Training):
     def __init__(self, workload: workloads.Workload) -> None:
         super().__init__(workload)
-        model = MODELS[type(workload)](workload)
-        model.load_state_dict(
-            {name: self.tensor(x) for name, x in workloads.initial_weights(workload).items()}
-        )
+        model = self.model = MODELS[type(workload)](workload).to(memory_format=torch.channels_last)
+        state = model.state_dict()
+        for name, x in workloads.initial_weights(workload).items():
+            state[name].copy_(self.tensor(x).view(state[name].shape))
+        self.set_dropout(False)
         self.loss = lambda inputs, targets: F.cross_entropy(model(inputs), targets)
         self.optimizer = torch.optim.Adam(model.parameters(), workloads.LEARNING_RATE, fused=True)
 
@@ -85,6 +147,15 @@ class EagerTraining(Training):
 
     def tensor(self, array: workloads.Array) -> Tensor:
         return torch.from_numpy(array)
+
+    def inputs(self, array: workloads.Array) -> Tensor:
+        x = self.tensor(array)
+        return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+    def set_dropout(self, on: bool) -> None:
+        for module in self.model.modules():
+            if isinstance(module, nn.Dropout):
+                module.train(on)
 
     def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
         self.optimizer.zero_grad()

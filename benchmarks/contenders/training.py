@@ -11,11 +11,14 @@ from benchmarks.workloads import Array, Workload, batches
 
 
 class Training(ABC):
-    """A workload's model and optimizer in one framework, from the common initial weights."""
+    """A workload's model and optimizer in one framework, from the common initial weights.
+
+    Dropout starts off, because frameworks draw different masks and so could not be compared.
+    """
 
     def __init__(self, workload: Workload) -> None:
         self.batches = itertools.cycle(
-            [(self.tensor(inputs), self.tensor(targets)) for inputs, targets in batches(workload)]
+            [(self.inputs(inputs), self.tensor(targets)) for inputs, targets in batches(workload)]
         )
 
     @classmethod  # noqa: B027
@@ -25,6 +28,14 @@ class Training(ABC):
     @abstractmethod
     def tensor(self, array: Array) -> Any:
         """`array` as the framework's own type, where the model is."""
+
+    def inputs(self, array: Array) -> Any:
+        """A batch's inputs as a tensor in the framework's best layout, which is not timed."""
+        return self.tensor(array)
+
+    @abstractmethod
+    def set_dropout(self, on: bool) -> None:
+        """Switch dropout for the steps that follow, of which the first may compile again."""
 
     @abstractmethod
     def step(self, inputs: Any, targets: Any) -> SupportsFloat:

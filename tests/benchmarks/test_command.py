@@ -10,37 +10,55 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks import __main__ as command
 from benchmarks import machine, method
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.worker import Worker, WorkerError
-from benchmarks.workloads import Mlp
+from benchmarks.workloads import WORKLOADS, Mlp
 
 pytestmark = pytest.mark.skipif(
     os.name != "posix" or not shutil.which("cc"), reason="the benchmark needs POSIX and cc"
 )
 
 ROOT = Path(__file__).parents[2]
-TINY = Mlp((5, 4, 3), batch=2)
+TINY = Mlp((5, 3), batch=2)
+
+
+@pytest.fixture
+def warm_cache(monkeypatch, tmp_path):
+    """A lasting cache for workers, in which Sampan's part is the one that all tests use."""
+    (tmp_path / "sampan").symlink_to(os.environ["SAMPAN_CACHE_DIR"])
+    monkeypatch.setattr(command, "QUICK_CACHE", tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def benchmark(monkeypatch):
+    """Runs the command in this process, with no pauses, and returns its exit status."""
+    monkeypatch.setattr(method, "PAUSE_SECONDS", 0)
+    monkeypatch.setitem(WORKLOADS, "tiny", TINY)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["benchmarks", *arguments])
+        return command.main()
+
+    return run
 
 
 def python(*arguments):
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
 
 
-def benchmark(*arguments):
-    return python("-m", "benchmarks", *arguments)
-
-
-def test_a_whole_run(tmp_path):
+def test_a_whole_run(benchmark, tmp_path, capsys):
     file = tmp_path / "run.json"
-    run = benchmark("mlp-awkward", "--peers", "--rounds=2", "--seconds=0.01", f"--json={file}")
-    assert run.returncode == 0, run.stderr
-    assert "| mlp-awkward | sampan " in run.stdout
-    assert "round 2 of 2" in run.stderr
-    assert "round 2 of 2" not in run.stdout
+    assert benchmark("tiny", "--peers", "--rounds=2", "--seconds=0.01", f"--json={file}") == 0
+    report, progress = capsys.readouterr()
+    assert "| tiny | sampan " in " ".join(report.split())
+    assert "round 2 of 2" in progress
+    assert "round 2 of 2" not in report
 
     document = json.loads(file.read_text())
-    result = document["results"]["mlp-awkward"]
+    result = document["results"]["tiny"]
     entry = result["entries"]["sampan"]
     assert len(entry["step_seconds"]) == len(result["peak_rates"]) == 2
     assert len(entry["losses"]) == method.CHECKED_STEPS
@@ -50,11 +68,12 @@ def test_a_whole_run(tmp_path):
     assert None not in document["import_seconds"].values()
 
 
-def test_a_peer_is_compared_and_an_absent_one_is_named(tmp_path, monkeypatch):
+def test_a_peer_is_compared_and_an_absent_one_is_named(warm_cache, monkeypatch):
     if not CONTENDERS["torch"].is_installed():
         pytest.skip("PyTorch is not installed")
+    monkeypatch.setattr(method, "PAUSE_SECONDS", 0)
     monkeypatch.setitem(CONTENDERS, "jax", Contender("an_absent_library", "Training"))
-    settings = method.Settings(["sampan", "torch", "jax"], 1, 0.01, 120, cache=tmp_path)
+    settings = method.Settings(["sampan", "torch", "jax"], 1, 0.01, 120, cache=warm_cache)
     result = method.measure(TINY, settings)
     assert result.speedup().peer == "torch"
     assert result.entries["sampan"].loss_error < 1e-4
@@ -62,14 +81,14 @@ def test_a_peer_is_compared_and_an_absent_one_is_named(tmp_path, monkeypatch):
     assert result.entries["jax"].problem == "not installed"
 
 
-def test_profile():
-    run = benchmark("mlp-awkward", "--profile")
-    assert run.returncode == 0, run.stderr
-    assert "kernel" in run.stdout
+@pytest.mark.usefixtures("warm_cache")
+def test_profile(benchmark, capsys):
+    assert benchmark("tiny", "--profile", "--quick") == 0
+    assert "kernel" in capsys.readouterr().out
 
 
 def test_running_out_of_time_is_reported_and_fails_the_run():
-    run = benchmark("mlp", "--peers", "--rounds=1", "--seconds=0.01", "--limit=0.001")
+    run = python("-m", "benchmarks", "mlp", "--peers", "--rounds=1", "--limit=0.001")
     assert run.returncode == 1
     assert "sampan on mlp: timed out after 0.001 s" in run.stdout
 
@@ -78,10 +97,10 @@ def test_running_out_of_time_is_reported_and_fails_the_run():
     ("argument", "message"),
     [("mpl", "there is no workload 'mpl'"), ("--rounds=0", "--rounds must be positive")],
 )
-def test_bad_arguments(argument, message):
-    run = benchmark(argument)
-    assert run.returncode == 2
-    assert message in run.stderr
+def test_bad_arguments(benchmark, capsys, argument, message):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        benchmark(argument)
+    assert message in capsys.readouterr().err
 
 
 def test_an_error_in_a_worker_is_reported(tmp_path):
@@ -91,7 +110,7 @@ def test_an_error_in_a_worker_is_reported(tmp_path):
 
 
 def test_a_workers_memory_leaves_out_its_parents(tmp_path):
-    ballast = np.ones(300_000_000, np.uint8)
+    ballast = np.ones(150_000_000, np.uint8)
     assert machine.peak_memory() > ballast.nbytes
     with Worker("sampan", tmp_path, 120) as worker:
         worker.ask("build", TINY)

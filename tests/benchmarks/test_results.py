@@ -15,9 +15,9 @@ def timed(**rounds):
     return Result(flops=2 * 10**9, entries=entries, peak_rates=[4e9, 4e9, 1e9])
 
 
-def checked(**losses):
+def checked(tolerances=(1e-4, 1e-4), **losses):
     result = Result(flops=1, entries={name: Entry(losses=each) for name, each in losses.items()})
-    result.check_losses()
+    result.check_losses(tolerances)
     return result.entries
 
 
@@ -29,6 +29,9 @@ def test_operation_counts():
         "char-gru": 8.7,
         "char-custom": 5.0,
         "word-lstm": 6.3,
+        "text-cnn": 3.4,
+        "resnet20": 15.6,
+        "resnet18": 106.5,
     }
 
 
@@ -72,6 +75,12 @@ def test_losses_that_differ_disqualify():
         None,
         "failed: its losses differ from torch's",
     ]
+
+
+def test_each_step_has_its_own_tolerance():
+    entries = checked((1e-4, 0.1), sampan=[2.0, 1.05], torch=[2.0, 1.0], jax=[2.05, 1.0])
+    assert entries["sampan"].problem is None
+    assert entries["jax"].problem == "failed: its losses differ from torch's"
 
 
 def test_a_nan_loss_disqualifies():
