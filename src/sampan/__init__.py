@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from sampan import autograd, nn, optim
+from sampan import autograd, metrics, nn, optim
 from sampan.core.autograd import enable_grad, is_grad_enabled, no_grad
 from sampan.core.compile import Compiled, compile
 from sampan.core.context import TraceError
@@ -172,6 +172,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "metrics",
     "min",
     "minimum",
     "nn",

@@ -1,0 +1,75 @@
+"""The interface of a metric, and the bookkeeping that the built-in ones share."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, Self
+
+from sampan.core.tensor import Tensor
+from sampan.ir.node import Array
+
+IGNORED = -100  # the target of a position that does not count, such as padding
+
+
+class Metric(ABC):
+    """A score over many batches. It reads values, so it is used outside compiled functions."""
+
+    @abstractmethod
+    def update(self, output: Tensor, target: Tensor) -> None:
+        """Take in one batch, leaving out the positions whose target is -100."""
+
+    @abstractmethod
+    def compute(self) -> dict[str, float]:
+        """The scores of all batches so far, by name."""
+
+    @abstractmethod
+    def merge(self, other: Self) -> None:
+        """Take in all that another metric of the same kind and settings has seen."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Forget every batch."""
+
+
+class Tally(Metric):
+    """A metric whose state is named totals. They are integers or fractions and are never rounded,
+    so the scores do not depend on how the examples were split or ordered.
+    """
+
+    def __init__(self) -> None:
+        self._totals: Counter[Any] = Counter()
+
+    @abstractmethod
+    def _tally(self, output: Array, target: Array) -> Mapping[Any, Any]:
+        """One batch's totals."""
+
+    def update(self, output: Tensor, target: Tensor) -> None:
+        try:
+            self._totals.update(self._tally(_values(output), _values(target)))
+        except ValueError as error:
+            raise ValueError(f"{type(self).__name__}: {error}") from None
+
+    def merge(self, other: Self) -> None:
+        if repr(other) != repr(self):
+            raise ValueError(f"cannot merge {other!r} into {self!r}")
+        self._totals.update(other._totals)
+
+    def reset(self) -> None:
+        self._totals.clear()
+
+    def __repr__(self) -> str:
+        settings = (f"{name}={x!r}" for name, x in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+    def _mean(self) -> float:
+        count = self._totals["count"]
+        return float(self._totals["sum"] / count) if count else math.nan
+
+
+def _values(tensor: Tensor) -> Array:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"a metric takes tensors, not a {type(tensor).__name__}")
+    return tensor.detach().numpy()
