@@ -1,7 +1,13 @@
+"""Schedules against PyTorch, and resuming them."""
+
+import json
+import math
+
 import pytest
 
 import sampan as sp
 from sampan import nn, optim
+from sampan.optim import lr_scheduler
 from sampan.optim.lr_scheduler import OneCycleLR
 
 
@@ -96,3 +102,91 @@ def test_loading_the_state_restores_the_rate():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         OneCycleLR(two_groups(sp, "Adam"), **{"max_lr": 0.1, "total_steps": 5, **options})
+
+
+def warm_up_then(s, o, *others, milestones):
+    return [s.SequentialLR(o, [s.LinearLR(o, 0.1, total_iters=4), *others], milestones)]
+
+
+# Each makes the schedules that step together, from the module `s` and the optimizer `o`.
+SCHEDULES = {
+    "linear": lambda s, o: [s.LinearLR(o)],
+    "linear to zero": lambda s, o: [s.LinearLR(o, 1.0, 0.0, 9)],
+    "step": lambda s, o: [s.StepLR(o, 3)],
+    "multi-step": lambda s, o: [s.MultiStepLR(o, [9, 0, 4, 4], 0.5)],
+    "exponential": lambda s, o: [s.ExponentialLR(o, 0.9)],
+    "cosine": lambda s, o: [s.CosineAnnealingLR(o, 5, 0.01)],
+    "lambda": lambda s, o: [s.LambdaLR(o, [lambda n: 1 / (n + 1), lambda n: n % 3])],
+    "one cycle": lambda s, o: [s.OneCycleLR(o, 0.5, total_steps=30)],
+    "warm cosine": lambda s, o: warm_up_then(s, o, s.CosineAnnealingLR(o, 12), milestones=[4]),
+    "three in turn": lambda s, o: warm_up_then(
+        s, o, s.StepLR(o, 2), s.LambdaLR(o, lambda n: 0.5**n), milestones=[3, 11]
+    ),
+    "compounded": lambda s, o: [s.LinearLR(o, 0.2), s.ExponentialLR(o, 0.9), s.StepLR(o, 4)],
+    "plateau": lambda s, o: [s.ReduceLROnPlateau(o, patience=1, threshold=0.1, eps=1e-4)],
+    "plateau of a score": lambda s, o: [
+        s.ReduceLROnPlateau(o, "max", 0.5, 2, 0.3, "abs", cooldown=2, min_lr=[0.03, 0.0])
+    ],
+    "warm plateau": lambda s, o: [s.LinearLR(o), s.ReduceLROnPlateau(o, patience=1)],
+}
+METRICS = [math.nan, 5, 4, 3.9, 4.2, 5.2, 3, 3, 6, 2.9, math.nan, 2.8, *[2, 6.1] * 6]
+
+
+def scheduled(library, name, rate=0.4):
+    optimizer = two_groups(library, "Adam")
+    optimizer.param_groups[1]["lr"] = rate
+    return optimizer, SCHEDULES[name](library.optim.lr_scheduler, optimizer)
+
+
+def follow(optimizer, schedules, metrics):
+    """The rates and momenta before each step."""
+    history = []
+    for metric in metrics:
+        history += [group["lr"] for group in optimizer.param_groups] + momenta(optimizer)
+        optimizer.step()
+        for schedule in schedules:
+            schedule.step(*[metric] * (type(schedule).__name__ == "ReduceLROnPlateau"))
+    return history
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_schedules_match_pytorch(name, torch):
+    expected = follow(*scheduled(torch, name), METRICS)
+    assert follow(*scheduled(sp, name), METRICS) == pytest.approx(expected, rel=1e-9, abs=1e-15)
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_schedule_resumes_exactly_from_json_at_any_step(name):
+    for stop in range(14):
+        optimizer, schedules = scheduled(sp, name)
+        follow(optimizer, schedules, METRICS[:stop])
+        saved = json.dumps([schedule.state_dict() for schedule in schedules], allow_nan=False)
+        other, resumed = scheduled(sp, name, rate=7.0)
+        for schedule, state in zip(resumed, json.loads(saved), strict=True):
+            schedule.load_state_dict(state)
+        rest = METRICS[stop:]
+        assert follow(other, resumed, rest) == follow(optimizer, schedules, rest)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda s, o: s.LinearLR(o, 0.0), "start_factor must be above 0"),
+        (lambda s, o: s.StepLR(o, 0), "step_size must be a whole number, at least 1"),
+        (lambda s, o: s.MultiStepLR(o, [2.5]), "a milestone must be a whole number"),
+        (lambda s, o: s.CosineAnnealingLR(o, 0), "T_max"),
+        (lambda s, o: s.LambdaLR(o, [abs]), "1 functions for 2 groups"),
+        (lambda s, o: s.SequentialLR(o, [s.LinearLR(o)], [3]), "one milestone between"),
+        (lambda s, o: s.SequentialLR(o, [s.ReduceLROnPlateau(o)], []), "needs a metric"),
+        (lambda s, o: s.SequentialLR(two_groups(sp, "SGD"), [s.LinearLR(o)], []), "same optimizer"),
+        (lambda s, o: s.ReduceLROnPlateau(o, "least"), "'min' or 'max'"),
+        (lambda s, o: s.ReduceLROnPlateau(o, factor=1), "factor"),
+        (
+            lambda s, o: s.ReduceLROnPlateau(o).load_state_dict(s.LinearLR(o).state_dict()),
+            "another kind of schedule",
+        ),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(ValueError, match=message):
+        mistake(lr_scheduler, two_groups(sp, "Adam"))

@@ -23,6 +23,7 @@ class ParameterGroup(Watched, Mapping[str, Any]):
 
     def __init__(self, params: list[Tensor], settings: Mapping[str, Any]) -> None:
         self.params = params
+        self.initial_lr: float | None = None  # the rate that the first schedule found
         # As an update takes them: float64 tensors for numbers, and None for a term left out
         self.operands: dict[str, Any] = {}
         self._settings = dict(settings)
@@ -45,17 +46,18 @@ class ParameterGroup(Watched, Mapping[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         if name not in self._settings:
             raise KeyError(f"there is no setting {name!r}; there are: {', '.join(self._settings)}")
+        if name == "betas" and not (isinstance(value, tuple | list) and len(value) == 2):
+            raise ValueError(f"betas must be a pair, not {value!r}")
         operand: Any
         if isinstance(self._settings[name], bool):
-            operand = bool(value)
+            value = operand = bool(value)
+        elif isinstance(value, tuple | list):
+            value = tuple(_number(name, x) for x in value)
+            operand = tuple(self._tensor(name, n).fill_(x) for n, x in enumerate(value))
         else:
-            numbers = list(value) if isinstance(value, tuple | list) else [value]
-            for number in numbers:
-                _check(name, number)
-            tensors = [self._tensor(name, n).fill_(float(x)) for n, x in enumerate(numbers)]
-            operand = tuple(tensors) if isinstance(value, tuple | list) else tensors[0]
-            if name in _OPTIONAL_TERMS and value == 0:
-                operand = None
+            value = _number(name, value)
+            is_left_out = name in _OPTIONAL_TERMS and value == 0
+            operand = None if is_left_out else self._tensor(name, 0).fill_(value)
         self.operands = {**self.operands, name: operand}
         self._settings = {**self._settings, name: value}
 
@@ -66,7 +68,8 @@ class ParameterGroup(Watched, Mapping[str, Any]):
         return self._tensors[name, position]
 
 
-def _check(name: str, number: Any) -> None:
+def _number(name: str, number: Any) -> float:
     limit = 1 if name in _BELOW_ONE else float("inf")
     if not isinstance(number, Real) or not 0 <= float(number) < limit:
         raise ValueError(f"{name} must be a number from 0 to below {limit}, not {number!r}")
+    return float(number)
