@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 
 from sampan.compiler.expressions import Access, Buffer, load
 from sampan.compiler.program import Nest, Product, Program, Repeat, Step, Store, can_fail, nest_of
@@ -109,3 +110,24 @@ def _with_updates_delayed(program: Program) -> list[Step]:
         waiting.remove(chosen)
         done[chosen] = None
     return [steps[position] for position in done]
+
+
+def without_idle_copies(steps: list[Step]) -> list[Step]:
+    """Drop the copies that now read where they write, as the one before a scatter into state does."""
+    kept: list[Step] = []
+    for step in steps:
+        if isinstance(step, Repeat):
+            kept.append(replace(step, body=without_idle_copies(step.body)))
+        elif not isinstance(step, Nest):
+            kept.append(step)
+        elif stores := tuple(store for store in step.stores if not _is_idle(store)):
+            kept.append(replace(step, stores=stores))
+    return kept
+
+
+def _is_idle(store: Store) -> bool:
+    source = store.value.access
+    if source is None or store.reduction or source.layout != store.layout:
+        return False
+    old, new = source.buffer, store.buffer
+    return old.root is new.root and same(old.offset_in_root, new.offset_in_root)

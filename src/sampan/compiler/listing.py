@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from sampan.compiler.expressions import Buffer
-from sampan.compiler.program import Nest, Pack, Product, Program, Repeat, Scatter, Step
+from sampan.compiler.program import Nest, Pack, Product, Program, Repeat, Scatter, Slide, Step
 from sampan.ir.node import Fusion
 from sampan.ir.primitives.indexed import GATHER
 from sampan.ir.sizes import Shape
@@ -25,6 +25,9 @@ def summarise(step: Step) -> str:
         return f"pack {_shape(step.matrix.layout.shape[1:])}"
     if isinstance(step, Scatter):
         return f"scatter{'-add' * step.add} {_shape(step.rows.layout.shape)}"
+    if isinstance(step, Slide):
+        operands = " ".join(_shape(operand.layout.shape) for operand in step.operands)
+        return f"{step.op} {operands} to {_shape(step.out.layout.shape)}"
     if isinstance(step, Repeat):
         return f"for {step.step.name} in range({step.length}):"
     return f"argsort {_shape(step.values.layout.shape)}"

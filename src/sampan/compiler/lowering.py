@@ -13,8 +13,19 @@ from dataclasses import replace
 
 from sampan.compiler.expressions import Access, Buffer, Expression, load, with_layouts
 from sampan.compiler.frames import Frame
-from sampan.compiler.program import Nest, Pack, Product, Program, Repeat, Scatter, Sort, Step, Store
-from sampan.compiler.storing import StoragePolicy
+from sampan.compiler.program import (
+    Nest,
+    Pack,
+    Product,
+    Program,
+    Repeat,
+    Scatter,
+    Slide,
+    Sort,
+    Step,
+    Store,
+)
+from sampan.compiler.storing import CHANNELS_LAST, StoragePolicy, layout_like
 from sampan.compiler.target import Target
 from sampan.ir import loop
 from sampan.ir.graph import Graph
@@ -24,7 +35,8 @@ from sampan.ir.primitives import views
 from sampan.ir.primitives.indexed import ARGSORT, GATHER, SCATTER
 from sampan.ir.primitives.reductions import MATMUL
 from sampan.ir.primitives.sources import ARANGE, CONSTANT, INPUT, LITERAL
-from sampan.ir.sizes import Dim, Shape, Symbol, numel, same, symbols_in
+from sampan.ir.primitives.windows import WINDOWED
+from sampan.ir.sizes import Dim, Shape, Symbol, numel, same, same_shape, symbols_in
 
 
 def lower(graph: Graph, written: Sequence[int], target: Target) -> Program:
@@ -83,7 +95,7 @@ class _Block:
             if node.op.is_view or value.access or node.op is loop.SCAN:
                 continue
             if node in self._homes or policy.stores(node, value):
-                self._store(node)
+                self._store(node, like=[value])
         for node, buffer in outputs:
             access = self._values[node].access
             if access is None or access.buffer is not buffer:
@@ -114,7 +126,10 @@ class _Block:
             buffer = _buffer_for(node, f"literal{len(self.literals)}")
             self.literals[buffer] = node.attrs["array"]
             return load(_whole(buffer, node))
-        out = self._place_for(node)
+        if op in WINDOWED:
+            return load(self._slide(node))
+        joined = node.inputs if op in (views.CONCAT, views.UPDATE) else ()
+        out = self._place_for(node, like=[self._values[x] for x in joined])
         writers = {
             MATMUL: self._matmul,
             SCATTER: self._scatter,
@@ -125,17 +140,20 @@ class _Block:
         (self._reduce if op.fusion is Fusion.REDUCE else writers[op])(node, out)
         return load(out)
 
-    def _place_for(self, node: Node) -> Access:
-        return _whole(self._homes.pop(node) if node in self._homes else _buffer_for(node), node)
+    def _place_for(self, node: Node, like: Sequence[Expression] = ()) -> Access:
+        """Memory for `node`: its home, or else a buffer laid out as the values in `like` are."""
+        if node in self._homes:
+            return _whole(self._homes.pop(node), node)
+        return Access(_buffer_for(node), layout_like(like, node.shape))
 
     def _write(self, node: Node, destination: Access, overwrites: bool = False) -> None:
         if not same(numel(node.shape), 0):
             store = Store(*destination, self._values[node], overwrites=overwrites)
             self.steps.append(Nest(node.shape, (store,)))
 
-    def _store(self, node: Node) -> Access:
-        """Write `node` to memory in C order, from where its later readers will load it."""
-        access = self._place_for(node)
+    def _store(self, node: Node, like: Sequence[Expression] = ()) -> Access:
+        """Write `node` to memory, by default in C order. Its later readers will load it there."""
+        access = self._place_for(node, like)
         self._write(node, access)
         self._values[node] = load(access)
         return access
@@ -196,6 +214,22 @@ class _Block:
     def _argsort(self, node: Node, out: Access) -> None:
         rows = self._access(node.inputs[0], (numel(node.shape[:-1]), node.shape[-1]))
         self.steps.append(Sort(rows, out.buffer))
+
+    def _slide(self, node: Node) -> Access:
+        out = Access(_buffer_for(node), Layout.dense(node.shape, CHANNELS_LAST))
+        operands = {x: self._channels_last(x) for x in dict.fromkeys(node.inputs)}
+        self.steps.append(Slide(node.op, node.attrs, tuple(operands[x] for x in node.inputs), out))
+        return out
+
+    def _channels_last(self, node: Node) -> Access:
+        access, wanted = self._values[node].access, Layout.dense(node.shape, CHANNELS_LAST)
+        if access and same_shape(access.layout.strides, wanted.strides):
+            return access
+        copy = Access(_buffer_for(node), wanted)
+        self._write(node, copy)
+        if not access:
+            self._values[node] = load(copy)
+        return copy
 
     def _matmul(self, node: Node, out: Access) -> None:
         batch = numel(node.shape[:-2])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from sampan.compiler.fusion import fuse
 from sampan.compiler.hoisting import hoist
-from sampan.compiler.inplace import reuse_dying_buffers, update_state_in_place
+from sampan.compiler.inplace import reuse_dying_buffers, update_state_in_place, without_idle_copies
 from sampan.compiler.lowering import lower
 from sampan.compiler.merging import merge_scans
 from sampan.compiler.program import Program
@@ -25,4 +25,5 @@ def compile_graph(graph: Graph, written: Sequence[int], target: Target) -> Progr
     program.steps = fuse(program.steps)
     update_state_in_place(program)
     reuse_dying_buffers(program.steps)
+    program.steps = without_idle_copies(program.steps)
     return program

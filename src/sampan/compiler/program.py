@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from sampan.compiler.expressions import Access, Buffer, Expression, parts_of, with_layouts
 from sampan.ir.layout import Layout
@@ -146,6 +146,24 @@ class Sort:
 
 
 @dataclass(frozen=True, eq=False)
+class Slide:
+    """A convolution or pooling primitive, on dense operands that have their channels last."""
+
+    op: Primitive
+    attrs: Mapping[str, Any]
+    operands: tuple[Access, ...]
+    out: Access
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [operand.buffer for operand in self.operands]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.out.buffer]
+
+
+@dataclass(frozen=True, eq=False)
 class Repeat:
     """A loop. Offsets in its body depend on `step`, which counts from 0, and on its `parity`."""
 
@@ -162,7 +180,7 @@ class Repeat:
         return used + self.writes  # a state's first value is written before the loop
 
 
-Step: TypeAlias = Nest | Pack | Product | Scatter | Sort | Repeat
+Step: TypeAlias = Nest | Pack | Product | Scatter | Sort | Slide | Repeat
 
 
 @dataclass

@@ -15,6 +15,7 @@ from sampan.ir.loop import SCAN
 from sampan.ir.node import Fusion, Node, Primitive
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import views
+from sampan.ir.primitives.custom import CUSTOM
 from sampan.ir.primitives.indexed import SCATTER
 from sampan.ir.primitives.reductions import MATMUL
 from sampan.ir.primitives.sources import CONSTANT, is_constant
@@ -134,7 +135,7 @@ def _multiply(make: Make, node: Node) -> Node | None:
 
 
 def _reduce(make: Make, node: Node) -> Node | None:
-    """A large reduction to one value goes in two stages, so that threads can share the first."""
+    """A large reduction over the outermost axis goes in two stages, for threads to share."""
     (x,) = node.inputs
     axes = tuple(axis for axis in node.attrs["axes"] if not same(x.shape[axis], 1))
     if not axes:
@@ -142,10 +143,13 @@ def _reduce(make: Make, node: Node) -> Node | None:
     if axes != node.attrs["axes"]:
         return make(node.op, x, axes=axes)
     count = sizes.numel(x.shape)
-    if not same(sizes.numel(node.shape), 1) or sizes.example(count) < _SPLIT_REDUCTIONS_FROM:
+    if sizes.example(count) < _SPLIT_REDUCTIONS_FROM:
         return None
-    if len(axes) > 1:
+    is_first_outermost = same(sizes.numel(x.shape[: axes[0]]), 1)
+    if len(axes) > 1 and is_first_outermost:
         return make(node.op, make(node.op, x, axes=axes[1:]), axes=axes[:1])
+    if not same(sizes.numel(node.shape), 1):
+        return None
     for parts in _PARTS if isinstance(count, int) else ():
         if count % parts == 0:
             rows = make(views.RESHAPE, x, shape=(parts, count // parts))
@@ -154,9 +158,10 @@ def _reduce(make: Make, node: Node) -> Node | None:
 
 
 _RULES: dict[Primitive | Fusion, Callable[[Make, Node], Node | None]] = {
-    # These three matter only to autograd and to in-place writes.
+    # These matter only to autograd and to in-place writes.
     views.DETACH: _first_input,
     views.ATTACH: _first_input,
+    CUSTOM: _first_input,
     ew.COPY: _first_input,
     views.RESHAPE: _repeated_view,
     views.EXPAND: _repeated_view,

@@ -1,17 +1,23 @@
-"""Which elementwise values are written to memory, and which are computed wherever they are read."""
+"""Which values are written to memory, rather than computed wherever they are read, and how."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 from sampan.compiler.expressions import Expression, parts_of
 from sampan.ir.graph import Graph
+from sampan.ir.layout import Layout
 from sampan.ir.loop import SCAN
 from sampan.ir.node import Fusion, Node
 from sampan.ir.primitives.elementwise import CHECK_INDEX
 from sampan.ir.primitives.indexed import ARGSORT, GATHER
 from sampan.ir.primitives.reductions import MATMUL
 from sampan.ir.primitives.views import EXPAND, SLICE
+from sampan.ir.primitives.windows import WINDOWED
+from sampan.ir.sizes import Shape, same
+
+CHANNELS_LAST = (0, 2, 3, 1)  # the order in memory of the axes of (N, C, H, W)
 
 _MAX_PARTS = 48  # of one expression; fusion can join a few of these
 _MAX_REPEATED_PARTS = 8  # of an expression that each of its readers computes for itself
@@ -47,8 +53,27 @@ class StoragePolicy:
     def _memory_operands(self, node: Node) -> tuple[Node, ...]:
         if node.op is SCAN:  # initial states are written straight to their slots
             return node.inputs[node.attrs["states"] :]
-        if node.op in (MATMUL, ARGSORT, EXPAND):  # an expansion would compute it many times over
+        if node.op in (
+            MATMUL,
+            ARGSORT,
+            *WINDOWED,
+            EXPAND,
+        ):  # an expansion would compute it many times over
             return node.inputs
         if node.op is GATHER or (node.op.is_view and node in self._needed_in_memory):
             return node.inputs[:1]
         return ()
+
+
+def layout_like(values: Sequence[Expression], shape: Shape) -> Layout:
+    """C order, unless `values` are read along another axis than the last: then their own order.
+
+    This is how channels-last spreads from a convolution through the work that follows it.
+    """
+    streams = [x.access.layout for x in parts_of(values) if x.access]
+    streams = [layout for layout in streams if not layout.is_broadcast]
+    last = max((axis for axis, size in enumerate(shape) if not same(size, 1)), default=0)
+    for layout in streams:
+        if shape and layout.order[-1] != last and not same(layout.strides[last], 0):
+            return Layout.dense(shape, layout.order)
+    return Layout.contiguous(shape)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from sampan.ir.node import Primitive
-from sampan.ir.primitives.views import EXPAND, PERMUTE, RESHAPE, SLICE, with_size
-from sampan.ir.sizes import Dim, Shape, same, same_shape
+from sampan.ir.primitives.views import EXPAND, PERMUTE, RESHAPE, SLICE, inverse_order, with_size
+from sampan.ir.sizes import Dim, Shape, example, same, same_shape
 
 
 class Layout(NamedTuple):
@@ -24,6 +25,18 @@ class Layout(NamedTuple):
             strides.append(0 if same(size, 1) else stride)
             stride *= size
         return Layout(shape, tuple(reversed(strides)), offset)
+
+    @staticmethod
+    def dense(shape: Shape, order: tuple[int, ...]) -> Layout:
+        """Without gaps, with the axes nested in `order`, outermost first."""
+        nested = Layout.contiguous(tuple(shape[axis] for axis in order))
+        return nested.permuted(inverse_order(order))
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from the longest stride to the shortest, after those that do not move."""
+        lengths = [abs(example(stride)) or math.inf for stride in self.strides]
+        return tuple(sorted(range(len(lengths)), key=lambda axis: -lengths[axis]))
 
     @property
     def is_contiguous(self) -> bool:

@@ -1,33 +1,122 @@
 """Layers and losses."""
 
-from sampan.nn import functional, utils
-from sampan.nn.activations import ReLU, Sigmoid, Tanh
-from sampan.nn.containers import ModuleList, Sequential
+from sampan.nn import functional, init, utils
+from sampan.nn.activations import (
+    ELU,
+    GELU,
+    SELU,
+    Hardtanh,
+    LeakyReLU,
+    LogSoftmax,
+    PReLU,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Softsign,
+    Tanh,
+)
+from sampan.nn.attention import AdditiveAttention, MultiheadAttention
+from sampan.nn.cells import GRUCell, LSTMCell, RNNCell
+from sampan.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
+from sampan.nn.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from sampan.nn.crf import CRF
 from sampan.nn.dense import Linear
-from sampan.nn.embeddings import Embedding
-from sampan.nn.losses import CrossEntropyLoss
+from sampan.nn.embeddings import Embedding, EmbeddingBag
+from sampan.nn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss, NLLLoss
+from sampan.nn.merging import Add, Concat, Slice, Split
 from sampan.nn.module import Module
-from sampan.nn.noise import Dropout
-from sampan.nn.normalization import LayerNorm
+from sampan.nn.net import FeedForwardNet
+from sampan.nn.noise import Dropout, Dropout2d
+from sampan.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, LocalResponseNorm
 from sampan.nn.parameter import Parameter
+from sampan.nn.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AvgPool1d,
+    AvgPool2d,
+    MaxPool1d,
+    MaxPool2d,
+)
 from sampan.nn.recurrent import GRU, LSTM, RNN
+from sampan.nn.reshaping import Flatten, Identity, Unflatten
+from sampan.nn.sequences import SequencePool
+from sampan.nn.transformer import TransformerEncoder, TransformerEncoderLayer
 
 __all__ = [
+    "CRF",
+    "ELU",
+    "GELU",
     "GRU",
     "LSTM",
     "RNN",
+    "SELU",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "Add",
+    "AdditiveAttention",
+    "AvgPool1d",
+    "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Concat",
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
+    "Dropout2d",
     "Embedding",
+    "EmbeddingBag",
+    "FeedForwardNet",
+    "Flatten",
+    "GRUCell",
+    "Hardtanh",
+    "Identity",
+    "L1Loss",
+    "LSTMCell",
     "LayerNorm",
+    "LeakyReLU",
     "Linear",
+    "LocalResponseNorm",
+    "LogSoftmax",
+    "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
     "Module",
+    "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
+    "NLLLoss",
+    "PReLU",
     "Parameter",
+    "ParameterList",
+    "RNNCell",
     "ReLU",
+    "ReLU6",
+    "SequencePool",
     "Sequential",
+    "SiLU",
     "Sigmoid",
+    "Slice",
+    "Softmax",
+    "Softplus",
+    "Softsign",
+    "Split",
     "Tanh",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+    "Unflatten",
     "functional",
+    "init",
     "utils",
 ]

@@ -44,6 +44,7 @@ VECTOR_C = Dialect(
         "cast": "convert({0}, {T})",
         "from_bool": "convert(-{0}, {T})",
         "to_bool": "to_mask({0} != 0)",
+        "relu": "where_{T}(to_mask({0} <= 0), splat_{T}(0), {0})",
         "negate": "-{0}",
         "not": "~{0}",
         "add": "{0} + {1}",
@@ -119,33 +120,36 @@ class _Writer:
         shape, reduced, size = self.nest.shape, self.nest.reduced, self.render.size
         kept = [axis for axis in range(self.last) if axis not in reduced]
         rows, columns = size(numel(shape[axis] for axis in kept)), size(shape[-1])
-        if self.last in reduced:
-            share = f"const Range rows = share_of({rows}, worker);"
-            header, bounds = "for (int64_t row = rows.begin; row < rows.end; row++)", ("0", columns)
-            task = []
-        else:
-            width = _ACCUMULATED_COLUMNS if reduced else "INT32_MAX"
-            share = f"const Blocking share = share_blocks({rows}, {columns}, {width}, worker);"
-            header = "for (int64_t task = share.tasks.begin; task < share.tasks.end; task++)"
-            bounds = "begin", "end"
-            task = ["const int64_t row = task / share.blocks;"] if kept else []
-            task.append("const int64_t begin = task % share.blocks * share.width;")
-            task.append(f"const int64_t end = smaller(begin + share.width, {columns});")
+        task = []
         for position, axis in enumerate(kept):
             inner = numel(shape[later] for later in kept[position + 1 :])
             index = "row" if same(inner, 1) else f"row / ({size(inner)})"
             index += f" % ({size(shape[axis])})" if position else ""
             task.append(f"const int64_t i{axis} = {index};")
 
-        work = [*self.render.statements[EACH_ROW], *self.vector_loop(*bounds)]
-        for axis in reversed([axis for axis in reduced if axis != self.last]):
-            work = _block(
-                f"for (int64_t i{axis} = 0; i{axis} < {size(shape[axis])}; i{axis}++)", work
+        if self.last in reduced:
+            share = f"const Region share = {{share_of({rows}, worker), {{0, {columns}}}}};"
+        else:
+            share = f"const Region share = share_region({rows}, {columns}, worker);"
+        if reduced and self.last not in reduced:
+            end = f"const int64_t end = smaller(begin + {_ACCUMULATED_COLUMNS}, share.columns.end);"
+            task += _block(
+                "for (int64_t begin = share.columns.begin; begin < share.columns.end; "
+                f"begin += {_ACCUMULATED_COLUMNS})",
+                [end, *self._reduced_loops("begin", "end")],
             )
-        task += [line for total in self.totals for line in total.start()]
-        task += work
-        task += [line for total in self.totals for line in total.finish()]
+        else:
+            task += self._reduced_loops("share.columns.begin", "share.columns.end")
+        header = "for (int64_t row = share.rows.begin; row < share.rows.end; row++)"
         return [share, *_block(header, task)]
+
+    def _reduced_loops(self, begin: str, end: str) -> list[str]:
+        work = [*self.render.statements[EACH_ROW], *self.vector_loop(begin, end)]
+        for axis in reversed([axis for axis in self.nest.reduced if axis != self.last]):
+            size = self.render.size(self.nest.shape[axis])
+            work = _block(f"for (int64_t i{axis} = 0; i{axis} < {size}; i{axis}++)", work)
+        starts = [line for total in self.totals for line in total.start()]
+        return [*starts, *work, *(line for total in self.totals for line in total.finish())]
 
     def vector_loop(self, begin: str, end: str) -> list[str]:
         """Whole vectors, and then a partial one unless the width is known to leave none."""
@@ -234,13 +238,14 @@ def _count_lanes(nest: Nest, target: Target) -> int:
 
 
 def _innermost_last(nest: Nest) -> Nest:
-    """Drop the axes of size one, and put last the one along which most accesses are contiguous."""
-    axes = [axis for axis, size in enumerate(nest.shape) if not same(size, 1)]
-    layouts = nest.layouts + [store.layout for store in nest.stores if not store.reduction]
+    """Loop in memory order, and last along the axis on which most accesses are contiguous."""
+    layouts = [store.layout for store in nest.stores if not store.reduction] + nest.layouts
+    leading = next((x for x in layouts if not x.is_broadcast), Layout.contiguous(nest.shape))
+    axes = [axis for axis in leading.order if not same(nest.shape[axis], 1)]
 
     def contiguity(axis: int) -> tuple[int, int]:
         strides = [layout.strides[axis] for layout in layouts]
-        return sum(1 if same(x, 1) else 0 if same(x, 0) else -1 for x in strides), axis
+        return sum(1 if same(x, 1) else 0 if same(x, 0) else -1 for x in strides), axes.index(axis)
 
     if axes:
         axes.append(axes.pop(axes.index(max(axes, key=contiguity))))

@@ -18,7 +18,6 @@ from sampan.compiler.listing import list_program, summarise
 from sampan.compiler.memory import lifetimes, plan_arena
 from sampan.compiler.program import Program, Step, can_fail
 from sampan.ir.node import Array
-from sampan.ir.primitives.elementwise import index_error
 from sampan.ir.sizes import Bindings, Symbol, evaluate
 
 _REMEMBERED_SIZES = 256
@@ -85,7 +84,7 @@ class CpuExecutable:
             failed, index = runtime.run(prepared.commands, addresses, threads, timers)
         if failed:
             attrs = self._checks[failed - 1].attrs
-            raise index_error(attrs["what"], index, evaluate(attrs["bound"], sizes))
+            raise attrs["failure"].error(index, evaluate(attrs["bound"], sizes))
         if timings is not None and timers is not None:
             for step, count in prepared.counts.items():
                 number, flops = self._linkage.timers[step], self._linkage.launches[step].flops

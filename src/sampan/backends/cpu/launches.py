@@ -7,11 +7,12 @@ from typing import NamedTuple
 from sampan.backends.cpu.codegen import VECTOR_C, generate_epilogue, generate_kernel
 from sampan.backends.cpu.toolchain import GENERATED_FLAGS, Unit, written_unit
 from sampan.compiler.expressions import Access
-from sampan.compiler.program import Nest, Pack, Product, Scatter, Sort
+from sampan.compiler.program import Nest, Pack, Product, Scatter, Slide, Sort
 from sampan.compiler.render import Argument, Pointer
 from sampan.compiler.target import Target
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Fusion
+from sampan.ir.primitives import windows
 from sampan.ir.sizes import Dim, numel
 
 _COSTLY_OPERATION = 12  # as so many cheap ones
@@ -30,15 +31,17 @@ class Launch(NamedTuple):
     flops: Dim = 0
 
 
-def plan_launch(step: Nest | Pack | Product | Scatter | Sort, target: Target) -> Launch:
+def plan_launch(step: Nest | Pack | Product | Scatter | Sort | Slide, target: Target) -> Launch:
     if isinstance(step, Nest):
         return _nest(step, target)
     if isinstance(step, Product):
         return _product(step, target)
+    if isinstance(step, Slide):
+        return _slide(step, target)
     out = Pointer(step.out, 0)
     if isinstance(step, Pack):
         _, depth, columns = step.matrix.layout.shape
-        function = Function(_matmul_unit(step.out.dtype, target), "pack")
+        function = Function(_tiled_unit("matmul.c", step.out.dtype, target), "pack")
         count = depth * columns
         return Launch(function, [depth, columns, *_strided(step.matrix), out], count, 4 * count)
     if isinstance(step, Scatter):
@@ -78,18 +81,46 @@ def _product(product: Product, target: Target) -> Launch:
         arguments += [Function(Unit(source.text, GENERATED_FLAGS), "kernel"), *source.arguments]
     else:
         arguments.append(0)
-    function = Function(_matmul_unit(product.out.dtype, target), "multiply")
+    function = Function(_tiled_unit("matmul.c", product.out.dtype, target), "multiply")
     outputs, loaded = numel(product.shape), batch * depth * columns
     return Launch(function, arguments, outputs, outputs * depth + 2 * loaded, 2 * outputs * depth)
+
+
+def _slide(step: Slide, target: Target) -> Launch:
+    first, second = (*step.operands, None)[:2]
+    x, y, extra = {
+        windows.CONVOLVE: (first, step.out, second),
+        windows.CONVOLVE_BACK: (step.out, first, second),
+        windows.CORRELATE: (first, second, step.out),
+        windows.POOL: (first, step.out, second),
+        windows.UNPOOL: (step.out, first, second),
+    }[step.op]
+    assert x is not None
+    assert y is not None
+    arguments: list[Argument | Function] = []
+    for images in (x, y, extra):
+        arguments += (
+            [Pointer(images.buffer, images.layout.offset), *images.layout.shape]
+            if images
+            else [0] * 5
+        )
+    arguments += [*step.attrs["windows"][0], *step.attrs["windows"][1], step.attrs.get("groups", 1)]
+    dtype, outputs = step.out.buffer.dtype, numel(step.out.layout.shape)
+    if extra is None or "groups" not in step.attrs:
+        unit = written_unit("pooling.c", real=VECTOR_C.element_types[dtype])
+        return Launch(Function(unit, step.op.name), arguments, outputs, 8 * numel(x.layout.shape))
+    products = numel(y.layout.shape) * numel(extra.layout.shape[1:])
+    function = Function(_tiled_unit("convolution.c", dtype, target), step.op.name)
+    return Launch(function, arguments, outputs, products, 2 * products)
 
 
 def _strided(access: Access) -> list[Argument]:
     return [Pointer(access.buffer, access.layout.offset), *access.layout.strides]
 
 
-def _matmul_unit(dtype: DType, target: Target) -> Unit:
+def _tiled_unit(name: str, dtype: DType, target: Target) -> Unit:
     return written_unit(
-        "matmul.c",
+        name,
         real=VECTOR_C.element_types[dtype],
         VECTOR_BYTES=target.vector_bytes,
         TILE_ROWS=target.tile_rows,

@@ -139,8 +139,7 @@ class Arithmetic(TensorBase):
         return wrap(ew.cast(x > 0, x.dtype) - ew.cast(x < 0, x.dtype))
 
     def relu(self) -> Tensor:
-        x = self._read()
-        return wrap(ew.where(x <= 0, 0, x))  # this way round, NaN stays NaN
+        return wrap(arithmetic(ew.RELU, self._read()))
 
     def maximum(self, other: Other) -> Tensor:
         return wrap(arithmetic(ew.MAXIMUM, self._read(), operand(other)))

@@ -15,7 +15,7 @@ from sampan.core.tensor.shaping import Shaping
 from sampan.ir import dtypes
 from sampan.ir.node import Node
 from sampan.ir.primitives import views
-from sampan.ir.primitives.elementwise import index_error
+from sampan.ir.primitives.elementwise import Failure
 from sampan.ir.primitives.indexed import GATHER, check_index, scatter
 from sampan.ir.primitives.sources import arange, literal
 from sampan.ir.sizes import Dim, Shape, Size, describe, example, numel, same
@@ -50,7 +50,10 @@ class Indexing(Shaping):
         order = lookup.result_order(len(shape))
         rows = _fit_assigned(new, tuple(shape[axis] for axis in order), view)
         rows = views.permute(rows, views.inverse_order(order))
-        view._write(lookup.restore(scatter(table, lookup.rows, rows, add=False), old.shape))
+        if table is old:
+            view._write_rows(lookup.rows, rows)
+        else:
+            view._write(lookup.restore(scatter(table, lookup.rows, rows, add=False), old.shape))
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
@@ -92,7 +95,7 @@ class Indexing(Shaping):
             elif -size <= item < size:
                 view = view.narrow(axis, item, 1)
             else:
-                raise index_error("index", example(item), example(size))
+                raise Failure.out_of_range("index").error(example(item), example(size))
             if not isinstance(item, slice):
                 selectors.append(position)
             axis += 1

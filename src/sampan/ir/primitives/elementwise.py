@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,14 +48,24 @@ def _power(base: Array, exponent: Array) -> Any:
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, power)
 
 
-def index_error(what: str, index: int, bound: int) -> IndexError:
-    return IndexError(f"{what} {index} is out of range for size {bound}")
+class Failure(NamedTuple):
+    """What a failed check raises. Its message may name the `{index}` and the `{bound}`."""
+
+    kind: type[Exception]
+    message: str
+
+    @staticmethod
+    def out_of_range(what: str) -> Failure:
+        return Failure(IndexError, what + " {index} is out of range for size {bound}")
+
+    def error(self, index: int, bound: int) -> Exception:
+        return self.kind(self.message.format(index=index, bound=bound))
 
 
-def _check_index(index: Array, bound: int, wrap: bool, what: str) -> Array:
+def _check_index(index: Array, bound: int, wrap: bool, failure: Failure) -> Array:
     outside = (index >= bound) | (index < (-bound if wrap else 0))
     if outside.any():
-        raise index_error(what, index[outside][0], bound)
+        raise failure.error(index[outside][0], bound)
     return np.where(index < 0, index + bound, index)
 
 
@@ -66,6 +76,9 @@ def _winner_share(grad: Node, wins: Node, ties: Node) -> Node:
 NEGATE = _elementwise("negate", CHEAP, np.negative, lambda grad, y, x: -grad)
 ABS = _elementwise(
     "abs", CHEAP, np.abs, lambda grad, y, x: where(x > 0, grad, where(x < 0, -grad, 0))
+)
+RELU = _elementwise(
+    "relu", CHEAP, lambda x: np.where(x <= 0, 0, x), lambda grad, y, x: where(y <= 0, 0, grad)
 )
 FLOOR = _elementwise("floor", CHEAP, np.floor, lambda grad, y, x: grad.like(0))
 SQRT = _elementwise("sqrt", COSTLY, np.sqrt, lambda grad, y, x: grad * 0.5 / y)
@@ -154,7 +167,7 @@ CAST = _elementwise(
     lambda grad, y, x, dtype: cast(grad, x.dtype),
 )
 COPY = _elementwise("copy", CHEAP, lambda x: x.copy(), lambda grad, y, x: grad)
-# Indices within [0, bound), or an IndexError. With `wrap`, negative ones count from the end.
+# Indices within [0, bound), or a `failure`. With `wrap`, negative ones count from the end.
 CHECK_INDEX = _elementwise("check_index", COSTLY, _check_index)
 # (int64 seed, int64 draw, int32 position) -> 32 random bits
 RANDOM_BITS = _elementwise("random_bits", COSTLY, random_bits)

@@ -6,7 +6,7 @@ import numpy as np
 
 from sampan.ir import dtypes
 from sampan.ir.node import Array, Fusion, Node, Primitive, per_input
-from sampan.ir.primitives.elementwise import CHECK_INDEX, cast
+from sampan.ir.primitives.elementwise import CHECK_INDEX, Failure, cast
 from sampan.ir.primitives.views import reshape
 from sampan.ir.sizes import Dim, numel
 
@@ -65,4 +65,6 @@ def check_index(indices: Node, bound: Dim, what: str, wrap: bool = False) -> Nod
         raise TypeError(f"{what} must be an integer, not {indices.dtype.name}")
     if bound == 0 and numel(indices.shape) != 0:  # a kernel would have nothing to clamp them to
         raise IndexError(f"{what} is out of range for size 0")
-    return CHECK_INDEX(cast(indices, dtypes.int64), bound=bound, wrap=wrap, what=what)
+    return CHECK_INDEX(
+        cast(indices, dtypes.int64), bound=bound, wrap=wrap, failure=Failure.out_of_range(what)
+    )

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sampan.core.autograd import no_grad
+from sampan.core.creation import zeros
+from sampan.core.functions import cat
 from sampan.core.tensor import Tensor
-from sampan.ir.sizes import describe
+from sampan.ir.sizes import describe, example, numel
 
 
 def layer_norm(
@@ -20,8 +23,82 @@ def layer_norm(
         raise ValueError(
             f"layer_norm: input {describe(input.shape)} must end in {describe(normalized_shape)}"
         )
-    deviation = input - input.mean(dims, keepdim=True)  # two passes, so nothing cancels
-    output = deviation * (deviation.square().mean(dims, keepdim=True) + eps).rsqrt()
+    mean, variance = _moments(input, dims)
+    output = (input - mean) * (variance + eps).rsqrt()
     if weight is not None:
         output = output * weight
     return output if bias is None else output + bias
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | Tensor = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel of (N, C, ...). Training uses the batch's statistics, and moves the
+    running ones towards them; otherwise those are used.
+    """
+    for vector in (running_mean, running_var, weight, bias):
+        if input.ndim < 2 or (vector is not None and vector.shape != input.shape[1:2]):
+            found = "no" if vector is None else describe(vector.shape)
+            raise ValueError(
+                f"batch_norm: input {describe(input.shape)} must have its channels in "
+                f"dimension 1, and as many as the parameters and statistics, of shape {found}"
+            )
+    per_channel = (input.shape[1], *[1] * (input.ndim - 2))
+    if training:
+        dims = [0, *range(2, input.ndim)]
+        count = numel(input.shape[dim] for dim in dims)
+        if count <= 1:
+            raise ValueError(
+                f"batch_norm: input {describe(input.shape)} has {example(count)} value a channel, "
+                "too few to train on; drop the last batch or use another batch size"
+            )
+        mean, variance = (moment.reshape(per_channel) for moment in _moments(input, dims))
+        with no_grad():
+            unbiased = variance * count / (count - 1)
+            for running, current in ((running_mean, mean), (running_var, unbiased)):
+                if running is not None:
+                    running.add_(current.flatten() - running, alpha=momentum)
+    elif running_mean is None or running_var is None:
+        raise ValueError("batch_norm: outside training, it needs running_mean and running_var")
+    else:  # copies, so that later training does not overwrite what the gradient reads
+        mean, variance = (x.clone().reshape(per_channel) for x in (running_mean, running_var))
+    scale = (variance + eps).rsqrt()
+    output = (input - mean) * (scale if weight is None else scale * weight.reshape(per_channel))
+    return output if bias is None else output + bias.reshape(per_channel)
+
+
+def local_response_norm(
+    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    """Divide each element of (N, C, ...) by a power of the mean square of `size` nearby channels."""
+    if input.ndim < 3 or size < 1:
+        raise ValueError(
+            f"local_response_norm: input {describe(input.shape)} must have at least three "
+            f"dimensions, and size {size} must be positive"
+        )
+    before, after = (
+        zeros(input.shape[0], count, *input.shape[2:], dtype=input.dtype, device=input.device)
+        for count in (size // 2, (size - 1) // 2)
+    )
+    squares = cat([before, input.square(), after], dim=1)
+    neighbours = [squares.narrow(1, offset, input.shape[1]) for offset in range(size)]
+    total = sum(neighbours[1:], neighbours[0])
+    return input * ((k + total * (alpha / size)).log() * -beta).exp()
+
+
+def _moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the variance.
+
+    The variance is E[(x - c)^2] - (mean - c)^2 for any constant c. Taking the mean's value for c
+    means that nothing cancels, and that the gradient needs no sum of its own through the mean.
+    """
+    mean = x.mean(dims, keepdim=True)
+    centre = mean.detach()
+    return mean, (x - centre).square().mean(dims, keepdim=True) - (mean - centre).square()

@@ -45,16 +45,14 @@ INLINE Range share_of(int64_t total, const Worker *worker) {
     return part_of(total, worker->index, worker->count);
 }
 
-// A thread's tasks, each one block of one row. Rows are cut only if there are too few to share
-// evenly, or if they are wider than `max_width`. Blocks begin on whole cache lines of floats.
 typedef struct {
-    Range tasks;
-    int64_t blocks, width;
-} Blocking;
+    Range rows, columns;
+} Region;
 
-INLINE Blocking share_blocks(int64_t rows, int64_t columns, int64_t max_width, const Worker *worker) {
-    const int64_t cuts = rows % worker->count == 0 || rows > 8 * worker->count ? 1 : worker->count;
-    const int64_t blocks = round_up(divide_up(columns, max_width), cuts);
-    const int64_t width = blocks ? round_up(divide_up(columns, blocks), 16) : 0;
-    return (Blocking){share_of(rows * blocks, worker), blocks, width};
+// Whole rows if there are enough to go round; otherwise columns, in runs of a cache line of floats.
+INLINE Region share_region(int64_t rows, int64_t columns, const Worker *worker) {
+    if (columns <= 64 || rows % worker->count == 0 || rows > 8 * worker->count)
+        return (Region){share_of(rows, worker), {0, columns}};
+    const Range runs = share_of(divide_up(columns, 16), worker);
+    return (Region){{0, rows}, {runs.begin * 16, smaller(runs.end * 16, columns)}};
 }

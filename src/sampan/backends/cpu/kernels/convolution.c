@@ -1,0 +1,238 @@
+// Convolution and both of its gradients, as matrix products that never build the matrix of patches.
+#include "product.h"
+#include "windows.h"
+
+// A block's depth holds all nine taps of 64 channels, so most narrow layers write their result once.
+enum { MAX_DEPTH = 640, MAX_SEGMENTS = 64 };
+
+static const real zeros[MAX_DEPTH];  // what a tap reads outside the image
+
+// A window's place: the coordinates and the address from which its taps are reckoned
+typedef struct {
+    const real *origin;
+    int64_t row, column;
+} Patch;
+
+// Counts through the pixels of a grid of windows, image by image.
+typedef struct {
+    int64_t image, row, column, height, width;
+} Cursor;
+
+INLINE Cursor cursor_at(int64_t pixel, int64_t height, int64_t width) {
+    return (Cursor){pixel / width / height, pixel / width % height, pixel % width, height, width};
+}
+
+INLINE void advance(Cursor *at) {
+    if (++at->column < at->width) return;
+    at->column = 0;
+    if (++at->row == at->height) at->row = 0, at->image++;
+}
+
+// ---- Forward, and the gradient of the input: each pixel of the result gathers from its taps
+
+// Along one axis, result pixel `first + i * out_step` reads its taps around `i * in_step`. The
+// gradient of a strided convolution makes one such sweep for each `first` below the stride.
+typedef struct {
+    Window window;
+    int is_backward;
+    int64_t first, count, out_step, in_step;
+} Sweep;
+
+static Sweep sweep_of(Window window, int is_backward, int64_t first, int64_t length) {
+    const int64_t out_step = is_backward ? window.stride : 1;
+    const int64_t count = divide_up(length - first, out_step);
+    return (Sweep){window, is_backward, first, count, out_step, is_backward ? 1 : window.stride};
+}
+
+// Whether a tap takes part in a sweep, and if so how far from `i * in_step` it reads.
+static int reach_of(const Sweep *sweep, int64_t tap, int64_t *reach) {
+    const int64_t position = tap * sweep->window.dilation - sweep->window.padding;
+    *reach = sweep->is_backward ? (sweep->first - position) / sweep->window.stride : position;
+    return !sweep->is_backward || (sweep->first - position) % sweep->window.stride == 0;
+}
+
+// Some channels of one tap: a run of the product's depth that is contiguous in the source
+typedef struct {
+    int64_t down, across, offset, length;
+    Matrix weights;  // (length, the result's channels)
+} Segment;
+
+typedef struct {
+    const Images *source, *result;
+    Sweep down, across;
+    int64_t result_channel;  // the group's first
+    Range pixels, columns;
+    Segment segments[MAX_SEGMENTS];
+    int64_t count, depth;  // of the segments
+    int accumulate;
+} Gathering;
+
+typedef struct {
+    Patch patches[TILE_ROWS];
+    real *out[TILE_ROWS];
+    const real *panel;
+    int64_t columns;  // that remain in the block
+} PatchTile;
+
+INLINE void gather_tile_of(const Gathering *g, const PatchTile *tile, const int rows,
+                           const int vectors) {
+    Sums sums;
+    start_tile(sums, tile->out, rows, vectors);
+    const real *panel = tile->panel;
+    for (const Segment *segment = g->segments; segment < g->segments + g->count; segment++) {
+        const real *left[TILE_ROWS];
+        UNROLL for (int row = 0; row < rows; row++) {
+            const Patch *patch = &tile->patches[row];
+            const int is_real =
+                is_inside(g->source, patch->row + segment->down, patch->column + segment->across);
+            left[row] = is_real ? patch->origin + segment->offset : zeros;
+        }
+        add_to_tile(sums, left, 1, panel, segment->length, rows, vectors);
+        panel += segment->length * PANEL;
+    }
+    store_tile(sums, tile->out, tile->columns, g->accumulate, rows, vectors);
+}
+
+static __attribute__((noinline)) void gather_tile(const Gathering *g, const PatchTile *tile,
+                                                  int64_t rows) {
+    WITH_TILE_SHAPE(rows, tile->columns, gather_tile_of, g, tile)
+}
+
+// Packs the weights of the segments, passes every pixel along them, and empties the list.
+static void gather_segments(Gathering *g, real *panels) {
+    const int64_t width = g->columns.end - g->columns.begin;
+    for (int64_t n = 0, row = 0; n < g->count; row += g->segments[n++].length)
+        pack_panels(panels + row * PANEL, g->depth, corner(g->segments[n].weights, 0, g->columns.begin),
+                    g->segments[n].length, width);
+
+    Cursor at = cursor_at(g->pixels.begin, g->down.count, g->across.count);
+    for (int64_t rest = g->pixels.end - g->pixels.begin; rest > 0; rest -= TILE_ROWS) {
+        const int64_t rows = smaller(rest, TILE_ROWS);
+        PatchTile tile;
+        for (int64_t n = 0; n < rows; n++, advance(&at)) {
+            const int64_t row = at.row * g->down.in_step, column = at.column * g->across.in_step;
+            tile.patches[n] = (Patch){pixel_at(g->source, at.image, row, column), row, column};
+            tile.out[n] = g->result_channel + g->columns.begin +
+                          pixel_at(g->result, at.image, g->down.first + at.row * g->down.out_step,
+                                   g->across.first + at.column * g->across.out_step);
+        }
+        for (tile.panel = panels, tile.columns = width; tile.columns > 0; tile.columns -= PANEL) {
+            gather_tile(g, &tile, rows);
+            tile.panel += g->depth * PANEL;
+            for (int64_t n = 0; n < rows; n++) tile.out[n] += PANEL;
+        }
+    }
+    g->count = g->depth = 0;
+    g->accumulate = 1;
+}
+
+// One group's block of columns, over all taps. `weights` is the matrix of the group's first tap.
+static void gather_block(Gathering *g, Matrix weights, int64_t source_channel, int64_t channels,
+                         int64_t max_depth, real *panels) {
+    const int64_t pieces = divide_up(channels, max_depth), taps_across = g->across.window.taps;
+    g->count = g->depth = g->accumulate = 0;
+    for (int64_t tap = 0; tap < g->down.window.taps * taps_across; tap++) {
+        int64_t down, across;
+        if (!reach_of(&g->down, tap / taps_across, &down)) continue;
+        if (!reach_of(&g->across, tap % taps_across, &across)) continue;
+        for (int64_t piece = 0; piece < pieces; piece++) {
+            const Range part = part_of(channels, piece, pieces);
+            const int64_t length = part.end - part.begin;
+            if (g->count == MAX_SEGMENTS || g->depth + length > max_depth) gather_segments(g, panels);
+            const int64_t pixel = (down * g->source->width + across) * g->source->channels;
+            Segment *segment = &g->segments[g->count++];
+            *segment = (Segment){down, across, pixel + source_channel + part.begin, length,
+                                 corner(weights, part.begin, 0)};
+            segment->weights.data += tap * weights.batch_stride;
+            g->depth += length;
+        }
+    }
+    gather_segments(g, panels);  // with no segments at all, this writes zeros
+}
+
+static void gather_sweep(const Sliding *s, int is_backward, int64_t first_row, int64_t first_column,
+                         const Worker *worker) {
+    Gathering g;
+    g.source = is_backward ? &s->y : &s->x;
+    g.result = is_backward ? &s->x : &s->y;
+    g.down = sweep_of(s->down, is_backward, first_row, g.result->height);
+    g.across = sweep_of(s->across, is_backward, first_column, g.result->width);
+    const int64_t inputs = g.source->channels / s->groups, outputs = g.result->channels / s->groups;
+    const int64_t taps = s->down.taps * s->across.taps, filter = taps * s->extra.channels;
+    const Share share =
+        share_result(s->groups, g.result->count * g.down.count * g.across.count, outputs, worker);
+    g.pixels = share.rows;
+    if (g.pixels.begin == g.pixels.end) return;
+
+    const int64_t limit = smaller(MAX_DEPTH, BLOCK_BYTES / sizeof(real[PANEL]));
+    const int64_t max_depth = inputs > limit ? limit : smaller(limit / inputs, taps) * inputs;
+    const int64_t blocks = count_blocks(share.panels, max_depth);
+    for (int64_t group = share.batches.begin; group < share.batches.end; group++) {
+        const Matrix weights = {s->extra.data + group * (s->y.channels / s->groups) * filter,
+                                s->extra.channels, is_backward ? filter : 1, is_backward ? 1 : filter};
+        g.result_channel = group * outputs;
+        for (int64_t block = 0; block < blocks; block++) {
+            g.columns = block_columns(share.panels, block, blocks, outputs);
+            gather_block(&g, weights, group * inputs, inputs, max_depth, worker->scratch);
+        }
+    }
+}
+
+EXPORT void convolve(const int64_t *arguments, const Worker *worker) {
+    gather_sweep((const Sliding *)arguments, 0, 0, 0, worker);
+}
+
+EXPORT void convolve_back(const int64_t *arguments, const Worker *worker) {
+    const Sliding *s = (const Sliding *)arguments;
+    for (int64_t row = 0; row < smaller(s->down.stride, s->x.height); row++)
+        for (int64_t column = 0; column < smaller(s->across.stride, s->x.width); column++)
+            gather_sweep(s, 1, row, column, worker);
+}
+
+// ---- The gradient of the weight: y's channels by pixels, times pixels by (tap, x's channel)
+
+static Panels supply_patches(const void *source, int64_t group, Range pixels, Range columns,
+                             real *scratch) {
+    const Sliding *s = source;
+    const int64_t depth = pixels.end - pixels.begin, channels = s->extra.channels;
+    Patch patches[BLOCK_DEPTH];
+    Cursor at = cursor_at(pixels.begin, s->y.height, s->y.width);
+    for (int64_t k = 0; k < depth; k++, advance(&at)) {
+        const int64_t row = at.row * s->down.stride, column = at.column * s->across.stride;
+        patches[k] = (Patch){pixel_at(&s->x, at.image, row, column) + group * channels, row, column};
+    }
+    const int64_t width = columns.end - columns.begin;
+    if (width % PANEL)  // the last panel's spare columns
+        __builtin_memset(scratch + width / PANEL * PANEL * depth, 0, depth * sizeof(real[PANEL]));
+
+    // Each run of columns lies in one tap and in one panel.
+    for (int64_t n = 0, length; n < width; n += length) {
+        const int64_t tap = (columns.begin + n) / channels, channel = (columns.begin + n) % channels;
+        const int64_t down = tap / s->across.taps * s->down.dilation - s->down.padding;
+        const int64_t across = tap % s->across.taps * s->across.dilation - s->across.padding;
+        const int64_t offset = (down * s->x.width + across) * s->x.channels + channel;
+        length = smaller(smaller(channels - channel, PANEL - n % PANEL), width - n);
+        real *to = scratch + n / PANEL * PANEL * depth + n % PANEL;
+        for (const Patch *patch = patches; patch < patches + depth; patch++, to += PANEL) {
+            const int is_real = is_inside(&s->x, patch->row + down, patch->column + across);
+            const real *from = is_real ? patch->origin + offset : zeros;
+            if (length == PANEL) copy_panel_row(to, from);
+            else for (int64_t column = 0; column < length; column++) to[column] = from[column];
+        }
+    }
+    return (Panels){scratch, depth * PANEL};
+}
+
+EXPORT void correlate(const int64_t *arguments, const Worker *worker) {
+    const Sliding *s = (const Sliding *)arguments;
+    const int64_t outputs = s->y.channels / s->groups;
+    const Product product = {
+        .batches = s->groups,
+        .rows = outputs,
+        .depth = s->y.count * s->y.height * s->y.width,
+        .columns = s->down.taps * s->across.taps * s->extra.channels,
+        .left = {s->y.data, outputs, 1, s->y.channels},
+        .out = s->extra.data,
+    };
+    multiply_share(&product, supply_patches, s, worker);
+}

@@ -1,0 +1,117 @@
+// The loops of a matrix product.
+//
+// A block of the right matrix is packed into panels, each one tile wide, and stays in the
+// second-level cache. A few rows of the left matrix, in the first-level cache, then pass along it.
+#pragma once
+#include "tile.h"
+
+enum { BLOCK_DEPTH = 256, GROUP_ROWS = 8 * TILE_ROWS };
+
+typedef struct {
+    int64_t batches, rows, depth, columns;
+    Matrix left;
+    real *out;
+    Epilogue *epilogue;
+    const int64_t *epilogue_arguments;
+} Product;
+
+typedef struct {
+    const real *data;
+    int64_t stride;  // from one panel to the next
+} Panels;
+
+// Gives a block of the right matrix as panels, which it may pack into `scratch`.
+typedef Panels Supplier(const void *source, int64_t batch, Range depth, Range columns,
+                        real *scratch);
+
+// Gathers a few rows of a transposed left matrix, which would otherwise cost a cache line, and
+// often a page, for every step of the microkernel.
+static Matrix pack_rows(real *group, Matrix m, int64_t rows, int64_t depth) {
+    for (int64_t k = 0; k < depth; k++) {
+        const real *from = corner(m, 0, k).data;
+        real *to = group + k * GROUP_ROWS;
+        UNROLL for (int n = 0; n <= GROUP_ROWS; n += LINE)
+            __builtin_prefetch(from + 8 * m.column_stride + n);
+        if (rows == GROUP_ROWS) __builtin_memcpy(to, from, sizeof(real[GROUP_ROWS]));
+        else __builtin_memcpy(to, from, rows * sizeof(real));
+    }
+    return (Matrix){group, 0, 1, GROUP_ROWS};
+}
+
+typedef struct {
+    Matrix left;
+    const real *panel;
+    int64_t depth, columns;  // the columns that remain in the block
+    real *out;
+    int64_t out_stride;
+    int accumulate;
+} Tile;
+
+INLINE void multiply_tile_of(const Tile *tile, const int rows, const int vectors) {
+    const real *left[TILE_ROWS];
+    real *out[TILE_ROWS];
+    UNROLL for (int row = 0; row < rows; row++) {
+        left[row] = corner(tile->left, row, 0).data;
+        out[row] = tile->out + row * tile->out_stride;
+    }
+    Sums sums;
+    start_tile(sums, out, rows, vectors);
+    add_to_tile(sums, left, tile->left.column_stride, tile->panel, tile->depth, rows, vectors);
+    store_tile(sums, out, tile->columns, tile->accumulate, rows, vectors);
+}
+
+static __attribute__((noinline)) void multiply_tile(const Tile *tile, int64_t rows) {
+    WITH_TILE_SHAPE(rows, tile->columns, multiply_tile_of, tile)
+}
+
+// A group of rows times a block. Tiles have nearly equal heights, since a low one is slow.
+static void multiply_group(const Product *p, Matrix left, Panels right, real *out, Range rows,
+                           Range depth, Range columns) {
+    const int64_t tiles = divide_up(rows.end - rows.begin, TILE_ROWS);
+    for (int64_t number = 0; number < tiles; number++) {
+        const Range part = part_of(rows.end - rows.begin, number, tiles);
+        const Range strip = {rows.begin + part.begin, rows.begin + part.end};
+        Tile tile = {
+            .left = corner(left, part.begin, 0),
+            .panel = right.data,
+            .depth = depth.end - depth.begin,
+            .columns = columns.end - columns.begin,
+            .out = out + strip.begin * p->columns + columns.begin,
+            .out_stride = p->columns,
+            .accumulate = depth.begin > 0,
+        };
+        for (; tile.columns > 0; tile.columns -= PANEL, tile.out += PANEL, tile.panel += right.stride)
+            multiply_tile(&tile, part.end - part.begin);
+        if (p->epilogue && depth.end == p->depth) p->epilogue(p->epilogue_arguments, strip, columns);
+    }
+}
+
+static void multiply_block(const Product *p, int64_t batch, Panels right, Range rows, Range depth,
+                           Range columns, real *scratch) {
+    Matrix left = corner(p->left, 0, depth.begin);
+    left.data += batch * left.batch_stride;
+    const int is_transposed = left.row_stride == 1 && left.column_stride > GROUP_ROWS;
+    for (int64_t row = rows.begin; row < rows.end; row += GROUP_ROWS) {
+        const Range group = {row, smaller(row + GROUP_ROWS, rows.end)};
+        Matrix source = corner(left, row, 0);
+        if (is_transposed)
+            source = pack_rows(scratch, source, group.end - row, depth.end - depth.begin);
+        multiply_group(p, source, right, p->out + batch * p->rows * p->columns, group, depth, columns);
+    }
+}
+
+static void multiply_share(const Product *p, Supplier *supply, const void *source,
+                           const Worker *worker) {
+    real *panels = worker->scratch, *rows = panels + BLOCK_BYTES / sizeof(real);
+    const Share share = share_result(p->batches, p->rows, p->columns, worker);
+    const int64_t slices = p->depth ? divide_up(p->depth, BLOCK_DEPTH) : 1;
+    const int64_t blocks = count_blocks(share.panels, divide_up(p->depth, slices));
+    for (int64_t batch = share.batches.begin; batch < share.batches.end; batch++)
+        for (int64_t block = 0; block < blocks; block++)
+            for (int64_t slice = 0; slice < slices; slice++) {
+                const Range columns = block_columns(share.panels, block, blocks, p->columns);
+                const Range depth = part_of(p->depth, slice, slices);
+                const Panels right = supply(source, batch, depth, columns, panels);
+                multiply_block(p, batch, right, share.rows, depth, columns, rows);
+            }
+}

@@ -1,0 +1,187 @@
+// The microkernel that products and convolutions share, and the packing of its right operand, for
+// the element type `real` and a tile of TILE_ROWS by TILE_VECTORS vectors.
+#pragma once
+#include "kernel.h"
+
+typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
+typedef real quad __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(real))));
+
+enum {
+    LANES = VECTOR_BYTES / sizeof(real),
+    PANEL = TILE_VECTORS * LANES,
+    LINE = 64 / sizeof(real),
+    BLOCK_BYTES = 256 << 10,  // of packed panels: half the second-level cache of the smaller cores
+    PREFETCH_ROWS = 16,       // of a panel, ahead of the one in use
+};
+
+typedef struct {
+    const real *data;
+    int64_t batch_stride, row_stride, column_stride;
+} Matrix;
+
+INLINE Matrix corner(Matrix m, int64_t row, int64_t column) {
+    m.data += row * m.row_stride + column * m.column_stride;
+    return m;
+}
+
+// ---- The microkernel. `rows` and `vectors` are constants where it is inlined.
+
+typedef vector Sums[TILE_ROWS][TILE_VECTORS];
+
+INLINE void start_tile(Sums sums, real *const out[], const int rows, const int vectors) {
+    UNROLL for (int row = 0; row < rows; row++) {
+        UNROLL for (int v = 0; v < vectors; v++) sums[row][v] = (vector){0};
+        UNROLL for (int n = 0; n < vectors * LANES; n += LINE) __builtin_prefetch(out[row] + n, 1);
+    }
+}
+
+// Adds the product of `depth` elements, `stride` apart, of each left row with as many panel rows.
+INLINE void add_to_tile(Sums sums, const real *const left[], int64_t stride, const real *panel,
+                        int64_t depth, const int rows, const int vectors) {
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++, panel += PANEL) {
+        vector right[TILE_VECTORS];
+        UNROLL for (int v = 0; v < vectors; v++) right[v] = ((const vector *)panel)[v];
+        UNROLL for (int n = 0; n < PANEL; n += LINE)
+            __builtin_prefetch(panel + PREFETCH_ROWS * PANEL + n);
+        UNROLL for (int row = 0; row < rows; row++) {
+            const real factor = left[row][k * stride];
+            UNROLL for (int v = 0; v < vectors; v++) sums[row][v] += factor * right[v];
+        }
+    }
+}
+
+static __attribute__((noinline)) void store_part(real *out, const real *sums, int64_t columns,
+                                                 int accumulate) {
+    for (int64_t n = 0; n < columns; n++) out[n] = accumulate ? out[n] + sums[n] : sums[n];
+}
+
+// With `accumulate`, `out` holds the product over the earlier part of the depth.
+INLINE void store_tile(Sums sums, real *const out[], int64_t columns, int accumulate,
+                       const int rows, const int vectors) {
+    if (columns >= vectors * LANES) {
+        UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < vectors; v++) {
+            vector *to = (vector *)out[row] + v;
+            *to = accumulate ? *to + sums[row][v] : sums[row][v];
+        }
+        return;
+    }
+    Sums spilled;
+    UNROLL for (int row = 0; row < rows; row++)
+        UNROLL for (int v = 0; v < vectors; v++) spilled[row][v] = sums[row][v];
+    for (int row = 0; row < rows; row++)
+        store_part(out[row], (const real *)spilled[row], columns, accumulate);
+}
+
+// Calls `function(..., height, vectors)` with constants. Each height has two forms: a whole panel,
+// and half of one for the last columns.
+_Static_assert(TILE_ROWS == 6, "the cases below are the heights of a tile");
+#define TILE_OF_HEIGHT(height, columns, function, ...)                                \
+    case height:                                                                      \
+        if ((columns) <= PANEL / 2) function(__VA_ARGS__, height, TILE_VECTORS / 2);  \
+        else function(__VA_ARGS__, height, TILE_VECTORS);                             \
+        break;
+#define WITH_TILE_SHAPE(rows, ...)                                    \
+    switch (rows) {                                                   \
+        TILE_OF_HEIGHT(1, __VA_ARGS__) TILE_OF_HEIGHT(2, __VA_ARGS__) \
+        TILE_OF_HEIGHT(3, __VA_ARGS__) TILE_OF_HEIGHT(4, __VA_ARGS__) \
+        TILE_OF_HEIGHT(5, __VA_ARGS__) TILE_OF_HEIGHT(6, __VA_ARGS__) \
+    }
+
+// ---- Packing
+
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+typedef __typeof__(_Generic((real)0, float: (int32_t)0, double: (int64_t)0)) real_bits;
+typedef real_bits quad_indices __attribute__((vector_size(sizeof(quad))));
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (quad_indices){__VA_ARGS__})
+#endif
+
+// Four columns of four values, each contiguous in `from`, become four rows of a panel.
+INLINE void transpose_quads(real *to, const real *from, int64_t stride) {
+    quad in[4], pairs[4];
+    UNROLL for (int n = 0; n < 4; n++) in[n] = *(const quad *)(from + n * stride);
+    UNROLL for (int n = 0; n < 2; n++) {
+        pairs[n] = SHUFFLE(in[2 * n], in[2 * n + 1], 0, 4, 1, 5);
+        pairs[n + 2] = SHUFFLE(in[2 * n], in[2 * n + 1], 2, 6, 3, 7);
+    }
+    UNROLL for (int n = 0; n < 4; n += 2) {
+        *(quad *)(to + n * PANEL) = SHUFFLE(pairs[n], pairs[n + 1], 0, 1, 4, 5);
+        *(quad *)(to + (n + 1) * PANEL) = SHUFFLE(pairs[n], pairs[n + 1], 2, 3, 6, 7);
+    }
+}
+
+INLINE void copy_panel_row(real *to, const real *from) {
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) ((vector *)to)[v] = ((const vector *)from)[v];
+}
+
+// Rows `first` to `depth` of one panel, of which `width` columns are real and the rest zero.
+static void pack_by_element(real *panel, Matrix m, int64_t first, int64_t depth, int64_t width) {
+    for (int64_t k = first; k < depth; k++)
+        for (int64_t column = 0; column < PANEL; column++)
+            panel[k * PANEL + column] = column < width ? *corner(m, k, column).data : 0;
+}
+
+// Copies (depth, columns) of `m` into panels that are `pitch` rows long, reading along whichever
+// way it lies.
+static void pack_panels(real *panels, int64_t pitch, Matrix m, int64_t depth, int64_t columns) {
+    const int64_t whole = columns / PANEL * PANEL;
+    if (m.column_stride == 1) {
+        for (int64_t k = 0; k < depth; k++)
+            for (int64_t column = 0; column < whole; column += PANEL) {
+                __builtin_prefetch(corner(m, k + 4, column).data);
+                copy_panel_row(panels + column * pitch + k * PANEL, corner(m, k, column).data);
+            }
+    } else {
+        const int64_t quads = m.row_stride == 1 ? depth / 4 * 4 : 0;
+        for (int64_t column = 0; column < whole; column += PANEL) {
+            real *panel = panels + column * pitch;
+            for (int64_t n = 0; n < PANEL; n += 4)
+                for (int64_t k = 0; k < quads; k += 4) {
+                    const real *from = corner(m, k, column + n).data;
+                    __builtin_prefetch(from + (4 + k / 4 % 4) * m.column_stride);  // the next four
+                    transpose_quads(panel + k * PANEL + n, from, m.column_stride);
+                }
+            pack_by_element(panel, corner(m, 0, column), quads, depth, PANEL);
+        }
+    }
+    if (whole < columns)
+        pack_by_element(panels + whole * pitch, corner(m, 0, whole), 0, depth, columns - whole);
+}
+
+// ---- Sharing out a result
+
+typedef struct {
+    Range batches, rows, panels;
+} Share;
+
+// Whole batches if they go round; otherwise the cheapest grid of rows and columns. Beside its
+// arithmetic, a thread pays to fetch each of its rows and columns, as if they were a few longer.
+static Share share_result(int64_t batches, int64_t rows, int64_t columns, const Worker *worker) {
+    const int64_t threads = worker->count, panels = divide_up(columns, PANEL);
+    if (batches % threads == 0 || batches > 4 * threads)
+        return (Share){share_of(batches, worker), {0, rows}, {0, panels}};
+    int64_t row_parts = 1, least = INT64_MAX;
+    for (int64_t parts = 1; parts <= threads; parts++) {
+        const int64_t height = divide_up(rows, parts);
+        const int64_t width = divide_up(panels, threads / parts) * PANEL;
+        const int64_t cost = height * width + 8 * height + 12 * width;
+        if (cost < least) row_parts = parts, least = cost;
+    }
+    const int64_t column_parts = threads / row_parts;
+    const Range all = {0, worker->index < row_parts * column_parts ? batches : 0};
+    return (Share){all, part_of(rows, worker->index / column_parts, row_parts),
+                   part_of(panels, worker->index % column_parts, column_parts)};
+}
+
+// How many blocks `panels` make at this depth, and the columns of one of them
+INLINE int64_t count_blocks(Range panels, int64_t depth) {
+    const int64_t panel_bytes = (depth ? depth : 1) * sizeof(real[PANEL]);
+    return divide_up(panels.end - panels.begin, BLOCK_BYTES / panel_bytes);
+}
+
+INLINE Range block_columns(Range panels, int64_t number, int64_t blocks, int64_t columns) {
+    const Range part = part_of(panels.end - panels.begin, number, blocks);
+    return (Range){(panels.begin + part.begin) * PANEL,
+                   smaller((panels.begin + part.end) * PANEL, columns)};
+}

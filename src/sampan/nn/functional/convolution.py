@@ -1,0 +1,156 @@
+"""Convolution and its transpose, in one and two dimensions."""
+
+from __future__ import annotations
+
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import node_of
+from sampan.ir.node import Node
+from sampan.ir.primitives.elementwise import cast
+from sampan.ir.primitives.views import along, reshape
+from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK, Window
+from sampan.ir.sizes import describe, example
+from sampan.nn.functional.windows import Images, Ints, per_axis, planar, planar_windows
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`input` (N, C, L) and `weight` (O, C / groups, K). `padding` may be "valid" or "same"."""
+    return convolve(Images("conv1d", input, 1), weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`input` (N, C, H, W) and `weight` (O, C / groups, KH, KW)."""
+    return convolve(Images("conv2d", input, 2), weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> Tensor:
+    """`input` (N, C, L) and `weight` (C, O / groups, K)."""
+    images = Images("conv_transpose1d", input, 1)
+    return convolve_back(images, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> Tensor:
+    """`input` (N, C, H, W) and `weight` (C, O / groups, KH, KW)."""
+    images = Images("conv_transpose2d", input, 2)
+    return convolve_back(images, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def convolve(
+    x: Images,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Ints,
+    padding: Ints | str,
+    dilation: Ints,
+    groups: int,
+) -> Tensor:
+    filters = _filters(x, weight, groups, is_transposed=False)
+    windows = _windows(x, weight, stride, 0 if isinstance(padding, str) else padding, dilation)
+    after = [window.padding for window in windows]
+    if padding == "same" and all(window.stride == 1 for window in windows):
+        after = [window.span // 2 for window in windows]  # an odd element of padding goes last
+        windows = [window._replace(padding=(window.span - 1) // 2) for window in windows]
+    elif isinstance(padding, str) and padding != "valid":
+        raise ValueError(
+            f"{x.operation}: padding must be numbers, 'valid', or 'same' with a stride of 1"
+        )
+    size = planar(list(map(x.count_windows, range(x.axes), windows, after)))
+    y = CONVOLVE(x.node, filters, size=size, windows=planar_windows(windows), groups=groups)
+    return x.restore(_biased(x.operation, y, bias))
+
+
+def convolve_back(
+    y: Images,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Ints,
+    padding: Ints,
+    output_padding: Ints,
+    groups: int,
+    dilation: Ints,
+) -> Tensor:
+    filters = _filters(y, weight, groups, is_transposed=True)
+    windows = _windows(y, weight, stride, padding, dilation)
+    extras = per_axis(y.operation, "output_padding", output_padding, y.axes, least=0)
+    size = []
+    for length, window, extra in zip(y.size, windows, extras, strict=True):
+        if extra >= max(window.stride, window.dilation):
+            raise ValueError(f"{y.operation}: output_padding must be below the stride or dilation")
+        size.append((length - 1) * window.stride + window.span - 2 * window.padding + extra)
+        if length == 0 or size[-1] <= 0:
+            raise ValueError(f"{y.operation}: input {describe(y.shape)} leaves no output")
+    x = CONVOLVE_BACK(
+        y.node, filters, size=planar(size), windows=planar_windows(windows), groups=groups
+    )
+    return y.restore(_biased(y.operation, x, bias))
+
+
+def _filters(x: Images, weight: Tensor, groups: int, is_transposed: bool) -> Node:
+    """`weight`, checked against the input, with two spatial axes."""
+    node = node_of(weight)
+    if node.ndim != x.axes + 2 or groups < 1 or 0 in node.shape or node.shape[0] % groups:
+        raise ValueError(
+            f"{x.operation}: weight {describe(node.shape)} must have {x.axes + 2} dimensions, "
+            f"none empty, and a first one that {groups} groups divide"
+        )
+    channels = node.shape[0] if is_transposed else node.shape[1] * groups
+    if x.channels != channels:
+        raise ValueError(
+            f"{x.operation}: input {describe(x.shape)} has {example(x.channels)} channels, "
+            f"but weight {describe(node.shape)} expects {example(channels)}"
+        )
+    if node.dtype is not x.node.dtype:
+        raise TypeError(f"{x.operation}: input is {x.node.dtype.name}, weight {node.dtype.name}")
+    return reshape(node, (*map(int, node.shape[:2]), *planar(list(map(int, node.shape[2:])))))
+
+
+def _windows(
+    x: Images, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints
+) -> list[Window]:
+    strides = per_axis(x.operation, "stride", stride, x.axes, least=1)
+    paddings = per_axis(x.operation, "padding", padding, x.axes, least=0)
+    dilations = per_axis(x.operation, "dilation", dilation, x.axes, least=1)
+    return list(map(Window, map(int, weight.shape[2:]), strides, paddings, dilations))
+
+
+def _biased(operation: str, y: Node, bias: Tensor | None) -> Node:
+    if bias is None:
+        return y
+    if bias.shape != y.shape[1:2]:
+        raise ValueError(
+            f"{operation}: bias {describe(bias.shape)} must have shape {describe(y.shape[1:2])}"
+        )
+    return y + along(cast(node_of(bias), y.dtype), 1, y.shape)

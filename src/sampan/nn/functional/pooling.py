@@ -1,0 +1,130 @@
+"""Max, average and adaptive pooling, in one and two dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sampan.core.tensor import Tensor
+from sampan.ir.node import Node
+from sampan.ir.primitives import elementwise as ew
+from sampan.ir.primitives.sources import arange
+from sampan.ir.primitives.views import along, detach
+from sampan.ir.primitives.windows import ADAPTIVE, POOL, Window
+from sampan.ir.sizes import Dim, describe
+from sampan.nn.functional.windows import Images, Ints, per_axis, planar, planar_windows
+
+
+def max_pool1d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The largest element of each window. The first of several gets the gradient."""
+    x = Images("max_pool1d", input, 1)
+    return _largest(x, *_windows(x, kernel_size, stride, padding, dilation, ceil_mode))
+
+
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    x = Images("max_pool2d", input, 2)
+    return _largest(x, *_windows(x, kernel_size, stride, padding, dilation, ceil_mode))
+
+
+def avg_pool1d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    x = Images("avg_pool1d", input, 1)
+    return _average(x, *_windows(x, kernel_size, stride, padding, 1, ceil_mode), count_include_pad)
+
+
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    x = Images("avg_pool2d", input, 2)
+    return _average(x, *_windows(x, kernel_size, stride, padding, 1, ceil_mode), count_include_pad)
+
+
+def adaptive_max_pool1d(input: Tensor, output_size: Ints) -> Tensor:
+    x = Images("adaptive_max_pool1d", input, 1)
+    return _largest(x, *_adaptive(x, output_size))
+
+
+def adaptive_max_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+    x = Images("adaptive_max_pool2d", input, 2)
+    return _largest(x, *_adaptive(x, output_size))
+
+
+def adaptive_avg_pool1d(input: Tensor, output_size: Ints) -> Tensor:
+    x = Images("adaptive_avg_pool1d", input, 1)
+    return _average(x, *_adaptive(x, output_size), count_padding=False)
+
+
+def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+    """Averages of as many windows as `output_size` asks for. A size of None stays as it is."""
+    x = Images("adaptive_avg_pool2d", input, 2)
+    return _average(x, *_adaptive(x, output_size), count_padding=False)
+
+
+def _windows(
+    x: Images, kernel_size: Ints, stride: Ints | None, padding: Ints, dilation: Ints, ceil: bool
+) -> tuple[list[Window], list[Dim]]:
+    taps = per_axis(x.operation, "kernel_size", kernel_size, x.axes, least=1)
+    strides = taps if stride is None else per_axis(x.operation, "stride", stride, x.axes, least=1)
+    paddings = per_axis(x.operation, "padding", padding, x.axes, least=0)
+    dilations = per_axis(x.operation, "dilation", dilation, x.axes, least=1)
+    windows = list(map(Window, taps, strides, paddings, dilations))
+    if any(2 * window.padding > window.taps for window in windows):
+        raise ValueError(f"{x.operation}: padding {padding} is over half the kernel {kernel_size}")
+    return windows, [x.count_windows(n, each, each.padding, ceil) for n, each in enumerate(windows)]
+
+
+def _adaptive(x: Images, size: int | Sequence[int | None]) -> tuple[list[Window], list[Dim]]:
+    wanted = list(size) if isinstance(size, Sequence) else [size] * x.axes
+    per_axis(x.operation, "output_size", [1 if n is None else n for n in wanted], x.axes, least=1)
+    if 0 in x.size:
+        raise ValueError(f"{x.operation}: input {describe(x.shape)} has nothing to pool")
+    return [ADAPTIVE] * x.axes, [n or own for n, own in zip(wanted, x.size, strict=True)]
+
+
+def _largest(x: Images, windows: list[Window], size: list[Dim]) -> Tensor:
+    guide = detach(x.node)
+    return x.restore(POOL(x.node, guide, size=planar(size), windows=planar_windows(windows)))
+
+
+def _average(x: Images, windows: list[Window], size: list[Dim], count_padding: bool) -> Tensor:
+    total = POOL(x.node, size=planar(size), windows=planar_windows(windows))
+    for axis, (window, count, length) in enumerate(zip(windows, size, x.size, strict=True)):
+        elements = ew.cast(_count_elements(window, count, length, count_padding), total.dtype)
+        total = total * along(1 / elements, 4 - x.axes + axis, total.shape)
+    return x.restore(total)
+
+
+def _count_elements(window: Window, count: Dim, length: Dim, count_padding: bool) -> Node:
+    """How many elements each window along an axis averages."""
+    numbers = arange(count)
+    if window == ADAPTIVE:
+        first = ew.FLOOR_DIVIDE(numbers * length, numbers.like(count))
+        return ew.FLOOR_DIVIDE((numbers + 1) * length + (count - 1), numbers.like(count)) - first
+    margin = window.padding if count_padding else 0
+    first = numbers * window.stride - window.padding
+    end = ew.MINIMUM(first + window.taps, numbers.like(length + margin))
+    return end - ew.MAXIMUM(first, numbers.like(-margin))
