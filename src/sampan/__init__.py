@@ -37,6 +37,7 @@ from sampan.core.tensor import Tensor
 from sampan.ir.dtypes import DType as dtype
 from sampan.ir.dtypes import bool_ as bool
 from sampan.ir.dtypes import float32, float64, int32, int64, uint8
+from sampan.nn import FeedForwardNet
 
 if TYPE_CHECKING:
     from sampan.formats import Snapshot
@@ -113,6 +114,7 @@ var = Tensor.var
 __all__ = [
     "Compiled",
     "Device",
+    "FeedForwardNet",
     "Profile",
     "Snapshot",
     "Tensor",

@@ -1,0 +1,134 @@
+"""Reading the entries that describe a network, which may come from any file."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sampan.ir.dtypes import DTYPES, DType
+from sampan.nn.module import Module
+
+_DTYPES = {dtype.name: dtype for dtype in DTYPES}
+_LAYER_KEYS = ("name", "type", "inputs", "outputs")  # all others are the layer's own settings
+_MAX_CHOICES = 100  # that a message lists
+
+
+class Input(NamedTuple):
+    name: str
+    shape: tuple[int | str, ...]  # a name stands for an open axis, whose size may vary
+    dtype: DType
+
+
+class Layer(NamedTuple):
+    name: str
+    type: str | Callable[..., Module]
+    sources: tuple[str, ...]
+    keywords: tuple[str, ...]  # the parameter of `forward` for each source, or none if in order
+    outputs: tuple[str, ...]
+    names_its_outputs: bool  # and otherwise its own name stands for its first result
+    settings: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"layer {self.name!r} ({getattr(self.type, '__name__', self.type)})"
+
+
+def copied(value: Any) -> Any:
+    """A deep copy in JSON's types, where there is one: lists for tuples, numbers for NumPy's."""
+    if isinstance(value, Mapping):
+        return {key: copied(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [copied(item) for item in value]
+    if isinstance(value, DType):
+        return value.name
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and is_plain(item) for key, item in value.items())
+    if isinstance(value, list):
+        return all(map(is_plain, value))
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def read_inputs(entries: Any) -> list[Input]:
+    inputs = []
+    for name, entry in _named_entries("input", entries):
+        shape, dtype = entry.get("shape"), entry.get("dtype", "float32")
+        if name in ("self", "outputs"):
+            raise ValueError(f"an input cannot be named {name!r}, which the call itself uses")
+        for key in entry.keys() - {"name", "shape", "dtype"}:
+            raise ValueError(f"input {name!r} has the key {key!r}; it takes name, shape and dtype")
+        if not isinstance(shape, list) or not all(map(_is_axis, shape)):
+            raise ValueError(
+                f"input {name!r} needs a shape, a list of positive sizes and of names for the axes "
+                f"that vary, such as ['batch', 784], but has {shape!r}"
+            )
+        if not isinstance(dtype, str) or dtype not in _DTYPES:
+            raise ValueError(f"input {name!r} has the dtype {dtype!r}{hint(dtype, _DTYPES)}")
+        inputs.append(Input(name, tuple(shape), _DTYPES[dtype]))
+    return inputs
+
+
+def read_layers(entries: Any, inputs: list[Input]) -> list[Layer]:
+    layers = []
+    previous = inputs[0].name if len(inputs) == 1 else None
+    for name, entry in _named_entries("layer", entries):
+        kind, sources = entry.get("type"), entry.get("inputs", previous)
+        if isinstance(kind, Module) or not (isinstance(kind, str) or callable(kind)):
+            raise ValueError(f"layer {name!r} needs a type, such as 'Linear', but has {kind!r}")
+        if "inputs" not in entry and previous is None:
+            raise ValueError(f"layer {name!r} must name its inputs, as the network has several")
+        keywords = tuple(sources) if isinstance(sources, dict) else ()
+        listed = list(sources.values()) if isinstance(sources, dict) else sources
+        layer = Layer(
+            name,
+            kind,
+            read_names(listed, f"the inputs of layer {name!r}"),
+            keywords,
+            read_names(entry.get("outputs", name), f"the outputs of layer {name!r}"),
+            "outputs" in entry,
+            {key: value for key, value in entry.items() if key not in _LAYER_KEYS},
+        )
+        layers.append(layer)
+        previous = layer.outputs[0]
+    return layers
+
+
+def read_names(names: Any, what: str) -> tuple[str, ...]:
+    listed = names if isinstance(names, list | tuple) else [names]
+    if not listed or not all(map(_is_name, listed)):
+        raise ValueError(f"{what} must be a name or a list of names, not {names!r}")
+    return tuple(listed)
+
+
+def hint(wrong: object, choices: Iterable[str]) -> str:
+    """The end of a message about a name that is not among `choices`."""
+    names = list(choices)
+    folded = {name.casefold(): name for name in names}
+    if close := difflib.get_close_matches(str(wrong).casefold(), folded, n=1):
+        return f"; did you mean {folded[close[0]]!r}?"
+    return f"; choose from {', '.join(names)}" if 0 < len(names) <= _MAX_CHOICES else ""
+
+
+def _named_entries(kind: str, entries: Any) -> Iterable[tuple[str, dict[str, Any]]]:
+    if not isinstance(entries, list) or not entries:
+        raise ValueError(f"{kind}s must be a list with a dict for each {kind}, not {entries!r}")
+    named: dict[str, dict[str, Any]] = {}
+    for position, entry in enumerate(entries):
+        if not isinstance(entry, dict) or not _is_name(entry.get("name")):
+            raise ValueError(f"{kind}s[{position}] must be a dict with a name, not {entry!r}")
+        if named.setdefault(entry["name"], entry) is not entry:
+            raise ValueError(f"two {kind}s are named {entry['name']!r}")
+    return named.items()
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and value != ""
+
+
+def _is_axis(value: Any) -> bool:
+    return _is_name(value) or (type(value) is int and value > 0)

@@ -1,0 +1,208 @@
+"""A graph of named layers."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sampan.core.tensor import Tensor
+from sampan.core.trees import flatten
+from sampan.ir.sizes import describe
+from sampan.nn.module import Module
+from sampan.nn.net import building, description
+from sampan.nn.net.description import Input, Layer
+from sampan.nn.net.shapes import Axis, Form, Trials, trace_forms
+from sampan.nn.net.wiring import Wiring
+
+
+class _Built(NamedTuple):
+    module: Module
+    options: dict[str, Any]  # constant arguments of its `forward`
+
+
+class FeedForwardNet(Module):
+    """Named layers, connected by name and described by plain data.
+
+        net = FeedForwardNet(
+            inputs=[{"name": "x", "shape": ["batch", 784]}],
+            layers=[
+                {"name": "hidden", "type": "Linear", "out_features": 128},
+                {"name": "relu", "type": "ReLU"},
+                {"name": "scores", "type": "Linear", "out_features": 10},
+            ],
+        )
+
+    A layer reads the one listed before it unless it has "inputs". Its other keys are the arguments
+    of its type, of which input sizes may be left out. `outputs` is what a call returns: by default,
+    the results of the layers that no other reads. A faulty description raises a ValueError.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Mapping[str, Any]],
+        layers: Sequence[Mapping[str, Any]],
+        outputs: str | Sequence[str] | None = None,
+    ) -> None:
+        config = {"inputs": inputs, "layers": layers, "outputs": outputs}
+        self._config = description.copied({key: x for key, x in config.items() if x is not None})
+        self._built: dict[str, _Built] = {}
+        try:
+            declared = description.read_inputs(self._config.get("inputs"))
+            described = description.read_layers(self._config.get("layers"), declared)
+            self._wiring = Wiring(declared, described)
+            ends = self._wiring.ends()
+            self._outputs = self._config.get("outputs", ends if len(ends) > 1 else ends[0])
+            self._resolve(self._outputs)
+            self._shapes = self._build()
+            for name, count in Counter(name for name, _ in self._tensors()).items():
+                if count > 1:
+                    raise ValueError(f"two layers have a tensor named {name!r}; rename one layer")
+        except ValueError as error:
+            raise ValueError(f"FeedForwardNet: {error}") from error.__cause__
+
+    def forward(
+        self, *inputs: Tensor, outputs: str | Sequence[str] | None = None, **named: Tensor
+    ) -> Any:
+        """One tensor for a name in `outputs`, and a tuple for a list of names.
+
+        Inputs go in order or by name. Only the layers that `outputs` depends on are run, and only
+        their inputs are needed.
+        """
+        outputs = self._outputs if outputs is None else outputs
+        wanted = self._resolve(outputs)
+        needed, steps = self._wiring.plan(wanted)
+        values = self._bind(inputs, named, needed)
+        for layer, finished in steps:
+            try:
+                results = _call(layer, self._built[layer.name], [values[x] for x in layer.sources])
+            except Exception as error:
+                error.add_note(f"in {layer} of a FeedForwardNet")
+                raise
+            values.update(zip(layer.outputs, results, strict=True))
+            for name in finished:
+                del values[name]
+        return values[outputs] if isinstance(outputs, str) else tuple(values[x] for x in wanted)
+
+    def __getitem__(self, name: str) -> Module:
+        if name not in self._built:
+            raise KeyError(f"there is no layer {name!r}{description.hint(name, self._built)}")
+        return self._built[name].module
+
+    def shapes(self) -> dict[str, tuple[Axis, ...]]:
+        """The shape of each input and of each layer's output, in the order of running.
+
+        An open axis appears as its name, and a size that follows from open axes as None.
+        """
+        return dict(self._shapes)
+
+    def to_config(self) -> dict[str, Any]:
+        """The description as it was given, in JSON's types, for `FeedForwardNet(**config)`."""
+        config: dict[str, Any] = description.copied(self._config)
+        for entry in config["layers"]:
+            name = getattr(entry["type"], "__name__", "")
+            if building.layer_types().get(name) is entry["type"]:
+                entry["type"] = name
+            for key, value in entry.items():
+                if not description.is_plain(value):
+                    raise ValueError(
+                        f"FeedForwardNet: layer {entry['name']!r} cannot be written as data, "
+                        f"because its {key} is {value!r}"
+                    )
+        return config
+
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        # Layers are not attributes, so that they can have any name, "train" and "a/b" included.
+        yield from ((name, built.module) for name, built in self._built.items())
+        yield from super()._members()
+
+    def _resolve(self, outputs: Any) -> tuple[str, ...]:
+        names = description.read_names(outputs, "outputs")
+        self._wiring.require(names, "outputs asks for")
+        return names
+
+    def _build(self) -> dict[str, tuple[Axis, ...]]:
+        """Make each layer, and return the shapes of all values."""
+        trials = Trials(self._wiring.inputs.values())
+        forms = {name: trials.form_of(declared) for name, declared in self._wiring.inputs.items()}
+        for layer in self._wiring.layers:
+            shapes = {name: trials.shape_of(forms[name]) for name in layer.sources}
+            ending = ""
+            try:
+                built = self._built[layer.name] = _make(layer, shapes)
+                ending = trials.explain()
+                forms |= _output_forms(layer, built, [forms[name] for name in layer.sources])
+            except Exception as error:  # a faulty description can make a layer raise anything
+                given = " and ".join(f"{name!r} {_show(shape)}" for name, shape in shapes.items())
+                raise ValueError(f"{layer}, given {given}: {error}{ending}") from error
+        return {name: trials.shape_of(form) for name, form in forms.items()}
+
+    def _bind(
+        self, inputs: Sequence[Tensor], named: Mapping[str, Tensor], needed: Sequence[str]
+    ) -> dict[str, Tensor]:
+        declared = self._wiring.inputs
+        if len(inputs) > len(declared):
+            raise TypeError(
+                f"FeedForwardNet: got {len(inputs)} inputs, but has only {', '.join(declared)}"
+            )
+        values = dict(zip(declared, inputs, strict=False))
+        for name, value in named.items():
+            if name not in declared:
+                hint = description.hint(name, declared)
+                raise TypeError(f"FeedForwardNet: there is no input {name!r}{hint}")
+            if name in values:
+                raise TypeError(f"FeedForwardNet: input {name!r} was given twice")
+            values[name] = value
+        for name in needed:
+            if name not in values:
+                raise TypeError(f"FeedForwardNet: these outputs need the input {name!r}")
+            _check_input(declared[name], values[name])
+        return values
+
+
+def _make(layer: Layer, shapes: Mapping[str, tuple[Axis, ...]]) -> _Built:
+    factory = building.factory_of(layer.type)
+    sources: Sequence[str] = layer.sources
+    if layer.keywords and (parameters := building.forward_parameters(factory)):
+        by_keyword = dict(zip(layer.keywords, layer.sources, strict=True))
+        sources = [by_keyword[name] for name in parameters if name in by_keyword]
+    return _Built(*building.build(factory, layer.settings, [shapes[name] for name in sources]))
+
+
+def _output_forms(layer: Layer, built: _Built, forms: Sequence[Form]) -> dict[str, Form]:
+    results = trace_forms(built.module, functools.partial(_call, layer, built), forms)
+    for name, form in zip(layer.outputs, results, strict=True):
+        if (0, 0) in form.axes:
+            raise ValueError(f"its output {name!r} would be empty")
+    return dict(zip(layer.outputs, results, strict=True))
+
+
+def _call(layer: Layer, built: _Built, sources: list[Tensor]) -> list[Tensor]:
+    """A tensor for each of the layer's outputs."""
+    if layer.keywords:
+        result = built.module(**dict(zip(layer.keywords, sources, strict=True)), **built.options)
+    else:
+        result = built.module(*sources, **built.options)
+    tensors, _ = flatten(result)
+    chosen = tensors if layer.names_its_outputs else tensors[:1]
+    if len(chosen) != len(layer.outputs):
+        raise ValueError(f"it gives {len(tensors)} tensors for the outputs {list(layer.outputs)}")
+    return chosen
+
+
+def _check_input(declared: Input, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"FeedForwardNet: input {declared.name!r} must be a tensor, not {type(value).__name__}"
+        )
+    pairs = zip(value.shape, declared.shape, strict=True)
+    if value.ndim != len(declared.shape) or any(isinstance(m, int) and n != m for n, m in pairs):
+        raise ValueError(
+            f"FeedForwardNet: input {declared.name!r} has the shape {describe(value.shape)}, "
+            f"expected {_show(declared.shape)}"
+        )
+
+
+def _show(shape: Sequence[Axis]) -> str:
+    return f"({', '.join('?' if axis is None else str(axis) for axis in shape)})"

@@ -1,0 +1,79 @@
+"""Shapes of a network's values, found by tracing each layer, so that none needs a shape rule.
+
+A layer is traced twice, with different sizes on the open axes. What differs in the results is open.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from sampan.core.autograd import no_grad
+from sampan.core.context import context
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import adopt_node
+from sampan.core.trace import Lessons, Trace
+from sampan.ir.dtypes import DType
+from sampan.ir.primitives.sources import placeholder
+from sampan.nn.module import Module
+from sampan.nn.net.description import Input
+
+Axis: TypeAlias = int | str | None  # fixed, an input's open axis, or following from open axes
+
+# Trial sizes are multiples of this, so that they can be halved again and again, and start at seven
+# times it, which is long enough for any window and unlike the usual fixed sizes.
+_UNIT, _FIRST_MULTIPLE = 64, 7
+
+
+class Form(NamedTuple):
+    """All that is known of a value before there is data."""
+
+    axes: tuple[tuple[int, int], ...]  # the size of each in the two trials
+    dtype: DType
+
+
+class Trials:
+    def __init__(self, inputs: Iterable[Input]) -> None:
+        names = dict.fromkeys(axis for x in inputs for axis in x.shape if isinstance(axis, str))
+        self._sizes = {
+            name: (_UNIT * multiple, 2 * _UNIT * multiple)
+            for multiple, name in enumerate(names, _FIRST_MULTIPLE)
+        }
+
+    def form_of(self, declared: Input) -> Form:
+        axes = [self._sizes[n] if isinstance(n, str) else (n, n) for n in declared.shape]
+        return Form(tuple(axes), declared.dtype)
+
+    def shape_of(self, form: Form) -> tuple[Axis, ...]:
+        names = {sizes: name for name, sizes in self._sizes.items()}
+        return tuple(a if a == b else names.get((a, b)) for a, b in form.axes)
+
+    def explain(self) -> str:
+        """The end of a message in which trial sizes may appear."""
+        tried = ", ".join(f"{name} = {a} or {b}" for name, (a, b) in self._sizes.items())
+        return f" (tried with {tried})" if tried else ""
+
+
+def trace_forms(
+    module: Module, call: Callable[[list[Tensor]], list[Tensor]], forms: Sequence[Form]
+) -> list[Form]:
+    """The forms of what `call`, which runs `module`, gives. Nothing is computed or changed."""
+
+    def trial(number: int) -> list[Tensor]:
+        trace = Trace(Lessons())
+        try:
+            with context.inside(trace.scope, trace), no_grad():
+                module.eval()  # undone with the trace; training may refuse a batch of one
+                shapes = [tuple(sizes[number] for sizes in form.axes) for form in forms]
+                nodes = map(placeholder, shapes, [form.dtype for form in forms])
+                return call([adopt_node(node) for node in nodes])
+        finally:
+            trace.close()
+
+    first, second = trial(0), trial(1)
+    if [x.ndim for x in first] != [x.ndim for x in second]:
+        raise ValueError("its number of results, or of their axes, depends on an open axis")
+    return [
+        Form(tuple(zip(x.shape, y.shape, strict=True)), x.dtype)
+        for x, y in zip(first, second, strict=True)
+    ]
