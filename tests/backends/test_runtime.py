@@ -1,6 +1,7 @@
 """The thread pool, and what it leaves as it was in the process."""
 
 import os
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -139,3 +140,14 @@ def test_a_bad_thread_count_is_refused(monkeypatch):
     monkeypatch.setenv("SAMPAN_NUM_THREADS", "many")
     with pytest.raises(ValueError, match=r"SAMPAN_NUM_THREADS .* not 'many'"):
         processors.default_threads()
+
+
+def test_the_memory_of_kept_results_is_given_back(backend):
+    double = sp.compile(lambda x: x * 2)
+    x = sp.ones(100, 100)
+    tracemalloc.start()
+    try:
+        assert len([double(x) for _ in range(200)]) == 200
+        assert tracemalloc.get_traced_memory()[0] < 50 * x.numel() * 4
+    finally:
+        tracemalloc.stop()

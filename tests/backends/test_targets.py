@@ -77,6 +77,18 @@ def test_products_of_every_edge_and_layout(variant, dtype):
     assert compiled.traces <= 2
 
 
+def test_convolution_and_pooling(variant):
+    def gradients(x, weight):
+        y = F.max_pool2d(F.conv2d(x, weight, stride=(1, 2), padding=1), 2)
+        return y, *sp.autograd.grad(y, [x, weight], y.detach() % 3)
+
+    variant.threads = 3
+    # Small integers, so that any order of summation is exact
+    x, weight = (sp.randint(-3, 4, shape).float() for shape in [(3, 70, 9, 11), (83, 70, 3, 3)])
+    inputs = x.requires_grad_(), weight.requires_grad_()
+    assert all(map(sp.equal, sp.compile(gradients)(*inputs), gradients(*inputs)))
+
+
 @pytest.mark.parametrize("seed", [1001, 1002, 1003])
 def test_random_programs(variant, seed):
     random_graphs.check(seed, sp.Device("cpu"))
@@ -132,9 +144,11 @@ def test_cross_compiles(backend, tmp_path, triple, processor, target, magic):
     step, tokens = training_step()
     sp.compile(step).program(tokens)
 
+    sp.compile(lambda x: F.max_pool2d(F.conv2d(x, x), 1)).program(sp.ones(1, 2, 3, 3))
+
     generated = [unit for unit in dict.fromkeys(units) if unit.flags == tools.GENERATED_FLAGS]
     written = [unit for unit in dict.fromkeys(units) if unit.flags == tools.WRITTEN_FLAGS]
-    assert len(written) == 3  # the runtime, matmul and rows
+    assert len(written) == 5  # the runtime, matmul, rows, convolution and pooling
     longest = sorted(generated, key=lambda unit: len(unit.source))[-6:]
     for number, unit in enumerate([*written, *longest]):
         library = tmp_path / f"unit{number}.lib"

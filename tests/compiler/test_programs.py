@@ -127,3 +127,35 @@ def test_the_kernels_can_be_read_and_timed():
     assert [timing.flops for timing in profile.timings if timing.flops] == [2 * 50 * 200 * 100]
     assert profile.seconds > 0
     assert "matmul (50, 200) @ (200, 100)" in str(profile)
+
+
+def test_what_stays_the_same_is_not_copied_for_each_step():
+    def attend(xs, memory, weight):
+        def cell(state, x):
+            h, total = state
+            h = (h + x).tanh()
+            return (h, total + weight @ weight), memory @ (h @ weight)[:, :, None]
+
+        return sp.scan(cell, (xs[0], weight), xs)
+
+    lines = steps(attend, sp.ones(50, 3, 8), sp.ones(3, 11, 8), sp.ones(8, 8))
+    assert not [line for line in lines if "x 150" in line or "400" in line]  # steps times a size
+
+
+def test_a_scatter_into_state_touches_only_its_rows():
+    table = sp.zeros(1000, 4)
+
+    def write(indices):
+        table[indices] = table[indices] + 1
+
+    assert not [line for line in steps(write, sp.tensor([1, 7])) if "000" in line]
+    sp.compile(write)(sp.tensor([1, 7]))
+    assert table.sum(1).numpy().nonzero()[0].tolist() == [1, 7]
+
+
+def test_images_stay_channels_last_between_convolutions():
+    block = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1))
+    )
+    lines = steps(with_gradients(block, lambda x: block(x).tanh()), sp.ones(5, 3, 12, 12))
+    assert [line for line in lines if line.startswith("copy (5,")] == ["copy (5, 3, 12, 12)"]

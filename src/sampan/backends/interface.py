@@ -36,4 +36,7 @@ class Backend(Protocol):
         """Facts about the hardware and the compiler, by name."""
 
     def load(self, graph: Graph, written: Sequence[int]) -> Executable:
-        """Compile `graph`, whose last outputs are new values for the inputs at `written`."""
+        """Compile `graph`, whose last outputs are new values for the inputs at `written`.
+
+        Only one thread at a time calls this.
+        """

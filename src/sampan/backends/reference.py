@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Sequence
 
@@ -15,16 +16,13 @@ class NumpyExecutable:
     def __init__(self, graph: Graph, written: Sequence[int]) -> None:
         self._graph = graph
         self._written = written
-        self._sizes: Bindings = {}
-        self._bound = graph
+        self._bound = functools.lru_cache(8)(lambda sizes: graph.bound(dict(sizes)))
 
     def run(
         self, inputs: Sequence[Array], sizes: Bindings, timings: list[Timing] | None = None
     ) -> list[Array]:
         start = time.perf_counter()
-        if sizes != self._sizes:
-            self._bound, self._sizes = self._graph.bound(sizes), sizes
-        outputs = [output.copy() for output in self._bound.evaluate(inputs)]
+        outputs = [x.copy() for x in self._bound(tuple(sizes.items())).evaluate(inputs)]
         results = len(outputs) - len(self._written)
         for position, value in zip(self._written, outputs[results:], strict=True):
             inputs[position][...] = value

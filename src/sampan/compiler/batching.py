@@ -15,8 +15,10 @@ from sampan.ir.sizes import Dim
 def can_batch(node: Node, varying: Container[Node]) -> bool:
     if node.op is GATHER:
         return node.inputs[0] not in varying
+    if node.op is MATMUL:  # a batch of matrices that stays the same would be copied for each step
+        return node.ndim == 2 or all(x in varying for x in node.inputs)
     if node.op.fusion is Fusion.OTHER:
-        return node.op in (MATMUL, views.CONCAT, views.UPDATE)
+        return node.op in (views.CONCAT, views.UPDATE)
     return node.op.fusion is not Fusion.SOURCE
 
 

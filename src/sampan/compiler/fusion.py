@@ -1,4 +1,8 @@
-"""Joins steps that loop over the same elements, so that values pass between them in registers."""
+"""Joins steps that loop over the same elements, so that values pass between them in registers.
+
+Only a read after a write orders two steps. That is enough because each buffer holds one value: no
+step reads it between its writers, except a writer that overwrites part of it.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ from dataclasses import dataclass, replace
 from sampan.compiler.expressions import Access, Buffer, Expression, load, transform
 from sampan.compiler.program import Nest, Product, Repeat, Step, Store, can_fail
 from sampan.ir.layout import Layout
+from sampan.ir.primitives.elementwise import CHECK_INDEX
 from sampan.ir.sizes import example, numel, same
 
 _MAX_PARTS = 192  # of one kernel, beyond which registers spill and builds slow down
@@ -112,7 +117,7 @@ def _add_epilogue(product: Product, nest: Nest) -> Product | None:
 def _chain(first: Nest, second: Nest) -> Nest | None:
     """Two nests of one shape as one, if `second` reads only the element that `first` just wrote."""
     written = set(first.writes)
-    if len(first.parts) + len(second.parts) > _MAX_PARTS:
+    if sum(len(nest.parts) + len(nest.stores) for nest in (first, second)) > _MAX_PARTS:
         return None
     if any(store.overwrites and store.buffer in written for store in second.stores):
         return None
@@ -146,9 +151,11 @@ def _without_dead_stores(steps: list[Step]) -> list[Step]:
     read: set[Buffer] = set()
 
     def trimmed(nest: Nest) -> Nest | None:
-        if can_fail(nest) and not any(x.buffer in read or x.buffer.escapes for x in nest.stores):
-            return nest
-        stores = tuple(x for x in nest.stores if x.buffer in read or x.buffer.escapes)
+        stores = tuple(
+            store
+            for store in nest.stores
+            if store.buffer in read or store.buffer.escapes or store.value.op is CHECK_INDEX
+        )
         reduced = nest.reduced if any(store.reduction for store in stores) else ()
         return Nest(nest.shape, stores, reduced) if stores else None
 

@@ -89,47 +89,59 @@ class _LateWork:
         self._stacked = stacked
         self._to_stack: dict[Node, None] = {}
         outputs = [*(state.next for state in loop.states), *stacked]
-        nodes = ancestors(outputs)
         self._varying = loop.varying(outputs)
-
+        nodes = [node for node in ancestors(outputs) if node in self._varying]
         readers = Counter([*outputs, *(source for node in nodes for source in node.inputs)])
-        totals = {state: terms for state in loop.states if (terms := _terms(state, readers))}
-        sequential = set(ancestors(state.next for state in loop.states if state not in totals))
+        self._totals = {state: _terms(state, readers, self._varying) for state in loop.states}
+
+        sequential = set(ancestors(x.next for x in loop.states if not self._totals[x]))
         self._late: set[Node] = set()  # products that the state does not need, and their users
         for node in nodes:
-            if node in self._varying and node not in sequential and can_batch(node, self._varying):
+            if node not in sequential and can_batch(node, self._varying):
                 follows = not self._late.isdisjoint(node.inputs)
                 if follows or is_shared_product(node, self._varying):
                     self._late.add(node)
 
-        for value in stacked:
-            self._want(value)
-        every_term = [term for terms in totals.values() for term in terms]
-        # Sums come last: they move only if what they add up is being stacked anyway.
-        every_term.sort(key=lambda term: _beneath(term).op is SUM)
-        moved = {term for term in every_term if self._move(_beneath(term))}
-        self._moved = {state: [x for x in terms if x in moved] for state, terms in totals.items()}
-        self._staying = {s: [x for x in terms if x not in moved] for s, terms in totals.items()}
-
     def close(self) -> tuple[dict[Node, Node], list[Node]]:
         """The final states, by placeholder, and the stacks."""
         loop = self._loop
+        for value in self._stacked:
+            self._want(value)
+        moved = self._move_terms()
         results = {state.current: state.initial for state in loop.states}
-        loop.states = [
-            state._replace(next=_total(state.current, self._staying[state]))
-            if state in self._staying
-            else state
-            for state in loop.states
-            if self._staying.get(state, True)
-        ]
+        loop.states = []
+        for state, terms in self._totals.items():
+            if moved.isdisjoint(terms):
+                loop.states.append(state)
+            elif staying := [term for term in terms if term not in moved]:
+                loop.states.append(state._replace(next=_total(state.current, staying)))
+
         finals, stacks = loop.close(list(self._to_stack))
         results.update(zip((state.current for state in loop.states), finals, strict=True))
         known = loop.sequences | dict(zip(self._to_stack, stacks, strict=True))
         batcher = Batcher(loop.length, self._varying, known)
-        for state, terms in self._moved.items():
-            sums = [_sum_over_time(term, batcher) for term in terms]
+        for state, terms in self._totals.items():
+            sums = [_sum_over_time(term, batcher) for term in terms if term in moved]
             results[state.current] = _total(results[state.current], sums)
         return results, [batcher.stack(value) for value in self._stacked]
+
+    def _move_terms(self) -> set[Node]:
+        """Arrange to add up after the loop the terms for which that is better, and return them."""
+        terms = {term: _beneath(term) for each in self._totals.values() for term in each}
+        moved = set()
+        for term, node in terms.items():
+            if node.op is MATMUL and node.ndim == 2 and self._varying.issuperset(node.inputs):
+                operands = node.inputs
+            elif node.op is SCATTER and node.attrs["add"] and is_constant(node.inputs[0], 0):
+                operands = node.inputs[1:]
+            else:
+                continue
+            moved.add(term)
+            for operand in operands:
+                self._want(operand)
+        # A sum moves only if what it adds up is being stacked anyway.
+        at_hand = {*self._to_stack, *self._loop.sequences}
+        return moved | {term for term, x in terms.items() if x.op is SUM and x.inputs[0] in at_hand}
 
     def _want(self, value: Node) -> None:
         """Arrange for the stack of `value` to be at hand after the loop."""
@@ -144,29 +156,18 @@ class _LateWork:
             else:
                 self._to_stack[node] = None
 
-    def _move(self, term: Node) -> bool:
-        """Arrange to add `term` up after the loop, if that is better."""
-        if term.op is MATMUL and term.ndim == 2:
-            operands = term.inputs
-        elif term.op is SCATTER and term.attrs["add"] and is_constant(term.inputs[0], 0):
-            operands = term.inputs[1:]
-        else:
-            return term.op is SUM and term.inputs[0] in self._to_stack | self._loop.sequences
-        for operand in operands:
-            self._want(operand)
-        return True
 
-
-def _terms(state: State, readers: Counter[Node]) -> list[Node]:
+def _terms(state: State, readers: Counter[Node], varying: set[Node]) -> list[Node]:
     """What a state adds to itself each step, if it is a running total that nothing else reads."""
     if readers[state.current] != 1:
         return []
     terms, pending = [], [state.next]
     while pending:
         node = pending.pop()
-        if node.op is ADD and readers[node] == 1:
+        is_partial = node in varying and readers[node] == 1
+        if is_partial and node.op is ADD:
             pending += node.inputs
-        elif node.op is SCATTER and node.attrs["add"] and readers[node] == 1:
+        elif is_partial and node.op is SCATTER and node.attrs["add"]:
             base, indices, rows = node.inputs
             pending.append(base)
             terms.append(scatter(base.like(0), indices, rows, add=True))

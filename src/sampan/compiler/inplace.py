@@ -6,7 +6,17 @@ from collections import defaultdict
 from dataclasses import replace
 
 from sampan.compiler.expressions import Access, Buffer, load
-from sampan.compiler.program import Nest, Product, Program, Repeat, Step, Store, can_fail, nest_of
+from sampan.compiler.program import (
+    Nest,
+    Product,
+    Program,
+    Repeat,
+    Step,
+    Store,
+    can_fail,
+    count_unsafe,
+    nest_of,
+)
 from sampan.ir.layout import Layout
 from sampan.ir.sizes import same
 
@@ -32,11 +42,11 @@ def update_state_in_place(program: Program) -> None:
     """
     steps = program.steps = _with_updates_delayed(program)
     positions = _Positions(steps)
-    last_failure = max((n for n, step in enumerate(steps) if can_fail(step)), default=-1)
+    unsafe = count_unsafe(steps)
     for old, new in program.updates.items():
         first_write = min(positions.writers[new], default=len(steps))
         last_read = max(positions.readers[old], default=-1)
-        if first_write > last_failure and (
+        if first_write >= unsafe and (
             first_write > last_read
             or (first_write == last_read and _can_overwrite(steps[last_read], old, new))
         ):
@@ -113,7 +123,7 @@ def _with_updates_delayed(program: Program) -> list[Step]:
 
 
 def without_idle_copies(steps: list[Step]) -> list[Step]:
-    """Drop the copies that now read where they write, as the one before a scatter into state does."""
+    """Drop copies that now read where they write, as the one before a scatter into state does."""
     kept: list[Step] = []
     for step in steps:
         if isinstance(step, Repeat):

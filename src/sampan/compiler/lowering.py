@@ -32,8 +32,9 @@ from sampan.ir.graph import Graph
 from sampan.ir.layout import Layout
 from sampan.ir.node import Array, Fusion, Node
 from sampan.ir.primitives import views
+from sampan.ir.primitives.elementwise import CAST
 from sampan.ir.primitives.indexed import ARGSORT, GATHER, SCATTER
-from sampan.ir.primitives.reductions import MATMUL
+from sampan.ir.primitives.reductions import MATMUL, accumulator_dtype
 from sampan.ir.primitives.sources import ARANGE, CONSTANT, INPUT, LITERAL
 from sampan.ir.primitives.windows import WINDOWED
 from sampan.ir.sizes import Dim, Shape, Symbol, numel, same, same_shape, symbols_in
@@ -186,7 +187,10 @@ class _Block:
 
     def _reduce(self, node: Node, out: Access) -> None:
         (x,) = node.inputs
-        store = Store(out.buffer, out.layout._replace(shape=x.shape), self._values[x], node.op)
+        value = self._values[x]
+        if value.op is CAST and accumulator_dtype(node.op, value.arguments[0].dtype) is value.dtype:
+            value = value.arguments[0]  # the accumulator widens it anyway
+        store = Store(out.buffer, out.layout._replace(shape=x.shape), value, node.op)
         self.steps.append(Nest(x.shape, (store,), node.attrs["axes"]))
 
     def _concat(self, node: Node, out: Access) -> None:

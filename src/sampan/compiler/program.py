@@ -208,3 +208,8 @@ def walk(steps: list[Step]) -> Iterator[Step]:
 def can_fail(step: Step) -> bool:
     nests = filter(None, map(nest_of, walk([step])))
     return any(part.op is CHECK_INDEX for nest in nests for part in nest.parts)
+
+
+def count_unsafe(steps: list[Step]) -> int:
+    """How many steps it takes to pass the last that can fail. None of them may write state."""
+    return max((count for count, step in enumerate(steps, 1) if can_fail(step)), default=0)

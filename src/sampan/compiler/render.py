@@ -194,4 +194,5 @@ def _literal(value: float, dtype: DType) -> str:
         return "INT64_MIN" if int(element) == -(2**63) else str(int(element))
     if not math.isfinite(element):
         return "NAN" if math.isnan(element) else "INFINITY" if element > 0 else "-INFINITY"
-    return str(element) + "f" * (dtype is dtypes.float32)
+    # Nine digits tell any two float32 values apart.
+    return f"{float(f'{element:.9g}')!r}f" if dtype is dtypes.float32 else repr(float(element))

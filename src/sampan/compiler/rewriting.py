@@ -13,7 +13,7 @@ def rewrite(graph: Graph, rule: Callable[[Node, Sequence[Node]], Node | None]) -
     """Rebuild `graph` with `rule(old node, new inputs)`, which returns None to keep a node as is.
 
     Every node is made anew, so the order in which the user computed things survives each pass. It
-    is the order of execution too, and a good one for memory.
+    is a good order for memory, and execution keeps as close to it as it can.
     """
     copies: dict[Node, Node] = {}
     for node in graph.nodes:

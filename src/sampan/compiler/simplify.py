@@ -17,7 +17,7 @@ from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import views
 from sampan.ir.primitives.custom import CUSTOM
 from sampan.ir.primitives.indexed import SCATTER
-from sampan.ir.primitives.reductions import MATMUL
+from sampan.ir.primitives.reductions import MATMUL, accumulator_dtype
 from sampan.ir.primitives.sources import CONSTANT, is_constant
 from sampan.ir.sizes import Dim, Size, same, same_shape
 
@@ -145,16 +145,24 @@ def _reduce(make: Make, node: Node) -> Node | None:
     count = sizes.numel(x.shape)
     if sizes.example(count) < _SPLIT_REDUCTIONS_FROM:
         return None
-    is_first_outermost = same(sizes.numel(x.shape[: axes[0]]), 1)
-    if len(axes) > 1 and is_first_outermost:
-        return make(node.op, make(node.op, x, axes=axes[1:]), axes=axes[:1])
-    if not same(sizes.numel(node.shape), 1):
-        return None
-    for parts in _PARTS if isinstance(count, int) else ():
-        if count % parts == 0:
+    if len(axes) > 1 and same(sizes.numel(x.shape[: axes[0]]), 1):
+        return _in_two_stages(make, node, x, axes)
+    if isinstance(count, int) and same(sizes.numel(node.shape), 1):
+        for parts in (parts for parts in _PARTS if count % parts == 0):
             rows = make(views.RESHAPE, x, shape=(parts, count // parts))
-            return make(views.RESHAPE, make(node.op, rows, axes=(0, 1)), shape=node.shape)
+            return make(views.RESHAPE, _in_two_stages(make, node, rows, (0, 1)), shape=node.shape)
     return None
+
+
+def _in_two_stages(make: Make, node: Node, x: Node, axes: tuple[int, ...]) -> Node:
+    """The partial results keep the accumulator's digits, so that the split changes no rounding."""
+    wide = accumulator_dtype(node.op, x.dtype)
+    partial = make(node.op, make(ew.CAST, x, dtype=wide), axes=axes[1:])
+    return make(ew.CAST, make(node.op, partial, axes=axes[:1]), dtype=x.dtype)
+
+
+def _cast(make: Make, node: Node) -> Node | None:
+    return node.inputs[0] if node.inputs[0].dtype is node.dtype else None
 
 
 _RULES: dict[Primitive | Fusion, Callable[[Make, Node], Node | None]] = {
@@ -168,6 +176,7 @@ _RULES: dict[Primitive | Fusion, Callable[[Make, Node], Node | None]] = {
     views.PERMUTE: _permute,
     views.SLICE: _slice,
     views.CONCAT: _concat,
+    ew.CAST: _cast,
     ew.ADD: _add,
     ew.MULTIPLY: _multiply,
     Fusion.REDUCE: _reduce,

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import math
 import weakref
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +31,8 @@ def aligned_bytes(count: int) -> Array:
 class Allocator:
     def __init__(self) -> None:
         self._arena = aligned_bytes(0)
-        self._blocks: dict[int, list[tuple[Any, weakref.ref[Array]]]] = {}  # by size, with users
+        self._spare: dict[int, list[Any]] = {}  # by size
+        self._demand: Counter[int] = Counter()  # the most blocks of each size that one run took
 
     def arena(self, size: int) -> int:
         """The address of the one arena, which all programs share because they run in turn."""
@@ -38,26 +41,31 @@ class Allocator:
             self._arena = aligned_bytes(size)
         return address_of(self._arena)
 
-    def result(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        """An array whose memory returns here when it and all views of it are gone."""
-        size = math.prod(shape) * dtype.itemsize
-        if size < _KEEP_FROM:
-            return np.empty(shape, dtype.numpy)
-        blocks = self._blocks.get(size, [])
-        free = next((n for n, (_, user) in enumerate(blocks) if user() is None), None)
-        if free is None:
-            self._release_unused()
-            # Views of an array keep it alive only if its own base is not an array too.
-            block: Any = (ctypes.c_char * size).from_buffer(aligned_bytes(size).data)
-        else:
-            block = blocks.pop(free)[0]
+    def results(self, wanted: Sequence[tuple[tuple[int, ...], DType]]) -> list[Array]:
+        """Arrays whose memory comes back here when they and all views of them are gone."""
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in wanted]
+        demand = Counter(size for size in sizes if size >= _KEEP_FROM)
+        if any(len(self._spare.get(size, ())) < count for size, count in demand.items()):
+            # Before taking more from the system, give back what this run has no use for.
+            self._spare = {size: self._spare.get(size, []) for size in demand}
+            self._demand = Counter({size: self._demand[size] for size in demand})
+        self._demand |= demand
+        return [
+            self._recycled(size, shape, dtype) if size in demand else np.empty(shape, dtype.numpy)
+            for size, (shape, dtype) in zip(sizes, wanted, strict=True)
+        ]
+
+    def _recycled(self, size: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        spare = self._spare[size]
+        # Views of an array keep it alive only if its own base is not an array too.
+        block: Any = (
+            spare.pop() if spare else (ctypes.c_char * size).from_buffer(aligned_bytes(size).data)
+        )
         array: Array = np.ndarray(shape, dtype.numpy, block)
-        self._blocks.setdefault(size, []).append((block, weakref.ref(array)))
+        weakref.finalize(array, self._take_back, block).atexit = False
         return array
 
-    def _release_unused(self) -> None:
-        in_use = {
-            size: [(block, user) for block, user in blocks if user() is not None]
-            for size, blocks in self._blocks.items()
-        }
-        self._blocks = {size: blocks for size, blocks in in_use.items() if blocks}
+    def _take_back(self, block: Any) -> None:
+        spare = self._spare.get(len(block))
+        if spare is not None and len(spare) < self._demand[len(block)]:
+            spare.append(block)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 import platform
-import threading
 import warnings
 from collections.abc import Sequence
 
@@ -32,7 +31,6 @@ class CpuBackend:
         self._threads = processors.default_threads()
         self._runtime: Runtime | None = None
         self._has_warned = False
-        self._lock = threading.Lock()
 
     @functools.cached_property
     def toolchain(self) -> Toolchain | None:
@@ -72,7 +70,6 @@ class CpuBackend:
             if not isinstance(step, Repeat)
         }
         units = [function.unit for launch in launches.values() for function in functions_of(launch)]
-        with self._lock:
-            libraries = self.toolchain.load([RUNTIME_UNIT, *units], jobs=self.threads)
-            self._runtime = self._runtime or Runtime(libraries[RUNTIME_UNIT])
+        libraries = self.toolchain.load([RUNTIME_UNIT, *units], jobs=self.threads)
+        self._runtime = self._runtime or Runtime(libraries[RUNTIME_UNIT])
         return CpuExecutable(program, launches, libraries, self._runtime, lambda: self.threads)

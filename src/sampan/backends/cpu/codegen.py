@@ -179,7 +179,7 @@ class _Total:
         self.store = store
         self.render = writer.render
         self.operation = store.reduction.name
-        self.dtype = store.buffer.dtype
+        self.dtype = store.value.dtype
         self.is_wide = accumulator_dtype(store.reduction, self.dtype) is not self.dtype
         self.type = "wide" if self.is_wide else VECTOR_C.value_types[self.dtype]
         self.neutral = self.render.constant(identity(store.reduction, self.dtype), self.dtype)
@@ -210,7 +210,9 @@ class _Total:
         if self.is_along_row:
             address = self.render.address(self.store.buffer, self.store.layout)
             return [f"*({address}) = {self.operation}_lanes_{self.type}({self.name});"]
-        value = f"narrow({self.current})" if self.is_wide else self.current
+        value = self.current
+        if self.is_wide:
+            value = self.render.spell("cast", self.store.buffer.dtype, f"join_halves({value})")
         lanes = f"const int64_t lanes = smaller(end - {self.index}, LANES);"
         return self._each_vector([lanes, self.render.store(self.store, value)])
 

@@ -16,7 +16,8 @@ from sampan.backends.interface import Timing
 from sampan.compiler.expressions import Expression
 from sampan.compiler.listing import list_program, summarise
 from sampan.compiler.memory import lifetimes, plan_arena
-from sampan.compiler.program import Program, Step, can_fail
+from sampan.compiler.program import Program, Step, count_unsafe
+from sampan.ir.dtypes import DType
 from sampan.ir.node import Array
 from sampan.ir.sizes import Bindings, Symbol, evaluate
 
@@ -26,7 +27,7 @@ _REMEMBERED_SIZES = 256
 class _Prepared(NamedTuple):
     commands: Words
     arena_size: int
-    result_shapes: list[tuple[int, ...]]
+    results: list[tuple[tuple[int, ...], DType]]
     is_parallel: bool
     counts: dict[Step, int]
 
@@ -75,10 +76,7 @@ class CpuExecutable:
         timers = None if timings is None else to_words([0] * len(self._linkage.timers))
         threads = self._count_threads() if prepared.is_parallel else 1
         with runtime.lock:
-            results = [
-                runtime.allocator.result(shape, result.buffer.dtype)
-                for shape, result in zip(prepared.result_shapes, program.results, strict=True)
-            ]
+            results = runtime.allocator.results(prepared.results)
             addresses = [*map(address_of, (*inputs, *results, *program.literals.values()))]
             addresses.append(runtime.allocator.arena(prepared.arena_size))
             failed, index = runtime.run(prepared.commands, addresses, threads, timers)
@@ -108,8 +106,10 @@ class CpuExecutable:
         sizes, steps = dict(bindings), self._program.steps
         arena = plan_arena(self._lifetimes, sizes)
         encoder = Encoder(self._linkage, sizes, arena)
-        # All state is written after this point.
-        safe = max((n for n, step in enumerate(steps, 1) if can_fail(step)), default=0)
+        safe = count_unsafe(steps)
         words = [*encoder.encode(steps[:safe]), STOP_IF_FAILED, *encoder.encode(steps[safe:])]
-        shapes = [tuple(evaluate(n, sizes) for n in x.layout.shape) for x in self._program.results]
-        return _Prepared(to_words(words), arena.size, shapes, encoder.is_parallel, encoder.counts)
+        results = [
+            (tuple(evaluate(size, sizes) for size in layout.shape), buffer.dtype)
+            for buffer, layout in self._program.results
+        ]
+        return _Prepared(to_words(words), arena.size, results, encoder.is_parallel, encoder.counts)

@@ -50,7 +50,7 @@ def _positions(window: Window, count: int, length: int) -> Array:
 
 
 def _taps(windows: Windows, counts: Sequence[int], image: Sequence[int]) -> Iterator[Any]:
-    """For each tap in turn, an index that takes its (N, C, *counts) elements of a `_bordered` image."""
+    """For each tap, an index that takes its (N, C, *counts) elements of a `_bordered` image."""
     rows, columns = map(_positions, windows, counts, image)
     return ((..., row[:, None], column) for row, column in itertools.product(rows.T, columns.T))
 

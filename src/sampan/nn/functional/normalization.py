@@ -77,7 +77,7 @@ def batch_norm(
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
-    """Divide each element of (N, C, ...) by a power of the mean square of `size` nearby channels."""
+    """Divide each element of (N, C, ...) by a power of the mean square of nearby channels."""
     if input.ndim < 3 or size < 1:
         raise ValueError(
             f"local_response_norm: input {describe(input.shape)} must have at least three "

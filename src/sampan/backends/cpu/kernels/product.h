@@ -6,6 +6,8 @@
 #include "tile.h"
 
 enum { BLOCK_DEPTH = 256, GROUP_ROWS = 8 * TILE_ROWS };
+_Static_assert(BLOCK_BYTES + sizeof(real[BLOCK_DEPTH][GROUP_ROWS]) <= SCRATCH_BYTES,
+               "a block of panels and a group of rows share the scratch memory");
 
 typedef struct {
     int64_t batches, rows, depth, columns;

@@ -106,10 +106,10 @@ INLINE wide add_wide(wide total, f32 x) {
     UNROLL for (int lane = HALF; lane < LANES; lane++) high[lane - HALF] = values[lane];
     return (wide){total.low + low, total.high + high};
 }
-INLINE f32 narrow(wide total) {
+INLINE f64 join_halves(wide total) {
     f64 values = {0};
     EACH_LANE values[lane] = lane < HALF ? total.low[lane % HALF] : total.high[lane % HALF];
-    return convert(values, f32);
+    return values;
 }
 INLINE double sum_lanes_wide(wide total) {
     const half pairs = total.low + total.high;

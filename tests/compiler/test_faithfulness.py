@@ -1,0 +1,48 @@
+"""Programs that tempt a pass to change their meaning."""
+
+import pytest
+from helpers import assert_close
+
+import sampan as sp
+
+
+def test_a_state_that_the_loss_never_uses_adds_no_nan(mode):
+    weight = sp.ones(2, requires_grad=True)
+
+    def cell(state, x):
+        h, norms = state
+        h = (h + x * weight).tanh()
+        return (h, norms + h.square().sum().sqrt()), None  # whose gradient at zero is infinite
+
+    def gradient(xs):
+        return sp.autograd.grad(sp.scan(cell, (sp.zeros(2), sp.zeros(())), xs)[0][0].sum(), weight)
+
+    xs = sp.tensor([[0.0, 0.0], [1.0, 2.0]])
+    assert_close(mode(gradient)(xs), xs[1] / ((xs[1].exp() + (-xs[1]).exp()) / 2) ** 2)
+
+
+def test_a_captured_sum_is_not_reassociated_into_a_running_total(mode):
+    def total(a, b, xs):
+        offset = a + b
+        return sp.scan(lambda h, x: (h + offset + x, None), sp.zeros(()), xs)[0]
+
+    assert mode(total)(sp.tensor(1e8), sp.tensor(-1e8), sp.ones(4)).item() == 4
+
+
+def test_an_index_is_checked_even_if_it_selects_nothing(mode):
+    with pytest.raises(IndexError, match="index 5 is out of range for size 3"):
+        mode(lambda table, i: (table[i][:, :0], i + 1))(sp.ones(3, 2), sp.tensor([0, 5]))
+
+
+def test_one_value_stored_many_times():
+    compiled = sp.compile(lambda x: sp.stack([x.exp()] * 1100))
+    for size in (3, 4):
+        assert sp.equal(compiled(sp.zeros(size)), sp.ones(1100, size))
+
+
+def test_a_sum_has_the_same_bits_before_and_after_its_axis_turns_symbolic():
+    total = sp.compile(sp.sum)
+    inputs = list(sp.randn(8, 65536))
+    before = [total(x).item() for x in inputs]
+    total(sp.ones(9))
+    assert [total(x).item() for x in inputs] == before
