@@ -10,6 +10,7 @@ from sampan.core.tensor.base import node_of, wrap
 from sampan.core.tensor.gradients import seed, variables_of
 from sampan.ir.autodiff import differentiate
 from sampan.ir.node import mode
+from sampan.ir.rows import dense
 
 
 def no_grad() -> _GeneratorContextManager[None]:
@@ -56,7 +57,7 @@ def grad(
         grads = differentiate(seeds, wanted, release=not (retain_graph or create_graph))
         results: list[Tensor | None] = []
         for position, x in enumerate(inputs):
-            shares = [grads[node] for node in targets[id(x)] if node in grads]
+            shares = [dense(grads[node], node) for node in targets[id(x)] if node in grads]
             if not shares and not allow_unused:
                 raise RuntimeError(
                     f"grad: the outputs have no gradient with respect to input {position}; "

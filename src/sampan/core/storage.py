@@ -93,14 +93,22 @@ class Storage:
         elif context.trace:
             context.trace.shadow_of(self).write(steps, value)
         else:
-            target = self.array
-            for op, attrs in steps:
-                target = op.evaluate(target, **attrs)
-            np.copyto(target, value.value)
+            np.copyto(self._selected(steps), value.value)
             self.mark_overwritten()
+
+    def write_rows(self, steps: Sequence[View], indices: Array, rows: Array) -> None:
+        """Write to some rows of a view of an eager storage."""
+        self._selected(steps)[indices] = rows
+        self.mark_overwritten()
 
     def mark_overwritten(self) -> None:
         """Start a new version of an eager storage whose array has changed."""
         if self._node is not None:
             self._node.memory.overwritten = True
             self._node = None
+
+    def _selected(self, steps: Sequence[View]) -> Any:
+        target = self.array
+        for op, attrs in steps:
+            target = op.evaluate(target, **attrs)
+        return target

@@ -12,6 +12,7 @@ from sampan.ir.graph import dependents
 from sampan.ir.node import Node, mode
 from sampan.ir.primitives.sources import constant
 from sampan.ir.primitives.views import UPDATE, Part, concat, with_size
+from sampan.ir.rows import Rows, dense, joined
 from sampan.ir.sizes import Dim, example, same
 
 
@@ -35,8 +36,9 @@ def differentiable_ancestors(outputs: Iterable[Node]) -> list[Node]:
 
 def differentiate(
     seeds: Iterable[tuple[Node, Node]], targets: Collection[Node], release: bool = False
-) -> dict[Node, Node]:
+) -> dict[Node, Node | Rows]:
     """The gradient of each target that is reached, from pairs of an output and its gradient.
+    It is `Rows` for a target that only sparse gathers read.
 
     With `release`, an eager graph gives up its values as the pass goes by.
     """
@@ -53,13 +55,13 @@ def differentiate(
             if node not in pending or node not in relevant:
                 continue
             relevant.remove(node)
-            grad = _total(node, pending.pop(node))
+            grad = total(node, pending.pop(node))
             if node in targets:
                 grads[node] = grad
             wanted = [source.requires_grad and source in relevant for source in node.inputs]
             if node.op.gradient is None or not any(wanted):
                 continue
-            shares = node.op.gradient(node, grad, wanted)
+            shares = node.op.gradient(node, dense(grad, node), wanted)
             for source, share in zip(node.inputs, shares, strict=True):
                 if share is not None:
                     pending[source].append(share)
@@ -70,7 +72,7 @@ def differentiate(
     return grads
 
 
-def _total(node: Node, shares: list[Any]) -> Any:
+def total(node: Node, shares: list[Any]) -> Any:
     """Add up a node's gradients. Those of a node with several results are dicts by position."""
     if isinstance(shares[0], dict):
         by_position = defaultdict(list)
@@ -78,7 +80,11 @@ def _total(node: Node, shares: list[Any]) -> Any:
             for position, grad in share.items():
                 by_position[position].append(grad)
         return {key: functools.reduce(operator.add, grads) for key, grads in by_position.items()}
+    rows = [share for share in shares if isinstance(share, Rows)]
+    if len(rows) == len(shares):
+        return joined(rows)
     whole = [share for share in shares if isinstance(share, Node)]
+    whole += [dense(share, node) for share in rows]
     parts = [share for share in shares if isinstance(share, Part)]
     for axis in sorted({part.axis for part in parts}):
         whole += _assemble(node, axis, [part for part in parts if part.axis == axis])

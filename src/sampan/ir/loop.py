@@ -7,18 +7,20 @@ stacked over time. `RESULT` picks the final states and the stacks from the node,
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sampan.ir import dtypes
-from sampan.ir.autodiff import differentiate
+from sampan.ir.autodiff import differentiable_ancestors, differentiate
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph, ancestors, dependents, substitute
 from sampan.ir.node import Array, Fusion, Node, Primitive, mode, per_input
+from sampan.ir.primitives.custom import CUSTOM
 from sampan.ir.primitives.sources import ARANGE, CONSTANT, placeholder
 from sampan.ir.primitives.views import EXPAND, SLICE
+from sampan.ir.rows import Rows, dense
 from sampan.ir.sizes import Dim, Shape
 
 
@@ -127,7 +129,7 @@ def _infer_result(scan: Node, position: int) -> tuple[Shape, DType]:
     return output.shape if is_state else (scan.attrs["length"], *output.shape), output.dtype
 
 
-def _gradient(scan: Node, grads: dict[int, Node], wanted: Sequence[bool]) -> list[Node | None]:
+def _gradient(scan: Node, grads: dict[int, Node], wanted: Sequence[bool]) -> list[Any]:
     """A scan in the other direction, which carries the gradients of states and captured values."""
     body: Graph = scan.attrs["body"]
     states, _, captured = operands(scan)
@@ -135,8 +137,7 @@ def _gradient(scan: Node, grads: dict[int, Node], wanted: Sequence[bool]) -> lis
 
     carried = {
         position: placeholder(current.shape, current.dtype, requires_grad=True)
-        for position, current in enumerate(states)
-        if current.requires_grad
+        for position, current in _reached_states(body, list(states), grads).items()
     }
     elements = {p: backward.element_of(grad) for p, grad in grads.items() if p >= len(states)}
     seeds = [(body.outputs[position], grad) for position, grad in (carried | elements).items()]
@@ -145,17 +146,22 @@ def _gradient(scan: Node, grads: dict[int, Node], wanted: Sequence[bool]) -> lis
 
     looped: dict[int, State] = {}
     stacked: dict[int, Node] = {}
+    sparse: dict[int, Rows] = {}  # a captured table's rows are stacked too, rather than summed
     for position, x in enumerate(body.inputs):
+        grad = step_grads.get(x)
         if position in carried:
             initial = grads[position] if position in grads else x.like(0)
-            looped[position] = State(carried[position], initial, step_grads.get(x, x.like(0)))
-        elif x in step_grads and x in captured:
+            looped[position] = State(carried[position], initial, dense(grad or x.like(0), x))
+        elif isinstance(grad, Rows) and x in captured:
+            sparse[position] = grad
+        elif isinstance(grad, Node) and x in captured:
             total = placeholder(x.shape, x.dtype, requires_grad=True)
-            looped[position] = State(total, x.like(0), total + step_grads[x])
-        elif x in step_grads:
-            stacked[position] = step_grads[x]
+            looped[position] = State(total, x.like(0), total + grad)
+        elif grad is not None:
+            stacked[position] = dense(grad, x)
 
     outputs = [*(state.next for state in looped.values()), *stacked.values()]
+    outputs += [part for rows in sparse.values() for part in rows]
     # Saved values are copies made in the loop, so a later write to an operand does not harm them.
     with mode.using(in_backward=False):
         outputs = _read_saved_values(scan, backward, outputs, [grad for _, grad in seeds])
@@ -163,8 +169,21 @@ def _gradient(scan: Node, grads: dict[int, Node], wanted: Sequence[bool]) -> lis
             state._replace(next=new) for state, new in zip(looped.values(), outputs, strict=False)
         ]
         finals, stacks = backward.close(outputs[len(looped) :])
-    results = dict(zip([*looped, *stacked], [*finals, *stacks], strict=True))
+    values = iter([*finals, *stacks])
+    results: dict[int, Any] = {position: next(values) for position in [*looped, *stacked]}
+    results |= {position: Rows.of(next(values), next(values)) for position in sparse}
     return [results.get(p) if is_wanted else None for p, is_wanted in enumerate(wanted)]
+
+
+def _reached_states(body: Graph, states: list[Node], results: Iterable[int]) -> dict[int, Node]:
+    """The states that the gradients of `results` reach. Zeros for the others could become NaN."""
+    positions: set[int] = set()
+    found = set(results)
+    while not found <= positions:
+        positions |= found
+        reached = set(differentiable_ancestors(body.outputs[position] for position in positions))
+        found = {position for position, state in enumerate(states) if state in reached}
+    return {p: state for p, state in enumerate(states) if p in positions and state.requires_grad}
 
 
 def _read_saved_values(
@@ -195,7 +214,7 @@ def _choose_saved(
     forward |= {node for node in nodes if node.op is RESULT and node not in seeded}  # nested scans
     needed = set()
     for node in forward.intersection(ancestors(outputs, stop=forward)):
-        while node.op.is_view and node.op is not SLICE:
+        while node.op.is_view and node.op not in (SLICE, CUSTOM):
             node = node.inputs[0]
         needed.add(node)
 
@@ -203,7 +222,8 @@ def _choose_saved(
     at_hand = set(given)
     for node in nodes:
         is_cheap = node.op.fusion in (Fusion.VIEW, Fusion.CHEAP) or node.op in (CONSTANT, ARANGE)
-        if is_cheap and at_hand.issuperset(node.inputs[:1] if node.op.is_view else node.inputs):
+        needs = node.inputs[:1] if node.op.is_view and node.op is not CUSTOM else node.inputs
+        if is_cheap and at_hand.issuperset(needs):
             at_hand.add(node)
         elif node in needed and node not in at_hand:
             saved.append(node)

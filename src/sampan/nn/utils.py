@@ -8,6 +8,7 @@ from sampan.core.autograd import no_grad
 from sampan.core.creation import zeros
 from sampan.core.functions import stack
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.sparse import stored_values
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 
@@ -36,4 +37,4 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     tensors = [parameters] if isinstance(parameters, Tensor) else parameters
-    return [tensor.grad for tensor in tensors if tensor.grad is not None]
+    return [stored_values(tensor.grad) for tensor in tensors if tensor.grad is not None]

@@ -15,11 +15,13 @@ from sampan.ir import dtypes, sizes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array, Node, Primitive, mode
 from sampan.ir.primitives import views
+from sampan.ir.primitives.indexed import scatter
 from sampan.ir.primitives.sources import literal
 from sampan.ir.sizes import Size
 
 if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
+    from sampan.core.tensor.sparse import RowGradient
 
 
 class TensorBase:
@@ -32,7 +34,7 @@ class TensorBase:
     _base: TensorBase | None = None  # the tensor that a view's gradient flows to
     _history: Node | None = None  # how a tensor that needs a gradient was computed
     _is_variable = False  # a leaf that collects gradients in `grad`
-    _grad: Tensor | None = None
+    _grad: Tensor | RowGradient | None = None
     _cached: tuple[Node, Node] | None = None  # a version of the storage, and this tensor's node
 
     shape: tuple[int, ...]  # while tracing, some of these may be symbolic
@@ -77,11 +79,14 @@ class TensorBase:
                 "carry the value in the state instead"
             )
 
-    def _write(self, value: Node) -> None:
-        """Overwrite this tensor with a node of its shape and dtype."""
+    def _require_writable(self) -> None:
         self._refuse_change_from_cell()
         if any(step.op is views.EXPAND for step in self._steps):
             raise RuntimeError("cannot write to an expanded tensor, whose elements share memory")
+
+    def _write(self, value: Node) -> None:
+        """Overwrite this tensor with a node of its shape and dtype."""
+        self._require_writable()
         root = self if self._base is None else self._base
         previous = root._read()
         if mode.grad_enabled and (value.requires_grad or previous.requires_grad):
@@ -95,6 +100,16 @@ class TensorBase:
                 context.trace.restore_afterwards(root, "_history")
             root._history = history if history.requires_grad else None
         self._storage.write(self._steps, value)
+
+    def _write_rows(self, indices: Node, rows: Node) -> None:
+        """Overwrite the rows at checked `indices`. Of repeated ones, the last counts."""
+        old = self._read()
+        is_recorded = mode.grad_enabled and (old.requires_grad or rows.requires_grad)
+        if context.trace or is_recorded:
+            self._write(scatter(old, indices, rows, add=False))
+        else:  # without the copy of the whole table that evaluating a scatter makes
+            self._require_writable()
+            self._storage.write_rows(self._steps, indices.value, rows.value)
 
     def _view(self, op: Primitive, **attrs: Any) -> Tensor:
         node = op(self._read(), **attrs)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Self
 
 from sampan.core.context import TraceError, context
 from sampan.core.tensor.base import TensorBase, node_of, wrap
-from sampan.ir.autodiff import differentiable_ancestors, differentiate
+from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of
+from sampan.ir.autodiff import differentiable_ancestors, differentiate, total
 from sampan.ir.node import Node, mode
 from sampan.ir.primitives.elementwise import COPY, cast
 from sampan.ir.primitives.views import DETACH
+from sampan.ir.rows import Rows, dense
 from sampan.ir.sizes import describe
 
 if TYPE_CHECKING:
@@ -45,15 +48,17 @@ class Gradients(TensorBase):
         return self._is_variable or not self.requires_grad
 
     @property
-    def grad(self) -> Tensor | None:
+    def grad(self) -> Tensor | RowGradient | None:
         """The gradient that `backward` has collected for a leaf."""
         if context.trace:
             context.trace.before_read(self, "_grad", carried=True)
         return self._grad
 
     @grad.setter
-    def grad(self, grad: Tensor | None) -> None:
-        if grad is not None:
+    def grad(self, grad: Tensor | RowGradient | None) -> None:
+        if isinstance(grad, RowGradient):
+            self._require_rows_of_mine(grad)
+        elif grad is not None:
             self._require_like("grad", grad)
         self._refuse_change_from_cell()
         if context.trace:
@@ -96,12 +101,13 @@ class Gradients(TensorBase):
         with mode.using(grad_enabled=create_graph):
             grads = differentiate(seeds, leaves, release=not (retain_graph or create_graph))
             # Leaves may share one gradient, so all sums come before any is written in place.
-            totals: dict[Gradients, Node] = {}
+            shares: dict[Gradients, list[Node | Rows]] = defaultdict(list)
             while grads:
                 leaf, grad = grads.popitem()
                 owner = leaf.attrs["owner"]()
                 if owner is not None and owner._is_variable:
-                    totals[owner] = totals[owner] + grad if owner in totals else grad
+                    shares[owner].append(grad)
+            totals = {owner: total(owner._read(), shares.pop(owner)) for owner in list(shares)}
             for owner in list(totals):
                 owner._accumulate(totals.pop(owner))
 
@@ -112,14 +118,26 @@ class Gradients(TensorBase):
                 f"the tensor's {self.dtype.name} of shape {describe(self.shape)}"
             )
 
-    def _accumulate(self, grad: Node) -> None:
+    def _require_rows_of_mine(self, grad: RowGradient) -> None:
+        fits = grad.shape == self.shape and grad.rows.dtype is self.dtype and grad.indices.ndim == 1
+        if not fits or grad.rows.shape != grad.indices.shape + self.shape[1:]:
+            raise ValueError(
+                f"grad: {grad.rows.dtype.name} rows of shape {describe(grad.rows.shape)}, at "
+                f"indices of shape {describe(grad.indices.shape)} in a table of shape "
+                f"{describe(grad.shape)}, do not match the tensor's {self.dtype.name} "
+                f"of shape {describe(self.shape)}"
+            )
+
+    def _accumulate(self, grad: Node | Rows) -> None:
         previous = self.grad
+        if isinstance(previous, RowGradient):
+            grad, previous = total(self._read(), [rows_of(previous), grad]), None
         if previous is None:
-            self.grad = wrap(grad)
+            self.grad = row_gradient(grad, self.shape) if isinstance(grad, Rows) else wrap(grad)
         elif mode.grad_enabled:
-            self.grad = wrap(previous._read() + grad)
+            self.grad = wrap(previous._read() + dense(grad, self._read()))
         else:
-            previous._write(previous._read() + grad)
+            previous._write(previous._read() + dense(grad, self._read()))
 
 
 def seed(output: TensorBase, gradient: TensorBase | None) -> tuple[Node, Node]:
