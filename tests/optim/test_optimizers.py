@@ -1,10 +1,12 @@
 """Optimizers against PyTorch, and their settings and state under compilation."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
 from helpers import arrays_in, assert_close, assert_same
+from numpy.linalg import norm
 
 import sampan as sp
 from sampan import optim
@@ -54,6 +56,18 @@ OPTIMIZERS = {
     "adam defaults": lambda optim, params: optim.Adam(params),
     "adam settings": lambda optim, params: optim.Adam(params, 0.1, (0.5, 0.7), 1e-2, 0.2),
     "adam without averages": lambda optim, params: optim.Adam(params, 0.1, (0.0, 0.0), 1e-3),
+    "adagrad defaults": lambda optim, params: optim.Adagrad(params),
+    "adagrad settings": lambda optim, params: optim.Adagrad(params, 0.1, 0.3, 0.2, 0.01, 1e-2),
+    "rmsprop defaults": lambda optim, params: optim.RMSprop(params),
+    "rmsprop settings": lambda optim, params: optim.RMSprop(
+        params, 0.01, 0.8, 1e-2, 0.2, 0.5, True
+    ),
+    "adadelta defaults": lambda optim, params: optim.Adadelta(params),
+    "adadelta settings": lambda optim, params: optim.Adadelta(params, 0.5, 0.7, 1e-2, 0.2),
+    "adamw defaults": lambda optim, params: optim.AdamW(params),
+    "adamw settings": lambda optim, params: optim.AdamW(params, 0.1, (0.5, 0.7), 1e-2, 0.2),
+    "adamax defaults": lambda optim, params: optim.Adamax(params),
+    "adamax settings": lambda optim, params: optim.Adamax(params, 0.1, (0.5, 0.7), 1e-2, 0.2),
     "groups": lambda optim, params: optim.SGD(
         [{"params": params[0], "momentum": 0.5}, {"params": params[1:], "lr": 0.01}], lr=0.2
     ),
@@ -85,6 +99,80 @@ def test_terms_can_be_switched_on_and_off(mode, torch):
     assert_close(ours.run(changes), peer.run(changes))
 
 
+def test_state_is_added_for_a_term_switched_on_later(mode, torch):
+    make = OPTIMIZERS["rmsprop defaults"]
+    ours, peer = Problem(sp, make, mode), Problem(torch, make)
+    ours.step()
+    peer.step()
+    for param, state in peer.optimizer.state.items():
+        state.update(momentum_buffer=torch.zeros_like(param), grad_avg=torch.zeros_like(param))
+    changes = [{"momentum": 0.5}, {"centered": True}]
+    assert_close(ours.run(changes), peer.run(changes))
+
+
+def lars_by_the_paper(w, grads, lr=0.5, momentum=0.8, decay=0.2, trust=0.1):
+    velocity = 0
+    for g in grads:
+        local = trust * norm(w) / (norm(g) + decay * norm(w)) if w.any() else 1
+        velocity = momentum * velocity + lr * local * (g + decay * w)
+        w = w - velocity
+    return w
+
+
+def lamb_by_the_paper(w, grads, lr=0.1, beta1=0.5, beta2=0.7, eps=1e-2, decay=0.2):
+    m = v = 0
+    for t, g in enumerate(grads, 1):
+        m, v = beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * g**2
+        u = m / (1 - beta1**t) / (np.sqrt(v / (1 - beta2**t)) + eps) + decay * w
+        w = w - lr * (norm(w) / norm(u) if w.any() else 1) * u
+    return w
+
+
+def clipped_sgd(w, grads, lr=0.1, decay=0.2, limit=10):
+    for g in grads:
+        w = w - lr * (g * min(1, limit / norm(g)) + decay * w)
+    return w
+
+
+def lars(optim, params):
+    return optim.LARS(params, 0.5, 0.8, 0.2, 0.1)
+
+
+def lamb(optim, params):
+    return optim.LAMB(params, 0.1, (0.5, 0.7), 1e-2, 0.2)
+
+
+def clipping(optim, params):
+    return optim.SGD([{"params": params, "clip_norm": 10}], 0.1, weight_decay=0.2)
+
+
+def unscaled_lars(optim, params):
+    return optim.LARS(params, 0.1, momentum=0, weight_decay=0.2, trust_coefficient=0)
+
+
+@pytest.mark.parametrize(
+    ("make", "formula"),
+    [
+        (lars, lars_by_the_paper),
+        (lamb, lamb_by_the_paper),
+        (clipping, clipped_sgd),
+        (unscaled_lars, lambda w, grads: clipped_sgd(w, grads, limit=np.inf)),
+    ],
+)
+def test_steps_match_their_formula(make, formula, mode):
+    rng = np.random.default_rng(0)
+    starts = [rng.standard_normal((3, 19), np.float32), np.zeros((3, 19), np.float32)]
+    grads = rng.standard_normal((4, 2, 3, 19), np.float32)
+    grads[1::2] *= 5  # norms of about 7 and 37 in turn
+    params = [sp.tensor(x, requires_grad=True) for x in starts]
+    step = mode(make(optim, params).step)
+    for pair in grads:
+        params[0].grad, params[1].grad = map(sp.tensor, pair)
+        step()
+        assert_same([param.grad for param in params], list(pair))
+    assert_close(params, [formula(w, grads[:, n]) for n, w in enumerate(starts)])
+
+
 def test_a_group_added_after_compiling_is_updated(mode):
     problem = Problem(sp, lambda optim, params: optim.Adam(params[:1]), mode)
     scalar = problem.params[1]
@@ -113,6 +201,35 @@ def test_a_loaded_state_resumes_the_run_exactly(make, steps_before, is_fresh, mo
     assert_same(problem.run([{}] * 3), expected)
 
 
+@pytest.mark.parametrize("make", [*OPTIMIZERS.values(), lars, lamb, clipping])
+def test_a_state_dict_round_trips(make):
+    first, second = Problem(sp, make), Problem(sp, make)
+    first.run([{"lr": 0.003}] * 2)
+    if "momentum" in first.optimizer.defaults:
+        first.optimizer.param_groups[0]["momentum"] = 0  # its buffer must outlast this
+    saved = first.optimizer.state_dict()
+    groups = json.loads(json.dumps(saved["param_groups"]))
+    second.optimizer.load_state_dict({**saved, "param_groups": groups})
+    loaded = second.optimizer.state_dict()
+    assert loaded["param_groups"] == saved["param_groups"]
+    assert loaded["state"].keys() == saved["state"].keys()
+    assert_same(loaded["state"], saved["state"])
+    before = arrays_in(saved["state"])
+    second.step()
+    assert_same(saved["state"], before)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [("sgd defaults", "no setting"), ("adamax defaults", "holds step, exp_avg, exp_inf")],
+)
+def test_the_state_of_another_algorithm_is_refused(other, message):
+    problem = Problem(sp, OPTIMIZERS[other])
+    problem.step()
+    with pytest.raises(ValueError, match=message):
+        Problem(sp, adam).optimizer.load_state_dict(problem.optimizer.state_dict())
+
+
 def test_a_state_that_does_not_fit_changes_nothing():
     problem, other = Problem(sp, adam), Problem(sp, lambda optim, params: optim.Adam(params[::-1]))
     other.step()
@@ -132,6 +249,8 @@ def test_a_state_that_does_not_fit_changes_nothing():
         (lambda x: optim.SGD([x], lr=float("nan")), ValueError, "lr must be a number"),
         (lambda x: optim.SGD([x], nesterov=True), ValueError, "nesterov needs a momentum"),
         (lambda x: optim.Adam([x], betas=(0.9, 1)), ValueError, "betas must be a number"),
+        (lambda x: optim.Adam([x], betas=0.9), ValueError, "betas must be a pair"),
+        (lambda x: optim.Adadelta([x], rho=1.5), ValueError, "rho must be a number from 0 to 1"),
         (lambda x: optim.Adam([{"params": [x], "rate": 1}]), TypeError, "no setting 'rate'"),
         (lambda x: optim.Adam([x]).param_groups[0].__setitem__("rate", 1), KeyError, "'rate'"),
     ],

@@ -12,8 +12,9 @@ from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
 
 # Settings whose term is left out of the update altogether while they are zero
-_OPTIONAL_TERMS = ("momentum", "weight_decay")
+_OPTIONAL_TERMS = ("clip_norm", "momentum", "trust_coefficient", "weight_decay")
 _BELOW_ONE = ("betas",)
+_UP_TO_ONE = ("alpha", "rho")
 
 
 class ParameterGroup(Watched, Mapping[str, Any]):
@@ -72,4 +73,6 @@ def _number(name: str, number: Any) -> float:
     limit = 1 if name in _BELOW_ONE else float("inf")
     if not isinstance(number, Real) or not 0 <= float(number) < limit:
         raise ValueError(f"{name} must be a number from 0 to below {limit}, not {number!r}")
+    if name in _UP_TO_ONE and float(number) > 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, not {number!r}")
     return float(number)

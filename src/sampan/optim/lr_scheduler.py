@@ -33,6 +33,7 @@ class LRScheduler:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+        self.last_epoch = 0  # PyTorch's name for the number of steps taken
         self._scheduled = {"lr"}  # the names of the settings that this schedule changes
         self._move_to(0)
 
@@ -77,7 +78,7 @@ class LRScheduler:
             if group.initial_lr is None:
                 group.initial_lr = group["lr"]
             self._apply(group, self.settings_at(step, number))
-        self.last_epoch: int = step  # PyTorch's name for the number of steps taken
+        self.last_epoch = step
 
     def _apply(self, group: ParameterGroup, settings: Mapping[str, Any]) -> None:
         for name, value in settings.items():

@@ -8,7 +8,10 @@ from typing import Any, TypeAlias
 from sampan.core.autograd import no_grad
 from sampan.core.context import Watched, untraced
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.sparse import RowGradient
+from sampan.ir.dtypes import DType
 from sampan.optim.group import ParameterGroup
+from sampan.optim.sparse import only_rows
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 State: TypeAlias = dict[str, Tensor]
@@ -16,14 +19,19 @@ Settings: TypeAlias = Mapping[str, Any]
 
 
 class Optimizer(Watched):
-    """A subclass says how to start and how to update one parameter."""
+    """A subclass says how to start and how to update one parameter.
+
+    Every group also has the setting "clip_norm". Unless it is 0, each parameter's gradient is
+    scaled down to that norm before the update sees it.
+    """
 
     def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes an iterable of tensors, not one tensor")
-        self.defaults = dict(defaults)
+        self.defaults = {"clip_norm": 0.0, **defaults}
         self.param_groups: list[ParameterGroup] = []
         self.state: dict[Tensor, State] = {}
+        self._terms: dict[Tensor, list[str]] = {}  # those in use when each state was completed
         items: list[Any] = list(params)
         if not items:
             raise ValueError("the optimizer was given no parameters")
@@ -35,7 +43,10 @@ class Optimizer(Watched):
         raise NotImplementedError
 
     def update(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
-        """Change `param` and `state` in place. Numeric settings arrive as float64 tensors."""
+        """Change `param` and `state` in place. Numeric settings arrive as float64 tensors.
+
+        For a sparse gradient, `param` and the state of its shape hold only the rows concerned.
+        """
         raise NotImplementedError
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
@@ -53,7 +64,7 @@ class Optimizer(Watched):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for param in self._params():
-            if set_to_none:
+            if set_to_none or isinstance(param.grad, RowGradient):
                 param.grad = None
             elif param.grad is not None:
                 param.grad.detach().zero_()
@@ -71,7 +82,11 @@ class Optimizer(Watched):
             for param, _, settings in work:
                 self._start(param, settings)
         for param, grad, settings in work:
-            self.update(param, grad, self.state[param], settings)
+            if isinstance(grad, RowGradient):
+                with only_rows(grad, param, self.state[param]) as (rows, state):
+                    self.update(rows, _clipped(grad.rows, settings), state, settings)
+            else:
+                self.update(param, _clipped(grad, settings), self.state[param], settings)
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the settings, with the parameters numbered in order."""
@@ -90,30 +105,58 @@ class Optimizer(Watched):
         saved_groups, saved_states = state_dict["param_groups"], state_dict["state"]
         if [len(x["params"]) for x in saved_groups] != [len(x.params) for x in self.param_groups]:
             raise ValueError("the saved state has other groups of parameters than this optimizer")
-        groups = []
-        values = {}
+        states: dict[Tensor, State] = {}
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            settings = {name: saved.get(name, group[name]) for name in self.defaults}
-            operands = ParameterGroup([], settings).operands
-            groups.append(settings)
+            for name in saved.keys() - group.keys():
+                raise ValueError(f"{type(self).__name__} has no setting {name!r} to load")
+            operands = ParameterGroup([], self._settings(group, saved)).operands
             for param, number in zip(group.params, saved["params"], strict=True):
-                fresh = self.initial_state(param, operands)
-                values[param] = {
-                    name: saved_states.get(number, {}).get(name, x) for name, x in fresh.items()
-                }
-                if any(values[param][name].shape != x.shape for name, x in fresh.items()):
-                    raise ValueError(f"the saved state of parameter {number} has another shape")
-        for group, settings in zip(self.param_groups, groups, strict=True):
-            for name, value in settings.items():
+                if number in saved_states:
+                    states[param] = saved_states[number]
+                    _require_fit(number, states[param], self.initial_state(param, operands))
+        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+            for name, value in self._settings(group, saved).items():
                 group[name] = value
-            for param in group.params:
-                self._start(param, group.operands)
-                for name, value in values[param].items():
-                    self.state[param][name].copy_(value)
+        self.state = {param: self._loaded(param, state) for param, state in states.items()}
+        self._terms = {}
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group.params]
 
+    def _settings(self, group: ParameterGroup, saved: Settings) -> Settings:
+        return {name: saved.get(name, group[name]) for name in self.defaults}
+
+    def _loaded(self, param: Tensor, saved: State) -> State:
+        """A copy of `saved`, in the tensors that `param` already has where there are any."""
+        own = self.state.get(param, {})
+        return {
+            name: own[name].copy_(x) if name in own else x.to(_dtype(x, param)).clone()
+            for name, x in saved.items()
+        }
+
     def _start(self, param: Tensor, settings: Settings) -> None:
-        if not self.state.get(param):
-            self.state[param] = self.initial_state(param, settings)
+        """Add what the state lacks: all of it at first, and more if a term is switched on."""
+        terms = [name for name, x in settings.items() if x is not None and x is not False]
+        if param not in self.state or self._terms.get(param) != terms:
+            self.state[param] = self.initial_state(param, settings) | self.state.get(param, {})
+            self._terms[param] = terms
+
+
+def _clipped(grad: Tensor, settings: Settings) -> Tensor:
+    limit = settings["clip_norm"]
+    return grad if limit is None else grad * (limit / grad.norm()).clamp(max=1.0).to(grad.dtype)
+
+
+def _dtype(saved: Tensor, param: Tensor) -> DType:
+    return param.dtype if saved.is_floating_point() else saved.dtype
+
+
+def _require_fit(number: int, saved: State, fresh: State) -> None:
+    # Either may have more than the other, if a term was switched on or off before saving.
+    if saved.keys() - fresh.keys() and fresh.keys() - saved.keys():
+        raise ValueError(
+            f"the saved state of parameter {number} holds {', '.join(saved)}, "
+            f"but this optimizer needs {', '.join(fresh)}"
+        )
+    if any(saved[name].shape != fresh[name].shape for name in saved.keys() & fresh.keys()):
+        raise ValueError(f"the saved state of parameter {number} has another shape")
