@@ -302,8 +302,35 @@ PRODUCTS = [
 ]
 
 
+def sliding(name, shapes, **options):
+    def function(lib, *inputs):
+        return getattr(lib.nn.functional, name)(*inputs, **options)
+
+    return summing(name, function, shaped(*shapes), FLOATS)
+
+
+def _convolution_gradients(lib, x, weight, grad):
+    """The adjoints as results, so that their own gradients are checked."""
+    with lib.enable_grad():
+        leaves = [
+            each if each.requires_grad else each.clone().requires_grad_() for each in (x, weight)
+        ]
+        y = lib.nn.functional.max_pool2d(lib.nn.functional.conv2d(*leaves, stride=2), 2, 1)
+        return lib.autograd.grad(y, leaves, grad, create_graph=x.requires_grad)
+
+
+IMAGES = (2, 4, 7, 9)
+WINDOWS = [
+    sliding("conv2d", [IMAGES, (6, 2, 3, 2)], stride=(2, 1), padding=1, dilation=(1, 2), groups=2),
+    sliding("conv_transpose2d", [IMAGES, (4, 3, 2, 3)], stride=2, padding=1, output_padding=1),
+    sliding("max_pool2d", [IMAGES], kernel_size=3, stride=2, padding=1, ceil_mode=True),
+    sliding("adaptive_avg_pool2d", [IMAGES], output_size=(3, 4)),
+    summing("adjoints", _convolution_gradients, shaped(IMAGES, (5, 4, 3, 3), (2, 5, 2, 3)), FLOATS),
+]
+
+
 def _sorted(x, axis):
     return np.sort(x, axis), np.argsort(x, axis, kind="stable")
 
 
-OPERATIONS = ELEMENTWISE + VIEWS + INDEXED + REDUCTIONS + PRODUCTS
+OPERATIONS = ELEMENTWISE + VIEWS + INDEXED + REDUCTIONS + PRODUCTS + WINDOWS

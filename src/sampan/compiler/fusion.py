@@ -121,6 +121,8 @@ def _chain(first: Nest, second: Nest) -> Nest | None:
         return None
     if any(store.overwrites and store.buffer in written for store in second.stores):
         return None
+    if _is_transposing(first) != _is_transposing(second):  # it would slow the other to its pace
+        return None
     fresh = {Access(x.buffer, x.layout): x.value for x in first.stores if not x.reduction}
 
     def forward(part: Expression) -> Expression | None:
@@ -133,6 +135,13 @@ def _chain(first: Nest, second: Nest) -> Nest | None:
         return None
     stores = first.stores + second.with_values(values).stores
     return Nest(first.shape, stores, first.reduced or second.reduced)
+
+
+def _is_transposing(nest: Nest) -> bool:
+    """Whether a nest is a plain copy that reads along one axis and writes along another."""
+    layouts = [layout for layout in nest.layouts if layout.shape and not layout.is_broadcast]
+    is_copy = not nest.reduced and all(store.value.access for store in nest.stores)
+    return is_copy and len({layout.order[-1] for layout in layouts}) > 1
 
 
 def _in_order(groups: list[_Group]) -> list[Step]:

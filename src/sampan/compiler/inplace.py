@@ -99,7 +99,10 @@ def _can_overwrite(step: Step, old: Buffer, new: Buffer) -> bool:
 
 
 def _with_updates_delayed(program: Program) -> list[Step]:
-    """The steps, with each state's writers after its readers and all that can fail, if possible."""
+    """The steps, with each state's writers after its readers and all that can fail.
+
+    A writer that other work needs stays where it is, or all the rest would pile up before it.
+    """
     steps = program.steps
     positions = _Positions(steps)
     required = [
@@ -111,12 +114,15 @@ def _with_updates_delayed(program: Program) -> list[Step]:
     for old, new in program.updates.items():
         for writer in positions.writers[new]:
             preferred[writer] |= {*positions.readers[old], *failing} - {writer}
+    for position in reversed(range(len(steps))):
+        for needed in () if position in preferred else required[position]:
+            preferred.pop(needed, None)
 
     done: dict[int, None] = {}
     waiting = list(range(len(steps)))
     while waiting:
         ready = (n for n in waiting if done.keys() >= required[n])
-        chosen = next((n for n in ready if done.keys() >= preferred[n]), waiting[0])
+        chosen = next((n for n in ready if done.keys() >= preferred.get(n, set())), waiting[0])
         waiting.remove(chosen)
         done[chosen] = None
     return [steps[position] for position in done]

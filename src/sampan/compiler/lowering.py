@@ -36,7 +36,7 @@ from sampan.ir.primitives.elementwise import CAST
 from sampan.ir.primitives.indexed import ARGSORT, GATHER, SCATTER
 from sampan.ir.primitives.reductions import MATMUL, accumulator_dtype
 from sampan.ir.primitives.sources import ARANGE, CONSTANT, INPUT, LITERAL
-from sampan.ir.primitives.windows import WINDOWED
+from sampan.ir.primitives.windows import CORRELATE, WINDOWED
 from sampan.ir.sizes import Dim, Shape, Symbol, numel, same, same_shape, symbols_in
 
 
@@ -223,7 +223,9 @@ class _Block:
         out = Access(_buffer_for(node), Layout.dense(node.shape, CHANNELS_LAST))
         operands = {x: self._channels_last(x) for x in dict.fromkeys(node.inputs)}
         self.steps.append(Slide(node.op, node.attrs, tuple(operands[x] for x in node.inputs), out))
-        return out
+        self._values[node] = load(out)
+        # A weight's gradient goes on to meet the weight, which is in C order.
+        return self._store(node) if node.op is CORRELATE else out
 
     def _channels_last(self, node: Node) -> Access:
         access, wanted = self._values[node].access, Layout.dense(node.shape, CHANNELS_LAST)

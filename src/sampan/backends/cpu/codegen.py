@@ -14,7 +14,7 @@ from sampan.compiler.target import Target
 from sampan.ir import dtypes
 from sampan.ir.layout import Layout
 from sampan.ir.primitives.reductions import accumulator_dtype, identity
-from sampan.ir.sizes import Dim, numel, same
+from sampan.ir.sizes import Dim, example, numel, same
 
 VECTOR_C = Dialect(
     element_types={
@@ -245,9 +245,11 @@ def _innermost_last(nest: Nest) -> Nest:
     leading = next((x for x in layouts if not x.is_broadcast), Layout.contiguous(nest.shape))
     axes = [axis for axis in leading.order if not same(nest.shape[axis], 1)]
 
-    def contiguity(axis: int) -> tuple[int, int]:
+    def contiguity(axis: int) -> tuple[bool, int, int]:
         strides = [layout.strides[axis] for layout in layouts]
-        return sum(1 if same(x, 1) else 0 if same(x, 0) else -1 for x in strides), axes.index(axis)
+        fills_vectors = example(nest.shape[axis]) >= 16 and any(same(x, 1) for x in strides)
+        score = sum(1 if same(x, 1) else 0 if same(x, 0) else -1 for x in strides)
+        return fills_vectors, score, axes.index(axis)
 
     if axes:
         axes.append(axes.pop(axes.index(max(axes, key=contiguity))))
