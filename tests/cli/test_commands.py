@@ -1,6 +1,7 @@
 import json
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +10,13 @@ import pytest
 
 import sampan as sp
 from sampan.cli import main
+from sampan.optim.lr_scheduler import OneCycleLR
 
 LINE = "the cat sat on the mat\n"
 SMALL = "--set embedding=16 --set hidden=16 --set layers=1 --set window=8 --batch-size 4"
 TRAIN = "train language-model"
+RUN = f"--steps 200 --lr 0.05 {SMALL}"
+RESUME = f"--out run --resume {RUN}"
 
 
 @pytest.fixture(scope="module")
@@ -21,11 +25,12 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     (folder / "text.txt").write_text(LINE * 100)
     (folder / "short.txt").write_text(LINE)
+    (folder / "swapped.txt").write_text(LINE * 50 + "the mat sat on the cat\n" * 50)
     (folder / "empty.txt").write_text("")
     (folder / "latin.txt").write_bytes((LINE * 100).replace("e", "é").encode("latin-1"))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        assert main(shlex.split(f"{TRAIN} text.txt --out run --steps 200 --lr 0.05 {SMALL}")) == 0
+        assert main(shlex.split(f"{TRAIN} text.txt --out run {RUN}")) == 0
     (folder / "cut.safetensors").write_bytes((folder / "run/model.safetensors").read_bytes()[:-1])
     return folder
 
@@ -100,6 +105,10 @@ def test_version_describes_each_device(sampan):
         (f"{TRAIN} text.txt --out new --device tpu", "no device 'tpu'"),
         (f"{TRAIN} text.txt --out new --colour", "--colour"),
         (f"{TRAIN} text.txt --out run", "run already holds a run"),
+        (f"{TRAIN} swapped.txt {RESUME}", "data.training was 2,070 tokens with the hash"),
+        (f"{TRAIN} text.txt {RESUME} --valid short.txt", "data.validation was 230 tokens"),
+        (f"{TRAIN} text.txt {RESUME} --set max_vocabulary=5", "vocabulary has changed"),
+        (f"{TRAIN} text.txt {RESUME} --model gru", "settings.model was lstm, and is now gru"),
         (f"{TRAIN} text.txt --out text.txt", "cannot start a run in text.txt"),
         (f"{TRAIN} text.txt --out text.txt/new", "cannot start a run in text.txt"),
         (f"{TRAIN} text.txt", "--out"),
@@ -136,6 +145,41 @@ def test_a_run_that_diverges_names_the_step_and_saves_no_model(sampan):
     assert not Path("new/model.safetensors").exists()
 
 
+def test_resume_starts_afresh_and_after_ctrl_c_gives_the_unbroken_runs_model(sampan, monkeypatch):
+    def step(scheduler, advance=OneCycleLR.step):
+        advance(scheduler)
+        if scheduler.last_epoch == 120:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(OneCycleLR, "step", step)
+    command = f"{TRAIN} text.txt --out new --resume {RUN}"
+    status, out, err = sampan(command)
+    assert (status, out) == (130, "")
+    assert "interrupted after step 120; saved new/checkpoints/step-00000120" in err
+    assert not Path("new/model.safetensors").exists()
+
+    status, out, err = sampan(command)
+    assert status == 0
+    assert "resuming after step 120" in err
+    assert Path("new/model.safetensors").read_bytes() == Path("run/model.safetensors").read_bytes()
+    assert sampan(f"{command} --device cpu --set keep=5")[:2] == (0, out)  # nothing is left to do
+
+
+def test_resume_spares_a_finished_model_whose_checkpoints_were_removed(sampan):
+    shutil.rmtree("run/checkpoints")
+    before = contents()
+    status, _, err = sampan(f"{TRAIN} text.txt {RESUME}")
+    assert (status, contents()) == (1, before)
+    assert "holds a finished model but no checkpoint" in err
+
+
+def test_plots_without_their_extra_get_the_install_command(sampan, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboardX", None)
+    status, _, err = sampan(f"{TRAIN} text.txt --out new --set plot=true {SMALL}")
+    assert (status, Path("new").exists()) == (1, False)
+    assert "pip install 'sampan[plot]'" in err
+
+
 def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
 
@@ -148,4 +192,4 @@ def test_the_process_exits_with_the_commands_status(tmp_path):
 def test_importing_the_library_loads_nothing_that_only_the_commands_need():
     modules = python("-c", "import sys, sampan; print(*sys.modules)").stdout.split()
     assert "sampan" in modules
-    assert {"rich", "typer", "safetensors"}.isdisjoint(modules)
+    assert {"filelock", "matplotlib", "rich", "safetensors", "typer"}.isdisjoint(modules)

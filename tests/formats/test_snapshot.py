@@ -38,7 +38,7 @@ def test_metadata_survives(path):
     assert sp.Snapshot.load(path).metadata == metadata
 
 
-def test_x3_views_of_one_tensor_reload_equal(path):
+def test_views_of_one_tensor_reload_equal(path):
     whole = sp.arange(6.0).reshape(2, 3)
     views = {"whole": whole, "transposed": whole.T, "first": whole[0], "second": whole[1]}
     loaded = round_trip(views, path)
@@ -47,7 +47,7 @@ def test_x3_views_of_one_tensor_reload_equal(path):
     }
 
 
-def test_x4_tied_weights_are_saved_once_and_stay_one_parameter(path):
+def test_tied_weights_are_saved_once_and_stay_one_parameter(path):
     def tied():
         model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
         model[1].weight = model[0].weight

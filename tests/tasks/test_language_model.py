@@ -49,10 +49,24 @@ def test_the_reported_scores_are_those_of_the_saved_model_on_the_last_tenth(trai
 @pytest.mark.usefixtures("trained")
 def test_the_directory_holds_the_model_the_settings_and_the_metrics(corpus):
     run = corpus.parent / "run"
-    assert sorted(os.listdir(run)) == ["metrics.jsonl", "model.safetensors", "settings.json"]
+    files = {"best.safetensors", "checkpoints", "metrics.jsonl", "model.safetensors"}
+    assert set(os.listdir(run)) - {".lock"} == {*files, "settings.json"}
     settings = Settings(**json.loads((run / "settings.json").read_text()))
     assert settings == Settings(steps=200, **SMALL)
     assert json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["step"] == 200
+
+
+@pytest.mark.usefixtures("trained")
+def test_the_best_weights_are_a_model_file(corpus, tmp_path):
+    lines = (corpus.parent / "run/metrics.jsonl").read_text().splitlines()
+    lowest = min(json.loads(line).get("valid_loss", math.inf) for line in lines)
+    best = LanguageModel.load(corpus.parent / "run/best.safetensors")
+    assert best.evaluate(write(tmp_path / "tail.txt", LINE * 10))["loss"] == lowest
+
+
+def test_patience_stops_a_run_that_learns_nothing(corpus, tmp_path):
+    train(corpus, tmp_path, epochs=9, patience=1, **SMALL | {"lr": 0})
+    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["epoch"] == 2
 
 
 def test_evaluation_scores_every_token_once_as_one_unbroken_pass_would(model, tmp_path):

@@ -38,6 +38,6 @@ def test_a_bad_setting_is_named_with_what_it_may_be(values, message):
 def test_the_docs_list_every_setting_with_its_default():
     page = (Path(__file__).parents[2] / "docs/language-model.md").read_text(encoding="utf-8")
     table = page.split("## Settings")[1].split("\n## ")[0]
-    rows = dict(re.findall(r"^\| `(\w+)` \| (\S*) ?\|", table, re.MULTILINE))
+    rows = dict(re.findall(r"^\| `(\w+)` \| ([^\s|]*) ?\|", table, re.MULTILINE))
     assert rows.keys() == dataclasses.asdict(Settings()).keys()
     assert Settings.parse({name: text for name, text in rows.items() if text}) == Settings()

@@ -1,39 +1,19 @@
+import functools
 import io
-import json
 import math
 import sys
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from helpers import assert_close, assert_same
+from training_cases import Scores, Shift, batch, difference, records_in, shifting_trainer
 
 import sampan as sp
 from sampan import nn, optim
+from sampan.metrics import RMSE, Accuracy
 from sampan.nn import functional as F
-from sampan.optim.lr_scheduler import OneCycleLR
-
-
-class Shift(nn.Module):
-    def __init__(self):
-        self.shift = nn.Parameter(sp.zeros(()))
-
-    def forward(self, x):
-        return x + self.shift
-
-
-def difference(output, target):
-    return (output - target).mean()
-
-
-def batch(*losses):
-    """A batch whose items have these losses under a `Shift` of zero."""
-    return sp.tensor(losses, dtype=sp.float32), sp.zeros(len(losses))
-
-
-def shifting_trainer(lr=0.0, **options):
-    model = Shift()
-    options = {"compile": False, **options}
-    return sp.Trainer(model, optim.SGD(model.parameters(), lr=lr), difference, **options)
+from sampan.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau, StepLR
 
 
 @pytest.mark.parametrize("compile", [False, True])
@@ -70,7 +50,7 @@ def test_warm_steps_trace_nothing():
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_k3_means_weigh_each_item_equally(compile):
+def test_means_weigh_each_item_equally(compile):
     batches = [batch(1, 1), batch(4)]
     (record,) = shifting_trainer(compile=compile).fit(batches, batches)
     assert (record["loss"], record["valid_loss"]) == (2, 2)
@@ -140,9 +120,9 @@ def test_a_spent_generator_is_an_error_rather_than_an_empty_epoch():
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_loss_that_is_not_finite_stops_the_run(value):
-    with pytest.raises(FloatingPointError, match=f"loss at step 3 is {value}"):
+    with pytest.raises(FloatingPointError, match="loss at step 3 is not finite"):
         shifting_trainer().fit([batch(1), batch(1), batch(value), batch(1)])
-    with pytest.raises(FloatingPointError, match=f"validation loss after step 1 is {value}"):
+    with pytest.raises(FloatingPointError, match="validation loss after step 1 is not finite"):
         shifting_trainer().fit([batch(1)], [batch(value)])
 
 
@@ -162,11 +142,8 @@ def test_misuse_is_explained():
 
 
 def test_records_go_to_the_metrics_file_and_as_plain_lines_to_a_log(tmp_path, capsys):
-    path = tmp_path / "metrics.jsonl"
-    shifting_trainer(metrics_file=path).fit([batch(1)] * 100 + [batch(4)] * 50, [batch(3)])
-    records = [json.loads(line) for line in path.read_text().splitlines()]
-    assert all(record.pop("seconds") >= 0 for record in records)
-    assert records == [
+    shifting_trainer().fit([batch(1)] * 100 + [batch(4)] * 50, [batch(3)], out=tmp_path)
+    assert records_in(tmp_path) == [
         {"event": "step", "epoch": 1, "step": 100, "loss": 1, "lr": 0},
         {"event": "epoch", "epoch": 1, "step": 150, "loss": 2, "valid_loss": 3},
     ]
@@ -195,3 +172,172 @@ def test_a_terminal_gets_a_bar_and_only_the_summaries(monkeypatch):
 def test_progress_can_be_turned_off(capsys):
     shifting_trainer(progress=False).fit([batch(1)])
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_loss_that_is_not_finite_makes_no_update(compile):
+    trainer = shifting_trainer(lr=1.0, compile=compile, accumulation=2)
+    with pytest.raises(FloatingPointError, match="loss at step 2 "):
+        trainer.fit([batch(1), batch(1), batch(1), batch(math.nan)])
+    assert trainer.model.shift.item() == -1
+    trainer.fit([batch(1), batch(1)])  # and leaves no gradient to spoil the next
+    assert trainer.model.shift.item() == -2
+
+
+def joined_and_accumulated(build, x, y, sizes, **options):
+    """The weights and the loss after two steps on (x, y), whole and then in parts."""
+    for batches in [(x, y)], list(zip(x.split(sizes), y.split(sizes), strict=True)):
+        sp.manual_seed(1)
+        model = build()
+        optimizer = optim.SGD(model.parameters(), lr=0.5)
+        trainer = sp.Trainer(model, optimizer, accumulation=len(batches), **options)
+        record = trainer.fit(batches, steps=2)[-1]
+        yield model.state_dict(), np.float32(record["loss"])
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_unequal_micro_batches_make_the_update_of_one_batch(compile):
+    x, y = sp.randn(10, 4), sp.randint(3, (10,))
+    assert_close(*joined_and_accumulated(lambda: nn.Linear(4, 3), x, y, [1, 9], compile=compile))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss": functools.partial(F.cross_entropy, ignore_index=0)},
+        {"loss": nn.CrossEntropyLoss(weight=sp.tensor([1.0, 5.0, 0.25]))},
+        {
+            "loss": lambda x, y: x[y == 2].sum() / (y == 2).sum().clamp(min=1),
+            "count": lambda y: (y == 2).sum(),
+        },
+    ],
+    ids=["ignored", "weighted", "counted"],
+)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_micro_batches_weigh_what_their_loss_averages_over(options, sparse):
+    x, y = sp.randint(6, (10,)), sp.tensor([0, 0, 1, 2, 0, 2, 2, 1, 0, 2])
+    build = functools.partial(nn.Embedding, 6, 3, sparse=sparse)
+    options = {"compile": False, "max_grad_norm": 0.1, **options}
+    assert_close(*joined_and_accumulated(build, x, y, [2, 3, 5], **options))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize(("gradients", "update"), [((10, -9), 0.5), ((10, -4), 1)])
+def test_clipping_comes_once_after_the_gradients_are_combined(compile, gradients, update):
+    model = Shift()
+    options = {"accumulation": 2, "max_grad_norm": 1, "compile": compile}
+    optimizer = optim.SGD(model.parameters(), lr=1.0)
+    trainer = sp.Trainer(model, optimizer, lambda x, y: (x * y).mean(), **options)
+    trainer.fit([batch(gradient)[::-1] for gradient in gradients])
+    assert model.shift.item() == pytest.approx(-update)
+
+
+def test_the_batches_left_over_in_an_epoch_make_a_whole_step():
+    trainer = shifting_trainer(lr=1.0, accumulation=2)
+    assert [x["step"] for x in trainer.fit([batch(0)] * 3, epochs=2)] == [2, 4]
+    assert trainer.model.shift.item() == -4
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_metrics_cover_each_evaluation_and_no_other(compile):
+    logits, targets = sp.eye(3), sp.tensor([0, 1, 0])
+    trainer = sp.Trainer(Shift(), metrics=[Accuracy()], compile=compile)
+    scores = trainer.evaluate(zip(logits.split(2), targets.split(2), strict=True))
+    assert scores == pytest.approx(
+        {"loss": F.cross_entropy(logits, targets).item(), "accuracy": 2 / 3}
+    )
+    assert trainer.evaluate([(logits[:2], targets[:2])])["accuracy"] == 1
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_predict_gives_each_batchs_output_in_evaluation_mode(compile):
+    model, x = nn.Sequential(Shift(), nn.Dropout(0.5)), sp.randn(3)
+    outputs = sp.Trainer(model, compile=compile).predict([x, x[:2].numpy(), (x,)])
+    assert_same(outputs, [x, x[:2], x])
+    assert model.training
+    assert not outputs[0].requires_grad
+
+
+def test_inputs_and_targets_may_be_containers_of_arrays():
+    class Pair(Shift):
+        def forward(self, x):
+            return x["a"] + self.shift, x["b"]
+
+    def loss(outputs, targets):
+        return sum(map(difference, outputs, targets))
+
+    one = np.ones(2, np.float32)
+    batches = [({"a": one, "b": 4 * one}, (one, one))]
+    assert sp.Trainer(Pair(), loss=loss, compile=False).evaluate(batches) == {"loss": 3}
+
+
+def scheduled(schedule, **options):
+    model = Shift()
+    optimizer = optim.SGD(model.parameters(), lr=1.0)
+    scheduler = schedule(optimizer)
+    return sp.Trainer(model, optimizer, difference, scheduler=scheduler, compile=False, **options)
+
+
+@pytest.mark.parametrize(("unit", "moved"), [("step", 1.875), ("epoch", 3)])
+def test_a_schedule_advances_by_step_or_by_epoch(unit, moved):
+    trainer = scheduled(lambda optimizer: StepLR(optimizer, 1, 0.5), schedule_by=unit)
+    trainer.fit([batch(0)] * 2, epochs=2)
+    assert trainer.model.shift.item() == -moved
+
+
+def test_a_plateau_schedule_follows_the_monitored_score_across_a_resumption(tmp_path):
+    for epochs, loss, rate in [(1, 0, 1), (2, 10, 1), (3, 10, 0.5), (4, 10, 0.5), (5, 10, 0.25)]:
+        trainer = scheduled(lambda optimizer: ReduceLROnPlateau(optimizer, factor=0.5, patience=1))
+        trainer.fit([batch(0)] * 2, Scores(loss + 2), epochs=epochs, out=tmp_path, resume=True)
+        assert trainer.scheduler.get_last_lr() == [rate]
+
+
+@pytest.mark.parametrize(("steps", "scored"), [(6, [2, 4, 6]), (7, [2, 4, 6, 7])])
+def test_validation_by_step_scores_the_last_weights_once(steps, scored):
+    history = shifting_trainer().fit([batch(0)] * 3, [batch(0)], steps=steps, valid_every=2)
+    assert [x["step"] for x in history if "valid_loss" in x] == scored
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_statistics_describe_the_weights_and_the_gradients_before_clipping(compile, tmp_path):
+    model = nn.Linear(4, 1, bias=False)
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    trainer = sp.Trainer(model, optimizer, difference, max_grad_norm=0.1, compile=compile)
+    x = sp.tensor([[0.0, 2.0, -6.0, 0.0]])
+    trainer.fit([(x, sp.zeros(1, 1))] * 4, out=tmp_path, statistics_every=2)
+    first, last, _ = records_in(tmp_path)
+    assert (first["event"], first["step"], last["step"]) == ("statistics", 2, 4)
+    figures = [last[f"gradient/weight/{name}"] for name in ("mean", "std", "max_abs", "zeros")]
+    assert figures == [-1, 3, 6, 0.5]
+    assert last["parameter/weight/mean"] == pytest.approx(model.weight.mean().item())
+
+
+def test_statistics_count_the_rows_that_a_sparse_gradient_leaves_out(tmp_path):
+    model = nn.Embedding(4, 1, sparse=True)
+    trainer = sp.Trainer(model, optim.SGD(model.parameters(), lr=0.1), difference, compile=False)
+    trainer.fit([(sp.tensor([2, 2]), sp.zeros(2, 1))], out=tmp_path, statistics_every=1)
+    assert records_in(tmp_path)[0]["gradient/weight/zeros"] == 0.75
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "message"),
+    [
+        ({"accumulation": 0}, {}, "accumulation must be a positive"),
+        ({"schedule_by": "batch"}, {}, "'step' or 'epoch'"),
+        ({"monitor": "valid_los"}, {"valid": [batch(1)]}, "there are: loss, valid_loss"),
+        ({"metrics": [RMSE(), RMSE()]}, {"valid": [batch(1)]}, "two results are called 'rmse'"),
+        ({}, {"resume": True}, "need a directory"),
+        ({}, {"keep": 0}, "keep must be a positive"),
+        ({}, {"valid_every": 5}, "needs validation batches"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(options, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        shifting_trainer(**options).fit([batch(1)], **arguments)
+
+
+def test_a_loss_or_a_plateau_that_would_mislead_is_refused():
+    with pytest.raises(ValueError, match="must be a mean"):
+        sp.Trainer(Shift(), loss=nn.CrossEntropyLoss(reduction="sum"))
+    with pytest.raises(ValueError, match="mode is 'min', but maximize is True"):
+        scheduled(ReduceLROnPlateau, maximize=True)

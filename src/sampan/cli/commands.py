@@ -44,7 +44,7 @@ Model = Annotated[
 def train(
     task: Annotated[Task, Argument(metavar="TASK", help="What to learn.")],
     data: Data,
-    out: Annotated[Path, Option(metavar="DIR", help="For the model, settings and metrics.")],
+    out: Annotated[Path, Option(metavar="DIR", help="For the model, metrics and checkpoints.")],
     valid: Annotated[
         list[Path] | None,
         Option(metavar="FILE", help="Validation text; otherwise the last tenth is held out."),
@@ -61,13 +61,16 @@ def train(
     device: Annotated[str | None, Option(help=_DEVICE_HELP)] = None,
     seed: Annotated[int | None, Option(help="Equal seeds give equal runs.")] = None,
     encoding: Annotated[str | None, Option(help=f"{_ENCODING_HELP} UTF-8 unless given.")] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the latest checkpoint in --out, if there is one.")
+    ] = False,
 ) -> None:
     """Train a model, and print its scores on the validation data."""
     flags = {"model": model, "epochs": epochs, "steps": steps, "batch_size": batch_size, "lr": lr}
     flags |= {"device": device, "seed": seed, "encoding": encoding}
     recipe = _RECIPES[task]
     settings = recipe.Settings.parse(_merge(flags, assignments or []))
-    _, scores = recipe.train(data, out, valid, **dataclasses.asdict(settings))
+    _, scores = recipe.train(data, out, valid, resume=resume, **dataclasses.asdict(settings))
     _print_scores(scores)
 
 

@@ -1,30 +1,50 @@
-"""A run's directory, and the files in it."""
+"""What every task adds to a run: its settings, its model file, and the callbacks they ask for."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
+import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
+from sampan.formats.atomic import write_atomically
 from sampan.tasks.settings import TaskSettings
+from sampan.training import Callback, EarlyStopping, LearningCurve, Run, TensorBoard
+from sampan.training.directory import MODEL, SETTINGS
 
-MODEL = "model.safetensors"
-METRICS = "metrics.jsonl"
-SETTINGS = "settings.json"
+S = TypeVar("S", bound=TaskSettings)
+
+_INCIDENTAL = ("device", "encoding", "save_every", "keep", "plot")
 
 
-def start_run(out: str | Path, settings: TaskSettings) -> Path:
-    """Claim the directory `out` for a new run by writing its settings there."""
-    directory = Path(out)
-    if any((directory / name).exists() for name in (MODEL, METRICS, SETTINGS)):
-        raise FileExistsError(f"{out} already holds a run; remove it, or choose another --out")
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        with open(directory / SETTINGS, "x", encoding="utf-8") as file:  # one of two racers fails
-            print(json.dumps(dataclasses.asdict(settings), indent=2), file=file)
-    except OSError as error:
-        raise OSError(f"cannot start a run in {out}: {error.strerror}") from None
-    return directory
+def essentials(settings: S) -> S:
+    """`settings` with the default for each one that a resumed run may change."""
+    return dataclasses.replace(settings, **{x: getattr(type(settings), x) for x in _INCIDENTAL})
+
+
+def callbacks(
+    out: Path, settings: TaskSettings, summary: str, save_model: Callable[[Path], None]
+) -> list[Callback]:
+    class Files(Callback):
+        """A callback, because those run while the directory is locked."""
+
+        def on_start(self, run: Run) -> None:
+            text = json.dumps(dataclasses.asdict(settings), indent=2) + "\n"
+            write_atomically(out / SETTINGS, text.encode())
+            print(summary, file=sys.stderr)
+
+        def on_end(self, run: Run) -> None:
+            save_model(out / MODEL)
+            print(f"saved {out / MODEL}", file=sys.stderr)
+
+    chosen: list[Callback] = [Files()]
+    if settings.patience is not None:
+        chosen.append(EarlyStopping(settings.patience))
+    if settings.plot:
+        chosen += [TensorBoard(), LearningCurve()]
+    return chosen
 
 
 def model_file(path: str | Path) -> Path:

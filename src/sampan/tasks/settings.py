@@ -35,6 +35,10 @@ class TaskSettings:
     seed: int = setting(0, at_least=0)
     device: str = "auto"
     encoding: str = "utf-8"
+    patience: int | None = setting(None, at_least=1)
+    save_every: int = setting(500, at_least=1)
+    keep: int = setting(2, at_least=1)
+    plot: bool = False
 
     def __post_init__(self) -> None:
         """Check every value. Text is first converted to its setting's type."""

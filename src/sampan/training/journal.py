@@ -1,76 +1,101 @@
-"""What a run has done so far: its counters, its mean losses, and the records made of them."""
+"""What a run has done so far: its mean losses, and the records made of them."""
 
 from __future__ import annotations
 
 import json
+import math
+import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from sampan.training.progress import Progress
+from sampan.formats.atomic import naming
 
-Record: TypeAlias = dict[str, float]
-
-_STEPS_PER_RECORD = 100
+Record: TypeAlias = dict[str, Any]  # "event" is text, and all else is numbers
 
 
 class Mean:
     """The exact mean over all items, from the means of batches of any sizes."""
 
-    def __init__(self) -> None:
-        self.total = 0.0
-        self.count = 0
+    def __init__(self, total: float = 0.0, count: float = 0.0) -> None:
+        self.total = total
+        self.count = count
 
-    def add(self, mean: float, count: int) -> None:
+    def add(self, mean: float, count: float) -> None:
         self.total += mean * count
         self.count += count
 
+    def merge(self, other: Mean) -> None:
+        self.total += other.total
+        self.count += other.count
+
     @property
     def value(self) -> float:
-        return self.total / max(self.count, 1)
+        return self.total / (self.count or 1)
 
 
 class Journal:
-    """Counts steps and epochs, and sends records to the display and to a JSON Lines file."""
+    """Keeps the records, and a copy of them in a JSON Lines file if it is given a path."""
 
-    def __init__(self, progress: Progress, path: str | Path | None) -> None:
-        self.steps = 0
-        self.history: list[Record] = []  # one record for each finished epoch
-        self._progress = progress
+    def __init__(self, path: Path | None) -> None:
+        self.records: list[Record] = []
+        self.recent_loss = Mean()
+        self.epoch_loss = Mean()
         self._path = path
+        self._size = 0  # of the file's part that belongs to this run, in bytes
         self._started = time.monotonic()
-        self._recent_loss = Mean()
-        self._epoch_loss = Mean()
-        self._append("")  # find out now if the file cannot be written
 
-    @property
-    def epoch(self) -> int:
-        """The epoch under way, counting from 1."""
-        return len(self.history) + 1
+    def open(self) -> None:
+        """Read the file's records, and drop those made after the checkpoint: they will recur."""
+        if self._path is None:
+            return
+        with naming(self._path), open(self._path, "a+b") as file:
+            file.seek(0)
+            kept = file.read(self._size)
+            kept = kept[: kept.rfind(b"\n") + 1]
+            try:
+                self.records = [_parse(line) for line in kept.splitlines()]
+            except ValueError:
+                raise ValueError(f"{self._path} is damaged; remove it, and resume again") from None
+            self._size = file.truncate(len(kept))
 
-    def end_step(self, loss: float, count: int, lr: float) -> None:
-        self.steps += 1
-        self._recent_loss.add(loss, count)
-        self._epoch_loss.add(loss, count)
-        self._progress.advance(self.epoch, self._recent_loss.value)
-        if self.steps % _STEPS_PER_RECORD == 0:
-            self._record("step", {"loss": self._recent_loss.value, "lr": lr})
-            self._recent_loss = Mean()
-
-    def end_epoch(self, valid: Mapping[str, float]) -> None:
-        scores = {f"valid_{name}": value for name, value in valid.items()}
-        self.history.append(self._record("epoch", {"loss": self._epoch_loss.value, **scores}))
-        self._epoch_loss = Mean()
-
-    def _record(self, event: str, values: Record) -> Record:
-        seconds = round(time.monotonic() - self._started, 3)
-        record = {"epoch": self.epoch, "step": self.steps, **values, "seconds": seconds}
-        self._append(json.dumps({"event": event, **record}) + "\n")
-        self._progress.report(record, is_summary=event == "epoch")
+    def add(self, record: Record) -> Record:
+        record = record | {"seconds": round(time.monotonic() - self._started, 3)}
+        self.records.append(record)
+        if self._path is not None:
+            with naming(self._path), open(self._path, "ab") as file:
+                self._size += file.write(_line(record))
         return record
 
-    def _append(self, text: str) -> None:
+    def sync(self) -> None:
+        """Put the records on the disk, so that no checkpoint counts more than a crash leaves."""
         if self._path is not None:
-            with open(self._path, "a", encoding="utf-8") as file:
-                file.write(text)
+            with naming(self._path), open(self._path, "ab") as file:
+                os.fsync(file.fileno())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "recent_loss": vars(self.recent_loss),
+            "epoch_loss": vars(self.epoch_loss),
+            "bytes": self._size,
+            "seconds": time.monotonic() - self._started,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.recent_loss = Mean(**state["recent_loss"])
+        self.epoch_loss = Mean(**state["epoch_loss"])
+        self._size = state["bytes"]
+        self._started = time.monotonic() - state["seconds"]
+
+
+def _line(record: Record) -> bytes:
+    """JSON has no NaN or infinity, so they are written as null."""
+    plain = {
+        key: x if isinstance(x, str) or math.isfinite(x) else None for key, x in record.items()
+    }
+    return json.dumps(plain).encode() + b"\n"
+
+
+def _parse(line: bytes) -> Record:
+    return {key: math.nan if x is None else x for key, x in dict(json.loads(line)).items()}

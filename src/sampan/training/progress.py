@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
 from typing import Self
 
 import rich.console
 import rich.progress
 
+from sampan.training.journal import Record
+
 
 class Progress:
     """A live bar on a terminal. Elsewhere, such as in a log file, plain lines take its place."""
 
-    def __init__(self, total_steps: int | None, visible: bool) -> None:
+    def __init__(self, step: int, total_steps: int | None, visible: bool) -> None:
         self._total = "" if total_steps is None else f"/{total_steps}"
         self._visible = visible
         self._bar = rich.progress.Progress(
@@ -27,7 +28,7 @@ class Progress:
             redirect_stdout=False,
             refresh_per_second=4,
         )
-        self._task = self._bar.add_task("starting", total=total_steps)
+        self._task = self._bar.add_task("starting", total=total_steps, completed=step)
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -40,10 +41,16 @@ class Progress:
     def advance(self, epoch: int, loss: float) -> None:
         self._bar.update(self._task, advance=1, description=f"epoch {epoch}  loss {loss:.4f}")
 
-    def report(self, record: Mapping[str, float], is_summary: bool) -> None:
-        """Print a line. The bar, where there is one, says all that is not an epoch's summary."""
-        if not self._visible or not (is_summary or self._bar.disable):
+    def report(self, record: Record) -> None:
+        """Print a line. The bar, where there is one, says all that is not a summary."""
+        if record["event"] == "statistics" or (record["event"] == "step" and not self._bar.disable):
             return
         parts = [f"epoch {record['epoch']}", f"step {record['step']}{self._total}"]
-        parts += [f"{name} {value:.4f}" for name, value in record.items() if name.endswith("loss")]
-        print(*parts, f"{record['seconds']:.0f} s", sep="  ", file=sys.stderr, flush=True)
+        parts += [
+            f"{key} {x:.4f}" for key, x in record.items() if key.startswith(("loss", "valid_"))
+        ]
+        self.say("  ".join([*parts, f"{record['seconds']:.0f} s"]))
+
+    def say(self, line: str) -> None:
+        if self._visible:
+            print(line, file=sys.stderr, flush=True)

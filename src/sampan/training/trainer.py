@@ -1,42 +1,42 @@
-"""`Trainer`: the loop around a model, an optimizer and batches."""
+"""`Trainer`: a model, a loss and an optimizer, ready to be given batches."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager
-from itertools import islice
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import Any, Literal
 
 from sampan.core.autograd import enable_grad, no_grad
-from sampan.core.compile import compile as compile_function
-from sampan.core.creation import tensor
-from sampan.core.tensor import Tensor
-from sampan.core.trees import map_tensors
-from sampan.data.windows import IGNORE_INDEX
+from sampan.metrics import Metric
 from sampan.nn import Module
 from sampan.nn import functional as F
-from sampan.nn.utils import clip_grad_norm_
 from sampan.optim import Optimizer
-from sampan.optim.lr_scheduler import LRScheduler
-from sampan.training.journal import Journal, Mean, Record
-from sampan.training.progress import Progress
-
-Batch: TypeAlias = Sequence[Any]  # the model's inputs, and then the target
-Loss: TypeAlias = Callable[[Any, Tensor], Tensor]
-Outcome: TypeAlias = tuple[Tensor, Tensor | int, Any]  # mean loss, its count, the next state
-Step: TypeAlias = Callable[[Batch, Any], Outcome]
+from sampan.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from sampan.training.batches import (
+    Batch,
+    Count,
+    Loss,
+    as_tensors,
+    default_count,
+    no_batches,
+    option_of,
+)
+from sampan.training.callbacks import Callback
+from sampan.training.journal import Mean, Record
+from sampan.training.plan import Plan, require_count
+from sampan.training.run import Run
+from sampan.training.steps import Steps, mode
 
 
 class Trainer:
     """Trains and evaluates `model` on batches of the form `(*inputs, target)`.
 
-    `loss(output, target)` returns a mean over the elements of `target`, leaving out class numbers
-    equal to its `ignore_index` attribute (by default -100). Reported losses weigh each batch by
-    that count. `scheduler` advances after every step.
+    `loss(output, target)` returns a mean, and `count(target)` says over how many items. By default
+    those are the elements of `target`, with the loss's `ignore_index` and class `weight` applied.
+    `accumulation` batches make one step, equal to the step on all of them joined.
+
+    `scheduler` advances after each step or epoch, as `schedule_by` says. The best weights, early
+    stopping and a plateau schedule follow `monitor`: by default "valid_loss", or else "loss".
 
     A `stateful` model is called as `output, state = model(*inputs, state)`. The state is None for
     the first batch of a pass, and is carried to the next batch without its gradient.
@@ -48,25 +48,43 @@ class Trainer:
         optimizer: Optimizer | None = None,
         loss: Loss = F.cross_entropy,
         *,
+        count: Count | None = None,
+        metrics: Iterable[Metric] = (),
         scheduler: LRScheduler | None = None,
+        schedule_by: Literal["step", "epoch"] = "step",
+        accumulation: int = 1,
         max_grad_norm: float | None = None,
+        monitor: str | None = None,
+        maximize: bool = False,
+        callbacks: Iterable[Callback] = (),
         stateful: bool = False,
         compile: bool = True,
         progress: bool = True,
-        metrics_file: str | Path | None = None,
     ) -> None:
+        require_count("accumulation", accumulation)
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"Trainer: max_grad_norm must be positive, not {max_grad_norm}")
+        if schedule_by not in ("step", "epoch"):
+            raise ValueError(f"Trainer: schedule_by must be 'step' or 'epoch', not {schedule_by!r}")
+        if option_of(loss, "reduction", "mean") in ("sum", "none"):
+            raise ValueError("Trainer: the loss must be a mean; give it reduction='mean'")
+        if isinstance(scheduler, ReduceLROnPlateau) and (scheduler.mode == "max") != maximize:
+            raise ValueError(
+                f"Trainer: the scheduler's mode is {scheduler.mode!r}, but maximize is {maximize}"
+            )
         self.model = model
         self.optimizer = optimizer
         self.scheduler = scheduler
+        self._loss = loss
+        self._metrics = list(metrics)
+        self._schedule_by = schedule_by
+        self._accumulation = accumulation
+        self._monitor = monitor
+        self._maximize = maximize
+        self._callbacks = list(callbacks)
         self._progress = progress
-        self._metrics_file = metrics_file
-        score = _scoring_step(model, loss, stateful)
-        wrap: Callable[[Step], Step] = compile_function if compile else lambda step: step
-        self._score = wrap(score)
-        if optimizer is not None:
-            self._learn = wrap(_learning_step(score, model, optimizer, max_grad_norm))
+        count = count or default_count(loss)
+        self._steps = Steps(model, loss, count, max_grad_norm, stateful, compile)
 
     @enable_grad()
     def fit(
@@ -76,104 +94,74 @@ class Trainer:
         *,
         epochs: int | None = None,
         steps: int | None = None,
+        valid_every: int | None = None,
+        statistics_every: int | None = None,
+        out: str | Path | None = None,
+        resume: bool = False,
+        save_every: int | None = None,
+        keep: int = 2,
+        metadata: Mapping[str, Any] | None = None,
     ) -> list[Record]:
-        """Train for `epochs` passes (by default one) or for `steps` batches, but not both.
+        """Train for `epochs` passes (by default one) or for `steps` updates, but not both.
 
-        `valid` is evaluated after each pass, even a partial one. Returns a record for each pass.
-        A loss that is not finite raises FloatingPointError.
+        `valid` is evaluated after each pass, even a partial one, or else each `valid_every` steps
+        and at the end. Returns the record of each pass and of each such evaluation.
+
+        The directory `out` gets the records, the best weights, and the last `keep` checkpoints,
+        which are saved after each pass, each `save_every` steps, and on Ctrl-C or SIGTERM. With
+        `resume`, training goes on from the latest, provided that `metadata` is the same.
+
+        A loss that is not finite raises FloatingPointError, and makes no update.
         """
         if self.optimizer is None:
             raise ValueError("Trainer: fit needs an optimizer")
-        if epochs is None and steps is None:
-            epochs = 1
-        length = steps if epochs is None else epochs
-        if None not in (epochs, steps) or not isinstance(length, int) or length < 1:
-            raise ValueError("Trainer: give a positive whole number of either epochs or steps")
-        total = epochs * len(batches) if epochs and isinstance(batches, Sized) else steps
-
-        with Progress(total, self._progress) as progress, _mode(self.model, training=True):
-            journal = Journal(progress, self._metrics_file)
-            while len(journal.history) != epochs and journal.steps != steps:
-                remaining = None if steps is None else steps - journal.steps
-                for loss, count in _run(self._learn, islice(batches, remaining), "training"):
-                    _require_finite(loss, f"the loss at step {journal.steps + 1}")
-                    journal.end_step(loss, count, self.optimizer.param_groups[0]["lr"])
-                    if self.scheduler is not None:
-                        self.scheduler.step()
-                scores = {} if valid is None else self.evaluate(valid)
-                for name, value in scores.items():
-                    _require_finite(value, f"the validation {name} after step {journal.steps}")
-                journal.end_epoch(scores)
-        return journal.history
+        plan = Plan(
+            batches,
+            valid,
+            epochs=1 if epochs is None and steps is None else epochs,
+            steps=steps,
+            valid_every=valid_every,
+            statistics_every=statistics_every,
+            out=None if out is None else Path(out),
+            resume=resume,
+            save_every=save_every,
+            keep=keep,
+            metadata=metadata or {},
+        )
+        run = Run(self, self.optimizer, plan)
+        with mode(self.model, training=True):
+            run._execute()
+        return [record for record in run.records if record["event"] in ("epoch", "valid")]
 
     @no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """The mean "loss" over all targets, in evaluation mode."""
-        mean = Mean()
-        with _mode(self.model, training=False):
-            for loss, count in _run(self._score, batches, "evaluation"):
-                mean.add(loss, count)
-        return {"loss": mean.value}
+        """The mean "loss" over all targets, and each metric's results, in evaluation mode."""
+        mean, loss, state = Mean(), None, None
+        for metric in self._metrics:
+            metric.reset()
+        with mode(self.model, training=False):
+            for batch in map(as_tensors, batches):
+                loss, output, state = self._steps.score(batch, state, bool(self._metrics))
+                mean.add(float(loss), float(self._steps.count(batch[-1])))
+                for metric in self._metrics:
+                    metric.update(output, batch[-1])
+        if loss is None:
+            raise no_batches("evaluation")
+        scores = {"loss": mean.value}
+        for metric in self._metrics:
+            for name, value in metric.compute().items():
+                if name in scores:
+                    raise ValueError(f"Trainer: two results are called {name!r}; drop a metric")
+                scores[name] = float(value)
+        return scores
 
-
-def _scoring_step(model: Module, loss: Loss, stateful: bool) -> Step:
-    def score(batch: Batch, state: Any) -> Outcome:
-        *inputs, target = batch
-        output, state = model(*inputs, state) if stateful else (model(*inputs), None)
-        ignored = getattr(loss, "ignore_index", IGNORE_INDEX)
-        count = target.numel() if target.is_floating_point() else (target != ignored).sum()
-        return loss(output, target), count, map_tensors(Tensor.detach, state)
-
-    return score
-
-
-def _learning_step(
-    score: Step, model: Module, optimizer: Optimizer, max_grad_norm: float | None
-) -> Step:
-    def learn(batch: Batch, state: Any) -> Outcome:
-        optimizer.zero_grad()
-        loss, count, state = score(batch, state)
-        loss.backward()
-        if max_grad_norm is not None:
-            clip_grad_norm_(model.parameters(), max_grad_norm)
-        optimizer.step()
-        optimizer.zero_grad()  # so that a compiled step need not hand its gradients back
-        return loss, count, state
-
-    return learn
-
-
-def _run(step: Step, batches: Iterable[Batch], purpose: str) -> Iterator[tuple[float, int]]:
-    """One pass over `batches`, yielding each one's mean loss and the count behind it."""
-    loss = state = None
-    for batch in batches:
-        if not isinstance(batch, tuple | list):
-            raise TypeError(
-                f"a batch must be a tuple (*inputs, target), not {type(batch).__name__}"
-            )
-        parts = [tensor(part) if isinstance(part, np.ndarray) else part for part in batch]
-        loss, count, state = step(parts, state)
-        yield float(loss), int(count)
-    if loss is None:
-        raise ValueError(
-            f"there are no {purpose} batches; a generator can be read only once, so for "
-            "several passes give a list or an object with __iter__"
-        )
-
-
-@contextmanager
-def _mode(model: Module, training: bool) -> Iterator[None]:
-    before = [(module, module.training) for module in model.modules()]
-    model.train(training)
-    try:
-        yield
-    finally:
-        for module, was_training in before:
-            module.training = was_training
-
-
-def _require_finite(value: float, description: str) -> None:
-    if not math.isfinite(value):
-        raise FloatingPointError(
-            f"{description} is {value}; lower the learning rate, and check the data"
-        )
+    @no_grad()
+    def predict(self, batches: Iterable[Any]) -> list[Any]:
+        """Each batch's output, in evaluation mode. A batch is an input, or a tuple of them."""
+        outputs, state = [], None
+        with mode(self.model, training=False):
+            for batch in batches:
+                inputs = as_tensors(batch if isinstance(batch, tuple | list) else [batch])
+                output, state = self._steps.forward(inputs, state)
+                outputs.append(output)
+        return outputs

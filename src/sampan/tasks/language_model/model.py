@@ -65,12 +65,7 @@ class LanguageModel:
         return unit.join([*tokens, *self.vocabulary.decode(drawn)])
 
     def save(self, path: str | Path) -> None:
-        metadata = {
-            "task": TASK,
-            "settings": dataclasses.asdict(self.settings),
-            "vocabulary": self.vocabulary.tokens,
-        }
-        Snapshot(self.network.state_dict(), metadata).save(path)
+        Snapshot(self.network.state_dict(), describe(self.settings, self.vocabulary)).save(path)
 
     @classmethod
     def load(cls, path: str | Path, device: str | Device = "auto") -> LanguageModel:
@@ -86,6 +81,11 @@ class LanguageModel:
             raise ValueError(f"{path} is a damaged model: {error}") from None
         model.network.to(device)
         return model
+
+
+def describe(settings: Settings, vocabulary: Vocabulary) -> dict[str, Any]:
+    """The metadata that makes a snapshot of the weights a model file."""
+    return {"task": TASK, "settings": dataclasses.asdict(settings), "vocabulary": vocabulary.tokens}
 
 
 def count_weights(settings: Settings, vocabulary: Vocabulary) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from sampan.optim import Adam
 from sampan.optim.lr_scheduler import OneCycleLR
 from sampan.tasks import run
 from sampan.tasks.language_model import scoring
-from sampan.tasks.language_model.model import LanguageModel, count_weights
+from sampan.tasks.language_model.model import LanguageModel, count_weights, describe
 from sampan.tasks.language_model.settings import Settings
 from sampan.tasks.language_model.units import LINE_END, Files, read_tokens
 from sampan.training import Trainer
@@ -28,12 +28,17 @@ _HELD_OUT_PARTS = 10  # the last of this many is held out
 
 
 def train(
-    files: Files, out: str | Path, valid: Files | None = None, **overrides: Any
+    files: Files,
+    out: str | Path,
+    valid: Files | None = None,
+    *,
+    resume: bool = False,
+    **overrides: Any,
 ) -> tuple[LanguageModel, dict[str, float]]:
     """Train on `files`, and leave the run in the directory `out`. Keywords override settings.
 
     Returns the model and its scores on `valid`, or without that on the last tenth of the text,
-    which is then left out of training.
+    which is then left out of training. With `resume`, a run that `out` holds is carried on.
     """
     settings = Settings.parse(overrides)
     tokens, held_out = _read(files, valid, settings)
@@ -48,11 +53,9 @@ def train(
     network = model.network.to(settings.device)
     optimizer = Adam(network.parameters())
 
-    directory = run.start_run(out, settings)  # last of all, so that a refusal leaves nothing behind
-    print(
+    summary = (
         f"{len(tokens):,} {settings.unit}s to learn from, {len(held_out):,} held out; "
-        f"a vocabulary of {len(vocabulary):,}; {weights:,} weights",
-        file=sys.stderr,
+        f"a vocabulary of {len(vocabulary):,}; {weights:,} weights"
     )
     trainer = Trainer(
         network,
@@ -60,13 +63,30 @@ def train(
         scoring.TokenLoss(),
         scheduler=OneCycleLR(optimizer, settings.lr, steps),
         max_grad_norm=settings.max_grad_norm or None,
+        callbacks=run.callbacks(Path(out), settings, summary, model.save),
         stateful=True,
-        metrics_file=directory / run.METRICS,
     )
-    history = trainer.fit(batches, scoring.evaluation_windows(held_out, vocabulary), steps=steps)
-    model.save(directory / run.MODEL)
-    print(f"saved {directory / run.MODEL}", file=sys.stderr)
-    return model, scoring.scores(history[-1]["valid_loss"], held_out, vocabulary)
+    data = {"training": _fingerprint(tokens), "validation": _fingerprint(held_out)}
+    valid_batches = scoring.evaluation_windows(held_out, vocabulary)
+    history = trainer.fit(
+        batches,
+        valid_batches,
+        steps=steps,
+        out=out,
+        resume=resume,
+        save_every=settings.save_every,
+        keep=settings.keep,
+        metadata={"data": data, **describe(run.essentials(settings), vocabulary)},
+    )
+    # A finished run that is resumed has no history if its metrics file was removed.
+    loss = history[-1]["valid_loss"] if history else trainer.evaluate(valid_batches)["loss"]
+    return model, scoring.scores(loss, held_out, vocabulary)
+
+
+def _fingerprint(tokens: Sequence[str]) -> str:
+    text = tokens if isinstance(tokens, str) else " ".join(tokens)
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+    return f"{len(tokens):,} tokens with the hash {digest[:16]}"
 
 
 def _read(

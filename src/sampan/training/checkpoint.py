@@ -1,0 +1,61 @@
+"""A run's state as a snapshot, and the check that a run is the one that was saved."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from sampan.formats import Snapshot
+from sampan.formats.nested import pack, unpack
+
+CHECKPOINT_VERSION = 1
+
+_MAX_CHANGES = 5  # named in one message
+_MAX_VALUE_LENGTH = 60  # of a value that a message quotes
+
+
+def save_checkpoint(path: Path, identity: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    tensors, packed = pack(state)
+    metadata = {"checkpoint_version": CHECKPOINT_VERSION, "identity": identity, "state": packed}
+    path.parent.mkdir(exist_ok=True)
+    Snapshot(tensors, metadata).save(path)
+
+
+def load_checkpoint(path: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
+    """The state in `path`, provided that it was saved with this `identity`."""
+    advice = "remove it to resume from the checkpoint before"
+    try:
+        snapshot = Snapshot.load(path)
+    except ValueError as error:
+        raise ValueError(f"{error}; {advice}") from None
+    match snapshot.metadata:
+        case {"checkpoint_version": int(version)} if version > CHECKPOINT_VERSION:
+            raise ValueError(
+                f"its checkpoint version is {version}, but this Sampan reads only up to "
+                f"version {CHECKPOINT_VERSION}; upgrade it"
+            )
+        case {"checkpoint_version": 1, "identity": dict(saved), "state": dict(packed)}:
+            _require_same(saved, json.loads(json.dumps(identity)))
+            return dict(unpack(snapshot.tensors, packed))
+    raise ValueError(f"it is a snapshot, but not a checkpoint; {advice}")
+
+
+def _require_same(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    changes = list(_changes(saved, current, ()))
+    if len(changes) > _MAX_CHANGES:
+        changes[_MAX_CHANGES:] = [f"and {len(changes) - _MAX_CHANGES} more"]
+    if changes:
+        raise ValueError(f"{'; '.join(changes)}; undo that, or choose another directory")
+
+
+def _changes(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _changes(old.get(key), new.get(key), (*path, key))
+    elif old != new:
+        name = ".".join(path)
+        before, after = ("absent" if value is None else str(value) for value in (old, new))
+        is_brief = max(len(before), len(after)) <= _MAX_VALUE_LENGTH
+        yield f"{name} was {before}, and is now {after}" if is_brief else f"{name} has changed"

@@ -1,0 +1,126 @@
+"""Callbacks that show a run's records. Their libraries come with the `plot` extra."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sampan.formats.atomic import write_atomically
+from sampan.training.callbacks import Callback
+from sampan.training.journal import Record
+
+if TYPE_CHECKING:
+    from sampan.training.run import Run
+
+_POSITION = ("event", "epoch", "step", "seconds")  # the keys of a record that are not results
+_SECONDS_PER_DRAWING = 30  # a drawing takes longer than the epochs of a small model do
+_MAX_MARKERS = 40  # on one line; more would hide it
+
+
+class TensorBoard(Callback):
+    """Writes every record as events, in the folder "tensorboard" of the run's directory."""
+
+    def __init__(self) -> None:
+        self._library = _import_extra("tensorboardX", self)
+        self._writer: Any = None
+
+    def on_start(self, run: Run) -> None:
+        # A killed run's events may end before its checkpoint or after it, so they are made anew.
+        folder = _directory(run, self) / "tensorboard"
+        for path in folder.glob("events.out.tfevents.*"):
+            path.unlink()
+        self._writer = self._library.FileWriter(str(folder), flush_secs=10)
+        self._began = time.time() - (run.records[-1]["seconds"] if run.records else 0)
+        for record in run.records:
+            self.on_record(run, record)
+
+    def on_record(self, run: Run, record: Record) -> None:
+        for name, value in record.items():
+            if name not in _POSITION:
+                tag = name if "/" in name else f"{record['event']}/{name}"
+                summary = self._library.summary.scalar(tag, value)
+                self._writer.add_summary(summary, record["step"], self._began + record["seconds"])
+
+    def close(self, run: Run) -> None:
+        self._writer.close()
+
+
+class LearningCurve(Callback):
+    """Draws the losses, the metrics and the learning rate, as "curve.png" in the directory."""
+
+    def __init__(self) -> None:
+        self._library = _import_extra("matplotlib.figure", self)
+
+    def on_start(self, run: Run) -> None:
+        self._path = _directory(run, self) / "curve.png"
+        self._drawn = time.monotonic()
+
+    def on_record(self, run: Run, record: Record) -> None:
+        if time.monotonic() - self._drawn > _SECONDS_PER_DRAWING:
+            self._draw(run.records)
+
+    def close(self, run: Run) -> None:
+        self._draw(run.records)
+
+    def _draw(self, records: Sequence[Record]) -> None:
+        panels = _panels(records)
+        if not panels:
+            return
+        columns = min(len(panels), 3)
+        rows = math.ceil(len(panels) / columns)
+        figure = self._library.Figure(figsize=(4.5 * columns, 3.4 * rows), layout="constrained")
+        for number, (title, lines) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(rows, columns, number, title=title, xlabel="step")
+            for label, points in lines.items():
+                marker = "o" if len(points) <= _MAX_MARKERS else ""
+                color = "C0" if label == "training" else "C1"
+                axes.plot(
+                    *zip(*points.items(), strict=True), color + marker + "-", ms=3, label=label
+                )
+            axes.set_xlim(0, 1.03 * records[-1]["step"])
+            axes.locator_params("x", integer=True, nbins=6)
+            axes.grid(alpha=0.3)
+            axes.legend(frameon=False)
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png", dpi=110)
+        write_atomically(self._path, picture.getvalue())
+        self._drawn = time.monotonic()
+
+
+def _panels(records: Sequence[Record]) -> dict[str, dict[str, dict[int, float]]]:
+    """For each quantity, its "training" and "validation" values by step."""
+    # The training loss is recorded both by step and by epoch. Show whichever is finer.
+    events = [record["event"] for record in records]
+    finer = max(("epoch", "step"), key=events.count)
+    panels: dict[str, dict[str, dict[int, float]]] = {"loss": {}}
+    for record in records:
+        for name, value in record.items():
+            if name.startswith("valid_"):
+                title, label = name.removeprefix("valid_"), "validation"
+            elif name == "lr" or (name == "loss" and record["event"] == finer):
+                title, label = "learning rate" if name == "lr" else name, "training"
+            else:
+                continue
+            panels.setdefault(title, {}).setdefault(label, {})[record["step"]] = value
+    return {title: lines for title, lines in panels.items() if lines}
+
+
+def _directory(run: Run, user: Callback) -> Path:
+    if run.out is None:
+        raise ValueError(f"{type(user).__name__} writes to the run's directory; give fit an `out`")
+    return run.out
+
+
+def _import_extra(module: str, user: Callback) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{type(user).__name__} needs {module.partition('.')[0]} ({error}); "
+            "install it with: pip install 'sampan[plot]'"
+        ) from None

@@ -1,0 +1,203 @@
+"""`Run`: one call of `fit`, from its first step or its checkpoint to its end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sampan.optim import Optimizer
+from sampan.optim.lr_scheduler import ReduceLROnPlateau
+from sampan.training import directory
+from sampan.training.feed import Feed
+from sampan.training.journal import Journal, Mean, Record
+from sampan.training.keeper import Keeper
+from sampan.training.plan import Plan
+from sampan.training.progress import Progress
+from sampan.training.signals import HeldSignals
+from sampan.training.statistics import statistics
+
+if TYPE_CHECKING:
+    from sampan.training.trainer import Trainer
+
+_STEPS_PER_RECORD = 100
+# With its feed and its journal, these attributes are all that a run is.
+_STATE = ("step", "epoch", "best", "_in_epoch", "_stopped", "_carried")
+
+
+class Run:
+    """What callbacks are given. They may read its attributes, and call `stop`."""
+
+    def __init__(self, trainer: Trainer, optimizer: Optimizer, plan: Plan) -> None:
+        self.model = trainer.model
+        self.optimizer = optimizer
+        self.out: Path | None = plan.out
+        self.monitor = trainer._monitor or ("loss" if plan.valid is None else "valid_loss")
+        self.maximize = trainer._maximize
+        self.step = 0  # the updates made
+        self.epoch = 0  # the one under way, counting from 1
+        self.best: float | None = None  # of the monitored quantity
+        self._in_epoch = False
+        self._stopped = False
+        self._carried: Any = None  # a stateful model's state
+        self._trainer = trainer
+        self._plan = plan
+        self._feed = Feed(plan.batches)
+        self._journal = Journal(plan.out and plan.out / directory.METRICS)
+        self._keeper = plan.out and Keeper(plan.out, self, trainer, plan)
+        self._signals = HeldSignals()
+
+    @property
+    def records(self) -> list[Record]:
+        """The lines of metrics.jsonl so far, with those from before a resumption."""
+        return self._journal.records
+
+    def stop(self) -> None:
+        """Make this step the last. The epoch is still validated, recorded and saved."""
+        self._stopped = True
+
+    def _execute(self) -> None:
+        with ExitStack() as stack:
+            restored = None
+            if self._keeper:
+                stack.enter_context(directory.claim(self._keeper.out, self._plan.resume))
+                restored = self._keeper.restore()
+                stack.enter_context(self._signals)
+            self._journal.open()
+            progress = Progress(self.step, self._total_steps(), self._trainer._progress)
+            self._progress = stack.enter_context(progress)
+            if restored:
+                progress.say(f"resuming after step {self.step}, from {restored}")
+            for callback in self._trainer._callbacks:
+                callback.on_start(self)
+                stack.callback(callback.close, self)
+            if self._train():
+                self._notify("on_end")
+
+    def _train(self) -> bool:
+        """Go on to the end, or until a signal. Returns whether it was the end."""
+        while self._in_epoch or not self._is_over():
+            if not self._in_epoch:
+                self.epoch += 1
+                self._in_epoch, self._carried = True, None
+                self._feed.begin_pass()
+            if self._has_steps_left() and (group := self._feed.take(self._trainer._accumulation)):
+                self._learn(group)
+                is_due = self._is_due(self._plan.save_every)
+            else:
+                self._end_epoch()
+                is_due = True
+            is_signalled = self._signals.received is not None
+            if self._keeper and (is_due or is_signalled):
+                path = self._keeper.save()
+                if is_signalled:
+                    self._progress.say(f"interrupted after step {self.step}; saved {path}")
+                    return False
+        return True
+
+    def _learn(self, group: list[Any]) -> None:
+        trainer = self._trainer
+        inspect = self._is_due(self._plan.statistics_every, ahead=1)
+        try:
+            update = trainer._steps.learn(self.optimizer, group, self._carried, inspect)
+        except FloatingPointError:
+            raise self._diverged(f"the loss at step {self.step + 1}") from None
+        self.step += 1
+        self._carried = update.state
+        self._journal.recent_loss.merge(update.loss)
+        self._journal.epoch_loss.merge(update.loss)
+        self._progress.advance(self.epoch, self._journal.recent_loss.value)
+        if inspect:
+            weights = statistics("parameter", dict(self.model.named_parameters()))
+            self._record("statistics", weights | statistics("gradient", update.gradients))
+        if self._is_due(_STEPS_PER_RECORD):
+            loss, self._journal.recent_loss = self._journal.recent_loss, Mean()
+            self._record("step", {"loss": loss.value, "lr": self.optimizer.param_groups[0]["lr"]})
+        self._advance_schedule("step")
+        self._notify("on_step", update.loss.value)
+        if self._is_due(self._plan.valid_every):
+            self._judge(self._record("valid", self._validate()))
+
+    def _end_epoch(self) -> None:
+        every = self._plan.valid_every
+        is_scored = every is None or (self._is_over() and not self._is_due(every))
+        scores = self._validate() if is_scored else {}
+        loss, self._journal.epoch_loss = self._journal.epoch_loss, Mean()
+        record = self._record("epoch", {"loss": loss.value, **scores})
+        self._advance_schedule("epoch")
+        if is_scored:
+            self._judge(record)
+        self._in_epoch = False
+
+    def _validate(self) -> dict[str, float]:
+        if self._plan.valid is None:
+            return {}
+        scores = self._trainer.evaluate(self._plan.valid)
+        if not math.isfinite(scores["loss"]):
+            raise self._diverged(f"the validation loss after step {self.step}")
+        return {f"valid_{name}": value for name, value in scores.items()}
+
+    def _judge(self, record: Record) -> None:
+        """Act on a new value of the monitored quantity."""
+        if self.monitor not in record:
+            names = ", ".join(name for name in record if name.startswith(("loss", "valid_")))
+            raise ValueError(f"Trainer: cannot monitor {self.monitor!r}; there are: {names}")
+        score, sign = record[self.monitor], -1 if self.maximize else 1
+        if sign * score < (math.inf if self.best is None else sign * self.best):
+            self.best = score
+            if self._keeper:
+                self._keeper.save_best(record)
+        if isinstance(self._trainer.scheduler, ReduceLROnPlateau):
+            self._trainer.scheduler.step(score)
+        self._notify("on_score", score)
+
+    def _advance_schedule(self, unit: str) -> None:
+        scheduler = self._trainer.scheduler
+        if scheduler is None or isinstance(scheduler, ReduceLROnPlateau):
+            return
+        if unit == self._trainer._schedule_by:
+            scheduler.step()
+
+    def _record(self, event: str, values: Mapping[str, float]) -> Record:
+        record = self._journal.add(
+            {"event": event, "epoch": self.epoch, "step": self.step, **values}
+        )
+        self._progress.report(record)
+        self._notify("on_record", record)
+        return record
+
+    def _notify(self, hook: str, *arguments: Any) -> None:
+        for callback in self._trainer._callbacks:
+            getattr(callback, hook)(self, *arguments)
+
+    def _diverged(self, what: str) -> FloatingPointError:
+        saved = directory.checkpoints(self.out) if self.out else []
+        where = f"; the last good checkpoint is {saved[-1]}" if saved else ""
+        return FloatingPointError(
+            f"{what} is not finite; lower the learning rate, and check the data{where}"
+        )
+
+    def _is_due(self, every: int | None, ahead: int = 0) -> bool:
+        return every is not None and (self.step + ahead) % every == 0
+
+    def _has_steps_left(self) -> bool:
+        return not self._stopped and self.step < (self._plan.steps or math.inf)
+
+    def _is_over(self) -> bool:
+        """Whether no epoch is to follow this one."""
+        return not self._has_steps_left() or self.epoch >= (self._plan.epochs or math.inf)
+
+    def _total_steps(self) -> int | None:
+        epochs, batches = self._plan.epochs, self._plan.batches_per_epoch
+        if epochs and batches:
+            return epochs * math.ceil(batches / self._trainer._accumulation)
+        return self._plan.steps
+
+    def _state_dict(self) -> dict[str, Any]:
+        return {name.lstrip("_"): getattr(self, name) for name in _STATE}
+
+    def _load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in _STATE:
+            setattr(self, name, state[name.lstrip("_")])

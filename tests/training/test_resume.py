@@ -1,0 +1,226 @@
+import errno
+import math
+import os
+import random
+
+import numpy as np
+import pytest
+from helpers import assert_same
+from training_cases import (
+    At,
+    Crash,
+    Scores,
+    Shift,
+    Shuffled,
+    batch,
+    crash,
+    difference,
+    fit_stateful,
+    records_in,
+    saved_steps,
+    shifting_trainer,
+)
+
+import sampan as sp
+from sampan import nn, optim
+from sampan.training import EarlyStopping
+
+
+def assert_resumes_exactly(tmp_path, stop, data=Shuffled, trainer=None, save_every=1):
+    options = {"statistics_every": 2, "save_every": save_every}
+    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
+    expected = fit_stateful(unbroken, data, trainer=trainer, **options)
+    crashing = {**(trainer or {}), "callbacks": [At(stop, crash)]}
+    with pytest.raises(Crash):
+        fit_stateful(broken, data, trainer=crashing, **options)
+    assert saved_steps(broken)
+    assert_same(fit_stateful(broken, data, trainer=trainer, resume=True, **options), expected)
+    assert records_in(broken) == records_in(unbroken)
+    assert (broken / "best.safetensors").read_bytes() == (
+        unbroken / "best.safetensors"
+    ).read_bytes()
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("saved", [3, 7, 8, 11], ids=["inside", "short-next", "between", "later"])
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, saved, compile):
+    assert_resumes_exactly(tmp_path, saved + 1, trainer={"compile": compile})
+
+
+def test_records_made_after_the_checkpoint_are_not_repeated(tmp_path):
+    assert_resumes_exactly(tmp_path, 14, save_every=5)
+
+
+def test_a_run_that_accumulates_resumes_exactly(tmp_path):
+    assert_resumes_exactly(tmp_path, 5, trainer={"accumulation": 3})
+
+
+def shuffled_by_numpy():
+    np.random.seed(0)
+    return Shuffled(np.random.permutation)
+
+
+def shuffled_by_python():
+    random.seed(0)
+    return Shuffled(lambda n: random.sample(range(n), n))
+
+
+class ShuffledByEpoch(Shuffled):
+    def __init__(self):
+        super().__init__(lambda n: np.random.default_rng(self.epoch).permutation(n))
+        self.epoch = 0
+
+    def __iter__(self):
+        yield from super().__iter__()
+        self.epoch += 1
+
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
+@pytest.mark.parametrize("data", [shuffled_by_numpy, shuffled_by_python, ShuffledByEpoch])
+@pytest.mark.parametrize("saved", [11, 16])
+def test_other_sources_of_shuffling_resume_exactly(tmp_path, data, saved):
+    assert_resumes_exactly(tmp_path, saved + 1, data)
+
+
+def test_shuffling_that_cannot_be_repeated_is_refused(tmp_path):
+    def data():
+        return Shuffled(np.random.default_rng(0).permutation)
+
+    with pytest.raises(Crash):
+        fit_stateful(tmp_path, data, save_every=1, trainer={"callbacks": [At(12, crash)]})
+    with pytest.raises(ValueError, match=r"data differ: batch 3 .* state_dict"):
+        fit_stateful(tmp_path, data, resume=True)
+
+
+def test_the_mean_over_a_hundred_steps_spans_a_resumption(tmp_path):
+    batches = [batch(1)] * 50 + [batch(3)] * 50
+    with pytest.raises(Crash):
+        shifting_trainer(callbacks=[At(51, crash)]).fit(batches, out=tmp_path, save_every=50)
+    shifting_trainer().fit(batches, out=tmp_path, resume=True)
+    assert [(x["event"], x["loss"]) for x in records_in(tmp_path)] == [("step", 2), ("epoch", 2)]
+
+
+def test_the_best_weights_and_the_patience_survive_a_resumption(tmp_path):
+    def fit(epochs, *losses):
+        trainer = shifting_trainer(callbacks=[EarlyStopping(2)])
+        return trainer.fit([batch(0)], Scores(*losses), epochs=epochs, out=tmp_path, resume=True)
+
+    fit(2, 0.25, 0.75)
+    best = (tmp_path / "best.safetensors").read_bytes()
+    history = fit(9, 0.5, 0.125)
+    assert [x["valid_loss"] for x in history] == [0.25, 0.75, 0.5]
+    assert (tmp_path / "best.safetensors").read_bytes() == best
+    assert fit(9) == history  # a run that stopped early stays stopped
+
+
+@pytest.mark.parametrize(("maximize", "step", "score"), [(False, 4, -3), (True, 2, 7)])
+def test_the_best_weights_and_the_last_checkpoints_are_kept(tmp_path, maximize, step, score):
+    options = {"steps": 6, "valid_every": 2, "out": tmp_path, "save_every": 2, "keep": 3}
+    shifting_trainer(lr=1.0, maximize=maximize).fit([batch(0)] * 5, Scores(9, 1, 9), **options)
+    best = sp.Snapshot.load(tmp_path / "best.safetensors")
+    assert best.metadata["best"] == {"step": step, "valid_loss": score}
+    assert best.tensors["shift"].item() == -step
+    assert saved_steps(tmp_path) == [4, 5, 6]
+
+
+def contents(out):
+    return {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+
+def fit_linear(out, width=3, kind=optim.SGD, batches=(1, 2), **options):
+    model = nn.Linear(1, width)
+    trainer = sp.Trainer(model, kind(model.parameters(), lr=0.1), difference, compile=False)
+    trainer.fit([batch(x) for x in batches], out=out, **{"metadata": {"labels": ["a"]}, **options})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"width": 4}, r"model.weight was float32 \(3, 1\), and is now float32 \(4, 1\)"),
+        ({"kind": optim.Adam}, "optimizer was SGD, and is now Adam"),
+        ({"batches": (1, 2, 3)}, "batches_per_epoch was 2, and is now 3"),
+        ({"batches": (1, 5)}, "the data differ: batch 2"),
+        ({"metadata": {"labels": ["b"]}}, r"labels was \['a'\], and is now \['b'\]"),
+    ],
+)
+def test_resuming_another_run_is_refused_and_the_change_named(tmp_path, change, message):
+    fit_linear(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        fit_linear(tmp_path, resume=True, epochs=2, **change)
+    assert contents(tmp_path) == before
+
+
+def test_a_run_is_not_overwritten_unasked(tmp_path):
+    fit_linear(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="already holds a run"):
+        fit_linear(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_resuming_without_a_checkpoint_starts_afresh(tmp_path):
+    with pytest.raises(Crash):
+        fit_stateful(tmp_path / "a", statistics_every=1, trainer={"callbacks": [At(3, crash)]})
+    assert_same(fit_stateful(tmp_path / "a", resume=True), fit_stateful(tmp_path / "b"))
+    assert records_in(tmp_path / "a") == records_in(tmp_path / "b")
+
+
+def test_a_truncated_checkpoint_is_refused_and_the_one_before_it_serves(tmp_path):
+    expected = fit_stateful(tmp_path)
+    latest = tmp_path / "checkpoints/step-00000020.safetensors"
+    latest.write_bytes(latest.read_bytes()[:-1])
+    with pytest.raises(ValueError, match=r"00020\.safetensors is truncated.*remove it"):
+        fit_stateful(tmp_path, resume=True)
+    latest.unlink()
+    assert_same(fit_stateful(tmp_path, resume=True), expected)
+
+
+@pytest.mark.parametrize(("version", "message"), [(2, "upgrade it"), (None, "not a checkpoint")])
+def test_a_checkpoint_of_another_format_is_refused(tmp_path, version, message):
+    (tmp_path / "checkpoints").mkdir()
+    sp.Snapshot({}, {"checkpoint_version": version}).save(
+        tmp_path / "checkpoints/step-1.safetensors"
+    )
+    with pytest.raises(ValueError, match=message):
+        fit_linear(tmp_path, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "name"),
+    [("fsync", errno.ENOSPC, "metrics.jsonl"), ("replace", errno.EROFS, "00004.safetensors")],
+)
+def test_a_failed_save_is_reported_and_spares_the_last(tmp_path, monkeypatch, call, code, name):
+    def fail(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    breaking = {"callbacks": [At(3, lambda run: monkeypatch.setattr(os, call, fail))]}
+    with pytest.raises(OSError, match=f"{os.strerror(code)}.*{name}"):
+        fit_stateful(tmp_path, trainer=breaking, save_every=2, keep=1)
+    monkeypatch.undo()
+    assert os.listdir(tmp_path / "checkpoints") == ["step-00000002.safetensors"]
+    assert_same(fit_stateful(tmp_path, resume=True), fit_stateful(None))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_loss_that_turns_nan_leaves_the_last_good_checkpoint(tmp_path, compile):
+    options = {"out": tmp_path, "save_every": 1, "keep": 1}
+    with pytest.raises(FloatingPointError, match=r"at step 3 .*step-00000002\.safetensors"):
+        shifting_trainer(1.0, compile=compile).fit([batch(1), batch(2), batch(math.nan)], **options)
+    mended = shifting_trainer(1.0, compile=compile)
+    mended.fit([batch(1), batch(2), batch(3)], resume=True, **options)
+    assert mended.model.shift.item() == -3
+
+
+def test_weights_spoilt_by_the_gradient_of_a_finite_loss_are_not_saved(tmp_path):
+    model = Shift()
+    optimizer = optim.SGD(model.parameters(), lr=0.0)
+    trainer = sp.Trainer(model, optimizer, lambda x, _: x.sqrt().mean(), compile=False)
+    with pytest.raises(FloatingPointError, match="shift after step 2 is not finite"):
+        trainer.fit([batch(1), batch(0)], out=tmp_path, save_every=1, keep=1)
+    assert saved_steps(tmp_path) == [1]
