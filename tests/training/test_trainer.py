@@ -324,7 +324,12 @@ def test_statistics_count_the_rows_that_a_sparse_gradient_leaves_out(tmp_path):
     [
         ({"accumulation": 0}, {}, "accumulation must be a positive"),
         ({"schedule_by": "batch"}, {}, "'step' or 'epoch'"),
-        ({"monitor": "valid_los"}, {"valid": [batch(1)]}, "there are: loss, valid_loss"),
+        ({"monitor": "valid_accuracy"}, {}, "Give maximize=True or False"),
+        (
+            {"monitor": "valid_f1", "maximize": True},
+            {"valid": [batch(1)]},
+            "there are: loss, valid_loss",
+        ),
         ({"metrics": [RMSE(), RMSE()]}, {"valid": [batch(1)]}, "two results are called 'rmse'"),
         ({}, {"resume": True}, "need a directory"),
         ({}, {"keep": 0}, "keep must be a positive"),

@@ -55,7 +55,7 @@ class Trainer:
         accumulation: int = 1,
         max_grad_norm: float | None = None,
         monitor: str | None = None,
-        maximize: bool = False,
+        maximize: bool | None = None,
         callbacks: Iterable[Callback] = (),
         stateful: bool = False,
         compile: bool = True,
@@ -68,6 +68,9 @@ class Trainer:
             raise ValueError(f"Trainer: schedule_by must be 'step' or 'epoch', not {schedule_by!r}")
         if option_of(loss, "reduction", "mean") in ("sum", "none"):
             raise ValueError("Trainer: the loss must be a mean; give it reduction='mean'")
+        if maximize is None and monitor not in (None, "loss", "valid_loss"):
+            raise ValueError(f"Trainer: is a higher {monitor} better? Give maximize=True or False")
+        maximize = bool(maximize)
         if isinstance(scheduler, ReduceLROnPlateau) and (scheduler.mode == "max") != maximize:
             raise ValueError(
                 f"Trainer: the scheduler's mode is {scheduler.mode!r}, but maximize is {maximize}"
