@@ -102,7 +102,12 @@ class Toolchain:
         command = [*self.command, *arguments]
         try:
             done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                start_new_session=True,  # Ctrl-C is for the caller, which may want to finish a step
             )
         except OSError as error:
             raise CompilerError(f"cannot run {command[0]}: {error.strerror}") from None
