@@ -1,6 +1,6 @@
 // Convolution and both of its gradients, as matrix products that never build the matrix of patches.
 #include "product.h"
-#include "windows.h"
+#include "sliding.h"
 
 // A block's depth holds all nine taps of 64 channels, so most narrow layers write their result once.
 enum { MAX_DEPTH = 640, MAX_SEGMENTS = 64 };

@@ -1,5 +1,5 @@
 // Pooling and its adjoint, for the element type `real`. The loops over channels vectorise.
-#include "windows.h"
+#include "sliding.h"
 
 enum { CHANNELS = 64 };  // at a time
 
