@@ -146,6 +146,21 @@ class TestArguments:
             function(x)
         assert (first.grad.item(), second.grad.item()) == (4, 10)
 
+    def test_a_change_to_a_container_is_refused_rather_than_lost(self):
+        @sp.compile
+        def function(state):
+            state["total"] = state["total"] + 1
+
+        with pytest.raises(sp.TraceError, match="cannot change a list, dict or record"):
+            function({"total": sp.ones(1)})
+
+    def test_a_write_that_an_eager_graph_would_miss_is_refused(self):
+        computed = sp.ones(2, requires_grad=True) * 2
+        with pytest.raises(sp.TraceError, match="computed outside it"):
+            sp.compile(lambda x: x.mul_(3))(computed)
+        with pytest.raises(sp.TraceError, match="computed outside it"):
+            sp.compile(lambda: computed[0].zero_())()
+
     def test_an_array_is_refused(self):
         with pytest.raises(TypeError, match=r"convert arrays with sampan\.tensor"):
             sp.compile(lambda x: x)(np.ones(2))

@@ -102,8 +102,9 @@ def test_second_derivative_matches_finite_differences(operation, mode):
         lambda x, y: x.amax() + 2 * y.amin() + 4 * x.max(0).values,
         lambda x, y: x.prod() + 2 * y.prod(),
         lambda x, y: x.abs() ** y.abs() + (x * 0).norm(),
+        lambda x, y: (x * 0).std() + y.std(),
     ],
-    ids=["ties", "kinks", "reduced ties", "zero factors", "zero bases"],
+    ids=["ties", "kinks", "reduced ties", "zero factors", "zero bases", "no spread"],
 )
 def test_gradient_where_there_is_no_derivative_is_pytorchs(function, mode, torch):
     arrays = np.array([[0, 1, 1, -2, 1], [0, 1, 2, 0, 3]], np.float32)

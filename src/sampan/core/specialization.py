@@ -50,7 +50,7 @@ class Specialization:
                     for x, proxy in reversed(list(zip(arguments, proxies, strict=True)))
                 }
                 args, kwargs = unflatten(structure, [first[id(x)] for x in arguments])
-                result = function(*args, **kwargs)
+                result = _call(function, args, kwargs)
                 self.assigned = list(trace.assigned.values())
                 values = [slot.get(trace.proxies) for slot in self.assigned]
                 results, self._structure = flatten((result, values))
@@ -153,6 +153,23 @@ class Specialization:
                     "an argument shares memory with another tensor that the compiled function "
                     "uses, and the function writes to one of them; pass a clone()"
                 )
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The containers among the arguments are copies, so a change to one would be lost."""
+
+    def contents() -> tuple[list[int], Structure]:
+        tensors, structure = flatten((args, kwargs))
+        return [id(tensor) for tensor in tensors], structure
+
+    before = contents()
+    result = function(*args, **kwargs)
+    if contents() != before:
+        raise TraceError(
+            "a compiled function cannot change a list, dict or record that it was passed; "
+            "return the new values, or change a copy"
+        )
+    return result
 
 
 def _input_array(tensor: Tensor) -> Array:

@@ -9,7 +9,7 @@ from sampan.core.context import Scope, TraceError
 from sampan.core.guards import MISSING, Guard, attribute, attribute_guard
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import adopt_node, variable
+from sampan.core.tensor.base import TensorBase, adopt_node, variable
 from sampan.core.trees import Structure, flatten, unflatten
 from sampan.ir.dtypes import DType, from_numpy
 from sampan.ir.node import Node
@@ -146,6 +146,17 @@ class Trace:
         self.assigned[slot.key] = slot
         self.lessons.assigned.add(slot.key)
         self.restore_afterwards(owner, name)
+
+    def before_new_history(self, tensor: TensorBase) -> None:
+        """A call changes values only, so an eager graph through `tensor` would miss the write."""
+        position = self._positions.get(id(tensor))
+        is_eager = tensor._history is not None and tensor._history.value is not None
+        if is_eager or (position is not None and self.signatures[position].has_history):
+            raise TraceError(
+                "a compiled function cannot write to a tensor that was computed outside it and "
+                "requires a gradient; detach() or clone() it"
+            )
+        self.restore_afterwards(tensor, "_history")
 
     def restore_afterwards(self, owner: object, name: str) -> None:
         self._undo.append((Slot(owner, name, None), attribute(owner, name)))

@@ -92,7 +92,7 @@ class TensorBase:
                 )
             history = overwritten(previous, self._steps[len(root._steps) :], value)
             if context.trace:
-                context.trace.restore_afterwards(root, "_history")
+                context.trace.before_new_history(root)
             root._history = history if history.requires_grad else None
         self._storage.write(self._steps, value)
 

@@ -51,7 +51,8 @@ class Reducing(TensorBase):
         return _finish(_mean(deviation * deviation, axes, correction), axes, keepdim)
 
     def std(self, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> Tensor:
-        return self.var(dim, correction=correction, keepdim=keepdim).sqrt()
+        """The standard deviation. Its gradient is zero where the values are all equal."""
+        return _root(self.var(dim, correction=correction, keepdim=keepdim), 2)
 
     def norm(self, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """The vector norm of order `p`. Its gradient at zero is zero."""
@@ -61,8 +62,7 @@ class Reducing(TensorBase):
         if p == math.inf:
             return x.abs().amax(dim, keepdim)
         total = (x * x if p == 2 else x.abs() if p == 1 else x.abs() ** p).sum(dim, keepdim)
-        is_zero = total == 0
-        return (total.masked_fill(is_zero, 1) ** (1 / p)).masked_fill(is_zero, 0)
+        return _root(total, p)
 
     def amax(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """The largest values. Ties share the gradient equally."""
@@ -138,6 +138,8 @@ class Reducing(TensorBase):
         return ew.cast(self._read(), floating(self.dtype))
 
     def _select(self, op: Primitive, dim: int, keepdim: bool) -> Selection:
+        if isinstance(dim, TensorBase):
+            raise TypeError(f"{op}: takes a dimension; to compare two tensors, use {op}imum")
         axes, x = self._axes(op.name, dim), self._read()
         indices = _first_extreme(op, x, axes)
         values = take_along(x, axes[0], indices) if axes else x
@@ -147,6 +149,12 @@ class Reducing(TensorBase):
 def _finish(reduced: Node, axes: Axes, keepdim: bool) -> Tensor:
     kept = tuple(size for axis, size in enumerate(reduced.shape) if keepdim or axis not in axes)
     return wrap(reshape(reduced, kept))
+
+
+def _root(x: Tensor, degree: float) -> Tensor:
+    """A root whose gradient at zero is zero, not infinite."""
+    is_zero = x == 0
+    return (x.masked_fill(is_zero, 1) ** (1 / degree)).masked_fill(is_zero, 0)
 
 
 def _widened(x: Node) -> Node:
