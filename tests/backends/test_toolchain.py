@@ -1,5 +1,7 @@
 """Finding a compiler, doing without one, and the kernel cache."""
 
+import os
+
 import pytest
 
 import sampan as sp
@@ -96,3 +98,25 @@ def test_importing_sampan_loads_neither_the_compiler_nor_the_shell(run_python):
         "safetensors",
         "torch",
     }
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+def test_a_child_forked_during_another_threads_trace_can_compile(run_python):
+    script = """
+        import os, threading
+        tracing, forked = threading.Event(), threading.Event()
+
+        def slow(x):
+            tracing.set()
+            forked.wait()
+            return x
+
+        threading.Thread(target=sp.compile(slow), args=[sp.ones(())]).start()
+        tracing.wait()
+        if os.fork() == 0:
+            print(sp.compile(lambda x: x + 1)(sp.ones(())).item(), flush=True)
+            os._exit(0)
+        os.wait()
+        forked.set()
+    """
+    assert run_python(script)[0] == "2.0"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -27,6 +28,21 @@ _TRACES_BEFORE_WARNING = 10
 _MAX_SPECIALIZATIONS = 32  # for one function; the one that has gone unused longest makes room
 
 
+class _Tracing:
+    """One thread traces at a time, because a trace swaps attributes that guards would read."""
+
+    def __init__(self) -> None:
+        self._renew()
+        if hasattr(os, "register_at_fork"):  # the thread that holds the lock is not in the child
+            os.register_at_fork(after_in_child=self._renew)
+
+    def _renew(self) -> None:
+        self.lock = threading.RLock()
+
+
+_tracing = _Tracing()
+
+
 class Compiled(Generic[P, R]):
     """A compiled function. `traces` counts how often it has been traced."""
 
@@ -37,7 +53,6 @@ class Compiled(Generic[P, R]):
         self._check = check
         self._known: list[tuple[Any, Specialization]] = []  # the latest to be used comes first
         self._lessons = Lessons()
-        self._lock = threading.RLock()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -72,7 +87,7 @@ class Compiled(Generic[P, R]):
         repeats = [identities.index(identity) for identity in identities]
         key = (structure, [signature_of(x) for x in arguments], repeats, mode.grad_enabled)
         _require_hashable(structure)
-        with self._lock:
+        with _tracing.lock:
             cause = None
             for position, (known_key, specialization) in enumerate(self._known):
                 if known_key == key:

@@ -72,7 +72,9 @@ def from_numpy(array: Array) -> Tensor:
             "only a writable, aligned array in C order and native byte order can be shared; "
             "sampan.tensor() copies any other"
         )
-    return adopt_array(array.view(np.ndarray), dtype)
+    shared = adopt_array(array.view(np.ndarray), dtype)
+    shared._storage.is_borrowed = True
+    return shared
 
 
 def from_dlpack(source: Any) -> Tensor:

@@ -23,6 +23,11 @@ from sampan.ir.sizes import Size, Symbol
 if TYPE_CHECKING:
     from sampan.backends.interface import Timing
 
+_SHARED_MEMORY = (
+    "an argument shares memory with another tensor that the compiled function uses, "
+    "and the function writes to one of them; pass a clone()"
+)
+
 
 class Call(NamedTuple):
     """A call that a specialization can serve."""
@@ -149,10 +154,12 @@ class Specialization:
                     "way, so it would have two gradients; use it in one way only"
                 )
             if position in self._written or other in self._written:
-                raise TraceError(
-                    "an argument shares memory with another tensor that the compiled function "
-                    "uses, and the function writes to one of them; pass a clone()"
-                )
+                raise TraceError(_SHARED_MEMORY)
+        borrowed = [storage for storage in (*seen, *self._captured) if storage.is_borrowed]
+        for written in (storage for storage in self.written(call) if storage.is_borrowed):
+            others = (storage.array for storage in borrowed if storage is not written)
+            if any(np.may_share_memory(written.array, array) for array in others):  # type: ignore[arg-type]
+                raise TraceError(_SHARED_MEMORY)
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

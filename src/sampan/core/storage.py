@@ -59,10 +59,11 @@ class Storage:
     write replaces its node. Either way each version has its own node, and a write marks the last.
     """
 
-    __slots__ = ("_node", "array", "scope")
+    __slots__ = ("_node", "array", "is_borrowed", "scope")
 
     def __init__(self, node: Node | None, array: Array | None) -> None:
         self.array = array
+        self.is_borrowed = False  # from NumPy or DLPack, so another storage may overlap it
         self.scope = context.scope
         self._node = node
         if node is not None:
