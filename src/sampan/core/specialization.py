@@ -158,7 +158,7 @@ class Specialization:
         borrowed = [storage for storage in (*seen, *self._captured) if storage.is_borrowed]
         for written in (storage for storage in self.written(call) if storage.is_borrowed):
             others = (storage.array for storage in borrowed if storage is not written)
-            if any(np.may_share_memory(written.array, array) for array in others):  # type: ignore[arg-type]
+            if any(np.may_share_memory(written.array, array) for array in others):
                 raise TraceError(_SHARED_MEMORY)
 
 
