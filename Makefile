@@ -8,7 +8,7 @@ BIN := .venv/bin
 # Train a character model on the source of Python's standard library, and print a sample.
 demo: .venv/.installed
 	rm -rf runs/demo
-	$(BIN)/sampan train language-model --steps 600 --out runs/demo \
+	$(BIN)/sampan train language-model --steps 500 --out runs/demo \
 		"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"/*.py
 	$(BIN)/sampan generate runs/demo --prompt "def " --length 600 --temperature 0.7
 

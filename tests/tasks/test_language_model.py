@@ -4,6 +4,7 @@ import math
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import sampan as sp
@@ -69,6 +70,13 @@ def test_the_held_out_tail_is_unseen_in_training(tmp_path):
     model, scores = train(text, tmp_path / "run", steps=1, **SMALL)
     assert "z" not in model.vocabulary
     assert scores["unknown"] == scores["tokens"] == 230
+
+
+def test_training_starts_from_the_tokens_frequencies(corpus, tmp_path):
+    model, _ = train(corpus, tmp_path, corpus, steps=1, **SMALL | {"lr": 0})
+    counts = np.array([(LINE * 100).count(token) + 1 for token in model.vocabulary.tokens])
+    chances = model.network.out.bias.exp().numpy()
+    np.testing.assert_allclose(chances, counts / counts.sum(), rtol=1e-5)
 
 
 def test_a_seed_repeats_the_run_whichever_way_the_file_was_saved(corpus, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sampan.core.creation import manual_seed
+from sampan.core.creation import manual_seed, tensor
 from sampan.data import Vocabulary
 from sampan.optim import Adam
 from sampan.optim.lr_scheduler import OneCycleLR
@@ -45,6 +45,7 @@ def train(
 
     manual_seed(settings.seed)
     model = LanguageModel(settings, vocabulary)
+    _start_from_frequencies(model, tokens)
     network = model.network.to(settings.device)
     optimizer = Adam(network.parameters())
 
@@ -91,6 +92,17 @@ def _count_steps(settings: Settings, steps_per_epoch: int) -> int:
     if settings.epochs is not None:
         return settings.epochs * steps_per_epoch
     return settings.steps or min(_DEFAULT_STEPS, _DEFAULT_EPOCHS * steps_per_epoch)
+
+
+def _start_from_frequencies(model: LanguageModel, tokens: Sequence[str]) -> None:
+    """Set the output bias to each token's log frequency.
+
+    With a large vocabulary, the quickest other way to learn the frequencies is to saturate the top
+    layer into a constant, after which the network ignores its input.
+    """
+    counts = np.bincount(model.vocabulary.encode(tokens), minlength=len(model.vocabulary)) + 1
+    bias = model.network.state_dict()["out.bias"]
+    bias.copy_(tensor(np.log(counts / counts.sum()), dtype=bias.dtype))
 
 
 def _require_memory(weights: int) -> None:
