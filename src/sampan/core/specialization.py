@@ -23,6 +23,11 @@ from sampan.ir.sizes import Size, Symbol
 if TYPE_CHECKING:
     from sampan.backends.interface import Timing
 
+_SHARED_MEMORY = (
+    "an argument shares memory with another tensor that the compiled function uses, "
+    "and the function writes to one of them; pass a clone()"
+)
+
 
 class Call(NamedTuple):
     """A call that a specialization can serve."""
@@ -50,7 +55,7 @@ class Specialization:
                     for x, proxy in reversed(list(zip(arguments, proxies, strict=True)))
                 }
                 args, kwargs = unflatten(structure, [first[id(x)] for x in arguments])
-                result = function(*args, **kwargs)
+                result = _call(function, args, kwargs)
                 self.assigned = list(trace.assigned.values())
                 values = [slot.get(trace.proxies) for slot in self.assigned]
                 results, self._structure = flatten((result, values))
@@ -149,10 +154,29 @@ class Specialization:
                     "way, so it would have two gradients; use it in one way only"
                 )
             if position in self._written or other in self._written:
-                raise TraceError(
-                    "an argument shares memory with another tensor that the compiled function "
-                    "uses, and the function writes to one of them; pass a clone()"
-                )
+                raise TraceError(_SHARED_MEMORY)
+        borrowed = [storage for storage in (*seen, *self._captured) if storage.is_borrowed]
+        for written in (storage for storage in self.written(call) if storage.is_borrowed):
+            others = (storage.array for storage in borrowed if storage is not written)
+            if any(np.may_share_memory(written.array, array) for array in others):
+                raise TraceError(_SHARED_MEMORY)
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The containers among the arguments are copies, so a change to one would be lost."""
+
+    def contents() -> tuple[list[int], Structure]:
+        tensors, structure = flatten((args, kwargs))
+        return [id(tensor) for tensor in tensors], structure
+
+    before = contents()
+    result = function(*args, **kwargs)
+    if contents() != before:
+        raise TraceError(
+            "a compiled function cannot change a list, dict or record that it was passed; "
+            "return the new values, or change a copy"
+        )
+    return result
 
 
 def _input_array(tensor: Tensor) -> Array:
