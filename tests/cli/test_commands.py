@@ -177,7 +177,7 @@ def test_plots_without_their_extra_get_the_install_command(sampan, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
     status, _, err = sampan(f"{TRAIN} text.txt --out new --set plot=true {SMALL}")
     assert (status, Path("new").exists()) == (1, False)
-    assert "pip install 'sampan[plot]'" in err
+    assert "pip install '.[plot]'" in err
 
 
 def python(*arguments):

@@ -122,5 +122,5 @@ def _import_extra(module: str, user: Callback) -> Any:
     except ImportError as error:
         raise ImportError(
             f"{type(user).__name__} needs {module.partition('.')[0]} ({error}); "
-            "install it with: pip install 'sampan[plot]'"
+            "in a clone of Sampan, run: pip install '.[plot]'"
         ) from None

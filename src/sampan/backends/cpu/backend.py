@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import platform
 import warnings
 from collections.abc import Sequence
 
@@ -47,7 +46,7 @@ class CpuBackend:
         self._threads = threads
 
     def describe(self) -> dict[str, str]:
-        facts = {"processor": platform.machine(), "threads": str(self.threads)}
+        facts = {"processor": processors.processor_name(), "threads": str(self.threads)}
         if self.toolchain is None:
             return facts | {"compiler": _NO_COMPILER}
         return facts | {

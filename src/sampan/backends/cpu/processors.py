@@ -1,10 +1,12 @@
-"""How many threads this process may keep busy."""
+"""The processor, and how many of its threads this process may keep busy."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import os
+import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,6 +33,12 @@ def usable_cores(root: Path = Path("/")) -> int:
     else:
         cores = os.cpu_count() or 1
     return max(1, min([cores, *map(math.floor, _quotas(root))]))
+
+
+def processor_name() -> str:
+    """The architecture, after the model where the system tells it."""
+    models = re.findall(r"^model name\s*: (.*)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return f"{models[0]} ({platform.machine()})" if models else platform.machine()
 
 
 def _core_of(processor: int, root: Path) -> str:
