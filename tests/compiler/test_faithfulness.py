@@ -1,9 +1,11 @@
 """Programs that tempt a pass to change their meaning."""
 
 import pytest
-from helpers import assert_close
+from helpers import arrays_in, assert_close, assert_same
 
 import sampan as sp
+from sampan import nn
+from sampan.core.checks import require_finite
 
 
 def test_a_state_that_the_loss_never_uses_adds_no_nan(mode):
@@ -46,3 +48,25 @@ def test_a_sum_has_the_same_bits_before_and_after_its_axis_turns_symbolic():
     before = [total(x).item() for x in inputs]
     total(sp.ones(9))
     assert [total(x).item() for x in inputs] == before
+
+
+def test_a_failed_step_leaves_running_statistics_and_weights_as_they_were():
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, 3))
+    optimizer = sp.optim.Adam(model.parameters())
+
+    @sp.compile
+    def step(x, labels):
+        optimizer.zero_grad()
+        loss = require_finite(nn.functional.cross_entropy(model(x), labels))
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    x, labels = sp.randn(2, 1, 4, 4), sp.tensor([0, 2])
+    step(x, labels)
+    before = arrays_in([model.state_dict(), optimizer.state_dict()["state"]])
+    with pytest.raises(IndexError):
+        step(x, labels + 1)
+    with pytest.raises(FloatingPointError):
+        step(x * float("nan"), labels)
+    assert_same([model.state_dict(), optimizer.state_dict()["state"]], before)

@@ -83,6 +83,7 @@ def test_pooling(torch, mode):
         ("avg_pool2d", image, {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
         ("avg_pool1d", signal, {"kernel_size": 4, "padding": 2, "count_include_pad": False}),
         ("adaptive_avg_pool2d", image, {"output_size": (3, None)}),
+        ("adaptive_avg_pool2d", image, {"output_size": 1}),
         ("adaptive_avg_pool1d", signal, {"output_size": 15}),
         ("adaptive_max_pool2d", image, {"output_size": (10, 3)}),
         ("adaptive_max_pool1d", signal, {"output_size": 1}),
@@ -152,7 +153,7 @@ def test_batch_norm_refuses_one_value_a_channel_and_keeps_its_statistics(mode):
     [
         (lambda x: nn.Conv2d(4, 8, 3)(x), r"\(2, 3, 5, 5\) has 3 channels, .* \(8, 4, 3, 3\)"),
         (lambda x: nn.Conv2d(3, 8, 7)(x), "too small for a window that spans 7"),
-        (lambda x: nn.Conv2d(3, 8, 3, stride=2, padding="same")(x), "stride of 1"),
+        (lambda x: nn.Conv2d(3, 8, 3, stride=2, padding="same"), "stride of 1"),
         (lambda x: nn.Conv2d(3, 8, 3, groups=2), "multiples of groups 2"),
         (lambda x: nn.Conv1d(3, 8, 3)(x), r"must be \(batch, channels, length\)"),
         (lambda x: nn.MaxPool2d(2, padding=2)(x), "over half the kernel"),

@@ -67,7 +67,8 @@ def reuse_dying_buffers(steps: list[Step]) -> None:
         dying = [
             old
             for old in step.reads
-            if positions.readers[old][-1] == position and positions.writers[old] and not old.escapes
+            if positions.readers[old][-1] == position and positions.writers[old]
+            if not old.escapes and not old.external
         ]
         for new in step.writes:
             if new.escapes or new.parent or positions.writers[new][0] != position:

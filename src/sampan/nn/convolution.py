@@ -6,7 +6,7 @@ import math
 from typing import ClassVar
 
 from sampan.core.tensor import Tensor
-from sampan.nn.functional.convolution import convolve, convolve_back
+from sampan.nn.functional.convolution import check_named_padding, convolve, convolve_back
 from sampan.nn.functional.windows import Images, Ints, per_axis
 from sampan.nn.module import Module
 from sampan.nn.parameter import uniform_parameter
@@ -43,8 +43,12 @@ class _Filters(Module):
         self.stride = per_axis(name, "stride", stride, self._axes, least=1)
         self.dilation = per_axis(name, "dilation", dilation, self._axes, least=1)
         self.padding: Ints | str = padding
-        if self._is_transposed or not isinstance(padding, str):
-            self.padding = per_axis(name, "padding", padding, self._axes, least=0)  # type: ignore[arg-type]
+        if not isinstance(padding, str):
+            self.padding = per_axis(name, "padding", padding, self._axes, least=0)
+        elif self._is_transposed:
+            raise ValueError(f"{name}: padding must be numbers, not {padding!r}")
+        else:
+            check_named_padding(name, padding, self.stride)
         self.groups = groups
         first, second = (in_channels, out_channels)[:: 1 if self._is_transposed else -1]
         shape = (first, second // groups, *self.kernel_size)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
 from sampan.ir.node import Node
@@ -80,13 +82,11 @@ def convolve(
     filters = _filters(x, weight, groups, is_transposed=False)
     windows = _windows(x, weight, stride, 0 if isinstance(padding, str) else padding, dilation)
     after = [window.padding for window in windows]
-    if padding == "same" and all(window.stride == 1 for window in windows):
+    if isinstance(padding, str):
+        check_named_padding(x.operation, padding, [window.stride for window in windows])
+    if padding == "same":
         after = [window.span // 2 for window in windows]  # an odd element of padding goes last
         windows = [window._replace(padding=(window.span - 1) // 2) for window in windows]
-    elif isinstance(padding, str) and padding != "valid":
-        raise ValueError(
-            f"{x.operation}: padding must be numbers, 'valid', or 'same' with a stride of 1"
-        )
     size = planar(list(map(x.count_windows, range(x.axes), windows, after)))
     y = CONVOLVE(x.node, filters, size=size, windows=planar_windows(windows), groups=groups)
     return x.restore(_biased(x.operation, y, bias))
@@ -116,6 +116,13 @@ def convolve_back(
         y.node, filters, size=planar(size), windows=planar_windows(windows), groups=groups
     )
     return y.restore(_biased(y.operation, x, bias))
+
+
+def check_named_padding(operation: str, padding: str, strides: Sequence[int]) -> None:
+    if padding != "valid" and (padding != "same" or max(strides) > 1):
+        raise ValueError(
+            f"{operation}: padding must be numbers, 'valid', or 'same' with a stride of 1"
+        )
 
 
 def _filters(x: Images, weight: Tensor, groups: int, is_transposed: bool) -> Node:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from sampan.core.tensor import Tensor
 from sampan.ir.node import Node
 from sampan.ir.primitives import elementwise as ew
+from sampan.ir.primitives.reductions import SUM
 from sampan.ir.primitives.sources import arange
 from sampan.ir.primitives.views import along, detach
 from sampan.ir.primitives.windows import ADAPTIVE, POOL, Window
-from sampan.ir.sizes import Dim, describe
+from sampan.ir.sizes import Dim, describe, numel, same
 from sampan.nn.functional.windows import Images, Ints, per_axis, planar, planar_windows
 
 
@@ -111,7 +112,10 @@ def _largest(x: Images, windows: list[Window], size: list[Dim]) -> Tensor:
 
 
 def _average(x: Images, windows: list[Window], size: list[Dim], count_padding: bool) -> Tensor:
-    total = POOL(x.node, size=planar(size), windows=planar_windows(windows))
+    if windows[0] == ADAPTIVE and same(numel(size), 1):  # a plain sum fuses with its neighbours
+        total = SUM(x.node, axes=(2, 3))
+    else:
+        total = POOL(x.node, size=planar(size), windows=planar_windows(windows))
     for axis, (window, count, length) in enumerate(zip(windows, size, x.size, strict=True)):
         elements = ew.cast(_count_elements(window, count, length, count_padding), total.dtype)
         total = total * along(1 / elements, 4 - x.axes + axis, total.shape)
