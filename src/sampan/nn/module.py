@@ -30,6 +30,9 @@ class Module(Watched):
     _member_names: tuple[str, ...] = ()
     forward: Callable[..., Any]
 
+    def __init__(self) -> None:
+        """Optional to call. It makes a layer without settings refuse any that it is given."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
@@ -48,7 +51,7 @@ class Module(Watched):
         super().__delattr__(name)
         self._member_names = tuple(other for other in self._member_names if other != name)
 
-    def register_buffer(self, name: str, tensor: Tensor) -> None:
+    def register_buffer(self, name: str, tensor: Tensor | None) -> None:
         """Add a tensor that is saved and loaded with the parameters, but is not learnt."""
         setattr(self, name, tensor)
         self._register(name)

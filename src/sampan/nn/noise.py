@@ -4,17 +4,26 @@ from __future__ import annotations
 
 from sampan.core.tensor import Tensor
 from sampan.nn import functional as F
+from sampan.nn.functional.noise import check_probability
 from sampan.nn.module import Module
 
 
-class Dropout(Module):
+class _Noise(Module):
     def __init__(self, p: float = 0.5) -> None:
-        if not 0 <= p <= 1:
-            raise ValueError(f"Dropout: the probability {p} is not between 0 and 1")
+        check_probability(type(self).__name__, p)
         self.p = p
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.dropout(input, self.p, self.training)
 
     def extra_repr(self) -> str:
         return f"p={self.p}"
+
+
+class Dropout(_Noise):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.dropout(input, self.p, self.training)
+
+
+class Dropout2d(_Noise):
+    """Drops whole channels of each image."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.dropout2d(input, self.p, self.training)

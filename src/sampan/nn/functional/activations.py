@@ -4,13 +4,57 @@ from __future__ import annotations
 
 import math
 
+from sampan.core.functions import where
 from sampan.core.tensor import Tensor
+from sampan.ir.sizes import describe
 
 relu = Tensor.relu
 sigmoid = Tensor.sigmoid
 tanh = Tensor.tanh
 softmax = Tensor.softmax
 log_softmax = Tensor.log_softmax
+
+# With these, SELU keeps a mean of zero and a variance of one from layer to layer.
+_SELU_ALPHA = 1.6732632423543772
+_SELU_SCALE = 1.0507009873554805
+
+
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    """`input` held between two bounds. Unlike `clamp`, it has no gradient on a bound."""
+    if min_val > max_val:
+        raise ValueError(f"hardtanh: min_val {min_val} is greater than max_val {max_val}")
+    return where(input <= min_val, min_val, where(input >= max_val, max_val, input))
+
+
+def relu6(input: Tensor) -> Tensor:
+    return hardtanh(input, 0.0, 6.0)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Tensor:
+    return where(input > 0, input, input * negative_slope)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """A leaky ReLU with one slope, or with one for each channel, which is dimension 1."""
+    if weight.ndim <= 1 and weight.numel() == 1:
+        slope = weight.reshape(())
+    elif input.ndim > 1 and weight.shape == input.shape[1:2]:
+        slope = weight.reshape(-1, *[1] * (input.ndim - 2))
+    else:
+        raise ValueError(
+            f"prelu: weight {describe(weight.shape)} must hold one slope, or one for each "
+            f"channel (dimension 1) of input {describe(input.shape)}"
+        )
+    return where(input > 0, input, input * slope)
+
+
+def elu(input: Tensor, alpha: float = 1.0) -> Tensor:
+    # An overflow in the branch that is not taken would reach the gradient as 0 * inf.
+    return where(input > 0, input, alpha * input.clamp(max=0).expm1())
+
+
+def selu(input: Tensor) -> Tensor:
+    return _SELU_SCALE * elu(input, _SELU_ALPHA)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -21,3 +65,25 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     else:
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
     return 0.5 * input * (1 + gate)
+
+
+def silu(input: Tensor) -> Tensor:
+    return input * input.sigmoid()
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * input)) / beta`, or `input` where `beta * input` passes `threshold`."""
+    if beta == 0:
+        raise ValueError("softplus: beta cannot be zero")
+    scaled = input * beta
+    return where(scaled > threshold, input, log_one_plus_exp(scaled) / beta)
+
+
+def softsign(input: Tensor) -> Tensor:
+    return input / (1 + input.abs())
+
+
+def log_one_plus_exp(x: Tensor) -> Tensor:
+    """This never overflows. `abs` in place of the second `where` would lose the slope at zero."""
+    is_positive = x > 0
+    return where(is_positive, x, 0.0) + where(is_positive, -x, x).exp().log1p()

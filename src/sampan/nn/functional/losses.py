@@ -1,41 +1,221 @@
-"""Losses."""
+"""Losses. A mean over nothing is zero."""
 
 from __future__ import annotations
 
+import math
+
 from sampan.core.creation import arange
 from sampan.core.functions import where
+from sampan.core.promotion import fit
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
 from sampan.ir import dtypes
 from sampan.ir.primitives.indexed import check_index
-from sampan.ir.sizes import describe
+from sampan.ir.sizes import describe, example
+from sampan.nn.functional.activations import log_one_plus_exp
+from sampan.nn.functional.noise import check_probability
+
+IGNORE_INDEX = -100
+# PyTorch's limits on the logarithm of a probability, and on its slope
+_LOWEST_LOG = -100.0
+_STEEPEST_LOG = 1e12
 
 
 def cross_entropy(
-    input: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean"
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = IGNORE_INDEX,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     """The loss of logits (N, C, ...) or (C,) against class numbers (N, ...) or ().
 
-    The mean is over the targets that are not ignored, and is zero if there are none.
+    The mean is over the targets that are not ignored, each counting as its class's `weight`.
+    A floating-point target of the input's shape holds probabilities, and its mean is a plain one.
     """
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"cross_entropy: reduction must be mean, sum or none, not {reduction!r}")
-    axis = min(node_of(input).ndim - 1, 1)
-    if axis < 0 or node_of(target).shape != input.shape[:axis] + input.shape[axis + 1 :]:
-        raise ValueError(
-            f"cross_entropy: target {describe(target.shape)} must have the shape of input "
-            f"{describe(input.shape)} without its classes, which are dimension 1"
-        )
-    classes = input.shape[axis]
-    counted = target != ignore_index
-    labels = wrap(check_index(node_of(where(counted, target, 0)), classes, "cross_entropy: target"))
+    check_reduction("cross_entropy", reduction)
+    check_probability("cross_entropy", label_smoothing, "label_smoothing")
+    axis = _class_axis("cross_entropy", input, weight)
+    if node_of(target).ndim == input.ndim and target.is_floating_point():
+        if ignore_index != IGNORE_INDEX:
+            raise ValueError("cross_entropy: ignore_index needs class numbers, not probabilities")
+        return _reduced(_soft_losses(input, target, axis, weight, label_smoothing), reduction)
 
-    # Selecting by comparison keeps the label's logit, and its gradient, in the softmax's kernels.
-    numbers = arange(classes, dtype=dtypes.int32).reshape(classes, *[1] * (input.ndim - axis - 1))
-    is_label = numbers == labels.int().unsqueeze(axis)
+    labels = _Labels("cross_entropy", input, target, axis, weight, ignore_index)
     shifted = input - input.detach().amax(axis, keepdim=True)
-    losses = shifted.exp().sum(axis).log() - where(is_label, shifted, 0.0).sum(axis)
-    losses = where(counted, losses, 0.0)
+    log_total = shifted.exp().sum(axis).log()
+    losses = labels.weighted(log_total - labels.select(shifted))
+    if label_smoothing:
+        surprises = _by_class(log_total.unsqueeze(axis) - shifted, weight, axis)
+        losses = (1 - label_smoothing) * losses + label_smoothing * surprises.mean(axis)
+    return labels.reduced(losses, reduction)
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = IGNORE_INDEX,
+    reduction: str = "mean",
+) -> Tensor:
+    """`cross_entropy` for log-probabilities in place of logits, against class numbers."""
+    check_reduction("nll_loss", reduction)
+    axis = _class_axis("nll_loss", input, weight)
+    labels = _Labels("nll_loss", input, target, axis, weight, ignore_index)
+    return labels.reduced(labels.weighted(-labels.select(input)), reduction)
+
+
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """The loss of probabilities, at most 100 each. One outside [0, 1] gives NaN."""
+    name = "binary_cross_entropy"
+    target = _paired(name, input, target, reduction).to(input.dtype)
+    losses = (target - 1) * _bounded_log(1 - input) - target * _bounded_log(input)
+    if weight is not None:
+        losses = losses * _spread(f"{name}: weight", weight, input)
+    return _reduced(losses, reduction)
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """The same from logits, which cannot saturate. `pos_weight` scales the positives' term."""
+    name = "binary_cross_entropy_with_logits"
+    target = _paired(name, input, target, reduction).to(input.dtype)
+    surprise = log_one_plus_exp(-input)  # -log(sigmoid(input))
+    if pos_weight is not None:
+        surprise = surprise * (1 + (_spread(f"{name}: pos_weight", pos_weight, input) - 1) * target)
+    losses = (1 - target) * input + surprise
+    if weight is not None:
+        losses = losses * _spread(f"{name}: weight", weight, input)
+    return _reduced(losses, reduction)
+
+
+def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    return _reduced((input - _paired("mse_loss", input, target, reduction)).square(), reduction)
+
+
+def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    return _reduced((input - _paired("l1_loss", input, target, reduction)).abs(), reduction)
+
+
+def check_reduction(name: str, reduction: str) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"{name}: reduction must be mean, sum or none, not {reduction!r}")
+
+
+class _Labels:
+    """Class numbers, checked against the scores that they select from."""
+
+    def __init__(
+        self,
+        name: str,
+        scores: Tensor,
+        target: Tensor,
+        axis: int,
+        weight: Tensor | None,
+        ignore_index: int,
+    ) -> None:
+        if node_of(target).shape != scores.shape[:axis] + scores.shape[axis + 1 :]:
+            raise ValueError(
+                f"{name}: target {describe(target.shape)} must have the shape of input "
+                f"{describe(scores.shape)} without its classes, which are dimension 1"
+            )
+        classes = scores.shape[axis]
+        self.axis = axis
+        self.counted = target != ignore_index
+        known = node_of(where(self.counted, target, 0))
+        labels = wrap(check_index(known, classes, f"{name}: target"))
+        numbers = _along(arange(classes, dtype=dtypes.int32), axis, scores)
+        self.is_label = numbers == labels.int().unsqueeze(axis)
+        self.weights = None if weight is None else weight.to(scores.dtype)[labels]
+
+    def select(self, scores: Tensor) -> Tensor:
+        """Comparing, unlike a gather, keeps the score and its gradient in the softmax's kernels."""
+        return where(self.is_label, scores, 0.0).sum(self.axis)
+
+    def weighted(self, losses: Tensor) -> Tensor:
+        return losses if self.weights is None else losses * self.weights
+
+    def reduced(self, losses: Tensor, reduction: str) -> Tensor:
+        losses = where(self.counted, losses, 0.0)
+        if reduction != "mean":
+            return _reduced(losses, reduction)
+        if self.weights is None:
+            return losses.sum() / self.counted.sum().clamp(min=1)
+        total = where(self.counted, self.weights, 0.0).sum()
+        return losses.sum() / total.masked_fill(total == 0, 1)
+
+
+def _soft_losses(
+    logits: Tensor, target: Tensor, axis: int, weight: Tensor | None, smoothing: float
+) -> Tensor:
+    if target.shape != logits.shape:
+        raise ValueError(
+            f"cross_entropy: a target of probabilities {describe(target.shape)} must have the "
+            f"shape of input {describe(logits.shape)}; class numbers must be integers"
+        )
+    if smoothing:
+        target = target * (1 - smoothing) + smoothing / logits.shape[axis]
+    surprises = -logits.log_softmax(axis)
+    is_ruled_out = (surprises == math.inf) & (target == 0)  # which costs nothing, not 0 * inf
+    return (_by_class(surprises.masked_fill(is_ruled_out, 0), weight, axis) * target).sum(axis)
+
+
+def _class_axis(name: str, scores: Tensor, weight: Tensor | None) -> int:
+    axis = min(node_of(scores).ndim - 1, 1)
+    if axis < 0:
+        raise ValueError(f"{name}: the input must have a dimension of classes, but is one number")
+    if weight is not None and node_of(weight).shape != (scores.shape[axis],):
+        raise ValueError(
+            f"{name}: weight {describe(weight.shape)} must have one entry for each of the "
+            f"{example(scores.shape[axis])} classes of input {describe(scores.shape)}"
+        )
+    return axis
+
+
+def _along(vector: Tensor, axis: int, model: Tensor) -> Tensor:
+    return vector.reshape(*vector.shape, *[1] * (model.ndim - axis - 1))
+
+
+def _by_class(values: Tensor, weight: Tensor | None, axis: int) -> Tensor:
+    return values if weight is None else values * _along(weight.to(values.dtype), axis, values)
+
+
+def _paired(name: str, input: Tensor, target: Tensor, reduction: str) -> Tensor:
+    """The checked `target` of an elementwise loss. (N, 1) against (N,) must not make N * N."""
+    check_reduction(name, reduction)
+    if node_of(target).shape != node_of(input).shape:
+        raise ValueError(
+            f"{name}: target {describe(target.shape)} must have the shape of input "
+            f"{describe(input.shape)}; reshape one of them"
+        )
+    if not input.is_floating_point():
+        raise TypeError(f"{name}: the input must be floating point, not {input.dtype.name}")
+    return target
+
+
+def _spread(name: str, weight: Tensor, input: Tensor) -> Tensor:
+    return wrap(fit(name, node_of(weight), input.shape, input.dtype))
+
+
+def _bounded_log(p: Tensor) -> Tensor:
+    """The logarithm, with a finite value and a finite slope at zero."""
+    fixed = p.detach()
+    near_zero = fixed.log().clamp(min=_LOWEST_LOG) + (p - fixed) * _STEEPEST_LOG
+    return where(p < 1 / _STEEPEST_LOG, near_zero, p.clamp(min=1 / _STEEPEST_LOG).log())
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
     if reduction == "none":
         return losses
-    return losses.sum() / counted.sum().clamp(min=1) if reduction == "mean" else losses.sum()
+    return losses.mean() if reduction == "mean" and losses.numel() else losses.sum()

@@ -5,11 +5,30 @@ from __future__ import annotations
 from sampan.core.creation import rand
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
+from sampan.ir.sizes import describe
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zero each element with probability `p`, and scale the rest to keep the expected value."""
+    check_probability("dropout", p)
+    return _dropped(input, p, input.shape) if training and p else input
+
+
+def dropout2d(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """Dropout of whole channels, in a batch of images."""
+    check_probability("dropout2d", p)
+    if input.ndim != 4:
+        raise ValueError(
+            f"dropout2d: input {describe(input.shape)} must have the shape "
+            "(batch, channels, height, width)"
+        )
+    return _dropped(input, p, (*input.shape[:2], 1, 1)) if training and p else input
+
+
+def check_probability(owner: str, p: float, name: str = "the probability") -> None:
     if not 0 <= p <= 1:
-        raise ValueError(f"dropout: the probability {p} is not between 0 and 1")
-    if not training or p == 0:
-        return input
-    return where(rand(input.shape) >= p, input * (1 / (1 - p) if p < 1 else 0.0), 0.0)
+        raise ValueError(f"{owner}: {name} {p} is not between 0 and 1")
+
+
+def _dropped(input: Tensor, p: float, mask_shape: tuple[int, ...]) -> Tensor:
+    return where(rand(mask_shape) >= p, input * (1 / (1 - p) if p < 1 else 0.0), 0.0)

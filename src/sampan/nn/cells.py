@@ -1,0 +1,149 @@
+"""One step of an RNN, GRU or LSTM, with PyTorch's weights and gate order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeAlias
+
+from sampan.core.creation import zeros
+from sampan.core.tensor import Tensor
+from sampan.ir.sizes import describe
+from sampan.nn import functional as F
+from sampan.nn.module import Module
+from sampan.nn.parameter import uniform_parameter
+
+State: TypeAlias = tuple[Tensor, ...]  # the hidden state first; each is (batch, hidden)
+
+
+class Recurrence(Module):
+    """What a cell shares with the layer of its kind: the weights, the state and the step."""
+
+    _gates: ClassVar[int]
+    _state_parts: ClassVar[int] = 1
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool) -> None:
+        if min(input_size, hidden_size) < 1:
+            raise ValueError(f"{type(self).__name__}: input_size and hidden_size must be positive")
+        self.input_size = input_size
+        self.hidden_size = hidden_size
+        self.bias = bias
+
+    def _advance(self, state: State, from_input: Tensor, from_hidden: Tensor) -> State:
+        """The next state, given both projections, each (batch, gates * hidden)."""
+        raise NotImplementedError
+
+    def _add_weights(self, suffix: str, input_size: int) -> None:
+        rows, bound = self._gates * self.hidden_size, 1 / math.sqrt(self.hidden_size)
+        shapes = {"weight_ih": [rows, input_size], "weight_hh": [rows, self.hidden_size]}
+        shapes |= {"bias_ih": [rows], "bias_hh": [rows]} if self.bias else {}
+        for kind, shape in shapes.items():
+            setattr(self, kind + suffix, uniform_parameter(*shape, bound=bound))
+
+    def _cell(
+        self, suffix: str, mask: Tensor | None = None
+    ) -> Callable[[State, Tensor], tuple[State, Tensor]]:
+        """A cell for `scan`. `mask` scales the hidden state where it enters its product."""
+        weight_ih, weight_hh = (getattr(self, f"weight_{x}{suffix}") for x in ("ih", "hh"))
+        bias_ih, bias_hh = (getattr(self, f"bias_{x}{suffix}", None) for x in ("ih", "hh"))
+
+        def cell(state: State, x: Tensor) -> tuple[State, Tensor]:
+            from_input = F.linear(x, weight_ih, bias_ih)
+            hidden = state[0] if mask is None else state[0] * mask
+            state = self._advance(state, from_input, F.linear(hidden, weight_hh, bias_hh))
+            return state, state[0]
+
+        return cell
+
+    def _initial_state(self, hx: Any, shape: tuple[int, ...], x: Tensor) -> State:
+        name = type(self).__name__
+        if hx is None:
+            dtype = next(self.parameters()).dtype
+            return (zeros(shape, dtype=dtype, device=x.device),) * self._state_parts
+        parts = (hx,) if isinstance(hx, Tensor) else tuple(hx)
+        if len(parts) != self._state_parts:
+            expected = "a pair (h, c)" if self._state_parts > 1 else "one tensor"
+            raise TypeError(f"{name}: the state must be {expected}")
+        for part in parts:
+            if part.shape != shape:
+                raise ValueError(
+                    f"{name}: the state has shape {describe(part.shape)}, not {describe(shape)}"
+                )
+        return parts
+
+
+class ElmanStep(Recurrence):
+    _gates = 1
+    nonlinearity: str
+
+    def _choose(self, nonlinearity: str) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(
+                f"{type(self).__name__}: nonlinearity must be 'tanh' or 'relu', "
+                f"not {nonlinearity!r}"
+            )
+        self.nonlinearity = nonlinearity
+
+    def _advance(self, state: State, from_input: Tensor, from_hidden: Tensor) -> State:
+        total = from_input + from_hidden
+        return (total.tanh() if self.nonlinearity == "tanh" else total.relu(),)
+
+
+class GruStep(Recurrence):
+    _gates = 3
+
+    def _advance(self, state: State, from_input: Tensor, from_hidden: Tensor) -> State:
+        input_reset, input_update, input_new = from_input.chunk(3, dim=-1)
+        hidden_reset, hidden_update, hidden_new = from_hidden.chunk(3, dim=-1)
+        reset = (input_reset + hidden_reset).sigmoid()
+        update = (input_update + hidden_update).sigmoid()
+        new = (input_new + reset * hidden_new).tanh()
+        return (new + update * (state[0] - new),)
+
+
+class LstmStep(Recurrence):
+    _gates = 4
+    _state_parts = 2
+
+    def _advance(self, state: State, from_input: Tensor, from_hidden: Tensor) -> State:
+        admit, forget, candidate, output = (from_input + from_hidden).chunk(4, dim=-1)
+        memory = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
+        return output.sigmoid() * memory.tanh(), memory
+
+
+class _Cell(Recurrence):
+    def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+        super().__init__(input_size, hidden_size, bias)
+        self._add_weights("", input_size)
+
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        """The state after `input`, which is (batch, features) or (features,)."""
+        if input.ndim not in (1, 2) or input.shape[-1] != self.input_size:
+            raise ValueError(
+                f"{type(self).__name__}: input {describe(input.shape)} "
+                f"must have the shape (batch, {self.input_size})"
+            )
+        state = self._initial_state(hx, (*input.shape[:-1], self.hidden_size), input)
+        state, hidden = self._cell("")(state, input)
+        return state if self._state_parts > 1 else hidden
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, {self.hidden_size}"
+
+
+class RNNCell(ElmanStep, _Cell):
+    """One step of `RNN`."""
+
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, nonlinearity: str = "tanh"
+    ) -> None:
+        self._choose(nonlinearity)
+        super().__init__(input_size, hidden_size, bias)
+
+
+class GRUCell(GruStep, _Cell):
+    """One step of `GRU`."""
+
+
+class LSTMCell(LstmStep, _Cell):
+    """One step of `LSTM`. Its state is a pair, `(h, c)`."""

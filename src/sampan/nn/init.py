@@ -1,0 +1,133 @@
+"""Initializers. Each fills a tensor in place, outside autograd, and returns it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from sampan.core import creation
+from sampan.core.autograd import no_grad
+from sampan.core.tensor import Tensor
+from sampan.ir import dtypes
+
+__all__ = [
+    "calculate_gain",
+    "constant_",
+    "kaiming_normal_",
+    "kaiming_uniform_",
+    "normal_",
+    "ones_",
+    "orthogonal_",
+    "uniform_",
+    "xavier_normal_",
+    "xavier_uniform_",
+    "zeros_",
+]
+
+_LINEAR = ["linear", *(f"{kind}{n}d" for kind in ("conv", "conv_transpose") for n in (1, 2, 3))]
+_GAINS = dict.fromkeys(_LINEAR, 1.0) | {
+    "sigmoid": 1.0,
+    "tanh": 5 / 3,
+    "relu": math.sqrt(2),
+    "selu": 3 / 4,
+}
+
+
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The factor on a weight's deviation that offsets an activation. `param` is a leaky slope."""
+    if nonlinearity == "leaky_relu":
+        return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
+    if nonlinearity not in _GAINS:
+        raise ValueError(
+            f"calculate_gain: {nonlinearity!r} is not one of {', '.join(_GAINS)} or leaky_relu"
+        )
+    return _GAINS[nonlinearity]
+
+
+def constant_(tensor: Tensor, val: float) -> Tensor:
+    with no_grad():
+        return tensor.fill_(val)
+
+
+def zeros_(tensor: Tensor) -> Tensor:
+    return constant_(tensor, 0)
+
+
+def ones_(tensor: Tensor) -> Tensor:
+    return constant_(tensor, 1)
+
+
+def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
+    if a > b:
+        raise ValueError(f"uniform_: the lower bound {a} is above the upper bound {b}")
+    with no_grad():
+        return tensor.uniform_(a, b)
+
+
+def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    if std < 0:
+        raise ValueError(f"normal_: the standard deviation {std} is negative")
+    with no_grad():
+        return tensor.normal_(mean, std)
+
+
+def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Uniform, with a standard deviation of `gain * sqrt(2 / (fan_in + fan_out))`."""
+    return _centred_uniform_(tensor, _xavier_std("xavier_uniform_", tensor, gain))
+
+
+def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    return normal_(tensor, std=_xavier_std("xavier_normal_", tensor, gain))
+
+
+def kaiming_uniform_(
+    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+) -> Tensor:
+    """Uniform, with a standard deviation of `calculate_gain(nonlinearity, a) / sqrt(fan)`."""
+    gain = calculate_gain(nonlinearity, a)
+    return _centred_uniform_(tensor, _kaiming_std("kaiming_uniform_", tensor, gain, mode))
+
+
+def kaiming_normal_(
+    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+) -> Tensor:
+    gain = calculate_gain(nonlinearity, a)
+    return normal_(tensor, std=_kaiming_std("kaiming_normal_", tensor, gain, mode))
+
+
+def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Orthonormal rows, or columns if those are fewer. Dimensions after the first count as one."""
+    columns, rows = _fans("orthogonal_", tensor)["fan_in"], tensor.shape[0]
+    tall = creation.randn(max(rows, columns), min(rows, columns), dtype=dtypes.float64)
+    q, r = np.linalg.qr(tall.numpy())
+    q *= gain * np.copysign(1, np.diagonal(r))  # without these signs, q would be biased
+    with no_grad():
+        return tensor.copy_(creation.tensor(q.T if rows < columns else q).reshape(tensor.shape))
+
+
+def _fans(name: str, weight: Tensor) -> dict[str, int]:
+    """The inputs of one output, and the outputs of one input, of a weight (out, in, *window)."""
+    if weight.ndim < 2:
+        raise ValueError(
+            f"{name}: shape {weight.shape} must have at least two dimensions, (out, in, ...); "
+            "fill a bias with zeros_ or uniform_"
+        )
+    window = math.prod(weight.shape[2:])
+    return {"fan_in": weight.shape[1] * window, "fan_out": weight.shape[0] * window}
+
+
+def _xavier_std(name: str, weight: Tensor, gain: float) -> float:
+    return gain * math.sqrt(2 / max(sum(_fans(name, weight).values()), 1))
+
+
+def _kaiming_std(name: str, weight: Tensor, gain: float, mode: str) -> float:
+    fans = _fans(name, weight)
+    if mode not in fans:
+        raise ValueError(f"{name}: mode must be 'fan_in' or 'fan_out', not {mode!r}")
+    return gain / math.sqrt(max(fans[mode], 1))
+
+
+def _centred_uniform_(tensor: Tensor, std: float) -> Tensor:
+    bound = math.sqrt(3) * std
+    return uniform_(tensor, -bound, bound)
