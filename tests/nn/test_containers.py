@@ -1,0 +1,58 @@
+"""Containers name their members as PyTorch's do, and compiled code notices their changes."""
+
+from collections import OrderedDict
+
+import pytest
+
+import sampan as sp
+from sampan import nn
+
+
+def edited_containers(library):
+    nn = library.nn
+    named = nn.Sequential(OrderedDict((name, nn.Linear(1, n + 1)) for n, name in enumerate("cab")))
+    listed = nn.ModuleList(named).extend([nn.Linear(1, 4)])
+    listed.insert(1, nn.Linear(1, 5))
+    del listed[2]
+    table = nn.ModuleDict({"z": named[-1], "y": listed[1], "x": listed[0]})
+    table["w"] = table.pop("y")
+    values = nn.ParameterList([library.ones(2), nn.Parameter(library.ones(3))])
+    values[0] = library.ones(4)
+    return nn.ModuleList([named[1:], listed, listed[::2], table, values, values[1:]])
+
+
+def test_names_and_order_are_pytorchs_after_editing_and_slicing(torch):
+    ours, peer = (
+        [(name, tuple(x.shape)) for name, x in edited_containers(library).state_dict().items()]
+        for library in (sp, torch)
+    )
+    assert ours == peer
+
+
+def test_appending_to_a_slice_overwrites_nothing():
+    model = nn.Sequential(nn.ReLU(), nn.Tanh())[1:].append(nn.Sigmoid())
+    assert [type(layer) for layer in model] == [nn.Tanh, nn.Sigmoid]
+
+
+def test_a_changed_container_is_obeyed(mode):
+    table = nn.ModuleDict({"body": nn.Sequential(nn.Identity())})
+    run, x = mode(lambda x: table["body"](x)), sp.tensor([-2.0, 2])
+    assert run(x).tolist() == [-2, 2]
+    table["body"].insert(0, nn.ReLU())
+    assert run(x).tolist() == [0, 2]
+    table["body"] = nn.Hardtanh()
+    assert run(x).tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        (lambda: nn.Sequential([nn.ReLU()]), TypeError, "holds modules, not list"),
+        (lambda: nn.ModuleList()[0], IndexError, "out of range for length 0"),
+        (lambda: nn.ModuleDict({"train": nn.ReLU()}), KeyError, "already has an attribute"),
+        (lambda: nn.ModuleDict({"a.b": nn.ReLU()}), KeyError, "contain a dot"),
+    ],
+)
+def test_mistakes_are_named(mistake, error, message):
+    with pytest.raises(error, match=message):
+        mistake()
