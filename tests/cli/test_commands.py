@@ -170,7 +170,7 @@ def test_resume_spares_a_finished_model_whose_checkpoints_were_removed(sampan):
     before = contents()
     status, _, err = sampan(f"{TRAIN} text.txt {RESUME}")
     assert (status, contents()) == (1, before)
-    assert "holds a finished model but no checkpoint" in err
+    assert "holds a run's results but no checkpoint" in err
 
 
 def test_plots_without_their_extra_get_the_install_command(sampan, monkeypatch):

@@ -123,7 +123,11 @@ def test_perplexity_is_the_exponential_of_pytorchs_cross_entropy(torch):
 
 
 def test_rmse_does_not_broadcast_a_column():
-    assert score(metrics.RMSE(), [[1.0], [9], [5]], [2.0, 2, -100]) == {"rmse": 5}
+    assert score(metrics.RMSE(), [[1.0], [9]], [2.0, 2]) == {"rmse": 5}
+
+
+def test_rmse_takes_minus_a_hundred_as_a_number_like_any_other():
+    assert score(metrics.RMSE(), [-93.0, 1], [-100.0, 0]) == {"rmse": 5}
 
 
 def test_a_diverged_model_or_no_data_shows_in_the_score():

@@ -122,6 +122,22 @@ def test_a_second_ctrl_c_does_not_wait_and_the_handlers_are_put_back(tmp_path):
     assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == before
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_worker_can_be_terminated(tmp_path):
+    statuses = []
+
+    def fork(run):
+        if (worker := os.fork()) == 0:
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            finally:
+                os._exit(0)
+        statuses.append(os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
+
+    shifting_trainer(callbacks=[At(1, fork)]).fit([batch(1)], out=tmp_path)
+    assert statuses == [-signal.SIGTERM]
+
+
 def test_a_run_may_be_on_another_thread(tmp_path):
     thread = threading.Thread(target=lambda: shifting_trainer().fit([batch(1)], out=tmp_path))
     thread.start()

@@ -2,6 +2,8 @@ import errno
 import math
 import os
 import random
+import shutil
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -23,7 +25,7 @@ from training_cases import (
 
 import sampan as sp
 from sampan import nn, optim
-from sampan.training import EarlyStopping
+from sampan.training import Callback, EarlyStopping
 
 
 def assert_resumes_exactly(tmp_path, stop, data=Shuffled, trainer=None, save_every=1):
@@ -224,3 +226,129 @@ def test_weights_spoilt_by_the_gradient_of_a_finite_loss_are_not_saved(tmp_path)
     with pytest.raises(FloatingPointError, match="shift after step 2 is not finite"):
         trainer.fit([batch(1), batch(0)], out=tmp_path, save_every=1, keep=1)
     assert saved_steps(tmp_path) == [1]
+
+
+def test_a_parameter_that_only_the_optimizer_has_is_saved(tmp_path):
+    for epochs in (1, 2):
+        loose = nn.Parameter(sp.zeros(()))
+        optimizer = optim.SGD([loose], lr=1.0)
+        trainer = sp.Trainer(Shift(), optimizer, lambda x, _, p=loose: (x + p).mean())
+        trainer.fit([batch(0)], epochs=epochs, out=tmp_path, resume=True)
+    assert loose.item() == -2
+
+
+def test_what_a_callback_froze_stays_frozen(tmp_path):
+    modes = []
+    freeze = At(1, lambda run: run.model[0].requires_grad_(False).eval())
+    look = At(2, lambda run: modes.extend(x.training for x in run.model))
+    for epochs in (1, 2):
+        model = nn.Sequential(Shift(), Shift())
+        optimizer = optim.SGD(model.parameters(), lr=1.0)
+        trainer = sp.Trainer(model, optimizer, difference, callbacks=[freeze, look])
+        trainer.fit([batch(0)], epochs=epochs, out=tmp_path, resume=True)
+    assert ([x.shift.item() for x in model], modes) == ([-1, -2], [False, True])
+
+
+def test_results_whose_checkpoints_were_removed_are_not_overwritten(tmp_path):
+    fit_linear(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints")
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="no checkpoint to resume from"):
+        fit_linear(tmp_path, resume=True)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("stop", "resume"), [(1, False), (2, True)], ids=["nothing", "the-best"])
+def test_a_run_that_failed_before_its_first_checkpoint_can_start_again(tmp_path, stop, resume):
+    data, options = ([batch(0)] * 3, [batch(0)]), {"valid_every": 1, "out": tmp_path}
+    with pytest.raises(Crash):
+        shifting_trainer(callbacks=[At(stop, crash)]).fit(*data, **options)
+    assert (tmp_path / "best.safetensors").exists() == resume
+    assert len(shifting_trainer().fit(*data, resume=resume, **options)) == 4
+
+
+def test_a_buffer_that_is_not_finite_is_not_saved(tmp_path):
+    trainer = shifting_trainer(callbacks=[At(2, lambda run: run.model.scale.add_(math.inf))])
+    trainer.model.register_buffer("scale", sp.ones(1))
+    with pytest.raises(FloatingPointError, match="scale after step 2 is not finite"):
+        trainer.fit([batch(0)], epochs=2, out=tmp_path)
+    assert saved_steps(tmp_path) == [1]
+
+
+class Noisy(Shuffled):
+    def __iter__(self):
+        for x, y in super().__iter__():
+            yield x + sp.randn(*x.shape), y
+
+
+@pytest.mark.parametrize(("stop", "accumulation"), [(12, 1), (5, 3), (4, 3)])
+def test_batches_may_share_the_generator_with_dropout(tmp_path, stop, accumulation):
+    assert_resumes_exactly(tmp_path, stop, Noisy, trainer={"accumulation": accumulation})
+
+
+def test_a_stream_goes_on_through_several_extensions(tmp_path):
+    for steps in (3, 6, 9):
+        stream = (batch(x) for x in range(30))
+        history = shifting_trainer().fit(stream, steps=steps, out=tmp_path, resume=True)
+    assert [x["loss"] for x in history] == [1, 4, 7]
+
+
+def test_a_failure_at_the_end_of_an_epoch_costs_no_step(tmp_path):
+    class Failing(Callback):
+        def on_score(self, run, score):
+            raise Crash
+
+    with pytest.raises(Crash):
+        fit_stateful(tmp_path / "a", trainer={"callbacks": [Failing()]})
+    assert saved_steps(tmp_path / "a") == [8]
+    assert_same(fit_stateful(tmp_path / "a", resume=True), fit_stateful(tmp_path / "b"))
+    assert records_in(tmp_path / "a") == records_in(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("options", "metadata", "message"),
+    [({}, {"n": np.int64(3)}, "plain JSON"), ({"monitor": "f1", "maximize": True}, {}, "monitor")],
+)
+def test_mistakes_are_found_before_the_first_step(tmp_path, options, metadata, message):
+    trainer = shifting_trainer(lr=1.0, **options)
+    with pytest.raises((TypeError, ValueError), match=message):
+        trainer.fit([batch(0)], [batch(0)], out=tmp_path, metadata=metadata)
+    assert trainer.model.shift.item() == 0
+
+
+def test_state_that_cannot_be_saved_is_found_at_the_first_step(tmp_path):
+    class Odd(Callback):
+        def state_dict(self):
+            return {"pair": namedtuple("Pair", "a b")(1, 2)}
+
+    trainer = shifting_trainer(lr=1.0, callbacks=[Odd()])
+    with pytest.raises(TypeError, match="cannot save"):
+        trainer.fit([batch(0)] * 3, out=tmp_path)
+    assert trainer.model.shift.item() == -1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"p": 0.5}, r"was Dropout\(p=0.0\), and is now Dropout\(p=0.5\)"),
+        ({"max_grad_norm": 2}, "max_grad_norm was absent, and is now 2"),
+        ({"maximize": True}, "maximize was False, and is now True"),
+    ],
+)
+def test_changed_settings_are_refused(tmp_path, change, message):
+    def fit(p=0.0, **options):
+        model = nn.Sequential(Shift(), nn.Dropout(p))
+        optimizer = optim.SGD(model.parameters(), lr=0.0)
+        trainer = sp.Trainer(model, optimizer, difference, compile=False, **options)
+        trainer.fit([batch(0)], out=tmp_path, resume=True)
+
+    fit()
+    with pytest.raises(ValueError, match=message):
+        fit(**change)
+
+
+def test_a_run_that_stopped_early_goes_on_when_asked_for_more(tmp_path):
+    shifting_trainer(callbacks=[EarlyStopping(1)]).fit([batch(0)], epochs=4, out=tmp_path)
+    for epochs, made in [(4, 2), (5, 5)]:
+        history = shifting_trainer().fit([batch(0)], epochs=epochs, out=tmp_path, resume=True)
+        assert len(history) == made

@@ -346,3 +346,23 @@ def test_a_loss_or_a_plateau_that_would_mislead_is_refused():
         sp.Trainer(Shift(), loss=nn.CrossEntropyLoss(reduction="sum"))
     with pytest.raises(ValueError, match="mode is 'min', but maximize is True"):
         scheduled(ReduceLROnPlateau, maximize=True)
+
+
+def test_a_part_in_evaluation_mode_stays_so():
+    model = nn.Sequential(nn.Dropout(0.9).eval(), Shift())
+    trainer = sp.Trainer(model, optim.SGD(model.parameters(), lr=0.0), difference, compile=False)
+    assert trainer.fit([batch(1, 1, 1)])[0]["loss"] == 1
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_the_optimizer_of_another_model_is_refused(compile):
+    optimizer = optim.SGD(Shift().parameters(), lr=1.0)
+    with pytest.raises(ValueError, match="none of the optimizer's parameters"):
+        sp.Trainer(Shift(), optimizer, difference, compile=compile).fit([batch(1)])
+
+
+def test_metrics_read_a_batch_as_the_loss_does():
+    logits = sp.eye(3)[sp.tensor([1, 1, 2])].T[None]  # (batch, classes, time)
+    loss = nn.CrossEntropyLoss(ignore_index=0)
+    trainer = sp.Trainer(Shift(), loss=loss, metrics=[Accuracy()], compile=False)
+    assert trainer.evaluate([(logits, sp.tensor([[1, 0, 2]]))])["accuracy"] == 1

@@ -10,7 +10,7 @@ import numpy as np
 
 from sampan.ir.node import Array
 from sampan.metrics.labels import class_scores
-from sampan.metrics.metric import IGNORED, Tally
+from sampan.metrics.metric import Tally
 
 
 class Perplexity(Tally):
@@ -38,7 +38,7 @@ class RMSE(Tally):
                 f"an output of shape {output.shape} does not fit a target of shape {target.shape}"
             )
         errors = output.reshape(target.shape).astype(np.float64) - target
-        return _totals(np.square(errors[target != IGNORED]))
+        return _totals(np.square(errors.ravel()))
 
     def compute(self) -> dict[str, float]:
         return {"rmse": math.sqrt(self._mean())}

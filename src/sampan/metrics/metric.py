@@ -19,7 +19,7 @@ class Metric(ABC):
 
     @abstractmethod
     def update(self, output: Tensor, target: Tensor) -> None:
-        """Take in one batch, leaving out the positions whose target is -100."""
+        """Take in one batch, leaving out the positions whose target class is -100."""
 
     @abstractmethod
     def compute(self) -> dict[str, float]:

@@ -13,10 +13,14 @@ from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
 from sampan.core.trees import flatten, unflatten
 from sampan.data.windows import IGNORE_INDEX
+from sampan.nn import CrossEntropyLoss, NLLLoss
+from sampan.nn import functional as F
 
 Batch: TypeAlias = Sequence[Any]  # the model's inputs, and then the target
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
 Count: TypeAlias = Callable[[Any], float | Tensor]
+
+_CLASS_LOSSES = (CrossEntropyLoss, NLLLoss)  # a subclass may lay out its input in another way
 
 
 def as_tensors(batch: Batch) -> Batch:
@@ -59,6 +63,19 @@ def default_count(loss: Loss) -> Count:
         return int(np.count_nonzero(counted))
 
     return count
+
+
+def for_metrics(loss: Loss, output: Any, target: Any) -> tuple[Any, Any]:
+    """What `loss` was given, as metrics read it: the classes last, and -100 for what is ignored."""
+    kind = loss.func if isinstance(loss, functools.partial) else loss
+    has_classes_second = kind in (F.cross_entropy, F.nll_loss) or type(kind) in _CLASS_LOSSES
+    if has_classes_second and output.ndim > 2:
+        output = output.permute(0, *range(2, output.ndim), 1)
+    ignored = option_of(loss, "ignore_index", IGNORE_INDEX)
+    if ignored != IGNORE_INDEX and isinstance(target, Tensor) and not target.is_floating_point():
+        classes = target.numpy().astype(np.int64)
+        target = tensor(np.where(classes == ignored, IGNORE_INDEX, classes))
+    return output, target
 
 
 def option_of(loss: Loss, name: str, default: Any) -> Any:

@@ -16,11 +16,11 @@ _MAX_CHANGES = 5  # named in one message
 _MAX_VALUE_LENGTH = 60  # of a value that a message quotes
 
 
-def save_checkpoint(path: Path, identity: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+def as_checkpoint(identity: Mapping[str, Any], state: Mapping[str, Any]) -> Snapshot:
+    """The tensors of `state` are shared with the snapshot, and all else is copied."""
     tensors, packed = pack(state)
     metadata = {"checkpoint_version": CHECKPOINT_VERSION, "identity": identity, "state": packed}
-    path.parent.mkdir(exist_ok=True)
-    Snapshot(tensors, metadata).save(path)
+    return Snapshot(tensors, metadata)
 
 
 def load_checkpoint(path: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,12 +37,12 @@ def load_checkpoint(path: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
                 f"version {CHECKPOINT_VERSION}; upgrade it"
             )
         case {"checkpoint_version": 1, "identity": dict(saved), "state": dict(packed)}:
-            _require_same(saved, json.loads(json.dumps(identity)))
+            require_same(saved, json.loads(json.dumps(identity)))
             return dict(unpack(snapshot.tensors, packed))
     raise ValueError(f"it is a snapshot, but not a checkpoint; {advice}")
 
 
-def _require_same(saved: dict[str, Any], current: dict[str, Any]) -> None:
+def require_same(saved: dict[str, Any], current: dict[str, Any]) -> None:
     changes = list(_changes(saved, current, ()))
     if len(changes) > _MAX_CHANGES:
         changes[_MAX_CHANGES:] = [f"and {len(changes) - _MAX_CHANGES} more"]

@@ -19,6 +19,8 @@ MODEL = "model.safetensors"
 SETTINGS = "settings.json"
 
 _LOCK = ".lock"
+# Present until the first checkpoint. It tells a run that never had one from one that lost them.
+UNSAVED = ".unsaved"
 _CHECKPOINT = re.compile(r"step-(\d+)\.safetensors")
 
 
@@ -37,6 +39,8 @@ def claim(out: Path, resume: bool) -> Iterator[None]:
         raise OSError(f"cannot start a run in {out}: {error.strerror}") from None
     try:
         _protect_earlier_run(out, resume)
+        if not checkpoints(out):
+            (out / UNSAVED).touch()
         remove_partial_files(out)
         remove_partial_files(out / CHECKPOINTS)
         yield
@@ -45,16 +49,16 @@ def claim(out: Path, resume: bool) -> Iterator[None]:
 
 
 def _protect_earlier_run(out: Path, resume: bool) -> None:
-    if not resume and any(
-        (out / x).exists() for x in (METRICS, BEST, CHECKPOINTS, MODEL, SETTINGS)
-    ):
+    has_files = any((out / name).exists() for name in (METRICS, BEST, MODEL, SETTINGS))
+    has_results = has_files and not (out / UNSAVED).exists()
+    if not resume and (has_results or checkpoints(out) or (out / BEST).exists()):
         raise FileExistsError(
             f"{out} already holds a run; resume it, remove it, or choose another directory"
         )
-    if (out / MODEL).exists() and not checkpoints(out):
+    if has_results and not checkpoints(out):
         raise FileExistsError(
-            f"{out} holds a finished model but no checkpoint to resume from, and starting afresh "
-            "would overwrite it; remove it, or choose another directory"
+            f"{out} holds a run's results but no checkpoint to resume from, and starting afresh "
+            "would overwrite them; remove it, or choose another directory"
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sampan.core.creation import get_rng_state, set_rng_state
+from sampan.core.creation import get_rng_state, set_rng_state, tensor
 from sampan.training.batches import Batch, as_tensors, digest, no_batches
 
 
@@ -18,7 +18,9 @@ class Feed:
     """Reads passes over any iterable.
 
     An iterator cannot be saved. What can is the random state that its pass began with, and the
-    number of batches taken, which is enough to read the pass again up to the same place.
+    number of batches taken, which is enough to read the pass again up to the same place. The
+    model draws from Sampan's generator between batches, so wherever the batches drew from it too,
+    its state is noted.
     """
 
     def __init__(self, batches: Iterable[Batch]) -> None:
@@ -27,22 +29,32 @@ class Feed:
         self._beginning: dict[str, Any] = {}
         self._taken = 0
         self._exhausted = False
+        self._is_empty = True  # the pass, so far
         self._latest: Batch = ()
+        self._draws: dict[int, list[int]] = {}  # the generator's state, by the batches taken
 
     def begin_pass(self) -> None:
+        self._is_empty = True
+        if isinstance(self._batches, Iterator) and self._taken and not self._exhausted:
+            return  # a stream that was cut short goes on, and is found again from its start
         own = self._batches.state_dict() if hasattr(self._batches, "state_dict") else None
         self._beginning = {"random": random_state(), "own": deepcopy(own)}
         self._iterator = iter(self._batches)
-        self._taken = 0
+        self._taken, self._exhausted, self._draws = 0, False, {}
 
     def take(self, count: int) -> list[Batch]:
         """The next `count` batches, or as many as the pass has left."""
+        if self._exhausted:
+            return []
+        before = get_rng_state().tolist()
         group = [as_tensors(batch) for batch in islice(self._iterator, count)]
+        if get_rng_state().tolist() != before:
+            self._draws[self._taken] = before
         self._taken += len(group)
         self._exhausted = len(group) < count
         if group:
-            self._latest = group[-1]
-        elif not self._taken:
+            self._latest, self._is_empty = group[-1], False
+        elif self._is_empty:
             raise no_batches("training")
         return group
 
@@ -52,6 +64,7 @@ class Feed:
             "taken": self._taken,
             "exhausted": self._exhausted,
             "latest": digest(self._latest),
+            "draws": tensor(np.array([[n, *x] for n, x in self._draws.items()], np.int64)),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -59,16 +72,24 @@ class Feed:
         if state["beginning"]["own"] is not None and hasattr(self._batches, "load_state_dict"):
             self._batches.load_state_dict(state["beginning"]["own"])
         self.begin_pass()
-        while self._taken < state["taken"] and self.take(1):
+        draws = {taken: generator for taken, *generator in state["draws"].tolist()}
+
+        def take_again() -> list[Batch]:
+            if self._taken in draws:
+                set_rng_state(tensor(draws[self._taken]))
+            return self.take(1)
+
+        while self._taken < state["taken"] and take_again():
             pass
         if (self._taken, digest(self._latest)) != (state["taken"], state["latest"]):
             raise ValueError(
                 f"the data differ: batch {state['taken']} of the epoch is not the one that was "
-                "trained on; if the batches shuffle with a generator of their own, give them "
-                "state_dict and load_state_dict methods"
+                "trained on; if one pass depends on the last, as with a list shuffled in place or "
+                "a generator of the batches' own, give them state_dict and load_state_dict "
+                "methods; if they draw for each batch, do so from Sampan's generator or their own"
             )
         if state["exhausted"]:
-            self.take(1)  # a generator may have work to do after its last batch
+            take_again()  # a generator may have work to do after its last batch
 
 
 def random_state() -> dict[str, Any]:

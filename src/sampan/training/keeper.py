@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sampan.core.tensor import Tensor
 from sampan.formats import Snapshot
 from sampan.nn import Module
 from sampan.training import directory
-from sampan.training.checkpoint import load_checkpoint, save_checkpoint
+from sampan.training.checkpoint import as_checkpoint, load_checkpoint, require_same
 from sampan.training.feed import random_state, set_random_state
 from sampan.training.journal import Record
+from sampan.training.learners import Learners
 from sampan.training.plan import Plan
 
 if TYPE_CHECKING:
@@ -26,18 +28,36 @@ class Keeper:
         self.out = out
         self._run = run
         self._plan = plan
-        self._parts = _parts(run, trainer)
-        self._identity = _identity(run, trainer, plan)
-        self._infinite_by_design = set(_not_finite(run.model))  # such as a forbidden transition
+        self._modules = {"model": run.model}
+        if isinstance(trainer._loss, Module):
+            self._modules["loss"] = trainer._loss
+        self._learners = Learners(self._modules, run.optimizer)
+        self._parts: dict[str, Any] = {
+            "data": run._feed,  # in the order of loading: the data can refuse, so are first
+            **self._modules,
+            "optimizer": run.optimizer,
+            "learners": self._learners,
+            "journal": run._journal,
+            **_optional_parts(trainer),
+        }
+        self._identity = _identity(run, trainer, plan, self._learners.loose_parameters())
+        self._goal = {"monitor": run.monitor, "maximize": run.maximize}
+        self._infinite_by_design = set(self._not_finite())  # such as a forbidden transition
 
-    def save(self) -> Path:
+    def capture(self) -> Snapshot:
+        """A checkpoint of this moment, which stays good until the next step."""
+        state = {name: part.state_dict() for name, part in self._parts.items()}
+        state |= {"run": self._run._state_dict(), "goal": self._goal, "random": random_state()}
+        return as_checkpoint(self._identity, state)
+
+    def save(self, checkpoint: Snapshot) -> Path:
         """Write a checkpoint, and only then delete the oldest."""
         self._require_finite_weights()
         self._run._journal.sync()
-        state = {name: part.state_dict() for name, part in self._parts.items()}
-        state |= {"run": self._run._state_dict(), "random": random_state()}
         path = directory.checkpoint_path(self.out, self._run.step)
-        save_checkpoint(path, self._identity, state)
+        path.parent.mkdir(exist_ok=True)
+        checkpoint.save(path)
+        (self.out / directory.UNSAVED).unlink(missing_ok=True)
         for old in directory.checkpoints(self.out)[: -self._plan.keep]:
             old.unlink()
         return path
@@ -55,6 +75,8 @@ class Keeper:
             return None
         try:
             state = load_checkpoint(saved[-1], self._identity)
+            if state["run"]["best"] is not None:  # until then, a mistaken monitor can be mended
+                require_same(state["goal"], self._goal)
             for name, part in self._parts.items():
                 if name in state:  # a callback may be new
                     part.load_state_dict(state[name])
@@ -66,17 +88,19 @@ class Keeper:
 
     def _require_finite_weights(self) -> None:
         """A finite loss can have a gradient that is not, and its update must not be saved."""
-        for name in _not_finite(self._run.model):
+        for name in self._not_finite():
             if name not in self._infinite_by_design:
                 raise self._run._diverged(f"{name} after step {self._run.step}")
 
+    def _not_finite(self) -> list[str]:
+        tensors = self._learners.loose_parameters()
+        for key, module in self._modules.items():
+            tensors |= {f"{key}.{name}": x for name, x in module.state_dict().items()}
+        return [name for name, x in tensors.items() if not np.isfinite(x.detach().numpy()).all()]
 
-def _parts(run: Run, trainer: Trainer) -> dict[str, Any]:
-    """The objects that have state, in the order of loading. The data can refuse, so are first."""
-    parts: dict[str, Any] = {"data": run._feed, "model": run.model, "optimizer": run.optimizer}
-    parts["journal"] = run._journal
-    if isinstance(trainer._loss, Module):
-        parts["loss"] = trainer._loss
+
+def _optional_parts(trainer: Trainer) -> dict[str, Any]:
+    parts: dict[str, Any] = {}
     if trainer.scheduler is not None:
         parts["scheduler"] = trainer.scheduler
     seen: Counter[str] = Counter()
@@ -87,25 +111,24 @@ def _parts(run: Run, trainer: Trainer) -> dict[str, Any]:
     return parts
 
 
-def _identity(run: Run, trainer: Trainer, plan: Plan) -> dict[str, Any]:
+def _identity(run: Run, trainer: Trainer, plan: Plan, loose: dict[str, Tensor]) -> dict[str, Any]:
     """What must be the same for a checkpoint to be of this run."""
-    modules = {name or "class": type(x).__name__ for name, x in run.model.named_modules()}
-    tensors = {name: f"{x.dtype.name} {x.shape}" for name, x in run.model.state_dict().items()}
+    modules = {
+        name or "class": f"{type(x).__name__}({x.extra_repr()})"
+        for name, x in run.model.named_modules()
+    }
+    tensors = {
+        name: f"{x.dtype.name} {x.shape}" for name, x in (run.model.state_dict() | loose).items()
+    }
     training = {
         "optimizer": type(run.optimizer).__name__,
         "scheduler": trainer.scheduler and type(trainer.scheduler).__name__,
         "schedule_by": trainer._schedule_by,
         "accumulation": trainer._accumulation,
-        "monitor": run.monitor,
-        "maximize": run.maximize,
+        "max_grad_norm": trainer._max_grad_norm,
         "batches_per_epoch": plan.batches_per_epoch,
     }
     own = {"model": modules | tensors, "trainer": training}
     for name in plan.metadata.keys() & {*own, "best"}:
         raise ValueError(f"Trainer: the metadata key {name!r} is taken; choose another")
     return {**plan.metadata, **own}
-
-
-def _not_finite(model: Module) -> list[str]:
-    named = model.named_parameters()
-    return [name for name, x in named if not np.isfinite(x.detach().numpy()).all()]

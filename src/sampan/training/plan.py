@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,11 @@ class Plan:
             raise ValueError("Trainer: resume, save_every and metadata need a directory, `out`")
         if self.valid is None and self.valid_every:
             raise ValueError("Trainer: valid_every needs validation batches, `valid`")
+        for key, value in self.metadata.items():
+            try:
+                json.dumps({key: value})
+            except (TypeError, ValueError) as error:
+                raise TypeError(f"Trainer: metadata[{key!r}] must be plain JSON: {error}") from None
 
     @property
     def batches_per_epoch(self) -> int | None:

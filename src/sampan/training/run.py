@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sampan.metrics.metric import Tally
 from sampan.optim import Optimizer
 from sampan.optim.lr_scheduler import ReduceLROnPlateau
 from sampan.training import directory
@@ -48,6 +49,7 @@ class Run:
         self._journal = Journal(plan.out and plan.out / directory.METRICS)
         self._keeper = plan.out and Keeper(plan.out, self, trainer, plan)
         self._signals = HeldSignals()
+        self._check_monitor()
 
     @property
     def records(self) -> list[Record]:
@@ -57,6 +59,25 @@ class Run:
     def stop(self) -> None:
         """Make this step the last. The epoch is still validated, recorded and saved."""
         self._stopped = True
+
+    def _check_monitor(self) -> None:
+        """Refuse a name that no record will have. A metric of the user's may yet supply any."""
+        names = [] if self._plan.valid_every else ["loss"]
+        if self._plan.valid is not None:
+            metrics = self._trainer._metrics
+            if self.monitor.startswith("valid_") and not all(isinstance(x, Tally) for x in metrics):
+                return
+            names.append("valid_loss")
+            names += [
+                f"valid_{name}" for x in metrics if isinstance(x, Tally) for name in x.compute()
+            ]
+        self._require_monitor_among(names)
+
+    def _require_monitor_among(self, names: list[str]) -> None:
+        if self.monitor not in names:
+            raise ValueError(
+                f"Trainer: cannot monitor {self.monitor!r}; there are: {', '.join(names)}"
+            )
 
     def _execute(self) -> None:
         with ExitStack() as stack:
@@ -70,6 +91,8 @@ class Run:
             self._progress = stack.enter_context(progress)
             if restored:
                 progress.say(f"resuming after step {self.step}, from {restored}")
+                if self._stopped:
+                    progress.say("this run stopped early; to go on, ask for more epochs or steps")
             for callback in self._trainer._callbacks:
                 callback.on_start(self)
                 stack.callback(callback.close, self)
@@ -85,17 +108,32 @@ class Run:
                 self._feed.begin_pass()
             if self._has_steps_left() and (group := self._feed.take(self._trainer._accumulation)):
                 self._learn(group)
+                if self._keeper and self.step == 1:
+                    self._keeper.capture()  # what cannot be saved should not take an epoch to show
                 is_due = self._is_due(self._plan.save_every)
             else:
-                self._end_epoch()
+                with self._saved_on_failure():
+                    self._end_epoch()
                 is_due = True
             is_signalled = self._signals.received is not None
             if self._keeper and (is_due or is_signalled):
-                path = self._keeper.save()
+                path = self._keeper.save(self._keeper.capture())
                 if is_signalled:
                     self._progress.say(f"interrupted after step {self.step}; saved {path}")
                     return False
         return True
+
+    @contextmanager
+    def _saved_on_failure(self) -> Iterator[None]:
+        """If the block fails, save the run as it was before, so that only the block is repeated."""
+        before = self._keeper and self._keeper.capture()
+        try:
+            yield
+        except Exception as error:
+            if self._keeper and before and not isinstance(error, FloatingPointError):
+                path = self._keeper.save(before)
+                self._progress.say(f"failed after step {self.step}; saved {path}")
+            raise
 
     def _learn(self, group: list[Any]) -> None:
         trainer = self._trainer
@@ -141,9 +179,7 @@ class Run:
 
     def _judge(self, record: Record) -> None:
         """Act on a new value of the monitored quantity."""
-        if self.monitor not in record:
-            names = ", ".join(name for name in record if name.startswith(("loss", "valid_")))
-            raise ValueError(f"Trainer: cannot monitor {self.monitor!r}; there are: {names}")
+        self._require_monitor_among([x for x in record if x.startswith(("loss", "valid_"))])
         score, sign = record[self.monitor], -1 if self.maximize else 1
         if sign * score < (math.inf if self.best is None else sign * self.best):
             self.best = score
@@ -196,8 +232,11 @@ class Run:
         return self._plan.steps
 
     def _state_dict(self) -> dict[str, Any]:
-        return {name.lstrip("_"): getattr(self, name) for name in _STATE}
+        state = {name.lstrip("_"): getattr(self, name) for name in _STATE}
+        return state | {"epochs": self._plan.epochs or 0, "steps": self._plan.steps or 0}
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in _STATE:
             setattr(self, name, state[name.lstrip("_")])
+        if (self._plan.epochs or 0) > state["epochs"] or (self._plan.steps or 0) > state["steps"]:
+            self._stopped = False  # asking for more overrules an early stop

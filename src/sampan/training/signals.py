@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from typing import Any, Self
@@ -13,6 +14,7 @@ class HeldSignals:
     def __init__(self) -> None:
         self.received: int | None = None
         self._previous: dict[int, Any] = {}
+        self._process = os.getpid()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
@@ -30,6 +32,10 @@ class HeldSignals:
             raise SystemExit(128 + self.received)  # the status that a shell would report
 
     def _hold(self, number: int, frame: object) -> None:
+        if os.getpid() != self._process:  # a forked worker has nothing to save
+            signal.signal(number, self._previous[number])
+            signal.raise_signal(number)
+            return
         # A second Ctrl-C is impatience, but supervisors often send SIGTERM twice at once.
         if number == signal.SIGINT and self.received is not None:
             raise KeyboardInterrupt

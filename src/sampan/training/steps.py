@@ -56,6 +56,7 @@ class Steps:
             if share is None:
                 _clear_gradients(model, optimizer)
             value, state = accumulate(batch, state, share)
+            _require_connected(model, optimizer)
             named = model.named_parameters() if keep_grads else ()
             gradients = {name: _dense_copy(x.grad) for name, x in named if x.grad is not None}
             if max_grad_norm is not None:
@@ -91,6 +92,15 @@ class Steps:
         return Update(mean, state, grads)
 
 
+def _require_connected(model: Module, optimizer: Optimizer) -> None:
+    learnt = {x for group in optimizer.param_groups for x in group.params}
+    if learnt.isdisjoint(model.parameters()) and all(x.grad is None for x in learnt):
+        raise ValueError(
+            "Trainer: none of the optimizer's parameters is in the model or affects the loss; "
+            "build the optimizer from this model's parameters()"
+        )
+
+
 def _dense_copy(grad: Tensor | RowGradient) -> Tensor:
     return grad.to_dense() if isinstance(grad, RowGradient) else grad.clone()
 
@@ -102,9 +112,15 @@ def _clear_gradients(model: Module, optimizer: Optimizer) -> None:
 
 @contextmanager
 def mode(model: Module, training: bool) -> Iterator[None]:
-    """Put `model` in training or evaluation mode, and afterwards each module back in its own."""
+    """Put `model` in training or evaluation mode, and afterwards each module back in its own.
+
+    The parts of a training model that were put in evaluation mode are frozen on purpose, and stay.
+    """
     before = [(module, module.training) for module in model.modules()]
+    frozen = [module for module, was_training in before if model.training and not was_training]
     model.train(training)
+    for module in frozen:
+        module.training = False
     try:
         yield
     finally:

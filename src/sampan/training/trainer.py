@@ -18,6 +18,7 @@ from sampan.training.batches import (
     Loss,
     as_tensors,
     default_count,
+    for_metrics,
     no_batches,
     option_of,
 )
@@ -82,6 +83,7 @@ class Trainer:
         self._metrics = list(metrics)
         self._schedule_by = schedule_by
         self._accumulation = accumulation
+        self._max_grad_norm = max_grad_norm
         self._monitor = monitor
         self._maximize = maximize
         self._callbacks = list(callbacks)
@@ -147,7 +149,7 @@ class Trainer:
                 loss, output, state = self._steps.score(batch, state, bool(self._metrics))
                 mean.add(float(loss), float(self._steps.count(batch[-1])))
                 for metric in self._metrics:
-                    metric.update(output, batch[-1])
+                    metric.update(*for_metrics(self._loss, output, batch[-1]))
         if loss is None:
             raise no_batches("evaluation")
         scores = {"loss": mean.value}
