@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -18,6 +19,8 @@ settings.load_profile("sampan")
 
 def pytest_configure(config):
     """Parallel workers and subprocesses inherit the variable, and so share the cache."""
+    # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if "SAMPAN_CACHE_DIR" not in os.environ:
         directory = os.environ["SAMPAN_CACHE_DIR"] = tempfile.mkdtemp(prefix="sampan-kernels-")
         config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
