@@ -70,3 +70,18 @@ def test_a_failed_step_leaves_running_statistics_and_weights_as_they_were():
     with pytest.raises(FloatingPointError):
         step(x * float("nan"), labels)
     assert_same([model.state_dict(), optimizer.state_dict()["state"]], before)
+
+
+def test_a_table_row_that_nothing_looks_up_may_hold_anything():
+    model = nn.Sequential(nn.Embedding(5, 6), nn.Linear(6, 8), nn.Tanh())
+    model[0].weight.detach()[4] = float("nan")
+
+    def gradients(tokens):
+        output = model(tokens)
+        return output, sp.autograd.grad(output.square().sum(), list(model.parameters()))
+
+    compiled = sp.compile(gradients)
+    for length in (30, 7, 1):
+        tokens = sp.randint(4, (length, 3))
+        assert all(grad.isfinite().all() for grad in compiled(tokens)[1])
+        assert_close(compiled(tokens), gradients(tokens))

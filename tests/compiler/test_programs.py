@@ -159,3 +159,14 @@ def test_images_stay_channels_last_between_convolutions():
     )
     lines = steps(with_gradients(block, lambda x: block(x).tanh()), sp.ones(5, 3, 12, 12))
     assert [line for line in lines if line.startswith("copy (5,")] == ["copy (5, 3, 12, 12)"]
+
+
+def test_a_small_table_is_multiplied_instead_of_its_looked_up_rows():
+    def products(rows):
+        model = nn.Sequential(nn.Embedding(rows, 7), nn.RNN(7, 8))
+        step = with_gradients(model, lambda tokens: model(tokens)[0])
+        lines = steps(step, sp.zeros(25, 4, dtype=sp.int64))
+        return [line for line in lines if line.startswith("matmul") and "7" in line]
+
+    assert ["100" in line for line in products(rows=20)] == [False] * 3
+    assert ["100" in line for line in products(rows=900)] == [True] * 3

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from sampan.compiler.fusion import fuse
 from sampan.compiler.hoisting import hoist
 from sampan.compiler.inplace import reuse_dying_buffers, update_state_in_place, without_idle_copies
+from sampan.compiler.lookups import multiply_tables
 from sampan.compiler.lowering import lower
 from sampan.compiler.merging import merge_scans
 from sampan.compiler.program import Program
@@ -19,7 +20,7 @@ from sampan.ir.node import mode
 def compile_graph(graph: Graph, written: Sequence[int], target: Target) -> Program:
     """`graph`'s last outputs are the new values of the inputs at `written`."""
     with mode.using(symbolic=True, grad_enabled=False, in_backward=False):
-        for graph_pass in (merge_scans, simplify, hoist, simplify):
+        for graph_pass in (merge_scans, simplify, hoist, simplify, multiply_tables, simplify):
             graph = graph_pass(graph)
     program = lower(graph, written, target)
     program.steps = fuse(program.steps)

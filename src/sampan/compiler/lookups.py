@@ -1,0 +1,86 @@
+"""Multiplies a small table itself, rather than the many copies of its rows that a lookup makes.
+
+An embedding of characters or tags followed by a linear layer is the usual case. Its three products
+over all the tokens become products over the table's rows:
+
+    table[i] @ w                 is  (table @ w)[i]
+    g.T @ table[i]               is  totals(g).T @ table
+    totals(g @ w)                is  totals(g) @ w
+
+where `totals` adds up, for each row of the table, the rows of its argument that looked it up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sampan.compiler.rewriting import rewrite
+from sampan.ir.graph import Graph
+from sampan.ir.layout import Layout
+from sampan.ir.node import Node
+from sampan.ir.primitives import views
+from sampan.ir.primitives.elementwise import where
+from sampan.ir.primitives.indexed import GATHER, SCATTER, scatter
+from sampan.ir.primitives.reductions import MATMUL
+from sampan.ir.primitives.sources import constant
+from sampan.ir.sizes import Dim, example, numel
+
+# The last two rules change the order of a sum. They go by the table alone, so that a step rounds
+# the same way whatever batch size it was first traced with.
+_SMALL_TABLE = 256  # rows
+
+
+class _Lookup(NamedTuple):
+    table: Node
+    indices: Node
+
+
+def multiply_tables(graph: Graph) -> Graph:
+    return rewrite(graph, _rule)
+
+
+def _rule(node: Node, inputs: Sequence[Node]) -> Node | None:
+    if node.op is SCATTER and node.attrs["add"]:
+        base, indices, rows = inputs
+        if rows.op is MATMUL and rows.ndim == 2 and _is_small(base):
+            return base + _totals(base.shape[0], indices, rows.inputs[0]) @ rows.inputs[1]
+    if node.op is not MATMUL or node.ndim != 2:
+        return None
+    left, right = inputs
+    if (lookup := _lookup(left)) and 2 * example(lookup.table.shape[0]) <= example(left.shape[0]):
+        return views.reshape(GATHER(lookup.table @ right, lookup.indices), node.shape)
+    if (lookup := _lookup(right)) and _is_small(lookup.table):
+        return _over_table(lookup, views.transpose(left))
+    return None
+
+
+def _lookup(matrix: Node) -> _Lookup | None:
+    """The table and the indices, if each row of `matrix` is a row of a table."""
+    source, steps = matrix, []
+    while source.op.is_view:
+        steps.append(source)
+        source = source.inputs[0]
+    if source.op is not GATHER or source.inputs[0].ndim != 2:
+        return None
+    layout: Layout | None = Layout.contiguous(source.shape)
+    for step in reversed(steps):
+        layout = layout and layout.viewed(step.op, step.attrs)
+    rows = Layout.contiguous((numel(source.shape[:-1]), source.shape[-1]))
+    return _Lookup(*source.inputs) if layout == rows else None
+
+
+def _is_small(table: Node) -> bool:
+    return isinstance(table.shape[0], int) and table.shape[0] <= _SMALL_TABLE
+
+
+def _over_table(lookup: _Lookup, rows: Node) -> Node:
+    """`rows.T @ table[indices]`. A row that nothing looks up may hold anything, so it is masked."""
+    table, indices = lookup
+    ones = constant(1, (numel(indices.shape), 1), table.dtype)
+    is_used = views.broadcast(_totals(table.shape[0], indices, ones) > 0, table.shape)
+    return views.transpose(_totals(table.shape[0], indices, rows)) @ where(is_used, table, 0)
+
+
+def _totals(count: Dim, indices: Node, rows: Node) -> Node:
+    return scatter(constant(0, (count, rows.shape[1]), rows.dtype), indices, rows, add=True)
