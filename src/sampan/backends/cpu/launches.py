@@ -87,31 +87,30 @@ def _product(product: Product, target: Target) -> Launch:
 
 
 def _slide(step: Slide, target: Target) -> Launch:
-    first, second = (*step.operands, None)[:2]
-    x, y, extra = {
-        windows.CONVOLVE: (first, step.out, second),
-        windows.CONVOLVE_BACK: (step.out, first, second),
-        windows.CORRELATE: (first, second, step.out),
-        windows.POOL: (first, step.out, second),
-        windows.UNPOOL: (step.out, first, second),
-    }[step.op]
-    assert x is not None
-    assert y is not None
-    arguments: list[Argument | Function] = []
-    for images in (x, y, extra):
-        arguments += (
-            [Pointer(images.buffer, images.layout.offset), *images.layout.shape]
-            if images
-            else [0] * 5
-        )
-    arguments += [*step.attrs["windows"][0], *step.attrs["windows"][1], step.attrs.get("groups", 1)]
+    """The kernels take what windows slide over, what they make, and any weight or guide."""
+    first, *others = step.operands
+    if step.op is windows.CORRELATE:
+        x, y, extra = first, others[0], [step.out]
+    elif step.op in (windows.CONVOLVE, windows.POOL):
+        x, y, extra = first, step.out, others
+    else:
+        x, y, extra = step.out, first, others
+    down, across = step.attrs["windows"]
+    arguments: list[Argument | Function] = [*_images(x), *_images(y)]
+    arguments += _images(extra[0]) if extra else [0] * 5
+    arguments += [*down, *across, step.attrs.get("groups", 1)]
+
     dtype, outputs = step.out.buffer.dtype, numel(step.out.layout.shape)
-    if extra is None or "groups" not in step.attrs:
+    if step.op in (windows.POOL, windows.UNPOOL):
         unit = written_unit("pooling.c", real=VECTOR_C.element_types[dtype])
         return Launch(Function(unit, step.op.name), arguments, outputs, 8 * numel(x.layout.shape))
-    products = numel(y.layout.shape) * numel(extra.layout.shape[1:])
+    products = numel(y.layout.shape) * numel(extra[0].layout.shape[1:])
     function = Function(_tiled_unit("convolution.c", dtype, target), step.op.name)
     return Launch(function, arguments, outputs, products, 2 * products)
+
+
+def _images(access: Access) -> list[Argument]:
+    return [Pointer(access.buffer, access.layout.offset), *access.layout.shape]
 
 
 def _strided(access: Access) -> list[Argument]:

@@ -2,7 +2,7 @@
 #include "product.h"
 #include "sliding.h"
 
-// A block's depth holds all nine taps of 64 channels, so most narrow layers write their result once.
+// A block's depth holds all nine taps of 64 channels, so narrow layers write their result once.
 enum { MAX_DEPTH = 640, MAX_SEGMENTS = 64 };
 
 static const real zeros[MAX_DEPTH];  // what a tap reads outside the image
@@ -101,9 +101,10 @@ static __attribute__((noinline)) void gather_tile(const Gathering *g, const Patc
 // Packs the weights of the segments, passes every pixel along them, and empties the list.
 static void gather_segments(Gathering *g, real *panels) {
     const int64_t width = g->columns.end - g->columns.begin;
-    for (int64_t n = 0, row = 0; n < g->count; row += g->segments[n++].length)
-        pack_panels(panels + row * PANEL, g->depth, corner(g->segments[n].weights, 0, g->columns.begin),
-                    g->segments[n].length, width);
+    for (int64_t n = 0, row = 0; n < g->count; row += g->segments[n++].length) {
+        const Matrix weights = corner(g->segments[n].weights, 0, g->columns.begin);
+        pack_panels(panels + row * PANEL, g->depth, weights, g->segments[n].length, width);
+    }
 
     Cursor at = cursor_at(g->pixels.begin, g->down.count, g->across.count);
     for (int64_t rest = g->pixels.end - g->pixels.begin; rest > 0; rest -= TILE_ROWS) {
@@ -138,7 +139,8 @@ static void gather_block(Gathering *g, Matrix weights, int64_t source_channel, i
         for (int64_t piece = 0; piece < pieces; piece++) {
             const Range part = part_of(channels, piece, pieces);
             const int64_t length = part.end - part.begin;
-            if (g->count == MAX_SEGMENTS || g->depth + length > max_depth) gather_segments(g, panels);
+            if (g->count == MAX_SEGMENTS || g->depth + length > max_depth)
+                gather_segments(g, panels);
             const int64_t pixel = (down * g->source->width + across) * g->source->channels;
             Segment *segment = &g->segments[g->count++];
             *segment = (Segment){down, across, pixel + source_channel + part.begin, length,
@@ -168,8 +170,12 @@ static void gather_sweep(const Sliding *s, int is_backward, int64_t first_row, i
     const int64_t max_depth = inputs > limit ? limit : smaller(limit / inputs, taps) * inputs;
     const int64_t blocks = count_blocks(share.panels, max_depth);
     for (int64_t group = share.batches.begin; group < share.batches.end; group++) {
-        const Matrix weights = {s->extra.data + group * (s->y.channels / s->groups) * filter,
-                                s->extra.channels, is_backward ? filter : 1, is_backward ? 1 : filter};
+        const Matrix weights = {
+            .data = s->extra.data + group * (s->y.channels / s->groups) * filter,
+            .batch_stride = s->extra.channels,  // from one tap to the next
+            .row_stride = is_backward ? filter : 1,
+            .column_stride = is_backward ? 1 : filter,
+        };
         g.result_channel = group * outputs;
         for (int64_t block = 0; block < blocks; block++) {
             g.columns = block_columns(share.panels, block, blocks, outputs);
@@ -199,7 +205,8 @@ static Panels supply_patches(const void *source, int64_t group, Range pixels, Ra
     Cursor at = cursor_at(pixels.begin, s->y.height, s->y.width);
     for (int64_t k = 0; k < depth; k++, advance(&at)) {
         const int64_t row = at.row * s->down.stride, column = at.column * s->across.stride;
-        patches[k] = (Patch){pixel_at(&s->x, at.image, row, column) + group * channels, row, column};
+        const real *origin = pixel_at(&s->x, at.image, row, column) + group * channels;
+        patches[k] = (Patch){origin, row, column};
     }
     const int64_t width = columns.end - columns.begin;
     if (width % PANEL)  // the last panel's spare columns
@@ -207,7 +214,8 @@ static Panels supply_patches(const void *source, int64_t group, Range pixels, Ra
 
     // Each run of columns lies in one tap and in one panel.
     for (int64_t n = 0, length; n < width; n += length) {
-        const int64_t tap = (columns.begin + n) / channels, channel = (columns.begin + n) % channels;
+        const int64_t tap = (columns.begin + n) / channels;
+        const int64_t channel = (columns.begin + n) % channels;
         const int64_t down = tap / s->across.taps * s->down.dilation - s->down.padding;
         const int64_t across = tap % s->across.taps * s->across.dilation - s->across.padding;
         const int64_t offset = (down * s->x.width + across) * s->x.channels + channel;

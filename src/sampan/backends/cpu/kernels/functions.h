@@ -48,7 +48,8 @@ INLINE f32 multiply_add(f32 a, f32 b, f32 c) {
 
 INLINE f32 polynomial(f32 x, const float *coefficients, int count) {  // highest power first
     f32 total = splat_f32(coefficients[0]);
-    UNROLL for (int n = 1; n < count; n++) total = multiply_add(total, x, splat_f32(coefficients[n]));
+    UNROLL for (int n = 1; n < count; n++)
+        total = multiply_add(total, x, splat_f32(coefficients[n]));
     return total;
 }
 
@@ -63,7 +64,8 @@ INLINE f32 reduced_expm1(f32 x, i32 *n) {
     const f32 rounder = splat_f32(0x1.8p23f);  // adding this leaves an integer in the low bits
     const f32 shifted = multiply_add(x, splat_f32(1.44269504f), rounder);
     const f32 whole = shifted - rounder;
-    const f32 r = multiply_add(whole, splat_f32(-LN2_LOW), multiply_add(whole, splat_f32(-LN2_HIGH), x));
+    const f32 rough = multiply_add(whole, splat_f32(-LN2_HIGH), x);
+    const f32 r = multiply_add(whole, splat_f32(-LN2_LOW), rough);
     const float series[] = {1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2};
     *n = (i32)shifted - (i32)rounder;
     return multiply_add(polynomial(r, series, 6), r * r, r);
@@ -98,7 +100,8 @@ INLINE f32 log_f32(f32 x) {
     const f32 whole = convert(n, f32);
     const f32 small = multiply_add(polynomial(s * s, series, 4), s * s * s, whole * LN2_LOW);
     const f32 result = multiply_add(whole, splat_f32(LN2_HIGH), 2 * s + small);
-    const f32 special = where_f32(x == 0, splat_f32(-INFINITY), where_f32(x < 0, splat_f32(NAN), x));
+    const f32 special =
+        where_f32(x == 0, splat_f32(-INFINITY), where_f32(x < 0, splat_f32(NAN), x));
     return where_f32((x > 0) & (x < INFINITY), result, special);
 }
 

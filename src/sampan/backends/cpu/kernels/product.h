@@ -82,9 +82,13 @@ static void multiply_group(const Product *p, Matrix left, Panels right, real *ou
             .out_stride = p->columns,
             .accumulate = depth.begin > 0,
         };
-        for (; tile.columns > 0; tile.columns -= PANEL, tile.out += PANEL, tile.panel += right.stride)
+        for (; tile.columns > 0; tile.columns -= PANEL) {
             multiply_tile(&tile, part.end - part.begin);
-        if (p->epilogue && depth.end == p->depth) p->epilogue(p->epilogue_arguments, strip, columns);
+            tile.panel += right.stride;
+            tile.out += PANEL;
+        }
+        if (p->epilogue && depth.end == p->depth)
+            p->epilogue(p->epilogue_arguments, strip, columns);
     }
 }
 
@@ -92,13 +96,14 @@ static void multiply_block(const Product *p, int64_t batch, Panels right, Range 
                            Range columns, real *scratch) {
     Matrix left = corner(p->left, 0, depth.begin);
     left.data += batch * left.batch_stride;
+    real *out = p->out + batch * p->rows * p->columns;
     const int is_transposed = left.row_stride == 1 && left.column_stride > GROUP_ROWS;
     for (int64_t row = rows.begin; row < rows.end; row += GROUP_ROWS) {
         const Range group = {row, smaller(row + GROUP_ROWS, rows.end)};
         Matrix source = corner(left, row, 0);
         if (is_transposed)
             source = pack_rows(scratch, source, group.end - row, depth.end - depth.begin);
-        multiply_group(p, source, right, p->out + batch * p->rows * p->columns, group, depth, columns);
+        multiply_group(p, source, right, out, group, depth, columns);
     }
 }
 

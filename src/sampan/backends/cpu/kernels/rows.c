@@ -41,7 +41,8 @@ INLINE int precedes(const element *values, int64_t stride, int64_t i, int64_t j)
     return a < b || b != b;
 }
 
-static void sift_down(int64_t *heap, int64_t size, int64_t at, const element *values, int64_t stride) {
+static void sift_down(int64_t *heap, int64_t size, int64_t at, const element *values,
+                      int64_t stride) {
     const int64_t sinking = heap[at];
     for (int64_t child = 2 * at + 1; child < size; at = child, child = 2 * at + 1) {
         if (child + 1 < size && precedes(values, stride, heap[child], heap[child + 1])) child++;

@@ -21,9 +21,11 @@ typedef struct {
 } Sliding;
 
 INLINE real *pixel_at(const Images *images, int64_t image, int64_t row, int64_t column) {
-    return images->data + ((image * images->height + row) * images->width + column) * images->channels;
+    const int64_t pixel = (image * images->height + row) * images->width + column;
+    return images->data + pixel * images->channels;
 }
 
 INLINE int is_inside(const Images *images, int64_t row, int64_t column) {
-    return ((uint64_t)row < (uint64_t)images->height) & ((uint64_t)column < (uint64_t)images->width);
+    return ((uint64_t)row < (uint64_t)images->height) &
+           ((uint64_t)column < (uint64_t)images->width);
 }

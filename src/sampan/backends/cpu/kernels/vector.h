@@ -41,7 +41,8 @@ typedef i32 mask;  // a boolean: all ones or all zeros in a register, and 1 or 0
                                                                                                  \
     RARE void copy_lanes_##T(Element *to, int64_t to_stride, const Element *from,                \
                              int64_t from_stride, int64_t lanes) {                               \
-        for (int64_t lane = 0; lane < lanes; lane++) to[lane * to_stride] = from[lane * from_stride]; \
+        for (int64_t lane = 0; lane < lanes; lane++)                                             \
+            to[lane * to_stride] = from[lane * from_stride];                                     \
     }                                                                                            \
     INLINE T load_one_##T(const Element *from) { return splat_##T(*from); }                      \
     INLINE T load_##T(const Element *from, int64_t stride, int64_t lanes) {                      \
