@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
-
-IGNORE_INDEX = -100  # the target that cross-entropy leaves out by default
+from sampan.nn.functional.losses import IGNORE_INDEX
 
 
 class Windows:

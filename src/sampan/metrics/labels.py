@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from sampan.ir.node import Array
-from sampan.metrics.metric import IGNORED
+from sampan.nn.functional.losses import IGNORE_INDEX
 
 
 def class_scores(output: Array, target: Array) -> tuple[Array, Array]:
@@ -23,7 +23,7 @@ def class_scores(output: Array, target: Array) -> tuple[Array, Array]:
             f"an output of shape {output.shape} does not fit a target of shape {target.shape}; "
             "the classes go on its last axis"
         )
-    counts = target != IGNORED
+    counts = target != IGNORE_INDEX
     return output[counts], _classes(target[counts], output.shape[-1])
 
 
@@ -36,7 +36,7 @@ def predictions(output: Array, target: Array) -> tuple[Array, Array]:
         raise ValueError(
             f"predicted classes of shape {output.shape} do not fit a target of shape {target.shape}"
         )
-    counts = target != IGNORED
+    counts = target != IGNORE_INDEX
     return output[counts].astype(np.int64), _classes(target[counts], np.inf)
 
 
@@ -45,6 +45,6 @@ def _classes(target: Array, bound: float) -> Array:
     if not is_class.all():
         raise ValueError(
             f"target {target[~is_class][0]} is not a whole number from 0 to below {bound}, "
-            f"nor {IGNORED}"
+            f"nor {IGNORE_INDEX}"
         )
     return target.astype(np.int64)

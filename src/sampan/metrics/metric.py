@@ -11,8 +11,6 @@ from typing import Any, Self
 from sampan.core.tensor import Tensor
 from sampan.ir.node import Array
 
-IGNORED = -100  # the target of a position that does not count, such as padding
-
 
 class Metric(ABC):
     """A score over many batches. It reads values, so it is used outside compiled functions."""

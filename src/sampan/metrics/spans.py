@@ -10,7 +10,8 @@ import numpy as np
 from sampan.ir.node import Array
 from sampan.metrics.classification import f1_scores
 from sampan.metrics.labels import predictions
-from sampan.metrics.metric import IGNORED, Tally
+from sampan.metrics.metric import Tally
+from sampan.nn.functional.losses import IGNORE_INDEX
 
 
 class SpanF1(Tally):
@@ -34,7 +35,7 @@ class SpanF1(Tally):
         if unknown.size:
             raise ValueError(f"class {unknown[0]} has no name among the {len(self.tags)} tags")
         totals: Counter[str] = Counter()
-        for sentence in np.split(classes, (target != IGNORED).sum(axis=1).cumsum(), axis=1):
+        for sentence in np.split(classes, (target != IGNORE_INDEX).sum(axis=1).cumsum(), axis=1):
             predicted, true = map(self._spans, sentence.tolist())
             totals.update(correct=len(predicted & true), predicted=len(predicted), true=len(true))
         return totals

@@ -12,9 +12,9 @@ import numpy as np
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
 from sampan.core.trees import flatten, unflatten
-from sampan.data.windows import IGNORE_INDEX
 from sampan.nn import CrossEntropyLoss, NLLLoss
 from sampan.nn import functional as F
+from sampan.nn.functional.losses import IGNORE_INDEX
 
 Batch: TypeAlias = Sequence[Any]  # the model's inputs, and then the target
 Loss: TypeAlias = Callable[[Any, Any], Tensor]

@@ -15,7 +15,7 @@ from sampan.ir.sizes import describe, example
 from sampan.nn.functional.activations import log_one_plus_exp
 from sampan.nn.functional.noise import check_probability
 
-IGNORE_INDEX = -100
+IGNORE_INDEX = -100  # the target of a position that does not count, such as padding
 # PyTorch's limits on the logarithm of a probability, and on its slope
 _LOWEST_LOG = -100.0
 _STEEPEST_LOG = 1e12
