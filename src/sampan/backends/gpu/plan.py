@@ -1,0 +1,88 @@
+"""The launches that carry out one step of a program, at one choice of its sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from sampan.backends.gpu.kernel import Hardware, Kernel
+from sampan.compiler.expressions import Buffer
+from sampan.compiler.render import Pointer
+from sampan.ir import dtypes
+from sampan.ir.dtypes import DType
+from sampan.ir.sizes import Dim
+
+# Two int64 words that all programs on a device share: a failed check's number, and its index
+STATUS = Buffer(dtypes.int64, 2, external="status")
+
+# A pointer arrives as two parameters, the memory and an `i64` offset in elements. A kernel takes
+# its integers as `i64`. A library function takes whatever else it was given, unchanged.
+Argument: TypeAlias = Pointer | Any
+
+
+class Launch(NamedTuple):
+    function: Kernel | Callable[..., object]  # or a library's, which adds work to the same queue
+    groups: tuple[int, int, int]  # along each dimension; only the first may pass 65,535
+    arguments: tuple[Argument, ...]
+
+
+class Matrices(NamedTuple):
+    """A batch of strided matrices. Along an axis of size one, the stride may be anything."""
+
+    start: Pointer
+    batch_stride: int
+    row_stride: int
+    column_stride: int
+
+
+class Multiplication(NamedTuple):
+    """`out = left @ right`, or `+=`: (batch, rows, depth) by (batch, depth, columns).
+
+    The columns of `out` are contiguous. Of the sizes, only `depth` may be zero.
+    """
+
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+    left: Matrices
+    right: Matrices
+    out: Matrices
+    add: bool = False
+
+
+class Plan:
+    """Launches run in the order in which they are added, each after the last has finished.
+
+    The choice of kernels should rest on `example` sizes, so that a new length builds nothing.
+    Pointers' offsets stay symbolic, because they move with the steps of a loop.
+    """
+
+    def __init__(self, hardware: Hardware, size: Callable[[Dim], int], is_gated: bool) -> None:
+        self.hardware = hardware
+        self.size = size
+        self.is_gated = is_gated  # the step writes state, so it must do nothing after a failure
+        self.launches: list[Launch] = []
+        self.workspaces: list[Buffer] = []
+        self.flops = 0  # of matrix products
+
+    def launch(self, kernel: Kernel, groups: int | tuple[int, ...], *arguments: Argument) -> None:
+        """Nothing is launched if there are no groups."""
+        x, y, z = (*(groups if isinstance(groups, tuple) else (groups,)), 1, 1)[:3]
+        if x * y * z:
+            self.launches.append(Launch(kernel, (x, y, z), arguments))
+
+    def call(self, function: Callable[..., object], *arguments: Argument) -> None:
+        self.launches.append(Launch(function, (1, 1, 1), arguments))
+
+    def workspace(self, dtype: DType, count: int) -> Pointer:
+        """Uninitialised memory that lasts until the end of this step."""
+        self.workspaces.append(Buffer(dtype, count))
+        return Pointer(self.workspaces[-1], 0)
+
+
+Multiply: TypeAlias = Callable[[Plan, Multiplication], None]
+
+
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
