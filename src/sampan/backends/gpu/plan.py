@@ -49,6 +49,7 @@ class Multiplication(NamedTuple):
     right: Matrices
     out: Matrices
     add: bool = False
+    example: tuple[int, int] | None = None  # the rows and columns as traced, to choose a kernel by
 
 
 class Plan:
