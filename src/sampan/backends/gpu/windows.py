@@ -149,9 +149,8 @@ class _Convolution:
     ) -> None:
         hardware, x = self._plan.hardware, self._x
         group_channels = x.channels // self._groups
-        # A run shares its index arithmetic. A GPU item moves 16 bytes at once, a CPU a cache line.
-        runs = (16, 1) if hardware.is_cpu else (4, 1)
-        run = next(run for run in runs if group_channels % run == 0)
+        # A GPU joins the accesses of neighbouring items. A CPU needs one item to move a vector.
+        run = 16 if hardware.is_cpu and group_channels % 16 == 0 else 1
         items, real = hardware.group_size, TYPE_NAMES[x.start.buffer.dtype]
         kernel = _kernel("patches.cl", name, items, real=real, RUN=run)
         geometry = x.channels, group_channels, *_axes(self._step, x, self._y)

@@ -6,13 +6,12 @@ import ctypes
 import ctypes.util
 import os
 from ctypes import POINTER, byref, c_double, c_float, c_int, c_size_t, c_void_p
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import pyopencl
 
 from sampan.backends.gpu.plan import Matrices, Multiplication, Multiply, Plan
 from sampan.backends.opencl.matmul import count_parts, multiply_tiled
-
-if TYPE_CHECKING:
-    import pyopencl
 
 _ROW_MAJOR, _AS_STORED, _TRANSPOSED = 101, 111, 112
 _INDEX_LIMIT = 2**31  # its kernels index with `int`
@@ -31,8 +30,15 @@ _ADVICE = "Set SAMPAN_CLBLAST=0 to use Sampan's own kernels"
 
 
 def multiplier(queue: pyopencl.CommandQueue) -> Multiply | None:
-    """None if CLBlast is not installed, or if `SAMPAN_CLBLAST` is 0."""
-    path = os.environ.get("SAMPAN_CLBLAST") != "0" and ctypes.util.find_library("clblast")
+    """None if CLBlast is not installed or not wanted. `SAMPAN_CLBLAST` may say: 0 or 1.
+
+    By default a CPU does without it. Its kernels keep their sums in work items, which a CPU runs
+    by turns: on PoCL they took 4 to 14 times as long as the tiled one, and 8 s to build.
+    """
+    setting = os.environ.get("SAMPAN_CLBLAST")
+    is_cpu = queue.device.type & pyopencl.device_type.CPU
+    is_wanted = setting == "1" or (setting != "0" and not is_cpu)
+    path = is_wanted and ctypes.util.find_library("clblast")
     if not path:
         return None
     try:
@@ -90,7 +96,7 @@ class _Multiplier:
         """None for a product that is better left to the tiled kernel."""
         batch, rows, depth, columns = product[:4]
         # CLBlast never splits the depth, so a small result leaves most of any device idle.
-        if not depth or count_parts(plan.hardware, product) > 1:
+        if not depth or count_parts(plan.hardware, product) >= 4:
             return None
         matrices = product.left, product.right, product.out
         shapes = (batch, rows, depth), (batch, depth, columns), (batch, rows, columns)
@@ -112,8 +118,6 @@ class _Multiplier:
         return _Call(routines, head, operands, batch, float(product.add), _INDEX_LIMIT - extent)
 
     def _reserve(self, size: int) -> None:
-        import pyopencl
-
         if self._scratch is None or self._scratch.size < size:
             flags = pyopencl.mem_flags.READ_WRITE
             try:

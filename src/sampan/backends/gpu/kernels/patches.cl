@@ -1,5 +1,5 @@
-// Between images and a chunk of their patches: (windows, groups, taps down, taps across, channels of
-// a group). An item moves RUN neighbouring channels of one pixel, and visits all its taps.
+// Between images and a chunk of their patches: (windows, groups, taps down, taps across, channels
+// of a group). An item moves RUN neighbouring channels of one pixel, and visits all its taps.
 
 #define EACH_CHANNEL _Pragma("unroll") for (i32 n = 0; n < RUN; n++)
 

@@ -65,7 +65,8 @@ KERNEL(GROUP_X, 1) unpool(IN(real, y), OUT(real, x), GEOMETRY CHOICES) {
 #if IS_GUIDED
             const bool counts = choices[choices_offset + source] == at.pixel;
 #else
-            const bool counts = tap_at(down, row, at.row) >= 0 && tap_at(across, column, at.column) >= 0;
+            const bool counts =
+                tap_at(down, row, at.row) >= 0 && tap_at(across, column, at.column) >= 0;
 #endif
             if (counts) sum += y[y_offset + source];
         }

@@ -65,5 +65,6 @@ FUNCTION i32 tap_at(const Axis axis, const i32 window, const i32 position) {
     const i32 distance = position + axis.padding - window * axis.stride;
     if (!axis.taps) return 0;
     if (axis.dilation == 1) return distance;
-    return distance % axis.dilation ? -1 : distance / axis.dilation;
+    const i32 tap = distance / axis.dilation;
+    return (i64)tap * axis.dilation == distance ? tap : -1;
 }

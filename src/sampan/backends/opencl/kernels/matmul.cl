@@ -13,10 +13,11 @@
 
 // Where an item's n-th element lies in a slab: its line (a row on the left, a column on the right)
 // and its step. Neighbouring items take neighbours in memory, whichever way the matrix is stored.
+// The number of `lines` is a power of two.
 FUNCTION int2 place_of(const int n, const int lines, const Operand operand) {
     const uint element = n * ITEMS + get_local_id(1) * GROUP_X + get_local_id(0);
     return operand.is_along_depth ? (int2)(element / SLAB, element % SLAB)
-                                  : (int2)(element % lines, element / lines);
+                                  : (int2)(element & (lines - 1), element / lines);
 }
 
 FUNCTION real fetch(const int n, const int lines, const Operand operand, const i64 first_step,

@@ -20,7 +20,8 @@ FUNCTION void copy_runs(__local real *to, const int pitch, __global const real *
                         const i64 run_stride, const i64 stride, const int count, const int length) {
     const int in_vectors = stride == 1 ? length / LANES * LANES : 0;
     for (int run = 0; run < count; run++, to += pitch, from += run_stride) {
-        for (int n = 0; n < in_vectors; n += LANES) *(__local Vector *)(to + n) = load_vector(from + n);
+        for (int n = 0; n < in_vectors; n += LANES)
+            *(__local Vector *)(to + n) = load_vector(from + n);
         for (int n = in_vectors; n < length; n++) to[n] = from[n * stride];
     }
 }
@@ -43,11 +44,10 @@ FUNCTION void copy_square(__local real *to, __global const real *from, const i64
 FUNCTION void copy_right(__local real *slab, const Operand right, const i64 first_step,
                          const int steps) {
     __global const real *from = right.start + first_step * right.depth_stride;
-    if (right.lines % TILE_COLUMNS)
-        for (int step = 0; step < steps; step++) {
-            __local real *last_tile = slab + step * RIGHT_PITCH + right.lines / TILE_COLUMNS * TILE_COLUMNS;
-            EACH(j, 2) ((__local Vector *)last_tile)[j] = 0;
-        }
+    const int in_tiles = right.lines / TILE_COLUMNS * TILE_COLUMNS;
+    if (in_tiles < right.lines)
+        for (int step = 0; step < steps; step++)
+            EACH(j, 2) ((__local Vector *)(slab + step * RIGHT_PITCH + in_tiles))[j] = 0;
     const int square_steps = right.depth_stride == 1 ? steps / LANES * LANES : 0;
     const int square_lines = right.lines / LANES * LANES;
     for (int line = 0; line < square_lines; line += LANES)
@@ -56,8 +56,9 @@ FUNCTION void copy_right(__local real *slab, const Operand right, const i64 firs
                         right.line_stride);
     copy_runs(slab + square_lines, RIGHT_PITCH, from + square_lines * right.line_stride,
               right.depth_stride, right.line_stride, square_steps, right.lines - square_lines);
-    copy_runs(slab + square_steps * RIGHT_PITCH, RIGHT_PITCH, from + square_steps * right.depth_stride,
-              right.depth_stride, right.line_stride, steps - square_steps, right.lines);
+    copy_runs(slab + square_steps * RIGHT_PITCH, RIGHT_PITCH,
+              from + square_steps * right.depth_stride, right.depth_stride, right.line_stride,
+              steps - square_steps, right.lines);
 }
 
 // One tile, of which `rows` and `columns` or more exist. Rows beyond the last repeat it.

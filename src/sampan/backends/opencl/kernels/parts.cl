@@ -4,8 +4,9 @@ KERNEL(GROUP_X, 1) add_parts(const i64 parts, const i64 count, const i64 rows, c
                              const i64 out_row_stride, const i64 add) {
     const u32 element = get_global_id(0);  // only a small result is made in parts
     if (element >= count) return;
+    partial += partial_offset + element;
     real sum = 0;
-    for (i64 part = 0; part < parts; part++) sum += partial[partial_offset + part * count + element];
+    for (i64 part = 0; part < parts; part++) sum += partial[part * count];
     const u32 line = element / (u32)columns, matrix = line / (u32)rows;
     out += out_offset + matrix * out_batch_stride + (line - matrix * rows) * out_row_stride;
     out += element - line * columns;
