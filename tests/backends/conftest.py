@@ -5,14 +5,13 @@ import textwrap
 
 import pytest
 
-import sampan as sp
-from sampan.core.device import backend_of
+from sampan.core.device import backend_at
 
 
 @pytest.fixture
 def backend(monkeypatch):
     """The CPU backend, with its toolchain and thread count put back afterwards."""
-    backend = backend_of(sp.Device("cpu"))
+    backend = backend_at(None)
     if backend.toolchain is None:
         pytest.skip("there is no C compiler")
     monkeypatch.setattr(backend, "toolchain", backend.toolchain)

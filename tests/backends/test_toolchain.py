@@ -9,7 +9,7 @@ from sampan import nn
 from sampan.backends.cpu import toolchain as tools
 
 SCRIPT = """
-    from sampan.core.device import backend_of
+    from sampan.core.device import backend_at
     w = sp.ones(40, 40, requires_grad=True)
 
     @sp.compile
@@ -18,7 +18,7 @@ SCRIPT = """
         return w.grad.sum()
 
     print([round(step(sp.ones(n, 3, 40)).item()) for n in (2, 3, 4)])
-    toolchain = backend_of(sp.Device("cpu")).toolchain
+    toolchain = backend_at(None).toolchain
     print(toolchain and toolchain.builds)
 """
 # Each of 3 * 40 * 40 terms is the sum of the earlier states, 1, 1 + 2 and 1 + 2 + 3, over 40.

@@ -6,11 +6,11 @@ import pytest
 
 import sampan as sp
 from sampan import nn
-from sampan.core.device import backend_of
+from sampan.core.device import backend_at
 from sampan.nn import functional as F
 
 pytestmark = pytest.mark.skipif(
-    backend_of(sp.Device("cpu")).toolchain is None, reason="there is no C compiler"
+    backend_at(None).toolchain is None, reason="there is no C compiler"
 )
 
 

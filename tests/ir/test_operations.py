@@ -144,7 +144,7 @@ def test_the_table_covers_every_primitive_and_every_gradient_rule(monkeypatch):
             total, inputs = smooth_case(operation)
             total(*(x.to(dtype).requires_grad_() for x in inputs))
 
-    # Every compiled test has inputs; the tests of random draws, scan and Function cover the others.
-    elsewhere = {"input", "random_bits", "scan", "result", "custom"}
+    # Every compiled test has inputs; those of draws, scan, Function and devices cover the others.
+    elsewhere = {"input", "random_bits", "scan", "result", "custom", "transfer"}
     assert built | differentiated == PRIMITIVES.keys() - elsewhere
     assert differentiated == {name for name, op in PRIMITIVES.items() if op.gradient} - elsewhere

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import sampan as sp
 from sampan import nn, optim
 from sampan.autograd import RowGradient
-from sampan.core.device import backend_of
+from sampan.core.device import backend_at
 from sampan.nn import functional as F
 
 OPTIMIZERS = {
@@ -179,7 +179,7 @@ def test_an_eager_step_allocates_nothing_like_the_table(name):
     assert peak < layer.weight.numel()  # a quarter of its bytes
 
 
-@pytest.mark.skipif(backend_of(sp.Device("cpu")).toolchain is None, reason="there is no C compiler")
+@pytest.mark.skipif(backend_at(None).toolchain is None, reason="there is no C compiler")
 @pytest.mark.parametrize(("name", "sparse"), [*((x, True) for x in OPTIMIZERS), ("Adam", False)])
 def test_only_a_dense_step_has_a_kernel_that_runs_over_the_table(name, sparse):
     step = sp.compile(training_step(nn.Embedding(1009, 5, sparse=sparse), name))

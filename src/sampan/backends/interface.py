@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from sampan.ir.graph import Graph
-from sampan.ir.node import Array
+from sampan.ir.placement import Contents
 from sampan.ir.sizes import Bindings
+
+
+class UnavailableError(RuntimeError):
+    """This machine lacks the package, the driver or the hardware for a kind of device."""
 
 
 class Timing(NamedTuple):
@@ -23,9 +27,12 @@ class Executable(Protocol):
     """A program that is ready to run. If a run raises, its inputs are unchanged."""
 
     def run(
-        self, inputs: Sequence[Array], sizes: Bindings, timings: list[Timing] | None = None
-    ) -> list[Array]:
-        """Update the written inputs in place, and return the results in fresh memory."""
+        self, inputs: Sequence[Any], sizes: Bindings, timings: list[Timing] | None = None
+    ) -> Sequence[Contents]:
+        """Update the written inputs in place, and return the results in fresh memory.
+
+        Each input and result is a dense array in the place that its node names.
+        """
 
     def describe(self, kernels: bool) -> str:
         """The program as text, followed by the source of its kernels if `kernels`."""
@@ -34,6 +41,12 @@ class Executable(Protocol):
 class Backend(Protocol):
     def describe(self) -> dict[str, str]:
         """Facts about the hardware and the compiler, by name."""
+
+    def synchronize(self) -> None:
+        """Wait for all the work that has been started."""
+
+    def peak_memory(self) -> int:
+        """The most bytes of an accelerator's memory that have been held at once."""
 
     def load(self, graph: Graph, written: Sequence[int]) -> Executable:
         """Compile `graph`, whose last outputs are new values for the inputs at `written`.

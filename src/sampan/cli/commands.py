@@ -13,6 +13,7 @@ import numpy as np
 from typer import Argument, BadParameter, Option, Typer
 
 import sampan
+from sampan.core.device import ACCELERATOR_TYPES, why_unavailable
 from sampan.tasks import language_model
 from sampan.tasks.language_model import LanguageModel
 
@@ -31,7 +32,7 @@ class Task(enum.StrEnum):
 
 _RECIPES = {Task.LANGUAGE_MODEL: language_model}
 
-_DEVICE_HELP = "Where to compute: cpu, or auto for the best device."
+_DEVICE_HELP = "Where to compute: cpu, opencl, opencl:N, or auto for the best device."
 _ENCODING_HELP = "The encoding of the text files."
 
 Data = Annotated[list[Path], Argument(metavar="FILE...", help="Text files, plain or .gz.")]
@@ -114,6 +115,9 @@ def version() -> None:
         print(f"device {device}")
         for name, fact in device.describe().items():
             print(f"  {name}: {fact}")
+    for kind in ACCELERATOR_TYPES:
+        if reason := why_unavailable(kind):
+            print(f"no {kind} device: {reason}")
 
 
 def _merge(flags: Mapping[str, Any], assignments: list[str]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def path_for(*ingredients: str, suffix: str) -> Path:
     return directory() / (digest[:32] + suffix)
 
 
-def publish(path: Path, build: Callable[[Path], None]) -> None:
+def publish(path: Path, build: Callable[[Path], object]) -> None:
     """Have `build` write a file in a private folder, then move it into place in one step."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix="building-") as folder:

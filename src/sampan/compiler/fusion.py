@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from sampan.compiler.expressions import Access, Buffer, Expression, load, transform
 from sampan.compiler.program import Nest, Product, Repeat, Step, Store, can_fail
+from sampan.compiler.target import Target
 from sampan.ir.layout import Layout
 from sampan.ir.primitives.elementwise import CHECK_INDEX
 from sampan.ir.sizes import example, numel, same
@@ -28,7 +29,7 @@ class _Group:
     needs: int  # the steps that must run first, directly or not
 
 
-def fuse(steps: list[Step]) -> list[Step]:
+def fuse(steps: list[Step], target: Target) -> list[Step]:
     """The fused steps, in an order in which they can run."""
     groups: list[_Group] = []
     owners: list[_Group] = []  # by position
@@ -36,7 +37,7 @@ def fuse(steps: list[Step]) -> list[Step]:
     readers: dict[Buffer, list[int]] = defaultdict(list)
     for position, step in enumerate(steps):
         if isinstance(step, Repeat):
-            step = replace(step, body=fuse(step.body))
+            step = replace(step, body=fuse(step.body, target))
         producers = sorted({n for buffer in step.reads for n in writers[buffer]}, reverse=True)
         group = _Group(step, 1 << position, 0)
         for producer in producers:
@@ -48,7 +49,7 @@ def fuse(steps: list[Step]) -> list[Step]:
         siblings = [n for buffer in streamed for n in readers[buffer][-_SIBLINGS_TRIED:]]
         for candidate in [*producers, *siblings]:
             other = owners[candidate]
-            if other is not group and _absorb(group, other, groups):
+            if other is not group and _absorb(group, other, groups, target):
                 owners = [group if owner is other else owner for owner in owners]
         for buffer in step.writes:
             writers[buffer].append(position)
@@ -65,10 +66,12 @@ def _streamed(step: Step) -> list[Buffer]:
     return list(dict.fromkeys(buffer for buffer, layout in accesses if not layout.is_broadcast))
 
 
-def _absorb(group: _Group, other: _Group, groups: list[_Group]) -> bool:
+def _absorb(group: _Group, other: _Group, groups: list[_Group], target: Target) -> bool:
     first, second = (group, other) if other.needs & group.members else (other, group)
     step = _join(first.step, second.step)
-    if step is None or any(
+    if step is None or not _suits(step, target):
+        return False
+    if any(
         third.members & second.needs and third.needs & first.members
         for third in groups
         if third is not first and third is not second
@@ -82,6 +85,13 @@ def _absorb(group: _Group, other: _Group, groups: list[_Group]) -> bool:
         if later.needs & group.members:
             later.needs |= group.members | group.needs
     return True
+
+
+def _suits(step: Step, target: Target) -> bool:
+    if not isinstance(step, Nest):
+        return target.has_epilogues
+    loads = {(x.buffer, x.layout.offset) for x in step.parts if x.buffer and x.layout}
+    return len(loads) + len(step.stores) <= target.max_pointers
 
 
 def _join(first: Step, second: Step) -> Step | None:

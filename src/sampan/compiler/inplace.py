@@ -11,6 +11,7 @@ from sampan.compiler.program import (
     Product,
     Program,
     Repeat,
+    Scatter,
     Step,
     Store,
     can_fail,
@@ -38,7 +39,8 @@ def update_state_in_place(program: Program) -> None:
     """Write each new state over the old where that is safe, and otherwise copy it at the end.
 
     It is safe after the old value's last reader, and after the last step that can fail, so that an
-    error leaves all state as it was.
+    error leaves all state as it was. On a GPU the steps after a failure still run, and only
+    generated code and scatters can be told to hold back.
     """
     steps = program.steps = _with_updates_delayed(program)
     positions = _Positions(steps)
@@ -46,10 +48,13 @@ def update_state_in_place(program: Program) -> None:
     for old, new in program.updates.items():
         first_write = min(positions.writers[new], default=len(steps))
         last_read = max(positions.readers[old], default=-1)
-        if first_write >= unsafe and (
-            first_write > last_read
-            or (first_write == last_read and _can_overwrite(steps[last_read], old, new))
-        ):
+        is_free = first_write > last_read or (
+            first_write == last_read and _can_overwrite(steps[last_read], old, new)
+        )
+        can_hold_back = all(
+            nest_of(steps[n]) or isinstance(steps[n], Scatter) for n in positions.writers[new]
+        )
+        if is_free and can_hold_back and first_write >= unsafe:
             new.parent = old
         else:
             layout = Layout.contiguous((old.size,))

@@ -40,8 +40,14 @@ from sampan.ir.primitives.windows import CORRELATE, WINDOWED
 from sampan.ir.sizes import Dim, Shape, Symbol, numel, same, same_shape, symbols_in
 
 
-def lower(graph: Graph, written: Sequence[int], target: Target) -> Program:
-    """`graph`'s last outputs are the new values of the inputs at `written`."""
+def lower(
+    graph: Graph, written: Sequence[int], target: Target, layouts: Sequence[Layout] = ()
+) -> Program:
+    """`graph`'s last outputs are the new values of the inputs at `written`.
+
+    The inputs are in C order, unless `layouts` has one for each.
+    """
+    layouts = layouts or [Layout.contiguous(node.shape) for node in graph.inputs]
     inputs = [_buffer_for(node, f"in{n}") for n, node in enumerate(graph.inputs)]
     count = len(graph.outputs) - len(written)
     outputs = [
@@ -51,7 +57,7 @@ def lower(graph: Graph, written: Sequence[int], target: Target) -> Program:
     block = _Block(target, {}, itertools.count())
     block.lower(
         graph,
-        list(map(_whole, inputs, graph.inputs)),
+        list(map(Access, inputs, layouts)),
         list(zip(graph.outputs, outputs, strict=True)),
     )
     results = list(map(_whole, outputs[:count], graph.outputs))
@@ -240,7 +246,7 @@ class _Block:
     def _matmul(self, node: Node, out: Access) -> None:
         batch = numel(node.shape[:-2])
         left, right = (self._access(x, (batch, *x.shape[-2:])) for x in node.inputs)
-        packed = self._pack_outside(right) if same(batch, 1) else None
+        packed = self._pack_outside(right) if same(batch, 1) and self._target.panel_bytes else None
         if packed:
             right = Access(packed, right.layout._replace(offset=0))
         self.steps.append(Product(left, right, out.buffer, is_packed=bool(packed)))
@@ -255,7 +261,7 @@ class _Block:
     def _pack(self, matrix: Access) -> Buffer:
         if matrix not in self._packed:
             _, depth, columns = matrix.layout.shape
-            width = self._target.panel_width(matrix.buffer.dtype)
+            width = self._target.panel_bytes // matrix.buffer.dtype.itemsize
             size = (columns + width - 1) // width * width * depth
             self._packed[matrix] = Buffer(matrix.buffer.dtype, size)
             self.steps.append(Pack(matrix, self._packed[matrix]))

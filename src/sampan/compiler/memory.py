@@ -47,8 +47,11 @@ def lifetimes(steps: list[Step]) -> dict[Buffer, Lifetime]:
     return found
 
 
-def plan_arena(alive: dict[Buffer, Lifetime], sizes: Bindings) -> ArenaPlan:
-    """Place the largest buffers first, each at the lowest offset that is free all its life."""
+def plan_arena(alive: dict[Buffer, Lifetime], sizes: Bindings, piece: int = 1 << 62) -> ArenaPlan:
+    """Place the largest buffers first, each at the lowest offset that is free all its life.
+
+    Where one allocation cannot hold the arena, it comes in pieces, and no buffer lies across two.
+    """
     lengths = {}
     for buffer in alive:
         length = evaluate(buffer.size, sizes) * buffer.dtype.itemsize
@@ -63,6 +66,8 @@ def plan_arena(alive: dict[Buffer, Lifetime], sizes: Bindings) -> ArenaPlan:
                 if offset + length <= start:
                     break
                 offset = max(offset, end)
+                if offset % piece + length > piece:
+                    offset += -offset % piece
         offsets[buffer] = offset
         bisect.insort(placed, (offset, offset + length, first, last))
     return ArenaPlan(offsets, max((end for _, end, _, _ in placed), default=0))

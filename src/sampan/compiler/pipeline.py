@@ -23,7 +23,7 @@ def compile_graph(graph: Graph, written: Sequence[int], target: Target) -> Progr
         for graph_pass in (merge_scans, simplify, hoist, simplify, multiply_tables, simplify):
             graph = graph_pass(graph)
     program = lower(graph, written, target)
-    program.steps = fuse(program.steps)
+    program.steps = fuse(program.steps, target)
     update_state_in_place(program)
     reuse_dying_buffers(program.steps)
     program.steps = without_idle_copies(program.steps)

@@ -6,7 +6,7 @@ A dialect spells the types and operations. A backend supplies the loops around t
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,11 +18,15 @@ from sampan.ir.dtypes import DType
 from sampan.ir.layout import Layout
 from sampan.ir.primitives.elementwise import CAST, CHECK_INDEX
 from sampan.ir.primitives.indexed import GATHER
+from sampan.ir.primitives.reductions import MAX, MIN, PRODUCT, SUM
 from sampan.ir.primitives.sources import ARANGE, CONSTANT
 from sampan.ir.sizes import Dim, Quotient, Size, Symbol, same
 
 # How often a statement has to run. Each goes in the outermost loop that it can.
 ONCE, EACH_ROW, EACH_ELEMENT = range(3)
+
+# The elementwise operation that each reduction repeats
+COMBINERS = {SUM: "add", PRODUCT: "multiply", MAX: "maximum", MIN: "minimum"}
 
 
 class Dialect(NamedTuple):
@@ -31,6 +35,19 @@ class Dialect(NamedTuple):
     element_types: Mapping[DType, str]  # in memory
     value_types: Mapping[DType, str]  # in registers
     templates: Mapping[str, str]  # by name; a primitive without one is the function `name_T`
+
+
+# What C spells alike for vectors and for single values
+OPERATORS = {
+    "negate": "-{0}",
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+}
 
 
 class Pointer(NamedTuple):
@@ -173,6 +190,10 @@ class Renderer:
         if level == EACH_ELEMENT:
             return self.spell("load", part.dtype, address, stride)
         return self.spell("load_one", part.dtype, address)
+
+
+def block(header: str, body: Iterable[str]) -> list[str]:
+    return [header + " {", *("    " + line for line in body), "}"]
 
 
 _NAMES = {"input": "x", "constant": "c", "arange": "position"}

@@ -171,6 +171,7 @@ _RULES: dict[Primitive | Fusion, Callable[[Make, Node], Node | None]] = {
     views.ATTACH: _first_input,
     CUSTOM: _first_input,
     ew.COPY: _first_input,
+    ew.TRANSFER: _first_input,  # a program runs on one device
     views.RESHAPE: _repeated_view,
     views.EXPAND: _repeated_view,
     views.PERMUTE: _permute,

@@ -1,19 +1,12 @@
-"""What a backend tells the compiler about its hardware."""
+"""What a backend tells the compiler about its kernels."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from sampan.ir.dtypes import DType
-
 
 class Target(NamedTuple):
-    instructions: str
-    vector_bytes: int
-    # The block of a matrix product that is held in registers: rows by vectors
-    tile_rows: int
-    tile_vectors: int
-
-    def panel_width(self, dtype: DType) -> int:
-        """How many columns of a packed matrix lie together."""
-        return self.tile_vectors * self.vector_bytes // dtype.itemsize
+    # How much of each row of a packed matrix lies together; 0 if products read no packed matrices
+    panel_bytes: int
+    has_epilogues: bool  # whether a product can run generated code on its result
+    max_pointers: int  # that one generated kernel can take

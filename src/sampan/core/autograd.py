@@ -63,5 +63,5 @@ def grad(
                     f"grad: the outputs have no gradient with respect to input {position}; "
                     "pass allow_unused=True to get None for it"
                 )
-            results.append(wrap(sum(shares[1:], shares[0])) if shares else None)
+            results.append(wrap(sum(shares[1:], shares[0])).to(x.device) if shares else None)
     return tuple(results)

@@ -24,7 +24,7 @@ def run_checked(specialization: Specialization, call: Call, eager: Callable[[], 
         for slot in specialization.assigned:
             label = f"the attribute {slot.name.lstrip('_')}"
             found += [(label, x.numpy()) for x in flatten(slot.get(call.tensors))[0]]
-        return found + [("an updated tensor", array.copy()) for array in arrays]
+        return found + [("an updated tensor", np.array(array)) for array in arrays]
 
     saved = [array.copy() for array in arrays]
     attributes = [(slot, slot.get(call.tensors)) for slot in specialization.assigned]

@@ -101,7 +101,10 @@ class Compiled(Generic[P, R]):
             self._known = [(key, specialization), *self._known][:_MAX_SPECIALIZATIONS]
             self.traces += 1
         if self.traces == _TRACES_BEFORE_WARNING:
-            cause = cause or "a Python argument or a dtype changed; pass changing values as tensors"
+            cause = (
+                cause
+                or "a Python argument, dtype or device changed; pass changing values as tensors"
+            )
             name = getattr(self._function, "__name__", type(self._function).__name__)
             message = f"{name} has been traced {self.traces} times, most recently because {cause}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)

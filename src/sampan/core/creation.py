@@ -11,13 +11,14 @@ import numpy as np
 
 from sampan.core import draws
 from sampan.core.context import TraceError, context
-from sampan.core.device import Device
+from sampan.core.device import Device, place_for
 from sampan.core.promotion import as_shape, as_size, conform, dtype_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_array, node_of, operand, to_array, wrap
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array, Node
+from sampan.ir.placement import Place
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import sources, views
 from sampan.ir.sizes import Shape, Size, describe, example
@@ -37,7 +38,8 @@ def _finish(
     device: str | Device | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    result = wrap(ew.cast(node, dtype or node.dtype)).to(device)
+    node = ew.cast(node, dtype or node.dtype)
+    result = wrap(node if device is None else ew.moved(node, place_for(device)))
     return result.requires_grad_() if requires_grad else result
 
 
@@ -49,7 +51,12 @@ def _shape(sizes: Sequence[Any]) -> Shape:
 
 
 def _like(model: Tensor, options: Options) -> Options:
-    return {**options, "dtype": options.get("dtype") or model.dtype}
+    dtype, device = options.get("dtype") or model.dtype, options.get("device") or model.device
+    return {**options, "dtype": dtype, "device": device}
+
+
+def _place(options: Options) -> Place:
+    return place_for(options.get("device") or "cpu")
 
 
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
@@ -121,7 +128,7 @@ def arange(start: Any, end: Any = None, step: Any = 1, **options: Unpack[Options
     stride = abs(operator.index(step))
     length = (span + stride - 1) // stride if span >= 0 else 0
     dtype = dtypes.int32 if options.get("dtype") is dtypes.int32 else dtypes.int64
-    return _finish(sources.arange(length, dtype) * step + start, **options)
+    return _finish(sources.arange(length, dtype, _place(options)) * step + start, **options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
@@ -131,12 +138,14 @@ def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
 
 def rand(*size: int | Sequence[int], **options: Unpack[Options]) -> Tensor:
     """Uniform draws from [0, 1)."""
-    return _finish(draws.uniform(_shape(size), options.get("dtype") or dtypes.float32), **options)
+    dtype = options.get("dtype") or dtypes.float32
+    return _finish(draws.uniform(_shape(size), dtype, _place(options)), **options)
 
 
 def randn(*size: int | Sequence[int], **options: Unpack[Options]) -> Tensor:
     """Standard normal draws."""
-    return _finish(draws.normal(_shape(size), options.get("dtype") or dtypes.float32), **options)
+    dtype = options.get("dtype") or dtypes.float32
+    return _finish(draws.normal(_shape(size), dtype, _place(options)), **options)
 
 
 def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
@@ -156,13 +165,14 @@ def randint(low: int, high: Any = None, size: Any = None, **options: Unpack[Opti
     span = as_size(high) - as_size(low)
     if not 0 < example(span) <= 2**62:
         raise ValueError(f"randint: the range from {low} to {high} must hold 1 to 2**62 integers")
-    offsets = draws.integers(_shape([size]))
+    offsets = draws.integers(_shape([size]), _place(options))
     return _finish(ew.REMAINDER(offsets, offsets.like(span)) + as_size(low), **options)
 
 
 def bernoulli(input: Tensor) -> Tensor:
     """Ones and zeros, with the probability of a one given for each element."""
-    return _finish(draws.bernoulli(node_of(input), input.shape), input.dtype)
+    probability = node_of(input)
+    return _finish(draws.bernoulli(probability, input.shape, probability.place), input.dtype)
 
 
 def manual_seed(seed: int) -> None:

@@ -3,48 +3,79 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+import importlib
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
+
+from sampan.ir.placement import Place
 
 if TYPE_CHECKING:
     from sampan.backends.cpu.backend import CpuBackend
+    from sampan.backends.gpu.backend import GpuBackend
     from sampan.backends.interface import Backend
+
+ACCELERATOR_TYPES = ("opencl",)  # each is a package of `backends` with a `discovery` module
 
 
 class Device:
-    """A place for tensors, by name: "cpu", or "auto" for the best one available."""
+    """A place for tensors, by name: "cpu", "opencl" or "opencl:N", or "auto" for the best one."""
 
     def __init__(self, name: str | Device) -> None:
-        if str(name) not in ("auto", "cpu", "cpu:0"):
-            raise ValueError(f"there is no device {str(name)!r}; the devices are: cpu")
-        self.type = "cpu"
+        self._place = place_for(name)
+        self.type, _, index = str(self).partition(":")
+        self.index = int(index) if index else None
 
     def __str__(self) -> str:
-        return self.type
+        return str(self._place or "cpu")
 
     def __repr__(self) -> str:
-        return f"Device({self.type!r})"
+        return f"Device({str(self)!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Device) and self.type == other.type
+        return isinstance(other, Device) and self._place is other._place
 
     def __hash__(self) -> int:
-        return hash(self.type)
+        return hash(str(self))
+
+    def __reduce__(self) -> tuple[type[Device], tuple[str]]:
+        return Device, (str(self),)
 
     def describe(self) -> dict[str, str]:
         """Facts about the hardware and the compiler that serves it, by name."""
-        return backend_of(self).describe()
+        return backend_at(self._place).describe()
 
+    def synchronize(self) -> None:
+        """Wait for all work on the device. Reading a value waits by itself; a timing needs this."""
+        backend_at(self._place).synchronize()
 
-CPU = Device("cpu")
+    def peak_memory(self) -> int:
+        """The most bytes of an accelerator's memory that this process has held at once."""
+        return backend_at(self._place).peak_memory()
 
 
 def devices() -> list[Device]:
     """The devices that this machine offers."""
-    return [CPU]
+    usable = [kind for kind in ACCELERATOR_TYPES if not why_unavailable(kind)]
+    return [Device("cpu"), *(Device(str(x)) for kind in usable for x in _accelerators(kind))]
 
 
-def backend_of(device: Device) -> Backend:
-    return _cpu_backend()
+def why_unavailable(kind: str) -> str | None:
+    from sampan.backends.interface import UnavailableError
+
+    try:
+        _accelerators(kind)
+    except UnavailableError as error:
+        return str(error)
+    return None
+
+
+def place_for(device: str | Device) -> Place:
+    return device._place if isinstance(device, Device) else _place_named(str(device))
+
+
+def backend_at(place: Place) -> Backend:
+    return cast("Backend", place) if place else _cpu_backend()
 
 
 def get_num_threads() -> int:
@@ -57,9 +88,29 @@ def set_num_threads(threads: int) -> None:
     _cpu_backend().threads = threads
 
 
+def _place_named(name: str) -> Place:
+    if name in ("auto", "cpu", "cpu:0"):
+        return None
+    match = re.fullmatch(r"(\w+)(?::([0-9]+))?", name)
+    if match and match[1] in ACCELERATOR_TYPES:
+        found, index = _accelerators(match[1]), int(match[2] or 0)
+        if index < len(found):
+            return found[index]
+    known = ", ".join(map(str, devices()))
+    raise ValueError(f"there is no device {name!r}; the devices are: {known}")
+
+
+# Backends load on first use, which keeps `import sampan` quick.
 @functools.cache
 def _cpu_backend() -> CpuBackend:
-    # The compiler loads on first use, which keeps `import sampan` quick.
     from sampan.backends.cpu.backend import CpuBackend
 
     return CpuBackend()
+
+
+@functools.cache
+def _accelerators(kind: str) -> Sequence[GpuBackend]:
+    from sampan.backends.gpu.backend import GpuBackend
+
+    drivers = importlib.import_module(f"sampan.backends.{kind}.discovery").find_drivers()
+    return [GpuBackend(f"{kind}:{index}", driver) for index, driver in enumerate(drivers)]

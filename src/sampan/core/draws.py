@@ -1,4 +1,7 @@
-"""Random nodes. Each element depends only on the seed, the draw's number and its own position."""
+"""Random nodes. Each element depends only on the seed, the draw's number and its own position.
+
+All devices share one seed and one counter, which live on the host, and so draw the same numbers.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from sampan.core.storage import Storage
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Node
+from sampan.ir.placement import Place
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives.sources import arange
 from sampan.ir.primitives.views import broadcast, detach, reshape
@@ -38,11 +42,11 @@ def advance(count: Dim) -> None:
         counter.write((), counter.read() + count)
 
 
-def bits(shape: Shape) -> Node:
+def bits(shape: Shape, place: Place) -> Node:
     """32 random bits an element, as int32."""
     if example(numel(shape)) > MAX_ELEMENTS:
         raise ValueError(f"one random draw holds at most {MAX_ELEMENTS:,} elements")
-    positions = reshape(arange(numel(shape), dtypes.int32), shape)
+    positions = reshape(arange(numel(shape), dtypes.int32, place), shape)
     result = ew.RANDOM_BITS(
         broadcast(seed.read(), shape), broadcast(next_number(), shape), positions
     )
@@ -50,28 +54,28 @@ def bits(shape: Shape) -> Node:
     return result
 
 
-def integers(shape: Shape) -> Node:
+def integers(shape: Shape, place: Place) -> Node:
     """Non-negative int64 values of 62 random bits."""
-    high, low = (ew.cast(bits(shape) & (2**31 - 1), dtypes.int64) for _ in range(2))
+    high, low = (ew.cast(bits(shape, place) & (2**31 - 1), dtypes.int64) for _ in range(2))
     return high * 2**31 + low
 
 
-def uniform(shape: Shape, dtype: DType) -> Node:
+def uniform(shape: Shape, dtype: DType, place: Place) -> Node:
     """Values in [0, 1), with as many random bits as the dtype holds exactly."""
     if not dtype.is_floating_point:
         raise TypeError(f"uniform and normal draws are floating point, not {dtype.name}")
     source, width = (bits, 24) if dtype is dtypes.float32 else (integers, 53)
-    return ew.cast(source(shape) & (2**width - 1), dtype) * 2.0**-width
+    return ew.cast(source(shape, place) & (2**width - 1), dtype) * 2.0**-width
 
 
-def normal(shape: Shape, dtype: DType) -> Node:
+def normal(shape: Shape, dtype: DType, place: Place) -> Node:
     """Standard normal values, by the Box-Muller transform."""
-    radius = ew.SQRT(ew.LOG(1 - uniform(shape, dtype)) * -2)
-    return radius * ew.COS(uniform(shape, dtype) * math.tau)
+    radius = ew.SQRT(ew.LOG(1 - uniform(shape, dtype, place)) * -2)
+    return radius * ew.COS(uniform(shape, dtype, place) * math.tau)
 
 
-def bernoulli(probability: Value, shape: Shape) -> Node:
+def bernoulli(probability: Value, shape: Shape, place: Place) -> Node:
     if isinstance(probability, int | float) and not 0 <= probability <= 1:
         raise ValueError(f"bernoulli: the probability {probability} is not between 0 and 1")
     threshold = detach(fit("bernoulli", probability, shape, dtypes.float32))
-    return uniform(shape, dtypes.float32) < threshold
+    return uniform(shape, dtypes.float32, place) < threshold

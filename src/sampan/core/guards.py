@@ -85,7 +85,11 @@ def attribute(owner: object, name: str) -> Any:
 
 
 def attribute_guard(owner: object, name: str) -> Guard:
-    labels = {"_is_variable": "requires_grad", "_storage": "dtype", "__dict__": "attributes"}
+    labels = {
+        "_is_variable": "requires_grad",
+        "_storage": "dtype or device",
+        "__dict__": "attributes",
+    }
     description = f"{type(owner).__name__}.{labels.get(name, name)}"
     fetch = functools.partial(attribute, owner, name)
     is_own = name in attribute(owner, "__dict__")

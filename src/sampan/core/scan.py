@@ -84,7 +84,7 @@ def _trace(cell: Cell, state: Any, xs: Any, length: int, reverse: bool) -> tuple
     loop = Loop(length, reverse)
     initial, state_structure = flatten(state)
     sequences, xs_structure = flatten(xs)
-    current = [placeholder(x.shape, x.dtype, mode.grad_enabled) for x in initial]
+    current = [placeholder(x.shape, x.dtype, mode.grad_enabled, node_of(x).place) for x in initial]
     elements = [loop.element_of(node_of(sequence)) for sequence in sequences]
     arguments = (
         unflatten(state_structure, [adopt_node(node) for node in current]),

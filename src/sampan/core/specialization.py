@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sampan.core.context import TraceError, context
-from sampan.core.device import CPU, backend_of
+from sampan.core.device import backend_at
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_array, node_of
@@ -17,7 +17,7 @@ from sampan.core.trees import Structure, flatten, unflatten
 from sampan.core.variables import variable_guards
 from sampan.ir import sizes
 from sampan.ir.graph import Graph
-from sampan.ir.node import Array
+from sampan.ir.placement import Contents, common_place, is_dense
 from sampan.ir.sizes import Size, Symbol
 
 if TYPE_CHECKING:
@@ -86,7 +86,8 @@ class Specialization:
         self._replaced_grads = [s for s in self.assigned if s.name == "_grad" and s.key not in read]
         self._uses_grads = any(s.name == "_grad" for s in [*self.assigned, *dict(self._carried)])
         graph = Graph(inputs, outputs).with_sizes(sizes.resolve)
-        self.executable = backend_of(CPU).load(graph, self._written)
+        place = common_place("compile", [*graph.inputs, *graph.nodes])
+        self.executable = backend_at(place).load(graph, self._written)
 
     def match(self, arguments: Sequence[Tensor]) -> Call | str:
         """The call, if this trace holds for it; otherwise what has changed."""
@@ -126,7 +127,7 @@ class Specialization:
 
         for position, storage in zip(self._written, self.written(call), strict=True):
             if position < len(passed) and call.tensors[position]._steps:
-                np.copyto(call.tensors[position]._read().value, passed[position])
+                call.tensors[position]._read().value[...] = passed[position]
             storage.mark_overwritten()
 
         def settle(value: Any) -> Any:
@@ -179,7 +180,8 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _input_array(tensor: Tensor) -> Array:
+def _input_array(tensor: Tensor) -> Contents:
     if tensor._storage.array is not None and not tensor._steps:
         return tensor._storage.array
-    return np.asarray(tensor._read().value, order="C")
+    value: Contents = tensor._read().value
+    return value if is_dense(value) else value.copy()

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from sampan.core.context import TraceError, context
 from sampan.ir.node import Array, Fusion, Node, Primitive, mode
+from sampan.ir.placement import Contents, is_dense, place_of
 from sampan.ir.primitives import views
-from sampan.ir.primitives.elementwise import COPY
+from sampan.ir.primitives.elementwise import COPY, moved
 from sampan.ir.primitives.sources import LITERAL, literal
 
 
@@ -46,8 +45,7 @@ def overwritten(base: Node, steps: Sequence[View], value: Node) -> Node:
 def exclusive(node: Node) -> Node:
     """`node` if a new storage can take over its memory, and otherwise a copy."""
     is_formula = node.op.fusion is Fusion.SOURCE and node.op is not LITERAL
-    flags = None if node.value is None else node.value.flags
-    if node.memory.owned or is_formula or (flags and not (flags.c_contiguous and flags.writeable)):
+    if node.memory.owned or is_formula or not (node.value is None or is_dense(node.value)):
         return COPY(node)
     return node
 
@@ -59,10 +57,11 @@ class Storage:
     write replaces its node. Either way each version has its own node, and a write marks the last.
     """
 
-    __slots__ = ("_node", "array", "is_borrowed", "scope")
+    __slots__ = ("_node", "array", "is_borrowed", "place", "scope")
 
-    def __init__(self, node: Node | None, array: Array | None) -> None:
+    def __init__(self, node: Node | None, array: Contents | None) -> None:
         self.array = array
+        self.place = node.place if node else None if array is None else place_of(array)
         self.is_borrowed = False  # from NumPy or DLPack, so another storage may overlap it
         self.scope = context.scope
         self._node = node
@@ -88,17 +87,17 @@ class Storage:
         if self.array is None:
             current = self.read()
             with mode.using(grad_enabled=False):
-                self._node = COPY(overwritten(current, steps, value))
+                self._node = COPY(moved(overwritten(current, steps, value), self.place))
             self._node.memory.owned = True
             current.memory.overwritten = True
         elif context.trace:
             context.trace.shadow_of(self).write(steps, value)
         else:
-            np.copyto(self._selected(steps), value.value)
+            self._selected(steps)[...] = value.value
             self.mark_overwritten()
 
     def write_rows(self, steps: Sequence[View], indices: Array, rows: Array) -> None:
-        """Write to some rows of a view of an eager storage."""
+        """Write to some rows of a view of an eager storage on the host."""
         self._selected(steps)[indices] = rows
         self.mark_overwritten()
 
@@ -109,7 +108,7 @@ class Storage:
             self._node = None
 
     def _selected(self, steps: Sequence[View]) -> Any:
-        target = self.array
+        target: Any = self.array
         for op, attrs in steps:
-            target = op.evaluate(target, **attrs)
+            target = target.viewed(op, attrs) if self.place else op.evaluate(target, **attrs)
         return target

@@ -13,6 +13,7 @@ from sampan.core.tensor.base import TensorBase, adopt_node, variable
 from sampan.core.trees import Structure, flatten, unflatten
 from sampan.ir.dtypes import DType, from_numpy
 from sampan.ir.node import Node
+from sampan.ir.placement import Place
 from sampan.ir.primitives.sources import placeholder
 from sampan.ir.sizes import Assumptions, Dim, Symbol
 
@@ -46,6 +47,7 @@ class Signature(NamedTuple):
     """What a trace fixes about a tensor that is passed in, apart from its sizes."""
 
     dtype: DType
+    place: Place
     ndim: int
     is_variable: bool
     has_history: bool
@@ -54,7 +56,8 @@ class Signature(NamedTuple):
 def signature_of(tensor: Tensor) -> Signature:
     root = tensor if tensor._base is None else tensor._base
     has_history = root._history is not None or (root is not tensor and root._is_variable)
-    return Signature(tensor.dtype, len(tensor.shape), tensor._is_variable, has_history)
+    place = tensor._storage.place
+    return Signature(tensor.dtype, place, len(tensor.shape), tensor._is_variable, has_history)
 
 
 class Lessons:
@@ -93,7 +96,7 @@ class Trace:
     def pass_in(self, tensor: Tensor, label: Any) -> Tensor:
         """A proxy for `tensor`, in which an axis is symbolic if it has had another size before."""
         shape = tuple(self._size((label, axis), size) for axis, size in enumerate(tensor.shape))
-        node = placeholder(shape, tensor.dtype)
+        node = placeholder(shape, tensor.dtype, place=tensor._storage.place)
         proxy = adopt_node(node)
         signature = signature_of(tensor)
         proxy._storage.scope = self.scope
@@ -109,7 +112,8 @@ class Trace:
     def shadow_of(self, storage: Storage) -> Storage:
         if storage not in self.captured:
             assert storage.array is not None
-            node = placeholder(storage.array.shape, from_numpy(storage.array.dtype))
+            dtype = from_numpy(storage.array.dtype)
+            node = placeholder(storage.array.shape, dtype, place=storage.place)
             shadow = self.captured[storage] = Storage(node, None)
             shadow.scope = self.scope
             self.placeholders[shadow] = node

@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from sampan.ir import sizes
 from sampan.ir.node import Array, Node
 from sampan.ir.sizes import Bindings, Dim, Size
@@ -65,7 +63,7 @@ class Graph:
             operands = [names[source] for source in node.inputs] + [
                 f"{key}={value}"
                 for key, value in node.attrs.items()
-                if key not in ("shape", "dtype") and not isinstance(value, Graph | np.ndarray)
+                if key not in ("shape", "dtype", "place", "array") and not isinstance(value, Graph)
             ]
             lines.append(
                 f"{name}: {node.dtype.name}{list(node.shape)} = {node.op}({', '.join(operands)})"

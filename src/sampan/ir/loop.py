@@ -55,7 +55,9 @@ class Loop:
 
     def element_of(self, sequence: Node) -> Node:
         """A placeholder for the current step of `sequence`."""
-        element = placeholder(sequence.shape[1:], sequence.dtype, sequence.requires_grad)
+        element = placeholder(
+            sequence.shape[1:], sequence.dtype, sequence.requires_grad, sequence.place
+        )
         self.sequences[element] = sequence
         return element
 
@@ -82,7 +84,7 @@ class Loop:
             elif node in inside or node.op in (CONSTANT, ARANGE, EXPAND):  # these need no memory
                 pending += node.inputs
             else:
-                captured[node] = placeholder(node.shape, node.dtype, node.requires_grad)
+                captured[node] = placeholder(node.shape, node.dtype, node.requires_grad, node.place)
         body = Graph(
             [*(state.current for state in self.states), *sequences, *captured.values()],
             substitute(outputs, captured),

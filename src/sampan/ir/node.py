@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sampan.ir.dtypes import DType
+from sampan.ir.placement import Place, common_place
 from sampan.ir.sizes import Dim, Shape
 
 Array: TypeAlias = NDArray[Any]
@@ -92,7 +93,11 @@ class Primitive:
         if self.gradient and mode.grad_enabled and node.dtype.is_floating_point:
             node.requires_grad = any(source.requires_grad for source in inputs)
         if not mode.symbolic:
-            node.value = self.run([source.value for source in inputs], attrs)
+            accelerator = node.place or (inputs[0].place if inputs else None)
+            if accelerator:
+                node.value = accelerator.evaluate(node)
+            else:
+                node.value = self.run([source.value for source in inputs], attrs)
             if not node.requires_grad:
                 node.inputs = ()
         return node
@@ -129,6 +134,7 @@ class Node:
         "inputs",
         "memory",
         "op",
+        "place",
         "released",
         "requires_grad",
         "serial",
@@ -149,6 +155,11 @@ class Node:
         self.attrs = attrs
         self.shape = shape
         self.dtype = dtype
+        self.place: Place = (
+            attrs["place"]
+            if "place" in attrs
+            else common_place(op, inputs[:1] if op.is_view else inputs)
+        )
         self.value: Any = None
         self.requires_grad = False
         self.released = False  # a backward pass has used this node up

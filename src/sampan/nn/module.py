@@ -136,10 +136,12 @@ class Module(Watched):
 
     def to(self, device: str | Device | DType | None = None, dtype: DType | None = None) -> Self:
         """Move to a device or convert the floating-point tensors. Parameters stay themselves."""
+        if isinstance(device, DType):
+            device, dtype = None, device
         for module in self.modules():
             for name, tensor in module._own_tensors():
-                moved = tensor.to(device, dtype)
-                if moved is tensor or not tensor.is_floating_point():
+                moved = tensor.to(device, dtype if tensor.is_floating_point() else None)
+                if moved is tensor:
                     continue
                 if isinstance(tensor, Parameter):
                     tensor._hold(moved)

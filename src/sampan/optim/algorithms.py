@@ -241,7 +241,8 @@ class LAMB(Adam):
 
 
 def _zero_state(param: Tensor, *names: str) -> State:
-    return {"step": zeros((), dtype=dtypes.int64)} | {name: zeros_like(param) for name in names}
+    step = zeros((), dtype=dtypes.int64, device=param.device)
+    return {"step": step} | {name: zeros_like(param) for name in names}
 
 
 def _decayed(grad: Tensor, param: Tensor, settings: Settings) -> Tensor:

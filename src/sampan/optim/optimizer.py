@@ -130,7 +130,9 @@ class Optimizer(Watched):
         """A copy of `saved`, in the tensors that `param` already has where there are any."""
         own = self.state.get(param, {})
         return {
-            name: own[name].copy_(x) if name in own else x.to(_dtype(x, param)).clone()
+            name: own[name].copy_(x)
+            if name in own
+            else x.to(param.device, _dtype(x, param)).clone()
             for name, x in saved.items()
         }
 

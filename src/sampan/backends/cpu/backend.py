@@ -55,6 +55,12 @@ class CpuBackend:
             "kernel cache": str(cache.directory()),
         }
 
+    def synchronize(self) -> None:
+        """A call on the CPU returns when its work is done."""
+
+    def peak_memory(self) -> int:
+        raise ValueError("peak_memory: only an accelerator's memory is counted, not the CPU's")
+
     def load(self, graph: Graph, written: Sequence[int]) -> Executable:
         if self.toolchain is None:
             if not self._has_warned:
@@ -62,7 +68,7 @@ class CpuBackend:
                 warnings.warn(_NO_COMPILER, RuntimeWarning, stacklevel=5)
             return NumpyExecutable(graph, written)
         target = self.toolchain.target
-        program = compile_graph(graph, written, target)
+        program = compile_graph(graph, written, target.for_compiler())
         launches: dict[Step, Launch] = {
             step: plan_launch(step, target)
             for step in walk(program.steps)

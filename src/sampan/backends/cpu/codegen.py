@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
+from sampan.backends.cpu.target import CpuTarget
+from sampan.compiler.axes import in_memory_order
 from sampan.compiler.expressions import Expression
 from sampan.compiler.listing import summarise_operations
 from sampan.compiler.program import Nest, Store
-from sampan.compiler.render import EACH_ELEMENT, EACH_ROW, ONCE, Argument, Dialect, Renderer
-from sampan.compiler.target import Target
+from sampan.compiler.render import (
+    COMBINERS,
+    EACH_ELEMENT,
+    EACH_ROW,
+    ONCE,
+    OPERATORS,
+    Argument,
+    Dialect,
+    Renderer,
+    block,
+)
 from sampan.ir import dtypes
-from sampan.ir.layout import Layout
 from sampan.ir.primitives.reductions import accumulator_dtype, identity
-from sampan.ir.sizes import Dim, example, numel, same
+from sampan.ir.sizes import numel, same
 
 VECTOR_C = Dialect(
     element_types={
@@ -34,6 +42,7 @@ VECTOR_C = Dialect(
         dtypes.float64: "f64",
     },
     templates={
+        **OPERATORS,
         "constant": "splat_{T}({0})",
         "scalar": "{0}[0]",
         "load": "load_{T}({0}, {1}, lanes)",
@@ -45,23 +54,14 @@ VECTOR_C = Dialect(
         "from_bool": "convert(-{0}, {T})",
         "to_bool": "to_mask({0} != 0)",
         "relu": "where_{T}(to_mask({0} <= 0), splat_{T}(0), {0})",
-        "negate": "-{0}",
         "not": "~{0}",
-        "add": "{0} + {1}",
         "add_wide": "add_wide({0}, {1})",
-        "subtract": "{0} - {1}",
-        "multiply": "{0} * {1}",
-        "divide": "{0} / {1}",
-        "and": "{0} & {1}",
-        "or": "{0} | {1}",
-        "xor": "{0} ^ {1}",
         "less": "to_mask({0} < {1})",
         "less_equal": "to_mask({0} <= {1})",
         "equal": "to_mask({0} == {1})",
     },
 )
 
-_COMBINE = {"sum": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
 _ACCUMULATED_COLUMNS = 512  # at a time; their totals stay in the first-level cache
 
 
@@ -72,23 +72,23 @@ class Source(NamedTuple):
     arguments: list[Argument]
 
 
-def generate_kernel(nest: Nest, target: Target) -> Source:
-    writer = _Writer(_merge_axes(_innermost_last(nest)), target)
+def generate_kernel(nest: Nest, target: CpuTarget) -> Source:
+    writer = _Writer(in_memory_order(nest), target)
     return writer.source("const Worker *worker", writer.shared_loops())
 
 
-def generate_epilogue(nest: Nest, target: Target) -> Source:
+def generate_epilogue(nest: Nest, target: CpuTarget) -> Source:
     """A kernel over a block of a product's rows and columns."""
     writer = _Writer(nest, target)
     row = [*writer.render.statements[EACH_ROW], *writer.vector_loop("columns.begin", "columns.end")]
-    loops = _block("for (int64_t i0 = rows.begin; i0 < rows.end; i0++)", row)
+    loops = block("for (int64_t i0 = rows.begin; i0 < rows.end; i0++)", row)
     return writer.source("Range rows, Range columns", loops)
 
 
 class _Writer:
     """The last axis runs along the lanes. Threads share the other axes that are not reduced."""
 
-    def __init__(self, nest: Nest, target: Target) -> None:
+    def __init__(self, nest: Nest, target: CpuTarget) -> None:
         self.nest = nest
         self.render = Renderer(nest, VECTOR_C)
         self.last = len(nest.shape) - 1
@@ -110,7 +110,7 @@ class _Writer:
             f"#define LANES {self.lanes}",
             '#include "functions.h"',
             "",
-            *_block(f"EXPORT void kernel(const int64_t *arguments, {parameters})", body),
+            *block(f"EXPORT void kernel(const int64_t *arguments, {parameters})", body),
         ]
         return Source(
             "\n".join(lines) + "\n", [argument for *_, argument in self.render.parameters]
@@ -133,7 +133,7 @@ class _Writer:
             share = f"const Region share = share_region({rows}, {columns}, worker);"
         if reduced and self.last not in reduced:
             end = f"const int64_t end = smaller(begin + {_ACCUMULATED_COLUMNS}, share.columns.end);"
-            task += _block(
+            task += block(
                 "for (int64_t begin = share.columns.begin; begin < share.columns.end; "
                 f"begin += {_ACCUMULATED_COLUMNS})",
                 [end, *self._reduced_loops("begin", "end")],
@@ -141,13 +141,13 @@ class _Writer:
         else:
             task += self._reduced_loops("share.columns.begin", "share.columns.end")
         header = "for (int64_t row = share.rows.begin; row < share.rows.end; row++)"
-        return [share, *_block(header, task)]
+        return [share, *block(header, task)]
 
     def _reduced_loops(self, begin: str, end: str) -> list[str]:
         work = [*self.render.statements[EACH_ROW], *self.vector_loop(begin, end)]
         for axis in reversed([axis for axis in self.nest.reduced if axis != self.last]):
             size = self.render.size(self.nest.shape[axis])
-            work = _block(f"for (int64_t i{axis} = 0; i{axis} < {size}; i{axis}++)", work)
+            work = block(f"for (int64_t i{axis} = 0; i{axis} < {size}; i{axis}++)", work)
         starts = [line for total in self.totals for line in total.start()]
         return [*starts, *work, *(line for total in self.totals for line in total.finish())]
 
@@ -156,10 +156,10 @@ class _Writer:
         index, width = f"i{self.last}", self.nest.shape[-1]
         lines = [f"int64_t {index} = {begin};"]
         header = f"for (; {index} + LANES <= {end}; {index} += LANES)"
-        lines += _block(header, ["const int64_t lanes = LANES;", *self._point(is_tail=False)])
+        lines += block(header, ["const int64_t lanes = LANES;", *self._point(is_tail=False)])
         if not same(width % self.lanes, 0):
             tail = [f"const int64_t lanes = {end} - {index};", *self._point(is_tail=True)]
-            lines += _block(f"if ({index} < {end})", tail)
+            lines += block(f"if ({index} < {end})", tail)
         return lines
 
     def _point(self, is_tail: bool) -> list[str]:
@@ -179,6 +179,7 @@ class _Total:
         self.store = store
         self.render = writer.render
         self.operation = store.reduction.name
+        self.combiner = COMBINERS[store.reduction]
         self.dtype = store.value.dtype
         self.is_wide = accumulator_dtype(store.reduction, self.dtype) is not self.dtype
         self.type = "wide" if self.is_wide else VECTOR_C.value_types[self.dtype]
@@ -203,7 +204,7 @@ class _Total:
             value = self.render.spell(
                 "where", self.dtype, "first_lanes(lanes)", value, self.neutral
             )
-        combine = "add_wide" if self.is_wide else _COMBINE[self.operation]
+        combine = "add_wide" if self.is_wide else self.combiner
         return f"{self.current} = {self.render.spell(combine, self.dtype, self.current, value)};"
 
     def finish(self) -> list[str]:
@@ -218,14 +219,10 @@ class _Total:
 
     def _each_vector(self, body: list[str]) -> list[str]:
         index = self.index
-        return _block(f"for (int64_t {index} = begin; {index} < end; {index} += LANES)", body)
+        return block(f"for (int64_t {index} = begin; {index} < end; {index} += LANES)", body)
 
 
-def _block(header: str, body: Iterable[str]) -> list[str]:
-    return [header + " {", *("    " + line for line in body), "}"]
-
-
-def _count_lanes(nest: Nest, target: Target) -> int:
+def _count_lanes(nest: Nest, target: CpuTarget) -> int:
     """As many as fit a register of the widest type that varies along them, or the row if fewer."""
     varying: set[Expression] = set()
     for part in nest.parts:
@@ -237,49 +234,3 @@ def _count_lanes(nest: Nest, target: Target) -> int:
     while isinstance(width, int) and lanes > 1 and lanes // 2 >= width:
         lanes //= 2
     return lanes
-
-
-def _innermost_last(nest: Nest) -> Nest:
-    """Loop in memory order, and last along the axis on which most accesses are contiguous."""
-    layouts = [store.layout for store in nest.stores if not store.reduction] + nest.layouts
-    leading = next((x for x in layouts if not x.is_broadcast), Layout.contiguous(nest.shape))
-    axes = [axis for axis in leading.order if not same(nest.shape[axis], 1)]
-
-    def contiguity(axis: int) -> tuple[bool, int, int]:
-        strides = [layout.strides[axis] for layout in layouts]
-        fills_vectors = example(nest.shape[axis]) >= 16 and any(same(x, 1) for x in strides)
-        score = sum(1 if same(x, 1) else 0 if same(x, 0) else -1 for x in strides)
-        return fills_vectors, score, axes.index(axis)
-
-    if axes:
-        axes.append(axes.pop(axes.index(max(axes, key=contiguity))))
-    return _regrouped(nest, [[axis] for axis in axes])
-
-
-def _merge_axes(nest: Nest) -> Nest:
-    """Merge neighbouring axes that every access steps through as one."""
-    groups: list[list[int]] = [[0]]
-    for axis in range(1, len(nest.shape)):
-        continues = (axis in nest.reduced) == (axis - 1 in nest.reduced) and all(
-            same(layout.strides[axis - 1], layout.strides[axis] * nest.shape[axis])
-            for layout in nest.layouts
-        )
-        if continues:
-            groups[-1].append(axis)
-        else:
-            groups.append([axis])
-    return _regrouped(nest, groups)
-
-
-def _regrouped(nest: Nest, groups: list[list[int]]) -> Nest:
-    """The nest with one axis for each group of its axes, and at least one in all."""
-    shape: tuple[Dim, ...] = tuple(numel(nest.shape[axis] for axis in group) for group in groups)
-
-    def regroup(layout: Layout) -> Layout:
-        strides = tuple(layout.strides[group[-1]] for group in groups)
-        return Layout(shape or (1,), strides or (0,), layout.offset)
-
-    regrouped = nest.with_layouts(regroup)
-    assert regrouped is not None
-    reduced = tuple(n for n, group in enumerate(groups) if group[0] in nest.reduced)
-    return replace(regrouped, reduced=reduced)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sampan.backends.cpu.codegen import VECTOR_C, generate_epilogue, generate_kernel
+from sampan.backends.cpu.target import CpuTarget
 from sampan.backends.cpu.toolchain import GENERATED_FLAGS, Unit, written_unit
 from sampan.compiler.expressions import Access
 from sampan.compiler.program import Nest, Pack, Product, Scatter, Slide, Sort
 from sampan.compiler.render import Argument, Pointer
-from sampan.compiler.target import Target
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Fusion
 from sampan.ir.primitives import windows
@@ -31,7 +31,7 @@ class Launch(NamedTuple):
     flops: Dim = 0
 
 
-def plan_launch(step: Nest | Pack | Product | Scatter | Sort | Slide, target: Target) -> Launch:
+def plan_launch(step: Nest | Pack | Product | Scatter | Sort | Slide, target: CpuTarget) -> Launch:
     if isinstance(step, Nest):
         return _nest(step, target)
     if isinstance(step, Product):
@@ -60,7 +60,7 @@ def plan_launch(step: Nest | Pack | Product | Scatter | Sort | Slide, target: Ta
     return Launch(function, [*shape, *_strided(step.values), out], numel(shape), 400 * numel(shape))
 
 
-def _nest(nest: Nest, target: Target) -> Launch:
+def _nest(nest: Nest, target: CpuTarget) -> Launch:
     source = generate_kernel(nest, target)
     kept = numel(size for axis, size in enumerate(nest.shape) if axis not in nest.reduced)
     cost = sum(_COSTLY_OPERATION if x.op.fusion is Fusion.COSTLY else 1 for x in nest.parts)
@@ -70,7 +70,7 @@ def _nest(nest: Nest, target: Target) -> Launch:
     )
 
 
-def _product(product: Product, target: Target) -> Launch:
+def _product(product: Product, target: CpuTarget) -> Launch:
     batch, rows, columns = product.shape
     depth = product.left.layout.shape[2]
     arguments: list[Argument | Function] = [batch, rows, depth, columns]
@@ -86,7 +86,7 @@ def _product(product: Product, target: Target) -> Launch:
     return Launch(function, arguments, outputs, outputs * depth + 2 * loaded, 2 * outputs * depth)
 
 
-def _slide(step: Slide, target: Target) -> Launch:
+def _slide(step: Slide, target: CpuTarget) -> Launch:
     """The kernels take what windows slide over, what they make, and any weight or guide."""
     first, *others = step.operands
     if step.op is windows.CORRELATE:
@@ -117,7 +117,7 @@ def _strided(access: Access) -> list[Argument]:
     return [Pointer(access.buffer, access.layout.offset), *access.layout.strides]
 
 
-def _tiled_unit(name: str, dtype: DType, target: Target) -> Unit:
+def _tiled_unit(name: str, dtype: DType, target: CpuTarget) -> Unit:
     return written_unit(
         name,
         real=VECTOR_C.element_types[dtype],

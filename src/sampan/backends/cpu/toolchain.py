@@ -16,16 +16,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from sampan.backends.cpu.target import CpuTarget
 from sampan.compiler import cache
-from sampan.compiler.target import Target
 
 KERNELS = Path(__file__).with_name("kernels")
 
 # Each tile leaves a few registers for one row of a panel and one broadcast factor.
-AVX512 = Target("AVX-512", vector_bytes=64, tile_rows=6, tile_vectors=4)
-AVX2 = Target("AVX2", vector_bytes=32, tile_rows=6, tile_vectors=2)
-NEON = Target("NEON", vector_bytes=16, tile_rows=6, tile_vectors=4)
-BASELINE = Target("128-bit vectors", vector_bytes=16, tile_rows=6, tile_vectors=2)
+AVX512 = CpuTarget("AVX-512", vector_bytes=64, tile_rows=6, tile_vectors=4)
+AVX2 = CpuTarget("AVX2", vector_bytes=32, tile_rows=6, tile_vectors=2)
+NEON = CpuTarget("NEON", vector_bytes=16, tile_rows=6, tile_vectors=4)
+BASELINE = CpuTarget("128-bit vectors", vector_bytes=16, tile_rows=6, tile_vectors=2)
 _TARGETS = {"__AVX512F__": AVX512, "__AVX2__": AVX2, "__aarch64__": NEON}
 
 _FLAGS = (

@@ -10,6 +10,7 @@ from sampan.compiler.expressions import Buffer
 from sampan.compiler.render import Pointer
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
+from sampan.ir.primitives.elementwise import Failure
 from sampan.ir.sizes import Dim
 
 # Two int64 words that all programs on a device share: a failed check's number, and its index
@@ -52,6 +53,11 @@ class Multiplication(NamedTuple):
     example: tuple[int, int] | None = None  # the rows and columns as traced, to choose a kernel by
 
 
+class Check(NamedTuple):
+    failure: Failure
+    bound: int
+
+
 class Plan:
     """Launches run in the order in which they are added, each after the last has finished.
 
@@ -59,13 +65,16 @@ class Plan:
     Pointers' offsets stay symbolic, because they move with the steps of a loop.
     """
 
-    def __init__(self, hardware: Hardware, size: Callable[[Dim], int], is_gated: bool) -> None:
+    def __init__(
+        self, hardware: Hardware, size: Callable[[Dim], int], is_gated: bool, checks: list[Check]
+    ) -> None:
         self.hardware = hardware
         self.size = size
         self.is_gated = is_gated  # the step writes state, so it must do nothing after a failure
         self.launches: list[Launch] = []
         self.workspaces: list[Buffer] = []
         self.flops = 0  # of matrix products
+        self._checks = checks  # of the whole program
 
     def launch(self, kernel: Kernel, groups: int | tuple[int, ...], *arguments: Argument) -> None:
         """Nothing is launched if there are no groups."""
@@ -75,6 +84,11 @@ class Plan:
 
     def call(self, function: Callable[..., object], *arguments: Argument) -> None:
         self.launches.append(Launch(function, (1, 1, 1), arguments))
+
+    def check(self, failure: Failure, bound: int) -> int:
+        """The number under which a kernel reports that an index has failed."""
+        self._checks.append(Check(failure, bound))
+        return len(self._checks)
 
     def workspace(self, dtype: DType, count: int) -> Pointer:
         """Uninitialised memory that lasts until the end of this step."""

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from sampan.core.context import TraceError, context
-from sampan.core.device import CPU, Device
+from sampan.core.device import Device
 from sampan.core.promotion import Value, axis_of
 from sampan.core.storage import Storage, View, exclusive, overwritten, viewed
 from sampan.ir import dtypes, sizes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array, Node, Primitive, mode
+from sampan.ir.placement import Contents
 from sampan.ir.primitives import views
 from sampan.ir.primitives.indexed import scatter
 from sampan.ir.primitives.sources import literal
@@ -105,7 +106,7 @@ class TensorBase:
         """Overwrite the rows at checked `indices`. Of repeated ones, the last counts."""
         old = self._read()
         is_recorded = mode.grad_enabled and (old.requires_grad or rows.requires_grad)
-        if context.trace or is_recorded:
+        if context.trace or is_recorded or old.place or indices.place or rows.place:
             self._write(scatter(old, indices, rows, add=False))
         else:  # without the copy of the whole table that evaluating a scatter makes
             self._require_writable()
@@ -126,18 +127,18 @@ class TensorBase:
         return alias
 
     def _array(self, reason: str) -> Array:
-        """The value itself, not a copy. `reason` names what the user did, for the error."""
+        """The value on the host: on the CPU, not a copy. `reason` names what the user did."""
         if context.trace:
             raise TraceError(
                 f"{reason} needs a tensor's value, which is unknown while a function is being "
                 "compiled; return the tensor and read it outside, or choose with sampan.where"
             )
-        array: Array = self._read().value
-        return array
+        return np.asarray(self._read().value)
 
     @property
     def device(self) -> Device:
-        return CPU
+        self._guard("_storage")
+        return Device(str(self._storage.place or "cpu"))
 
     @property
     def ndim(self) -> int:
@@ -183,7 +184,7 @@ def adopt_node(node: Node) -> Tensor:
     return tensor
 
 
-def adopt_array(array: Array, dtype: DType) -> Tensor:
+def adopt_array(array: Contents, dtype: DType) -> Tensor:
     """An eager tensor on `array` itself, which must be writable and in C order."""
     return object.__new__(TensorBase._public)._start(Storage(None, array), array.shape, dtype)
 

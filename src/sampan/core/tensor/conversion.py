@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, cast
 
-from sampan.core.device import Device
+from sampan.core.device import Device, place_for
 from sampan.core.tensor.base import TensorBase, wrap
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
@@ -19,11 +19,13 @@ class Conversion(TensorBase):
         """This tensor on a device, in a dtype, or both: itself if nothing changes."""
         if isinstance(device, DType):
             device, dtype = None, device
-        if device is not None:
-            Device(device)
-        if dtype is None or dtype is self.dtype:
+        node = self._read()
+        place, dtype = node.place if device is None else place_for(device), dtype or self.dtype
+        if place is node.place and dtype is self.dtype:
             return cast("Tensor", self)
-        return wrap(ew.cast(self._read(), dtype))
+        if dtype.itemsize < self.dtype.itemsize:  # it travels in the narrower type
+            return wrap(ew.moved(ew.cast(node, dtype), place))
+        return wrap(ew.cast(ew.moved(node, place), dtype))
 
     def cpu(self) -> Tensor:
         return self.to("cpu")

@@ -34,10 +34,10 @@ class Exchange(TensorBase):
 
     def __dlpack__(self, **options: Any) -> Any:
         """Share the memory. Autograd cannot see what the other library writes to it."""
-        return self._array("DLPack export").__dlpack__(**options)
+        return self._shared().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
-        return self._array("DLPack export").__dlpack_device__()
+        return self._shared().__dlpack_device__()
 
     def __bool__(self) -> bool:
         return bool(self._single("a test such as `if tensor:`"))
@@ -60,7 +60,9 @@ class Exchange(TensorBase):
         if context.trace or self._storage.array is None:
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
         node = self._read()
-        parts = [np.array2string(node.value, precision=4, separator=", ", prefix="tensor(")]
+        parts = [np.array2string(self.numpy(), precision=4, separator=", ", prefix="tensor(")]
+        if node.place:
+            parts.append(f"device='{node.place}'")
         if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.bool_):
             parts.append(f"dtype={self.dtype}")
         if node.requires_grad:
@@ -68,8 +70,11 @@ class Exchange(TensorBase):
         return f"tensor({', '.join(parts)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copies and pickles hold the value and whether it is a variable, but no history."""
-        return _rebuild, (type(self), self.numpy(), self._is_variable)
+        """Copies and pickles hold the value, its device and whether it is a variable."""
+        return _rebuild, (type(self), self.numpy(), self._is_variable, str(self.device))
+
+    def _shared(self) -> Any:
+        return self._read().value if self._storage.place else self._array("DLPack export")
 
     def _single(self, reason: str) -> Any:
         array = self._array(reason)
@@ -78,8 +83,8 @@ class Exchange(TensorBase):
         return array.item()
 
 
-def _rebuild(kind: type[TensorBase], array: Array, is_variable: bool) -> TensorBase:
-    plain = adopt_array(array, dtypes.from_numpy(array.dtype))
+def _rebuild(kind: type[TensorBase], array: Array, is_variable: bool, device: str) -> TensorBase:
+    plain = adopt_array(array, dtypes.from_numpy(array.dtype)).to(device)
     tensor = object.__new__(kind)._start(plain._storage, plain.shape, plain.dtype)
     tensor._is_variable = is_variable
     return tensor

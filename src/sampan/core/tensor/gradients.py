@@ -11,7 +11,7 @@ from sampan.core.tensor.base import TensorBase, node_of, wrap
 from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of
 from sampan.ir.autodiff import differentiable_ancestors, differentiate, total
 from sampan.ir.node import Node, mode
-from sampan.ir.primitives.elementwise import COPY, cast
+from sampan.ir.primitives.elementwise import COPY, cast, moved
 from sampan.ir.primitives.views import DETACH
 from sampan.ir.rows import Rows, dense
 from sampan.ir.sizes import describe
@@ -129,7 +129,10 @@ class Gradients(TensorBase):
             )
 
     def _accumulate(self, grad: Node | Rows) -> None:
-        previous = self.grad
+        place, previous = self._storage.place, self.grad
+        grad = (
+            Rows(*(moved(x, place) for x in grad)) if isinstance(grad, Rows) else moved(grad, place)
+        )
         if isinstance(previous, RowGradient):
             grad, previous = total(self._read(), [rows_of(previous), grad]), None
         if previous is None:
@@ -154,13 +157,13 @@ def seed(output: TensorBase, gradient: TensorBase | None) -> tuple[Node, Node]:
                 f"backward: shape {describe(node.shape)} is not a single value; "
                 "reduce it, or pass its gradient"
             )
-        return node, node.like(1)
+        return node, moved(node.like(1), node.place)
     if gradient.shape != output.shape:
         raise ValueError(
             f"backward: the gradient has shape {describe(gradient.shape)}, "
             f"but the tensor has {describe(output.shape)}"
         )
-    return node, cast(node_of(gradient), node.dtype)
+    return node, moved(cast(node_of(gradient), node.dtype), node.place)
 
 
 def variables_of(outputs: Collection[Node]) -> list[Node]:

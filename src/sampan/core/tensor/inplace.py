@@ -62,13 +62,17 @@ class InPlace(TensorBase):
     __ixor__ = _augmented("^=", partial(arithmetic, ew.XOR))
 
     def uniform_(self, a: float = 0.0, b: float = 1.0) -> Self:
-        return self._assign("uniform_", draws.uniform(self.shape, self.dtype) * (b - a) + a)
+        values = draws.uniform(self.shape, self.dtype, self._storage.place)
+        return self._assign("uniform_", values * (b - a) + a)
 
     def normal_(self, mean: float = 0.0, std: float = 1.0) -> Self:
-        return self._assign("normal_", draws.normal(self.shape, self.dtype) * std + mean)
+        values = draws.normal(self.shape, self.dtype, self._storage.place)
+        return self._assign("normal_", values * std + mean)
 
     def bernoulli_(self, p: Other = 0.5) -> Self:
-        return self._assign("bernoulli_", draws.bernoulli(operand(p), self.shape))
+        return self._assign(
+            "bernoulli_", draws.bernoulli(operand(p), self.shape, self._storage.place)
+        )
 
     def _assign(self, operation: str, value: Value) -> Self:
         self._write(fit(operation, value, self.shape, self.dtype))

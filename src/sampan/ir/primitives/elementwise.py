@@ -11,6 +11,7 @@ import numpy as np
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array, Fusion, Node, Operand, Primitive, per_input
+from sampan.ir.placement import Place
 from sampan.ir.primitives.threefry import random_bits
 from sampan.ir.sizes import Shape
 
@@ -167,6 +168,9 @@ CAST = _elementwise(
     lambda grad, y, x, dtype: cast(grad, x.dtype),
 )
 COPY = _elementwise("copy", CHEAP, lambda x: x.copy(), lambda grad, y, x: grad)
+TRANSFER = _elementwise(
+    "transfer", CHEAP, lambda x, place: x.copy(), lambda grad, y, x, place: moved(grad, x.place)
+)
 # Indices within [0, bound), or a `failure`. With `wrap`, negative ones count from the end.
 CHECK_INDEX = _elementwise("check_index", COSTLY, _check_index)
 # (int64 seed, int64 draw, int32 position) -> 32 random bits
@@ -181,6 +185,10 @@ def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
 
 def equal(left: Node, right: Operand) -> Node:
     return EQUAL(left, left.like(right))
+
+
+def moved(x: Node, place: Place) -> Node:
+    return x if x.place is place else TRANSFER(x, place=place)
 
 
 def cast(x: Node, dtype: DType) -> Node:

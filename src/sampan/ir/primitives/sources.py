@@ -9,6 +9,7 @@ import numpy as np
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array, Fusion, Node, Primitive
+from sampan.ir.placement import Contents, Place, place_of
 from sampan.ir.sizes import Dim, Shape, Size
 
 
@@ -21,25 +22,27 @@ def _fill(value: float, shape: tuple[int, ...], dtype: DType) -> Array:
     return np.ndarray(shape, dtype.numpy, element, strides=(0,) * len(shape))
 
 
-INPUT = Primitive("input", Fusion.SOURCE, lambda shape, dtype: (shape, dtype), _unbound)
+INPUT = Primitive("input", Fusion.SOURCE, lambda shape, dtype, place: (shape, dtype), _unbound)
 CONSTANT = Primitive("constant", Fusion.SOURCE, lambda value, shape, dtype: (shape, dtype), _fill)
 LITERAL = Primitive(
     "literal",
     Fusion.SOURCE,
-    lambda array: (array.shape, dtypes.from_numpy(array.dtype)),
-    lambda array: array,
+    lambda array, place: (array.shape, dtypes.from_numpy(array.dtype)),
+    lambda array, place: array,
 )
 ARANGE = Primitive(
     "arange",
     Fusion.SOURCE,
-    lambda length, dtype: ((length,), dtype),
-    lambda length, dtype: np.arange(length, dtype=dtype.numpy),
+    lambda length, dtype, place: ((length,), dtype),
+    lambda length, dtype, place: np.arange(length, dtype=dtype.numpy),
 )
 
 
-def placeholder(shape: Shape, dtype: DType, requires_grad: bool = False) -> Node:
+def placeholder(
+    shape: Shape, dtype: DType, requires_grad: bool = False, place: Place = None
+) -> Node:
     """An input of a graph."""
-    node = Node(INPUT, (), {"shape": shape, "dtype": dtype}, shape, dtype)
+    node = Node(INPUT, (), {"shape": shape, "dtype": dtype, "place": place}, shape, dtype)
     node.requires_grad = requires_grad and dtype.is_floating_point
     return node
 
@@ -48,13 +51,13 @@ def constant(value: float | Dim, shape: Shape, dtype: DType) -> Node:
     return CONSTANT(value=value, shape=shape, dtype=dtype)
 
 
-def literal(array: Array) -> Node:
+def literal(array: Contents) -> Node:
     """A node that holds `array` itself, which must be in C order."""
-    return LITERAL(array=array)
+    return LITERAL(array=array, place=place_of(array))
 
 
-def arange(length: Dim, dtype: DType = dtypes.int64) -> Node:
-    return ARANGE(length=length, dtype=dtype)
+def arange(length: Dim, dtype: DType = dtypes.int64, place: Place = None) -> Node:
+    return ARANGE(length=length, dtype=dtype, place=place)
 
 
 def is_constant(node: Node, value: float) -> bool:

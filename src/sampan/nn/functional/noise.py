@@ -31,4 +31,5 @@ def check_probability(owner: str, p: float, name: str = "the probability") -> No
 
 
 def _dropped(input: Tensor, p: float, mask_shape: tuple[int, ...]) -> Tensor:
-    return where(rand(mask_shape) >= p, input * (1 / (1 - p) if p < 1 else 0.0), 0.0)
+    is_kept = rand(mask_shape, device=input.device) >= p
+    return where(is_kept, input * (1 / (1 - p) if p < 1 else 0.0), 0.0)

@@ -1,0 +1,18 @@
+"""The vector instructions that kernels are built for, and the tile that suits them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from sampan.compiler.target import Target
+
+
+class CpuTarget(NamedTuple):
+    instructions: str
+    vector_bytes: int
+    # The block of a matrix product that is held in registers: rows by vectors
+    tile_rows: int
+    tile_vectors: int
+
+    def for_compiler(self) -> Target:
+        return Target(self.tile_vectors * self.vector_bytes, has_epilogues=True, max_pointers=256)

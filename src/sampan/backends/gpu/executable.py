@@ -1,0 +1,81 @@
+"""A compiled graph on a GPU, some of whose inputs and results may be on the host."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sampan.backends.gpu.runner import Runner
+from sampan.backends.gpu.steps import GPU_TARGET
+from sampan.backends.interface import Timing
+from sampan.backends.reference import NumpyExecutable
+from sampan.compiler.pipeline import compile_graph
+from sampan.ir.graph import Graph, ancestors
+from sampan.ir.node import Fusion, Node
+from sampan.ir.placement import Contents
+from sampan.ir.sizes import Bindings
+
+if TYPE_CHECKING:
+    from sampan.backends.gpu.backend import GpuBackend
+
+
+class GpuExecutable:
+    def __init__(self, backend: GpuBackend, graph: Graph, written: Sequence[int]) -> None:
+        for node in _nodes_within(graph):
+            if node.place:
+                backend.arrays.require_supported(node.shape, node.dtype)
+        results = graph.outputs[: len(graph.outputs) - len(written)]
+        updates = dict(zip(written, graph.outputs[len(results) :], strict=True))
+        # The host advances its own counters, that of random draws above all, and waits for nothing.
+        counters = {n: updates.pop(n) for n in written if _is_host_arithmetic(updates[n])}
+        self._counters = None
+        if counters:
+            self._counters = NumpyExecutable(Graph(graph.inputs, counters.values()), list(counters))
+
+        self._backend = backend
+        self._stays = [node.place is not None for node in results]
+        self._fetched = [position for position in updates if not graph.inputs[position].place]
+        if self._fetched:
+            warnings.warn(
+                f"a function compiled for {backend} writes to {len(self._fetched)} tensors on the "
+                "CPU, which each call must copy there and back; move them with to()",
+                RuntimeWarning,
+                stacklevel=6,
+            )
+        on_device = Graph(graph.inputs, [*results, *updates.values()])
+        self._runner = Runner(backend, compile_graph(on_device, list(updates), GPU_TARGET))
+        self._runner.build()
+
+    def run(
+        self, inputs: Sequence[Any], sizes: Bindings, timings: list[Timing] | None = None
+    ) -> list[Contents]:
+        resident = self._backend.arrays.resident(inputs)
+        results = self._runner.run(resident, sizes, timings)
+        if self._counters:
+            self._counters.run(inputs, sizes)
+        for position in self._fetched:
+            inputs[position][...] = resident[position]
+        return [
+            x if stays else np.asarray(x) for x, stays in zip(results, self._stays, strict=True)
+        ]
+
+    def describe(self, kernels: bool) -> str:
+        return self._runner.describe(kernels)
+
+
+def _nodes_within(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        if "body" in node.attrs:
+            yield from _nodes_within(node.attrs["body"])
+
+
+def _is_host_arithmetic(value: Node) -> bool:
+    """Whether a value comes from single values on the host, by cheap work that cannot fail."""
+    kinds = Fusion.SOURCE, Fusion.VIEW, Fusion.CHEAP
+    return not value.place and all(
+        not node.place and not node.shape and node.op.fusion in kinds for node in ancestors([value])
+    )

@@ -1,0 +1,82 @@
+// The functions that generated kernels call, beside the language's own.
+
+#define INT64_MIN (-9223372036854775807 - 1)
+
+// A NaN wins either way.
+#define DEFINE_EXTREMES(T)                                                 \
+    FUNCTION T maximum_##T(T a, T b) { return a > b || a != a ? a : b; } \
+    FUNCTION T minimum_##T(T a, T b) { return a < b || a != a ? a : b; }
+
+DEFINE_EXTREMES(bool)
+FUNCTION bool not_bool(bool x) { return !x; }
+
+// Division rounds down, and the remainder has the divisor's sign, as in Python.
+#define DEFINE_FLOAT_FUNCTIONS(T)                                               \
+    DEFINE_EXTREMES(T)                                                          \
+    FUNCTION T abs_##T(T x) { return fabs(x); }                                 \
+    FUNCTION T power_##T(T a, T b) { return pow(a, b); }                        \
+    FUNCTION T remainder_##T(T a, T b) {                                        \
+        const T rest = fmod(a, b);                                              \
+        if (rest == 0) return copysign((T)0, b);                                \
+        return (rest < 0) != (b < 0) ? rest + b : rest;                         \
+    }                                                                           \
+    FUNCTION T floor_divide_##T(T a, T b) {                                     \
+        if (b == 0) return a / b;                                               \
+        const T rest = fmod(a, b);                                              \
+        const T quotient = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0)); \
+        if (quotient == 0) return copysign((T)0, a / b);                        \
+        const T whole = floor(quotient);                                        \
+        return quotient - whole > 0.5f ? whole + 1 : whole;                     \
+    }
+
+DEFINE_FLOAT_FUNCTIONS(f32)
+DEFINE_FLOAT_FUNCTIONS(f64)
+
+// Division by zero gives 0, as in NumPy. A divisor of -1 could trap, so it is set apart.
+#define DEFINE_INTEGER_FUNCTIONS(T)                                      \
+    DEFINE_EXTREMES(T)                                                   \
+    FUNCTION T not_##T(T x) { return ~x; }                               \
+    FUNCTION T abs_##T(T x) { return x < 0 ? -x : x; }                   \
+    FUNCTION T remainder_##T(T a, T b) {                                 \
+        const T rest = b == 0 || b == -1 ? 0 : a % b;                    \
+        return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;     \
+    }                                                                    \
+    FUNCTION T floor_divide_##T(T a, T b) {                              \
+        if (b == 0 || b == -1) return (u64)a * b;                        \
+        return a / b - (a % b != 0 && (a < 0) != (b < 0));               \
+    }                                                                    \
+    FUNCTION T power_##T(T base, T exponent) {                           \
+        if (exponent < 0 && base != 1 && base != -1) return 0;           \
+        u64 result = 1, factor = base;                                   \
+        for (u64 bits = exponent; bits; bits >>= 1, factor *= factor)    \
+            if (bits & 1) result *= factor;                              \
+        return result;                                                   \
+    }
+
+DEFINE_INTEGER_FUNCTIONS(u8)
+DEFINE_INTEGER_FUNCTIONS(i32)
+DEFINE_INTEGER_FUNCTIONS(i64)
+
+// A bad index becomes 0. The first work item to meet one reports it.
+FUNCTION i64 check_index(i64 index, i64 bound, bool wrap, i64 number, __global i64 *status) {
+    if (index < bound && index >= (wrap ? -bound : 0)) return index < 0 ? index + bound : index;
+    if (atomic_cmpxchg((__global i32 *)status, 0, (i32)number) == 0) status[1] = index;
+    return 0;
+}
+
+// Threefry-2x32 with 20 rounds, as in ir/primitives/threefry.py
+#define MIX(rotation) first += second, second = (second << rotation | second >> (32 - rotation)) ^ first
+#define MIX_AND_INJECT(a, b, c, d, n) \
+    MIX(a), MIX(b), MIX(c), MIX(d), first += keys[n % 3], second += keys[(n + 1) % 3] + n
+
+FUNCTION i32 random_bits_i32(i64 seed, i64 draw, i32 position) {
+    const u32 low_key = seed, high_key = (seed ^ draw) >> 32;
+    const u32 keys[] = {low_key, high_key, low_key ^ high_key ^ 0x1BD11BDA};
+    u32 first = position + keys[0], second = draw + keys[1];
+    MIX_AND_INJECT(13, 15, 26, 6, 1);
+    MIX_AND_INJECT(17, 29, 16, 24, 2);
+    MIX_AND_INJECT(13, 15, 26, 6, 3);
+    MIX_AND_INJECT(17, 29, 16, 24, 4);
+    MIX_AND_INJECT(13, 15, 26, 6, 5);
+    return first;
+}

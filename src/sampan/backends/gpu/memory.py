@@ -1,0 +1,96 @@
+"""A device's memory. Blocks are kept for reuse, because drivers allocate slowly and may wait.
+
+All work runs in order, so a block can be handed out again while its last reader is still queued.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from sampan.backends.gpu.driver import Driver, Handle
+
+_SMALLEST = 512  # bytes
+
+
+class Block:
+    """One allocation, which returns to its pool when the last array on it is gone."""
+
+    __slots__ = ("_spare", "handle", "size")
+
+    def __init__(self, handle: Handle, size: int, spare: list[Handle]) -> None:
+        self.handle = handle
+        self.size = size
+        self._spare = spare
+
+    def __del__(self) -> None:
+        self._spare.append(self.handle)
+
+
+class Pool:
+    def __init__(self, driver: Driver, name: str) -> None:
+        self.held = 0  # bytes, in use or spare
+        self.peak = 0
+        self._driver = driver
+        self._name = name
+        self._spare: dict[int, list[Handle]] = defaultdict(list)  # by size
+        self._scratch: dict[object, Block] = {}
+
+    def take(self, size: int) -> Block:
+        limit = self._driver.allocation_bytes
+        if size > limit:
+            raise MemoryError(
+                f"{self._name}: {_amount(size)} are needed in one piece, and the device allows "
+                f"{_amount(limit)}; use a smaller batch or smaller tensors"
+            )
+        size = min(_size_class(size), limit)
+        spare = self._spare[size]
+        return Block(spare.pop() if spare else self._allocate(size), size, spare)
+
+    def scratch(self, purpose: object, size: int) -> Block:
+        """Memory that lasts for one run. All programs share it, because they run in turn."""
+        if purpose not in self._scratch or self._scratch[purpose].size < size:
+            if self._scratch.pop(purpose, None):
+                self.release_spare()
+            self._scratch[purpose] = self.take(size)
+        return self._scratch[purpose]
+
+    def release_spare(self) -> None:
+        for size, spare in list(self._spare.items()):
+            while spare:
+                self._driver.free(spare.pop())
+                self.held -= size
+
+    def _allocate(self, size: int) -> Handle:
+        handle = self._try(size)
+        if handle is None:
+            self.release_spare()
+            handle = self._try(size)
+        if handle is None:
+            raise MemoryError(
+                f"{self._name} is out of memory: {_amount(size)} more are needed, beside the "
+                f"{_amount(self.held)} in use of {_amount(self._driver.memory_bytes)}; "
+                "use a smaller batch or model"
+            )
+        self.held += size
+        self.peak = max(self.peak, self.held)
+        return handle
+
+    def _try(self, size: int) -> Handle | None:
+        # OpenCL may promise memory that it does not have, and fail only at some later launch.
+        if self.held + size > self._driver.memory_bytes:
+            return None
+        try:
+            with self._driver.active():
+                return self._driver.allocate(size)
+        except MemoryError:
+            return None
+
+
+def _size_class(size: int) -> int:
+    """Eight to each doubling, so that arrays of similar sizes take each other's blocks."""
+    step = max(1 << max(size.bit_length() - 4, 0), _SMALLEST)
+    return max(-(-size // step), 1) * step
+
+
+def _amount(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"

@@ -1,0 +1,154 @@
+"""Runs a program on arrays that are on its device."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from sampan.backends.gpu.array import GpuArray
+from sampan.backends.gpu.kernel import Kernel
+from sampan.backends.gpu.plan import STATUS, Check, Plan
+from sampan.backends.gpu.schedule import Command, Loop, Schedule, unrolled
+from sampan.backends.gpu.steps import planner_for
+from sampan.backends.interface import Timing
+from sampan.compiler.listing import list_program, summarise
+from sampan.compiler.memory import lifetimes
+from sampan.compiler.program import Program, Repeat, Step, count_unsafe, walk
+from sampan.ir.dtypes import DType
+from sampan.ir.sizes import Bindings, Dim, Symbol, evaluate, example
+
+if TYPE_CHECKING:
+    from sampan.backends.gpu.backend import GpuBackend
+
+_REMEMBERED_SIZES = 256
+
+
+class _Prepared(NamedTuple):
+    schedule: Schedule
+    unsafe: list[Command | Loop]  # up to the last that can fail
+    safe: list[Command | Loop]
+    checks: list[Check]
+    results: list[tuple[tuple[int, ...], DType]]
+
+
+class Runner:
+    def __init__(self, backend: GpuBackend, program: Program, is_general: bool = False) -> None:
+        self._backend = backend
+        self._program = program
+        self._lifetimes = lifetimes(program.steps)
+        self._unsafe = count_unsafe(program.steps)
+        self._literals = backend.arrays.resident(list(program.literals.values()))
+        self._externals = [*program.inputs, *(x.buffer for x in program.results), *program.literals]
+        self._prepare = functools.lru_cache(_REMEMBERED_SIZES)(self._schedule)
+
+        steps: list[Step] = [step for step in walk(program.steps) if not isinstance(step, Repeat)]
+        self._labels = {step: f"k{number}" for number, step in enumerate(steps)}
+        state = set(program.updates if self._unsafe else ())
+        self._gated = {step for step in steps if any(x.root in state for x in step.writes)}
+        self._hardware = dict.fromkeys(steps, backend.driver.hardware)
+        self._planner_for = functools.cache(
+            lambda step, hardware: planner_for(step, backend.driver, hardware, is_general)
+        )
+
+    def build(self) -> dict[Step, Plan]:
+        """Build the kernels for the sizes that were traced."""
+        with self._backend.lock, self._backend.driver.active():
+            return self._plan(example, [])
+
+    def run(
+        self, inputs: Sequence[GpuArray], sizes: Bindings, timings: list[Timing] | None = None
+    ) -> list[GpuArray]:
+        """Start the program. Only one with checks waits, and only until it has passed them."""
+        backend, driver = self._backend, self._backend.driver
+        with backend.lock, driver.active():
+            schedule, unsafe, safe, checks, wanted = self._prepare(tuple(sizes.items()))
+            results = [backend.arrays.empty(shape, dtype) for shape, dtype in wanted]
+            arrays = [*inputs, *results, *self._literals]
+            for buffer, array in zip(self._externals, arrays, strict=True):
+                schedule.bind(buffer, array.block.handle, array.offset)
+            for slot, size in schedule.scratch.items():
+                schedule.bind(slot, backend.pool.scratch(slot, size).handle)
+            start = _start if timings is None else self._timer(schedule, timings)
+            if self._unsafe:
+                schedule.bind(STATUS, backend.status.cleared())
+                start(unsafe)
+                backend.status.fetch()
+            start(safe)
+            driver.flush()
+            if self._unsafe:
+                backend.status.raise_if_failed(checks)
+        return results
+
+    def describe(self, kernels: bool) -> str:
+        users: dict[str, list[str]] = defaultdict(list)
+        for step, plan in self.build().items() if kernels else ():
+            for kernel in _kernels_of(plan):
+                if kernel.text:
+                    users[kernel.text].append(self._labels[step])
+        sources = [f"// {', '.join(labels)}{text}" for text, labels in users.items()]
+        return "\n\n".join([list_program(self._program, self._labels), *sources])
+
+    def _plan(self, size: Callable[[Dim], int], checks: list[Check]) -> dict[Step, Plan]:
+        """Plan and build every step, in smaller groups wherever the device asks for that."""
+        plans = {}
+        pending = list(self._labels)
+        while pending:
+            for step in pending:
+                plans[step] = Plan(self._hardware[step], size, step in self._gated, checks)
+                self._planner_for(step, self._hardware[step])(plans[step])
+            kernels = [kernel for step in pending for kernel in _kernels_of(plans[step])]
+            refused = self._backend.driver.build(dict.fromkeys(kernels))
+            pending = [step for step in pending if not refused.isdisjoint(_kernels_of(plans[step]))]
+            for step in pending:
+                hardware = self._hardware[step]
+                if hardware.group_size == 1:
+                    raise RuntimeError(f"{self._backend} cannot run {summarise(step)} in any group")
+                self._hardware[step] = hardware._replace(group_size=hardware.group_size // 2)
+        return plans
+
+    def _schedule(self, bindings: tuple[tuple[Symbol, int], ...]) -> _Prepared:
+        sizes, steps = dict(bindings), self._program.steps
+        checks: list[Check] = []
+        plans = self._plan(lambda size: evaluate(size, sizes), checks)
+        schedule = Schedule(self._backend.driver, plans, self._lifetimes, sizes)
+        unsafe, safe = map(schedule.commands, (steps[: self._unsafe], steps[self._unsafe :]))
+        results = [
+            (tuple(evaluate(size, sizes) for size in layout.shape), buffer.dtype)
+            for buffer, layout in self._program.results
+        ]
+        return _Prepared(schedule, unsafe, safe, checks, results)
+
+    def _timer(
+        self, schedule: Schedule, timings: list[Timing]
+    ) -> Callable[[list[Command | Loop]], None]:
+        """Like `_start`, but it waits for each command. A time includes the cost of the launch."""
+        synchronize = self._backend.driver.synchronize
+
+        def start(commands: list[Command | Loop]) -> None:
+            seconds: dict[Step, float] = defaultdict(float)
+            launches: Counter[Step] = Counter()
+            synchronize()
+            for step, function, arguments, _ in unrolled(commands, {}):
+                began = time.perf_counter()
+                function(*arguments)
+                synchronize()
+                seconds[step] += time.perf_counter() - began
+                launches[step] += 1
+            for step, count in launches.items():
+                plan, label = schedule.plans[step], f"{self._labels[step]}: {summarise(step)}"
+                flops = count // len(plan.launches) * plan.flops
+                timings.append(Timing(label, count, seconds[step], flops))
+
+        return start
+
+
+def _start(commands: list[Command | Loop]) -> None:
+    for command in unrolled(commands, {}):
+        command.function(*command.arguments)
+
+
+def _kernels_of(plan: Plan) -> list[Kernel]:
+    return [launch.function for launch in plan.launches if isinstance(launch.function, Kernel)]

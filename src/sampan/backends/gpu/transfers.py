@@ -1,0 +1,91 @@
+"""Making arrays on a GPU, and moving them there and back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sampan.backends.gpu.array import GpuArray
+from sampan.ir import dtypes
+from sampan.ir.dtypes import DType
+from sampan.ir.layout import Layout
+from sampan.ir.node import Array
+from sampan.ir.placement import Contents
+from sampan.ir.sizes import Shape, describe, example, numel
+
+if TYPE_CHECKING:
+    from sampan.backends.gpu.backend import GpuBackend
+
+_ALIGNMENT = 256  # bytes, as vendors' libraries like it
+
+
+class Transfers:
+    def __init__(self, backend: GpuBackend) -> None:
+        self._backend = backend
+        self._hardware = backend.driver.hardware
+
+    def require_supported(self, shape: Shape, dtype: DType) -> None:
+        """Without float64, single values such as an optimizer's settings are held as float32."""
+        if self._hardware.stored(dtype) is not dtype and example(numel(shape)) > 1:
+            raise TypeError(
+                f"{self._backend} has no {dtype.name}, which a tensor of shape {describe(shape)} "
+                "needs; convert it with float(), or keep it on the CPU"
+            )
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> GpuArray:
+        self.require_supported(shape, dtype)
+        with self._backend.lock:
+            block = self._backend.pool.take(math.prod(shape) * dtype.itemsize)
+        return GpuArray(self._backend, block, Layout.contiguous(shape), dtype)
+
+    def resident(self, arrays: Sequence[Contents]) -> list[GpuArray]:
+        """`arrays` on this device. All that are elsewhere come in one copy, and nothing waits."""
+        absent = {
+            position: np.asarray(array)
+            for position, array in enumerate(arrays)
+            if not (isinstance(array, GpuArray) and array.place is self._backend)
+        }
+        found: list[GpuArray] = list(arrays)  # type: ignore[arg-type]
+        if absent:
+            for position, array in zip(absent, self._upload(list(absent.values())), strict=True):
+                found[position] = array
+        return found
+
+    def download(self, array: GpuArray) -> Array:
+        """Of an array in C order."""
+        result = np.empty(array.shape, self._hardware.stored(array.element).numpy)
+        if result.size:
+            driver = self._backend.driver
+            with self._backend.lock, driver.active():
+                driver.download(result, array.block.handle, array.offset * result.itemsize)()
+        return result
+
+    def _upload(self, arrays: list[Array]) -> list[GpuArray]:
+        backend, places, size = self._backend, [], 0
+        for array in arrays:
+            dtype, distinct = dtypes.from_numpy(array.dtype), _without_repeats(array)
+            self.require_supported(distinct.shape, dtype)
+            stored = self._hardware.stored(dtype)
+            start = size + -size % _ALIGNMENT
+            size = start + distinct.size * stored.itemsize
+            places.append((dtype, distinct, stored, start))
+        with backend.lock, backend.driver.active():
+            block = backend.pool.take(size)
+            packed, uploaded = np.empty(size, np.uint8), []
+            for array, (dtype, distinct, stored, start) in zip(arrays, places, strict=True):
+                np.ndarray(distinct.shape, stored.numpy, packed.data, start)[...] = distinct
+                layout = Layout.contiguous(distinct.shape, start // stored.itemsize)
+                uploaded.append(GpuArray(backend, block, layout._replace(shape=array.shape), dtype))
+            if size:
+                backend.driver.upload(block.handle, packed)
+        return uploaded
+
+
+def _without_repeats(array: Array) -> Array:
+    """A broadcast travels as its distinct elements."""
+    if all(array.strides) or not array.size:
+        return array
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)]

@@ -1,0 +1,125 @@
+"""One OpenCL device: its queue, memory and launches."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyopencl as cl
+
+from sampan.backends.gpu.kernel import Hardware, Kernel
+from sampan.backends.gpu.plan import Launch, Multiplication, Multiply, Plan
+from sampan.backends.opencl import clblast
+from sampan.backends.opencl.matmul import multiply_tiled
+from sampan.backends.opencl.programs import Programs
+from sampan.compiler import cache
+from sampan.compiler.render import Pointer
+from sampan.ir.node import Array
+
+_GROUP_SIZE = 256  # enough to hide latency on every GPU, and the most that AMD's allow
+_OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+
+
+class OpenClDriver:
+    """It makes a context only when the device is first used."""
+
+    def __init__(self, device: cl.Device) -> None:
+        self._device = device
+        self._process = os.getpid()
+        self._uploads: deque[cl.Event] = deque()
+        self._typed: set[Kernel] = set()
+        items = min(_GROUP_SIZE, device.max_work_group_size, *device.max_work_item_sizes[:2])
+        self.hardware = Hardware(
+            group_size=1 << items.bit_length() - 1,
+            compute_units=device.max_compute_units,
+            local_bytes=device.local_mem_size,
+            has_float64="cl_khr_fp64" in device.extensions.split(),
+            is_cpu=bool(device.type & cl.device_type.CPU),
+        )
+        self.memory_bytes = device.global_mem_size
+        self.allocation_bytes = device.max_mem_alloc_size
+
+    @functools.cached_property
+    def _queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(cl.Context([self._device]))
+
+    @functools.cached_property
+    def _programs(self) -> Programs:
+        return Programs(self._queue, self.hardware.has_float64)
+
+    @functools.cached_property
+    def _library(self) -> Multiply | None:
+        return clblast.multiplier(self._queue)
+
+    def describe(self) -> dict[str, str]:
+        device = self._device
+        return {
+            "name": device.name.strip(),
+            "platform": f"{device.platform.name.strip()} (driver {device.driver_version})",
+            "compute units": str(device.max_compute_units),
+            "memory": f"{self.memory_bytes / 2**30:.1f} GiB, "
+            f"at most {self.allocation_bytes / 2**30:.1f} GiB in one tensor",
+            "float64": "yes" if self.hardware.has_float64 else "no",
+            "matrix products": "CLBlast" if self._library else "tiled kernel",
+            "kernel cache": str(cache.directory()),
+        }
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        if os.getpid() != self._process:  # the driver's threads are gone, so a call would hang
+            raise RuntimeError(
+                "OpenCL cannot be used in a process that was forked after it started; "
+                "use multiprocessing's 'spawn' method"
+            )
+        try:
+            yield
+        except cl.Error as error:
+            if error.code not in _OUT_OF_MEMORY:
+                raise
+            raise MemoryError(f"{self._device.name.strip()} is out of memory ({error})") from None
+
+    def allocate(self, size: int) -> cl.Buffer:
+        return cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size)
+
+    def free(self, handle: cl.Buffer) -> None:
+        handle.release()
+
+    def upload(self, handle: cl.Buffer, source: Array) -> None:
+        # An event keeps its array alive, and dropping one waits for the copy.
+        uploads = self._uploads
+        while uploads and uploads[0].command_execution_status <= 0:
+            uploads.popleft()
+        uploads.append(cl.enqueue_copy(self._queue, handle, source, is_blocking=False))
+
+    def download(self, destination: Array, handle: cl.Buffer, offset: int) -> Callable[[], object]:
+        event = cl.enqueue_copy(
+            self._queue, destination, handle, src_offset=offset, is_blocking=False
+        )
+        return lambda: event.wait()
+
+    def build(self, kernels: Collection[Kernel]) -> set[Kernel]:
+        self._programs.build(kernels)
+        return {kernel for kernel in kernels if not self._programs.fits(kernel)}
+
+    def launcher(self, kernel: Kernel, launch: Launch) -> Callable[..., object]:
+        group = (*kernel.group, 1)
+        items = tuple(count * size for count, size in zip(launch.groups, group, strict=True))
+        function = self._programs[kernel]
+        if kernel not in self._typed:  # which lets PyOpenCL take plain integers, and quickly
+            self._typed.add(kernel)
+            kinds = ([None] * isinstance(x, Pointer) + [np.int64] for x in launch.arguments)
+            function.set_scalar_arg_dtypes([kind for pair in kinds for kind in pair])
+        return functools.partial(function, self._queue, items, group)
+
+    def multiply(self, plan: Plan, product: Multiplication) -> None:
+        (self._library or multiply_tiled)(plan, product)
+
+    def flush(self) -> None:
+        self._queue.flush()
+
+    def synchronize(self) -> None:
+        self._queue.finish()
