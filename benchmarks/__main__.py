@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import os
 import platform
 import shutil
 import sys
@@ -17,22 +18,25 @@ from benchmarks import machine, method, report
 from benchmarks.contenders import CONTENDERS, PEERS, REFERENCE, SUBJECT
 from benchmarks.imports import import_seconds
 from benchmarks.results import Run
+from benchmarks.target import CPU, Target
 from benchmarks.worker import WorkerError
 from benchmarks.workloads import AWKWARD, STANDARD, WORKLOADS
 
 GROUPS = {"standard": STANDARD, "awkward": AWKWARD, "all": WORKLOADS}
 QUICK_CACHE = Path(__file__).resolve().parent.parent / "build" / "benchmark-cache"
 MAX_IMPORT_ROUNDS = 5
+TINYGRAD_SWITCHES = ("BEAM", "JITBEAM", "FUSE_OPTIM", "WINO")  # which a report must mention
 
 
 def main() -> int:
     options = _parse()
     settings = method.Settings(
-        contenders=[SUBJECT, *(peer for peer in PEERS if peer in options.peers)],
+        contenders=[SUBJECT, *options.peers],
         rounds=options.rounds,
         turn_seconds=options.seconds,
         limit_seconds=options.limit,
         cache=QUICK_CACHE if options.quick else None,
+        target=options.device,
     )
     if options.profile:
         return _profile(options.workloads, settings)
@@ -41,7 +45,7 @@ def main() -> int:
 
 def _compare(workloads: list[str], settings: method.Settings, json: Path | None) -> int:
     libraries = ["numpy", *dict.fromkeys(CONTENDERS[name].library for name in settings.contenders)]
-    run = Run(_describe_machine(libraries))
+    run = Run(_describe_machine(settings.target, libraries))
     for name in workloads:
         method.progress(name)
         run.results[name] = method.measure(WORKLOADS[name], settings)
@@ -64,8 +68,8 @@ def _profile(workloads: list[str], settings: method.Settings) -> int:
     return 0
 
 
-def _describe_machine(libraries: list[str]) -> dict[str, str]:
-    facts = sp.Device("cpu").describe()
+def _describe_machine(target: Target, libraries: list[str]) -> dict[str, str]:
+    facts = {"device": target.name} | sp.Device(target.name).describe()
     facts.pop("kernel cache", None)  # the workers have their own
     facts |= {"threads": str(machine.cores()), "python": platform.python_version()}
     for library in libraries:
@@ -73,7 +77,17 @@ def _describe_machine(libraries: list[str]) -> dict[str, str]:
             facts[library] = importlib.metadata.version(library)
         except importlib.metadata.PackageNotFoundError:
             facts[library] = "not installed"
+    if "tinygrad" in libraries:
+        facts |= {name: os.environ[name] for name in TINYGRAD_SWITCHES if name in os.environ}
     return facts
+
+
+def _target(name: str) -> Target:
+    try:
+        device = sp.Device(name)
+    except (ValueError, RuntimeError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return CPU if device.type == "cpu" else Target(str(device), device.describe()["name"])
 
 
 def _parse() -> argparse.Namespace:
@@ -81,12 +95,14 @@ def _parse() -> argparse.Namespace:
     add = parser.add_argument
     choices = ", ".join([*WORKLOADS, *GROUPS])
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"{choices} (default: standard)")
+    add("--device", type=_target, default=CPU, help="cpu (the default) or opencl[:N]")
+    by_device = "; ".join(f"on {kind}: {', '.join(names)}" for kind, names in PEERS.items())
     add(
         "--peers",
         nargs="*",
-        choices=PEERS,
-        default=PEERS,
-        help=f"those to run (default: all); losses are checked only if {REFERENCE} is among them",
+        metavar="PEER",
+        help=f"those to run (default: all); {by_device}. Losses go unchecked if {REFERENCE} is "
+        "left out of a list that has it",
     )
     add("--rounds", type=int, default=9, metavar="N", help="turns for each contender (default: 9)")
     add("--seconds", type=float, default=0.5, metavar="S", help="of each turn (default: 0.5)")
@@ -107,12 +123,19 @@ def _parse() -> argparse.Namespace:
     for name in options.workloads:
         if name not in WORKLOADS:
             parser.error(f"there is no workload {name!r}; choose from {choices}")
+    offered = PEERS[options.device.type]
+    asked = offered if options.peers is None else options.peers
+    for name in asked:
+        if name not in offered:
+            peers = ", ".join(offered)
+            parser.error(f"there is no peer {name!r} on {options.device.type}; choose from {peers}")
+    options.peers = [name for name in offered if name in asked]
     for name in ("rounds", "seconds", "limit", "threads"):
         if (value := getattr(options, name)) is not None and not value > 0:
             parser.error(f"--{name} must be positive, not {value}")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no directory {options.json.parent}")
-    if not options.profile and not shutil.which("cc"):
+    if options.device == CPU and not options.profile and not shutil.which("cc"):
         parser.error("measuring the processor's peak needs a C compiler named cc")
     if options.threads:
         try:

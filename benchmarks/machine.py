@@ -16,6 +16,7 @@ _UNSET = (
     "PYTHONDONTWRITEBYTECODE",  # a source checkout would be compiled again at every import
     "MKL_NUM_THREADS",  # would override OMP_NUM_THREADS
 )
+_THREAD_COUNTS = ("SAMPAN_NUM_THREADS", "OMP_NUM_THREADS", "POCL_MAX_PTHREAD_COUNT")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
@@ -38,7 +39,7 @@ def confine(count: int) -> None:
 def environment() -> dict[str, str]:
     """The variables for a measured process."""
     kept = {name: value for name, value in os.environ.items() if name not in _UNSET}
-    threads = dict.fromkeys(("SAMPAN_NUM_THREADS", "OMP_NUM_THREADS"), str(cores()))
+    threads = dict.fromkeys(_THREAD_COUNTS, str(cores()))
     # Only glibc's main arena can keep the large blocks that JAX's threads allocate and free.
     return kept | threads | {"MALLOC_ARENA_MAX": "1"}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import statistics
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
 from benchmarks.contenders import REFERENCE
@@ -15,7 +15,7 @@ Row: TypeAlias = list[str]
 
 _LEGEND = f"""\
 Speed-up: the fastest peer's time over Sampan's; the median and range of the rounds' ratios.
-Of peak: the operations of the matrix products, against the multiply-add peak of the same round.
+Of peak: the operations of the matrix products, against the CPU's multiply-add peak in that round.
 Cold, warm: the first step of a process, with an empty and with a filled cache of compiled code.
 Loss error: the largest difference from {REFERENCE} in the first steps. A dash: not measured."""
 
@@ -25,23 +25,26 @@ def as_text(run: Run) -> str:
     summary = [_summary_row(name, result) for name, result in results]
     if len(summary) > 1:
         summary.append(["geometric mean", "", _figure(run.mean_speedup(), ".2f"), "", "", ""])
+    times = ["ms a step", "of peak", "cold s", "warm s"]
     sections = [
         "\n".join(f"{name}: {fact}" for name, fact in run.machine.items()),
         _table(
             ["workload", "fastest peer"],
             ["speed-up", "range", "GFLOP a step", "peak GFLOP/s"],
             summary,
+            optional=["peak GFLOP/s"],
         ),
         _table(
             ["workload", "contender"],
-            ["ms a step", "of peak", "cold s", "warm s", "peak MB", "above import", "loss error"],
+            [*times, "peak MB", "above import", "device MB", "loss error"],
             [row for name, result in results for row in _contender_rows(name, result)],
+            optional=["of peak", "device MB"],
         ),
         "\n".join(
             f"{name} on {workload}: {entry.problem}"
             for workload, result in results
-            for name, entry in result.entries.items()
-            if entry.problem
+            for name, entry in [*result.entries.items(), (REFERENCE, result.oracle)]
+            if entry and entry.problem
         ),
         _table(
             ["import"],
@@ -69,8 +72,8 @@ def _summary_row(workload: str, result: Result) -> Row:
     if speedup := result.speedup():
         peer, median, lowest, highest = speedup
         comparison = [peer, f"{median:.2f}", f"{lowest:.2f} to {highest:.2f}"]
-    peak = statistics.median(result.peak_rates)
-    return [workload, *comparison, f"{result.flops / 1e9:.2f}", f"{peak / 1e9:.0f}"]
+    peak = statistics.median(result.peak_rates) if result.peak_rates else None
+    return [workload, *comparison, f"{result.flops / 1e9:.2f}", _figure(peak, ".0f", 1e-9)]
 
 
 def _contender_rows(workload: str, result: Result) -> Iterator[Row]:
@@ -85,6 +88,7 @@ def _contender_rows(workload: str, result: Result) -> Iterator[Row]:
             _figure(entry.warm_seconds, ".2f"),
             _figure(entry.peak_bytes, ".0f", 1e-6),
             _figure(entry.bytes_above_import, ".0f", 1e-6),
+            _figure(entry.device_bytes, ".0f", 1e-6),
             _figure(entry.loss_error, ".0e"),
         ]
 
@@ -93,13 +97,18 @@ def _figure(value: float | None, style: str, scale: float = 1) -> str:
     return "-" if value is None else format(value * scale, style)
 
 
-def _table(labels: Row, figures: Row, rows: list[Row]) -> str:
-    """Columns of labels, aligned left, and then of figures, aligned right. Empty without rows."""
+def _table(labels: Row, figures: Row, rows: list[Row], optional: Collection[str] = ()) -> str:
+    """Columns of labels, aligned left, and then of figures, aligned right. Empty without rows.
+
+    The `optional` columns, which only some devices have, are left out if they hold no figure.
+    """
     if not rows:
         return ""
     header = labels + figures
     columns = []
     for index, cells in enumerate(zip(header, *rows, strict=True)):
+        if cells[0] in optional and set(cells[1:]) <= {"-", ""}:
+            continue
         width = max(map(len, cells))
         if index < len(labels):
             rule, padded = "-" * width, [cell.ljust(width) for cell in cells]

@@ -23,6 +23,7 @@ class Entry:
     warm_seconds: float | None = None
     peak_bytes: int | None = None
     bytes_above_import: int | None = None
+    device_bytes: int | None = None  # the peak on an accelerator
 
 
 class Speedup(NamedTuple):
@@ -38,14 +39,15 @@ class Speedup(NamedTuple):
 class Result:
     flops: int  # in one step
     entries: dict[str, Entry]
-    peak_rates: list[float] = field(default_factory=list)  # operations a second, in each round
+    peak_rates: list[float] = field(default_factory=list)  # the CPU's operations a second, by round
+    oracle: Entry | None = None  # the reference on the CPU, for a device on which it cannot run
 
     def check_losses(self, tolerances: Sequence[float]) -> None:
         """Disqualify any contender that does not compute what the reference does, step by step."""
-        for entry in self.entries.values():
+        for entry in filter(None, [*self.entries.values(), self.oracle]):
             if not all(map(math.isfinite, entry.losses)):
                 entry.problem, entry.losses = "failed: its loss is not finite", []
-        expected = self.entries[REFERENCE].losses if REFERENCE in self.entries else []
+        expected = (self.oracle or self.entries.get(REFERENCE, Entry())).losses
         for name, entry in self.entries.items():
             if name != REFERENCE and entry.losses and expected:
                 pairs = zip(entry.losses, expected, strict=True)
@@ -76,7 +78,7 @@ class Result:
 
     def share_of_peak(self, name: str) -> float | None:
         """The median over the rounds of a contender's rate over that round's peak."""
-        if name not in self.medians():
+        if name not in self.medians() or not self.peak_rates:
             return None
         rounds = zip(self.entries[name].step_seconds, self.peak_rates, strict=True)
         return statistics.median(self.flops / seconds / peak for seconds, peak in rounds)

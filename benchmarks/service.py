@@ -9,8 +9,11 @@ from multiprocessing.connection import Connection
 
 from benchmarks import machine
 from benchmarks.contenders import CONTENDERS
+from benchmarks.target import Target
 from benchmarks.worker import WorkerError
 from benchmarks.workloads import Workload
+
+RECORDING_STEPS = 3  # a framework that replays steps may run a few before it records one
 
 
 class Service:
@@ -19,11 +22,11 @@ class Service:
     def __init__(self, contender: str) -> None:
         self._contender = CONTENDERS[contender]
 
-    def build(self, workload: Workload) -> None:
+    def build(self, workload: Workload, target: Target) -> None:
         kind = self._contender.load()
-        kind.tune_process()
+        kind.tune_process(target)
         self._memory_after_import = machine.peak_memory()
-        self._training = kind(workload)
+        self._training = kind(workload, target)
 
     def first_step(self) -> tuple[float, float]:
         """Its seconds and its loss."""
@@ -39,6 +42,7 @@ class Service:
         """Prepare for timing, and estimate the seconds a step."""
         self._training.set_dropout(True)
         machine.keep_freed_memory()
+        self._training.time(RECORDING_STEPS)
         return self.time(steps)
 
     def time(self, steps: int) -> float:
@@ -49,10 +53,10 @@ class Service:
         self._training.set_dropout(True)
         return self._training.profile(steps)
 
-    def memory(self) -> tuple[int, int]:
-        """The peak in bytes, in total and above the level after import."""
+    def memory(self) -> tuple[int, int, int | None]:
+        """The peak in bytes: in total, above the level after import, and on an accelerator."""
         peak = machine.peak_memory()
-        return peak, peak - self._memory_after_import
+        return peak, peak - self._memory_after_import, self._training.peak_device_memory()
 
 
 def serve(service: Service, connection: Connection) -> None:

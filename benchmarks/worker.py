@@ -15,6 +15,15 @@ from benchmarks import machine
 from benchmarks.contenders import CONTENDERS
 
 _ROOT = Path(__file__).resolve().parent.parent
+_CACHE_FOLDERS = (
+    "SAMPAN_CACHE_DIR",
+    "JAX_COMPILATION_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TMPDIR",  # where torch.compile keeps its precompiled headers
+    "POCL_CACHE_DIR",
+    "CUDA_CACHE_PATH",  # NVIDIA's driver, for OpenCL too
+    "XDG_CACHE_HOME",  # PyOpenCL and other OpenCL drivers
+)
 
 
 class WorkerError(Exception):
@@ -28,19 +37,15 @@ class Worker:
         if not CONTENDERS[contender].is_installed():
             raise WorkerError("not installed")
         cache.mkdir(parents=True, exist_ok=True)
-        places = [
-            "SAMPAN_CACHE_DIR",
-            "JAX_COMPILATION_CACHE_DIR",
-            "TORCHINDUCTOR_CACHE_DIR",
-            "TMPDIR",  # where torch.compile keeps its precompiled headers
-        ]
+        places = dict.fromkeys(_CACHE_FOLDERS, str(cache.resolve()))
+        places["CACHEDB"] = str(cache.resolve() / "tinygrad.db")
         self._limit = limit
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.service", contender, str(theirs.fileno())],
                 cwd=_ROOT,
-                env=machine.environment() | dict.fromkeys(places, str(cache.resolve())),
+                env=machine.environment() | places,
                 stdout=sys.__stderr__,  # stdout is for the report
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # so that its compilers can be ended with it

@@ -93,16 +93,19 @@ class LanguageModel:
         tokens, targets = random.integers(self.vocabulary, size=(2, self.steps, self.batch))
         return tokens, targets.ravel()
 
-    def _standard_layer(self, random: Generator, layer: int, inputs: int) -> Weights:
-        shapes = {
+    def standard_shapes(self, inputs: int) -> dict[str, tuple[int, ...]]:
+        """Of the weights of one LSTM or GRU layer."""
+        return {
             "weight_ih": (self.gates, inputs),
             "weight_hh": (self.gates, self.width),
             "bias_ih": (self.gates,),
             "bias_hh": (self.gates,),
         }
+
+    def _standard_layer(self, random: Generator, layer: int, inputs: int) -> Weights:
         return {
             f"recurrent.{kind}_l{layer}": _uniform(random, shape, self.width)
-            for kind, shape in shapes.items()
+            for kind, shape in self.standard_shapes(inputs).items()
         }
 
     def _custom_layer(self, random: Generator, layer: int, inputs: int) -> Weights:

@@ -25,7 +25,11 @@ CONTENDERS = {
     "torch": Contender("torch", "EagerTraining"),
     "torch.compile": Contender("torch", "CompiledTraining"),
     "jax": Contender("jax", "JaxTraining"),
+    "tinygrad": Contender("tinygrad", "TinygradTraining"),
 }
 SUBJECT = "sampan"
 REFERENCE = "torch"  # whose losses the others must match
-PEERS = [name for name in CONTENDERS if name != SUBJECT]
+PEERS = {  # on each type of device
+    "cpu": ["torch", "torch.compile", "jax"],
+    "opencl": ["tinygrad"],
+}

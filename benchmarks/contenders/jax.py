@@ -18,6 +18,7 @@ from jax.nn import sigmoid
 
 from benchmarks import workloads
 from benchmarks.contenders.training import Training
+from benchmarks.target import Target
 
 Params: TypeAlias = dict[str, Array]
 
@@ -214,8 +215,8 @@ def train_step(
 
 
 class JaxTraining(Training):
-    def __init__(self, workload: workloads.Workload) -> None:
-        super().__init__(workload)
+    def __init__(self, workload: workloads.Workload, target: Target) -> None:
+        super().__init__(workload, target)
         params = {
             name: self.tensor(own_layout(name, x))
             for name, x in workloads.initial_weights(workload).items()
@@ -227,7 +228,7 @@ class JaxTraining(Training):
         self.state = State(params, means, squares, steps, initial_statistics(workload))
 
     @classmethod
-    def tune_process(cls) -> None:
+    def tune_process(cls, target: Target) -> None:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # cache every program
 

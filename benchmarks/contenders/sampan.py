@@ -7,6 +7,7 @@ import itertools
 import sampan as sp
 from benchmarks import workloads
 from benchmarks.contenders.training import Training
+from benchmarks.target import Target
 from sampan import Tensor, nn
 from sampan.nn import functional as F
 
@@ -39,7 +40,7 @@ class NormLstm(nn.Module):
         return (hidden, memory), hidden
 
     def forward(self, xs: Tensor) -> Tensor:
-        zeros = sp.zeros(xs.shape[1], self.width)
+        zeros = sp.zeros(xs.shape[1], self.width, device=xs.device)
         return sp.scan(self.cell, (zeros, zeros), xs)[1]
 
 
@@ -114,9 +115,10 @@ MODELS = {
 
 
 class SampanTraining(Training):
-    def __init__(self, workload: workloads.Workload) -> None:
-        super().__init__(workload)
-        model = self.model = MODELS[type(workload)](workload)
+    def __init__(self, workload: workloads.Workload, target: Target) -> None:
+        self.device = sp.Device(target.name)
+        super().__init__(workload, target)
+        model = self.model = MODELS[type(workload)](workload).to(self.device)
         model.load_state_dict(
             model.state_dict()
             | {name: self.tensor(x) for name, x in workloads.initial_weights(workload).items()}
@@ -135,7 +137,7 @@ class SampanTraining(Training):
         self.compiled = step
 
     def tensor(self, array: workloads.Array) -> Tensor:
-        return sp.from_numpy(array)
+        return sp.from_numpy(array).to(self.device)
 
     def set_dropout(self, on: bool) -> None:
         for module in self.model.modules():
@@ -144,6 +146,12 @@ class SampanTraining(Training):
 
     def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
         return self.compiled(inputs, targets)
+
+    def synchronize(self) -> None:
+        self.device.synchronize()
+
+    def peak_device_memory(self) -> int | None:
+        return None if self.device.type == "cpu" else self.device.peak_memory()
 
     def profile(self, steps: int) -> str:
         """Take steps and return the time of each kernel in the median one."""

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from benchmarks import workloads
 from benchmarks.contenders.training import Training
+from benchmarks.target import Target
 
 
 class Mlp(nn.Module):
@@ -131,8 +132,8 @@ MODELS = {
 
 
 class EagerTraining(Training):
-    def __init__(self, workload: workloads.Workload) -> None:
-        super().__init__(workload)
+    def __init__(self, workload: workloads.Workload, target: Target) -> None:
+        super().__init__(workload, target)
         model = self.model = MODELS[type(workload)](workload).to(memory_format=torch.channels_last)
         state = model.state_dict()
         for name, x in workloads.initial_weights(workload).items():
@@ -142,7 +143,7 @@ class EagerTraining(Training):
         self.optimizer = torch.optim.Adam(model.parameters(), workloads.LEARNING_RATE, fused=True)
 
     @classmethod
-    def tune_process(cls) -> None:
+    def tune_process(cls, target: Target) -> None:
         torch.set_flush_denormal(True)  # before its threads start, so that they inherit it
 
     def tensor(self, array: workloads.Array) -> Tensor:
@@ -168,6 +169,6 @@ class EagerTraining(Training):
 class CompiledTraining(EagerTraining):
     """The model and loss are compiled, forward and backward. Adam is already one fused kernel."""
 
-    def __init__(self, workload: workloads.Workload) -> None:
-        super().__init__(workload)
+    def __init__(self, workload: workloads.Workload, target: Target) -> None:
+        super().__init__(workload, target)
         self.loss = torch.compile(self.loss, dynamic=False)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import time
 from abc import ABC, abstractmethod
-from typing import Any, SupportsFloat
+from typing import Any
 
+from benchmarks.target import Target
 from benchmarks.workloads import Array, Workload, batches
 
 
@@ -16,13 +17,14 @@ class Training(ABC):
     Dropout starts off, because frameworks draw different masks and so could not be compared.
     """
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, target: Target) -> None:
+        self.target = target
         self.batches = itertools.cycle(
             [(self.inputs(inputs), self.tensor(targets)) for inputs, targets in batches(workload)]
         )
 
     @classmethod  # noqa: B027
-    def tune_process(cls) -> None:
+    def tune_process(cls, target: Target) -> None:
         """Apply any settings that affect the whole process. A worker does so before all else."""
 
     @abstractmethod
@@ -38,15 +40,19 @@ class Training(ABC):
         """Switch dropout for the steps that follow, of which the first may compile again."""
 
     @abstractmethod
-    def step(self, inputs: Any, targets: Any) -> SupportsFloat:
-        """Train on one batch and return its loss. The work may still be under way."""
+    def step(self, inputs: Any, targets: Any) -> Any:
+        """Train on one batch and return its loss as a tensor. The work may still be under way."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for every step, if the framework runs them in the background."""
 
+    def peak_device_memory(self) -> int | None:
+        """The most bytes that it has held on an accelerator, if the framework keeps count."""
+        return None
+
     def losses(self, steps: int) -> list[float]:
         """Take steps and return the loss of each."""
-        return [float(self.step(*next(self.batches))) for _ in range(steps)]
+        return [self.step(*next(self.batches)).item() for _ in range(steps)]
 
     def time(self, steps: int) -> float:
         """Take steps and return the mean seconds for one."""

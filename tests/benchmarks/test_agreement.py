@@ -7,6 +7,7 @@ import pytest
 from helpers import assert_close
 
 from benchmarks.contenders import CONTENDERS
+from benchmarks.target import CPU
 from benchmarks.workloads import WORKLOADS, LanguageModel, Mlp, ResNet, TextCnn
 
 RECURRENT = LanguageModel("lstm", vocabulary=11, embedding=6, width=9, layers=2, batch=3, steps=5)
@@ -36,7 +37,7 @@ def training(contender, workload):
     if contender == "jax":
         jax = pytest.importorskip("jax", reason="JAX is not installed")
         jax.config.update("jax_disable_most_optimizations", True)  # compiling is all of its cost
-    return CONTENDERS[contender].load()(workload)
+    return CONTENDERS[contender].load()(workload, CPU)
 
 
 def assert_trains_as_pytorch(contender, workload, steps, tolerance):

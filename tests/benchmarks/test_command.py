@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import sampan as sp
 from benchmarks import __main__ as command
 from benchmarks import machine, method
 from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.target import CPU
 from benchmarks.worker import Worker, WorkerError
 from benchmarks.workloads import WORKLOADS, Mlp
 
@@ -81,6 +83,21 @@ def test_a_peer_is_compared_and_an_absent_one_is_named(warm_cache, monkeypatch):
     assert result.entries["jax"].problem == "not installed"
 
 
+@pytest.mark.usefixtures("warm_cache", "torch")
+def test_on_opencl_pytorch_gives_the_losses_and_is_not_timed(benchmark, tmp_path):
+    if not any(device.type == "opencl" for device in sp.devices()):
+        pytest.skip("there is no OpenCL device")
+    file = tmp_path / "run.json"
+    options = ["--peers", "--quick", "--rounds=1", "--seconds=0.01", f"--json={file}"]
+    assert benchmark("tiny", "--device=opencl", *options) == 0
+    document = json.loads(file.read_text())
+    assert document["machine"]["name"] == sp.Device("opencl").describe()["name"]
+    result = document["results"]["tiny"]
+    assert (list(result["entries"]), result["peak_rates"]) == (["sampan"], [])
+    assert result["entries"]["sampan"]["loss_error"] < 1e-4
+    assert result["entries"]["sampan"]["device_bytes"] > 0
+
+
 @pytest.mark.usefixtures("warm_cache")
 def test_profile(benchmark, capsys):
     assert benchmark("tiny", "--profile", "--quick") == 0
@@ -95,7 +112,12 @@ def test_running_out_of_time_is_reported_and_fails_the_run():
 
 @pytest.mark.parametrize(
     ("argument", "message"),
-    [("mpl", "there is no workload 'mpl'"), ("--rounds=0", "--rounds must be positive")],
+    [
+        ("mpl", "there is no workload 'mpl'"),
+        ("--rounds=0", "--rounds must be positive"),
+        ("--device=abacus", "there is no device 'abacus'"),
+        ("--peers=tinygrad", "there is no peer 'tinygrad' on cpu; choose from torch,"),
+    ],
 )
 def test_bad_arguments(benchmark, capsys, argument, message):
     with pytest.raises(SystemExit, match=r"^2$"):
@@ -106,23 +128,23 @@ def test_bad_arguments(benchmark, capsys, argument, message):
 def test_an_error_in_a_worker_is_reported(tmp_path):
     failure = pytest.raises(WorkerError, match="failed: ValueError: negative dimensions")
     with Worker("sampan", tmp_path, 120) as worker, failure:
-        worker.ask("build", Mlp((5, 3), batch=-1))
+        worker.ask("build", Mlp((5, 3), batch=-1), CPU)
 
 
 def test_a_workers_memory_leaves_out_its_parents(tmp_path):
     ballast = np.ones(150_000_000, np.uint8)
     assert machine.peak_memory() > ballast.nbytes
     with Worker("sampan", tmp_path, 120) as worker:
-        worker.ask("build", TINY)
+        worker.ask("build", TINY, CPU)
         assert worker.ask("memory")[0] < ballast.nbytes
 
 
 def test_sampans_process_imports_no_peer():
     run = python(
         "-c",
-        "import sys; from benchmarks import service, workloads;"
-        "service.Service('sampan').build(workloads.Mlp((5, 3), batch=2));"
-        "print([name for name in ('sampan', 'torch', 'jax') if name in sys.modules])",
+        "import sys; from benchmarks import service, target, workloads;"
+        "service.Service('sampan').build(workloads.Mlp((5, 3), batch=2), target.CPU);"
+        "print([name for name in ('sampan', 'torch', 'jax', 'tinygrad') if name in sys.modules])",
     )
     assert run.stdout == "['sampan']\n", run.stderr
 

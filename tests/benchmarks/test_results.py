@@ -94,6 +94,13 @@ def test_without_a_sound_reference_no_agreement_is_claimed(reference):
     assert (entry.loss_error, entry.problem) == (None, None)
 
 
+def test_an_oracle_stands_in_for_a_reference_that_does_not_compete():
+    entries = {"sampan": Entry(losses=[2.0]), "tinygrad": Entry(losses=[2.5])}
+    Result(1, entries, oracle=Entry(losses=[2.0])).check_losses([1e-4])
+    assert (entries["sampan"].loss_error, entries["sampan"].problem) == (0, None)
+    assert entries["tinygrad"].problem == "failed: its losses differ from torch's"
+
+
 @pytest.fixture
 def run():
     result = timed(sampan=[1, 2, 4], torch=[3, 2, 8], jax=[])
@@ -110,6 +117,15 @@ def test_text_report(run):
     assert "| net | jax | failed | - | - | - | - | - | - |" in lines
     assert "jax on net: failed: MemoryError" in lines
     assert "| numpy | 0.125 |" in lines
+
+
+def test_an_accelerators_report_has_its_memory_and_no_peak():
+    entries = {"sampan": Entry(step_seconds=[1], device_bytes=7e6), "b": Entry(step_seconds=[3])}
+    run = Run({}, {"net": Result(10**9, entries, oracle=Entry(problem="not installed"))})
+    lines = [" ".join(line.split()) for line in report.as_text(run).splitlines()]
+    assert "| net | b | 3.00 | 3.00 to 3.00 | 1.00 |" in lines
+    assert "| net | sampan | 1000.00 | - | - | - | - | 7 | - |" in lines
+    assert "torch on net: not installed" in lines
 
 
 def test_json_report(run):

@@ -1,0 +1,17 @@
+"""The device that a run measures, in no framework's terms."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    name: str  # Sampan's, such as "cpu" or "opencl:1"
+    hardware: str = ""  # what an accelerator's driver calls it
+
+    @property
+    def type(self) -> str:
+        return self.name.partition(":")[0]
+
+
+CPU = Target("cpu")
