@@ -13,7 +13,7 @@ from sampan.core.trees import fields_of
 
 MISSING: Any = object()  # the value of an attribute or variable that does not exist
 _BY_VALUE = (bool, int, float, str, bytes, set, frozenset, MethodType)
-_MAX_DEPTH = 8  # of containers looked into, which also ends cycles
+MAX_DEPTH = 8  # of containers looked into, which also ends cycles
 
 
 class _Contents(NamedTuple):
@@ -33,7 +33,7 @@ def _remember(value: Any, depth: int = 0) -> Any:
     """What to compare with later: the contents of a container, and otherwise the object."""
     if isinstance(value, np.ndarray):
         return _Elements(value.shape, value.dtype, value.tobytes())
-    fields = fields_of(value) if depth < _MAX_DEPTH else None
+    fields = fields_of(value) if depth < MAX_DEPTH else None
     if fields is None:
         return value.copy() if isinstance(value, set) else value
     return _Contents(type(value), {key: _remember(x, depth + 1) for key, x in fields.items()})
@@ -59,6 +59,7 @@ class Guard:
     def __init__(self, description: str, fetch: Callable[[], Any], *receiver: object) -> None:
         self.description = description
         self.fetch = fetch
+        self.probes = [fetch]  # quick to call; while they give the same objects, so does `fetch`
         self.receiver = receiver  # if the value is a method, the object that it is called on
         self.remembered = _remember(fetch())
 
@@ -92,5 +93,15 @@ def attribute_guard(owner: object, name: str) -> Guard:
     }
     description = f"{type(owner).__name__}.{labels.get(name, name)}"
     fetch = functools.partial(attribute, owner, name)
-    is_own = name in attribute(owner, "__dict__")
-    return Guard(description, fetch) if is_own else Guard(description, fetch, owner)
+    own = attribute(owner, "__dict__")
+    guard = Guard(description, fetch) if name in own else Guard(description, fetch, owner)
+    guard.probes = [
+        functools.partial(object.__getattribute__, owner, "__dict__"),
+        functools.partial(own.get, name, MISSING),
+    ]
+    if name not in own and name != "__dict__":
+        guard.probes += [
+            functools.partial(type, owner),
+            functools.partial(getattr, type(owner), name, MISSING),
+        ]
+    return guard

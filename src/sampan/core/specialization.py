@@ -15,6 +15,7 @@ from sampan.core.tensor.base import adopt_array, node_of
 from sampan.core.trace import Lessons, Trace, signature_of
 from sampan.core.trees import Structure, flatten, unflatten
 from sampan.core.variables import variable_guards
+from sampan.core.watch import Watch
 from sampan.ir import sizes
 from sampan.ir.graph import Graph
 from sampan.ir.placement import Contents, common_place, is_dense
@@ -67,13 +68,14 @@ class Specialization:
         finally:
             trace.close()
 
-        self._guards = trace.guards + variable_guards(function, args, kwargs, trace.guards)
-        for guard in self._guards:
+        guards = trace.guards + variable_guards(function, args, kwargs, trace.guards)
+        for guard in guards:
             if any(isinstance(x, Tensor) and x._storage.array is None for x in guard.objects()):
                 raise TraceError(
                     f"the compiled function left a traced tensor in {guard.description}; return "
                     "it, keep it in an attribute of a Module, or copy_() it into a lasting tensor"
                 )
+        self._watch = Watch(guards)
         self._arguments = len(arguments)
         self._carried = trace.carried
         self._signatures = trace.signatures
@@ -81,6 +83,10 @@ class Specialization:
         self._assumptions = trace.assumptions
         self._captured = list(trace.captured)
         self._captured_at = {x: n for n, x in enumerate(self._captured, len(trace.proxies))}
+        self._written_arguments = [n for n in self._written if n < len(trace.proxies)]
+        self._written_captured = [x for x, n in self._captured_at.items() if n in self._written]
+        self._captured_arrays = [storage.array for storage in self._captured]
+        self._borrowed = [storage for storage in self._captured if storage.is_borrowed]
         self._dtypes = [tensor.dtype for tensor in results]
         read = {slot.key for slot, _ in trace.carried}
         self._replaced_grads = [s for s in self.assigned if s.name == "_grad" and s.key not in read]
@@ -91,9 +97,8 @@ class Specialization:
 
     def match(self, arguments: Sequence[Tensor]) -> Call | str:
         """The call, if this trace holds for it; otherwise what has changed."""
-        for guard in self._guards:
-            if not guard.holds():
-                return f"{guard.description} changed"
+        if guard := self._watch.first_change():
+            return f"{guard.description} changed"
         tensors = list(arguments)
         for slot, structure in self._carried:
             found, found_structure = flatten(slot.get(tensors))
@@ -114,20 +119,19 @@ class Specialization:
 
     def written(self, call: Call) -> list[Storage]:
         """The storages that running `call` changes."""
-        storages = [*(tensor._storage for tensor in call.tensors), *self._captured]
-        return [storages[position] for position in self._written]
+        return [call.tensors[n]._storage for n in self._written_arguments] + self._written_captured
 
     def run(self, call: Call, timings: list[Timing] | None = None) -> Any:
         self._refuse_aliases(call)
         passed = [_input_array(tensor) for tensor in call.tensors]
         for slot in self._replaced_grads:  # free them first, so that their memory is used again
             slot.set(call.tensors, None)
-        captured: list[Any] = [storage.array for storage in self._captured]
-        outputs = self.executable.run(passed + captured, call.sizes, timings)
+        outputs = self.executable.run([*passed, *self._captured_arrays], call.sizes, timings)
 
-        for position, storage in zip(self._written, self.written(call), strict=True):
-            if position < len(passed) and call.tensors[position]._steps:
+        for position in self._written_arguments:
+            if call.tensors[position]._steps:
                 call.tensors[position]._read().value[...] = passed[position]
+        for storage in self.written(call):
             storage.mark_overwritten()
 
         def settle(value: Any) -> Any:
@@ -156,8 +160,8 @@ class Specialization:
                 )
             if position in self._written or other in self._written:
                 raise TraceError(_SHARED_MEMORY)
-        borrowed = [storage for storage in (*seen, *self._captured) if storage.is_borrowed]
-        for written in (storage for storage in self.written(call) if storage.is_borrowed):
+        borrowed = [storage for storage in seen if storage.is_borrowed] + self._borrowed
+        for written in set(borrowed).intersection(self.written(call)) if borrowed else ():
             others = (storage.array for storage in borrowed if storage is not written)
             if any(np.may_share_memory(written.array, array) for array in others):
                 raise TraceError(_SHARED_MEMORY)
