@@ -14,7 +14,7 @@ from sampan.compiler.program import Nest, Product, Repeat, Step, Store, can_fail
 from sampan.compiler.target import Target
 from sampan.ir.layout import Layout
 from sampan.ir.primitives.elementwise import CHECK_INDEX
-from sampan.ir.sizes import example, numel, same
+from sampan.ir.sizes import same
 
 _MAX_PARTS = 192  # of one kernel, beyond which registers spill and builds slow down
 _SIBLINGS_TRIED = 6  # the latest readers of a buffer
@@ -59,8 +59,12 @@ def fuse(steps: list[Step], target: Target) -> list[Step]:
 
 
 def _streamed(step: Step) -> list[Buffer]:
-    """The buffers of which a nest reads a new element at every point."""
-    if not isinstance(step, Nest) or example(numel(step.shape)) <= 1:
+    """The buffers of which a nest reads a new element at every point.
+
+    Its siblings read one of them too. For single values, such as an optimizer's rate for each
+    parameter, joining siblings saves launches rather than loads.
+    """
+    if not isinstance(step, Nest):
         return []
     accesses = filter(None, (part.access for part in step.parts))
     return list(dict.fromkeys(buffer for buffer, layout in accesses if not layout.is_broadcast))
