@@ -20,9 +20,9 @@ from benchmarks.imports import import_seconds
 from benchmarks.results import Run
 from benchmarks.target import CPU, Target
 from benchmarks.worker import WorkerError
-from benchmarks.workloads import AWKWARD, STANDARD, WORKLOADS
+from benchmarks.workloads import AWKWARD, LARGE, STANDARD, WORKLOADS
 
-GROUPS = {"standard": STANDARD, "awkward": AWKWARD, "all": WORKLOADS}
+GROUPS = {"standard": STANDARD, "awkward": AWKWARD, "large": LARGE, "all": STANDARD | AWKWARD}
 QUICK_CACHE = Path(__file__).resolve().parent.parent / "build" / "benchmark-cache"
 MAX_IMPORT_ROUNDS = 5
 TINYGRAD_SWITCHES = ("BEAM", "JITBEAM", "FUSE_OPTIM", "WINO")  # which a report must mention
@@ -94,8 +94,9 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     choices = ", ".join([*WORKLOADS, *GROUPS])
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"{choices} (default: standard)")
-    add("--device", type=_target, default=CPU, help="cpu (the default) or opencl[:N]")
+    meaning = 'default: standard; "all" leaves out "large", which is for GPUs'
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"{choices} ({meaning})")
+    add("--device", type=_target, default=CPU, help="cpu (the default), opencl[:N] or cuda[:N]")
     by_device = "; ".join(f"on {kind}: {', '.join(names)}" for kind, names in PEERS.items())
     add(
         "--peers",

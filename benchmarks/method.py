@@ -34,6 +34,9 @@ LOSS_TOLERANCES = (1e-4,) * CHECKED_STEPS
 # differences. With only its memory layout changed, PyTorch differs from itself on resnet18 by
 # 2e-7, 9e-4, 7e-3, 5e-2 and 2e-2 in these steps, while the loss falls by 1.
 RESNET_LOSS_TOLERANCES = (1e-4, 5e-3, 3e-2, 0.2, 0.2)
+# On CUDA everyone multiplies in TF32. With operands rounded to its 10 bits on a CPU, PyTorch's
+# losses moved by up to 7e-4 on mlp and 1e-3 on resnet20.
+TF32_LOSS_TOLERANCE = 3e-3
 PROFILED_STEPS = 21
 PAUSE_SECONDS = 0.25  # idle threads spin before they sleep: Intel's OpenMP for 0.2 s
 
@@ -69,8 +72,7 @@ def measure(workload: Workload, settings: Settings) -> Result:
                 entry.losses = [loss, *workers[name].ask("losses", CHECKED_STEPS - 1)]
                 memory = workers[name].ask("memory")
                 entry.peak_bytes, entry.bytes_above_import, entry.device_bytes = memory
-        is_resnet = isinstance(workload, ResNet)
-        result.check_losses(RESNET_LOSS_TOLERANCES if is_resnet else LOSS_TOLERANCES)
+        result.check_losses(_tolerances(workload, target))
         _run_rounds(result, workers, peak, settings)
     return result
 
@@ -86,6 +88,12 @@ def profile(workload: Workload, settings: Settings) -> str:
 
 def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def _tolerances(workload: Workload, target: Target) -> list[float]:
+    limits = RESNET_LOSS_TOLERANCES if isinstance(workload, ResNet) else LOSS_TOLERANCES
+    least = TF32_LOSS_TOLERANCE if target.type == "cuda" else 0
+    return [max(limit, least) for limit in limits]
 
 
 def _consult_reference(workload: Workload, cache: Path, settings: Settings) -> Entry:

@@ -33,7 +33,9 @@ class Service:
         start = time.perf_counter()
         [loss] = self._training.losses(1)
         self._training.synchronize()
-        return time.perf_counter() - start, loss
+        seconds = time.perf_counter() - start
+        self._training.forget_tuning_memory()
+        return seconds, loss
 
     def losses(self, steps: int) -> list[float]:
         return self._training.losses(steps)

@@ -13,5 +13,9 @@ class Target(NamedTuple):
     def type(self) -> str:
         return self.name.partition(":")[0]
 
+    @property
+    def number(self) -> int:
+        return int(self.name.partition(":")[2] or 0)
+
 
 CPU = Target("cpu")

@@ -19,6 +19,7 @@ _CACHE_FOLDERS = (
     "SAMPAN_CACHE_DIR",
     "JAX_COMPILATION_CACHE_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
     "TMPDIR",  # where torch.compile keeps its precompiled headers
     "POCL_CACHE_DIR",
     "CUDA_CACHE_PATH",  # NVIDIA's driver, for OpenCL too

@@ -253,7 +253,15 @@ AWKWARD: dict[str, Workload] = {
     "resnet18-awkward": ResNet((48, 96, 192, 384), depth=2, batch=17, side=28),
 }
 
-WORKLOADS = STANDARD | AWKWARD
+# Enough work to fill a large GPU.
+LARGE: dict[str, Workload] = {
+    "word-lstm-large": LanguageModel(
+        "lstm", vocabulary=10_000, embedding=1024, width=1024, layers=2, batch=64, steps=64
+    ),
+    "resnet18-512": replace(STANDARD["resnet18"], batch=512),
+}
+
+WORKLOADS = STANDARD | AWKWARD | LARGE
 
 
 def initial_weights(workload: Workload) -> Weights:

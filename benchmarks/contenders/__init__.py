@@ -24,6 +24,7 @@ CONTENDERS = {
     "sampan": Contender("sampan", "SampanTraining"),
     "torch": Contender("torch", "EagerTraining"),
     "torch.compile": Contender("torch", "CompiledTraining"),
+    "torch.graph": Contender("torch", "GraphTraining"),
     "jax": Contender("jax", "JaxTraining"),
     "tinygrad": Contender("tinygrad", "TinygradTraining"),
 }
@@ -32,4 +33,5 @@ REFERENCE = "torch"  # whose losses the others must match
 PEERS = {  # on each type of device
     "cpu": ["torch", "torch.compile", "jax"],
     "opencl": ["tinygrad"],
+    "cuda": ["torch", "torch.compile", "torch.graph", "jax"],
 }

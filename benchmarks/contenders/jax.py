@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -229,8 +230,12 @@ class JaxTraining(Training):
 
     @classmethod
     def tune_process(cls, target: Target) -> None:
-        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_platforms", target.type)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # cache every program
+        if target.type == "cuda":
+            jax.config.update("jax_cuda_visible_devices", str(target.number))
+            jax.config.update("jax_default_matmul_precision", "tensorfloat32")
+            os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the contenders share the GPU
 
     def tensor(self, array: workloads.Array) -> Array:
         return jnp.array(array)
@@ -247,3 +252,8 @@ class JaxTraining(Training):
 
     def synchronize(self) -> None:
         jax.block_until_ready(self.state)
+
+    def peak_device_memory(self) -> int | None:
+        """This includes the workspaces of autotuning, because JAX's count cannot be reset."""
+        statistics = jax.devices()[0].memory_stats()
+        return statistics["peak_bytes_in_use"] if statistics else None

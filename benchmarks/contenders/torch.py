@@ -1,6 +1,7 @@
-"""The workloads in PyTorch, eager and compiled, with fused Adam and the library's own RNNs.
+"""The workloads in PyTorch: eager, compiled and under a CUDA graph.
 
-Convolutions have their weights and inputs channels-last, and what can work in place does.
+It uses fused Adam and its own RNNs. Convolutions have their weights and inputs channels-last, and
+what can work in place does.
 """
 
 from __future__ import annotations
@@ -132,22 +133,32 @@ MODELS = {
 
 
 class EagerTraining(Training):
+    capturable = False
+
     def __init__(self, workload: workloads.Workload, target: Target) -> None:
         super().__init__(workload, target)
-        model = self.model = MODELS[type(workload)](workload).to(memory_format=torch.channels_last)
+        self.on_gpu = target.type == "cuda"
+        model = self.model = MODELS[type(workload)](workload)
+        model.to(target.name, memory_format=torch.channels_last)
         state = model.state_dict()
         for name, x in workloads.initial_weights(workload).items():
             state[name].copy_(self.tensor(x).view(state[name].shape))
         self.set_dropout(False)
         self.loss = lambda inputs, targets: F.cross_entropy(model(inputs), targets)
-        self.optimizer = torch.optim.Adam(model.parameters(), workloads.LEARNING_RATE, fused=True)
+        self.optimizer = torch.optim.Adam(
+            model.parameters(), workloads.LEARNING_RATE, fused=True, capturable=self.capturable
+        )
 
     @classmethod
     def tune_process(cls, target: Target) -> None:
         torch.set_flush_denormal(True)  # before its threads start, so that they inherit it
+        if target.type == "cuda":
+            torch.cuda.set_device(target.number)
+            torch.set_float32_matmul_precision("high")  # TF32, which cuDNN uses by default
+            torch.backends.cudnn.benchmark = True
 
     def tensor(self, array: workloads.Array) -> Tensor:
-        return torch.from_numpy(array)
+        return torch.from_numpy(array).to(self.target.name)
 
     def inputs(self, array: workloads.Array) -> Tensor:
         x = self.tensor(array)
@@ -165,10 +176,59 @@ class EagerTraining(Training):
         self.optimizer.step()
         return loss.detach()
 
+    def synchronize(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+    def peak_device_memory(self) -> int | None:
+        """In tensors, which is less than its allocator holds."""
+        return torch.cuda.max_memory_allocated() if self.on_gpu else None
+
+    def forget_tuning_memory(self) -> None:
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+
 
 class CompiledTraining(EagerTraining):
     """The model and loss are compiled, forward and backward. Adam is already one fused kernel."""
 
     def __init__(self, workload: workloads.Workload, target: Target) -> None:
         super().__init__(workload, target)
-        self.loss = torch.compile(self.loss, dynamic=False)
+        mode = "reduce-overhead" if self.on_gpu else "default"
+        self.loss = torch.compile(self.loss, dynamic=False, mode=mode)
+
+    def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        if self.on_gpu:
+            torch.compiler.cudagraph_mark_step_begin()
+        return super().step(inputs, targets)
+
+
+class GraphTraining(EagerTraining):
+    """The whole eager step is captured as one CUDA graph, which reads a copy of each batch."""
+
+    capturable = True
+    STEPS_BEFORE_CAPTURE = 2  # in which libraries start, cuDNN tunes and Adam makes its state
+
+    def __init__(self, workload: workloads.Workload, target: Target) -> None:
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+        super().__init__(workload, target)
+
+    def set_dropout(self, on: bool) -> None:
+        super().set_dropout(on)
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.eager_steps = 0
+
+    def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        if self.eager_steps < self.STEPS_BEFORE_CAPTURE:
+            self.eager_steps += 1
+            return super().step(inputs, targets)
+        if self.graph is None:
+            self.graph = torch.cuda.CUDAGraph()
+            self.graph_inputs, self.graph_targets = inputs.clone(), targets.clone()
+            self.optimizer.zero_grad()  # frees the eager steps' gradients before the capture
+            with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream()):
+                self.graph_loss = super().step(self.graph_inputs, self.graph_targets)
+        self.graph_inputs.copy_(inputs)
+        self.graph_targets.copy_(targets)
+        self.graph.replay()  # capturing ran nothing
+        return self.graph_loss

@@ -50,6 +50,9 @@ class Training(ABC):
         """The most bytes that it has held on an accelerator, if the framework keeps count."""
         return None
 
+    def forget_tuning_memory(self) -> None:  # noqa: B027
+        """Leave out of that peak, if possible, the workspaces that the first step only tried."""
+
     def losses(self, steps: int) -> list[float]:
         """Take steps and return the loss of each."""
         return [self.step(*next(self.batches)).item() for _ in range(steps)]
