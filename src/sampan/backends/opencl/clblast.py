@@ -43,7 +43,7 @@ def multiplier(queue: pyopencl.CommandQueue) -> Multiply | None:
         return None
     try:
         return _Multiplier(ctypes.CDLL(path), queue)
-    except (OSError, AttributeError) as error:  # before 1.4 it lacks some of these routines
+    except (OSError, AttributeError) as error:  # an old version lacks some of the routines
         raise RuntimeError(f"cannot use CLBlast at {path}: {error}. {_ADVICE}") from None
 
 
@@ -51,13 +51,11 @@ class _Routines:
     """The functions of one precision, with the signatures in `clblast_c.h`."""
 
     def __init__(self, library: ctypes.CDLL, letter: str, real: Any) -> None:
-        head, queue = [c_int] * 3 + [c_size_t] * 3, POINTER(c_void_p)
-        matrix = [c_void_p, c_size_t, c_size_t]  # memory, offset, leading dimension
-        batch = [*matrix, c_size_t]  # and stride
-        self.single = library[f"CLBlast{letter}gemmWithTempBuffer"]
-        self.single.argtypes = [*head, real, *matrix * 2, real, *matrix, queue, c_void_p, c_void_p]
-        self.batched = library[f"CLBlast{letter}gemmStridedBatched"]
-        self.batched.argtypes = [*head, real, *batch * 2, real, *batch, c_size_t, queue, c_void_p]
+        head: list[Any] = [c_int] * 3 + [c_size_t] * 3
+        queue = POINTER(c_void_p)
+        matrix: list[Any] = [c_void_p, c_size_t, c_size_t]  # memory, offset, leading dimension
+        self.gemm = library[f"CLBlast{letter}gemmWithTempBuffer"]
+        self.gemm.argtypes = [*head, real, *matrix * 2, real, *matrix, queue, c_void_p, c_void_p]
         self.scratch_size = library[f"CLBlast{letter}GemmTempBufferSize"]
         self.scratch_size.argtypes = [*head, *[c_size_t] * 6, queue, POINTER(c_size_t)]
 
@@ -65,16 +63,14 @@ class _Routines:
 class _Operand(NamedTuple):
     transpose: int
     pitch: int  # BLAS's leading dimension
-    batch_stride: int
+    extent: int  # the elements from its first to its last
 
 
 class _Call(NamedTuple):
     routines: _Routines
     head: tuple[int, ...]  # layout, two transposes, rows, columns, depth
-    operands: tuple[_Operand, ...]  # left, right, out
-    batch: int
+    operands: tuple[_Operand, _Operand, _Operand]  # left, right, out
     beta: float
-    largest_offset: int
 
 
 class _Multiplier:
@@ -95,27 +91,22 @@ class _Multiplier:
     def _prepare(self, plan: Plan, product: Multiplication) -> _Call | None:
         """None for a product that is better left to the tiled kernel."""
         batch, rows, depth, columns = product[:4]
-        # CLBlast never splits the depth, so a small result leaves most of any device idle.
-        if not depth or count_parts(plan.hardware, product) >= 4:
+        # Its batched routine takes no scratch memory, and would allocate some at every call. And it
+        # never splits the depth, so that a small, deep product leaves most of any device idle.
+        if batch > 1 or not depth or count_parts(plan.hardware, product) >= 4:
             return None
-        matrices = product.left, product.right, product.out
-        shapes = (batch, rows, depth), (batch, depth, columns), (batch, rows, columns)
-        operands = tuple(filter(None, map(_express, matrices, shapes)))
-        if len(operands) < 3:
-            return None
-        left, right, out = operands
-        extent = max(map(_extent, matrices, shapes))
-        if extent >= _INDEX_LIMIT:
+        left = _express(product.left, rows, depth)
+        right = _express(product.right, depth, columns)
+        out = _express(product.out, rows, columns)
+        if not (left and right and out):
             return None
         routines = self._routines[plan.hardware.stored(product.out.start.buffer.dtype).itemsize]
         head = _ROW_MAJOR, left.transpose, right.transpose, rows, columns, depth
         # Offsets move between calls. Any but zero makes it copy a matrix, which is the worst case.
         size, places = c_size_t(), (1, left.pitch, 1, right.pitch, 1, out.pitch)
         _check(routines.scratch_size(*head, *places, byref(self._handle), byref(size)))
-        if batch > 1 and size.value:  # the batched routine would allocate at every call
-            return None
         self._reserve(size.value)
-        return _Call(routines, head, operands, batch, float(product.add), _INDEX_LIMIT - extent)
+        return _Call(routines, head, (left, right, out), float(product.add))
 
     def _reserve(self, size: int) -> None:
         if self._scratch is None or self._scratch.size < size:
@@ -129,40 +120,30 @@ class _Multiplier:
 
     def _run(self, call: _Call, *pointers: Any) -> None:
         """`pointers` are the memory and offset of each matrix."""
-        memories, offsets = pointers[::2], pointers[1::2]
-        if max(offsets) > call.largest_offset:
-            raise MemoryError(f"CLBlast cannot reach past 2**31 elements of memory. {_ADVICE}")
-        left, right, out = (
-            (memory.int_ptr, offset, operand.pitch, operand.batch_stride)[: 3 + (call.batch > 1)]
-            for memory, offset, operand in zip(memories, offsets, call.operands, strict=True)
-        )
-        arguments = *call.head, 1.0, *left, *right, call.beta, *out
-        if call.batch > 1:
-            _check(call.routines.batched(*arguments, call.batch, byref(self._handle), None))
-        else:
-            assert self._scratch is not None
-            scratch = self._scratch.int_ptr
-            _check(call.routines.single(*arguments, byref(self._handle), None, scratch))
+        left, right, out = map(_arguments, call.operands, pointers[::2], pointers[1::2])
+        assert self._scratch is not None
+        tail = byref(self._handle), None, self._scratch.int_ptr
+        _check(call.routines.gemm(*call.head, 1.0, *left, *right, call.beta, *out, *tail))
 
 
-def _express(matrices: Matrices, shape: tuple[int, int, int]) -> _Operand | None:
+def _express(matrix: Matrices, rows: int, columns: int) -> _Operand | None:
     """BLAS needs contiguous rows or columns that go forwards and do not overlap."""
-    batch, rows, columns = shape
-    batch_stride = matrices.batch_stride if batch > 1 else 0
-    row_stride = matrices.row_stride if rows > 1 else columns
-    column_stride = matrices.column_stride if columns > 1 else 1
-    if batch_stride < 0:
+    row_stride = matrix.row_stride if rows > 1 else columns
+    column_stride = matrix.column_stride if columns > 1 else 1
+    extent = (rows - 1) * row_stride + (columns - 1) * column_stride + 1
+    if extent >= _INDEX_LIMIT:
         return None
     if column_stride == 1 and row_stride >= columns:
-        return _Operand(_AS_STORED, row_stride, batch_stride)
+        return _Operand(_AS_STORED, row_stride, extent)
     if (row_stride == 1 or rows == 1) and column_stride >= rows:
-        return _Operand(_TRANSPOSED, column_stride, batch_stride)
+        return _Operand(_TRANSPOSED, column_stride, extent)
     return None
 
 
-def _extent(matrices: Matrices, shape: tuple[int, int, int]) -> int:
-    """The elements from the first to the last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, matrices[1:], strict=True))
+def _arguments(operand: _Operand, memory: pyopencl.Buffer, offset: int) -> tuple[int, int, int]:
+    if offset + operand.extent > _INDEX_LIMIT:
+        raise MemoryError(f"CLBlast cannot reach past 2**31 elements of memory. {_ADVICE}")
+    return memory.int_ptr, offset, operand.pitch
 
 
 def _check(status: int) -> None:

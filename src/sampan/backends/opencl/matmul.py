@@ -26,7 +26,7 @@ class _Tiling(NamedTuple):
 
 _SQUARE = _Tiling(64, 64, 16, (16, 16))
 _LARGE = _Tiling(128, 128, 8, (16, 16))
-_FEW_COLUMNS = _Tiling(128, 16, 16, (4, 32))
+_FEW_COLUMNS = _Tiling(128, 16, 8, (4, 32))
 _FEW_ROWS = _Tiling(32, 64, 16, (16, 8))
 _CPU = _Tiling(144, 128, 144)
 
@@ -63,7 +63,7 @@ def count_parts(hardware: Hardware, product: Multiplication) -> int:
     tiling = _choose_tiling(hardware, product)
     blocks = product.batch * tiling.blocks(product.rows, product.columns)
     wanted = _GROUPS_PER_UNIT * hardware.compute_units // blocks
-    return max(1, min(wanted, product.depth // (8 * tiling.slab)))
+    return max(1, min(wanted, product.depth // (1024 if hardware.is_cpu else 128)))
 
 
 def _choose_tiling(hardware: Hardware, product: Multiplication) -> _Tiling:
@@ -92,6 +92,7 @@ def _fit_gpu(tiling: _Tiling, items: int, local_elements: int) -> _Tiling:
             rows, y = rows // 2, y // 2
         else:
             columns, x = columns // 2, x // 2
+        slab = min(slab, 2 * x, 2 * y)  # or each item's share of it would outgrow the registers
     return _Tiling(rows, columns, slab, (x, y))
 
 

@@ -19,13 +19,16 @@ FUNCTION int2 place_of(const int n, const int lines, const Operand operand) {
     return operand.is_along_depth ? (int2)(element / SLAB, element % SLAB)
                                   : (int2)(element & (lines - 1), element / lines);
 }
+#define LEFT_PLACE(n) place_of(n, BLOCK_ROWS, block.left)
+#define RIGHT_PLACE(n) place_of(n, BLOCK_COLUMNS, block.right)
 
-FUNCTION real fetch(const int n, const int lines, const Operand operand, const i64 first_step,
-                    const i64 depth) {
-    const int2 place = place_of(n, lines, operand);
-    if (place.x >= operand.lines || place.y >= depth - first_step) return 0;
+// Past the depth it is zero. Lines past the last repeat it, since their sums are thrown away.
+FUNCTION real fetch(const int2 place, const Operand operand, const i64 first_step,
+                    const int steps) {
     __global const real *slab = operand.start + first_step * operand.depth_stride;
-    return slab[place.x * operand.line_stride + place.y * operand.depth_stride];
+    const real value = slab[min(place.x, operand.lines - 1) * operand.line_stride +
+                            min(place.y, steps - 1) * operand.depth_stride];
+    return place.y < steps ? value : 0;
 }
 
 KERNEL(GROUP_X, GROUP_Y) multiply(PRODUCT_PARAMETERS) {
@@ -34,25 +37,16 @@ KERNEL(GROUP_X, GROUP_Y) multiply(PRODUCT_PARAMETERS) {
     __local real right_slab[SLAB][BLOCK_COLUMNS + 4] __attribute__((aligned(16)));
     FIND_BLOCK(block);
     const int x = get_local_id(0), y = get_local_id(1);
+    real sums[ITEM_ROWS][ITEM_COLUMNS] = {{0}};
+    real next_left[LEFT_SHARE] = {0}, next_right[RIGHT_SHARE] = {0};
 
-    real sums[ITEM_ROWS][ITEM_COLUMNS], next_left[LEFT_SHARE], next_right[RIGHT_SHARE];
-    EACH(i, ITEM_ROWS) EACH(j, ITEM_COLUMNS) sums[i][j] = 0;
-    EACH(n, LEFT_SHARE) next_left[n] = fetch(n, BLOCK_ROWS, block.left, 0, block.depth);
-    EACH(n, RIGHT_SHARE) next_right[n] = fetch(n, BLOCK_COLUMNS, block.right, 0, block.depth);
-
-    for (i64 next = SLAB; next < block.depth + SLAB; next += SLAB) {
-        EACH(n, LEFT_SHARE) {
-            const int2 place = place_of(n, BLOCK_ROWS, block.left);
-            left_slab[place.y][place.x] = next_left[n];
-            next_left[n] = fetch(n, BLOCK_ROWS, block.left, next, block.depth);
+    for (i64 next = 0; next < block.depth + SLAB; next += SLAB) {
+        const int steps = min(block.depth - next, (i64)SLAB);
+        if (steps > 0) {
+            EACH(n, LEFT_SHARE) next_left[n] = fetch(LEFT_PLACE(n), block.left, next, steps);
+            EACH(n, RIGHT_SHARE) next_right[n] = fetch(RIGHT_PLACE(n), block.right, next, steps);
         }
-        EACH(n, RIGHT_SHARE) {
-            const int2 place = place_of(n, BLOCK_COLUMNS, block.right);
-            right_slab[place.y][place.x] = next_right[n];
-            next_right[n] = fetch(n, BLOCK_COLUMNS, block.right, next, block.depth);
-        }
-        barrier(CLK_LOCAL_MEM_FENCE);
-        for (int step = 0; step < SLAB; step++) {
+        for (int step = 0; next > 0 && step < SLAB; step++) {
             real factors[ITEM_COLUMNS];
             EACH(j, ITEM_COLUMNS) factors[j] = right_slab[step][OWNED(j, x, GROUP_X)];
             EACH(i, ITEM_ROWS) {
@@ -60,6 +54,9 @@ KERNEL(GROUP_X, GROUP_Y) multiply(PRODUCT_PARAMETERS) {
                 EACH(j, ITEM_COLUMNS) sums[i][j] += factor * factors[j];
             }
         }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        EACH(n, LEFT_SHARE) left_slab[LEFT_PLACE(n).y][LEFT_PLACE(n).x] = next_left[n];
+        EACH(n, RIGHT_SHARE) right_slab[RIGHT_PLACE(n).y][RIGHT_PLACE(n).x] = next_right[n];
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 
