@@ -1,0 +1,327 @@
+"""The written GPU kernels, against eager NumPy on the CPU.
+
+Each device is also made to pose as others, so that every kernel runs wherever these tests do.
+"""
+
+import numpy as np
+import pytest
+from helpers import assert_close, assert_same
+
+import sampan as sp
+from sampan.backends.gpu import windows
+from sampan.backends.gpu.eager import Eager
+from sampan.core.device import place_for
+from sampan.nn import functional as F
+
+pytest.importorskip("pyopencl", reason="install the opencl extra")
+
+from sampan.backends.opencl import clblast
+
+POSES = {
+    "cpu": {"is_cpu": True, "compute_units": 1},
+    "gpu": {"is_cpu": False, "compute_units": 1},
+    "small cpu": {"is_cpu": True, "compute_units": 1, "local_bytes": 16384},
+    "small gpu": {"is_cpu": False, "compute_units": 1, "group_size": 2, "local_bytes": 1024},
+}
+
+
+@pytest.fixture
+def opencl(monkeypatch):
+    """The backend of the first OpenCL device, without CLBlast or any eager plan from before."""
+    if not any(device.type == "opencl" for device in sp.devices()):
+        pytest.skip("there is no OpenCL device")
+    backend = place_for("opencl")
+    monkeypatch.setitem(vars(backend.driver), "_library", None)
+    monkeypatch.setattr(backend, "eager", Eager(backend))
+    return backend
+
+
+@pytest.fixture
+def pose(opencl, monkeypatch):
+    def pose_as(name):
+        hardware = opencl.driver.hardware._replace(**POSES[name])
+        monkeypatch.setattr(opencl.driver, "hardware", hardware)
+
+    return pose_as
+
+
+@pytest.fixture
+def declined(opencl, pose, monkeypatch):
+    """Turns CLBlast on, and lists the products that it passes to the tiled kernel."""
+    monkeypatch.setenv("SAMPAN_CLBLAST", "1")
+    library = clblast.multiplier(opencl.driver._queue)
+    if library is None:
+        pytest.skip("CLBlast is not installed")
+    pose("gpu")
+    products, multiply_tiled = [], clblast.multiply_tiled
+
+    def record(plan, product):
+        products.append(product)
+        multiply_tiled(plan, product)
+
+    monkeypatch.setitem(vars(opencl.driver), "_library", library)
+    monkeypatch.setattr(clblast, "multiply_tiled", record)
+    return products
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def compare(function, *arrays, check=assert_close, compiled=False):
+    """Only a compiled function reads a flipped tensor in place."""
+    on_device = sp.compile(function) if compiled else function
+    result = on_device(*(sp.tensor(array, device="opencl") for array in arrays))
+    check(result, function(*map(sp.tensor, arrays)))
+
+
+def with_gradients(function):
+    def run(*inputs):
+        result = function(*(x.requires_grad_() for x in inputs))
+        return result, sp.autograd.grad(
+            result, inputs, sp.tensor(normal(*result.shape), device=result.device)
+        )
+
+    return run
+
+
+def each_transpose(a, a_transposed, b, b_transposed):
+    return [
+        left @ right
+        for left in (a, a_transposed.transpose(-1, -2))
+        for right in (b, b_transposed.transpose(-1, -2))
+    ]
+
+
+def compare_products(batch, rows, depth, columns, dtype=np.float32):
+    shapes = (rows, depth), (depth, rows), (depth, columns), (columns, depth)
+    compare(each_transpose, *(normal(batch, *shape, dtype=dtype) for shape in shapes))
+
+
+def odd_strides(a, b):
+    return [
+        a.flip(0, 1, 2) @ b.flip(1),
+        a[:, :1].expand(a.shape) @ b[:, :, :1].expand(b.shape),
+        a[:, 1::2, ::2] @ b[:, ::2, 1::2],
+    ]
+
+
+# Products
+
+
+@pytest.mark.parametrize("name", ["cpu", "gpu"])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (1, 1, 1, 1),
+        (3, 65, 17, 67),
+        (2, 131, 33, 15),
+        (2, 31, 9, 70),
+        (1, 259, 147, 133),
+        (1, 7, 4999, 5),
+        (2, 5, 2400, 3),
+        (2, 3, 0, 4),
+    ],
+    ids=str,
+)
+def test_products_that_overhang_their_blocks(pose, name, sizes):
+    pose(name)
+    compare_products(*sizes)
+
+
+@pytest.mark.parametrize("name", ["cpu", "gpu"])
+def test_float64_products(opencl, pose, name):
+    if not opencl.driver.hardware.has_float64:
+        pytest.skip("the device has no float64")
+    pose(name)
+    compare_products(2, 67, 149, 37, np.float64)
+
+
+@pytest.mark.parametrize("name", POSES)
+def test_products_with_backward_zero_and_wide_strides(pose, name):
+    pose(name)
+    compare(odd_strides, normal(2, 75, 51), normal(2, 51, 69), compiled=True)
+
+
+@pytest.mark.parametrize("name", ["cpu", "gpu"])
+def test_a_product_reads_nothing_beside_its_operands(pose, name):
+    pose(name)
+    a, b = (np.pad(x, 20, constant_values=np.nan) for x in (normal(35, 19), normal(19, 37)))
+    compare(lambda a, b: a[20:-20, 20:-20] @ b[20:-20, 20:-20], a, b)
+
+
+# CLBlast
+
+
+@pytest.mark.parametrize("sizes", [(1, 65, 17, 67), (1, 1, 9, 1), (1, 5, 1, 3)], ids=str)
+def test_clblast_multiplies(declined, sizes):
+    compare_products(*sizes)
+    assert not declined
+
+
+def test_clblast_multiplies_parts_of_matrices(declined):
+    compare(lambda a, b: a[1:, 2:] @ b[1:, 3:].T, normal(20, 11), normal(8, 12))
+    assert not declined
+
+
+@pytest.mark.parametrize(
+    ("function", "left", "right"),
+    [
+        pytest.param(sp.matmul, (2, 7, 9), (2, 9, 5), id="batched"),
+        pytest.param(sp.matmul, (7, 4999), (4999, 5), id="deep"),
+        pytest.param(sp.matmul, (7, 0), (0, 5), id="no depth"),
+        pytest.param(lambda a, b: a.flip(0) @ b, (7, 9), (9, 5), id="backwards"),
+        pytest.param(lambda a, b: a[:, ::2] @ b, (7, 18), (9, 5), id="gaps"),
+    ],
+)
+def test_clblast_leaves_some_products_to_the_tiled_kernel(declined, function, left, right):
+    compare(function, normal(*left), normal(*right), compiled=True)
+    assert declined
+
+
+def test_clblast_adds_up_the_chunks_of_a_convolution(declined, monkeypatch):
+    monkeypatch.setattr(windows, "PATCH_ELEMENTS", 1000)
+    convolve = with_gradients(lambda x, weight: F.conv2d(x, weight, padding=1))
+    compare(convolve, normal(2, 3, 7, 6), normal(5, 3, 3, 3))
+    assert not declined
+
+
+def test_clblast_can_be_turned_off(opencl, monkeypatch):
+    monkeypatch.setenv("SAMPAN_CLBLAST", "0")
+    assert clblast.multiplier(opencl.driver._queue) is None
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "words"),
+    [(-4, MemoryError, "out of memory"), (-2046, RuntimeError, "too little local memory")],
+)
+def test_clblast_failures_are_explained(declined, opencl, monkeypatch, status, error, words):
+    monkeypatch.setattr(opencl.driver._library._routines[4], "gemm", lambda *_: status)
+    with pytest.raises(error, match=f"{words}.*SAMPAN_CLBLAST=0"):
+        sp.matmul(*(sp.tensor(normal(4, 4), device="opencl") for _ in range(2)))
+
+
+# Convolution and pooling
+
+CONVOLUTIONS = {
+    "padded": ((3, 3, 7, 6), (5, 3, 3, 3), {"padding": 1}),
+    "wide groups": ((2, 32, 5, 4), (6, 16, 3, 2), {"padding": (1, 0), "groups": 2}),
+    "depthwise": ((2, 4, 9, 8), (4, 1, 3, 3), {"dilation": 2, "stride": (1, 2), "groups": 4}),
+    "skipping rows": ((3, 5, 12, 8), (2, 5, 2, 1), {"stride": 4}),
+    "mostly padding": ((3, 5, 2, 3), (2, 5, 2, 2), {"padding": 3}),
+    "pointwise": ((2, 6, 4, 5), (4, 3, 1, 1), {"groups": 2}),
+    "no images": ((0, 3, 5, 5), (2, 3, 3, 3), {}),
+}
+
+
+@pytest.mark.parametrize("name", ["cpu", "gpu"])
+@pytest.mark.parametrize("limit", [1, 250, 1 << 20], ids="{} elements of patches".format)
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_convolution_in_chunks(pose, monkeypatch, name, limit, case):
+    pose(name)
+    monkeypatch.setattr(windows, "PATCH_ELEMENTS", limit)
+    monkeypatch.setattr(windows, "CPU_PATCH_ELEMENTS", limit)
+    image, weight, options = CONVOLUTIONS[case]
+    convolve = with_gradients(lambda x, weight: F.conv2d(x, weight, **options))
+    compare(convolve, normal(*image), normal(*weight))
+
+
+def test_the_parts_of_a_deep_weight_gradient_add_to_earlier_chunks(pose, monkeypatch):
+    pose("gpu")
+    monkeypatch.setattr(windows, "PATCH_ELEMENTS", 18 * 600)
+    compare(with_gradients(F.conv2d), normal(2, 2, 32, 32), normal(3, 2, 3, 3))
+
+
+def test_patches_take_bounded_memory(opencl, pose, monkeypatch):
+    pose("gpu")
+    monkeypatch.setattr(windows, "PATCH_ELEMENTS", 1 << 14)
+    asked, scratch = [], opencl.pool.scratch
+    monkeypatch.setattr(opencl.pool, "scratch", lambda *a: asked.append(a[1]) or scratch(*a))
+    compare(F.conv2d, normal(1, 1, 70, 70), normal(1, 1, 7, 7))  # 200,704 elements of patches
+    assert 0 < max(asked) <= 4 << 14
+
+
+POOLINGS = {
+    "overlapping": lambda x: F.avg_pool2d(x, 3, stride=2, padding=1, ceil_mode=True),
+    "largest": lambda x: F.max_pool2d(x, (3, 2), stride=(1, 3), padding=1, dilation=(2, 1)),
+    "adaptive": lambda x: F.adaptive_avg_pool2d(x, (4, 11)),
+    "adaptive largest": lambda x: F.adaptive_max_pool2d(x, (10, 3)),
+}
+
+
+@pytest.mark.parametrize("case", POOLINGS)
+def test_pooling_with_ties_and_nan(opencl, case):
+    x = normal(3, 5, 9, 7).round()
+    x[0, 1, 4, 2:4], x[1, 2] = np.nan, -np.inf
+    compare(with_gradients(POOLINGS[case]), x)
+
+
+# Sorting and scattering
+
+
+@pytest.mark.parametrize("length", [1, 31, 32, 33, 128, 129, 513, 5000])
+def test_sorting_is_stable_with_nan_last(opencl, length):
+    x = (normal(length, 3) * 3).round()  # with zeros of both signs
+    x[x == 2], x[x == 3], x[x == -3] = np.nan, np.inf, -np.inf
+    compare(lambda x: x.T.argsort(), x, check=assert_same)
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int32, np.int64])
+def test_sorting_integers(opencl, dtype):
+    x = np.random.default_rng(0).integers(-(2**63), 2**63 - 1, (2, 200))
+    compare(lambda x: x.argsort(), x > 0 if dtype is np.bool_ else x.astype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "count"), [(65, 37, 2049), (100_000, 3, 20), (5000, 1, 70_000), (1, 1, 300)]
+)
+def test_repeated_rows_are_added_in_order(opencl, rows, width, count):
+    def gradient(table, indices, grad):
+        return sp.autograd.grad(F.embedding(indices, table.requires_grad_()), table, grad)
+
+    indices = np.random.default_rng(0).integers(0, rows, count)
+    compare(gradient, normal(rows, width), indices, normal(count, width), check=assert_same)
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int64, np.float32])
+def test_the_last_write_to_a_row_wins(opencl, dtype):
+    def write(table, indices, rows):
+        table[indices] = rows
+        return table
+
+    rng = np.random.default_rng(0)
+    table, rows = (rng.integers(-2, 2, (count, 5)).astype(dtype) for count in (90, 150))
+    compare(write, table, rng.integers(0, 90, 150), rows, check=assert_same)
+
+
+def test_a_bad_index_stops_every_write(opencl):
+    table = sp.zeros(4, 3, device="opencl")
+
+    @sp.compile
+    def write(indices, rows):
+        table[indices] = rows
+
+    rows = sp.ones(2, 3, device="opencl")
+    with pytest.raises(IndexError):
+        write(sp.tensor([1, 4], device="opencl"), rows)
+    write(sp.tensor([3, 2], device="opencl"), rows)
+    assert table.tolist() == [[0] * 3, [0] * 3, [1] * 3, [1] * 3]
+
+
+def test_kernels_run_in_small_groups(pose):
+    pose("small gpu")
+    compare(with_gradients(F.conv2d), normal(2, 3, 14, 14), normal(5, 3, 3, 3))
+    compare(lambda x: x.argsort(), normal(3, 70))
+
+
+def test_a_new_batch_size_keeps_the_tiles_that_were_traced(opencl, pose, monkeypatch):
+    pose("gpu")
+    asked, build = [], opencl.driver.build
+    monkeypatch.setattr(
+        opencl.driver, "build", lambda kernels: asked.extend(kernels) or build(kernels)
+    )
+    step = sp.compile(sp.matmul)
+    for rows in 5, 6, 300:
+        a, b = normal(rows, 9), normal(9, 70)
+        assert_close(step(*(sp.tensor(x, device="opencl") for x in (a, b))), a @ b)
+    assert len({kernel for kernel in asked if kernel.name == "multiply"}) == 1
