@@ -35,8 +35,8 @@ from sampan.core.profile import Profile
 from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
 from sampan.ir.dtypes import DType as dtype
+from sampan.ir.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
 from sampan.ir.dtypes import bool_ as bool
-from sampan.ir.dtypes import float32, float64, int32, int64, uint8
 from sampan.nn import FeedForwardNet
 
 if TYPE_CHECKING:
@@ -132,6 +132,7 @@ __all__ = [
     "argsort",
     "autograd",
     "bernoulli",
+    "bfloat16",
     "bool",
     "cat",
     "ceil",
@@ -149,6 +150,7 @@ __all__ = [
     "eye",
     "flatten",
     "flip",
+    "float16",
     "float32",
     "float64",
     "floor",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 from sampan.ir.placement import Contents
 from sampan.ir.sizes import Bindings
@@ -48,8 +49,9 @@ class Backend(Protocol):
     def peak_memory(self) -> int:
         """The most bytes of an accelerator's memory that have been held at once."""
 
-    def load(self, graph: Graph, written: Sequence[int]) -> Executable:
+    def load(self, graph: Graph, written: Sequence[int], mixed: DType | None) -> Executable:
         """Compile `graph`, whose last outputs are new values for the inputs at `written`.
 
+        Float32 products take their operands in the type `mixed`, if there is one.
         Only one thread at a time calls this.
         """

@@ -7,13 +7,17 @@ import time
 from collections.abc import Sequence
 
 from sampan.backends.interface import Timing
+from sampan.compiler.pipeline import optimise
+from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 from sampan.ir.node import Array
 from sampan.ir.sizes import Bindings
 
 
 class NumpyExecutable:
-    def __init__(self, graph: Graph, written: Sequence[int]) -> None:
+    def __init__(self, graph: Graph, written: Sequence[int], mixed: DType | None = None) -> None:
+        if mixed:
+            graph = optimise(graph, mixed, has_half_products=False)
         self._graph = graph
         self._written = written
         self._bound = functools.lru_cache(8)(lambda sizes: graph.bound(dict(sizes)))

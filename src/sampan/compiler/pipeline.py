@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 from sampan.compiler.fusion import fuse
@@ -10,21 +11,41 @@ from sampan.compiler.inplace import reuse_dying_buffers, update_state_in_place, 
 from sampan.compiler.lookups import multiply_tables
 from sampan.compiler.lowering import lower
 from sampan.compiler.merging import merge_scans
+from sampan.compiler.precision import narrow_products
 from sampan.compiler.program import Program
 from sampan.compiler.simplify import simplify
 from sampan.compiler.target import Target
+from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 from sampan.ir.node import mode
 
 
-def compile_graph(graph: Graph, written: Sequence[int], target: Target) -> Program:
-    """`graph`'s last outputs are the new values of the inputs at `written`."""
-    with mode.using(symbolic=True, grad_enabled=False, in_backward=False):
-        for graph_pass in (merge_scans, simplify, hoist, simplify, multiply_tables, simplify):
-            graph = graph_pass(graph)
-    program = lower(graph, written, target)
+def compile_graph(
+    graph: Graph, written: Sequence[int], target: Target, mixed: DType | None = None
+) -> Program:
+    """`graph`'s last outputs are the new values of the inputs at `written`.
+
+    `mixed` is the 16-bit type of mixed precision, if that is wanted.
+    """
+    program = lower(optimise(graph, mixed, target.has_half_products), written, target)
     program.steps = fuse(program.steps, target)
     update_state_in_place(program)
     reuse_dying_buffers(program.steps)
     program.steps = without_idle_copies(program.steps)
     return program
+
+
+def optimise(graph: Graph, mixed: DType | None, has_half_products: bool) -> Graph:
+    if mixed and not has_half_products:
+        warnings.warn(
+            f"this device has no {mixed.name} products, so mixed precision rounds as it would "
+            "elsewhere but gains no speed",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    with mode.using(symbolic=True, grad_enabled=False, in_backward=False):
+        for graph_pass in (merge_scans, simplify, hoist, simplify, multiply_tables, simplify):
+            graph = graph_pass(graph)
+        if mixed or (has_half_products and any(node.dtype.is_half for node in graph.nodes)):
+            graph = simplify(narrow_products(graph, mixed, has_half_products))
+    return graph

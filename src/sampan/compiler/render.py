@@ -86,6 +86,8 @@ class Renderer:
         return f"({text})" if " + " in text or " - " in text else text
 
     def constant(self, value: float | Dim, dtype: DType) -> str:
+        if dtype.is_half:
+            return self.spell("narrow", dtype, self.constant(value, dtypes.float32))
         text = self.size(value) if isinstance(value, Size) else _literal(value, dtype)
         return self.spell("constant", dtype, text)
 
@@ -166,6 +168,10 @@ class Renderer:
             name = "check_index" if level == EACH_ELEMENT else "check_one_index"
             return self.spell(name, part.dtype, *operands, *limits, number)
         source = part.arguments[-1].dtype
+        if part.op is CAST and source.is_half:
+            return self.spell("widen", source, *operands)
+        if part.op is CAST and part.dtype.is_half:
+            return self.spell("narrow", part.dtype, *operands)
         if part.op is CAST and part.dtype is dtypes.bool_:
             return self.spell("to_bool", source, *operands)
         if part.op is CAST:

@@ -15,8 +15,11 @@ def rewrite(graph: Graph, rule: Callable[[Node, Sequence[Node]], Node | None]) -
     Every node is made anew, so the order in which the user computed things survives each pass. It
     is a good order for memory, and execution keeps as close to it as it can.
     """
-    copies: dict[Node, Node] = {}
+    copies = {node: node for node in graph.inputs}
     for node in graph.nodes:
-        inputs = [copies[source] for source in node.inputs]
-        copies[node] = node if node.op is INPUT else rule(node, inputs) or node.with_inputs(inputs)
+        if node.op is INPUT or node in copies:
+            copies[node] = node
+        else:
+            inputs = [copies[source] for source in node.inputs]
+            copies[node] = rule(node, inputs) or node.with_inputs(inputs)
     return Graph(graph.inputs, [copies[node] for node in graph.outputs])

@@ -50,7 +50,7 @@ class _Builder:
     def make(self, op: Primitive, *inputs: Node, **attrs: Any) -> Node:
         key = (op, inputs, tuple((name, _attr_key(attrs[name])) for name in sorted(attrs)))
         if key not in self._built:
-            node = op(*inputs, **attrs)
+            node = op.build(*inputs, **attrs)
             rule = _RULES.get(op) or _RULES.get(op.fusion)
             self._built[key] = self._folded(node) or (rule and rule(self.make, node)) or node
         return self._built[key]

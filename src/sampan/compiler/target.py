@@ -10,3 +10,4 @@ class Target(NamedTuple):
     panel_bytes: int
     has_epilogues: bool  # whether a product can run generated code on its result
     max_pointers: int  # that one generated kernel can take
+    has_half_products: bool = False  # whether products take 16-bit operands, and sum in float32

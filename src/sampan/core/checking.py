@@ -9,6 +9,7 @@ import numpy as np
 
 from sampan.core.specialization import Call, Specialization
 from sampan.core.trees import flatten
+from sampan.ir.dtypes import from_numpy
 from sampan.ir.node import Array
 
 # Sums run in another order when compiled. The absolute part scales with the largest value.
@@ -47,9 +48,11 @@ def _compare(label: str, eager: Array, compiled: Array) -> None:
         raise AssertionError(
             f"{label} has shape {compiled.shape} compiled, but {eager.shape} eagerly"
         )
-    if eager.dtype.kind == "f":
+    if digits := from_numpy(eager.dtype).digits:
+        tolerance = max(_TOLERANCE, 4 * 2.0**-digits)
+        eager, compiled = eager.astype(np.float64), compiled.astype(np.float64)
         scale = np.abs(eager[np.isfinite(eager)]).max(initial=0)
-        agrees = np.isclose(compiled, eager, _TOLERANCE, _TOLERANCE * scale, equal_nan=True)
+        agrees = np.isclose(compiled, eager, tolerance, tolerance * scale, equal_nan=True)
     else:
         agrees = compiled == eager
     if not agrees.all():

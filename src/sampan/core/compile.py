@@ -16,6 +16,7 @@ from sampan.core.profile import Profile
 from sampan.core.specialization import Call, Specialization
 from sampan.core.trace import Lessons, signature_of
 from sampan.core.trees import flatten
+from sampan.ir.dtypes import bfloat16
 from sampan.ir.node import mode
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+PRECISIONS = {"fp32": None, "bf16": bfloat16}  # with the type of mixed products
 
 _TRACES_BEFORE_WARNING = 10
 _MAX_SPECIALIZATIONS = 32  # for one function; the one that has gone unused longest makes room
@@ -46,11 +49,16 @@ _tracing = _Tracing()
 class Compiled(Generic[P, R]):
     """A compiled function. `traces` counts how often it has been traced."""
 
-    def __init__(self, function: Callable[P, R], check: bool) -> None:
+    def __init__(self, function: Callable[P, R], check: bool, precision: str) -> None:
+        if precision not in PRECISIONS:
+            raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+        if check and PRECISIONS[precision]:
+            raise ValueError("compile: eager code has no mixed precision to check against")
         functools.update_wrapper(self, function, updated=())
         self.traces = 0
         self._function = function
         self._check = check
+        self._mixed = PRECISIONS[precision]
         self._known: list[tuple[Any, Specialization]] = []  # the latest to be used comes first
         self._lessons = Lessons()
 
@@ -97,7 +105,9 @@ class Compiled(Generic[P, R]):
                         return specialization, call
                     cause = cause or call
 
-            specialization = Specialization(self._function, structure, arguments, self._lessons)
+            specialization = Specialization(
+                self._function, structure, arguments, self._lessons, self._mixed
+            )
             self._known = [(key, specialization), *self._known][:_MAX_SPECIALIZATIONS]
             self.traces += 1
         if self.traces == _TRACES_BEFORE_WARNING:
@@ -128,10 +138,16 @@ def _require_hashable(structure: Any) -> None:
 
 
 @overload
-def compile(function: Callable[P, R], *, check: bool = False) -> Compiled[P, R]: ...
+def compile(
+    function: Callable[P, R], *, check: bool = False, precision: str = "fp32"
+) -> Compiled[P, R]: ...
 @overload
-def compile(*, check: bool = False) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
-def compile(function: Callable[P, R] | None = None, *, check: bool = False) -> Any:
+def compile(
+    *, check: bool = False, precision: str = "fp32"
+) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
+def compile(
+    function: Callable[P, R] | None = None, *, check: bool = False, precision: str = "fp32"
+) -> Any:
     """Compile `function`, with any backward pass and optimizer step in it, into one program.
 
     The first call traces it on symbolic tensors and finds the state that it reads and writes.
@@ -141,7 +157,8 @@ def compile(function: Callable[P, R] | None = None, *, check: bool = False) -> A
     fresh tensors that do not require gradients.
 
     With `check`, each call also runs eagerly, and the first difference raises an AssertionError.
+    With `precision="bf16"`, float32 products and convolutions take their operands in bfloat16;
+    all else, weights included, stays float32. Of nested compiled functions, the outermost decides.
     """
-    return (
-        functools.partial(Compiled, check=check) if function is None else Compiled(function, check)
-    )
+    decorator = functools.partial(Compiled, check=check, precision=precision)
+    return decorator if function is None else decorator(function)

@@ -64,12 +64,15 @@ def uniform(shape: Shape, dtype: DType, place: Place) -> Node:
     """Values in [0, 1), with as many random bits as the dtype holds exactly."""
     if not dtype.is_floating_point:
         raise TypeError(f"uniform and normal draws are floating point, not {dtype.name}")
-    source, width = (bits, 24) if dtype is dtypes.float32 else (integers, 53)
+    width = dtype.digits
+    source = bits if width < 32 else integers
     return ew.cast(source(shape, place) & (2**width - 1), dtype) * 2.0**-width
 
 
 def normal(shape: Shape, dtype: DType, place: Place) -> Node:
     """Standard normal values, by the Box-Muller transform."""
+    if dtype.is_half:
+        return ew.cast(normal(shape, dtypes.float32, place), dtype)
     radius = ew.SQRT(ew.LOG(1 - uniform(shape, dtype, place)) * -2)
     return radius * ew.COS(uniform(shape, dtype, place) * math.tau)
 

@@ -38,7 +38,13 @@ def result_dtype(values: Sequence[Value]) -> DType:
         standing = 1 + bool(value.shape) if isinstance(value, Node) else 0
         return kind_of(dtype), standing, DTYPES.index(dtype)
 
-    return dtype_of(max(values, key=rank))
+    first = max(values, key=rank)
+    dtype = dtype_of(first)
+    if dtype.is_half and any(
+        rank(x)[:2] == rank(first)[:2] and dtype_of(x) is not dtype for x in values
+    ):
+        return dtypes.float32
+    return dtype
 
 
 def floating(dtype: DType) -> DType:

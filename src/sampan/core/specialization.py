@@ -17,6 +17,7 @@ from sampan.core.trees import Structure, flatten, unflatten
 from sampan.core.variables import variable_guards
 from sampan.core.watch import Watch
 from sampan.ir import sizes
+from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 from sampan.ir.placement import Contents, common_place, is_dense
 from sampan.ir.sizes import Size, Symbol
@@ -44,6 +45,7 @@ class Specialization:
         structure: Structure,
         arguments: Sequence[Tensor],
         lessons: Lessons,
+        mixed: DType | None,
     ) -> None:
         """Trace `function` on stand-ins for `arguments`, and compile it. No state changes."""
         trace = Trace(lessons)
@@ -93,7 +95,7 @@ class Specialization:
         self._uses_grads = any(s.name == "_grad" for s in [*self.assigned, *dict(self._carried)])
         graph = Graph(inputs, outputs).with_sizes(sizes.resolve)
         place = common_place("compile", [*graph.inputs, *graph.nodes])
-        self.executable = backend_at(place).load(graph, self._written)
+        self.executable = backend_at(place).load(graph, self._written, mixed)
 
     def match(self, arguments: Sequence[Tensor]) -> Call | str:
         """The call, if this trace holds for it; otherwise what has changed."""

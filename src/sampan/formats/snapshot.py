@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -49,6 +50,8 @@ class Snapshot:
             with safetensors.safe_open(path, "numpy") as file:
                 names = file.keys()
                 aliases, metadata = _read_header(path, file.metadata() or {}, set(names))
+                if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                    importlib.import_module("ml_dtypes")
                 tensors = {name: from_numpy(file.get_tensor(name)) for name in names}
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is truncated, or not a safetensors file ({error})") from None

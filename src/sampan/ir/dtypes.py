@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,18 @@ import numpy as np
 class DType:
     """The type of a tensor's elements. There is one instance of each."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, itemsize: int, digits: int = 0) -> None:
         self.name = name
-        self.numpy: np.dtype[Any] = np.dtype(name)
-        self.itemsize = self.numpy.itemsize
-        self.is_floating_point = self.numpy.kind == "f"
+        self.itemsize = itemsize
+        self.digits = digits  # of a floating-point significand, in binary
+        self.is_floating_point = digits > 0
+        self.is_half = self.is_floating_point and itemsize == 2  # its arithmetic is float32's
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self.name == "bfloat16":  # this teaches NumPy the name, and can take a second
+            importlib.import_module("ml_dtypes")
+        return np.dtype(self.name)
 
     def __repr__(self) -> str:
         return f"sampan.{self.name}"
@@ -33,21 +42,25 @@ class DType:
         return limits.min, limits.max
 
 
-bool_ = DType("bool")
-uint8 = DType("uint8")
-int32 = DType("int32")
-int64 = DType("int64")
-float32 = DType("float32")
-float64 = DType("float64")
+bool_ = DType("bool", 1)
+uint8 = DType("uint8", 1)
+int32 = DType("int32", 4)
+int64 = DType("int64", 8)
+float16 = DType("float16", 2, digits=11)
+bfloat16 = DType("bfloat16", 2, digits=8)
+float32 = DType("float32", 4, digits=24)
+float64 = DType("float64", 8, digits=53)
 
-# In promotion order: the later of two types holds the result of combining them.
-DTYPES = (bool_, uint8, int32, int64, float32, float64)
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES}
+# In promotion order: the later of two types holds the result of combining them, except
+# that the two of 16 bits give float32.
+DTYPES = (bool_, uint8, int32, int64, float16, bfloat16, float32, float64)
+BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 
 
+@functools.cache
 def from_numpy(dtype: np.dtype[Any]) -> DType:
-    try:
-        return _BY_NUMPY[dtype.newbyteorder("=")]
-    except KeyError:
-        names = ", ".join(known.name for known in DTYPES)
-        raise TypeError(f"tensors cannot hold {dtype} values; convert to one of {names}") from None
+    if dtype.name not in BY_NAME:
+        raise TypeError(
+            f"tensors cannot hold {dtype} values; convert to one of {', '.join(BY_NAME)}"
+        )
+    return BY_NAME[dtype.name]

@@ -17,7 +17,7 @@ class Graph:
     def __init__(self, inputs: Iterable[Node], outputs: Iterable[Node]) -> None:
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
-        self.nodes = ancestors(self.outputs)
+        self.nodes = ancestors(self.outputs, stop=set(self.inputs))
 
     def evaluate(self, arrays: Sequence[Array]) -> list[Array]:
         """Run on NumPy. The sizes must be plain integers: see `bound`."""

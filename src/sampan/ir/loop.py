@@ -237,7 +237,7 @@ def _several_results(*inputs: Node, **attrs: Any) -> tuple[Shape, DType]:
     return (), dtypes.float32  # never read, but it lets gradients flow
 
 
-SCAN = Primitive("scan", Fusion.OTHER, _several_results, _evaluate, _gradient)
+SCAN = Primitive("scan", Fusion.OTHER, _several_results, _evaluate, _gradient, only_moves=True)
 RESULT = Primitive(
     "result",
     Fusion.OTHER,

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from sampan.ir.dtypes import DType
+from sampan.ir.dtypes import DType, float32
 from sampan.ir.placement import Place, common_place
 from sampan.ir.sizes import Dim, Shape
 
@@ -70,6 +70,7 @@ class Primitive:
         infer: Callable[..., tuple[Shape, DType]],
         evaluate: Callable[..., Any],
         gradient: GradientRule | None = None,
+        only_moves: bool = False,
     ) -> None:
         self.name = name
         self.fusion = fusion
@@ -78,12 +79,24 @@ class Primitive:
         self.gradient = gradient  # None: no gradient flows through
         self.is_elementwise = fusion in (Fusion.CHEAP, Fusion.COSTLY)
         self.is_view = fusion is Fusion.VIEW
+        self.only_moves = only_moves or self.is_view  # it does no arithmetic on its elements
         PRIMITIVES[name] = self
 
     def __repr__(self) -> str:
         return self.name
 
     def __call__(self, *inputs: Node, **attrs: Any) -> Node:
+        """Arithmetic on 16-bit floats is done in float32, and its result is rounded."""
+        if not self.only_moves:
+            for source in inputs:
+                if source.dtype.is_half:
+                    result = self.build(*map(_widened, inputs), **attrs)
+                    if result.dtype is not float32:
+                        return result
+                    return PRIMITIVES["cast"](result, dtype=source.dtype)
+        return self.build(*inputs, **attrs)
+
+    def build(self, *inputs: Node, **attrs: Any) -> Node:
         node = Node(self, inputs, attrs, *self.infer(*inputs, **attrs))
         if mode.in_backward and any(source.memory.overwritten for source in inputs):
             raise RuntimeError(
@@ -109,6 +122,14 @@ class Primitive:
         with np.errstate(all="ignore"):
             result = self.evaluate(*arrays, **attrs)
         return result if isinstance(result, tuple) else np.asarray(result, order="C")
+
+
+def _widened(x: Node) -> Node:
+    if not x.dtype.is_half:
+        return x
+    if x.op.name == "constant":  # a Python number keeps its digits
+        return x.op(**{**x.attrs, "dtype": float32})
+    return PRIMITIVES["cast"](x, dtype=float32)
 
 
 class Memory:

@@ -70,4 +70,5 @@ class Tally(Metric):
 def _values(tensor: Tensor) -> Array:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"a metric takes tensors, not a {type(tensor).__name__}")
-    return tensor.detach().numpy()
+    values = tensor.detach().numpy()
+    return values.astype("float32") if tensor.dtype.is_half else values

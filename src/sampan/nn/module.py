@@ -150,6 +150,12 @@ class Module(Watched):
                     setattr(module, name, moved)
         return self
 
+    def half(self) -> Self:
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(dtypes.bfloat16)
+
     def double(self) -> Self:
         return self.to(dtypes.float64)
 

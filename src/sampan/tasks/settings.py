@@ -9,6 +9,8 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Self, TypeVar, get_args, get_type_hints
 
+from sampan.core.compile import PRECISIONS
+
 T = TypeVar("T")
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -34,6 +36,7 @@ class TaskSettings:
     steps: int | None = setting(None, at_least=1)
     seed: int = setting(0, at_least=0)
     device: str = "auto"
+    precision: str = setting("fp32", choices=tuple(PRECISIONS))
     encoding: str = "utf-8"
     patience: int | None = setting(None, at_least=1)
     save_every: int = setting(500, at_least=1)

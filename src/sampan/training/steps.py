@@ -35,6 +35,7 @@ class Steps:
         max_grad_norm: float | None,
         stateful: bool,
         compile: bool,
+        precision: str,
     ) -> None:
         def forward(inputs: Batch, state: Any) -> tuple[Any, Any]:
             output, state = model(*inputs, state) if stateful else (model(*inputs), None)
@@ -66,7 +67,9 @@ class Steps:
             _clear_gradients(model, optimizer)  # so that a compiled step need not hand them back
             return value, state, gradients
 
-        wrap: Callable[[Any], Any] = compile_function if compile else lambda function: function
+        wrap: Callable[[Any], Any] = (
+            compile_function(precision=precision) if compile else lambda function: function
+        )
         self.count = count
         self.forward = wrap(forward)
         self.score = wrap(score)

@@ -41,6 +41,8 @@ class Trainer:
 
     A `stateful` model is called as `output, state = model(*inputs, state)`. The state is None for
     the first batch of a pass, and is carried to the next batch without its gradient.
+
+    `precision="bf16"` multiplies in bfloat16 and keeps all else in float32, as `compile` says.
     """
 
     def __init__(
@@ -60,11 +62,14 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         stateful: bool = False,
         compile: bool = True,
+        precision: str = "fp32",
         progress: bool = True,
     ) -> None:
         require_count("accumulation", accumulation)
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"Trainer: max_grad_norm must be positive, not {max_grad_norm}")
+        if precision != "fp32" and not compile:
+            raise ValueError(f"Trainer: precision={precision!r} needs compile=True")
         if schedule_by not in ("step", "epoch"):
             raise ValueError(f"Trainer: schedule_by must be 'step' or 'epoch', not {schedule_by!r}")
         if option_of(loss, "reduction", "mean") in ("sum", "none"):
@@ -89,7 +94,7 @@ class Trainer:
         self._callbacks = list(callbacks)
         self._progress = progress
         count = count or default_count(loss)
-        self._steps = Steps(model, loss, count, max_grad_norm, stateful, compile)
+        self._steps = Steps(model, loss, count, max_grad_norm, stateful, compile, precision)
 
     @enable_grad()
     def fit(

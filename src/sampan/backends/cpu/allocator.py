@@ -21,6 +21,8 @@ _NO_BYTES = ctypes.c_char * 0
 
 def address_of(array: Array) -> int:
     """Of a writable array in C order. This takes a quarter of the time of `array.ctypes.data`."""
+    if array.dtype.kind == "V":  # Python's buffers have no code for bfloat16
+        array = array.view(np.uint16)
     return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
 
 

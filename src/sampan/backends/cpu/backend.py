@@ -17,6 +17,7 @@ from sampan.backends.reference import NumpyExecutable
 from sampan.compiler import cache
 from sampan.compiler.pipeline import compile_graph
 from sampan.compiler.program import Repeat, Step, walk
+from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 
 _NO_COMPILER = (
@@ -61,14 +62,14 @@ class CpuBackend:
     def peak_memory(self) -> int:
         raise ValueError("peak_memory: only an accelerator's memory is counted, not the CPU's")
 
-    def load(self, graph: Graph, written: Sequence[int]) -> Executable:
+    def load(self, graph: Graph, written: Sequence[int], mixed: DType | None) -> Executable:
         if self.toolchain is None:
             if not self._has_warned:
                 self._has_warned = True
                 warnings.warn(_NO_COMPILER, RuntimeWarning, stacklevel=5)
-            return NumpyExecutable(graph, written)
+            return NumpyExecutable(graph, written, mixed)
         target = self.toolchain.target
-        program = compile_graph(graph, written, target.for_compiler())
+        program = compile_graph(graph, written, target.for_compiler(), mixed)
         launches: dict[Step, Launch] = {
             step: plan_launch(step, target)
             for step in walk(program.steps)

@@ -13,6 +13,7 @@ from sampan.backends.gpu.memory import Pool
 from sampan.backends.gpu.status import Status
 from sampan.backends.gpu.transfers import Transfers
 from sampan.backends.interface import Executable
+from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 from sampan.ir.node import Node
 from sampan.ir.placement import Contents
@@ -47,5 +48,5 @@ class GpuBackend:
     def peak_memory(self) -> int:
         return self.pool.peak
 
-    def load(self, graph: Graph, written: Sequence[int]) -> Executable:
-        return GpuExecutable(self, graph, written)
+    def load(self, graph: Graph, written: Sequence[int], mixed: DType | None) -> Executable:
+        return GpuExecutable(self, graph, written, mixed)

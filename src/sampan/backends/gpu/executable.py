@@ -13,6 +13,7 @@ from sampan.backends.gpu.steps import GPU_TARGET
 from sampan.backends.interface import Timing
 from sampan.backends.reference import NumpyExecutable
 from sampan.compiler.pipeline import compile_graph
+from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph, ancestors
 from sampan.ir.node import Fusion, Node
 from sampan.ir.placement import Contents
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
 
 
 class GpuExecutable:
-    def __init__(self, backend: GpuBackend, graph: Graph, written: Sequence[int]) -> None:
+    def __init__(
+        self, backend: GpuBackend, graph: Graph, written: Sequence[int], mixed: DType | None
+    ) -> None:
         for node in _nodes_within(graph):
             if node.place:
                 backend.arrays.require_supported(node.shape, node.dtype)
@@ -46,7 +49,7 @@ class GpuExecutable:
                 stacklevel=6,
             )
         on_device = Graph(graph.inputs, [*results, *updates.values()])
-        self._runner = Runner(backend, compile_graph(on_device, list(updates), GPU_TARGET))
+        self._runner = Runner(backend, compile_graph(on_device, list(updates), GPU_TARGET, mixed))
         self._runner.build()
 
     def run(

@@ -19,6 +19,8 @@ TYPE_NAMES = {
     dtypes.uint8: "u8",
     dtypes.int32: "i32",
     dtypes.int64: "i64",
+    dtypes.float16: "f16",
+    dtypes.bfloat16: "bf16",
     dtypes.float32: "f32",
     dtypes.float64: "f64",
 }

@@ -60,7 +60,8 @@ class Transfers:
         if result.size:
             driver = self._backend.driver
             with self._backend.lock, driver.active():
-                driver.download(result, array.block.handle, array.offset * result.itemsize)()
+                raw = result.reshape(-1).view(np.uint8)
+                driver.download(raw, array.block.handle, array.offset * result.itemsize)()
         return result
 
     def _upload(self, arrays: list[Array]) -> list[GpuArray]:

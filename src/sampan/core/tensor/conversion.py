@@ -33,6 +33,12 @@ class Conversion(TensorBase):
     def float(self) -> Tensor:
         return self.to(dtypes.float32)
 
+    def half(self) -> Tensor:
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Tensor:
+        return self.to(dtypes.bfloat16)
+
     def double(self) -> Tensor:
         return self.to(dtypes.float64)
 

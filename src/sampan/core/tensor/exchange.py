@@ -59,8 +59,9 @@ class Exchange(TensorBase):
     def __repr__(self) -> str:
         if context.trace or self._storage.array is None:
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
-        node = self._read()
-        parts = [np.array2string(self.numpy(), precision=4, separator=", ", prefix="tensor(")]
+        node, values = self._read(), self.numpy()
+        values = values.astype(np.float32) if self.dtype.is_half else values
+        parts = [np.array2string(values, precision=4, separator=", ", prefix="tensor(")]
         if node.place:
             parts.append(f"device='{node.place}'")
         if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.bool_):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from sampan.core.promotion import axis_of, floating
-from sampan.core.tensor.base import TensorBase, wrap
+from sampan.core.tensor.base import TensorBase, node_of, wrap
 from sampan.core.tensor.indexing import take_along
 from sampan.ir import dtypes
 from sampan.ir.node import Node, Primitive
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 Dims: TypeAlias = int | Sequence[int] | None
 Axes: TypeAlias = tuple[int, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Selection(NamedTuple):
@@ -30,6 +32,18 @@ class Selection(NamedTuple):
 
     values: Tensor
     indices: Tensor
+
+
+def in_float32(function: Function) -> Function:
+    """For several steps on a 16-bit tensor, whose sums would overflow or lose their digits."""
+
+    @functools.wraps(function)
+    def widened(input: Any, *args: Any, **kwargs: Any) -> Any:
+        if not node_of(input).dtype.is_half:
+            return function(input, *args, **kwargs)
+        return function(input.float(), *args, **kwargs).to(input.dtype)
+
+    return cast("Function", widened)
 
 
 class Reducing(TensorBase):
@@ -41,19 +55,23 @@ class Reducing(TensorBase):
         axes = self._axes("prod", dim)
         return _finish(PRODUCT(_widened(self._read()), axes=axes), axes, keepdim)
 
+    @in_float32
     def mean(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         axes = self._axes("mean", dim)
         return _finish(_mean(self._real(), axes), axes, keepdim)
 
+    @in_float32
     def var(self, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> Tensor:
         axes, x = self._axes("var", dim), self._real()
         deviation = x - broadcast(_mean(x, axes), x.shape)  # two passes, so nothing cancels
         return _finish(_mean(deviation * deviation, axes, correction), axes, keepdim)
 
+    @in_float32
     def std(self, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> Tensor:
         """The standard deviation. Its gradient is zero where the values are all equal."""
         return _root(self.var(dim, correction=correction, keepdim=keepdim), 2)
 
+    @in_float32
     def norm(self, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """The vector norm of order `p`. Its gradient at zero is zero."""
         if not p > 0:
@@ -94,6 +112,7 @@ class Reducing(TensorBase):
     def all(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         return ~wrap(ew.NOT(ew.cast(self._read(), dtypes.bool_))).any(dim, keepdim)
 
+    @in_float32
     def logsumexp(self, dim: Dims, keepdim: bool = False) -> Tensor:
         axes, x = self._axes("logsumexp", dim), self._real()
         peak = MAX(detach(x), axes=axes)
@@ -101,11 +120,13 @@ class Reducing(TensorBase):
         shifted = x - broadcast(peak, x.shape)
         return _finish(ew.LOG(SUM(ew.EXP(shifted), axes=axes)) + peak, axes, keepdim)
 
+    @in_float32
     def softmax(self, dim: int) -> Tensor:
         axes = self._axes("softmax", dim)
         weights = ew.EXP(_shifted(self._real(), axes))
         return wrap(weights * broadcast(1 / SUM(weights, axes=axes), weights.shape))
 
+    @in_float32
     def log_softmax(self, dim: int) -> Tensor:
         axes = self._axes("log_softmax", dim)
         shifted = _shifted(self._real(), axes)

@@ -24,13 +24,16 @@ def _elementwise(
     evaluate: Callable[..., Any],
     *rules: Callable[..., Node] | None,
     result: DType | None = None,
+    only_moves: bool = False,
 ) -> Primitive:
     """Declare a primitive whose dtype is `result`, or else that of its last input."""
 
     def infer(*inputs: Node, **attrs: Any) -> tuple[Shape, DType]:
         return inputs[-1].shape, attrs.get("dtype") or result or inputs[-1].dtype
 
-    return Primitive(name, fusion, infer, evaluate, per_input(*rules) if rules else None)
+    return Primitive(
+        name, fusion, infer, evaluate, per_input(*rules) if rules else None, only_moves
+    )
 
 
 def _sigmoid(x: Array) -> Any:
@@ -160,16 +163,22 @@ WHERE = _elementwise(
     None,
     lambda grad, y, condition, a, b: where(condition, grad, 0),
     lambda grad, y, condition, a, b: where(condition, 0, grad),
+    only_moves=True,
 )
 CAST = _elementwise(
     "cast",
     CHEAP,
     lambda x, dtype: x.astype(dtype.numpy),
     lambda grad, y, x, dtype: cast(grad, x.dtype),
+    only_moves=True,
 )
-COPY = _elementwise("copy", CHEAP, lambda x: x.copy(), lambda grad, y, x: grad)
+COPY = _elementwise("copy", CHEAP, lambda x: x.copy(), lambda grad, y, x: grad, only_moves=True)
 TRANSFER = _elementwise(
-    "transfer", CHEAP, lambda x, place: x.copy(), lambda grad, y, x, place: moved(grad, x.place)
+    "transfer",
+    CHEAP,
+    lambda x, place: x.copy(),
+    lambda grad, y, x, place: moved(grad, x.place),
+    only_moves=True,
 )
 # Indices within [0, bound), or a `failure`. With `wrap`, negative ones count from the end.
 CHECK_INDEX = _elementwise("check_index", COSTLY, _check_index)
@@ -192,4 +201,8 @@ def moved(x: Node, place: Place) -> Node:
 
 
 def cast(x: Node, dtype: DType) -> Node:
-    return x if x.dtype is dtype else CAST(x, dtype=dtype)
+    if x.dtype is dtype:
+        return x
+    if (x.dtype.is_half or dtype.is_half) and dtypes.float32 not in (x.dtype, dtype):
+        x = CAST(x, dtype=dtypes.float32)  # the only type that kernels convert them from and to
+    return CAST(x, dtype=dtype)

@@ -33,6 +33,7 @@ GATHER: Primitive = Primitive(
     per_input(
         lambda grad, y, table, indices: scatter(table.like(0), indices, grad, add=True), None
     ),
+    only_moves=True,
 )
 # base (N, ...), indices (K,), rows (K, ...) -> base with the rows added or written, in order
 SCATTER = Primitive(

@@ -122,6 +122,7 @@ UPDATE: Primitive = Primitive(
             grad, length=part.shape[where["axis"]], **where
         ),
     ),
+    only_moves=True,
 )
 CONCAT = Primitive(
     "concat",
@@ -129,6 +130,7 @@ CONCAT = Primitive(
     _infer_concat,
     lambda *parts, axis: np.concatenate(parts, axis),
     _split_gradient,
+    only_moves=True,
 )
 
 

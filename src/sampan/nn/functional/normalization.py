@@ -8,9 +8,11 @@ from sampan.core.autograd import no_grad
 from sampan.core.creation import zeros
 from sampan.core.functions import cat
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.reducing import in_float32
 from sampan.ir.sizes import describe, example, numel
 
 
+@in_float32
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -30,6 +32,7 @@ def layer_norm(
     return output if bias is None else output + bias
 
 
+@in_float32
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sampan.ir.dtypes import DTYPES, DType
+from sampan.ir.dtypes import BY_NAME, DType
 from sampan.nn.module import Module
 
-_DTYPES = {dtype.name: dtype for dtype in DTYPES}
 _LAYER_KEYS = ("name", "type", "inputs", "outputs")  # all others are the layer's own settings
 _MAX_CHOICES = 100  # that a message lists
 
@@ -67,9 +66,9 @@ def read_inputs(entries: Any) -> list[Input]:
                 f"input {name!r} needs a shape, a list of positive sizes and of names for the axes "
                 f"that vary, such as ['batch', 784], but has {shape!r}"
             )
-        if not isinstance(dtype, str) or dtype not in _DTYPES:
-            raise ValueError(f"input {name!r} has the dtype {dtype!r}{hint(dtype, _DTYPES)}")
-        inputs.append(Input(name, tuple(shape), _DTYPES[dtype]))
+        if not isinstance(dtype, str) or dtype not in BY_NAME:
+            raise ValueError(f"input {name!r} has the dtype {dtype!r}{hint(dtype, BY_NAME)}")
+        inputs.append(Input(name, tuple(shape), BY_NAME[dtype]))
     return inputs
 
 

@@ -66,6 +66,7 @@ def train(
         max_grad_norm=settings.max_grad_norm or None,
         callbacks=run.callbacks(Path(out), settings, summary, model.save),
         stateful=True,
+        precision=settings.precision,
     )
     data = {"training": _fingerprint(tokens), "validation": _fingerprint(held_out)}
     valid_batches = scoring.evaluation_windows(held_out, vocabulary)

@@ -14,6 +14,7 @@
 typedef VECTOR_OF(float) f32;
 typedef VECTOR_OF(double) f64;
 typedef VECTOR_OF(uint8_t) u8;
+typedef VECTOR_OF(int16_t) i16;
 typedef VECTOR_OF(int32_t) i32;
 typedef VECTOR_OF(uint32_t) u32;
 typedef VECTOR_OF(int64_t) i64;
@@ -132,7 +133,7 @@ INLINE mask load_mask(const uint8_t *from, int64_t stride, int64_t lanes) {
     return from_bytes(load_u8(from, stride, lanes));
 }
 INLINE void store_mask(uint8_t *to, int64_t stride, mask x, int64_t lanes) {
-    typedef VECTOR_OF(int16_t) i16;  // GCC narrows in vector code only by one width at a time
+    // GCC narrows in vector code only by one width at a time
     store_u8(to, stride, convert(convert(x, i16), u8) & 1, lanes);
 }
 INLINE mask gather_mask(const uint8_t *from, int64_t stride, i64 rows, int64_t row_stride,

@@ -3,6 +3,7 @@
 typedef unsigned char u8;
 typedef int i32;
 typedef unsigned int u32;
+typedef unsigned short f16, bf16;  // as bits: only casts look inside them
 typedef float f32;
 #if HAS_FLOAT64
 typedef double f64;

@@ -57,6 +57,27 @@ DEFINE_INTEGER_FUNCTIONS(u8)
 DEFINE_INTEGER_FUNCTIONS(i32)
 DEFINE_INTEGER_FUNCTIONS(i64)
 
+// The 16-bit floats, rounded to the nearest and ties to even. The CPU's halves.h explains the steps.
+FUNCTION f32 widen_bf16(bf16 x) { return as_float((u32)x << 16); }
+
+FUNCTION bf16 narrow_bf16(f32 x) {
+    const u32 bits = as_uint(x);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+FUNCTION f32 widen_f16(f16 x) {
+    const u32 size = x & 0x7fff, rebias = (size >= 0x7c00 ? 224 : 112) << 23;
+    const u32 bits = size < 0x400 ? as_uint(size * 5.96046448e-8f) : (size << 13) + rebias;
+    return as_float(bits | (u32)(x & 0x8000) << 16);
+}
+
+FUNCTION f16 narrow_f16(f32 x) {
+    const u32 size = as_uint(x) & 0x7fffffff, sign = as_uint(x) >> 16 & 0x8000;
+    if (size >= 0x47800000) return sign | (x != x ? 0x7e00 : 0x7c00);
+    if (size < 0x38800000) return sign | (as_uint(fabs(x) + 0.5f) - as_uint(0.5f));
+    return sign | (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+}
+
 // A bad index becomes 0. The first work item to meet one reports it.
 FUNCTION i64 check_index(i64 index, i64 bound, bool wrap, i64 number, __global i64 *status) {
     if (index < bound && index >= (wrap ? -bound : 0)) return index < 0 ? index + bound : index;
