@@ -135,19 +135,26 @@ class Module(Watched):
         return self
 
     def to(self, device: str | Device | DType | None = None, dtype: DType | None = None) -> Self:
-        """Move to a device or convert the floating-point tensors. Parameters stay themselves."""
+        """Move to a device or convert the floating-point tensors.
+
+        Parameters stay themselves. Their gradients go along, and an optimizer's state follows.
+        """
         if isinstance(device, DType):
             device, dtype = None, device
+
+        def converted(tensor: Tensor) -> Tensor:
+            return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+        buffers: dict[Tensor, Tensor] = {}  # so that one which modules share stays shared
         for module in self.modules():
             for name, tensor in module._own_tensors():
-                moved = tensor.to(device, dtype if tensor.is_floating_point() else None)
-                if moved is tensor:
-                    continue
                 if isinstance(tensor, Parameter):
-                    tensor._hold(moved)
-                    tensor.grad = None
-                else:
-                    setattr(module, name, moved)
+                    tensor._convert(converted)
+                    continue
+                if tensor not in buffers:
+                    buffers[tensor] = converted(tensor)
+                if buffers[tensor] is not tensor:
+                    setattr(module, name, buffers[tensor])
         return self
 
     def double(self) -> Self:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from sampan.core.context import TraceError, context
 from sampan.core.creation import zeros
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.sparse import RowGradient
 
 
 class Parameter(Tensor):
@@ -17,6 +20,17 @@ class Parameter(Tensor):
             raise TypeError(f"Parameter: expected a tensor, not {type(data).__name__}")
         self._hold(data)
         self.requires_grad_(requires_grad)
+
+    def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Change the device or dtype of the value and of the gradient."""
+        data, grad = convert(self), self.grad
+        if data is self:
+            return
+        self._hold(data)
+        if isinstance(grad, RowGradient):
+            self.grad = RowGradient(convert(grad.indices), convert(grad.rows), grad.shape)
+        else:
+            self.grad = None if grad is None else convert(grad)
 
     def _hold(self, data: Tensor) -> None:
         whole = data.detach().clone() if data._steps else data  # compiled steps update it in place

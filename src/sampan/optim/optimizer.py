@@ -9,7 +9,6 @@ from sampan.core.autograd import no_grad
 from sampan.core.context import Watched, untraced
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient
-from sampan.ir.dtypes import DType
 from sampan.optim.group import ParameterGroup
 from sampan.optim.sparse import only_rows
 
@@ -31,7 +30,7 @@ class Optimizer(Watched):
         self.defaults = {"clip_norm": 0.0, **defaults}
         self.param_groups: list[ParameterGroup] = []
         self.state: dict[Tensor, State] = {}
-        self._terms: dict[Tensor, list[str]] = {}  # those in use when each state was completed
+        self._forms: dict[Tensor, object] = {}  # what each state was last made to suit
         items: list[Any] = list(params)
         if not items:
             raise ValueError("the optimizer was given no parameters")
@@ -118,7 +117,7 @@ class Optimizer(Watched):
             for name, value in self._settings(group, saved).items():
                 group[name] = value
         self.state = {param: self._loaded(param, state) for param, state in states.items()}
-        self._terms = {}
+        self._forms = {}
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group.params]
@@ -130,18 +129,21 @@ class Optimizer(Watched):
         """A copy of `saved`, in the tensors that `param` already has where there are any."""
         own = self.state.get(param, {})
         return {
-            name: own[name].copy_(x)
-            if name in own
-            else x.to(param.device, _dtype(x, param)).clone()
+            name: own[name].copy_(x) if name in own else _beside(param, x).clone()
             for name, x in saved.items()
         }
 
     def _start(self, param: Tensor, settings: Settings) -> None:
-        """Add what the state lacks: all of it at first, and more if a term is switched on."""
+        """Add what the state lacks: all of it at first, and more if a term is switched on.
+
+        If the parameter has gone to another device or dtype, its state follows.
+        """
         terms = [name for name, x in settings.items() if x is not None and x is not False]
-        if param not in self.state or self._terms.get(param) != terms:
-            self.state[param] = self.initial_state(param, settings) | self.state.get(param, {})
-            self._terms[param] = terms
+        form = terms, param.device, param.dtype
+        if param not in self.state or self._forms.get(param) != form:
+            kept = {name: _beside(param, x) for name, x in self.state.get(param, {}).items()}
+            self.state[param] = self.initial_state(param, settings) | kept
+            self._forms[param] = form
 
 
 def _clipped(grad: Tensor, settings: Settings) -> Tensor:
@@ -149,8 +151,8 @@ def _clipped(grad: Tensor, settings: Settings) -> Tensor:
     return grad if limit is None else grad * (limit / grad.norm()).clamp(max=1.0).to(grad.dtype)
 
 
-def _dtype(saved: Tensor, param: Tensor) -> DType:
-    return param.dtype if saved.is_floating_point() else saved.dtype
+def _beside(param: Tensor, state: Tensor) -> Tensor:
+    return state.to(param.device, param.dtype if state.is_floating_point() else None)
 
 
 def _require_fit(number: int, saved: State, fresh: State) -> None:
