@@ -10,7 +10,11 @@ from sampan.ir.placement import Contents
 from sampan.ir.sizes import Bindings
 
 
-class UnavailableError(RuntimeError):
+class DeviceError(RuntimeError):
+    """A device or its compiler cannot do what a correct program asks of it."""
+
+
+class UnavailableError(DeviceError):
     """This machine lacks the package, the driver or the hardware for a kind of device."""
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
+from sampan.backends.interface import DeviceError
 from sampan.cli.commands import app
 
 __all__ = ["main"]
@@ -23,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except MemoryError as error:
         return _fail(f"out of memory: {error}")
-    except (ValueError, FloatingPointError, ImportError) as error:
+    except (ValueError, FloatingPointError, ImportError, DeviceError) as error:
         return _fail(str(error))
 
 

@@ -13,7 +13,7 @@ from sampan.backends.gpu.kernel import Kernel
 from sampan.backends.gpu.plan import STATUS, Check, Plan
 from sampan.backends.gpu.schedule import Command, Loop, Schedule, unrolled
 from sampan.backends.gpu.steps import planner_for
-from sampan.backends.interface import Timing
+from sampan.backends.interface import DeviceError, Timing
 from sampan.compiler.listing import list_program, summarise
 from sampan.compiler.memory import lifetimes
 from sampan.compiler.program import Program, Repeat, Step, count_unsafe, walk
@@ -105,7 +105,7 @@ class Runner:
             for step in pending:
                 hardware = self._hardware[step]
                 if hardware.group_size == 1:
-                    raise RuntimeError(f"{self._backend} cannot run {summarise(step)} in any group")
+                    raise DeviceError(f"{self._backend} cannot run {summarise(step)} in any group")
                 self._hardware[step] = hardware._replace(group_size=hardware.group_size // 2)
         return plans
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
-
 from sampan.backends.gpu.driver import Driver
 from sampan.backends.interface import UnavailableError
 
@@ -16,9 +14,10 @@ _NO_PLATFORM = (
 
 def find_drivers() -> list[Driver]:
     """One for each device of each platform, GPUs first."""
-    if not importlib.util.find_spec("pyopencl"):
-        raise UnavailableError(_NO_PACKAGE)
-    import pyopencl as cl
+    try:
+        import pyopencl as cl
+    except ImportError as error:  # it is absent, or the library that it links to is
+        raise UnavailableError(f"{_NO_PACKAGE} ({error})") from None
 
     from sampan.backends.opencl.driver import OpenClDriver
 

@@ -13,6 +13,7 @@ import pyopencl as cl
 
 from sampan.backends.gpu.kernel import Hardware, Kernel
 from sampan.backends.gpu.plan import Launch, Multiplication, Multiply, Plan
+from sampan.backends.interface import DeviceError
 from sampan.backends.opencl import clblast
 from sampan.backends.opencl.matmul import multiply_tiled
 from sampan.backends.opencl.programs import Programs
@@ -78,9 +79,10 @@ class OpenClDriver:
         try:
             yield
         except cl.Error as error:
-            if error.code not in _OUT_OF_MEMORY:
-                raise
-            raise MemoryError(f"{self._device.name.strip()} is out of memory ({error})") from None
+            name = self._device.name.strip()
+            if error.code in _OUT_OF_MEMORY:
+                raise MemoryError(f"{name} is out of memory ({error})") from None
+            raise DeviceError(f"the OpenCL driver of {name} failed: {error}") from error
 
     def allocate(self, size: int) -> cl.Buffer:
         return cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size)

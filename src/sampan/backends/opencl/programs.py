@@ -6,6 +6,7 @@ the new kernels of one library are built together. Each gets a cache entry that 
 
 from __future__ import annotations
 
+import hashlib
 import math
 import warnings
 from collections import defaultdict
@@ -15,6 +16,7 @@ from pathlib import Path
 import pyopencl as cl
 
 from sampan.backends.gpu.kernel import Kernel, read_source
+from sampan.backends.interface import DeviceError
 from sampan.compiler import cache
 
 
@@ -61,10 +63,13 @@ class Programs:
         try:
             path = cache.directory() / self._entry(kernel).read_text(encoding="utf-8")
             if path not in self._binaries:
-                program = cl.Program(self._context, [self._device], [path.read_bytes()])
+                binary = path.read_bytes()
+                if path != _path_of(binary):  # a driver may crash on a damaged one
+                    return False
+                program = cl.Program(self._context, [self._device], [binary])
                 self._binaries[path] = program.build(self._options)
             self._adopt(kernel, self._binaries[path])
-        except (OSError, cl.Error):  # never built, or deleted, or refused by the driver
+        except (OSError, ValueError, cl.Error):  # never built, or damaged, or refused
             return False
         return True
 
@@ -77,12 +82,13 @@ class Programs:
         except cl.RuntimeError as error:
             kept = self._path(source, ".cl")
             _keep(kept, (self._prelude + source).encode())
-            raise RuntimeError(
+            raise DeviceError(
                 f"the OpenCL compiler of {self._device.name.strip()} could not build {kept}; "
                 f"please report this, with that file\n{error}"
             ) from None
-        path = self._path(source, ".bin")
-        _keep(path, program.get_info(cl.program_info.BINARIES)[0])
+        binary = program.get_info(cl.program_info.BINARIES)[0]
+        path = _path_of(binary)
+        _keep(path, binary)
         self._binaries[path] = program
         for kernel in kernels:
             _keep(self._entry(kernel), path.name.encode())
@@ -90,6 +96,10 @@ class Programs:
 
     def _adopt(self, kernel: Kernel, program: cl.Program) -> None:
         self._kernels[kernel] = cl.Kernel(program, kernel.name)
+
+
+def _path_of(binary: bytes) -> Path:
+    return cache.path_for(hashlib.sha256(binary).hexdigest(), suffix=".bin")
 
 
 def _keep(path: Path, contents: bytes) -> None:
