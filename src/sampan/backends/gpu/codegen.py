@@ -17,7 +17,7 @@ from sampan.ir import dtypes
 from sampan.ir.primitives.reductions import accumulator_dtype, identity
 from sampan.ir.sizes import Dim, numel, same
 
-_BUILT_IN = ("floor", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
+_BUILT_IN = ("floor", "sqrt", "exp", "expm1", "log", "log1p", "erf", "sin", "cos")
 
 SCALAR_C = Dialect(
     element_types=TYPE_NAMES,

@@ -10,10 +10,12 @@
 DEFINE_EXTREMES(bool)
 FUNCTION bool not_bool(bool x) { return !x; }
 
-// Division rounds down, and the remainder has the divisor's sign, as in Python.
+// Division rounds down, and the remainder has the divisor's sign, as in Python. A device's tanh
+// may stop an ulp short of 1, which would leave a saturated unit with a gradient.
 #define DEFINE_FLOAT_FUNCTIONS(T)                                               \
     DEFINE_EXTREMES(T)                                                          \
     FUNCTION T abs_##T(T x) { return fabs(x); }                                 \
+    FUNCTION T tanh_##T(T x) { return x > 20 ? 1 : x < -20 ? -1 : tanh(x); }    \
     FUNCTION T power_##T(T a, T b) { return pow(a, b); }                        \
     FUNCTION T remainder_##T(T a, T b) {                                        \
         const T rest = fmod(a, b);                                              \
