@@ -168,7 +168,7 @@ def test_a_shape_mismatch_names_the_operation_and_both_shapes(name, operation, m
         (lambda x: sp.where(x, x, x), TypeError, "must be boolean"),
         (lambda x: sp.zeros(-1), ValueError, "negative size"),
         (lambda x: sp.zeros(2, requires_gradient=True), TypeError, "requires_gradient"),
-        (lambda x: sp.tensor(np.ones(1, np.float16)), TypeError, "cannot hold float16"),
+        (lambda x: sp.tensor(np.ones(1, np.int16)), TypeError, "cannot hold int16"),
         (lambda x: sp.tensor([1, None]), TypeError, "cannot hold object"),
         (lambda x: x.to("tpu"), ValueError, "there is no device 'tpu'"),
     ],
