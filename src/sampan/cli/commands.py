@@ -1,21 +1,22 @@
 """The commands: each turns its flags into one call of a task."""
 
 import dataclasses
-import enum
-import json
-import math
 import platform
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from typer import Argument, BadParameter, Option, Typer
 
 import sampan
+from sampan import tasks
+from sampan.cli.options import Assignments, Data, Device, Encoding, Label, Model, Text, settings_of
+from sampan.cli.scores import score_lines
 from sampan.core.device import ACCELERATOR_TYPES, why_unavailable
-from sampan.tasks import language_model
+from sampan.tasks.job import Job, is_config
 from sampan.tasks.language_model import LanguageModel
+from sampan.tasks.predictions import to_json
+from sampan.tasks.registry import TASKS
 
 app = Typer(
     help="Train and use neural networks.",
@@ -26,42 +27,34 @@ app = Typer(
 )
 
 
-class Task(enum.StrEnum):
-    LANGUAGE_MODEL = "language-model"
-
-
-_RECIPES = {Task.LANGUAGE_MODEL: language_model}
-
-_DEVICE_HELP = "Where to compute: cpu, opencl, opencl:N, or auto for the best device."
-_ENCODING_HELP = "The encoding of the text files."
-
-Data = Annotated[list[Path], Argument(metavar="FILE...", help="Text files, plain or .gz.")]
-Model = Annotated[
-    Path, Argument(metavar="MODEL", help="A run's directory, or its model.safetensors.")
-]
-
-
 @app.command()
 def train(
-    task: Annotated[Task, Argument(metavar="TASK", help="What to learn.")],
-    data: Data,
-    out: Annotated[Path, Option(metavar="DIR", help="For the model, metrics and checkpoints.")],
+    task: Annotated[
+        str, Argument(metavar="TASK", help=f"One of {', '.join(TASKS)}; or a CONFIG.toml.")
+    ],
+    data: Annotated[
+        list[Path] | None, Argument(metavar="FILE...", help="Data files, plain or .gz.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="For the model, metrics and checkpoints.")
+    ] = None,
     valid: Annotated[
         list[Path] | None,
-        Option(metavar="FILE", help="Validation text; otherwise the last tenth is held out."),
+        Option(metavar="FILE", help="Validation data; otherwise a tenth is held out."),
     ] = None,
-    model: Annotated[str | None, Option(help="The network: lstm (default), gru or rnn.")] = None,
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="The network, or an earlier run to continue from.")
+    ] = None,
     epochs: Annotated[int | None, Option(help="Passes over the data.")] = None,
     steps: Annotated[int | None, Option(help="Batches to train on, instead of --epochs.")] = None,
     batch_size: Annotated[int | None, Option(help="Rows in a batch.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
-    assignments: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Any setting, such as unit=word or hidden=512."),
-    ] = None,
-    device: Annotated[str | None, Option(help=_DEVICE_HELP)] = None,
+    text: Text = None,
+    label: Label = None,
+    encoding: Encoding = None,
+    assignments: Assignments = None,
+    device: Device = None,
     seed: Annotated[int | None, Option(help="Equal seeds give equal runs.")] = None,
-    encoding: Annotated[str | None, Option(help=f"{_ENCODING_HELP} UTF-8 unless given.")] = None,
     resume: Annotated[
         bool, Option("--resume", help="Go on from the latest checkpoint in --out, if there is one.")
     ] = False,
@@ -69,10 +62,13 @@ def train(
     """Train a model, and print its scores on the validation data."""
     flags = {"model": model, "epochs": epochs, "steps": steps, "batch_size": batch_size, "lr": lr}
     flags |= {"device": device, "seed": seed, "encoding": encoding}
-    recipe = _RECIPES[task]
-    settings = recipe.Settings.parse(_merge(flags, assignments or []))
-    _, scores = recipe.train(data, out, valid, resume=resume, **dataclasses.asdict(settings))
-    _print_scores(scores)
+    settings = settings_of(assignments, {**flags, "text": text, "label": label})
+    job = Job.read(task) if is_config(task) else Job(task)
+    job = dataclasses.replace(
+        job, data=data or job.data, valid=valid or job.valid, out=out or job.out
+    )
+    _, scores = job.with_settings(settings).run(resume)
+    print(*score_lines(scores), sep="\n")
 
 
 @app.command()
@@ -80,15 +76,44 @@ def evaluate(
     model: Model,
     data: Data,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    device: Annotated[str, Option(help=_DEVICE_HELP)] = "auto",
-    encoding: Annotated[str, Option(help=_ENCODING_HELP)] = "utf-8",
+    text: Text = None,
+    label: Label = None,
+    encoding: Encoding = None,
+    assignments: Assignments = None,
+    device: Device = None,
 ) -> None:
-    """Print a model's loss and perplexity on a text."""
-    scores = LanguageModel.load(model, device).evaluate(data, encoding)
-    if as_json:  # which has no infinity
-        print(json.dumps({name: x if math.isfinite(x) else None for name, x in scores.items()}))
-    else:
-        _print_scores(scores)
+    """Print a model's scores on labelled data."""
+    settings = settings_of(assignments, {"text": text, "label": label, "encoding": encoding})
+    scores = tasks.load(model, device or "auto").evaluate(data, **settings)
+    print(*[to_json(scores)] if as_json else score_lines(scores), sep="\n")
+
+
+@app.command()
+def predict(
+    model: Model,
+    data: Data,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON object for each.")] = False,
+    out: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="Write the input's columns and the answers.")
+    ] = None,
+    text: Text = None,
+    label: Label = None,
+    encoding: Encoding = None,
+    assignments: Assignments = None,
+    device: Device = None,
+) -> None:
+    """Print one line for each example, in order."""
+    if out and (as_json or out.suffix.lower() != ".csv"):
+        raise BadParameter("it writes a .csv file; for JSON, redirect --json", param_hint="--out")
+    if out and out.exists() and any(path.exists() and out.samefile(path) for path in data):
+        raise BadParameter(f"{out} is an input, and would be overwritten", param_hint="--out")
+    settings = settings_of(assignments, {"text": text, "label": label, "encoding": encoding})
+    predictions = tasks.load(model, device or "auto").predict_files(data, **settings)
+    if out:
+        predictions.write_csv(out)
+        return
+    for line in predictions.json_lines() if as_json else predictions.lines:
+        print(line if as_json else " ".join(line.splitlines()))
 
 
 @app.command()
@@ -99,10 +124,10 @@ def generate(
     temperature: Annotated[float, Option(help="Lower is safer; 0 takes the likeliest.")] = 1.0,
     top_k: Annotated[int | None, Option(help="Draw from only this many candidates.")] = None,
     seed: Annotated[int | None, Option(help="Equal seeds give equal texts.")] = None,
-    device: Annotated[str, Option(help=_DEVICE_HELP)] = "auto",
+    device: Device = None,
 ) -> None:
     """Print new text from a language model."""
-    loaded = LanguageModel.load(model, device)
+    loaded = LanguageModel.load(model, device or "auto")
     print(loaded.generate(prompt, length, temperature=temperature, top_k=top_k, seed=seed))
 
 
@@ -118,21 +143,3 @@ def version() -> None:
     for kind in ACCELERATOR_TYPES:
         if reason := why_unavailable(kind):
             print(f"no {kind} device: {reason}")
-
-
-def _merge(flags: Mapping[str, Any], assignments: list[str]) -> dict[str, Any]:
-    settings = {name: value for name, value in flags.items() if value is not None}
-    for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        name = key.strip().replace("-", "_")
-        if not equals:
-            raise BadParameter(f"expected KEY=VALUE, not {assignment!r}", param_hint="--set")
-        if name in settings:
-            raise BadParameter(f"{name} is given twice", param_hint="--set")
-        settings[name] = value.strip()
-    return settings
-
-
-def _print_scores(scores: Mapping[str, float]) -> None:
-    for name, value in scores.items():
-        print(f"{name:<12}{value:.4f}" if isinstance(value, float) else f"{name:<12}{value}")

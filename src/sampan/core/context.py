@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from sampan.ir.node import Node, mode
-from sampan.ir.sizes import Dim
+from sampan.ir.sizes import Dim, Shape
 
 if TYPE_CHECKING:
     from sampan.core.trace import Trace
@@ -33,6 +33,7 @@ class Scope:
 class Context(threading.local):
     trace: Trace | None = None
     scope: Scope | None = None
+    before_creating: Callable[[Shape], None] | None = None  # a tensor of a given shape
 
     @contextmanager
     def inside(self, scope: Scope | None, trace: Trace | None) -> Iterator[None]:

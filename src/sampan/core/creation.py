@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
@@ -21,7 +22,7 @@ from sampan.ir.node import Array, Node
 from sampan.ir.placement import Place
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import sources, views
-from sampan.ir.sizes import Shape, Size, describe, example
+from sampan.ir.sizes import Shape, Size, describe, example, numel
 
 
 class Options(TypedDict, total=False):
@@ -47,7 +48,28 @@ def _shape(sizes: Sequence[Any]) -> Shape:
     shape = as_shape(sizes)
     if any(size < 0 for size in shape):
         raise ValueError(f"the shape {describe(shape)} has a negative size")
+    if context.before_creating:
+        context.before_creating(shape)
     return shape
+
+
+@contextmanager
+def element_limit(tensors: Iterable[Tensor], message: str) -> Iterator[None]:
+    """Within this, creating many times more than `tensors` hold raises a ValueError, beforehand."""
+    overhead = 256  # so that very many small tensors count too
+    left = 8 * sum(x.numel() + overhead for x in tensors) + 2**20
+
+    def spend(shape: Shape) -> None:
+        nonlocal left
+        left -= example(numel(shape)) + overhead
+        if left < 0:
+            raise ValueError(message)
+
+    previous, context.before_creating = context.before_creating, spend
+    try:
+        yield
+    finally:
+        context.before_creating = previous
 
 
 def _like(model: Tensor, options: Options) -> Options:

@@ -1,7 +1,15 @@
 """Reading data and turning it into batches."""
 
+from sampan.data.config import read_config
+from sampan.data.dataset import Dataset
 from sampan.data.text import read_text
 from sampan.data.vocabulary import Vocabulary
 from sampan.data.windows import Windows
 
-__all__ = ["Vocabulary", "Windows", "read_text"]
+__all__ = [
+    "Dataset",
+    "Vocabulary",
+    "Windows",
+    "read_config",
+    "read_text",
+]

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import gzip
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
+
+Files: TypeAlias = str | Path | Sequence[str | Path]
 
 _BYTE_ORDER_MARK = "\ufeff"
 

@@ -1,5 +1,10 @@
-"""One recipe for each task: from data files to a model, and from a model to results."""
+"""One recipe for each task: from data files to a model, and from a model to results.
 
-from sampan.tasks import language_model
+Import a task by its name, as in `from sampan.tasks import classify_text`.
+"""
 
-__all__ = ["language_model"]
+from sampan.tasks.model import TaskModel
+from sampan.tasks.predictions import Predictions
+from sampan.tasks.registry import load
+
+__all__ = ["Predictions", "TaskModel", "load"]

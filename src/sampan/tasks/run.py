@@ -1,32 +1,52 @@
-"""What every task adds to a run: its settings, its model file, and the callbacks they ask for."""
+"""What every task's training does around `Trainer.fit`: its files, its summary and its model."""
 
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
+from sampan.data import Dataset
+from sampan.formats import Snapshot
 from sampan.formats.atomic import write_atomically
+from sampan.optim import Optimizer
+from sampan.tasks.model import TaskModel
 from sampan.tasks.settings import TaskSettings
-from sampan.training import Callback, EarlyStopping, LearningCurve, Run, TensorBoard
-from sampan.training.directory import MODEL, SETTINGS
-
-S = TypeVar("S", bound=TaskSettings)
+from sampan.training import Callback, EarlyStopping, LearningCurve, Run, TensorBoard, Trainer
+from sampan.training.batches import Batch, Loss
+from sampan.training.directory import BEST, MODEL, SETTINGS
+from sampan.training.journal import Record
 
 _INCIDENTAL = ("device", "encoding", "save_every", "keep", "plot")
 
 
-def essentials(settings: S) -> S:
-    """`settings` with the default for each one that a resumed run may change."""
-    return dataclasses.replace(settings, **{x: getattr(type(settings), x) for x in _INCIDENTAL})
+def fit(
+    model: TaskModel[Any],
+    optimizer: Optimizer,
+    loss: Loss,
+    batches: Iterable[Batch],
+    valid: Iterable[Batch] | None,
+    *,
+    out: str | Path,
+    resume: bool,
+    steps: int | None,
+    summary: str,
+    data: dict[str, str],
+    keep_best: bool = True,
+    **options: Any,
+) -> list[Record]:
+    """Train `model` for `steps`, or else for its settings' epochs, and save it in `out`.
 
+    `data` has the `fingerprint` of each part, which a resumed run must match. With `keep_best`, the
+    model ends with the weights that scored best. `options` go to the `Trainer`.
+    """
+    settings, out = model.settings, Path(out)
 
-def callbacks(
-    out: Path, settings: TaskSettings, summary: str, save_model: Callable[[Path], None]
-) -> list[Callback]:
     class Files(Callback):
         """A callback, because those run while the directory is locked."""
 
@@ -36,17 +56,46 @@ def callbacks(
             print(summary, file=sys.stderr)
 
         def on_end(self, run: Run) -> None:
-            save_model(out / MODEL)
+            if keep_best and valid is not None:
+                model.network.load_state_dict(Snapshot.load(out / BEST).tensors)
+            model.save(out / MODEL)
             print(f"saved {out / MODEL}", file=sys.stderr)
 
-    chosen: list[Callback] = [Files()]
+    callbacks: list[Callback] = [*options.pop("callbacks", ()), Files()]
     if settings.patience is not None:
-        chosen.append(EarlyStopping(settings.patience))
+        callbacks.append(EarlyStopping(settings.patience))
     if settings.plot:
-        chosen += [TensorBoard(), LearningCurve()]
-    return chosen
+        callbacks += [TensorBoard(), LearningCurve()]
+    essentials = dataclasses.replace(settings, **{x: getattr(TaskSettings, x) for x in _INCIDENTAL})
+    trainer = Trainer(
+        model.network, optimizer, loss, callbacks=callbacks, precision=settings.precision, **options
+    )
+    return trainer.fit(
+        batches,
+        valid,
+        epochs=None if steps else settings.epochs,
+        steps=steps,
+        out=out,
+        resume=resume,
+        save_every=settings.save_every,
+        keep=settings.keep,
+        metadata={"data": data, **model._metadata(essentials)},
+    )
 
 
-def model_file(path: str | Path) -> Path:
-    """The model that `path` means: the file itself, or the one in a run's directory."""
-    return Path(path, MODEL) if Path(path).is_dir() else Path(path)
+def count_steps(
+    settings: TaskSettings, batches: int, epochs: int, at_least: int = 0, at_most: float = math.inf
+) -> int:
+    """How long to train on `batches` an epoch: as told, or else `epochs` within the two limits."""
+    if settings.epochs is not None:
+        return settings.epochs * batches
+    return settings.steps or int(min(max(epochs, math.ceil(at_least / batches)) * batches, at_most))
+
+
+def fingerprint(dataset: Dataset) -> str:
+    digest = hashlib.sha256()
+    for name in dataset.names:
+        for value in dataset[name]:
+            raw = value.tobytes() if hasattr(value, "tobytes") else ascii(value).encode()
+            digest.update(raw + b"\n")
+    return f"{len(dataset):,} examples with the hash {digest.hexdigest()[:16]}"

@@ -7,13 +7,27 @@ import dataclasses
 import difflib
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple, Self, TypeVar, get_args, get_type_hints
+from pathlib import Path
+from types import UnionType
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar, get_args, get_type_hints
 
 from sampan.core.compile import PRECISIONS
 
 T = TypeVar("T")
 
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+Names: TypeAlias = tuple[str, ...]  # as text, they are separated by commas
+
+# What a setting is about. A continued run inherits those of the "network", which cannot change,
+# and those of "use", which can also be given to `evaluate` and `predict`.
+About: TypeAlias = Literal["network", "training", "use"]
+
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Names: "names",
+}
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -23,9 +37,11 @@ class Allowed(NamedTuple):
     choices: Collection[str] = ()
 
 
-def setting(default: T, **allowed: Any) -> T:
+def setting(default: T, about: About = "training", **allowed: Any) -> T:
     """A field of `TaskSettings` with limits on its value, named as in `Allowed`."""
-    return dataclasses.field(default=default, metadata={"allowed": Allowed(**allowed)})
+    return dataclasses.field(
+        default=default, metadata={"about": about, "allowed": Allowed(**allowed)}
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +53,7 @@ class TaskSettings:
     seed: int = setting(0, at_least=0)
     device: str = "auto"
     precision: str = setting("fp32", choices=tuple(PRECISIONS))
-    encoding: str = "utf-8"
+    encoding: str = setting("utf-8", "use")
     patience: int | None = setting(None, at_least=1)
     save_every: int = setting(500, at_least=1)
     keep: int = setting(2, at_least=1)
@@ -48,7 +64,8 @@ class TaskSettings:
         hints = get_type_hints(type(self))
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
-            kind, *or_none = get_args(hints[name]) or [hints[name]]
+            hint = hints[name]
+            kind, *or_none = get_args(hint) if isinstance(hint, UnionType) else [hint]
             if value is not None or not or_none:
                 value = _convert(name, value, kind)
                 _check(name, value, field.metadata.get("allowed", Allowed()))
@@ -59,11 +76,43 @@ class TaskSettings:
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """The defaults, overridden by `values`."""
+        cls.require_known(values)
+        return cls(**values)
+
+    @classmethod
+    def require_known(cls, given: Collection[str]) -> None:
         names = [field.name for field in dataclasses.fields(cls)]
-        for name in values:
+        for name in given:
             if name not in names:
                 raise ValueError(f"there is no setting {name!r}; {_suggest(name, names)}")
-        return cls(**values)
+
+    @classmethod
+    def choices(cls, name: str) -> tuple[str, ...]:
+        fields = [field for field in dataclasses.fields(cls) if field.name == name]
+        return tuple(fields[0].metadata.get("allowed", Allowed()).choices) if fields else ()
+
+    def for_use(self, overrides: Mapping[str, Any]) -> Self:
+        """A trained model's settings, for reading other files."""
+        usable = self._about("use")
+        for name in overrides.keys() - usable.keys():
+            raise ValueError(
+                f"a trained model has no setting {name!r} to change; {_suggest(name, list(usable))}"
+            )
+        return dataclasses.replace(self, **{"encoding": TaskSettings.encoding, **overrides})
+
+    def continued(self, overrides: Mapping[str, Any]) -> Self:
+        """The settings of a run that starts from the model that has these."""
+        fixed = self._about("network")
+        inherited = fixed | self._about("use") | {"encoding": TaskSettings.encoding}
+        settings = self.parse(inherited | dict(overrides))
+        for name, value in fixed.items():
+            if getattr(settings, name) != value:
+                raise ValueError(f"{name} cannot change from the earlier model's, {value}")
+        return settings
+
+    def _about(self, about: About) -> dict[str, Any]:
+        fields = [x for x in dataclasses.fields(self) if x.metadata.get("about") == about]
+        return {field.name: getattr(self, field.name) for field in fields}
 
 
 def _suggest(name: str, names: list[str]) -> str:
@@ -71,9 +120,16 @@ def _suggest(name: str, names: list[str]) -> str:
     return f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(sorted(names))}"
 
 
-def _convert(name: str, value: Any, kind: type) -> Any:
+def _convert(name: str, value: Any, kind: Any) -> Any:
+    value = str(value) if isinstance(value, Path) else value
+    if kind is str and isinstance(value, list) and len(value) == 1:  # from a flag that may repeat
+        value = value[0]
     if type(value) is kind:
         return value
+    if kind == Names:
+        names = filter(None, map(str.strip, value.split(","))) if isinstance(value, str) else value
+        with contextlib.suppress(TypeError):
+            return tuple(_convert(name, each, str) for each in names)
     with contextlib.suppress(KeyError, ValueError, OverflowError):
         if isinstance(value, str):
             return _TRUTHS[value.lower()] if kind is bool else kind(value)
@@ -85,7 +141,7 @@ def _convert(name: str, value: Any, kind: type) -> Any:
 def _check(name: str, value: Any, allowed: Allowed) -> None:
     if allowed.choices and value not in allowed.choices:
         raise ValueError(f"{name} must be one of {', '.join(allowed.choices)}, not {value!r}")
-    if not isinstance(value, str) and not allowed.at_least <= value < allowed.below:
+    if not isinstance(value, str | tuple) and not allowed.at_least <= value < allowed.below:
         upper = "finite" if allowed.below == math.inf else f"below {allowed.below}"
         bound = upper if value >= allowed.below else f"at least {allowed.at_least}"
         raise ValueError(f"{name} must be {bound}, not {value}")

@@ -1,0 +1,43 @@
+"""The arguments and flags that several commands take, and the settings that they stand for."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+Model = Annotated[
+    Path, Argument(metavar="MODEL", help="A run's directory, or its model.safetensors.")
+]
+Data = Annotated[
+    list[Path], Argument(metavar="FILE...", help="Data files, plain or .gz; - is standard input.")
+]
+Device = Annotated[
+    str | None,
+    Option(help="Where to compute: cpu, cuda, cuda:N, opencl, opencl:N, or auto (the default)."),
+]
+Text = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN", help="The column to read, by name or number; repeat it for several."),
+]
+Label = Annotated[
+    list[str] | None, Option(metavar="COLUMN", help="The column to learn, by name or number.")
+]
+Encoding = Annotated[str | None, Option(help="The encoding of the files; UTF-8 unless given.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; repeat it for more.")
+]
+
+
+def settings_of(assignments: list[str] | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the settings that were given, so that a task can tell them from its defaults."""
+    settings = {name: value for name, value in flags.items() if value not in (None, [])}
+    for assignment in assignments or ():
+        key, equals, value = assignment.partition("=")
+        name = key.strip().replace("-", "_")
+        if not equals:
+            raise BadParameter(f"expected KEY=VALUE, not {assignment!r}", param_hint="--set")
+        if name in settings:
+            raise BadParameter(f"{name} is given twice", param_hint="--set")
+        settings[name] = value.strip()
+    return settings

@@ -1,0 +1,136 @@
+"""`Dataset`: examples held in memory, with named fields."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+
+class Origin(NamedTuple):
+    """Where an example begins."""
+
+    path: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.path}, line {self.line}"
+
+
+class Dataset:
+    """Columns of equal length, by name. Methods return new datasets, and change none.
+
+    `dataset["text"]` is a field, `dataset[3]` an example as a dict, and a slice or a list of
+    positions another dataset. `origins` lets errors name the line that an example came from.
+    """
+
+    def __init__(
+        self, fields: Mapping[str, Iterable[Any]], origins: Sequence[Origin] | None = None
+    ) -> None:
+        self._fields: dict[str, Any] = {
+            name: x if isinstance(x, list | np.ndarray) else list(x) for name, x in fields.items()
+        }
+        self._origins = origins
+        lengths = {name: len(values) for name, values in self._fields.items()}
+        if len({*lengths.values(), *([] if origins is None else [len(origins)])}) > 1:
+            raise ValueError(f"Dataset: the fields must be equally long, but have {lengths}")
+
+    @staticmethod
+    def concatenate(datasets: Sequence[Dataset]) -> Dataset:
+        """The examples of several datasets that have the same fields."""
+        first = datasets[0]
+        for other in datasets:
+            if set(other.names) != set(first.names):
+                raise ValueError(
+                    f"{other.where(0)}: the fields are {', '.join(other.names)}, "
+                    f"but before they were {', '.join(first.names)}"
+                )
+        fields = {name: [x for each in datasets for x in each[name]] for name in first.names}
+        origins = [origin for each in datasets for origin in each._origins or ()]
+        return Dataset(fields, origins if len(origins) == sum(map(len, datasets)) else None)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._fields)
+
+    def __len__(self) -> int:
+        return len(next(iter(self._fields.values()), ()))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Dataset({len(self):,} examples of {', '.join(self.names)})"
+
+    @overload
+    def __getitem__(self, key: str) -> Sequence[Any]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, key: int) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, key: slice | Iterable[int]) -> Dataset: ...
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            if key not in self._fields:
+                raise KeyError(f"there is no field {key!r}; there are: {', '.join(self.names)}")
+            return self._fields[key]
+        if isinstance(key, int | np.integer):
+            return {name: values[key] for name, values in self._fields.items()}
+        positions = (
+            range(len(self))[key] if isinstance(key, slice) else list(map(operator.index, key))
+        )
+        fields = {name: _take(values, positions) for name, values in self._fields.items()}
+        return Dataset(fields, self._origins and _take(self._origins, positions))
+
+    def where(self, position: int) -> str:
+        """The file and line of an example, or else its number."""
+        return str(self._origins[position]) if self._origins else f"example {position + 1}"
+
+    def with_fields(self, **fields: Iterable[Any]) -> Dataset:
+        """With these fields added or replaced."""
+        return Dataset(self._fields | fields, self._origins)
+
+    def select(self, *names: str) -> Dataset:
+        return Dataset({name: self[name] for name in names}, self._origins)
+
+    def map(self, function: Callable[[Any], Any], source: str, into: str | None = None) -> Dataset:
+        """With `function` of each value of `source`, in the field `into` or else in its place."""
+        values: list[Any] = []
+        try:
+            values.extend(map(function, self[source]))
+        except ValueError as error:
+            raise ValueError(f"{self.where(len(values))}, {source}: {error}") from None
+        return self.with_fields(**{into or source: values})
+
+    def filter(self, keep: Callable[[dict[str, Any]], bool]) -> Dataset:
+        return self[[position for position, example in enumerate(self) if keep(example)]]
+
+    def split(
+        self, share: float, seed: int = 0, stratify: str | None = None
+    ) -> tuple[Dataset, Dataset]:
+        """The rest, and a random `share` that is held out, each in its present order.
+
+        With `stratify`, each value of that field gives its share, and keeps an example in the rest.
+        """
+        if not 0 < share < 1:
+            raise ValueError(f"split: the share must lie between 0 and 1, not {share}")
+        groups: dict[str, list[int]] = defaultdict(list)
+        for position in np.random.default_rng(seed).permutation(len(self)).tolist():
+            groups[repr(self[stratify][position]) if stratify else ""].append(position)
+        held: list[int] = []
+        seen = 0
+        for positions in sorted(groups.values(), key=len):  # what small groups owe, the next pay
+            seen += len(positions)
+            wanted = max(round(share * seen), seen == len(self)) - len(held)
+            held += positions[: min(wanted, len(positions) - 1)]
+        if not held:
+            raise ValueError(f"{len(self)} examples are too few to hold any out; give --valid")
+        return self[sorted(set(range(len(self))).difference(held))], self[sorted(held)]
+
+
+def _take(values: Any, positions: Sequence[int]) -> Any:
+    if isinstance(values, np.ndarray):
+        return values[np.asarray(positions, np.int64)]
+    return [values[position] for position in positions]

@@ -1,0 +1,75 @@
+"""A training job: a task, its files and its settings, from a command line or a config file."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sampan.data.config import read_config
+from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.registry import recipe_for
+
+_NAMING_FILES = ("model", "vectors", "network", "provider")  # settings that may be paths
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    task: str
+    data: Sequence[Path] = ()
+    valid: Sequence[Path] = ()
+    out: Path | None = None
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def read(path: str | Path) -> Job:
+        """Paths in the file are relative to it. Keys that are not a job's own are settings."""
+        values, folder = read_config(path), Path(path).parent
+
+        def paths(key: str) -> list[Path]:
+            named = values.pop(key, [])
+            named = [named] if isinstance(named, str) else named
+            if not isinstance(named, list) or not all(isinstance(name, str) for name in named):
+                raise ValueError(f"{path}: {key} must be a path in quotes, or a list of them")
+            return [folder / Path(name).expanduser() for name in named]
+
+        task = values.pop("task", "custom" if "network" in values else None)
+        if not isinstance(task, str):
+            raise ValueError(f'{path} must name its task, as in: task = "classify-text"')
+        data, valid, out = paths("data"), paths("valid"), paths("out")
+        if len(out) > 1:
+            raise ValueError(f"{path}: out must be one directory")
+        settings = {key.replace("-", "_"): value for key, value in values.items()}
+        for name in _NAMING_FILES:
+            if isinstance(named := settings.get(name), str) and _is_beside(named, folder):
+                settings[name] = str(folder / named)
+        return Job(task, data, valid, out[0] if out else None, settings)
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Job:
+        """Either of `epochs` and `steps` replaces both."""
+        replaced = ("epochs", "steps") if settings.keys() & {"epochs", "steps"} else ()
+        kept = {name: value for name, value in self.settings.items() if name not in replaced}
+        return dataclasses.replace(self, settings={**kept, **settings})
+
+    def run(self, resume: bool = False) -> tuple[TaskModel[Any], Scores]:
+        recipe = recipe_for(self.task)
+        if not self.data:
+            raise ValueError("name the files to train on")
+        if self.out is None:
+            raise ValueError("name a directory for the model with --out")
+        recipe.Settings.require_known(self.settings)  # or one could pass for an argument of `train`
+        result: tuple[TaskModel[Any], Scores] = recipe.train(
+            self.data, self.out, self.valid or None, resume=resume, **self.settings
+        )
+        return result
+
+
+def is_config(name: str) -> bool:
+    return name.lower().endswith(".toml")
+
+
+def _is_beside(named: str, folder: Path) -> bool:
+    """Whether a setting is a path, perhaps with `:name` after it, rather than a plain word."""
+    file = named.rpartition(":")[0] or named
+    return ("/" in file or "." in file) and (folder / file).exists()

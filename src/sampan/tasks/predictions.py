@@ -1,0 +1,82 @@
+"""A model's answers for some files, and the ways to write them down."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sampan.data import Dataset
+from sampan.formats.atomic import write_atomically
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One entry in each sequence for each example, in the order of the input."""
+
+    inputs: Dataset  # the files' own columns, as they were written
+    outputs: Sequence[Mapping[str, Any]]  # JSON values by name
+    lines: Sequence[str]  # each answer in brief, for people and for shell tools
+
+    def json_lines(self) -> Iterator[str]:
+        return (to_json(output) for output in self.outputs)
+
+    def write_csv(self, path: str | Path) -> None:
+        """The input's columns and then the outputs, for a spreadsheet.
+
+        A mapping takes a column for each key. The byte-order mark tells a spreadsheet that the file
+        is UTF-8, and text that it would run as a formula gets an apostrophe in front.
+        """
+        rows = [dict(_flattened(output)) for output in self.outputs]
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        header = self.inputs.names
+        for name in names:
+            while name.casefold() in map(str.casefold, header):
+                name = f"predicted_{name}"
+            header.append(name)
+        text = io.StringIO()
+        writer = csv.writer(text)
+        writer.writerow(map(_cell, header))
+        for example, row in zip(self.inputs, rows, strict=True):
+            writer.writerow(map(_cell, [*example.values(), *map(row.get, names)]))
+        write_atomically(Path(path), text.getvalue().encode("utf-8-sig"))
+
+
+def to_json(value: Any) -> str:
+    """One line, with null for a number that is not finite, which JSON lacks."""
+    return json.dumps(_finite(value), ensure_ascii=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(x) for x in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _flattened(output: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in output.items():
+        if isinstance(value, Mapping):
+            yield from ((f"{name}_{key}", x) for key, x in value.items())
+        else:
+            yield name, value
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | tuple) and all(isinstance(x, str) and " " not in x for x in value):
+        value = " ".join(value)
+    elif isinstance(value, list | tuple | Mapping):
+        value = to_json(value)
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        return "'" + value
+    return value

@@ -1,0 +1,42 @@
+"""The tasks by name. Each is a package with `Settings` and `train`, which loads on first use."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from sampan.core.device import Device
+from sampan.formats import Snapshot
+from sampan.tasks.model import TaskModel, model_file
+
+# With the name of each one's model class
+TASKS = {
+    "language-model": "LanguageModel",
+    "classify-text": "TextClassifier",
+    "tag": "Tagger",
+    "translate": "Translator",
+    "recommend": "Recommender",
+    "series": "SeriesModel",
+    "custom": "CustomModel",
+}
+
+
+def recipe_for(task: str) -> ModuleType:
+    if task not in TASKS:
+        raise ValueError(f"there is no task {task!r}; the tasks are: {', '.join(TASKS)}")
+    return importlib.import_module(f"sampan.tasks.{task.replace('-', '_')}")
+
+
+def load(path: str | Path, device: str | Device = "auto") -> TaskModel[Any]:
+    """Read the model of any task from its file, or from a run's directory."""
+    path = model_file(path)
+    snapshot = Snapshot.load(path)
+    task = snapshot.metadata.get("task")
+    if not isinstance(task, str):
+        raise ValueError(f"{path} is a snapshot, but not the model of a task")
+    if task not in TASKS:
+        raise ValueError(f"{path} is a model for {task!r}, which this Sampan lacks; upgrade it")
+    kind: type[TaskModel[Any]] = getattr(recipe_for(task), TASKS[task])
+    return kind._from_snapshot(snapshot, path, device)
