@@ -1,12 +1,17 @@
 """What every test gets: a kernel cache, a fixed seed, and the modes and devices to ask for."""
 
+import functools
+import math
 import os
 import shutil
 import signal
 import tempfile
+import zlib
+from collections import defaultdict
 
 import pytest
-from helpers import examples
+from accelerators import Simulated
+from helpers import EFFORT, examples
 from hypothesis import settings
 
 import sampan as sp
@@ -24,6 +29,37 @@ def pytest_configure(config):
     if "SAMPAN_CACHE_DIR" not in os.environ:
         directory = os.environ["SAMPAN_CACHE_DIR"] = tempfile.mkdtemp(prefix="sampan-kernels-")
         config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
+    # Otherwise PoCL builds each kernel a second time at its first launch, into the user's cache.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    os.environ.setdefault("POCL_CACHE_DIR", os.path.join(os.environ["SAMPAN_CACHE_DIR"], "pocl"))
+    config.addinivalue_line(
+        "markers", "sampled(share): an accelerator runs this share of the cases, times the effort"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    """`device` is each device of this machine in turn, and `accelerator` each but the CPU."""
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", sp.devices(), ids=str)
+    if "accelerator" in metafunc.fixturenames and not hasattr(metafunc.module, "accelerator"):
+        absent = pytest.param(None, marks=pytest.mark.skip(reason="there is no accelerator"))
+        metafunc.parametrize("accelerator", sp.devices()[1:] or [absent], ids=str)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Kernels build slowly for accelerators, so a `sampled` test runs a fixed part of its cases."""
+    cases = defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            device = item.callspec.params.get("accelerator") or item.callspec.params.get("device")
+            if device and device.type != "cpu":
+                cases[item.function, device, marker.args[0]].append(item)
+    dropped = set()
+    for (_, _, share), group in cases.items():
+        group.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        dropped.update(group[math.ceil(len(group) * share * EFFORT) :])
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(autouse=True)
@@ -37,10 +73,10 @@ def mode(request):
     return sp.compile if request.param == "compiled" else lambda function: function
 
 
-@pytest.fixture(params=sp.devices(), ids=str)
-def device(request):
-    """Each device of this machine in turn."""
-    return request.param
+@pytest.fixture
+def fresh(accelerator, monkeypatch):
+    """Makes `Simulated` devices, which last for one test."""
+    return functools.partial(Simulated, monkeypatch, accelerator)
 
 
 @pytest.fixture

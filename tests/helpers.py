@@ -9,10 +9,12 @@ import sampan as sp
 # By item size: about a hundred roundings in float32, and what a series expansion gives in float64
 TOLERANCES = {4: 1e-5, 8: 1e-11}
 
+EFFORT = float(os.environ.get("SAMPAN_TEST_EFFORT", "1"))
+
 
 def examples(usual):
     """How many random cases to try. SAMPAN_TEST_EFFORT=10 makes it ten times as many."""
-    return max(1, round(usual * float(os.environ.get("SAMPAN_TEST_EFFORT", "1"))))
+    return max(1, round(usual * EFFORT))
 
 
 def arrays_in(tree):

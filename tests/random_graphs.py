@@ -360,15 +360,15 @@ def outcome(program, function, call, device="cpu"):
     return arrays_in([results, arguments, grads, sp.get_rng_state()])
 
 
-def check(seed, device="cpu"):
-    """Raise if the program of `seed` does anything else compiled than it does eagerly."""
+def check(seed, device="cpu", mode=sp.compile):
+    """Raise if the program of `seed` does anything else than it does eagerly on the CPU."""
     program = Program(seed)
     eager = program.function()
-    compiled = sp.compile(eager)
+    tested = mode(eager)
     for call, sizes in enumerate(program.calls):
         try:
             expected = outcome(program, eager, call)
-            actual = outcome(program, compiled, call, device)
+            actual = outcome(program, tested, call, device)
             for got, wanted in zip(actual, expected, strict=True):
                 scale = 1 if wanted is None else max(peak(wanted), 1)
                 assert_close(got, wanted, TOLERANCES[program.dtype], scale)

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shlex
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import sampan as sp
+from sampan.backends.interface import DeviceError
 from sampan.cli import main
 from sampan.optim.lr_scheduler import OneCycleLR
 
@@ -77,8 +79,62 @@ def test_generate_prints_the_prompt_and_its_continuation(sampan):
 def test_version_describes_each_device(sampan):
     status, out, _ = sampan("version")
     assert (status, out.splitlines()[0]) == (0, f"sampan {sp.__version__}")
-    for name, fact in sp.Device("cpu").describe().items():
-        assert f"{name}: {fact}" in out
+    for device in sp.devices():
+        facts = "".join(f"  {name}: {fact}\n" for name, fact in device.describe().items())
+        assert f"device {device}\n{facts}" in out
+
+
+def scores_in(outcome):
+    status, out, err = outcome
+    assert status == 0, err
+    return [float(score) for score in out.split()[1::2]]
+
+
+def test_an_accelerator_trains_to_the_cpus_loss_and_either_reads_the_model(sampan, accelerator):
+    expected = pytest.approx(scores_in(sampan(f"{TRAIN} text.txt {RESUME}")), abs=2e-3)
+    assert scores_in(sampan(f"{TRAIN} text.txt --out new {RUN} --device {accelerator}")) == expected
+    scores = pytest.approx(scores_in(sampan("evaluate run text.txt")), abs=2e-3)
+    assert scores_in(sampan("evaluate new text.txt --device cpu")) == scores
+    assert scores_in(sampan(f"evaluate run text.txt --device {accelerator}")) == scores
+    command = f"generate run --prompt 'the cat' --length 15 --top-k 1 --device {accelerator}"
+    assert sampan(command) == (0, LINE, "")
+
+
+def test_a_run_moves_to_an_accelerator_and_back(sampan, accelerator, monkeypatch):
+    expected = pytest.approx(scores_in(sampan(f"{TRAIN} text.txt {RESUME}")), abs=2e-3)
+    command = f"{TRAIN} text.txt --out new --resume {RUN} --device"
+    advance, steps = OneCycleLR.step, itertools.count(1)
+
+    def interrupting(scheduler):
+        advance(scheduler)
+        if next(steps) in (30, 100):
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(OneCycleLR, "step", interrupting)
+    assert sampan(f"{command} cpu")[0] == sampan(f"{command} {accelerator}")[0] == 130
+    assert scores_in(sampan(f"{command} cpu")) == expected
+    assert next(steps) < 210  # no run began anew
+
+
+def refuse_to_build(kernels):
+    raise DeviceError("could not build\nline 1: planted")
+
+
+@pytest.mark.parametrize(
+    ("weakness", "message"),
+    [
+        ({"allocation_bytes": 1024}, "are needed in one piece"),
+        ({"memory_bytes": 8192}, "more are needed"),
+        ({"build": refuse_to_build}, "could not build line 1: planted"),
+    ],
+    ids=["large tensor", "little memory", "failed build"],
+)
+def test_what_an_accelerator_cannot_do_is_told_in_one_line(sampan, fresh, weakness, message):
+    status, out, err = sampan(f"evaluate run text.txt --device {fresh(**weakness).device}")
+    (line,) = err.splitlines()
+    assert (status, out) == (1, "")
+    assert line.startswith("sampan: ")
+    assert message in line
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,11 @@ def test_a_captured_sum_is_not_reassociated_into_a_running_total(mode):
     assert mode(total)(sp.tensor(1e8), sp.tensor(-1e8), sp.ones(4)).item() == 4
 
 
-def test_an_index_is_checked_even_if_it_selects_nothing(mode):
+def test_an_index_is_checked_even_if_it_selects_nothing(mode, device):
     with pytest.raises(IndexError, match="index 5 is out of range for size 3"):
-        mode(lambda table, i: (table[i][:, :0], i + 1))(sp.ones(3, 2), sp.tensor([0, 5]))
+        mode(lambda table, i: (table[i][:, :0], i + 1))(
+            sp.ones(3, 2, device=device), sp.tensor([0, 5])
+        )
 
 
 def test_one_value_stored_many_times():
@@ -50,9 +52,9 @@ def test_a_sum_has_the_same_bits_before_and_after_its_axis_turns_symbolic():
     assert [total(x).item() for x in inputs] == before
 
 
-def test_a_failed_step_leaves_running_statistics_and_weights_as_they_were():
+def test_a_failed_step_leaves_running_statistics_and_weights_as_they_were(device):
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, 3))
-    optimizer = sp.optim.Adam(model.parameters())
+    optimizer = sp.optim.Adam(model.to(device).parameters())
 
     @sp.compile
     def step(x, labels):

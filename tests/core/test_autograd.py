@@ -9,8 +9,8 @@ from helpers import assert_close, assert_same
 import sampan as sp
 
 
-def leaf(values):
-    return sp.tensor(values, dtype=sp.float32, requires_grad=True)
+def leaf(values, device="cpu"):
+    return sp.tensor(values, dtype=sp.float32, device=device, requires_grad=True)
 
 
 @pytest.mark.parametrize(
@@ -25,14 +25,14 @@ def leaf(values):
     ],
     ids=["ties", "first of ties", "repeated index", "reused value", "overlapping slices", "detach"],
 )
-def test_known_gradients(function, values, expected, mode):
-    x = leaf(values)
+def test_known_gradients(function, values, expected, mode, device):
+    x = leaf(values, device)
     mode(lambda: function(x).backward())()
     assert x.grad.tolist() == expected
 
 
-def test_leaves_do_not_share_a_gradient_buffer(mode):
-    a, b, seed = leaf([1, 2]), leaf([3, 4]), sp.ones(2)
+def test_leaves_do_not_share_a_gradient_buffer(mode, device):
+    a, b, seed = leaf([1, 2], device), leaf([3, 4], device), sp.ones(2, device=device)
     mode(lambda: (a + b).backward(seed))()
     a.grad.mul_(0.5)
     assert [a.grad.tolist(), b.grad.tolist(), seed.tolist()] == [[0.5, 0.5], [1, 1], [1, 1]]
@@ -51,7 +51,7 @@ def test_a_leaf_used_before_and_after_a_write_does_not_disturb_other_gradients(m
     assert (a.grad.item(), b.grad.item()) == (6, 3)
 
 
-def test_a_deep_graph_needs_no_recursion(mode):
+def test_a_deep_graph_needs_no_recursion(mode, device):
     @mode
     def function(x):
         y = x
@@ -60,7 +60,7 @@ def test_a_deep_graph_needs_no_recursion(mode):
         y.backward()
         return y
 
-    x = leaf([0])
+    x = leaf([0], device)
     assert (function(x).item(), x.grad.item()) == (5000, 1)
 
 

@@ -15,11 +15,11 @@ from sampan.ir.node import Node
 from sampan.nn import functional as F
 
 
-def training(compile, dropout=0.0):
+def training(compile, dropout=0.0, device="cpu"):
     """A small model, its optimizer and its step, the same each time."""
     sp.manual_seed(1)
     model = nn.Sequential(nn.Embedding(10, 5), nn.Dropout(dropout), nn.Linear(5, 3))
-    optimizer = optim.Adam(model.parameters(), lr=0.05)
+    optimizer = optim.Adam(model.to(device).parameters(), lr=0.05)
 
     def step(tokens, labels):
         optimizer.zero_grad()
@@ -55,13 +55,13 @@ class Recurrence(nn.Module):
 
 
 class TestResults:
-    def test_earlier_results_are_not_overwritten(self):
+    def test_earlier_results_are_not_overwritten(self, device):
         double = sp.compile(lambda x: x * 2)
-        results = [double(sp.full((3,), float(n))) for n in range(3)]
+        results = [double(sp.full((3,), float(n), device=device)) for n in range(3)]
         assert [result.tolist() for result in results] == [[0] * 3, [2] * 3, [4] * 3]
 
-    def test_they_share_memory_with_nothing(self):
-        x, kept = sp.ones(2, 2), sp.ones(2)
+    def test_they_share_memory_with_nothing(self, device):
+        x, kept = sp.ones(2, 2, device=device), sp.ones(2, device=device)
 
         @sp.compile
         def function(x):
@@ -97,8 +97,8 @@ class TestResults:
 
 
 class TestArguments:
-    def test_views_are_read_and_written_in_place(self, mode):
-        x = sp.arange(6.0).reshape(2, 3)
+    def test_views_are_read_and_written_in_place(self, mode, device):
+        x = sp.arange(6.0).reshape(2, 3).to(device)
         total = mode(lambda view: view.mul_(10).sum())(x.T[1:])
         assert (x.tolist(), total.item()) == ([[0, 10, 20], [3, 40, 50]], 120)
 
@@ -167,13 +167,13 @@ class TestArguments:
 
 
 class TestState:
-    def test_training_matches_eager_with_dropout_and_a_short_batch(self):
-        def run(compile):
-            model, optimizer, step = training(compile, dropout=0.3)
+    def test_training_matches_eager_with_dropout_and_a_short_batch(self, device):
+        def run(compile, device):
+            model, optimizer, step = training(compile, dropout=0.3, device=device)
             losses = [step(*(x[:rows] for x in batch())) for rows in (4, 4, 3, 4, 1)]
             return losses, [x.grad for x in model.parameters()], state_of(model, optimizer)
 
-        assert_close(run(sp.compile), run(lambda step: step))
+        assert_close(run(sp.compile, device), run(lambda step: step, "cpu"))
 
     def test_runs_repeat_bit_for_bit(self):
         def run():
@@ -197,8 +197,8 @@ class TestState:
         assert_same(shared, model[2].weight)
         assert (shared != before).all()
 
-    def test_state_is_overwritten_only_after_its_last_reader(self, mode):
-        a, b = sp.arange(9.0).reshape(3, 3), sp.ones(3, 3)
+    def test_state_is_overwritten_only_after_its_last_reader(self, mode, device):
+        a, b = sp.arange(9.0).reshape(3, 3).to(device), sp.ones(3, 3, device=device)
 
         @mode
         def function():
@@ -284,8 +284,8 @@ class TestState:
             ([1, 4, 4, 9], [0, 2, 1, 3], "cross_entropy: target 3 is out of range for size 3"),
         ],
     )
-    def test_an_error_leaves_it_whole(self, tokens, labels, message):
-        model, optimizer, step = training(sp.compile, dropout=0.3)
+    def test_an_error_leaves_it_whole(self, tokens, labels, message, device):
+        model, optimizer, step = training(sp.compile, dropout=0.3, device=device)
         step(*batch())
         before = state_of(model, optimizer)
         with pytest.raises(IndexError, match=message):
@@ -308,8 +308,8 @@ class TestState:
         assert (model.hidden, model.linear.weight.grad, model.calls.item()) == (None, None, 0)
         assert model(sp.ones(3)).requires_grad
 
-    def test_showing_a_program_runs_nothing(self):
-        model, _, step = training(sp.compile)
+    def test_showing_a_program_runs_nothing(self, device):
+        model, _, step = training(sp.compile, 0.3, device)
         before = arrays_in(model.state_dict())
         assert step.program(*batch()) in step.kernels(*batch())
         assert_same(model.state_dict(), before)
@@ -393,9 +393,9 @@ class TestTracing:
 
 
 class TestCheckMode:
-    def test_a_step_takes_effect_once(self):
+    def test_a_step_takes_effect_once(self, device):
         def run(compile):
-            model, optimizer, step = training(compile, dropout=0.3)
+            model, optimizer, step = training(compile, dropout=0.3, device=device)
             return [step(*batch()) for _ in range(3)], state_of(model, optimizer)
 
         assert_same(run(sp.compile(check=True)), run(sp.compile))

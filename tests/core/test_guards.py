@@ -190,8 +190,8 @@ def test_a_parameter_that_is_only_read_detached_follows_a_conversion():
     assert_close(function(), model.state_dict())
 
 
-def test_switching_to_evaluation_and_back():
-    model, x = nn.Sequential(nn.Dropout(0.5)), sp.ones(100)
+def test_switching_to_evaluation_and_back(device):
+    model, x = nn.Sequential(nn.Dropout(0.5)), sp.ones(100, device=device)
     compiled = sp.compile(model)
     for training in (True, False, True, False):
         model.train(training)
@@ -199,8 +199,8 @@ def test_switching_to_evaluation_and_back():
     assert compiled.traces == 2
 
 
-def test_freezing_and_thawing_a_layer():
-    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+def test_freezing_and_thawing_a_layer(device):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)).to(device)
     optimizer = optim.SGD(model.parameters(), lr=0.1)
 
     @sp.compile

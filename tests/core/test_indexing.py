@@ -92,25 +92,25 @@ def test_index_arrays_parted_by_an_empty_ellipsis_go_first():
     assert_same(sp.tensor(array)[key], array[key])
 
 
-def test_overlapping_assignment_reads_before_it_writes(mode):
+def test_overlapping_assignment_reads_before_it_writes(mode, device):
     @mode
     def shift(x):
         x[1:] = x[:-1]
         x += x.flip(0)
 
-    x = sp.arange(70.0)
+    x = sp.arange(70.0, device=device)
     shifted = np.maximum(np.arange(-1, 69, dtype=np.float32), 0)
     shift(x)
     assert_same(x, shifted + shifted[::-1])
 
 
-def test_a_number_can_be_assigned_through_a_mask(mode):
+def test_a_number_can_be_assigned_through_a_mask(mode, device):
     @mode
     def clear(x):
         x[x.sum(1) > 1] = 0
         x[x < 0] = 9
 
-    x = sp.tensor([[1, 2], [-1, 1]])
+    x = sp.tensor([[1, 2], [-1, 1]], device=device)
     clear(x)
     assert x.tolist() == [[0, 0], [9, 1]]
 
@@ -127,8 +127,8 @@ def test_a_number_can_be_assigned_through_a_mask(mode):
     ids=["rows", "second axis", "gather", "assignment"],
 )
 @pytest.mark.parametrize("place", [1, 34], ids=["lane", "tail"])
-def test_an_index_out_of_range_is_an_error(use, index, place, mode):
-    x, indices = sp.ones(3, 3), sp.zeros(35, dtype=sp.int64)
+def test_an_index_out_of_range_is_an_error(use, index, place, mode, device):
+    x, indices = sp.ones(3, 3, device=device), sp.zeros(35, dtype=sp.int64)
     indices[place] = index
     with pytest.raises(IndexError, match=f"index {index} is out of range for size 3"):
         mode(use)(x, indices)

@@ -84,12 +84,12 @@ def test_compiled_draws_are_the_eager_ones():
     assert_close(run(sp.compile(all_kinds)), run(all_kinds))
 
 
-def test_dropout_masks_differ_between_calls_and_repeat_from_the_seed(mode):
+def test_dropout_masks_differ_between_calls_and_repeat_from_the_seed(mode, device):
     dropout = mode(F.dropout)
 
     def masks(seed):
         sp.manual_seed(seed)
-        return [tuple(dropout(sp.ones(64)).tolist()) for _ in range(4)]
+        return [tuple(dropout(sp.ones(64, device=device)).tolist()) for _ in range(4)]
 
     assert len({*masks(1), *masks(2)}) == 8
     assert masks(1) == masks(1)

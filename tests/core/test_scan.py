@@ -153,15 +153,17 @@ RECURRENCES = [
     [(recurrence, False) for recurrence in RECURRENCES]
     + [(each, way) for each in (elman, dropout_in_the_cell, nested) for way in (False, True)],
 )
-def test_matches_a_python_loop(recurrence, reverse, mode):
-    inputs = leaves()
+@pytest.mark.sampled(0.1)
+def test_matches_a_python_loop(recurrence, reverse, mode, device):
+    originals = leaves()
 
-    def run(scan, compile):
+    def run(scan, compile, device):
+        inputs = [x.detach().to(device).requires_grad_() for x in originals]
         function = functools.partial(recurrence, functools.partial(scan, reverse=reverse))
         sp.manual_seed(1)
         return compile(with_gradients(function))(*inputs)
 
-    assert_close(run(sp.scan, mode), run(loop, lambda function: function))
+    assert_close(run(sp.scan, mode, device), run(loop, lambda function: function, "cpu"))
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -68,11 +68,12 @@ def test_dlpack_shares_memory_both_ways(dtype, torch):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_duplicate_has_its_own_memory(duplicate):
-    x = sp.arange(6, dtype=sp.float64).reshape(2, 3).T.requires_grad_()
+def test_a_duplicate_has_its_own_memory(duplicate, device):
+    x = sp.arange(6, dtype=sp.float64, device=device).reshape(2, 3).T.requires_grad_()
     twin = duplicate(x)
     assert_same(twin, x)
     assert twin.requires_grad
+    assert twin.device == device
     assert twin.dtype is sp.float64
     twin.data.zero_()
     assert x.sum().item() == 15
@@ -107,8 +108,8 @@ def test_augmented_assignment_writes_in_place(name, mode):
         (sp.tensor, False),
     ],
 )
-def test_which_results_are_views(derive, is_view, mode):
-    x = sp.ones(2, 3)
+def test_which_results_are_views(derive, is_view, mode, device):
+    x = sp.ones(2, 3, device=device)
     mode(lambda: derive(x).zero_())()
     assert (x[0, 0].item() == 0) == is_view
 

@@ -2,7 +2,14 @@
 
 import numpy as np
 import pytest
-from helpers import arrays_in, assert_close, assert_is_gradient, assert_same, weighted_total
+from helpers import (
+    arrays_in,
+    assert_close,
+    assert_is_gradient,
+    assert_same,
+    examples,
+    weighted_total,
+)
 from operation_table import OPERATIONS
 
 import sampan as sp
@@ -72,12 +79,26 @@ def test_compiled_matches_eager(operation, device):
         return [operation.function(sp, *tensors) for tensors in cases]
 
     cases = cases_of(operation)
+    if device.type != "cpu" and any(array.ndim > 1 for array in cases[0]):
+        cases = cases[: examples(1)]  # each dtype takes many slow builds; work on vectors fuses
     inputs = [tensors_of(arrays, device) for arrays in cases]
     assert_agree(operation, sp.compile(run)(inputs), run(map(tensors_of, cases)))
     assert_same(inputs, cases)
 
 
+@each(OPERATIONS)
+def test_an_accelerator_matches_the_cpu_eagerly(operation, accelerator):
+    for arrays in cases_of(operation)[: examples(1)]:
+        inputs = tensors_of(arrays, accelerator)
+        expected = operation.function(sp, *tensors_of(arrays))
+        assert_agree(operation, operation.function(sp, *inputs), expected)
+        assert_same(inputs, arrays)
+
+
 @each(DIFFERENTIABLE)
+@pytest.mark.parametrize(
+    "mode", [pytest.param("eager", marks=pytest.mark.sampled(0.3)), "compiled"], indirect=True
+)
 def test_gradient_matches_finite_differences(operation, mode, device):
     total, inputs = smooth_case(operation, device)
     assert_is_gradient(mode(gradient_of(total))(*inputs), smooth_case(operation)[0], inputs)
@@ -106,12 +127,13 @@ def test_second_derivative_matches_finite_differences(operation, mode):
     ],
     ids=["ties", "kinks", "reduced ties", "zero factors", "zero bases", "no spread"],
 )
-def test_gradient_where_there_is_no_derivative_is_pytorchs(function, mode, torch):
+@pytest.mark.sampled(0.1)
+def test_gradient_where_there_is_no_derivative_is_pytorchs(function, mode, torch, device):
     arrays = np.array([[0, 1, 1, -2, 1], [0, 1, 2, 0, 3]], np.float32)
     peers = [torch.tensor(array, requires_grad=True) for array in arrays]
     expected = torch.autograd.grad(function(*peers).sum(), peers)
     gradient = mode(gradient_of(lambda x, y: function(x, y).sum()))
-    assert_close(gradient(*tensors_of(arrays)), expected)
+    assert_close(gradient(*tensors_of(arrays, device)), expected)
 
 
 def test_a_gradient_comes_back_in_the_dtype_of_its_input(mode):
@@ -120,8 +142,8 @@ def test_a_gradient_comes_back_in_the_dtype_of_its_input(mode):
     assert_same(gradient(x), 2 * x)
 
 
-def test_a_long_float32_sum_keeps_its_digits(mode):
-    x = sp.full((1_000_003, 2), 0.1)
+def test_a_long_float32_sum_keeps_its_digits(mode, device):
+    x = sp.full((1_000_003, 2), 0.1, device=device)
     totals = arrays_in(mode(lambda x: (x.sum() / 2, x.sum(0)))(x))
     for total in totals:
         np.testing.assert_allclose(total, 100_000.3, rtol=1e-6)

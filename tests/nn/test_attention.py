@@ -63,11 +63,16 @@ def test_heads_match_pytorch(options, shapes, masks, mode, torch):
     )
 
 
-def test_a_row_of_padding_has_zero_weights_and_finite_gradients(mode):
-    layer, padding = nn.MultiheadAttention(8, 2), sp.tensor(PADDING)
+def test_a_row_of_padding_has_zero_weights_and_finite_gradients(mode, device):
+    layer, padding = nn.MultiheadAttention(8, 2).to(device), sp.tensor(PADDING)
     padding[1] = True
     outcome = differentiated(
-        sp, lambda x: list(layer(x, x, x, padding)), [normal(5, 3, 8)], layer.parameters(), mode
+        sp,
+        lambda x: list(layer(x, x, x, padding)),
+        [normal(5, 3, 8)],
+        layer.parameters(),
+        mode,
+        device,
     )
     assert_close(outcome[1].sum(-1), np.float32([[1] * 5, [0] * 5, [1] * 5]))
     assert all(np.isfinite(array).all() for array in outcome)

@@ -22,13 +22,17 @@ import sampan as sp
     ],
     ids=["norm", "small enough", "order 1", "order infinity", "zero", "no gradient", "value"],
 )
-def test_matches_pytorch(clip, mode, torch):
+@pytest.mark.sampled(0.1)
+def test_matches_pytorch(clip, mode, torch, device):
     grads = [sp.randn(5, 19).numpy(), sp.randn(()).numpy(), np.zeros(3, np.float32)]
 
-    def run(library, mode):
-        params = [library.zeros(grad.shape, requires_grad=True) for grad in [*grads, grads[0]]]
+    def run(library, mode, device):
+        params = [
+            library.zeros(grad.shape, device=device, requires_grad=True)
+            for grad in [*grads, grads[0]]
+        ]
         for param, grad in zip(params, grads, strict=False):
-            param.grad = library.tensor(grad)
+            param.grad = library.tensor(grad, device=device)
         return mode(lambda: clip(library.nn.utils, params))(), [param.grad for param in params]
 
-    assert_close(run(sp, mode), run(torch, lambda function: function))
+    assert_close(run(sp, mode, device), run(torch, lambda function: function, "cpu"))

@@ -40,11 +40,12 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_values_and_gradients_match_pytorch(name, mode, torch):
+@pytest.mark.sampled(0.1)
+def test_values_and_gradients_match_pytorch(name, mode, torch, device):
     make, *arrays = LAYERS[name]
-    ours, peer = twins(torch, make)
+    ours, peer = twins(torch, make, device)
     assert_close(
-        differentiated(sp, ours, arrays, ours.parameters(), mode),
+        differentiated(sp, ours, arrays, ours.parameters(), mode, device),
         differentiated(torch, peer, arrays, peer.parameters()),
     )
 
@@ -94,28 +95,30 @@ def test_dropout_scales_what_it_keeps_and_passes_the_gradient_the_same_way(p, mo
     ],
     ids=["sigmoid", "tanh", "gelu", "approximate gelu"],
 )
-def test_activations_saturate_in_lanes_and_tails(activation, low, high, slope, mode):
+def test_activations_saturate_in_lanes_and_tails(activation, low, high, slope, mode, device):
     @mode
     def function(x):
         y = activation(x)
         return y, sp.autograd.grad(y.sum(), x)
 
     def alternating(*pair):
-        return sp.tensor(pair, dtype=sp.float32).repeat(35)
+        return sp.tensor(pair, dtype=sp.float32, device=device).repeat(35)
 
     outcome = function(alternating(-100, 100).requires_grad_())
     assert_close(outcome, [alternating(low, high), alternating(0, slope)], 1e-6, scale=1)
 
 
-def test_layer_norm_keeps_the_variance_of_large_values(mode):
-    normalized = mode(nn.LayerNorm(4))(sp.tensor([30000.0, 30001, 30002, 30003]))
+def test_layer_norm_keeps_the_variance_of_large_values(mode, device):
+    normalized = mode(nn.LayerNorm(4).to(device))(
+        sp.tensor([30000.0, 30001, 30002, 30003], device=device)
+    )
     assert normalized.tolist() == pytest.approx([-1.342, -0.447, 0.447, 1.342], abs=1e-3)
 
 
 @pytest.mark.parametrize("rows", [3, 0])
-def test_cross_entropy_with_nothing_to_average_is_zero(rows, mode):
+def test_cross_entropy_with_nothing_to_average_is_zero(rows, mode, device):
     logits, targets = FEATURES[:rows, 0], np.full(rows, -100)
-    loss, grad, _ = differentiated(sp, F.cross_entropy, [logits, targets], mode=mode)
+    loss, grad, _ = differentiated(sp, F.cross_entropy, [logits, targets], mode=mode, device=device)
     assert loss == 0
     assert grad.shape == logits.shape
     assert not grad.any()
@@ -144,6 +147,6 @@ def test_cross_entropy_allows_classes_to_be_masked_out(mode):
         (lambda x, i: F.dropout(x, 1.5), ValueError, "1.5 is not between 0 and 1"),
     ],
 )
-def test_mistakes_are_named(mistake, error, message, mode):
+def test_mistakes_are_named(mistake, error, message, mode, device):
     with pytest.raises(error, match=message):
-        mode(mistake)(sp.ones(2, 3), sp.tensor([0, 1]))
+        mode(mistake)(sp.ones(2, 3, device=device), sp.tensor([0, 1], device=device))

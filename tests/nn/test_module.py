@@ -61,8 +61,8 @@ def test_a_load_that_does_not_fit_changes_nothing_and_lists_every_problem():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_duplicate_is_independent_and_still_tied(duplicate):
-    model = tied_model(sp)
+def test_a_duplicate_is_independent_and_still_tied(duplicate, device):
+    model = tied_model(sp).to(device)
     twin = duplicate(model)
     assert_same(twin.state_dict(), model.state_dict())
     assert twin.out.weight is twin.embed.weight

@@ -71,7 +71,7 @@ def test_lengths_match_pytorchs_packed_sequences(kind, mode, torch):
 
 
 @pytest.mark.parametrize("lengths", [[2, 5, 4], [3, 0, 1]], ids=["padded", "with an empty row"])
-def test_padding_does_not_leak_between_rows_layers_or_directions(lengths, mode):
+def test_padding_does_not_leak_between_rows_layers_or_directions(lengths, mode, device):
     layer = nn.LSTM(INPUTS, WIDTH, 2, bidirectional=True)
     arrays = [normal(6, 3, INPUTS), *first_state(layer, 3)]
     for row, length in enumerate(lengths):
@@ -86,17 +86,17 @@ def test_padding_does_not_leak_between_rows_layers_or_directions(lengths, mode):
         return results
 
     expected = differentiated(sp, separately, arrays, layer.parameters())
-    layer.zero_grad()
+    layer.to(device).zero_grad()
     together = flat_call(layer, lengths=sp.tensor(lengths))
-    assert_close(differentiated(sp, together, arrays, layer.parameters(), mode), expected)
+    assert_close(differentiated(sp, together, arrays, layer.parameters(), mode, device), expected)
 
 
-def test_the_input_has_a_gradient_in_evaluation_and_with_frozen_weights(mode, torch):
-    ours, peer = twins(torch, lambda nn: nn.LSTM(INPUTS, WIDTH, 2, dropout=0.5).eval())
+def test_the_input_has_a_gradient_in_evaluation_and_with_frozen_weights(mode, torch, device):
+    ours, peer = twins(torch, lambda nn: nn.LSTM(INPUTS, WIDTH, 2, dropout=0.5).eval(), device)
     ours.requires_grad_(False)
     arrays = [normal(6, 3, INPUTS)]
     assert_close(
-        differentiated(sp, flat_call(ours), arrays, mode=mode),
+        differentiated(sp, flat_call(ours), arrays, mode=mode, device=device),
         differentiated(torch, flat_call(peer), arrays),
     )
     assert all(parameter.grad is None for parameter in ours.parameters())

@@ -53,7 +53,7 @@ def path_score(crf, emissions, path):
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
-def test_a_crf_matches_brute_force_across_holes(batch_first, mode):
+def test_a_crf_matches_brute_force_across_holes(batch_first, mode, device):
     crf = nn.CRF(3, batch_first)
     for parameter in crf.parameters():
         nn.init.normal_(parameter)
@@ -79,8 +79,8 @@ def test_a_crf_matches_brute_force_across_holes(batch_first, mode):
         return [crf(x, gold, real), ordered(crf.decode(x, real))]
 
     expected = differentiated(sp, brute_force, [emissions], crf.parameters())
-    crf.zero_grad()
-    assert_close(differentiated(sp, swept, [emissions], crf.parameters(), mode), expected)
+    crf.to(device).zero_grad()
+    assert_close(differentiated(sp, swept, [emissions], crf.parameters(), mode, device), expected)
 
 
 def test_a_tag_that_no_path_reaches_is_never_chosen_and_spoils_no_gradient(mode):

@@ -11,7 +11,7 @@ from sampan import nn
 from sampan.nn import functional as F
 
 
-def agree(torch, mode, cases, dtype=np.float64):
+def agree(torch, mode, device, cases, dtype=np.float64):
     """Each `(function name, shapes, options)` gives PyTorch's result and gradients."""
     rng = np.random.default_rng(0)
     inputs, seeds, expected = [], [], []
@@ -21,7 +21,7 @@ def agree(torch, mode, cases, dtype=np.float64):
         result = getattr(torch.nn.functional, name)(*leaves, **options)
         seed = rng.standard_normal(result.shape).astype(dtype)
         expected.append([result, *torch.autograd.grad(result, leaves, torch.tensor(seed))])
-        inputs.append([sp.tensor(array, requires_grad=True) for array in arrays])
+        inputs.append([sp.tensor(array, device=device, requires_grad=True) for array in arrays])
         seeds.append(sp.tensor(seed))
 
     def run(inputs, seeds):
@@ -58,8 +58,9 @@ def random_convolution(seed):
 
 
 @pytest.mark.parametrize("seed", range(examples(8)))
-def test_random_convolutions(torch, mode, seed):
-    agree(torch, mode, [random_convolution(seed)], np.float32 if seed % 2 else np.float64)
+@pytest.mark.sampled(0.1)
+def test_random_convolutions(torch, mode, seed, device):
+    agree(torch, mode, device, [random_convolution(seed)], np.float32 if seed % 2 else np.float64)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -70,7 +71,7 @@ def test_convolutions_at_the_edges_of_their_blocking(torch, mode):
         ("conv2d", [(4, 6, 5), (4, 1, 2, 4)], {"padding": "same", "groups": 4}),  # no batch axis
         ("conv2d", [(0, 3, 4, 4), (2, 3, 1, 1)], {"stride": 3, "padding": "valid"}),
     ]
-    agree(torch, mode, cases, np.float32)
+    agree(torch, mode, "cpu", cases, np.float32)
 
 
 def test_pooling(torch, mode):
@@ -89,7 +90,7 @@ def test_pooling(torch, mode):
         ("adaptive_max_pool1d", signal, {"output_size": 1}),
         ("local_response_norm", image, {"size": 4, "alpha": 0.3}),
     ]
-    agree(torch, mode, cases, np.float32)
+    agree(torch, mode, "cpu", cases, np.float32)
 
 
 def test_max_pooling_passes_on_nan_and_minus_infinity(mode):
@@ -135,10 +136,10 @@ def test_a_network_trains_and_evaluates_at_changing_sizes(torch, mode):
     assert_close(mode(ours.eval())(sp.tensor(x)), theirs.eval()(torch.tensor(x)), scale=1)
 
 
-def test_batch_norm_refuses_one_value_a_channel_and_keeps_its_statistics(mode):
-    layer = nn.BatchNorm1d(3)
+def test_batch_norm_refuses_one_value_a_channel_and_keeps_its_statistics(mode, device):
+    layer = nn.BatchNorm1d(3).to(device)
     forward = mode(layer)
-    *full, last = sp.randn(9, 3).split(4)
+    *full, last = sp.randn(9, 3).to(device).split(4)
     for batch in full:
         forward(batch)
     before = {name: x.clone() for name, x in layer.state_dict().items()}

@@ -15,10 +15,12 @@ from sampan import optim
 class Problem:
     """A matrix and a scalar to fit, and a parameter that never gets a gradient."""
 
-    def __init__(self, lib, make_optimizer, mode=lambda step: step, set_to_none=True):
+    def __init__(self, lib, make_optimizer, mode=lambda step: step, set_to_none=True, device="cpu"):
         rng = np.random.default_rng(0)
         arrays = [rng.standard_normal(shape, np.float32) for shape in [(3, 19), (), (2,)]]
-        self.params = matrix, scalar, _ = [lib.tensor(x, requires_grad=True) for x in arrays]
+        self.params = matrix, scalar, _ = [
+            lib.tensor(x, device=device, requires_grad=True) for x in arrays
+        ]
         self.optimizer = optimizer = make_optimizer(lib.optim, self.params)
 
         @mode
@@ -75,8 +77,12 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_steps_match_pytorch(name, mode, torch):
-    ours, peer = Problem(sp, OPTIMIZERS[name], mode), Problem(torch, OPTIMIZERS[name])
+@pytest.mark.sampled(0.1)
+def test_steps_match_pytorch(name, mode, torch, device):
+    ours, peer = (
+        Problem(sp, OPTIMIZERS[name], mode, device=device),
+        Problem(torch, OPTIMIZERS[name]),
+    )
     assert_close(ours.run([{}] * 6), peer.run([{}] * 6))
 
 
@@ -85,9 +91,9 @@ def test_gradients_zeroed_in_place_do_not_disturb_the_momentum(mode, torch):
     assert_close(ours.run([{}] * 4), peer.run([{}] * 4))
 
 
-def test_changing_rates_and_bias_correction_are_not_frozen_into_a_trace(torch):
+def test_changing_rates_and_bias_correction_are_not_frozen_into_a_trace(torch, device):
     changes = [{"lr": 0.1 / n, "betas": (0.9 - n / 10, 0.99), "eps": n / 100} for n in range(1, 6)]
-    ours = Problem(sp, adam, sp.compile)
+    ours = Problem(sp, adam, sp.compile, device=device)
     assert_close(ours.run(changes), Problem(torch, adam).run(changes))
     assert ours.step.traces == 1
 

@@ -56,11 +56,13 @@ def test_the_rows_are_the_dense_gradient_with_each_sum_in_one_place(numbers):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_used_rows_move_as_a_table_of_only_those_would(name, mode):
+@pytest.mark.sampled(0.1)
+def test_used_rows_move_as_a_table_of_only_those_would(name, mode, device):
     used = np.array([17, 3, 29, 0])
     large, small = nn.Embedding(30, 5, sparse=True), nn.Embedding(4, 5)
     small.weight.data = large.weight[used]
     expected = large.weight.detach().numpy()
+    large.to(device)
     sparse_step, dense_step = mode(training_step(large, name)), training_step(small, name)
     for batch in np.array([[0, 1, 2, 3, 3, 3], [2, 0, 2, 1, 3, 0], [3, 1, 1, 0, 2, 2]]):
         assert_close(sparse_step(sp.tensor(used[batch])), dense_step(sp.tensor(batch)))
