@@ -26,13 +26,13 @@ def settings_and_earlier(kind: type[M], overrides: Mapping[str, Any]) -> tuple[A
 
 @no_grad()
 def carry_over(earlier: Module, network: Module) -> None:
-    """Copy the weights in. Where a vocabulary or the classes have grown, the new rows stay fresh."""
+    """Copy the weights in. Where a vocabulary or the classes have grown, new rows stay fresh."""
     fresh = network.state_dict()
     for name, old in earlier.state_dict().items():
         fresh[name][tuple(map(slice, old.shape))].copy_(old)
 
 
 def _is_run(named: str | Path, networks: tuple[str, ...]) -> bool:
-    """A folder without a run's settings may hold a pretrained encoder, which is the task's affair."""
+    """A folder without a run's settings may be a pretrained encoder, which the task reads."""
     path = Path(named)
     return named not in networks and (path.is_file() or (path / SETTINGS).is_file())

@@ -45,21 +45,21 @@ def fit(
     `data` has the `fingerprint` of each part, which a resumed run must match. With `keep_best`, the
     model ends with the weights that scored best. `options` go to the `Trainer`.
     """
-    settings, out = model.settings, Path(out)
+    settings, folder = model.settings, Path(out)
 
     class Files(Callback):
         """A callback, because those run while the directory is locked."""
 
         def on_start(self, run: Run) -> None:
             text = json.dumps(dataclasses.asdict(settings), indent=2) + "\n"
-            write_atomically(out / SETTINGS, text.encode())
+            write_atomically(folder / SETTINGS, text.encode())
             print(summary, file=sys.stderr)
 
         def on_end(self, run: Run) -> None:
             if keep_best and valid is not None:
-                model.network.load_state_dict(Snapshot.load(out / BEST).tensors)
-            model.save(out / MODEL)
-            print(f"saved {out / MODEL}", file=sys.stderr)
+                model.network.load_state_dict(Snapshot.load(folder / BEST).tensors)
+            model.save(folder / MODEL)
+            print(f"saved {folder / MODEL}", file=sys.stderr)
 
     callbacks: list[Callback] = [*options.pop("callbacks", ()), Files()]
     if settings.patience is not None:
