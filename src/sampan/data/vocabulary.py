@@ -25,11 +25,24 @@ class Vocabulary:
 
     @classmethod
     def build(
-        cls, corpus: Iterable[str], max_size: int | None = None, reserved: Sequence[str] = ()
+        cls,
+        corpus: Iterable[str],
+        max_size: int | None = None,
+        reserved: Sequence[str] = (),
+        min_count: int = 1,
     ) -> Vocabulary:
         """List "<unk>", then `reserved`, then the tokens of `corpus`, the commonest first."""
-        common = (token for token, _ in Counter(corpus).most_common())
-        return cls(list(dict.fromkeys(["<unk>", *reserved, *common]))[:max_size])
+        first = list(dict.fromkeys(["<unk>", *reserved]))[:max_size]
+        return cls(first).extended(corpus, max_size, min_count)
+
+    def extended(
+        self, corpus: Iterable[str], max_size: int | None = None, min_count: int = 1
+    ) -> Vocabulary:
+        """With the new tokens of `corpus` after these, which all stay and keep their numbers."""
+        counts = Counter(corpus).most_common()
+        new = [token for token, count in counts if count >= min_count and token not in self]
+        room = None if max_size is None else max(max_size - len(self), 0)
+        return type(self)([*self.tokens, *new[:room]])
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -42,3 +55,6 @@ class Vocabulary:
 
     def decode(self, numbers: Iterable[int]) -> list[str]:
         return [self.tokens[number] for number in numbers]
+
+    def count_unknown(self, tokens: Iterable[str]) -> int:
+        return sum(token not in self._numbers for token in tokens)
