@@ -1,0 +1,40 @@
+"""JSON Lines: an object a line."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from sampan.data.dataset import Dataset, Origin
+from sampan.data.text import filled_lines, suffix_of
+
+_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+
+
+def is_json(text: str, name: str) -> bool:
+    return suffix_of(name) in (".jsonl", ".ndjson") or bool(_START.match(text))
+
+
+def parse_json_lines(text: str, name: str) -> Dataset:
+    """A field for each key, which holds None where an object lacks the key."""
+    lines = {Origin(name, number): line for number, line in filled_lines(text)}
+    objects = [_object(line, origin) for origin, line in lines.items()]
+    keys = dict.fromkeys(key for each in objects for key in each)
+    if not keys:
+        raise ValueError(f"{name} holds only empty objects")
+    return Dataset({key: [each.get(key) for each in objects] for key in keys}, list(lines))
+
+
+def _object(line: str, origin: Origin) -> dict[str, Any]:
+    advice = "JSON Lines has one whole {...} object on each line, without [ ] around them all"
+    try:
+        value = json.loads(line, strict=False)
+    except json.JSONDecodeError as error:
+        fault = error.msg.removesuffix(" at")
+        raise ValueError(f"{origin}: {fault} at character {error.colno}; {advice}") from None
+    except (RecursionError, ValueError):
+        raise ValueError(f"{origin}: a value is too long or nested too deeply") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{origin}: this is not an object; {advice}")
+    return value

@@ -1,0 +1,177 @@
+"""Tables: CSV, TSV and JSON Lines."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from sampan.data.dataset import Dataset, Origin
+from sampan.data.delimited import DECLARATION, DELIMITERS, Row, evenness, sample_rows, split_rows
+from sampan.data.header import column_names, find_header, named_header, plain_name
+from sampan.data.json_lines import is_json, parse_json_lines
+from sampan.data.text import Files, name_of, paths_of, read_text
+
+NO_DELIMITER = "\0"  # which no text holds, so that each row is one cell
+
+
+def read_table(
+    files: Files,
+    *,
+    columns: Sequence[str] = (),
+    header: bool | None = None,
+    encoding: str = "utf-8",
+) -> Dataset:
+    """All columns, under their header's names or else "1", "2" and so on.
+
+    Cells stay text, and JSON values stay as they are. `columns` are names to expect, which help
+    to find the header; `header` says whether there is one.
+    """
+    names = [columns] if isinstance(columns, str) else columns
+    return join_tables(
+        [parse_table(read_text(p, encoding), name_of(p), names, header) for p in paths_of(files)]
+    )
+
+
+def find_column(dataset: Dataset, name: str | int) -> str:
+    """The field that is meant by a name, in any letter case, or by a number from 1."""
+    name = str(name)
+    found = matching_columns(dataset, name)
+    if len(found) == 1:
+        return found[0]
+    if found:
+        numbers = " or ".join(str(dataset.names.index(each) + 1) for each in found)
+        raise ValueError(
+            f"{file_of(dataset)} has {len(found)} columns called {name!r}; "
+            f"choose one by its number, {numbers}"
+        )
+    raise ValueError(f"{file_of(dataset)} has no column {name!r}; {list_columns(dataset)}")
+
+
+def matching_columns(dataset: Dataset, name: str) -> list[str]:
+    names = dataset.names
+    if name in names:
+        return [name]
+    if name.isdecimal():
+        return names[int(name) - 1 : int(name)] if int(name) else []
+    return [
+        each
+        for number, each in enumerate(names, 1)
+        if plain_name(each.removesuffix(f" ({number})")) == plain_name(name)
+    ]
+
+
+def has_header(dataset: Dataset) -> bool:
+    return dataset.names != column_names([""] * len(dataset.names))
+
+
+def list_columns(dataset: Dataset) -> str:
+    if has_header(dataset) or not len(dataset):
+        return f"its columns are {', '.join(map(repr, dataset.names))}"
+    cells = ", ".join(f"{name} ({str(cell)[:30]!r})" for name, cell in dataset[0].items())
+    return f"it has no header, so its columns go by number: {cells}"
+
+
+def file_of(dataset: Dataset) -> str:
+    path, found, _ = dataset.where(0).rpartition(", line ")
+    return path if found else "the dataset"
+
+
+def join_tables(tables: Sequence[Dataset]) -> Dataset:
+    """One table from several, whose columns may differ in order and letter case."""
+    spelling = {plain_name(name): name for name in tables[0].names}
+
+    def respelled(table: Dataset) -> Dataset:
+        fields = {spelling.get(plain_name(name), name): table[name] for name in table.names}
+        same = len(fields) == len(table.names)
+        return table.with_fields(**fields).select(*fields) if same else table
+
+    return Dataset.concatenate([tables[0], *map(respelled, tables[1:])])
+
+
+def choose_delimiter(text: str, names: Collection[str] = ()) -> str:
+    """The one that is declared, that shows the names in a header, or that splits most evenly."""
+    if declared := DECLARATION.match(text):
+        return declared[1]
+
+    def merit(delimiter: str) -> tuple[bool, float]:
+        rows = sample_rows(text, delimiter)
+        header = named_header(rows, names)
+        if header is not None and len(rows[header].cells) > 1:
+            return True, evenness(rows[header:])
+        return False, evenness(rows)
+
+    merits = {delimiter: merit(delimiter) for delimiter in DELIMITERS}
+    best = max(merits, key=merits.__getitem__)
+    named, even = merits[best]
+    if not named and named_header(sample_rows(text, NO_DELIMITER), names) == 0:
+        return NO_DELIMITER
+    return best if named or even >= 0.5 else NO_DELIMITER
+
+
+def parse_table(
+    text: str, name: str, names: Collection[str] = (), header: bool | None = None
+) -> Dataset:
+    if is_json(text, name):
+        return parse_json_lines(text, name)
+    delimiter = choose_delimiter(text, names)
+    if declared := DECLARATION.match(text):
+        text = text[declared.end() - 1 :]  # a blank line keeps the others' numbers
+    every_row = split_rows(text, delimiter, name)
+    rows = [row for row in every_row if "".join(row.cells).strip()]
+    if not rows:
+        raise ValueError(f"{name} holds only empty cells")
+    position = None if header is False else find_header(rows, names, name)
+    if position is None and header:
+        position = 0
+    if position is None:
+        [(width, _)] = Counter(len(row.cells) for row in rows).most_common(1)
+        head, body = Row(0, [""] * width), rows
+    else:
+        head, body = rows[position], _under_header(rows, position, name)
+    if delimiter == NO_DELIMITER:  # in a lone column, a blank line is an empty cell
+        body = [
+            Row(line, cells or [""])
+            for line, cells in every_row
+            if body[0].line <= line <= body[-1].line
+        ]
+    fields = _columns(head, body, delimiter, name)
+    return Dataset(fields, [Origin(name, row.line) for row in body])
+
+
+def _under_header(rows: list[Row], position: int, name: str) -> list[Row]:
+    head, body = rows[position], rows[position + 1 :]
+    if not body:
+        raise ValueError(f"{name} has a header on line {head.line}, but no rows under it")
+    if skipped := [row for row in rows[:position] if row.filled > 1]:
+        warnings.warn(
+            f"{name}, line {skipped[0].line}: skipped all that is above the header on line "
+            f"{head.line}",
+            stacklevel=2,
+        )
+    for row in body:
+        if row.cells == head.cells and head.filled > 1:
+            raise ValueError(
+                f"{name}, line {row.line} repeats the header; remove it, or give the parts "
+                "as separate files"
+            )
+    return body
+
+
+def _columns(head: Row, body: list[Row], delimiter: str, name: str) -> dict[str, list[str]]:
+    """Columns at the right that have neither a name nor any contents are left out."""
+    width = len(head.cells)
+    while width > 1 and not head.cells[width - 1].strip():
+        if any(row.cells[width - 1].strip() for row in body if len(row.cells) >= width):
+            break
+        width -= 1
+    for line, cells in body:
+        if len(cells) < width or "".join(cells[width:]).strip():
+            model = f"the header on line {head.line} has" if head.line else "most rows have"
+            culprit = "a line break" if len(cells) < width else repr(delimiter)
+            raise ValueError(
+                f"{name}, line {line}: {model} {width} cells, but this row has {len(cells)}; "
+                f"a cell that holds {culprit} needs double quotes around it"
+            )
+    names = column_names(head.cells[:width])
+    return {column: [row.cells[k] for row in body] for k, column in enumerate(names)}
