@@ -1,3 +1,4 @@
+import csv
 import itertools
 import json
 import shlex
@@ -74,6 +75,20 @@ def test_generate_prints_the_prompt_and_its_continuation(sampan):
     assert sampan("generate run --prompt 'the cat' --length 15 --top-k 1") == (0, LINE, "")
     command = "generate run --length 40 --temperature 3 --seed"
     assert sampan(f"{command} 1") == sampan(f"{command} 1") != sampan(f"{command} 2")
+
+
+def test_predict_answers_each_line_as_text_as_json_or_in_a_table(sampan):
+    Path("lines.txt").write_text(f"{LINE}\n=mat the on\n")
+    status, out, _ = sampan("predict run lines.txt")
+    familiar, blank, strange = map(float, out.splitlines())
+    assert (status, familiar < 1.5 < min(blank, strange)) == (0, True)
+    objects = map(json.loads, sampan("predict run lines.txt --json")[1].splitlines())
+    assert [(x["tokens"], x["unknown"]) for x in objects] == [(23, 0), (1, 0), (12, 1)]
+
+    assert sampan("predict run lines.txt --out lines.csv")[:2] == (0, "")
+    rows = list(csv.DictReader(Path("lines.csv").read_text("utf-8-sig").splitlines()))
+    assert [row["text"] for row in rows] == [LINE[:-1], "", "'=mat the on"]
+    assert float(rows[0]["perplexity"]) == pytest.approx(familiar, abs=1e-4)
 
 
 def test_version_describes_each_device(sampan):
@@ -175,6 +190,10 @@ def test_what_an_accelerator_cannot_do_is_told_in_one_line(sampan, fresh, weakne
         ("evaluate cut.safetensors text.txt", "truncated"),
         ("evaluate run empty.txt", "empty.txt is empty"),
         ("evaluate run text.txt --device tpu", "no device 'tpu'"),
+        (f"{TRAIN} text.txt --out new --set recipe=large", "one of zaremba-small"),
+        (f"{TRAIN} text.txt --out new --model run --set hidden=8", "hidden cannot change"),
+        ("predict run text.txt --set hidden=8", "no setting 'hidden' to change"),
+        ("predict run text.txt --out text.txt", "it writes a .csv file"),
         ("generate run --prompt 'the Cat'", "character 'C' is not in the model's vocabulary"),
         ("generate run --temperature -1", "temperature"),
         ("generate run --temperature nan", "temperature"),

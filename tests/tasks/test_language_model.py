@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import assert_close
 
 import sampan as sp
 from sampan.data import Vocabulary
@@ -79,6 +80,57 @@ def test_evaluation_scores_every_token_once_as_one_unbroken_pass_would(model, tm
     assert model.evaluate(write(tmp_path / "a.txt", text)) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("count", [1, 40])
+def test_each_line_is_scored_as_if_it_were_alone(model, count):
+    lines = [(LINE[:-1] * 9)[: 150 - 31 * n % 151] for n in range(count)] + ["", "cat?"]
+    for line, scores in zip(lines, model.predict(lines), strict=True):
+        numbers = sp.tensor(model.vocabulary.encode(f"\n{line}\n"))
+        logits, _ = model.network(numbers[:-1, None])
+        loss = F.cross_entropy(logits[:, 0], numbers[1:]).item()
+        assert (scores["tokens"], scores["unknown"]) == (len(line) + 1, line.count("?"))
+        assert scores["log_probability"] == pytest.approx(-loss * (len(line) + 1), rel=1e-4)
+        assert scores["perplexity"] == pytest.approx(math.exp(loss), rel=1e-4)
+
+
+def test_a_continued_run_keeps_what_was_learnt_and_adds_the_new_tokens(model, corpus, tmp_path):
+    text = write(tmp_path / "a.txt", "the dog sat\n" * 50)
+    settings = {"model": corpus.parent / "run", "batch_size": 4, "window": 8, "steps": 1, "lr": 0}
+    later, _ = train(text, tmp_path / "later", **settings)
+    assert later.vocabulary.tokens == (*model.vocabulary.tokens, "d", "g")
+    assert later.generate("the c", len(LINE) - 5, temperature=0) == LINE
+    with pytest.raises(ValueError, match="unit cannot change"):
+        train(text, tmp_path / "words", unit="word", **settings)
+
+
+def test_zarembas_recipe_makes_the_published_updates(torch, tmp_path):
+    words = np.random.default_rng(0).choice(list("abcde"), 799, p=[0.8, 0.05, 0.05, 0.05, 0.05])
+    text = write(tmp_path / "a.txt", " ".join(words))  # two batches, with the line end
+    recipe = {"recipe": "zaremba-small", "embedding": 8, "hidden": 8}
+    start, _ = train(text, tmp_path / "start", text, steps=1, lr=0, **recipe)
+    model, _ = train(text, tmp_path / "run", text, epochs=6, **recipe)
+    weights = {name: torch.tensor(x.numpy()) for name, x in start.network.state_dict().items()}
+    assert 0.099 < max(x.abs().max() for x in weights.values()) <= 0.1
+
+    nn = torch.nn
+    peer = nn.ModuleDict(
+        {"embed": nn.Embedding(7, 8), "rnn": nn.LSTM(8, 8, 2), "out": nn.Linear(8, 7)}
+    )
+    peer.load_state_dict(weights)
+    stream = torch.tensor(model.vocabulary.encode(["\n", *words, "\n"])).long()
+    inputs, targets = (x.view(20, 40).T.split(20) for x in (stream[:-1], stream[1:]))
+    for rate in [1, 1, 1, 1, 0.5, 0.25]:
+        state = None
+        for x, y in zip(inputs, targets, strict=True):
+            hidden, state = peer.rnn(peer.embed(x), state)
+            state = tuple(part.detach() for part in state)
+            steps = map(nn.functional.cross_entropy, peer.out(hidden), y)
+            peer.zero_grad()
+            sum(steps).backward()
+            nn.utils.clip_grad_norm_(peer.parameters(), 5)
+            torch.optim.SGD(peer.parameters(), rate).step()
+    assert_close(model.network.state_dict(), peer.state_dict(), tolerance=1e-3)
+
+
 def test_the_held_out_tail_is_unseen_in_training(tmp_path):
     text = write(tmp_path / "a.txt", LINE * 90 + "z" * len(LINE) * 10)
     model, scores = train(text, tmp_path / "run", steps=1, **SMALL)
@@ -138,12 +190,12 @@ def test_a_word_model_with_tied_weights_and_a_validation_file(corpus, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"settings": {"hidden": 10**9}}, "describe [0-9,]+ weights, but it holds"),
-        ({"settings": {"layers": 10**12}}, "describe [0-9,]+ weights, but it holds"),
+        ({"settings": {"hidden": 10**9}}, "describes more than it holds"),
+        ({"settings": {"layers": 10**12}}, "describes more than it holds"),
         ({"settings": {"model": "os.system"}}, "model must be one of"),
         ({"settings": None}, "missing"),
         ({"vocabulary": ["<unk>", "\n", ["a"]]}, "all of them strings"),
-        ({"task": "tag"}, "not of a language model"),
+        ({"task": "tag"}, "a tag model, not a language-model model"),
     ],
 )
 def test_a_model_file_that_misdescribes_itself_is_refused(model, tmp_path, changes, message):

@@ -35,6 +35,13 @@ def test_a_bad_setting_is_named_with_what_it_may_be(values, message):
         Settings.parse(values)
 
 
+def test_a_recipe_gives_defaults_that_other_settings_override():
+    settings = Settings.parse({"recipe": "zaremba-small", "hidden": "50"})
+    assert (settings.embedding, settings.hidden, settings.epochs) == (200, 50, 13)
+    assert Settings.parse(dataclasses.asdict(settings)) == settings
+    assert Settings.parse({"recipe": "zaremba-small", "steps": 5}).epochs is None
+
+
 def test_the_docs_list_every_setting_with_its_default():
     page = (Path(__file__).parents[2] / "docs/language-model.md").read_text(encoding="utf-8")
     table = page.split("## Settings")[1].split("\n## ")[0]

@@ -2,42 +2,49 @@
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Mapping, Sequence
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from sampan.core.autograd import no_grad
 from sampan.core.compile import compile
-from sampan.core.device import Device
-from sampan.data import Vocabulary
-from sampan.formats import Snapshot
+from sampan.data import Vocabulary, read_lines
+from sampan.data.text import Files
 from sampan.tasks.language_model import scoring
 from sampan.tasks.language_model.sampling import Sampler
 from sampan.tasks.language_model.settings import Settings
-from sampan.tasks.language_model.units import LINE_END, UNITS, Files, read_tokens
-from sampan.tasks.run import model_file
+from sampan.tasks.language_model.units import LINE_END, UNITS, read_tokens
+from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.predictions import Predictions
 from sampan.training import Trainer
 from sampan.zoo import RecurrentLanguageModel
 
-TASK = "language-model"
 
-
-class LanguageModel:
+class LanguageModel(TaskModel[Settings]):
     """Scores and continues text. Get one from `train` or `LanguageModel.load`."""
+
+    task = "language-model"
+    settings_type = Settings
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
         self.settings = settings
         self.vocabulary = vocabulary
         self.network = RecurrentLanguageModel(**_architecture(settings, vocabulary)).eval()
         self._scorer = Trainer(self.network, loss=scoring.TokenLoss(), stateful=True)
-        self._predict = compile(self.network.forward)
+        self._line_scorer = scoring.LineScorer(self.network)
+        self._step = compile(self.network.forward)
 
-    def evaluate(self, files: Files, encoding: str = "utf-8") -> dict[str, float]:
-        """The "loss" and "perplexity" over all "tokens" of `files`, of which some are "unknown"."""
-        tokens = read_tokens(files, self.settings.unit, encoding)
-        loss = self._scorer.evaluate(scoring.evaluation_windows(tokens, self.vocabulary))["loss"]
-        return scoring.scores(loss, tokens, self.vocabulary)
+    def predict(self, lines: Sequence[str]) -> list[Scores]:
+        """The scores of each line with its end, read by itself, and its "log_probability"."""
+        if isinstance(lines, str):
+            raise TypeError("predict takes a list of lines; for one, give [line]")
+        split = UNITS[self.settings.unit].split
+        texts = [split(line.removesuffix(LINE_END) + LINE_END) for line in lines]
+        totals = self._line_scorer([self.vocabulary.encode([LINE_END, *text]) for text in texts])
+        return [
+            {"log_probability": total, **scoring.scores(-total / len(text), text, self.vocabulary)}
+            for total, text in zip(totals, texts, strict=True)
+        ]
 
     @no_grad()
     def generate(
@@ -61,31 +68,30 @@ class LanguageModel:
                     f"the prompt's {self.settings.unit} {token!r} is not in the model's vocabulary"
                 )
         context = self.vocabulary.encode([LINE_END, *tokens]).tolist()
-        drawn = islice(sampler.continuation(self._predict, context), length)
+        drawn = islice(sampler.continuation(self._step, context), length)
         return unit.join([*tokens, *self.vocabulary.decode(drawn)])
 
-    def save(self, path: str | Path) -> None:
-        Snapshot(self.network.state_dict(), describe(self.settings, self.vocabulary)).save(path)
+    def _evaluate(self, files: Files, settings: Settings) -> Scores:
+        return self._score(read_tokens(files, settings.unit, settings.encoding))
+
+    def _score(self, tokens: Sequence[str]) -> Scores:
+        loss = self._scorer.evaluate(scoring.evaluation_windows(tokens, self.vocabulary))["loss"]
+        return scoring.scores(loss, tokens, self.vocabulary)
+
+    def _predict_files(self, files: Files, settings: Settings) -> Predictions:
+        inputs = read_lines(files, encoding=settings.encoding)
+        outputs = self.predict(inputs["text"])
+        return Predictions(inputs, outputs, [f"{x['perplexity']:.4f}" for x in outputs])
+
+    def _describe(self) -> dict[str, Any]:
+        return {"vocabulary": self.vocabulary.tokens}
 
     @classmethod
-    def load(cls, path: str | Path, device: str | Device = "auto") -> LanguageModel:
-        """Read a model file, or the one in a run's directory."""
-        path = model_file(path)
-        snapshot = Snapshot.load(path)
-        if snapshot.metadata.get("task") != TASK:
-            raise ValueError(f"{path} is a snapshot, but not of a language model")
-        try:
-            model = cls(*_description(snapshot))
-            model.network.load_state_dict(snapshot.tensors)
-        except ValueError as error:
-            raise ValueError(f"{path} is a damaged model: {error}") from None
-        model.network.to(device)
-        return model
-
-
-def describe(settings: Settings, vocabulary: Vocabulary) -> dict[str, Any]:
-    """The metadata that makes a snapshot of the weights a model file."""
-    return {"task": TASK, "settings": dataclasses.asdict(settings), "vocabulary": vocabulary.tokens}
+    def _rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
+        tokens = metadata["vocabulary"]
+        if not (isinstance(tokens, list) and LINE_END in tokens[1:]):
+            raise ValueError("its vocabulary is not a list with a line end in it")
+        return cls(settings, Vocabulary(tokens))
 
 
 def count_weights(settings: Settings, vocabulary: Vocabulary) -> int:
@@ -102,20 +108,3 @@ def _architecture(settings: Settings, vocabulary: Vocabulary) -> dict[str, Any]:
         "dropout": settings.dropout,
         "tied": settings.tied,
     }
-
-
-def _description(snapshot: Snapshot) -> tuple[Settings, Vocabulary]:
-    """What the metadata says, once it is known to describe no more than the file really holds."""
-    values, tokens = snapshot.metadata.get("settings"), snapshot.metadata.get("vocabulary")
-    if not (isinstance(values, dict) and isinstance(tokens, list) and LINE_END in tokens[1:]):
-        raise ValueError("its settings or its vocabulary are missing")
-    settings, vocabulary = Settings.parse(values), Vocabulary(tokens)
-
-    tensors = set(snapshot.tensors.values())  # tied weights count once
-    stored = sum(tensor.numel() for tensor in tensors)
-    described = count_weights(settings, vocabulary)
-    if described != stored:
-        raise ValueError(f"its settings describe {described:,} weights, but it holds {stored:,}")
-    if not all(tensor.isfinite().all() for tensor in tensors):
-        raise ValueError("some of its weights are not finite")
-    return settings, vocabulary

@@ -11,14 +11,17 @@ import numpy as np
 
 from sampan.core.creation import manual_seed, tensor
 from sampan.data import Vocabulary
-from sampan.optim import Adam
-from sampan.optim.lr_scheduler import OneCycleLR
+from sampan.data.text import Files
+from sampan.nn import init
+from sampan.optim import SGD, Adam, Optimizer
+from sampan.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 from sampan.tasks import run
+from sampan.tasks.continuing import carry_over, settings_and_earlier
 from sampan.tasks.language_model import scoring
-from sampan.tasks.language_model.model import LanguageModel, count_weights, describe
+from sampan.tasks.language_model.model import LanguageModel, count_weights
 from sampan.tasks.language_model.settings import Settings
-from sampan.tasks.language_model.units import LINE_END, Files, read_tokens
-from sampan.training import Trainer
+from sampan.tasks.language_model.units import LINE_END, read_tokens
+from sampan.tasks.model import Scores
 
 # Unless told how long to train, stop at whichever of these comes first.
 _DEFAULT_STEPS = 3000
@@ -34,55 +37,48 @@ def train(
     *,
     resume: bool = False,
     **overrides: Any,
-) -> tuple[LanguageModel, dict[str, float]]:
+) -> tuple[LanguageModel, Scores]:
     """Train on `files`, and leave the run in the directory `out`. Keywords override settings.
 
     Returns the model and its scores on `valid`, or without that on the last tenth of the text,
     which is then left out of training. With `resume`, a run that `out` holds is carried on.
     """
-    settings = Settings.parse(overrides)
+    settings, earlier = settings_and_earlier(LanguageModel, overrides)
     tokens, held_out = _read(files, valid, settings)
-    vocabulary = Vocabulary.build(tokens, settings.max_vocabulary, reserved=[LINE_END])
+    vocabulary = _vocabulary(tokens, settings, earlier)
     batches = scoring.windows(tokens, vocabulary, settings.batch_size, settings.window)
-    steps = _count_steps(settings, len(batches))
+    steps = run.count_steps(settings, len(batches), _DEFAULT_EPOCHS, at_most=_DEFAULT_STEPS)
     weights = count_weights(settings, vocabulary)
     _require_memory(weights)
 
     manual_seed(settings.seed)
     model = LanguageModel(settings, vocabulary)
-    _start_from_frequencies(model, tokens)
-    network = model.network.to(settings.device)
-    optimizer = Adam(network.parameters())
+    _initialise(model, tokens)
+    if earlier:
+        carry_over(earlier.network, model.network)
+    parameters = model.network.to(settings.device).parameters()
+    optimizer = (SGD if settings.optimizer == "sgd" else Adam)(parameters, settings.lr)
 
-    summary = (
-        f"{len(tokens):,} {settings.unit}s to learn from, {len(held_out):,} held out; "
-        f"a vocabulary of {len(vocabulary):,}; {weights:,} weights"
-    )
-    trainer = Trainer(
-        network,
+    history = run.fit(
+        model,
         optimizer,
         scoring.TokenLoss(),
-        scheduler=OneCycleLR(optimizer, settings.lr, steps),
-        max_grad_norm=settings.max_grad_norm or None,
-        callbacks=run.callbacks(Path(out), settings, summary, model.save),
-        stateful=True,
-        precision=settings.precision,
-    )
-    data = {"training": _fingerprint(tokens), "validation": _fingerprint(held_out)}
-    valid_batches = scoring.evaluation_windows(held_out, vocabulary)
-    history = trainer.fit(
         batches,
-        valid_batches,
-        steps=steps,
+        scoring.evaluation_windows(held_out, vocabulary),
         out=out,
         resume=resume,
-        save_every=settings.save_every,
-        keep=settings.keep,
-        metadata={"data": data, **describe(run.essentials(settings), vocabulary)},
+        steps=steps,
+        summary=f"{len(tokens):,} {settings.unit}s to learn from, {len(held_out):,} held out; "
+        f"a vocabulary of {len(vocabulary):,}; {weights:,} weights",
+        data={"training": _fingerprint(tokens), "validation": _fingerprint(held_out)},
+        keep_best=False,
+        scheduler=_schedule(optimizer, settings, steps, len(batches)),
+        max_grad_norm=settings.max_grad_norm or None,
+        stateful=True,
     )
-    # A finished run that is resumed has no history if its metrics file was removed.
-    loss = history[-1]["valid_loss"] if history else trainer.evaluate(valid_batches)["loss"]
-    return model, scoring.scores(loss, held_out, vocabulary)
+    if not history:  # a finished run that is resumed has none if its metrics file was removed
+        return model, model._score(held_out)
+    return model, scoring.scores(history[-1]["valid_loss"], held_out, vocabulary)
 
 
 def _fingerprint(tokens: Sequence[str]) -> str:
@@ -109,18 +105,31 @@ def _read(
     return tokens[:cut], tokens[cut:]
 
 
-def _count_steps(settings: Settings, steps_per_epoch: int) -> int:
-    if settings.epochs is not None:
-        return settings.epochs * steps_per_epoch
-    return settings.steps or min(_DEFAULT_STEPS, _DEFAULT_EPOCHS * steps_per_epoch)
+def _vocabulary(
+    tokens: Sequence[str], settings: Settings, earlier: LanguageModel | None
+) -> Vocabulary:
+    if earlier:
+        return earlier.vocabulary.extended(tokens, settings.max_vocabulary)
+    return Vocabulary.build(tokens, settings.max_vocabulary, reserved=[LINE_END])
 
 
-def _start_from_frequencies(model: LanguageModel, tokens: Sequence[str]) -> None:
-    """Set the output bias to each token's log frequency.
+def _schedule(optimizer: Optimizer, settings: Settings, steps: int, epoch: int) -> LRScheduler:
+    """`epoch` is the number of steps in one."""
+    if (level := settings.halve_after) is None:
+        return OneCycleLR(optimizer, settings.lr, steps, cycle_momentum=settings.optimizer != "sgd")
+    return LambdaLR(optimizer, lambda step: 0.5 ** max(step // epoch + 1 - level, 0))
 
-    With a large vocabulary, the quickest other way to learn the frequencies is to saturate the top
-    layer into a constant, after which the network ignores its input.
+
+def _initialise(model: LanguageModel, tokens: Sequence[str]) -> None:
+    """Draw all weights from `init_range`, or else set the output bias to the log frequencies.
+
+    With a large vocabulary, Adam's quickest other way to learn the frequencies is to saturate the
+    top layer into a constant, after which the network ignores its input.
     """
+    if (bound := model.settings.init_range) is not None:
+        for weights in model.network.parameters():
+            init.uniform_(weights, -bound, bound)
+        return
     counts = np.bincount(model.vocabulary.encode(tokens), minlength=len(model.vocabulary)) + 1
     bias = model.network.state_dict()["out.bias"]
     bias.copy_(tensor(np.log(counts / counts.sum()), dtype=bias.dtype))

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from sampan.core.autograd import no_grad
+from sampan.core.compile import compile
+from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
 from sampan.data import Vocabulary, Windows
-from sampan.nn import CrossEntropyLoss
+from sampan.nn import CrossEntropyLoss, Module
+from sampan.nn import functional as F
+from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.tasks.language_model.units import LINE_END
 
 # Evaluation reads up to 32 parts of a text side by side, for speed. Each part starts from an empty
@@ -23,6 +30,37 @@ class TokenLoss(CrossEntropyLoss):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return super().forward(input.flatten(0, 1), target.flatten())
+
+
+class LineScorer:
+    """Gives the log-probability of each line of token numbers, of which the first is context.
+
+    Lines of like length are read side by side, a window at a time, so none is too long.
+    """
+
+    def __init__(self, network: Module) -> None:
+        def losses(inputs: Tensor, targets: Tensor, state: Any) -> tuple[Tensor, Any]:
+            logits, state = network(inputs, state)
+            each = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+            return each.reshape(targets.shape).sum(0), state
+
+        self._losses = compile(losses)
+
+    @no_grad()
+    def __call__(self, lines: Sequence[NDArray[np.int32]]) -> list[float]:
+        totals = np.zeros(len(lines))
+        order = np.argsort([len(line) for line in lines])
+        for first in range(0, len(lines), _MAX_ROWS):
+            rows = order[first : first + _MAX_ROWS]
+            table = np.full((len(lines[rows[-1]]), len(rows)), IGNORE_INDEX, np.int32)
+            for column, row in enumerate(rows):
+                table[: len(lines[row]), column] = lines[row]
+            state = None
+            for start in range(0, len(table) - 1, _WINDOW):
+                part = table[start : start + _WINDOW + 1]  # (time + 1, rows)
+                losses, state = self._losses(tensor(part[:-1].clip(0)), tensor(part[1:]), state)
+                totals[rows] -= losses.numpy()
+        return [float(total) for total in totals]
 
 
 def windows(tokens: Sequence[str], vocabulary: Vocabulary, rows: int, window: int) -> Windows:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from sampan.data import read_text
-
-Files: TypeAlias = str | Path | Sequence[str | Path]
+from sampan.data.text import Files
 
 # A token in both units: it ends each sentence of words, and is the context of a text's first token.
 LINE_END = "\n"
