@@ -27,6 +27,11 @@ def is_figure(cell: str) -> bool:
     return bool(_FIGURES.fullmatch(cell.strip()))
 
 
+def is_missing(cell: object) -> bool:
+    """Whether a cell among numbers stands for one that is not known."""
+    return str(cell).strip().casefold() in _MISSING
+
+
 def named_header(rows: Sequence[Row], names: Collection[str]) -> int | None:
     """The position of the first of the top rows that holds the most of these names."""
     wanted = {plain_name(name) for name in names if not name.isdecimal()} - {""}
