@@ -1,4 +1,7 @@
 import gzip
+import io
+import sys
+import zipfile
 
 import pytest
 
@@ -52,3 +55,32 @@ def test_a_wrong_encoding_is_refused(tmp_path, encoding, message):
     (tmp_path / "a.txt").write_bytes(b"text")
     with pytest.raises(ValueError, match=message):
         read_text(tmp_path / "a.txt", encoding)
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "line"),
+    [
+        (b"a\rb\rcaf\xe9\r", "utf-8", 3),
+        (b"\xef\xbb\xbfa\n\n\xe9", "utf-8-sig", 3),
+        ("\u4e0a\r\n\u4e0a\r\n".encode("utf-16") + b"\x00\xdc", "utf-16", 3),  # 上 holds 0x0a
+    ],
+)
+def test_a_bad_byte_is_placed_by_decoded_lines(write, content, encoding, line):
+    with pytest.raises(ValueError, match=f"a.csv, line {line}: .*--encoding"):
+        read_text(write(content), encoding)
+
+
+def test_a_workbook_or_an_archive_is_called_what_it_is(write):
+    with zipfile.ZipFile(path := write(b"", "a.xlsx"), "w") as workbook:
+        workbook.writestr("xl/workbook.xml", "<workbook/>")
+    with pytest.raises(ValueError, match=r"a.xlsx is not text but a workbook.*save it as CSV"):
+        read_text(path, "latin-1")
+    with pytest.raises(ValueError, match=r"a.csv is not text but compressed with gzip"):
+        read_text(write(gzip.compress(b"text")))
+
+
+def test_a_dash_is_standard_input(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TEXT.encode("gb18030"))))
+    assert read_text("-", "gb18030") == TEXT
+    with pytest.raises(ValueError, match="standard input is empty"):
+        read_text("-")

@@ -3,13 +3,29 @@
 from sampan.data.config import read_config
 from sampan.data.conll import read_conll
 from sampan.data.dataset import Dataset
+from sampan.data.input_types import (
+    dense_vector,
+    dense_vector_sequence,
+    dense_vector_sub_sequence,
+    integer_value,
+    integer_value_sequence,
+    integer_value_sub_sequence,
+    sparse_binary_vector,
+    sparse_binary_vector_sequence,
+    sparse_binary_vector_sub_sequence,
+    sparse_vector,
+    sparse_vector_sequence,
+    sparse_vector_sub_sequence,
+)
 from sampan.data.labelled import Labelled, read_labelled
 from sampan.data.lines import read_aligned, read_lines
 from sampan.data.loader import Loader
 from sampan.data.numeric import numbers
 from sampan.data.padding import Lengths
 from sampan.data.peoples_daily import read_peoples_daily
+from sampan.data.providers import provider
 from sampan.data.segmented import read_segmented
+from sampan.data.stream import CacheType, Stream
 from sampan.data.table import find_column, read_table
 from sampan.data.text import read_text
 from sampan.data.vectors import Vectors, read_vectors
@@ -17,15 +33,24 @@ from sampan.data.vocabulary import Vocabulary
 from sampan.data.windows import Windows
 
 __all__ = [
+    "CacheType",
     "Dataset",
     "Labelled",
     "Lengths",
     "Loader",
+    "Stream",
     "Vectors",
     "Vocabulary",
     "Windows",
+    "dense_vector",
+    "dense_vector_sequence",
+    "dense_vector_sub_sequence",
     "find_column",
+    "integer_value",
+    "integer_value_sequence",
+    "integer_value_sub_sequence",
     "numbers",
+    "provider",
     "read_aligned",
     "read_config",
     "read_conll",
@@ -36,4 +61,10 @@ __all__ = [
     "read_table",
     "read_text",
     "read_vectors",
+    "sparse_binary_vector",
+    "sparse_binary_vector_sequence",
+    "sparse_binary_vector_sub_sequence",
+    "sparse_vector",
+    "sparse_vector_sequence",
+    "sparse_vector_sub_sequence",
 ]

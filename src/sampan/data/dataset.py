@@ -88,7 +88,7 @@ class Dataset:
         """The file and line of an example, or else its number."""
         return str(self._origins[position]) if self._origins else f"example {position + 1}"
 
-    def with_fields(self, **fields: Iterable[Any]) -> Dataset:
+    def with_fields(self, /, **fields: Iterable[Any]) -> Dataset:
         """With these fields added or replaced."""
         return Dataset(self._fields | fields, self._origins)
 

@@ -7,7 +7,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -33,9 +33,13 @@ class Row(NamedTuple):
 
 def sample_rows(text: str, delimiter: str) -> list[Row]:
     """The first rows that are not blank, read without complaint."""
+    top = text[:_SAMPLE_CHARACTERS]
+    readings: list[Iterable[Row]] = [_quoted_rows(top, delimiter, strict=False)]
+    if delimiter == "\t":
+        readings.append(_tabbed_rows(top))
     with _unlimited_cells():
-        rows = _quoted_rows(text[:_SAMPLE_CHARACTERS], delimiter, strict=False)
-        return list(islice((row for row in rows if row.filled), _SAMPLE_ROWS))
+        samples = [list(islice((x for x in rows if x.filled), _SAMPLE_ROWS)) for rows in readings]
+    return max(samples, key=evenness)
 
 
 def evenness(rows: list[Row]) -> float:
@@ -52,19 +56,21 @@ def split_rows(text: str, delimiter: str, name: str) -> list[Row]:
     except csv.Error as error:
         if delimiter != "\t":
             raise ValueError(f"{name}, {error}") from None
-        return _tabbed_rows(text)
+        return list(_tabbed_rows(text))
     if delimiter == "\t" and len(rows) < len(split_lines(text)):
-        # Many TSV files know no quoting. If each line is a whole row, a quote joins none of them.
-        plain = _tabbed_rows(text)
-        widths = {row.line: len(row.cells) for row in plain if row.filled}
-        joined = widths.keys() - {row.line for row in rows}
-        if joined and all(widths[line] == len(rows[-1].cells) > 1 for line in joined):
+        # Many TSV files know no quoting: two stray quotes must not join lines that are whole rows.
+        plain = list(_tabbed_rows(text))
+        [(width, _)] = Counter(len(row.cells) for row in rows if row.cells).most_common(1)
+        ends = [*(row.line for row in rows[1:]), len(plain) + 1]
+        spans = (plain[row.line - 1 : end - 1] for row, end in zip(rows, ends, strict=True))
+        joined = (line for span in spans if len(span) > 1 for line in span if line.filled)
+        if width > 1 and all(len(line.cells) == width for line in joined):
             return plain
     return rows
 
 
-def _tabbed_rows(text: str) -> list[Row]:
-    return [Row(number, line.split("\t")) for number, line in enumerate(split_lines(text), 1)]
+def _tabbed_rows(text: str) -> Iterator[Row]:
+    return (Row(number, line.split("\t")) for number, line in enumerate(split_lines(text), 1))
 
 
 def _quoted_rows(text: str, delimiter: str, strict: bool) -> Iterator[Row]:

@@ -7,14 +7,21 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from sampan.data.delimited import Row
 
 MAX_TITLE_ROWS = 20
 
+_SAMPLE = 1000  # rows
 _FIGURES = re.compile(r"[-+\u2212$€£(]?[.,]?\d[-+\d.,:/'%$€£)eETZ\s]*")
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
-_NAME = re.compile(r"[^\W\d][\w.()/%#-]{0,30}( [\w.()/%#-]{1,20}){0,2}")
+_NAME = re.compile(r"[^\W\d][\w.()/%#-]{0,30}( [\w.()/%#-]{1,20}){0,2}(?<!\.)")
+
+
+class _Column(NamedTuple):
+    top: str
+    below: list[str]
 
 
 def plain_name(name: str) -> str:
@@ -32,41 +39,45 @@ def is_missing(cell: object) -> bool:
     return str(cell).strip().casefold() in _MISSING
 
 
+def count_names(row: Row, names: Collection[str]) -> int:
+    wanted = {plain_name(name) for name in names if not name.isdecimal()} - {""}
+    return len(wanted.intersection(map(plain_name, row.cells)))
+
+
 def named_header(rows: Sequence[Row], names: Collection[str]) -> int | None:
     """The position of the first of the top rows that holds the most of these names."""
-    wanted = {plain_name(name) for name in names if not name.isdecimal()} - {""}
-    counts = [len(wanted.intersection(map(plain_name, row.cells))) for row in rows[:MAX_TITLE_ROWS]]
+    counts = [count_names(row, names) for row in rows[:MAX_TITLE_ROWS]]
     if not any(counts):
         return None
     # A title may be a column's name too, but then the header below it is wider.
     best = max(range(len(counts)), key=lambda k: (counts[k], rows[k].filled > 1))
-    title = all(row.filled < rows[best].filled or row.filled == 1 for row in rows[:best])
-    return best if best == 0 or counts[best] > 1 or (title and rows[best].filled > 1) else None
+    if counts[best] > 1:
+        return best
+    # One name alone may be a value, such as the class "question".
+    head, above = rows[best], rows[:best]
+    if head.filled > 1 and any(map(_is_a_class, _columns(head, rows[best + 1 :]))):
+        return None
+    set_apart = head.line > best + 1 or all(row.cells[0].startswith("#") for row in above)
+    titles = all(row.filled < head.filled or (row.filled == 1 and set_apart) for row in above)
+    return best if titles else None
 
 
 def find_header(rows: Sequence[Row], names: Collection[str], path: str) -> int | None:
     """The header's position among rows that are not blank, by `names` or else by contents."""
     named = named_header(rows, names)
-    if named is not None and not _repeats_below(rows[named], rows[named + 1 :]):
-        return named
-    [(usual, _)] = Counter(row.filled for row in rows[:1000]).most_common(1)
-    start = next(k for k, row in enumerate(rows) if row.filled >= usual or _spans(row, rows[-1]))
-    if start >= MAX_TITLE_ROWS:
-        return None
+    start = _first_full_row(rows) if named is None else named
     head, body = rows[start], rows[start + 1 :]
-    columns = [
-        (cell.strip(), [row.cells[k].strip() for row in body if k < len(row.cells)])
-        for k, cell in enumerate(head.cells)
-        if cell.strip()
-    ]
-    if any(_heads_figures(cell, below[:1000]) for cell, below in columns):
+    columns = _columns(head, body)
+    like_names = all(_NAME.fullmatch(column.top) for column in columns)
+    if named is not None and (like_names or count_names(head, names) > 1):
         return start
-    if not body or any(cell in below or not _NAME.fullmatch(cell) for cell, below in columns):
-        return None
-    if any(_stands_out(below[:1000]) for _, below in columns):
+    if any(map(_heads_figures, columns)):
+        return start
+    distinct = not any(column.top in column.below for column in columns)
+    if named is not None or (like_names and distinct and any(map(_stands_out, columns))):
         warnings.warn(
-            f"{path}, line {head.line} is taken for a header ({', '.join(c for c, _ in columns)}); "
-            "name one of its columns to confirm that, or else add a header above it",
+            f"{path}, line {head.line} is taken for the header, starting {columns[0].top[:40]!r}; "
+            "if it is an example, add a header above it",
             stacklevel=2,
         )
         return start
@@ -80,26 +91,39 @@ def column_names(cells: Sequence[str]) -> list[str]:
     return [name if counts[name] == 1 else f"{name} ({k})" for k, name in enumerate(names, 1)]
 
 
-def _spans(row: Row, last: Row) -> bool:
-    """Whether a row with gaps is part of the table nonetheless, as a header over an index is."""
-    return row.filled > 1 and len(row.cells) == len(last.cells) and bool(row.cells[-1].strip())
+def _first_full_row(rows: Sequence[Row]) -> int:
+    """A title fills fewer cells than most rows do. So may a header, but not its last."""
+    [(usual, _)] = Counter(row.filled for row in rows[:_SAMPLE]).most_common(1)
+    for position, row in enumerate(rows[:MAX_TITLE_ROWS]):
+        spans = row.filled > 1 and len(row.cells) == len(rows[-1].cells) and row.cells[-1].strip()
+        if row.filled >= usual or spans:
+            return position
+    return 0
 
 
-def _repeats_below(head: Row, body: Sequence[Row]) -> bool:
-    """Whether a name is really a value, such as the class "review" in a table without a header."""
-    return any(
-        0 < sum(a == b != "" for a, b in zip(head.cells, row.cells, strict=False)) < head.filled
-        for row in body[:1000]
-    ) and not all(_NAME.fullmatch(cell.strip()) for cell in head.cells if cell.strip())
+def _columns(head: Row, body: Sequence[Row]) -> list[_Column]:
+    """Those with something at the top, over cells from the whole length of the table."""
+    sample = [*body[:_SAMPLE], *body[_SAMPLE :: len(body) // _SAMPLE + 1]]
+    return [
+        _Column(top.strip(), [row.cells[k].strip() for row in sample if k < len(row.cells)])
+        for k, top in enumerate(head.cells)
+        if top.strip()
+    ]
 
 
-def _heads_figures(cell: str, below: Sequence[str]) -> bool:
+def _is_a_class(column: _Column) -> bool:
+    return column.top in column.below and len(set(column.below)) <= len(column.below) / 2 + 1
+
+
+def _heads_figures(column: _Column) -> bool:
+    top, below = column
     values = [value for value in below if value.casefold() not in _MISSING]
-    is_word = not is_figure(cell) and cell.casefold() not in _MISSING and cell not in values
+    is_word = not is_figure(top) and top.casefold() not in _MISSING and top not in values
     return is_word and sum(map(is_figure, values)) > 0.9 * len(values)
 
 
-def _stands_out(below: Sequence[str]) -> bool:
-    """Whether a name would be odd among these values: they all repeat, or few are like names."""
+def _stands_out(column: _Column) -> bool:
+    """Whether a name would be odd among the values: they all repeat, or few are like names."""
+    below = column.below
     repeating = min(Counter(below).values(), default=0) > 1
     return repeating or sum(bool(_NAME.fullmatch(value)) for value in below) < 0.1 * len(below)

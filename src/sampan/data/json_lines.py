@@ -10,6 +10,7 @@ from sampan.data.dataset import Dataset, Origin
 from sampan.data.text import filled_lines, suffix_of
 
 _START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def is_json(text: str, name: str) -> bool:
@@ -26,6 +27,15 @@ def parse_json_lines(text: str, name: str) -> Dataset:
     return Dataset({key: [each.get(key) for each in objects] for key in keys}, list(lines))
 
 
+def as_text(value: Any) -> str:
+    """A cell or a JSON value as text. A list is taken for tokens."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        return " ".join(map(as_text, value))
+    return "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
 def _object(line: str, origin: Origin) -> dict[str, Any]:
     advice = "JSON Lines has one whole {...} object on each line, without [ ] around them all"
     try:
@@ -37,4 +47,6 @@ def _object(line: str, origin: Origin) -> dict[str, Any]:
         raise ValueError(f"{origin}: a value is too long or nested too deeply") from None
     if not isinstance(value, dict):
         raise ValueError(f"{origin}: this is not an object; {advice}")
+    if "\\u" in line and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
+        raise ValueError(f"{origin}: a \\u escape holds half a character; remove it")
     return value

@@ -7,14 +7,18 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from sampan.data.dataset import Dataset, Origin
-from sampan.data.text import split_lines
+from sampan.data.delimited import Row
+from sampan.data.header import count_names
+from sampan.data.text import filled_lines, split_lines
 
 _MARKED = re.compile(r"(?<!\S)__label__(\S+)\s*")
 _CODE = re.compile(r"[-+]?\d+|[A-Za-z]+[:_]\w+")  # as prose seldom begins
 
 
 def is_marked(lines: Sequence[str]) -> bool:
-    return sum(bool(_MARKED.search(line)) for line in lines) * 2 >= len(lines)
+    """Whether these are fastText's lines."""
+    top = lines[:1000]
+    return sum(bool(_MARKED.search(line)) for line in top) >= len(top) / 2
 
 
 def known_share(lines: Sequence[str], labels: Collection[str]) -> float:
@@ -34,12 +38,16 @@ def begin_with_labels(lines: Sequence[str]) -> bool:
     return not numbered and odd <= max(0.02 * len(words), 2 if len(counts) < len(words) else 0)
 
 
-def parse_label_lines(text: str, name: str, *, marked: bool, need_labels: bool) -> Dataset:
-    """The fields "label" and "text". Where labels are not needed, a blank line is an example."""
+def parse_label_lines(text: str, name: str, names: Collection[str], keep_blank: bool) -> Dataset:
+    """The fields "label" and "text". A first line of two of the column `names` is a header."""
+    filled = list(filled_lines(text))
+    marked = is_marked([line for _, line in filled])
+    lines = list(enumerate(split_lines(text), 1)) if keep_blank else filled
+    top = Row(filled[0][0], filled[0][1].split())
+    if count_names(top, names) == len(top.cells) == 2 and len(filled) > 1:
+        lines = [(number, line) for number, line in lines if number > top.line]
     labels, texts, origins = [], [], []
-    for number, line in enumerate(split_lines(text), 1):
-        if need_labels and not line.strip():
-            continue
+    for number, line in lines:
         if marked:
             found = _MARKED.findall(line)
             label, rest = found[0] if len(found) == 1 else found or "", _MARKED.sub("", line)

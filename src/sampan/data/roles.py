@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from sampan.data.dataset import Dataset
 from sampan.data.header import is_figure, plain_name
+from sampan.data.labels import are_flags
 from sampan.data.table import file_of, has_header, list_columns, matching_columns
 
 PAIRS = (
@@ -31,14 +31,14 @@ LABEL_NAMES = (
 )  # fmt: skip
 USUAL_NAMES = [name for names in (*PAIRS, *TEXT_NAMES, *LABEL_NAMES) for name in names]
 
-YES = frozenset({"1", "1.0", "true", "yes"})
-NO = frozenset({"0", "0.0", "false", "no"})
-
 _BOOKKEEPING = {"id", "idx", "index", "date", "time", "timestamp", "url", "split", "fold"}
 
 
 def choose_text(table: Dataset, taken: Collection[str], count: int = 1) -> tuple[str, ...]:
     """The text columns among those not `taken`. By contents alone, there must be `count`."""
+    if len(table.names) - len(taken) < count:
+        wanted = f"{count} text columns" if count > 1 else "a text column"
+        raise ValueError(f"{file_of(table)}: expected {wanted}, but {list_columns(table)}")
     for pair in PAIRS:
         if len(found := _named(table, pair, taken)) == 2:
             return found
@@ -57,30 +57,42 @@ def choose_text(table: Dataset, taken: Collection[str], count: int = 1) -> tuple
     return found
 
 
-def obvious_label(table: Dataset, taken: Collection[str], known: Collection[str]) -> list[str]:
-    """The columns that have a label's name, or else hold the labels that a model knows."""
-    for names in LABEL_NAMES:
-        if found := _named(table, names, taken):
-            return list(found)
-    samples = {name: _sample(table, name) for name in _free(table, taken)}
-    return [n for n, cells in samples.items() if sum(x in known for x in cells) > len(cells) / 2]
+def remembered(
+    table: Dataset, text: Sequence[str], label: Sequence[str], classes: Collection[str]
+) -> tuple[Sequence[str], Sequence[str]]:
+    """A model's text and label columns, each if this table has them."""
+    if any(name.isdecimal() for name in text) and not has_header(table):
+        # Numbers mean the same only in the same layout, which the labels' place must confirm.
+        same = {*text, *label} <= set(table.names) and all(_holds(table, x, classes) for x in label)
+        return (text, label) if same else ((), ())
+
+    def present(names: Sequence[str]) -> Sequence[str]:
+        found = _named(table, [name for name in names if not name.isdecimal()], ())
+        return found if len(found) == len(names) else ()
+
+    return present(text), present(label)
+
+
+def obvious_label(table: Dataset, taken: Collection[str], classes: Collection[str]) -> list[str]:
+    """The one column that has a label's name or holds a model's classes, or else none."""
+    by_name = (_named(table, names, taken) for names in LABEL_NAMES)
+    found = next(filter(None, by_name), None) or [
+        name for name in _free(table, taken) if _holds(table, name, classes)
+    ]
+    return list(found) if len(found) == 1 < len(table.names) else []
 
 
 def choose_label(table: Dataset, text: Collection[str]) -> tuple[str, ...]:
     """The only column that could be the label, or all the columns of 0 and 1."""
     found = _free(table, text)
     if len(found) > 1:
-        found = [name for name in found if _are_classes(_sample(table, name))]
+        found = [name for name in found if _are_classes(table, name)]
+    elif found and len(set(_sample(table, found[0]))) == len(_sample(table, found[0])) > 10:
+        found = []  # identifiers
     flags = has_header(table) and all(are_flags(table[name]) for name in found)
     if len(found) == 1 or (found and flags):
         return tuple(found)
     raise _undecided(table, "label", found)
-
-
-def are_flags(values: Sequence[Any]) -> bool:
-    """Whether most values say yes or no."""
-    answers = YES | NO
-    return sum(str(value).strip().lower() in answers for value in values) > len(values) / 2
 
 
 def _named(table: Dataset, names: Sequence[str], taken: Collection[str]) -> tuple[str, ...]:
@@ -105,6 +117,11 @@ def _sample(table: Dataset, name: str) -> list[str]:
     return [cell for value in values if value is not None and (cell := str(value).strip())]
 
 
+def _holds(table: Dataset, name: str, classes: Collection[str]) -> bool:
+    cells = _sample(table, name)
+    return sum(cell in classes for cell in cells) > len(cells) / 2
+
+
 def _are_figures(cells: Sequence[str]) -> bool:
     return sum(map(is_figure, cells)) > 0.9 * len(cells)
 
@@ -119,9 +136,11 @@ def _has_phrases(cells: Sequence[str]) -> bool:
     return phrases > len(cells) / 2
 
 
-def _are_classes(cells: Sequence[str]) -> bool:
+def _are_classes(table: Dataset, name: str) -> bool:
+    cells = _sample(table, name)
+    filled = sum(value not in ("", None) for value in table[name]) > len(table) / 2
     dates = sum(len(cell) >= 8 and is_figure(cell) for cell in cells) > len(cells) / 2
-    return not dates and (len(set(cells)) <= 2 or not _varies(cells))
+    return filled and not dates and (len(set(cells)) <= 2 or not _varies(cells))
 
 
 def _undecided(table: Dataset, role: str, candidates: Sequence[str]) -> ValueError:

@@ -14,6 +14,8 @@ from sampan.data.text import Files, name_of, paths_of, read_text
 
 NO_DELIMITER = "\0"  # which no text holds, so that each row is one cell
 
+_TITLE_ROWS = 3  # of one cell each, that are skipped without a warning
+
 
 def read_table(
     files: Files,
@@ -89,7 +91,7 @@ def join_tables(tables: Sequence[Dataset]) -> Dataset:
     return Dataset.concatenate([tables[0], *map(respelled, tables[1:])])
 
 
-def choose_delimiter(text: str, names: Collection[str] = ()) -> str:
+def choose_delimiter(text: str, names: Collection[str]) -> str:
     """The one that is declared, that shows the names in a header, or that splits most evenly."""
     if declared := DECLARATION.match(text):
         return declared[1]
@@ -104,7 +106,7 @@ def choose_delimiter(text: str, names: Collection[str] = ()) -> str:
     merits = {delimiter: merit(delimiter) for delimiter in DELIMITERS}
     best = max(merits, key=merits.__getitem__)
     named, even = merits[best]
-    if not named and named_header(sample_rows(text, NO_DELIMITER), names) == 0:
+    if not named and named_header(sample_rows(text, NO_DELIMITER)[:1], names) == 0:
         return NO_DELIMITER
     return best if named or even >= 0.5 else NO_DELIMITER
 
@@ -119,7 +121,7 @@ def parse_table(
         text = text[declared.end() - 1 :]  # a blank line keeps the others' numbers
     every_row = split_rows(text, delimiter, name)
     rows = [row for row in every_row if "".join(row.cells).strip()]
-    if not rows:
+    if not rows or not text.strip(DELIMITERS + "\n"):
         raise ValueError(f"{name} holds only empty cells")
     position = None if header is False else find_header(rows, names, name)
     if position is None and header:
@@ -143,10 +145,9 @@ def _under_header(rows: list[Row], position: int, name: str) -> list[Row]:
     head, body = rows[position], rows[position + 1 :]
     if not body:
         raise ValueError(f"{name} has a header on line {head.line}, but no rows under it")
-    if skipped := [row for row in rows[:position] if row.filled > 1]:
+    if sum(row.filled for row in rows[:position]) > position or position > _TITLE_ROWS:
         warnings.warn(
-            f"{name}, line {skipped[0].line}: skipped all that is above the header on line "
-            f"{head.line}",
+            f"{name}: all that is above the header on line {head.line} is skipped as a title",
             stacklevel=2,
         )
     for row in body:
@@ -168,10 +169,12 @@ def _columns(head: Row, body: list[Row], delimiter: str, name: str) -> dict[str,
     for line, cells in body:
         if len(cells) < width or "".join(cells[width:]).strip():
             model = f"the header on line {head.line} has" if head.line else "most rows have"
-            culprit = "a line break" if len(cells) < width else repr(delimiter)
+            advice = f"a cell that holds {delimiter!r} needs double quotes around it"
+            if len(cells) < width:
+                advice = "complete or remove it, or put a cell with a line break in double quotes"
             raise ValueError(
                 f"{name}, line {line}: {model} {width} cells, but this row has {len(cells)}; "
-                f"a cell that holds {culprit} needs double quotes around it"
+                f"{advice}"
             )
     names = column_names(head.cells[:width])
     return {column: [row.cells[k] for row in body] for k, column in enumerate(names)}

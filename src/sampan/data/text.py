@@ -14,8 +14,7 @@ from typing import IO, TypeAlias, cast
 
 Files: TypeAlias = str | Path | Sequence[str | Path]
 
-ENCODING_ADVICE = "name its encoding with --encoding"
-
+_ADVICE = "name its encoding with --encoding"
 _BYTE_ORDER_MARK = "\ufeff"
 _SIGNATURES = {
     b"PK\x03\x04": "a workbook (.xlsx, .ods) or a zip archive; save it as CSV, or unpack it",
@@ -88,15 +87,13 @@ def read_text(path: str | Path, encoding: str = "utf-8") -> str:
         line = _decode(content[:start], encoding, "replace").count("\n") + 1
         raise ValueError(
             f"{name}, line {line}: the byte 0x{content[start]:02x} is not {encoding} text; "
-            f"{ENCODING_ADVICE}"
+            f"{_ADVICE}"
         ) from None
     except UnicodeError as error:
-        raise ValueError(f"{name} is not {encoding} text ({error}); {ENCODING_ADVICE}") from None
+        raise ValueError(f"{name} is not {encoding} text ({error}); {_ADVICE}") from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(
-            f"{name}, line {line}: text cannot hold a NUL; remove it, or {ENCODING_ADVICE}"
-        )
+        raise ValueError(f"{name}, line {line}: text cannot hold a NUL; remove it, or {_ADVICE}")
     if not text or text.isspace():
         raise ValueError(f"{name} is empty")
     return text

@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sampan.data.text import ENCODING_ADVICE, name_of, open_bytes, refuse_other_formats
+from sampan.data.text import name_of, open_bytes, refuse_other_formats
 from sampan.data.vocabulary import Vocabulary
 
 _BLOCK = 1 << 20  # bytes read at a time, and the most that one entry may take
@@ -76,7 +76,7 @@ def read_vectors(
             except UnicodeDecodeError:
                 raise ValueError(
                     f"{name}, {unit} {number}: {spelled[:40]!r} is not {encoding} text; "
-                    f"{ENCODING_ADVICE}"
+                    "convert the file, or name its encoding"
                 ) from None
             if token in kept or (wanted is not None and token not in wanted):
                 continue
@@ -88,7 +88,9 @@ def read_vectors(
             kept[token] = None
             values += vector.astype(np.float32).tobytes()
     if count not in (None, seen):
-        raise ValueError(f"{name}, line 1: the header claims {count:,} vectors, not its {seen:,}")
+        raise ValueError(
+            f"{name}, line 1: the header claims {count:,} vectors, but the file holds {seen:,}"
+        )
     return Vectors(list(kept), np.frombuffer(values, np.float32).reshape(len(kept), width))
 
 
@@ -103,20 +105,22 @@ def _check_encoding(encoding: str) -> None:
 
 def _open(file: IO[bytes], start: bytes, name: str) -> tuple[int | None, int, bool, _Entries]:
     """The header's count, the vectors' width, whether they are binary, and the entries."""
+    if not start.strip():
+        raise ValueError(f"{name} is empty")
     header = _HEADER.match(start)
     if not header:
         widths = Counter(_final_numbers(x) for x in start.split(b"\n", 100)[:100] if x.strip())
         width = max(sorted(widths), key=widths.__getitem__, default=0)
         if not width:
             raise ValueError(
-                f"{name}, line 1: expected a token and its numbers, or word2vec's `count width`"
+                f"{name}, line 1: expected a token and its numbers, or word2vec's `count width`, "
+                f"but it begins {start[:30]!r}"
             )
         return None, width, False, _text_entries(file, start, width, name, 1)
 
     count, width, start = int(header[1]), int(header[2]), start[header.end() :]
-    first_vector = start.partition(b" ")[2][: 4 * width]
     is_text = _final_numbers(start.lstrip().partition(b"\n")[0]) >= min(width, 2)
-    binary = not is_text and bool(_UNPRINTABLE.search(first_vector))
+    binary = not is_text and bool(_UNPRINTABLE.search(start, 0, 1024))
     least = count * width * (4 if binary else 2)
     if not 0 < 4 * width < _BLOCK or least > _most_bytes(name):
         raise ValueError(
@@ -140,15 +144,15 @@ def _final_numbers(line: bytes) -> int:
 
 
 def _text_entries(file: IO[bytes], start: bytes, width: int, name: str, first: int) -> _Entries:
-    lines = chain(
-        io.BytesIO(start + file.readline(_BLOCK)), iter(lambda: file.readline(_BLOCK), b"")
-    )
-    for number, line in enumerate(lines, first):
+    rest = iter(lambda: file.readline(_BLOCK), b"")
+    for number, line in enumerate(chain(io.BytesIO(start + next(rest, b"")), rest), first):
         line = line.rstrip()
         token, _, written = line.partition(b" ")
         if line.count(b" ") != width or b"  " in line:  # seldom, so most lines are never split
             if not line:
                 continue
+            if b"\r" in line:
+                raise ValueError(f"{name}, line {number}: lines must end with LF or CRLF, not CR")
             token, *fields = line.rsplit(None, width)
             written = b" ".join(fields)
             last_part = token.split()[1:][-1:]

@@ -1,0 +1,90 @@
+"""The labels that a row's cells hold."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from sampan.data.dataset import Dataset
+from sampan.data.json_lines import as_text
+
+_ANSWERS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(
+    ("0", "0.0", "false", "no"), False
+)
+
+
+def are_flags(values: Sequence[Any]) -> bool:
+    """Whether most values say yes or no."""
+    return sum(_answer(value) is not None for value in values) > len(values) / 2
+
+
+def labels_of(
+    table: Dataset, columns: Sequence[str], separator: str | None, strict: bool
+) -> list[tuple[str, ...]]:
+    """Several columns either each say yes or no to their own name, or each hold labels.
+
+    If `strict`, a row without a label is an error, unless it says so with zeros or an empty list.
+    """
+    flags = len(columns) > 1 and all(are_flags(table[name]) for name in columns)
+    labels = []
+    for position, cells in enumerate(zip(*(table[name] for name in columns), strict=True)):
+        if flags:
+            answers = list(map(_answer, cells))
+            found = [name for name, answer in zip(columns, answers, strict=True) if answer]
+            if strict and None in answers:
+                at = answers.index(None)
+                raise ValueError(
+                    f"{table.where(position)}, column {columns[at]!r}: "
+                    f"expected 0 or 1, but found {cells[at]!r}"
+                )
+        else:
+            found = [label for cell in cells for label in _split(cell, separator) if label]
+            if strict and not found and not any(cell in ([], "[]") for cell in cells):
+                raise ValueError(
+                    f"{table.where(position)}: the label is empty (column {columns[0]!r}); "
+                    "fill it in, or remove the row"
+                )
+        labels.append(tuple(dict.fromkeys(found)))
+    return labels
+
+
+def warn_of_strays(examples: Dataset) -> None:
+    """Point at a label that looks like a slip: another's respelling, or a row of totals."""
+    counts = Counter(label for labels in examples["labels"] for label in labels)
+    rare = [count for count in counts.values() if count < 5]
+    lone_is_odd = len(examples) >= 20 and len(rare) <= min(2, len(counts) - 2)
+    spellings: dict[str, str] = {}
+    for label, count in counts.most_common():
+        usual = spellings.setdefault(_plain(label), label)
+        if usual != label or (count == 1 and lone_is_odd):
+            position = next(k for k, labels in enumerate(examples["labels"]) if label in labels)
+            doubt = "occurs only here" if usual == label else f"is much like {usual!r}"
+            warnings.warn(
+                f"{examples.where(position)}: the label {label!r} {doubt}; "
+                "it is kept as a class of its own",
+                stacklevel=2,
+            )
+            return
+
+
+def _plain(label: str) -> str:
+    return re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", label).casefold())
+
+
+def _answer(value: Any) -> bool | None:
+    return _ANSWERS.get(as_text(value).strip().lower())
+
+
+def _split(cell: Any, separator: str | None) -> list[str]:
+    if isinstance(cell, str) and cell.strip().startswith("[") and cell.strip().endswith("]"):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            cell = [str(item) for item in ast.literal_eval(cell.strip())]  # JSON's or pandas' list
+    if not isinstance(cell, list):
+        cell = as_text(cell).split(separator) if separator else [cell]
+    return [as_text(item).strip() for item in cell]
