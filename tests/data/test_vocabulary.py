@@ -21,3 +21,16 @@ def test_a_corpus_may_hold_the_unknown_token_itself():
 def test_tokens_must_be_distinct_strings(tokens):
     with pytest.raises(ValueError, match="a vocabulary"):
         Vocabulary(tokens)
+
+
+def test_rare_tokens_can_be_left_out_and_are_counted_as_unknown():
+    vocabulary = Vocabulary.build("aaabbc", reserved=["z"], min_count=2)
+    assert vocabulary.tokens == ("<unk>", "z", "a", "b")
+    assert vocabulary.count_unknown("abccd") == 3
+
+
+def test_extending_keeps_every_number():
+    vocabulary = Vocabulary.build("aab")
+    assert vocabulary.extended("bbbbcdd").tokens == ("<unk>", "a", "b", "d", "c")
+    assert vocabulary.extended("cdd", max_size=4).tokens == ("<unk>", "a", "b", "d")
+    assert vocabulary.extended("cdd", max_size=1).tokens == vocabulary.tokens == ("<unk>", "a", "b")

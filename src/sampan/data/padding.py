@@ -45,7 +45,8 @@ class Packed:
         if self._levels:
             if numbers.dtype.kind != "f" and np.array(fill).astype(numbers.dtype) != fill:
                 raise ValueError(f"{name!r} is {numbers.dtype}, and cannot be padded with {fill}")
-            numbers = np.concatenate([numbers, np.full((1, *numbers.shape[1:]), fill, numbers.dtype)])
+            padding = np.full((1, *numbers.shape[1:]), fill, numbers.dtype)
+            numbers = np.concatenate([numbers, padding])
         self._numbers = numbers
 
     def padded(self, positions: Array) -> Array:
@@ -56,10 +57,12 @@ class Packed:
         if not 1 <= depth <= len(self._levels) + self._numbers.ndim - 1:
             raise ValueError(f"{self._name!r} has no sequences at depth {depth}, so no lengths")
         if depth <= len(self._levels):
-            return self._levels[depth - 1][1][self._descend(positions, depth - 1)]  # type: ignore[no-any-return]
+            _, lengths = self._levels[depth - 1]
+            return lengths.take(self._descend(positions, depth - 1))
         present = self._descend(positions, len(self._levels)) >= 0
         *between, length = self._numbers.shape[1 : depth - len(self._levels) + 1]
-        return np.multiply.outer(present, np.full(between, length))
+        equal: Array = np.multiply.outer(present, np.full(between, length))
+        return equal
 
     def _descend(self, positions: Array, depth: int) -> Array:
         """Where the elements of these examples lie, `depth` levels down."""

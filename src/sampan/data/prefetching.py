@@ -21,7 +21,7 @@ class _End(NamedTuple):
 def prefetched(
     produce: Callable[[threading.Event], Generator[T, None, None]], ahead: int
 ) -> Generator[T, None, None]:
-    """The items of `produce(cancelled)`, of which at most `ahead` are made before they are asked for.
+    """The items of `produce(cancelled)`, with at most `ahead` made before they are asked for.
 
     What the producer raises is raised here, after the items before it. Closing or dropping this
     generator ends the thread; a producer that is slow between items should watch `cancelled`.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from copy import deepcopy
 from itertools import islice
 from typing import Any
@@ -20,7 +20,7 @@ class Feed:
     An iterator cannot be saved. What can is the random state that its pass began with, and the
     number of batches taken, which is enough to read the pass again up to the same place. The
     model draws from Sampan's generator between batches, so wherever the batches drew from it too,
-    its state is noted.
+    its state is noted. Batches that have `iter_from(start)`, as a Loader does, are not read again.
     """
 
     def __init__(self, batches: Iterable[Batch]) -> None:
@@ -33,14 +33,20 @@ class Feed:
         self._latest: Batch = ()
         self._draws: dict[int, list[int]] = {}  # the generator's state, by the batches taken
 
-    def begin_pass(self) -> None:
-        self._is_empty = True
+    def begin_pass(self, skipped: int = 0) -> None:
+        self._is_empty = not skipped
         if isinstance(self._batches, Iterator) and self._taken and not self._exhausted:
             return  # a stream that was cut short goes on, and is found again from its start
+        self.close()
         own = self._batches.state_dict() if hasattr(self._batches, "state_dict") else None
         self._beginning = {"random": random_state(), "own": deepcopy(own)}
-        self._iterator = iter(self._batches)
-        self._taken, self._exhausted, self._draws = 0, False, {}
+        self._iterator = self._batches.iter_from(skipped) if skipped else iter(self._batches)
+        self._taken, self._exhausted, self._draws = skipped, False, {}
+
+    def close(self) -> None:
+        """End a pass that was cut short, and its workers. The caller's own iterator may go on."""
+        if isinstance(self._iterator, Generator) and self._iterator is not self._batches:
+            self._iterator.close()
 
     def take(self, count: int) -> list[Batch]:
         """The next `count` batches, or as many as the pass has left."""
@@ -71,8 +77,9 @@ class Feed:
         set_random_state(state["beginning"]["random"])
         if state["beginning"]["own"] is not None and hasattr(self._batches, "load_state_dict"):
             self._batches.load_state_dict(state["beginning"]["own"])
-        self.begin_pass()
         draws = {taken: generator for taken, *generator in state["draws"].tolist()}
+        can_skip = hasattr(self._batches, "iter_from") and not draws
+        self.begin_pass(max(state["taken"] - 1, 0) if can_skip else 0)  # the last is compared
 
         def take_again() -> list[Batch]:
             if self._taken in draws:

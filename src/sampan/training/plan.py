@@ -45,7 +45,10 @@ class Plan:
 
     @property
     def batches_per_epoch(self) -> int | None:
-        return len(self.batches) if isinstance(self.batches, Sized) else None
+        try:
+            return len(self.batches) if isinstance(self.batches, Sized) else None
+        except TypeError:  # a loader has a length only if its source does
+            return None
 
 
 def require_count(name: str, value: object) -> None:

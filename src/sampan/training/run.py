@@ -81,6 +81,7 @@ class Run:
 
     def _execute(self) -> None:
         with ExitStack() as stack:
+            stack.callback(self._feed.close)
             restored = None
             if self._keeper:
                 stack.enter_context(directory.claim(self._keeper.out, self._plan.resume))

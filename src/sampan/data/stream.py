@@ -1,0 +1,259 @@
+"""`Stream`: the samples that a provider yields for some files, read anew in each pass."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import logging
+import math
+import random
+import reprlib
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import count, repeat
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from sampan.data.input_types import InputType
+from sampan.data.padding import Lengths
+
+Reader: TypeAlias = Callable[[Any, str], Iterable[Any]]
+
+logger = logging.getLogger("sampan.provider")
+
+
+class CacheType(enum.IntEnum):
+    NO_CACHE = 0
+    CACHE_PASS_IN_MEM = 1
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `@provider` that say how its samples are read."""
+
+    should_shuffle: bool | None = None
+    pool_size: int = 10_000
+    min_pool_size: int = -1
+    can_over_batch_size: bool = True
+    calc_batch_size: Callable[[Any], float] | None = None
+    cache: CacheType = CacheType.NO_CACHE
+    check: bool = False
+    check_fail_continue: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("pool_size", "min_pool_size"):
+            size = getattr(self, name)
+            if not isinstance(size, int) or (size < 1 and size != -1):
+                raise ValueError(f"provider: {name} must be positive or -1, not {size!r}")
+        if self.min_pool_size > self.pool_size > 0:
+            raise ValueError(
+                f"provider: min_pool_size is {self.min_pool_size}, so raise pool_size, which is "
+                f"{self.pool_size}"
+            )
+        if self.cache not in list(CacheType):
+            raise ValueError(f"provider: cache must be a CacheType, not {self.cache!r}")
+        if self.should_shuffle not in (None, True, False):
+            raise ValueError(
+                f"provider: should_shuffle must be True, False or None, not {self.should_shuffle!r}"
+            )
+
+    @property
+    def pool(self) -> tuple[float, float]:
+        """How many samples the pool holds when it gives its first, and at most."""
+        most = math.inf if self.pool_size == -1 else self.pool_size
+        return most if self.min_pool_size == -1 else self.min_pool_size, most
+
+
+class Sample(NamedTuple):
+    values: list[Any]  # one for each of the stream's columns
+    weight: float  # towards the size of a batch
+
+
+class _Split(NamedTuple):
+    share: float
+    seed: int
+    is_held_out: bool
+
+
+class Cancelled(Exception):
+    """Nobody is waiting for this pass any more."""
+
+
+@dataclass(eq=False, repr=False)
+class Stream:
+    """A source for a `Loader`, made by calling a provider."""
+
+    name: str
+    _read: Reader
+    settings: Any
+    files: list[str]
+    input_types: dict[str, InputType]
+    options: Options
+    _ignored: str | None = None  # an input that samples may have or lack
+    _splits: tuple[_Split, ...] = ()
+    count: int | None = field(default=None, init=False)  # the samples of the last whole pass
+    dropped: int = field(default=0, init=False)  # and those that failed its checks
+    _cache: dict[int, tuple[list[Sample], int]] = field(default_factory=dict, init=False)
+    _has_warned: bool = field(default=False, init=False)
+
+    def __repr__(self) -> str:
+        return f"Stream({self.name} over {self._sources()})"
+
+    @property
+    def fields(self) -> dict[str, str | Lengths]:
+        """Every tensor that describes the inputs, by name, each as a loader is asked for it."""
+        return {key: x for name, kind in self._types() for key, x in kind.fields(name).items()}
+
+    def split(self, share: float, seed: int = 0) -> tuple[Stream, Stream]:
+        """The rest, and about `share` of the samples, chosen by their places in their files."""
+        if not 0 < share < 1:
+            raise ValueError(f"split: the share must lie between 0 and 1, not {share}")
+        rest, held = (
+            replace(self, settings=copy.copy(self.settings), _splits=(*self._splits, split))
+            for split in (_Split(share, seed, False), _Split(share, seed, True))
+        )
+        return rest, held
+
+    def unlabelled(self, label: str) -> Stream:
+        """For predicting: in order, with no need of the input `label`, and dropping nothing."""
+        options = replace(self.options, should_shuffle=False, check_fail_continue=False)
+        return replace(self, options=options, _ignored=label)
+
+    def _types(self) -> list[tuple[str, InputType]]:
+        return [(name, x) for name, x in self.input_types.items() if name != self._ignored]
+
+    def _specimens(self) -> dict[str, Any]:
+        """A value for each column, in the order of a sample's."""
+        return {
+            column: value
+            for name, kind in self._types()
+            for column, value in zip(kind.columns(name), kind.specimen(), strict=True)
+        }
+
+    def _samples(
+        self, order: Iterable[int], seed: int, number: int, cancelled: threading.Event
+    ) -> Generator[Sample, None, None]:
+        """Pass `number`, through the files at the positions in `order`."""
+        given = dropped = 0
+        for index in order:
+            if index in self._cache:
+                yield from self._cache[index][0]
+                given += len(self._cache[index][0])
+                dropped += self._cache[index][1]
+                continue
+            # What is cached must not depend on the pass in which a resumed run first reads it.
+            draws = [seed, 0 if self.options.cache else number, index]
+            self.settings.rng = np.random.default_rng(draws)
+            kept, dropped_before = [], dropped
+            for sample in self._samples_of(index, cancelled):
+                if sample is None:
+                    dropped += 1
+                    continue
+                given += 1
+                if self.options.cache:
+                    kept.append(sample)
+                yield sample
+            if self.options.cache:
+                self._cache[index] = kept, dropped - dropped_before
+        self._end_pass(given, dropped)
+
+    def _samples_of(self, index: int, cancelled: threading.Event) -> Iterator[Sample | None]:
+        """With None for each that is dropped."""
+        file, types = self.files[index], self._types()
+        choices = self._choices(index)
+        for number, raw, line in self._yielded(file):
+            if cancelled.is_set():
+                raise Cancelled
+            if not next(choices):
+                continue
+            try:
+                values = self._convert(raw, types)
+            except ValueError as error:
+                problem = f"{file}, sample {number} (yielded by {line()}): {error}"
+                if not (self.options.check and self.options.check_fail_continue):
+                    raise ValueError(problem) from None
+                if not self._has_warned:
+                    logger.warning("%s; dropping it, and any other such sample", problem)
+                    self._has_warned = True
+                yield None
+                continue
+            weight = self.options.calc_batch_size(raw) if self.options.calc_batch_size else 1
+            if not isinstance(weight, int | float | np.number) or not weight >= 0:
+                raise ValueError(f"{file}, sample {number}: calc_batch_size returned {weight!r}")
+            yield Sample(values, float(weight))
+
+    def _yielded(self, file: str) -> Iterator[tuple[int, Any, Callable[[], str]]]:
+        """The provider's samples, numbered, and a function that tells where its code now stands."""
+
+        def line() -> str:
+            frame = getattr(samples, "gi_frame", None)
+            return f"{frame.f_code.co_filename}, line {frame.f_lineno}" if frame else self.name
+
+        number = 0
+        samples: Iterable[Any] = ()
+        try:
+            samples = self._read(self.settings, file)
+            if not isinstance(samples, Iterable):
+                raise ValueError(f"{self.name} must yield its samples, but returned {samples!r}")
+            for number, raw in enumerate(samples, 1):
+                yield number, raw, line
+        except Exception as error:
+            error.add_note(f"while {self.name} read {file}, at sample {number + 1:,}")
+            raise
+        finally:
+            if isinstance(samples, Generator):
+                samples.close()  # and with it its open files, even if a traceback still holds it
+
+    def _choices(self, index: int) -> Iterator[bool]:
+        """For each place in a file, whether its sample is on this side of every split."""
+        sides = [
+            (random.Random(f"{seed} {depth} {index}").random, share, is_held_out)
+            for depth, (share, seed, is_held_out) in enumerate(self._splits)
+        ]
+        if not sides:
+            return repeat(True)
+        return (all((draw() < share) == held for draw, share, held in sides) for _ in count())
+
+    def _convert(self, raw: Any, types: list[tuple[str, InputType]]) -> list[Any]:
+        named, values = self._by_name(raw, types), []
+        for name, kind in types:
+            if name not in named:
+                raise ValueError(f"it lacks {name!r}, and has {', '.join(map(repr, named))}")
+            try:
+                values += kind.convert(named[name], self.options.check)
+            except ValueError as error:
+                raise ValueError(f"input {name!r} is {kind}, and {error}") from None
+        return values
+
+    def _by_name(self, raw: Any, types: list[tuple[str, InputType]]) -> Mapping[str, Any]:
+        if isinstance(raw, Mapping) and isinstance(next(iter(raw), None), str):
+            return raw
+        if len(self.input_types) == 1:
+            return dict.fromkeys(self.input_types, raw)
+        if isinstance(raw, tuple | list):
+            if len(raw) == len(self.input_types):
+                return dict(zip(self.input_types, raw, strict=True))
+            if len(raw) == len(types):
+                return dict(zip(dict(types), raw, strict=True))
+        raise ValueError(
+            f"expected a value for each of {', '.join(self.input_types)}, in a tuple or a dict, "
+            f"not {reprlib.repr(raw)}"
+        )
+
+    def _end_pass(self, given: int, dropped: int) -> None:
+        if dropped and dropped != self.dropped:
+            total = f"{given + dropped:,}"
+            logger.warning("%s: dropped %s of %s samples", self.name, f"{dropped:,}", total)
+        self.count, self.dropped = given, dropped
+        if given:
+            return
+        reason = f"; all {dropped:,} failed their checks" if dropped else ""
+        if self._splits and not dropped:
+            reason = ", or too few to hold any out; give --valid"
+        raise ValueError(f"{self.name} yielded no samples from {self._sources()}{reason}")
+
+    def _sources(self) -> str:
+        others = f" and {len(self.files) - 1:,} more" if len(self.files) > 1 else ""
+        return f"{self.files[0]}{others}" if self.files else "an empty list of files"
