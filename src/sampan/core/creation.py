@@ -48,7 +48,7 @@ def _shape(sizes: Sequence[Any]) -> Shape:
     shape = as_shape(sizes)
     if any(size < 0 for size in shape):
         raise ValueError(f"the shape {describe(shape)} has a negative size")
-    if context.before_creating:
+    if context.before_creating and not context.trace:  # which allocates nothing
         context.before_creating(shape)
     return shape
 
