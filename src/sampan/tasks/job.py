@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ from typing import Any
 from sampan.data.config import read_config
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.registry import recipe_for
+from sampan.training.directory import SETTINGS
 
 _NAMING_FILES = ("model", "vectors", "network", "provider")  # settings that may be paths
+_ARGUMENTS = ("network_args", "provider_args")  # tables whose values may be
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,16 +37,26 @@ class Job:
                 raise ValueError(f"{path}: {key} must be a path in quotes, or a list of them")
             return [folder / Path(name).expanduser() for name in named]
 
-        task = values.pop("task", "custom" if "network" in values else None)
+        task = values.pop("task", "custom" if values.keys() & {"network", "provider"} else None)
         if not isinstance(task, str):
             raise ValueError(f'{path} must name its task, as in: task = "classify-text"')
         data, valid, out = paths("data"), paths("valid"), paths("out")
         if len(out) > 1:
             raise ValueError(f"{path}: out must be one directory")
         settings = {key.replace("-", "_"): value for key, value in values.items()}
+        for key in values.keys() - settings.keys():
+            if (twin := key.replace("-", "_")) in values:
+                raise ValueError(f"{path}: {twin} is given twice, once as {key}")
         for name in _NAMING_FILES:
             if isinstance(named := settings.get(name), str) and _is_beside(named, folder):
-                settings[name] = str(folder / named)
+                settings[name] = str(folder.absolute() / named)
+        for name in _ARGUMENTS:
+            if isinstance(table := settings.get(name), dict):
+                settings[name] = {key: _located(x, folder) for key, x in table.items()}
+        try:
+            recipe_for(task).Settings.require_known(settings)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
         return Job(task, data, valid, out[0] if out else None, settings)
 
     def with_settings(self, settings: Mapping[str, Any]) -> Job:
@@ -72,4 +85,12 @@ def is_config(name: str) -> bool:
 def _is_beside(named: str, folder: Path) -> bool:
     """Whether a setting is a path, perhaps with `:name` after it, rather than a plain word."""
     file = named.rpartition(":")[0] or named
-    return ("/" in file or "." in file) and (folder / file).exists()
+    if "/" in file or "." in file:
+        return os.path.exists(folder / file)
+    return (folder / file / SETTINGS).is_file()  # a run
+
+
+def _located(value: Any, folder: Path) -> Any:
+    """The whole path, if `value` names a file beside the config, so that it holds anywhere."""
+    is_file = isinstance(value, str) and os.path.isfile(folder / value)
+    return str(folder.absolute() / value) if is_file else value

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import difflib
+import json
 import math
+import os
+import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar, get_args, get_type_hints
 
 from sampan.core.compile import PRECISIONS
@@ -16,6 +19,7 @@ from sampan.core.compile import PRECISIONS
 T = TypeVar("T")
 
 Names: TypeAlias = tuple[str, ...]  # as text, they are separated by commas
+Table: TypeAlias = dict[str, Any]  # of JSON values; as text, it is TOML: {size = 3}
 
 # What a setting is about. A continued run inherits those of the "network", which cannot change,
 # and those of "use", which can also be given to `evaluate` and `predict`.
@@ -27,6 +31,7 @@ _KINDS = {
     float: "a number",
     str: "text",
     Names: "names",
+    Table: 'a table of text, numbers and lists, as in {size = 3, name = "x"}',
 }
 _TRUTHS = {"true": True, "false": False}
 
@@ -65,8 +70,9 @@ class TaskSettings:
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
             hint = hints[name]
-            kind, *or_none = get_args(hint) if isinstance(hint, UnionType) else [hint]
-            if value is not None or not or_none:
+            kinds = get_args(hint) if isinstance(hint, UnionType) else [hint]
+            if value is not None or NoneType not in kinds:
+                kind = Table if Table in kinds and isinstance(value, Mapping) else kinds[0]
                 value = _convert(name, value, kind)
                 _check(name, value, field.metadata.get("allowed", Allowed()))
                 object.__setattr__(self, name, value)
@@ -126,6 +132,12 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         value = value[0]
     if type(value) is kind:
         return value
+    if kind == Table:
+        with contextlib.suppress(TypeError, ValueError):
+            table = tomllib.loads(f"table = {value}")["table"] if isinstance(value, str) else value
+            if isinstance(table, Mapping):
+                return json.loads(json.dumps(dict(table), default=os.fspath, allow_nan=False))
+        raise ValueError(f"{name} must be {_KINDS[kind]}, not {value!r}")
     if kind == Names:
         names = filter(None, map(str.strip, value.split(","))) if isinstance(value, str) else value
         with contextlib.suppress(TypeError):
@@ -141,7 +153,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
 def _check(name: str, value: Any, allowed: Allowed) -> None:
     if allowed.choices and value not in allowed.choices:
         raise ValueError(f"{name} must be one of {', '.join(allowed.choices)}, not {value!r}")
-    if not isinstance(value, str | tuple) and not allowed.at_least <= value < allowed.below:
+    if not isinstance(value, str | tuple | dict) and not allowed.at_least <= value < allowed.below:
         upper = "finite" if allowed.below == math.inf else f"below {allowed.below}"
         bound = upper if value >= allowed.below else f"at least {allowed.at_least}"
         raise ValueError(f"{name} must be {bound}, not {value}")

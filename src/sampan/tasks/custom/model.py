@@ -1,0 +1,183 @@
+"""A trained custom network. Its file names no code that loading would run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from sampan.data import Dataset, Lengths, Loader, Stream, provider
+from sampan.data.input_types import InputType
+from sampan.data.providers import Provider
+from sampan.data.text import Files
+from sampan.nn import Module
+from sampan.nn.functional.losses import IGNORE_INDEX
+from sampan.tasks.custom import networks, user_code
+from sampan.tasks.custom.objective import Objective
+from sampan.tasks.custom.settings import Settings
+from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.predictions import Predictions, to_json
+from sampan.training import Trainer
+
+
+class CustomModel(TaskModel[Settings]):
+    """`evaluate` and `predict_files` need `provider=`, and for a network in Python `network=`."""
+
+    task = "custom"
+    settings_type = Settings
+
+    def __init__(self, settings: Settings, input_types: Mapping[str, InputType]) -> None:
+        self.input_types = dict(input_types)
+        self.label = settings.label or list(input_types)[-1]
+        self._inputs = {name: x for name, x in input_types.items() if name != self.label}
+        if self.label not in input_types or not self._inputs:
+            raise ValueError(
+                f"the provider must give the label {self.label!r} and another input, but gives "
+                f"only {', '.join(input_types)}"
+            )
+        self.objective = Objective(input_types[self.label], settings.loss, settings.loss_args or {})
+        self.settings = dataclasses.replace(settings, label=self.label, loss=self.objective.name)
+        self.network = self._build(settings)
+
+    def predict(self, samples: Iterable[Any], **overrides: Any) -> list[dict[str, Any]]:
+        """An answer for each sample, which is as a provider would yield it but has no label."""
+        listed = list(samples)
+
+        def given(settings: Any, filename: str) -> list[Any]:
+            return listed
+
+        stream = provider(self._inputs, check=True)(given)([], is_train=False)
+        stream.files = ["the samples"]
+        with user_code.blamed():
+            return self._answers(stream, self.settings.for_use(overrides)) if listed else []
+
+    def _build(self, settings: Settings) -> Module:
+        if isinstance(settings.network, str):
+            return networks.from_code(settings.network, settings.network_args or {}, self._inputs)
+        if settings.network is None:
+            return networks.Weights()
+        if settings.network_args:
+            raise ValueError("network_args are for a network in Python, not for a description")
+        return networks.from_description(settings.network, self._inputs)
+
+    def _describe(self) -> dict[str, Any]:
+        return {"input_types": [{"name": name, **vars(x)} for name, x in self.input_types.items()]}
+
+    @classmethod
+    def _rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
+        """The names of code are forgotten here, so that only the user can give them again."""
+        description = settings.network if isinstance(settings.network, dict) else None
+        types = {
+            x["name"]: InputType(x["kind"], x["dim"], x["depth"]) for x in metadata["input_types"]
+        }
+        return cls(dataclasses.replace(settings, network=description, provider=None), types)
+
+    def _evaluate(self, files: Files, settings: Settings) -> Scores:
+        with user_code.blamed():
+            return self._score(self._open(files, settings, self.input_types), settings)
+
+    def _predict_files(self, files: Files, settings: Settings) -> Predictions:
+        with user_code.blamed():
+            stream = self._open(files, settings, self._inputs).unlabelled(self.label)
+            answers = self._answers(stream, settings)
+        lines = [_in_brief(next(iter(answer.values()))) for answer in answers]
+        return Predictions(Dataset({"sample": range(1, len(answers) + 1)}), answers, lines)
+
+    def _open(self, files: Files, settings: Settings, needed: Mapping[str, InputType]) -> Stream:
+        stream = open_stream(files, settings, is_train=False)
+        require_types(stream, needed)
+        return stream
+
+    def _network_for(self, settings: Settings) -> Module:
+        """The network, or the one that `settings` name with its weights."""
+        own = self.settings
+        if (settings.network, settings.network_args) == (own.network, own.network_args):
+            if isinstance(self.network, networks.Weights):
+                raise missing("network")
+            return self.network
+        if isinstance(own.network, dict):
+            raise ValueError("this model holds its own network, which cannot be changed")
+        network = self._build(settings)
+        if isinstance(network, networks.Weights):
+            raise missing("network")
+        try:
+            network.load_state_dict(self.network.state_dict())
+        except (ValueError, KeyError, RuntimeError) as error:
+            raise ValueError(
+                f"the model's weights do not fit {settings.network}: {error}"
+            ) from None
+        is_kept = isinstance(self.network, networks.Weights)
+        return network.to(self.network.device if is_kept else own.device).eval()
+
+    def _batches(self, stream: Stream, network: Module, size: int, **options: Any) -> Loader:
+        names = networks.tensor_names(network, self._inputs)
+        fields = [*(stream.fields[name] for name in names), self.label]
+        return Loader(stream, fields, size, padding={self.label: IGNORE_INDEX}, **options)
+
+    def _score(self, stream: Stream, settings: Settings) -> Scores:
+        network, objective = self._network_for(settings), self.objective
+        metrics = objective.metrics(settings.metrics)
+        trainer = Trainer(network, None, objective, count=objective.count, metrics=metrics)
+        scores: Scores = trainer.evaluate(self._batches(stream, network, settings.batch_size))
+        return scores | {"examples": stream.count, "dropped": stream.dropped}
+
+    def _answers(self, stream: Stream, settings: Settings) -> list[dict[str, Any]]:
+        network = self._network_for(settings)
+        fields = [stream.fields[name] for name in networks.tensor_names(network, self._inputs)]
+        trainer, answers = Trainer(network), []
+        for batch in Loader(stream, [*fields, *self._answer_lengths()], settings.batch_size):
+            (output,) = trainer.predict([batch[: len(fields)]])
+            parts = self.objective.answers(output)
+            lengths = [each.tolist() for each in batch[len(fields) :]]
+            rows = zip(*(_trimmed(part, *lengths) for part in parts.values()), strict=True)
+            answers += [dict(zip(parts, row, strict=True)) for row in rows]
+        return answers
+
+    def _answer_lengths(self) -> list[Lengths]:
+        """A sequence of labels is as long as the first input that is nested as deep."""
+        depth = self.objective.label.depth
+        names = [name for name, kind in self._inputs.items() if kind.depth >= depth]
+        return [Lengths(name, level) for name in names[:1] for level in range(1, depth + 1)]
+
+
+def open_stream(files: Files, settings: Settings, is_train: bool) -> Stream:
+    if settings.provider is None:
+        raise missing("provider")
+    found = user_code.load(settings.provider, "provider")
+    if not isinstance(found, Provider):
+        raise ValueError(f"{settings.provider} is not a provider; put @provider(...) above it")
+    given = {**(settings.provider_args or {}), "is_train": is_train, "encoding": settings.encoding}
+    stream: Stream = user_code.call(found, "provider_args", given, files)
+    return stream
+
+
+def require_types(stream: Stream, needed: Mapping[str, InputType]) -> None:
+    for name, kind in needed.items():
+        if (found := stream.input_types.get(name)) != kind:
+            raise ValueError(
+                f"the model takes {name!r} as {kind}, but for {stream.files[0]} the provider gives "
+                f"{found or 'no such input'}"
+            )
+
+
+def missing(setting: str) -> ValueError:
+    return ValueError(
+        f"give --set {setting}=FILE.py:NAME; code that a model file names is never run"
+    )
+
+
+def _trimmed(rows: list[Any], *lengths: list[Any]) -> list[Any]:
+    """Without the padding that `lengths` tell of, level by level."""
+    if not lengths:
+        return rows
+    each = zip(rows, *lengths, strict=False)
+    return [_trimmed(row[:length], *inner) for row, length, *inner in each]
+
+
+def _in_brief(answer: Any) -> str:
+    is_flat = isinstance(answer, list) and not any(isinstance(x, list) for x in answer)
+    return (
+        " ".join(f"{x:.6g}" if isinstance(x, float) else str(x) for x in answer)
+        if is_flat
+        else to_json(answer)
+    )

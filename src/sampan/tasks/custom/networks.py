@@ -1,0 +1,97 @@
+"""The user's network: from a description, from a Python file, or as weights without their code."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from sampan.core.tensor import Tensor
+from sampan.data.input_types import InputType
+from sampan.nn import FeedForwardNet, Module
+from sampan.nn.module import LoadReport
+from sampan.nn.net.description import hint
+from sampan.tasks.custom import user_code
+from sampan.tasks.settings import Table
+
+
+class Weights(Module):
+    """Stands in for a network whose code has not been named, and keeps its tensors for it."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, Tensor] = {}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return dict(self._kept)
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> LoadReport:
+        self._kept = dict(state_dict)
+        return LoadReport([], [])
+
+    def to(self, device: Any = None, dtype: Any = None) -> Self:
+        self.device = device
+        return self
+
+
+def tensor_names(network: object, inputs: Mapping[str, InputType]) -> list[str]:
+    """What a network is called with: the inputs that it declares, or else all, in order."""
+    if isinstance(network, FeedForwardNet):
+        return [entry["name"] for entry in network.to_config()["inputs"]]
+    return [key for name, kind in inputs.items() for key in kind.fields(name)]
+
+
+def from_code(named: str, arguments: Table, inputs: Mapping[str, InputType]) -> Module:
+    network = user_code.call(user_code.load(named, "network"), "network_args", arguments)
+    if not isinstance(network, Module):
+        raise ValueError(f"{named} must make an nn.Module, not a {type(network).__name__}")
+    if isinstance(network, FeedForwardNet):
+        _require_provided(network, inputs)
+    user_code.require_arguments(network.forward, tensor_names(network, inputs), f"{named}.forward")
+    return network
+
+
+def from_description(description: Table, inputs: Mapping[str, InputType]) -> FeedForwardNet:
+    """The inputs, and the number of rows of a table that reads one, may be left out."""
+    for key in description.keys() - {"inputs", "layers", "outputs"}:
+        raise ValueError(
+            f"network has the key {key!r}, but takes inputs, layers and outputs; in TOML, settings "
+            "go above the first [table]"
+        )
+    declared = description.get("inputs") or [
+        entry for name, kind in inputs.items() for entry in _declared(name, kind)
+    ]
+    layers: Any = description.get("layers")
+    if isinstance(layers, list):
+        layers = [_sized(layer, inputs) for layer in layers]
+    network = FeedForwardNet(declared, layers, description.get("outputs"))
+    _require_provided(network, inputs)
+    return network
+
+
+def _declared(name: str, kind: InputType) -> list[Table]:
+    axes = ["batch", f"{name}_time", f"{name}_inner_time"][: kind.depth + 1]
+    last = {"dense_vector": [kind.dim], "integer_value": []}.get(kind.kind, [f"{name}_entries"])
+    forms = [([*axes, *last], "float32" if kind.kind == "dense_vector" else "int64")]
+    forms += [([*axes, *last], "float32")] * kind.is_sparse
+    forms += [(axes[:depth], "int64") for depth in range(1, kind.depth + 1)]
+    return [
+        {"name": key, "shape": shape, "dtype": dtype}
+        for key, (shape, dtype) in zip(kind.fields(name), forms, strict=True)
+    ]
+
+
+def _sized(layer: Any, inputs: Mapping[str, InputType]) -> Any:
+    if not isinstance(layer, dict) or layer.get("type") not in ("Embedding", "EmbeddingBag"):
+        return layer
+    source = layer.get("inputs")
+    source = source.get("input") if isinstance(source, dict) else source
+    source = source[0] if isinstance(source, list) and source else source
+    if isinstance(source, str) and source in inputs:
+        return {"num_embeddings": inputs[source].dim, **layer}
+    return layer
+
+
+def _require_provided(network: FeedForwardNet, inputs: Mapping[str, InputType]) -> None:
+    provided = tensor_names(None, inputs)
+    for name in tensor_names(network, inputs):
+        if name not in provided:
+            raise ValueError(f"the provider has no input {name!r}{hint(name, provided)}")

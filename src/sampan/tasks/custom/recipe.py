@@ -1,0 +1,110 @@
+"""From a network and a provider to a trained model."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from sampan.core.creation import manual_seed
+from sampan.data import Stream
+from sampan.data.text import Files
+from sampan.nn import Module
+from sampan.tasks import run
+from sampan.tasks.continuing import carry_over, settings_and_earlier
+from sampan.tasks.custom import user_code
+from sampan.tasks.custom.model import CustomModel, open_stream, require_types
+from sampan.tasks.custom.settings import OPTIMIZERS, Settings
+from sampan.tasks.model import Scores
+
+_DEFAULT_EPOCHS = 10
+_BYTES_HASHED = 1 << 16  # of each file, since a stream may be too long to read twice
+
+
+@user_code.blamed()
+def train(
+    files: Files,
+    out: str | Path,
+    valid: Files | None = None,
+    *,
+    resume: bool = False,
+    **overrides: Any,
+) -> tuple[CustomModel, Scores]:
+    """Train on what the provider yields for `files`, and leave the run in the directory `out`.
+
+    Keywords override settings, of which `network` and `provider` are needed. Returns the model and
+    its scores on `valid`, or without that on a seeded share of the samples, which is held out.
+    """
+    settings, earlier = settings_and_earlier(CustomModel, overrides)
+    if settings.model is not None:
+        raise ValueError(f"model must name an earlier run, but there is none at {settings.model}")
+    for name in ("network", "provider"):
+        if getattr(settings, name) is None:
+            raise ValueError(f'the custom task needs a {name}, as in: {name} = "FILE.py:NAME"')
+    if settings.epochs is None and settings.steps is None:
+        settings = dataclasses.replace(settings, epochs=_DEFAULT_EPOCHS)
+    manual_seed(settings.seed)
+    training, held_out = _streams(files, valid, settings)
+
+    model = CustomModel(settings, training.input_types)
+    network, objective = model.network, model.objective
+    if earlier:
+        _require_room(earlier.network, network)
+        carry_over(earlier.network, network)
+    parameters = list(network.to(settings.device).parameters())
+    rate = {} if settings.lr is None else {"lr": settings.lr}
+    arguments = (settings.optimizer_args or {}) | rate
+    optimizer = user_code.call(
+        OPTIMIZERS[settings.optimizer], "optimizer_args", arguments, parameters
+    )
+
+    size, options = settings.batch_size, {"seed": settings.seed, "bucket_by": settings.bucket_by}
+    run.fit(
+        model,
+        optimizer,
+        objective,
+        model._batches(training, network, size, **options),
+        model._batches(held_out, network, size, **options),
+        out=out,
+        resume=resume,
+        steps=settings.steps,
+        summary=f"{training.name} reads {training._sources()}"
+        + (f", of which {settings.held_out:.3g} is held out" if valid is None else "")
+        + f"; {sum(x.numel() for x in parameters):,} weights",
+        data={"training": _fingerprint(training), "validation": _fingerprint(held_out)},
+        count=objective.count,
+        metrics=objective.metrics(settings.metrics),
+        max_grad_norm=settings.max_grad_norm or None,
+    )
+    network.eval()
+    return model, model._score(held_out, model.settings)
+
+
+def _streams(files: Files, valid: Files | None, settings: Settings) -> tuple[Stream, Stream]:
+    training = open_stream(files, settings, is_train=True)
+    held_out = open_stream(files if valid is None else valid, settings, is_train=False)
+    require_types(held_out, training.input_types)
+    if valid is not None:
+        return training, held_out
+    split = settings.held_out, settings.seed
+    return training.split(*split)[0], held_out.split(*split)[1]
+
+
+def _require_room(earlier: Module, network: Module) -> None:
+    shapes = {name: x.shape for name, x in network.state_dict().items()}
+    for name, old in earlier.state_dict().items():
+        new = shapes.get(name)
+        if new is None or len(new) != old.ndim or any(map(int.__lt__, new, old.shape)):
+            raise ValueError(
+                f"the earlier model's {name!r} has the shape {old.shape}, but this network has "
+                f"{'no such tensor' if new is None else new}"
+            )
+
+
+def _fingerprint(stream: Stream) -> str:
+    digest = hashlib.sha256()
+    for path in filter(Path.is_file, map(Path, stream.files)):
+        with path.open("rb") as file:
+            digest.update(b"%d\n%b" % (path.stat().st_size, file.read(_BYTES_HASHED)))
+    return f"{len(stream.files):,} files with the hash {digest.hexdigest()[:16]}"

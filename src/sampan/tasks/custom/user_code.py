@@ -1,0 +1,79 @@
+"""Running the files that the user names, and telling which of their lines failed."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+_PREFIX = "sampan_user_"  # of their modules' names, which then hide no other module
+
+
+def load(named: str, setting: str) -> Any:
+    """Run FILE, and return its NAME, for "FILE:NAME". It can import the files beside it."""
+    file, _, name = named.rpartition(":")
+    if not file or not name.isidentifier():
+        raise ValueError(f"{setting} must have the form FILE.py:NAME, not {named!r}")
+    path = Path(file).expanduser()
+    source = path.read_bytes()
+    if (folder := str(path.absolute().parent)) not in sys.path:
+        sys.path.append(folder)
+    module = types.ModuleType(_PREFIX + path.stem)
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # where dataclasses look for it
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    if not hasattr(module, name):
+        own = [
+            x for x, y in vars(module).items() if getattr(y, "__module__", "") == module.__name__
+        ]
+        raise ValueError(f"{path} has no {name!r}; it defines: {', '.join(own) or 'nothing'}")
+    return getattr(module, name)
+
+
+def call(function: Callable[..., Any], setting: str, given: Mapping[str, Any], *first: Any) -> Any:
+    """`function(*first, **given)`, where arguments that do not fit are the fault of `setting`."""
+    try:
+        return function(*first, **given)
+    except TypeError as error:
+        if _line_of(error):
+            raise
+        raise ValueError(f"{setting}: {error}") from None
+
+
+def require_arguments(function: Callable[..., Any], names: list[str], what: str) -> None:
+    try:
+        inspect.signature(function).bind(*names)
+    except TypeError as error:
+        raise ValueError(f"{what} is called with ({', '.join(names)}): {error}") from None
+
+
+@contextmanager
+def blamed() -> Iterator[None]:
+    """Turn a failure in the user's code into a ValueError that begins with its file and line."""
+    try:
+        yield
+    except SyntaxError as error:
+        raise ValueError(f"{error.filename}, line {error.lineno}: {error.msg}") from error
+    except (Exception, SystemExit) as error:
+        cause = error.__cause__ if isinstance(error.__cause__, SystemExit) else error
+        told = "; ".join([str(cause), *getattr(cause, "__notes__", ())])
+        if line := _line_of(cause):
+            raise ValueError(f"{line}: {type(cause).__name__}: {told}") from error
+        if isinstance(error, IndexError):  # from a compiled step, which has no lines
+            raise ValueError(f"{told}; with check=True, the provider names the sample") from error
+        raise
+
+
+def _line_of(error: BaseException) -> str | None:
+    """The last that it passed in the user's files."""
+    lines = [
+        f"{frame.f_code.co_filename}, line {line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").startswith(_PREFIX)
+    ]
+    return lines[-1] if lines else None

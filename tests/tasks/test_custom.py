@@ -1,0 +1,276 @@
+import csv
+import dataclasses
+import json
+import random
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import sampan as sp
+from sampan import tasks
+from sampan.cli import main
+from sampan.data import read_config
+from sampan.tasks import custom
+from sampan.tasks.job import Job
+from sampan.tasks.settings import TaskSettings
+
+PAGE = (Path(__file__).parents[2] / "docs/config.md").read_text(encoding="utf-8")
+PROVIDER = "--set provider=reviews.py:process"
+NETWORK = "--set network=convolution.py:Network"
+WORDS = ["bad", "good", "the", "phone", "is", "a"]
+
+NUMBERS = """
+from sampan.data import *
+
+@provider({"x": sparse_vector(3), "y": dense_vector(1)}, check=True, check_fail_continue=True)
+def linear(settings, filename):
+    for n in range(200):
+        yield ({n % 3: n % 4} if n else {7: 1}), [(n % 3 - 1) * (n % 4)]
+
+@provider({"x": integer_value_sequence(3), "y": integer_value_sequence(3)})
+def following(settings, filename):
+    for n in range(200):
+        x = [(n + k * k) % 3 for k in range(1 + n % 4)]
+        yield x, [(k + 1) % 3 for k in x]
+
+@provider([integer_value(3), integer_value(3)])
+def broken(settings, filename):
+    yield 0, 0
+    exit() if settings.quits else {}[4]
+
+@provider([integer_value(3), integer_value(3)])
+def nothing(settings, filename):
+    return []
+
+@provider([integer_value(3), integer_value(3)])
+def beyond(settings, filename):
+    yield 5, 0
+"""
+TABLE = '{ name = "out", type = "Embedding", inputs = "%s", embedding_dim = 3 }'
+BAG = """{ name = "out", type = "EmbeddingBag", mode = "sum", embedding_dim = 1, \
+inputs = { input = "x", per_sample_weights = "x_weights" } }"""
+
+
+def config(provider, layer):
+    return f"""provider = "numbers_.py:{provider}"\ndata = "train.list"\nout = "runs/{provider}"
+lr = 0.1\nnetwork.layers = [{layer}]\n"""
+
+
+def reviews(count, seed):
+    rng = random.Random(seed)
+    for number in range(count):
+        words = [*rng.choices(WORDS[2:], k=rng.randint(1, 5)), WORDS[number % 2]]
+        yield f"{number % 2}\t{' '.join(rng.sample(words, len(words)))}\n"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _own_import_path():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", list(sys.path))
+        yield
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory, _own_import_path):
+    """The page's files, with narrower layers, and its first run, made from another folder."""
+    folder = tmp_path_factory.mktemp("project")
+    for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", PAGE, re.DOTALL):
+        (folder / name).write_text(text.replace("128", "16").replace("512", "16"))
+    for name, seed in [("train", 0), ("test", 1)]:
+        (folder / f"{name}.txt").write_text("".join(reviews(96, seed)))
+        (folder / f"{name}.list").write_text(f"{name}.txt\n")
+    (folder / "dict.txt").write_text("\n".join(WORDS))
+    (folder / "new.txt").write_text("the phone is good\nbad phone\ngood unheard\n")
+    (folder / "numbers_.py").write_text(NUMBERS)
+    (folder / "linear.toml").write_text(config("linear", BAG))
+    (folder / "following.toml").write_text(config("following", TABLE % "x"))
+    for name in ("broken", "nothing", "beyond"):
+        (folder / f"{name}.toml").write_text('valid = "test.list"\n' + config(name, TABLE % "1"))
+    assert main(["train", str(folder / "lstm.toml"), "--lr", "0.02", "--epochs", "10"]) == 0
+    return folder
+
+
+@pytest.fixture
+def sampan(project, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(project, tmp_path / "project"))
+    capsys.readouterr()
+    return lambda command: (main(shlex.split(command)), *capsys.readouterr())
+
+
+def scores_in(result):
+    status, out, err = result
+    assert status == 0, err
+    return {name: float(value) for name, value in map(str.split, out.splitlines())}
+
+
+def test_the_quick_start_learns_and_answers(sampan):
+    scores = scores_in(sampan(f"evaluate runs/lstm test.list {PROVIDER}"))
+    assert scores | {"loss": 0} == {"loss": 0, "accuracy": 1, "examples": 96, "dropped": 0}
+    assert sampan(f"predict runs/lstm new.txt {PROVIDER}")[:2] == (0, "1\n0\n1\n")
+    assert sampan(f"predict runs/lstm new.txt --out a.csv {PROVIDER}")[0] == 0
+    rows = list(csv.reader(Path("a.csv").read_text("utf-8-sig").splitlines()))
+    assert [row[:2] for row in rows] == [["sample", "label"], ["1", "1"], ["2", "0"], ["3", "1"]]
+
+    Path("reviews.py").unlink()
+    model = tasks.load("runs/lstm")
+    together = model.predict([[3, 4, 5, 2], [1, 4]])
+    assert [answer["label"] for answer in together] == [1, 0]
+    assert model.predict([[1, 4]])[0]["probabilities"] == pytest.approx(
+        json.loads(rows[2][2]), abs=1e-5
+    )
+
+
+def test_a_network_in_python_is_run_only_when_the_user_names_it(sampan):
+    arguments = '--set "network_args={vocabulary=7}" --lr 0.02 --epochs 4'
+    trained = scores_in(sampan(f"train lstm.toml --out cnn {NETWORK} {arguments}"))
+    assert trained["accuracy"] == 1
+    assert scores_in(sampan(f"evaluate cnn test.list {PROVIDER} {NETWORK}")) == trained
+    assert "--set network=FILE.py:NAME" in sampan(f"evaluate cnn test.list {PROVIDER}")[2]
+    wider = '--set "network_args={vocabulary=9}"'
+    assert "do not fit" in sampan(f"evaluate cnn test.list {PROVIDER} {NETWORK} {wider}")[2]
+
+    for name in ("reviews.py", "convolution.py"):
+        Path(name).write_text("open('ran', 'w').close()")
+    snapshot = sp.Snapshot.load("cnn/model.safetensors")
+    snapshot.metadata["settings"]["provider"] = "reviews.py:process"
+    snapshot.save("cnn/model.safetensors")
+    assert "--set provider=FILE.py:NAME" in sampan("predict cnn new.txt")[2]
+    assert "needs a network" in sampan("train custom train.list --out more --model cnn")[2]
+    assert not Path("ran").exists()
+
+
+def test_regression_on_sparse_vectors_holds_out_a_share_and_reports_drops(sampan, caplog):
+    scores = scores_in(sampan("train linear.toml --epochs 20 --set held_out=0.25"))
+    assert scores["rmse"] < 0.05
+    assert 35 < scores["examples"] < 65
+    assert any(message.startswith("linear: dropped 1 of") for message in caplog.messages)
+    weights = tasks.load("runs/linear").network["out"].weight.flatten().tolist()
+    assert weights == pytest.approx([-1, 0, 1], abs=0.05)
+    status, _, err = sampan("predict runs/linear train.list --set provider=numbers_.py:linear")
+    assert status == 1
+    assert "sample 1 (yielded by numbers_.py, line 7)" in err
+
+
+def test_sequences_of_labels_ignore_their_padding(sampan):
+    assert scores_in(sampan("train following.toml --set metrics=accuracy,f1"))["f1"] == 1
+    answers = tasks.load("runs/following").predict([[0, 1, 2], [2], []])
+    assert answers == [{"labels": [1, 2, 0]}, {"labels": [0]}, {"labels": []}]
+
+
+def test_a_resumed_run_ends_as_an_unbroken_one(sampan, monkeypatch):
+    command = "train following.toml --epochs 3 --set save_every=4 --resume --out"
+    assert sampan(f"{command} whole")[0] == 0
+
+    def crash(self, run, loss):
+        if run.step == 9:
+            raise OSError("power cut")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("sampan.training.Callback.on_step", crash)
+        assert sampan(f"{command} broken")[0] == 1
+    assert "resuming after step 8" in sampan(f"{command} broken")[2]
+    whole, broken = (Path(name, "model.safetensors").read_bytes() for name in ("whole", "broken"))
+    assert whole == broken
+
+
+def test_training_continues_with_a_longer_dictionary(sampan):
+    Path("dict.txt").write_text("\n".join([*WORDS, "unheard"]))
+    scores = scores_in(sampan("train lstm.toml --model runs/lstm --out more --steps 1"))
+    assert scores["accuracy"] == 1
+    assert tasks.load("more").network["embed"].weight.shape[0] == 8
+    Path("dict.txt").write_text("good")
+    assert "has the shape (7, 16)" in sampan("train lstm.toml --model runs/lstm --out less")[2]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("broken.toml --set provider_args={quits=false}", "line 18: KeyError: 4; while"),
+        ("broken.toml --set provider_args={quits=true}", "line 18: SystemExit"),
+        ("nothing.toml", "nothing yielded no samples from train.txt"),
+        ("beyond.toml", "with check=True, the provider names the sample"),
+        ("linear.toml --set provider=numbers_.py", "must have the form FILE.py:NAME"),
+        ("linear.toml --set provider=lost.py:x", "lost.py: No such file"),
+        ("linear.toml --set provider=numbers_.py:x", "no 'x'; it defines: linear, following"),
+        ("linear.toml --set provider=reviews.py:start", "is not a provider"),
+        ("linear.toml --set provider=reviews.py:process", "provider_args: start() missing"),
+        ("linear.toml --set provider=dict.txt:x", "dict.txt, line 5: invalid syntax"),
+        ("linear.toml --set provider_args=3", "provider_args must be a table"),
+        ("linear.toml --set network=convolution.py:Network", "network_args: Network.__init__"),
+        ("linear.toml --set loss=nll", "loss must be one of mse, l1"),
+        ("linear.toml --set metrics=f1", "the metrics for mse are rmse"),
+        ("linear.toml --label x", "the label is sparse_vector(3), but must be"),
+        ("linear.toml --label z", "must give the label 'z'"),
+        ("linear.toml --set optimizer_args={momentum=1}", "unexpected keyword argument 'momentum'"),
+        ("linear.toml --set held_out=1e-6", "too few to hold any out; give --valid"),
+        ("linear.toml --model lstm", "must name an earlier run"),
+        ("custom train.list --out x", "the custom task needs a network"),
+    ],
+)
+def test_a_mistake_is_told_in_one_line(sampan, command, message):
+    status, out, err = sampan(f"train {command}")
+    assert (status, out) == (1, "")
+    assert message in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("convolution.py", ".relu()", ".relux()", "convolution.py, line 12: AttributeError"),
+        ("convolution.py", "words, lengths)", "words)", "is called with (words, words_lengths)"),
+        ("convolution.py", "filters, 2)", "filters, 3)", "must return one tensor of shape"),
+        ("lstm.toml", "epochs", "epoks", "lstm.toml: there is no setting 'epoks'; did you mean"),
+        ("lstm.toml", "= 15", "15", "lstm.toml: Expected '=' after a key"),
+        ("lstm.toml", '"train.list"', "3", "data must be a path in quotes"),
+        ("test.txt", "0\t", "2\t", "test.txt, sample 1 (yielded by"),
+        ("train.txt", "0\t", "x\t", "reviews.py, line 19: ValueError: invalid literal"),
+    ],
+)
+def test_a_mistake_in_a_file_is_placed(sampan, file, old, new, message):
+    Path(file).write_text(Path(file).read_text().replace(old, new, 1))
+    status, _, err = sampan(
+        f"train lstm.toml --out x {NETWORK} --set network_args={{vocabulary=7}}"
+    )
+    assert status == 1
+    assert message in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("types", [None, [], [{"name": "x"}], [3], "text"])
+def test_a_damaged_model_is_refused(sampan, types):
+    snapshot = sp.Snapshot.load("runs/lstm/model.safetensors")
+    snapshot.metadata["input_types"] = types
+    snapshot.save("bad.safetensors")
+    assert "is a damaged model" in sampan(f"evaluate bad.safetensors test.list {PROVIDER}")[2]
+
+
+def test_any_task_runs_from_a_config_whose_paths_are_its_own(tmp_path):
+    (tmp_path / "first").mkdir()
+    (tmp_path / "first/settings.json").touch()
+    text = 'task = "language-model"\ndata = ["a.txt"]\nout = "o"\nepochs = 2\nbatch-size = 4\n'
+    (tmp_path / "job.toml").write_text(f'\ufeff{text}model = "first"', "utf-8", newline="\r\n")
+    job = Job.read(tmp_path / "job.toml").with_settings({"steps": "3"})
+    settings = {"batch_size": 4, "model": str(tmp_path / "first"), "steps": "3"}
+    assert job == Job("language-model", [tmp_path / "a.txt"], [], tmp_path / "o", settings)
+
+
+def test_ini_values_are_json(tmp_path):
+    path = tmp_path / "config"
+    path.write_text('[train]\nRate = 0.5 # a remark\nname = "50% # kept"\nsizes = [1, 2]\n')
+    assert read_config(path) == {"train": {"rate": 0.5, "name": "50% # kept", "sizes": [1, 2]}}
+    path.write_text("[train]\nname = bare\n")
+    with pytest.raises(ValueError, match=r"\[train\] name: bare is not JSON"):
+        read_config(path)
+
+
+def test_the_page_lists_every_setting():
+    table = PAGE.partition("## Settings")[2].partition("\n## ")[0]
+    rows = dict(re.findall(r"^\| `(\w+)` \|([^|]*)\|", table, re.MULTILINE))
+    own = dataclasses.fields(custom.Settings)[len(dataclasses.fields(TaskSettings)) :]
+    assert list(rows) == [field.name for field in own]
+    for field in own:
+        if isinstance(field.default, str | int | float):
+            assert type(field.default)(rows[field.name].strip(" `")) == field.default
