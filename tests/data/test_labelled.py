@@ -176,6 +176,7 @@ def test_an_empty_text_is_an_example_and_no_word_means_missing(write):
         ("a.txt", "__label__a x\n__label__b y\nz\n", {}, "line 3: the label is empty"),
         ("a.csv", "text,a,b\nx,1,0\ny,0,1\nz,1,\n", {}, "line 4, column 'b': expected 0 or 1"),
         ("a.txt", lines("{text}"), {}, "a.txt has no labels.*format=label-text"),
+        ("a.csv", "label,text\n1,\n0,\n", {}, "every text is empty"),
         ("a.csv", "text\nx y\n", {}, "label column is not evident.*--label"),
         ("a.tsv", "".join(f"{n}\tx {n}\n" for n in range(20)), {}, "label column is not evident"),
         ("a.csv", "text,class,topic\nx,a,c\ny,b,d\n", {}, "could be 'class' or 'topic'.*--label"),

@@ -238,3 +238,10 @@ def test_json_numbers_are_numbers_but_true_is_not(write):
     assert numbers(table, "a").tolist() == [1e-7, 2]
     with pytest.raises(ValueError, match="line 2, column 'b'"):
         numbers(table, "b")
+
+
+def test_a_row_of_totals_is_kept_and_pointed_at(write):
+    rows = "month,sales\nMay,1.5\nJune,2\n{},3.5\n"
+    assert numbers(read_table(write(rows.format("July"))), "sales")[-1] == 3.5
+    with pytest.warns(UserWarning, match=r"a.csv, line 4 \('Total'\) is read as data"):
+        assert numbers(read_table(write(rows.format("Total"))), "sales")[-1] == 3.5

@@ -78,6 +78,8 @@ def read_labelled(
 
     columns = ([as_text(value).strip() for value in inputs[name]] for name in text)
     examples = inputs.with_fields(texts=zip(*columns, strict=True)).select("texts")
+    if need_labels and not any(map(any, examples["texts"])):
+        raise ValueError(f"{file_of(inputs)}: every text is empty (column {text[0]!r})")
     if label:
         examples = examples.with_fields(labels=labels_of(inputs, label, separator, need_labels))
     if need_labels and not classes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from sampan.data.dataset import Dataset
 from sampan.data.table import find_column
 
 _GAPS = " '\u00a0\u2009\u2019\u202f"  # which group thousands in either notation
+_TOTAL = re.compile(r"(grand )?total|sum|gesamt|合计|总计", re.IGNORECASE)
 
 
 class _Notation:
@@ -35,6 +37,19 @@ _POINT, _COMMA = _Notation(".", ","), _Notation(",", ".")
 def numbers(dataset: Dataset, name: str | int) -> NDArray[np.float64]:
     """A column as finite numbers. All its cells must share one notation."""
     column = find_column(dataset, name)
+    values = _parse(dataset, column)
+    if len(values) > 2 and math.isclose(values[-1], values[:-1].sum(), rel_tol=1e-3):
+        words = [x for x in _cells(list(dataset[-1].values())) if _TOTAL.match(x)]
+        if words:
+            warnings.warn(
+                f"{dataset.where(len(values) - 1)} ({words[0]!r}) is read as data; "
+                "if it holds totals, remove it",
+                stacklevel=2,
+            )
+    return values
+
+
+def _parse(dataset: Dataset, column: str) -> NDArray[np.float64]:
     cells = _cells(dataset[column])
     point = _POINT.parse(cells)
     has_commas = any("," in cell for cell in cells)
