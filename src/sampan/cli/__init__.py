@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 import typer
@@ -17,7 +18,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. What the user can mend is told in one line."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        return app(arguments or ["--help"], prog_name="sampan", standalone_mode=False) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = _warn
+            return app(arguments or ["--help"], prog_name="sampan", standalone_mode=False) or 0
     except typer.TyperException as error:
         return _fail(error.format_message(), error.exit_code)
     except OSError as error:
@@ -26,6 +29,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"out of memory: {error}")
     except (ValueError, FloatingPointError, ImportError, DeviceError) as error:
         return _fail(str(error))
+
+
+def _warn(message: Warning | str, *_: object, **__: object) -> None:
+    """In one line, without the source that Python would quote."""
+    print("sampan: warning:", message, file=sys.stderr)
 
 
 def _fail(message: str, status: int = 1) -> int:
