@@ -93,6 +93,24 @@ def test_a_tag_that_no_path_reaches_is_never_chosen_and_spoils_no_gradient(mode)
     assert_close([likelihood, *grads], [np.zeros_like(x) for x in [likelihood, *grads]], scale=1)
 
 
+def test_decoding_finds_the_best_of_the_allowed_paths():
+    crf, emissions = nn.CRF(3), sp.randn(4, 20, 3)
+    allowed = np.array([[1, 1, 0, 0], [0, 1, 1, 1], [1, 0, 1, 1], [1, 0, 1, 0]], bool)
+    paths = [
+        path
+        for path in itertools.product(range(3), repeat=4)
+        if all(allowed[move] for move in itertools.pairwise([3, *path, 3]))
+    ]
+    best = [
+        list(max(paths, key=lambda path: path_score(crf, emissions[:, row], path).item()))
+        for row in range(20)
+    ]
+    assert crf.decode(emissions, allowed=sp.tensor(allowed)).transpose(0, 1).tolist() == best
+    assert crf.decode(emissions).transpose(0, 1).tolist() != best
+    with pytest.raises(ValueError, match="must have 4 rows"):
+        crf.decode(emissions, allowed=sp.tensor(allowed[1:]))
+
+
 @pytest.mark.parametrize("kind", ["RNNCell", "GRUCell", "LSTMCell"])
 def test_cells_match_pytorch(kind, mode, torch):
     ours, peer = twins(torch, lambda nn: getattr(nn, kind)(5, 19))

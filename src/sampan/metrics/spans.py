@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -13,11 +13,14 @@ from sampan.metrics.labels import predictions
 from sampan.metrics.metric import Tally
 from sampan.nn.functional.losses import IGNORE_INDEX
 
+# Each prefix as the one of BIOES that means the same
+_ROLES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S"}
+
 
 class SpanF1(Tally):
     """Precision, recall and F1 of spans with the right type and both ends right.
 
-    `tags` names the classes in order, in the BIO, BIOES or BMES scheme, with or without types:
+    `tags` names the classes in order, in the BIO, BIOES, BILOU or BMES scheme, typed or not:
     "O", "B-PER", "S". The target is (batch, time). As in CoNLL's scorer, a span that lacks its
     "B" or its "E" still counts as a span.
     """
@@ -25,7 +28,10 @@ class SpanF1(Tally):
     def __init__(self, tags: Sequence[str]) -> None:
         super().__init__()
         self.tags = tuple(tags)
-        self._parts = [_split(tag) for tag in self.tags]
+        try:
+            self._parts = [split_tag(tag) for tag in self.tags]
+        except ValueError as error:
+            raise ValueError(f"SpanF1: {error}") from None
 
     def _tally(self, output: Array, target: Array) -> Counter[str]:
         if target.ndim != 2:
@@ -46,23 +52,27 @@ class SpanF1(Tally):
         return {f"span_{name}": score for name, score in scores.items()}
 
     def _spans(self, classes: list[int]) -> set[tuple[int, int, str]]:
-        """The first position, last position and type of each span."""
-        spans: list[tuple[int, int, str]] = []
-        open_kind = None  # the type of the span that the next tag may continue
-        for position, number in enumerate(classes):
-            prefix, kind = self._parts[number]
-            if prefix in "IME" and kind == open_kind:
-                spans[-1] = spans[-1][0], position, kind
-            elif prefix != "O":
-                spans.append((position, position, kind))
-            open_kind = kind if prefix in "BIM" else None
-        return set(spans)
+        return set(find_spans(self._parts[number] for number in classes))
 
 
-def _split(tag: str) -> tuple[str, str]:
+def find_spans(parts: Iterable[tuple[str, str]]) -> list[tuple[int, int, str]]:
+    """The first position, last position and type of each span, from what `split_tag` gives."""
+    spans: list[tuple[int, int, str]] = []
+    open_kind = None  # the type of the span that the next tag may continue
+    for position, (role, kind) in enumerate(parts):
+        if role in "IE" and kind == open_kind:
+            spans[-1] = spans[-1][0], position, kind
+        elif role != "O":
+            spans.append((position, position, kind))
+        open_kind = kind if role in "BI" else None
+    return spans
+
+
+def split_tag(tag: str) -> tuple[str, str]:
+    """A tag's role, which is one of B, I, O, E and S, and its type."""
     prefix, _, kind = tag.partition("-")
-    if tag != "O" and prefix not in ("B", "I", "M", "E", "S"):
+    if tag != "O" and prefix not in _ROLES:
         raise ValueError(
-            f"SpanF1: tag {tag!r} must be O, or one of B, I, M, E and S with an optional -TYPE"
+            f"tag {tag!r} must be O, or one of {', '.join(_ROLES)} with an optional -TYPE"
         )
-    return prefix, kind
+    return _ROLES.get(prefix, "O"), kind

@@ -50,10 +50,18 @@ class CRF(Module):
         log_partition = where(mask.any(0), totals.logsumexp(1), 0.0)
         return self._score(emissions, tags, mask) - log_partition
 
-    def decode(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The likeliest tags, by Viterbi's algorithm. Masked steps get -100, the ignored label."""
+    def decode(
+        self, emissions: Tensor, mask: Tensor | None = None, allowed: Tensor | None = None
+    ) -> Tensor:
+        """The likeliest tags, by Viterbi's algorithm. Masked steps get -100, the ignored label.
+
+        The boolean `allowed[i, j]` says whether tag `j` may follow tag `i`. It has one more row,
+        for the start, and one more column, for the end.
+        """
         emissions, mask = self._prepared(emissions, mask)
-        best, origins = self._sweep(emissions, mask, lambda paths: (paths.amax(1), paths.argmax(1)))
+        best, origins = self._sweep(
+            emissions, mask, lambda paths: (paths.amax(1), paths.argmax(1)), allowed
+        )
 
         def step_back(tag: Tensor, step: Pair) -> Pair:
             origin, is_real = step
@@ -67,13 +75,17 @@ class CRF(Module):
         return f"{self.num_tags}, batch_first={self.batch_first}"
 
     def _sweep(
-        self, emissions: Tensor, mask: Tensor, merge: Callable[[Tensor], tuple[Tensor, Any]]
+        self,
+        emissions: Tensor,
+        mask: Tensor,
+        merge: Callable[[Tensor], tuple[Tensor, Any]],
+        allowed: Tensor | None = None,
     ) -> tuple[Tensor, Any]:
         """The merged score of the whole paths that end in each tag, and each step's notes.
 
         `merge` turns the scores (batch, previous tag, tag) into (batch, tag), and a note.
         """
-        start, transitions, end = self._finite_weights()
+        start, transitions, end = self._finite_weights(allowed)
 
         def advance(state: Pair, step: Pair) -> tuple[Pair, Any]:
             (scores, has_begun), (emission, is_real) = state, step
@@ -99,8 +111,16 @@ class CRF(Module):
         emitted = emissions.gather(2, tags[:, :, None])[:, :, 0]
         return where(mask, moves + emitted, 0.0).sum(0) + F.pad(end, (0, 1))[last]
 
-    def _finite_weights(self) -> tuple[Tensor, ...]:
-        weights = self.start_transitions, self.transitions, self.end_transitions
+    def _finite_weights(self, allowed: Tensor | None = None) -> tuple[Tensor, ...]:
+        weights: list[Tensor] = [self.start_transitions, self.transitions, self.end_transitions]
+        if allowed is not None:
+            if node_of(allowed).shape != (self.num_tags + 1,) * 2:
+                raise ValueError(
+                    f"CRF: allowed {describe(allowed.shape)} must have {self.num_tags + 1} rows "
+                    "and columns: one for each tag, and then the start and the end"
+                )
+            masks = allowed[-1, :-1], allowed[:-1, :-1], allowed[:-1, -1]
+            weights = [where(*pair, _FORBIDDEN) for pair in zip(masks, weights, strict=True)]
         return tuple(weight.clamp(min=_FORBIDDEN) for weight in weights)
 
     def _prepared(self, emissions: Tensor, mask: Tensor | None) -> Pair:
