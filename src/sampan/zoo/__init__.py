@@ -1,5 +1,7 @@
 """Network definitions."""
 
 from sampan.zoo.language_model import RecurrentLanguageModel
+from sampan.zoo.tagger import RecurrentTagger
+from sampan.zoo.translator import AttentionTranslator
 
-__all__ = ["RecurrentLanguageModel"]
+__all__ = ["AttentionTranslator", "RecurrentLanguageModel", "RecurrentTagger"]

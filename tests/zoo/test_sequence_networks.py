@@ -1,0 +1,54 @@
+"""The tagger and the translator against PyTorch, which reads each row alone and unpadded."""
+
+from helpers import assert_close
+
+import sampan as sp
+from sampan.zoo import AttentionTranslator, RecurrentTagger
+
+
+def loaded(torch, peer, module):
+    peer.load_state_dict({k: torch.tensor(x.numpy()) for k, x in module.state_dict().items()})
+    return peer
+
+
+def weights_of(torch, network):
+    return {name: torch.tensor(x.numpy()) for name, x in network.state_dict().items()}
+
+
+def test_the_translator_matches_pytorch(torch):
+    network = AttentionTranslator(7, 9, 6, num_layers=2, dropout=0.5).eval()
+    source, lengths, previous = sp.randint(7, (3, 5)), sp.tensor([5, 1, 3]), sp.randint(9, (3, 4))
+    w, F = weights_of(torch, network), torch.nn.functional
+    encoder = loaded(torch, torch.nn.LSTM(6, 3, 2, bidirectional=True), network.encoder)
+    decoder = torch.nn.LSTM(6, 6, 2)
+    decoder.load_state_dict({k: w[f"decoder.{k[-1]}.{k[:-3]}"] for k in decoder.state_dict()})
+
+    def linear(name, x):
+        return F.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
+
+    for row, logits in enumerate(network(source, lengths, previous)):
+        embedded = w["source_embed.weight"][source[row].tolist()[: lengths[row].item()]] * 6**0.5
+        encoded, (last, _) = encoder(embedded)
+        values = F.layer_norm(encoded + embedded, [6])
+        first = linear("bridge", last[-2:].flatten()).tanh().repeat(2, 1)
+        inputs = w["out.weight"][previous[row].tolist()] * 6**0.5
+        hidden, _ = decoder(inputs, (first, torch.zeros(2, 6)))
+        context = F.scaled_dot_product_attention(hidden, linear("key", values), values)
+        features = linear("combine", torch.cat([hidden, context], 1)).tanh()
+        assert_close(logits, linear("out", features))
+
+
+def test_the_tagger_matches_pytorch(torch):
+    sizes = {"embedding_size": 5, "filters": 4, "hidden_size": 3}
+    network = RecurrentTagger(7, 9, 4, [2], dropout=0.5, word_dropout=0.5, **sizes).eval()
+    inputs = sp.randint(9, (3, 5, 6)), sp.randint(7, (3, 5)), sp.randint(2, (3, 5))
+    w, F = weights_of(torch, network), torch.nn.functional
+    rnn = loaded(torch, torch.nn.LSTM(41, 3, 2, bidirectional=True), network.rnn)
+    scores, is_real = network(sp.tensor([5, 1, 3]), *inputs)
+    for row, length in enumerate([5, 1, 3]):
+        spellings, words, feature = (torch.tensor(x[row, :length].numpy()) for x in inputs)
+        characters = w["characters.weight"][spellings].transpose(1, 2)
+        spelt = F.conv1d(characters, w["spelling.weight"], w["spelling.bias"]).amax(2)
+        joined = torch.cat([w["words.weight"][words], spelt, w["features.0.weight"][feature]], 1)
+        expected = F.linear(rnn(joined)[0], w["out.weight"], w["out.bias"])
+        assert_close(scores[row][is_real[row]], expected)
