@@ -1,0 +1,7 @@
+"""The `translate` task: learn from pairs of sentences to turn the one into the other."""
+
+from sampan.tasks.translate.model import Translator
+from sampan.tasks.translate.recipe import train
+from sampan.tasks.translate.settings import Settings
+
+__all__ = ["Settings", "Translator", "train"]

@@ -1,0 +1,180 @@
+"""A translator as its users meet it: a network with two vocabularies, in one file."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from sampan.core.tensor import Tensor
+from sampan.data import Dataset, Lengths, Loader, Vocabulary
+from sampan.data.text import Files
+from sampan.nn import functional as F
+from sampan.nn.functional.losses import IGNORE_INDEX
+from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.predictions import Predictions
+from sampan.tasks.translate import bleu
+from sampan.tasks.translate.reading import are_tables, read_pairs, read_sources
+from sampan.tasks.translate.search import END, BeamSearch, Hypothesis
+from sampan.tasks.translate.settings import Settings
+from sampan.tasks.translate.tokens import join, split
+from sampan.training import Trainer
+from sampan.zoo.translator import AttentionTranslator
+
+END_TOKEN = "</s>"  # no text can give this token, because "<" is split off
+
+_SEARCH_ROWS = 320  # sentences times beam, in a batch
+_EXTRA_TOKENS = 10  # a translation may be this much longer than `length_ratio` expects, doubled
+
+
+class Translator(TaskModel[Settings]):
+    """Translates sentences. Get one from `train` or `Translator.load`.
+
+    `length_ratio` is how many target tokens the training data has for each source token.
+    """
+
+    task = "translate"
+    settings_type = Settings
+    network: AttentionTranslator
+
+    def __init__(
+        self, settings: Settings, source: Vocabulary, target: Vocabulary, length_ratio: float
+    ) -> None:
+        if any(each.tokens[END : END + 1] != (END_TOKEN,) for each in (source, target)):
+            raise ValueError(f"the second token of each vocabulary must be {END_TOKEN}")
+        if not 0 < length_ratio < np.inf:
+            raise ValueError(f"the ratio of lengths must be positive, not {length_ratio}")
+        self.settings = settings
+        self.source_vocabulary = source
+        self.target_vocabulary = target
+        self.length_ratio = length_ratio
+        self.network = AttentionTranslator(
+            len(source), len(target), settings.hidden, settings.layers, settings.dropout
+        ).eval()
+        self._scorer = Trainer(self.network, loss=self._loss)
+        self._search = BeamSearch(self.network)
+
+    def predict(self, sentences: Sequence[str], **overrides: Any) -> list[str]:
+        """The translation of each sentence. Keywords such as `beam` override settings."""
+        if isinstance(sentences, str):
+            raise TypeError("predict takes a list of sentences, not one string")
+        outputs = self._translate(sentences, self.settings.for_use(overrides))
+        return [output["translation"] for output in outputs]
+
+    def predict_files(self, files: Files, **overrides: Any) -> Predictions:
+        """The column that the model learnt from does not apply to plain lines."""
+        defaults = {} if are_tables(files) else {"text": None}
+        return super().predict_files(files, **defaults | overrides)
+
+    def _predict_files(self, files: Files, settings: Settings) -> Predictions:
+        inputs, sentences = read_sources(files, settings)
+        outputs = self._translate(sentences, settings)
+        return Predictions(inputs, outputs, [output["translation"] for output in outputs])
+
+    def _evaluate(self, files: Files, settings: Settings) -> Scores:
+        return self._scores(tokenized(read_pairs(files, settings)), settings)
+
+    def _scores(self, pairs: Dataset, settings: Settings) -> Scores:
+        loss = self._scorer.evaluate(self._batches(pairs, settings))["loss"]
+        with np.errstate(over="ignore"):
+            scores: Scores = {"loss": loss, "perplexity": float(np.exp(loss))}
+        if bleu.is_available():
+            translations = [x["translation"] for x in self._translate(pairs["source"], settings)]
+            scores = bleu.scores(translations, pairs["target"], settings.bleu_tokenizer) | scores
+        words = (token for tokens in pairs["source_tokens"] for token in tokens)
+        return scores | {
+            "sentences": len(pairs),
+            "truncated": count_truncated(pairs, settings),
+            "unknown": self.source_vocabulary.count_unknown(words),
+        }
+
+    def _batches(self, pairs: Dataset, settings: Settings, shuffle: bool = False) -> Loader:
+        """(source, lengths, previous, target). A target that is cut short gets no END."""
+        limit = settings.max_length
+        targets = [
+            np.append(self.target_vocabulary.encode(tokens), END)[: limit + 1]
+            for tokens in pairs["target_tokens"]
+        ]
+        fields = {
+            "source": [self._source(tokens, limit) for tokens in pairs["source_tokens"]],
+            "previous": [np.append(END, target[:-1]) for target in targets],
+            "target": targets,
+        }
+        return Loader(
+            Dataset(fields),
+            ["source", Lengths("source"), "previous", "target"],
+            settings.batch_size,
+            shuffle=shuffle,
+            seed=settings.seed,
+            bucket_by=["target", "source"],  # the output layer costs the most
+            padding={"target": IGNORE_INDEX},
+        )
+
+    def _loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Smoothed only in training, so that a validation loss is the log of a perplexity."""
+        smoothing = self.settings.label_smoothing if self.network.training else 0.0
+        return F.cross_entropy(logits.flatten(0, 1), target.flatten(), label_smoothing=smoothing)
+
+    def _source(self, tokens: Sequence[str], limit: int) -> Any:
+        return np.append(self.source_vocabulary.encode(tokens[:limit]), END)
+
+    def _translate(self, sentences: Sequence[str], settings: Settings) -> list[dict[str, Any]]:
+        """A blank sentence stays blank."""
+        outputs = [{"translation": "", "score": 0.0} for _ in sentences]
+        tokens = list(map(split, sentences))
+        if cut := sum(len(each) > settings.max_length for each in tokens):
+            note = (
+                f"{cut:,} of the sentences had more than max_length, {settings.max_length} tokens"
+            )
+            print(f"{note}; the rest of each was not translated", file=sys.stderr)
+        filled = [position for position, each in enumerate(tokens) if each]
+        filled.sort(key=lambda position: len(tokens[position]))
+        sources = [self._source(_bare(tokens[x]), settings.max_length) for x in filled]
+        size = max(_SEARCH_ROWS // settings.beam, 1)
+        batches = Loader(Dataset({"x": sources}), ["x", Lengths("x")], size) if filled else ()
+        found: list[Hypothesis] = []
+        for source, lengths in batches:
+            expected = (lengths.numpy() - 1) * self.length_ratio
+            limits = np.minimum(2 * expected + _EXTRA_TOKENS, settings.max_length).astype(np.int64)
+            found += self._search(source, lengths, limits, settings.beam, settings.length_penalty)
+        for position, best in zip(filled, found, strict=True):
+            text = self._text(best, tokens[position])
+            outputs[position] = {"translation": text, "score": best.score}
+        return outputs
+
+    def _text(self, hypothesis: Hypothesis, source: Sequence[str]) -> str:
+        """An unknown word, most often a name or a number, is copied from where the model looked."""
+        return join(
+            source[place] if token == Vocabulary.UNKNOWN else self.target_vocabulary.tokens[token]
+            for token, place in zip(hypothesis.tokens, hypothesis.attended, strict=True)
+        )
+
+    def _describe(self) -> dict[str, Any]:
+        return {
+            "source_vocabulary": self.source_vocabulary.tokens,
+            "target_vocabulary": self.target_vocabulary.tokens,
+            "length_ratio": self.length_ratio,
+        }
+
+    @classmethod
+    def _rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
+        source, target = (Vocabulary(metadata[f"{x}_vocabulary"]) for x in ("source", "target"))
+        return cls(settings, source, target, metadata["length_ratio"])
+
+
+def tokenized(pairs: Dataset) -> Dataset:
+    """With the fields "source_tokens" and "target_tokens" added."""
+    pairs = pairs.map(lambda text: _bare(split(text)), "source", "source_tokens")
+    return pairs.map(split, "target", "target_tokens")
+
+
+def count_truncated(pairs: Dataset, settings: Settings) -> int:
+    both = zip(pairs["source_tokens"], pairs["target_tokens"], strict=True)
+    return sum(max(map(len, pair)) > settings.max_length for pair in both)
+
+
+def _bare(tokens: Sequence[str]) -> list[str]:
+    """The encoder does not see spacing, so a source reads the same whether tokenised or not."""
+    return [token.strip() for token in tokens]
