@@ -1,0 +1,205 @@
+"""A tagger as its users meet it: a network with its lexicon and its tags, in one file."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, islice, pairwise
+from typing import Any, Self, TypeAlias, TypeVar
+
+import numpy as np
+
+from sampan.core.autograd import no_grad
+from sampan.core.compile import compile
+from sampan.core.creation import tensor
+from sampan.core.tensor import Tensor
+from sampan.data import Dataset, Lengths, Loader
+from sampan.data.text import Files
+from sampan.nn.functional.losses import IGNORE_INDEX
+from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.predictions import Predictions
+from sampan.tasks.tag.lexicon import Columns, Lexicon
+from sampan.tasks.tag.reading import columns_of, read_files, read_tagged
+from sampan.tasks.tag.recognising import input_format
+from sampan.tasks.tag.scheme import Scheme, spans_of
+from sampan.tasks.tag.scoring import score
+from sampan.tasks.tag.settings import Settings
+from sampan.training import Trainer
+from sampan.zoo.tagger import Emissions, RecurrentTagger
+
+T = TypeVar("T")
+
+# Plain text, or its tokens, or for each token a tuple of it and its features
+Sentence: TypeAlias = str | Sequence[str] | Sequence[Sequence[str]]
+
+
+class Tagger(TaskModel[Settings]):
+    """Gives each token a tag. Get one from `train` or `Tagger.load`."""
+
+    task = "tag"
+    settings_type = Settings
+    network: RecurrentTagger
+
+    def __init__(self, settings: Settings, lexicon: Lexicon, scheme: Scheme) -> None:
+        self.settings = settings
+        self._lexicon = lexicon
+        self._scheme = scheme
+        self.network = RecurrentTagger(
+            len(lexicon.words),
+            len(lexicon.characters),
+            len(scheme.tags),
+            [len(each) for each in lexicon.features],
+            embedding_size=settings.embedding,
+            filters=settings.filters,
+            hidden_size=settings.hidden,
+            num_layers=settings.layers,
+            dropout=settings.dropout,
+            word_dropout=settings.word_dropout,
+        ).eval()
+        self._allowed = np.array(scheme.allowed())
+        self._runner = Trainer(self.network, loss=self.network.loss)
+        self._viterbi = compile(self.network.crf.decode)
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return self._scheme.tags
+
+    def predict(self, sentences: Sequence[Sentence], **overrides: Any) -> list[dict[str, Any]]:
+        """Each sentence's "tokens" and "tags", and the "spans" or "words" that those mark."""
+        if isinstance(sentences, str):
+            raise TypeError("predict takes a list of sentences, not one string")
+        columns = list(map(self._columns, sentences))
+        tags = self._tag(columns, self.settings.for_use(overrides))
+        return list(map(self._output, sentences, columns, tags))
+
+    def _predict_files(self, files: Files, settings: Settings) -> Predictions:
+        def recognise(text: str, name: str) -> str:
+            found = input_format(text, name, self.tags, self._lexicon.unit)
+            return "conll" if found == "text" and self._lexicon.num_columns > 1 else found
+
+        inputs = read_files(files, settings, recognise)
+        if inputs.names == ["text"]:
+            sentences = inputs["text"]
+        else:
+            sentences = [list(zip(*each, strict=True)) for each in columns_of(inputs, settings)]
+        outputs = self.predict(sentences, max_length=settings.max_length)
+        return Predictions(inputs, outputs, list(map(_line, outputs)))
+
+    def _evaluate(self, files: Files, settings: Settings) -> Scores:
+        return self._scores(read_tagged(files, settings), settings)
+
+    def _scores(self, sentences: Dataset, settings: Settings) -> Scores:
+        columns = sentences["columns"]
+        scores = score(sentences, self._tag(columns, settings), self._scheme.has_spans)
+        loss = self._runner.evaluate(self._batches(columns, settings, sentences["tags"]))["loss"]
+        tokens = [token for each, *_ in columns for token in each]
+        return scores | {
+            "loss": loss,
+            "sentences": len(sentences),
+            "tokens": len(tokens),
+            "unknown": sum(not self._lexicon.knows(token) for token in tokens),
+            "truncated": count_cut(columns, settings),
+        }
+
+    def _batches(
+        self,
+        sentences: Sequence[Columns],
+        settings: Settings,
+        tags: Sequence[Sequence[str]] | None = None,
+        shuffle: bool = False,
+    ) -> Loader:
+        """The network's inputs, and then any `tags`. A long sentence becomes several rows."""
+        require_columns(sentences, self._lexicon)
+        limit = settings.max_length
+        pieces = [
+            piece
+            for sentence in sentences
+            for piece in zip(*(_pieces(column, limit) for column in sentence), strict=True)
+        ]
+        fields = self._lexicon.encode(pieces)
+        if tags is not None:
+            numbers = {tag: number for number, tag in enumerate(self.tags)}
+            rows = ([numbers.get(tag, IGNORE_INDEX) for tag in each] for each in tags)
+            fields["tags"] = [piece for row in rows for piece in _pieces(row, limit)]
+        return Loader(
+            Dataset(fields),
+            [Lengths("words"), *fields],
+            settings.batch_size,
+            shuffle=shuffle,
+            seed=settings.seed,
+            bucket_by="words",
+            padding={"tags": IGNORE_INDEX} if tags is not None else None,
+        )
+
+    @no_grad()
+    def _decode(self, emissions: Emissions) -> Tensor:
+        paths: Tensor = self._viterbi(
+            *emissions, tensor(self._allowed, device=emissions.scores.device)
+        )
+        return paths
+
+    def _tag(self, sentences: Sequence[Columns], settings: Settings) -> list[list[str]]:
+        if not any(tokens for tokens, *_ in sentences):
+            return [[] for _ in sentences]
+        if cut := count_cut(sentences, settings):
+            note = (
+                f"{cut:,} of the sentences had more than max_length, {settings.max_length} tokens"
+            )
+            print(f"{note}; each was tagged in parts", file=sys.stderr)
+        batches = self._batches(sentences, settings)
+        paths = [row for x in self._runner.predict(batches) for row in self._decode(x).tolist()]
+        in_order = (path for _, path in sorted(zip(batches.order(), paths, strict=True)))
+        tags = (self.tags[x] for path in in_order for x in path if x != IGNORE_INDEX)
+        return [list(islice(tags, len(tokens))) for tokens, *_ in sentences]
+
+    def _columns(self, sentence: Sentence) -> Columns:
+        if isinstance(sentence, str):
+            sentence = self._lexicon.split(sentence)
+        rows = [[token] if isinstance(token, str) else token for token in sentence]
+        if len(set(map(len, rows))) > 1 or not all(isinstance(x, str) for row in rows for x in row):
+            raise ValueError(f"each token needs equally many strings, unlike in {sentence!r}")
+        return list(zip(*rows, strict=True)) or [()] * self._lexicon.num_columns
+
+    def _output(self, sentence: Sentence, columns: Columns, tags: list[str]) -> dict[str, Any]:
+        tokens = list(columns[0])
+        output: dict[str, Any] = {"tokens": tokens, "tags": tags}
+        glue = "" if self._lexicon.unit == "character" else " "
+        if self._scheme.is_segmentation and not glue:
+            spaces = accumulate(map(len, sentence.split())) if isinstance(sentence, str) else ()
+            edges = sorted({*(first for first, _, _ in spans_of(tags)), *spaces, len(tags)})
+            output["words"] = ["".join(tokens[start:stop]) for start, stop in pairwise(edges)]
+        elif self._scheme.has_spans:
+            output["spans"] = [
+                {"text": glue.join(tokens[a : b + 1]), "type": kind, "start": a, "end": b + 1}
+                for a, b, kind in spans_of(tags)
+            ]
+        return output
+
+    def _describe(self) -> dict[str, Any]:
+        return {**self._lexicon.to_json(), "tags": self.tags, "rules": self._scheme.rules}
+
+    @classmethod
+    def _rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
+        scheme = Scheme(tuple(metadata["tags"]), tuple(metadata["rules"]))
+        return cls(settings, Lexicon.from_json(metadata), scheme)
+
+
+def count_cut(sentences: Sequence[Columns], settings: Settings) -> int:
+    return sum(len(tokens) > settings.max_length for tokens, *_ in sentences)
+
+
+def require_columns(sentences: Sequence[Columns], lexicon: Lexicon) -> None:
+    for count in set(map(len, sentences)) - {lexicon.num_columns}:
+        raise ValueError(
+            f"the model reads {lexicon.num_columns} columns for each token, but was given {count}; "
+            "name the words and then each feature with --text"
+        )
+
+
+def _pieces(items: Sequence[T], limit: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + limit] for start in range(0, len(items), limit))
+
+
+def _line(output: Mapping[str, Any]) -> str:
+    tagged = map("/".join, zip(output["tokens"], output["tags"], strict=True))
+    return " ".join(output.get("words", tagged))

@@ -1,0 +1,42 @@
+"""The task's settings. docs/tag.md says what each one means."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from sampan.tasks.settings import Names, TaskSettings, setting
+
+FORMATS = ("auto", "conll", "segmented", "peoples-daily", "text")
+
+
+@dataclass(frozen=True)
+class Settings(TaskSettings):
+    format: str = setting("auto", "use", choices=FORMATS)
+    text: Names = setting((), "use")
+    label: str | None = setting(None, "use")
+    max_vocabulary: int = setting(50_000, at_least=4)
+    max_length: int = setting(500, "use", at_least=1)
+    vectors: str | None = None
+
+    model: str = setting("lstm", "network", choices=("lstm",))
+    embedding: int = setting(100, "network", at_least=1)
+    filters: int = setting(128, "network", at_least=1)
+    hidden: int = setting(128, "network", at_least=1)
+    layers: int = setting(2, "network", at_least=1)
+    dropout: float = setting(0.33, at_least=0, below=1)
+    word_dropout: float = setting(0.2, at_least=0, below=1)
+
+    batch_size: int = setting(32, at_least=1)
+    lr: float = setting(0.006, at_least=0)
+    weight_decay: float = setting(0.05, at_least=0)
+    max_grad_norm: float = setting(1.0, at_least=0)  # 0 turns clipping off
+
+    # Like the encoding, the format is about one set of files, and is not handed on.
+
+    def for_use(self, overrides: Mapping[str, Any]) -> Self:
+        return super().for_use({"format": "auto", **overrides})
+
+    def continued(self, overrides: Mapping[str, Any]) -> Self:
+        return super().continued({"format": "auto", **overrides})
