@@ -161,6 +161,15 @@ def test_sequences_of_labels_ignore_their_padding(sampan):
     assert answers == [{"labels": [1, 2, 0]}, {"labels": [0]}, {"labels": []}]
 
 
+def test_class_weights_reach_the_loss(sampan):
+    def loss(arguments):
+        command = f"train following.toml --lr 0 --steps 1 --out {len(arguments)} {arguments}"
+        return scores_in(sampan(command))["loss"]
+
+    assert loss("--set loss_args={weight=[2,2,2]}") == loss("")
+    assert loss("--set loss_args={weight=[10,1,1]}") != loss("--seed 0")
+
+
 def test_a_resumed_run_ends_as_an_unbroken_one(sampan, monkeypatch):
     command = "train following.toml --epochs 3 --set save_every=4 --resume --out"
     assert sampan(f"{command} whole")[0] == 0

@@ -106,8 +106,7 @@ class CustomModel(TaskModel[Settings]):
             raise ValueError(
                 f"the model's weights do not fit {settings.network}: {error}"
             ) from None
-        is_kept = isinstance(self.network, networks.Weights)
-        return network.to(self.network.device if is_kept else own.device).eval()
+        return network.to(_device_of(self.network)).eval()
 
     def _batches(self, stream: Stream, network: Module, size: int, **options: Any) -> Loader:
         names = networks.tensor_names(network, self._inputs)
@@ -115,7 +114,8 @@ class CustomModel(TaskModel[Settings]):
         return Loader(stream, fields, size, padding={self.label: IGNORE_INDEX}, **options)
 
     def _score(self, stream: Stream, settings: Settings) -> Scores:
-        network, objective = self._network_for(settings), self.objective
+        network = self._network_for(settings)
+        objective = self.objective.to(_device_of(self.network))
         metrics = objective.metrics(settings.metrics)
         trainer = Trainer(network, None, objective, count=objective.count, metrics=metrics)
         scores: Scores = trainer.evaluate(self._batches(stream, network, settings.batch_size))
@@ -164,6 +164,12 @@ def missing(setting: str) -> ValueError:
     return ValueError(
         f"give --set {setting}=FILE.py:NAME; code that a model file names is never run"
     )
+
+
+def _device_of(network: Module) -> Any:
+    if isinstance(network, networks.Weights):
+        return network.device
+    return next((x.device for x in network.parameters()), "cpu")
 
 
 def _trimmed(rows: list[Any], *lengths: list[Any]) -> list[Any]:

@@ -53,6 +53,7 @@ def train(
         _require_room(earlier.network, network)
         carry_over(earlier.network, network)
     parameters = list(network.to(settings.device).parameters())
+    objective.to(settings.device)  # for its class weights
     rate = {} if settings.lr is None else {"lr": settings.lr}
     arguments = (settings.optimizer_args or {}) | rate
     optimizer = user_code.call(
