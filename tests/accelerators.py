@@ -34,7 +34,8 @@ class Simulated:
         self._watch("build", self.kernels.update)
 
         known = registry._accelerators
-        self.backend = GpuBackend(f"{kind}:{len(known(kind))}", driver)
+        make = getattr(discovery, "make_backend", GpuBackend)
+        self.backend = make(f"{kind}:{len(known(kind))}", driver)
         extended = [*known(kind), self.backend]
         monkeypatch.setattr(
             registry, "_accelerators", lambda x: extended if x == kind else known(x)

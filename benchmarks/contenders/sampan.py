@@ -117,6 +117,8 @@ MODELS = {
 class SampanTraining(Training):
     def __init__(self, workload: workloads.Workload, target: Target) -> None:
         self.device = sp.Device(target.name)
+        if target.type == "cuda":
+            sp.set_float32_matmul_precision("high")  # TF32, as for every peer
         super().__init__(workload, target)
         model = self.model = MODELS[type(workload)](workload).to(self.device)
         model.load_state_dict(

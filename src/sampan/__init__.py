@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from sampan import autograd, metrics, nn, optim
+from sampan.backends.precision import set_float32_matmul_precision
 from sampan.core.autograd import enable_grad, is_grad_enabled, no_grad
 from sampan.core.compile import Compiled, compile
 from sampan.core.context import TraceError
@@ -194,6 +195,7 @@ __all__ = [
     "reshape",
     "rsqrt",
     "scan",
+    "set_float32_matmul_precision",
     "set_num_threads",
     "set_rng_state",
     "sigmoid",

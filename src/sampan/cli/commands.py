@@ -32,7 +32,7 @@ class Task(enum.StrEnum):
 
 _RECIPES = {Task.LANGUAGE_MODEL: language_model}
 
-_DEVICE_HELP = "Where to compute: cpu, opencl, opencl:N, or auto for the best device."
+_DEVICE_HELP = "Where to compute: cpu, cuda, cuda:N, opencl, opencl:N, or auto for the best device."
 _ENCODING_HELP = "The encoding of the text files."
 
 Data = Annotated[list[Path], Argument(metavar="FILE...", help="Text files, plain or .gz.")]

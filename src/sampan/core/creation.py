@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 
 import numpy as np
 
@@ -18,10 +18,15 @@ from sampan.core.tensor.base import adopt_array, node_of, operand, to_array, wra
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array, Node
-from sampan.ir.placement import Place
+from sampan.ir.placement import Contents, Place
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import sources, views
 from sampan.ir.sizes import Shape, Size, describe, example
+
+if TYPE_CHECKING:
+    from sampan.backends.cuda.backend import CudaBackend
+
+_DLPACK_CUDA = 2
 
 
 class Options(TypedDict, total=False):
@@ -59,6 +64,14 @@ def _place(options: Options) -> Place:
     return place_for(options.get("device") or "cpu")
 
 
+def _borrowing(array: Contents) -> Tensor:
+    if context.trace:
+        raise TraceError("a compiled function cannot share memory; pass the tensor as an argument")
+    shared = adopt_array(array, dtypes.from_numpy(array.dtype))
+    shared._storage.is_borrowed = True
+    return shared
+
+
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor. Python floats become float32."""
     if isinstance(data, Tensor):
@@ -70,22 +83,20 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
 
 def from_numpy(array: Array) -> Tensor:
     """A tensor that shares the memory of `array`, which must be writable and in C order."""
-    if context.trace:
-        raise TraceError("a compiled function cannot share memory; pass the tensor as an argument")
-    dtype = dtypes.from_numpy(array.dtype)
     flags = array.flags
     if not (flags.c_contiguous and flags.writeable and flags.aligned and array.dtype.isnative):
         raise ValueError(
             "only a writable, aligned array in C order and native byte order can be shared; "
             "sampan.tensor() copies any other"
         )
-    shared = adopt_array(array.view(np.ndarray), dtype)
-    shared._storage.is_borrowed = True
-    return shared
+    return _borrowing(array.view(np.ndarray))
 
 
 def from_dlpack(source: Any) -> Tensor:
-    """A tensor from another library's. It shares the memory where `from_numpy` could."""
+    """A tensor from another library's. It shares the memory if that is writable and in C order."""
+    kind, index = source.__dlpack_device__()
+    if kind == _DLPACK_CUDA:
+        return _borrowing(cast("CudaBackend", place_for(f"cuda:{index}")).from_dlpack(source))
     return from_numpy(np.require(np.from_dlpack(source), requirements=["C", "W", "A"]))
 
 

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from sampan.backends.gpu.backend import GpuBackend
     from sampan.backends.interface import Backend
 
-ACCELERATOR_TYPES = ("opencl",)  # each is a package of `backends` with a `discovery` module
+ACCELERATOR_TYPES = ("cuda", "opencl")  # each is a package of `backends` with a `discovery`
 
 
 class Device:
-    """A place for tensors, by name: "cpu", "opencl" or "opencl:N", or "auto" for the best one."""
+    """A place for tensors, by name: "cpu", "cuda[:N]", "opencl[:N]", or "auto" for the best."""
 
     def __init__(self, name: str | Device) -> None:
         self._place = place_for(name)
@@ -112,5 +112,6 @@ def _cpu_backend() -> CpuBackend:
 def _accelerators(kind: str) -> Sequence[GpuBackend]:
     from sampan.backends.gpu.backend import GpuBackend
 
-    drivers = importlib.import_module(f"sampan.backends.{kind}.discovery").find_drivers()
-    return [GpuBackend(f"{kind}:{index}", driver) for index, driver in enumerate(drivers)]
+    discovery = importlib.import_module(f"sampan.backends.{kind}.discovery")
+    make = getattr(discovery, "make_backend", GpuBackend)
+    return [make(f"{kind}:{n}", driver) for n, driver in enumerate(discovery.find_drivers())]

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from sampan.core.context import TraceError, context
 from sampan.core.device import backend_at
 from sampan.core.storage import Storage
@@ -18,7 +16,7 @@ from sampan.core.variables import variable_guards
 from sampan.core.watch import Watch
 from sampan.ir import sizes
 from sampan.ir.graph import Graph
-from sampan.ir.placement import Contents, common_place, is_dense
+from sampan.ir.placement import Contents, common_place, is_dense, may_share_memory
 from sampan.ir.sizes import Size, Symbol
 
 if TYPE_CHECKING:
@@ -163,7 +161,7 @@ class Specialization:
         borrowed = [storage for storage in seen if storage.is_borrowed] + self._borrowed
         for written in set(borrowed).intersection(self.written(call)) if borrowed else ():
             others = (storage.array for storage in borrowed if storage is not written)
-            if any(np.may_share_memory(written.array, array) for array in others):
+            if any(may_share_memory(written.array, array) for array in others):
                 raise TraceError(_SHARED_MEMORY)
 
 

@@ -41,6 +41,9 @@ class DeviceArray(ABC):
     def is_contiguous(self) -> bool: ...
 
     @abstractmethod
+    def may_overlap(self, other: object) -> bool: ...
+
+    @abstractmethod
     def viewed(self, op: Primitive, attrs: dict[str, Any]) -> DeviceArray:
         """The result of a view primitive: on the same memory, if strides can express it."""
 
@@ -59,6 +62,12 @@ class DeviceArray(ABC):
 
 def place_of(contents: Contents) -> Place:
     return None if isinstance(contents, np.ndarray) else contents.place
+
+
+def may_share_memory(first: object, second: object) -> bool:
+    if isinstance(first, DeviceArray):
+        return first.may_overlap(second)
+    return isinstance(second, np.ndarray) and np.may_share_memory(first, second)
 
 
 def is_dense(contents: Contents) -> bool:

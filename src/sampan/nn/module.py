@@ -157,6 +157,9 @@ class Module(Watched):
                     setattr(module, name, buffers[tensor])
         return self
 
+    def cuda(self, device: int = 0) -> Self:
+        return self.to(f"cuda:{device}")
+
     def double(self) -> Self:
         return self.to(dtypes.float64)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from sampan.backends.gpu.memory import Block
@@ -32,6 +33,15 @@ class GpuArray(DeviceArray):
     def is_contiguous(self) -> bool:
         return self.layout.is_contiguous
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.element.itemsize
+
+    def may_overlap(self, other: object) -> bool:
+        if not (isinstance(other, GpuArray) and other.place is self.place):
+            return False
+        return self.block.overlaps(other.block) or other.block.overlaps(self.block)
+
     def viewed(self, op: Primitive, attrs: dict[str, Any]) -> GpuArray:
         layout = self.layout.viewed(op, attrs)
         if layout is None:
@@ -50,7 +60,8 @@ class GpuArray(DeviceArray):
         array = self.place.arrays.download(self if self.is_contiguous else self.copy())
         return array.astype(dtype or self.dtype, copy=False)
 
-    def __dlpack_device__(self, **options: Any) -> Any:
-        raise BufferError(f"the memory of {self.place} cannot be shared; copy it with cpu()")
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.place.dlpack_device()
 
-    __dlpack__ = __dlpack_device__
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.place.to_dlpack(self, **options)

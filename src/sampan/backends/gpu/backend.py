@@ -5,14 +5,20 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Sequence
+from typing import Any
 
+from sampan.backends.gpu.array import GpuArray
 from sampan.backends.gpu.driver import Driver
 from sampan.backends.gpu.eager import Eager
 from sampan.backends.gpu.executable import GpuExecutable
+from sampan.backends.gpu.kernel import Hardware
 from sampan.backends.gpu.memory import Pool
+from sampan.backends.gpu.runner import Runner
 from sampan.backends.gpu.status import Status
+from sampan.backends.gpu.steps import Planner, planner_for
 from sampan.backends.gpu.transfers import Transfers
 from sampan.backends.interface import Executable
+from sampan.compiler.program import Program, Step
 from sampan.ir.graph import Graph
 from sampan.ir.node import Node
 from sampan.ir.placement import Contents
@@ -41,7 +47,7 @@ class GpuBackend:
         return self.driver.describe()
 
     def synchronize(self) -> None:
-        with self.driver.active():
+        with self.lock, self.driver.active():
             self.driver.synchronize()
 
     def peak_memory(self) -> int:
@@ -49,3 +55,19 @@ class GpuBackend:
 
     def load(self, graph: Graph, written: Sequence[int]) -> Executable:
         return GpuExecutable(self, graph, written)
+
+    def runner_for(self, program: Program) -> Runner:
+        """What runs a compiled function's program."""
+        return Runner(self, program)
+
+    def planner_for(self, step: Step, hardware: Hardware, is_general: bool) -> Planner:
+        return planner_for(step, self.driver.multiply, hardware, is_general)
+
+    def dlpack_device(self) -> tuple[int, int]:
+        raise self._cannot_share()
+
+    def to_dlpack(self, array: GpuArray, **options: Any) -> Any:
+        raise self._cannot_share()
+
+    def _cannot_share(self) -> BufferError:
+        return BufferError(f"the memory of {self} cannot be shared; copy it with cpu()")

@@ -53,7 +53,7 @@ class Eager:
 
     def assign(self, destination: GpuArray, value: Contents) -> None:
         (source,) = self._backend.arrays.resident([value])
-        if source.block is destination.block:  # they may overlap
+        if source.may_overlap(destination):
             source = source.copy()
         self._copy(*_forms([destination, source])).run([destination, source], {})
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sampan.backends.gpu.runner import Runner
 from sampan.backends.gpu.steps import GPU_TARGET
 from sampan.backends.interface import Timing
 from sampan.backends.reference import NumpyExecutable
@@ -46,18 +45,19 @@ class GpuExecutable:
                 stacklevel=6,
             )
         on_device = Graph(graph.inputs, [*results, *updates.values()])
-        self._runner = Runner(backend, compile_graph(on_device, list(updates), GPU_TARGET))
+        self._runner = backend.runner_for(compile_graph(on_device, list(updates), GPU_TARGET))
         self._runner.build()
 
     def run(
         self, inputs: Sequence[Any], sizes: Bindings, timings: list[Timing] | None = None
     ) -> list[Contents]:
-        resident = self._backend.arrays.resident(inputs)
-        results = self._runner.run(resident, sizes, timings)
-        if self._counters:
-            self._counters.run(inputs, sizes)
-        for position in self._fetched:
-            inputs[position][...] = resident[position]
+        with self._backend.lock:
+            resident = self._backend.arrays.resident(inputs, for_one_run=True)
+            results = self._runner.run(resident, sizes, timings)
+            if self._counters:
+                self._counters.run(inputs, sizes)
+            for position in self._fetched:
+                inputs[position][...] = resident[position]
         return [
             x if stays else np.asarray(x) for x, stays in zip(results, self._stays, strict=True)
         ]

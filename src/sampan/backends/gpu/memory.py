@@ -25,6 +25,26 @@ class Block:
     def __del__(self) -> None:
         self._spare.append(self.handle)
 
+    def overlaps(self, other: Block) -> bool:
+        return other is self
+
+
+class Loan(Block):
+    """Memory at an address, which stays its `owner`'s. A weak reference tells when it is back."""
+
+    __slots__ = ("__weakref__", "_owner")
+
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.handle = address
+        self.size = size
+        self._owner = owner
+
+    def __del__(self) -> None:
+        """The pool has no part in it."""
+
+    def overlaps(self, other: Block) -> bool:
+        return bool(-other.size < other.handle - self.handle < self.size)
+
 
 class Pool:
     def __init__(self, driver: Driver, name: str) -> None:
@@ -53,6 +73,9 @@ class Pool:
                 self.release_spare()
             self._scratch[purpose] = self.take(size)
         return self._scratch[purpose]
+
+    def is_scratch(self, block: Block) -> bool:
+        return block in self._scratch.values()
 
     def release_spare(self) -> None:
         for size, spare in list(self._spare.items()):

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from sampan.backends.gpu.array import GpuArray
+from sampan.backends.gpu.driver import Handle
 from sampan.backends.gpu.kernel import Kernel
 from sampan.backends.gpu.plan import STATUS, Check, Plan
 from sampan.backends.gpu.schedule import Command, Loop, Schedule, unrolled
-from sampan.backends.gpu.steps import planner_for
 from sampan.backends.interface import DeviceError, Timing
+from sampan.backends.precision import allows_tf32
 from sampan.compiler.listing import list_program, summarise
 from sampan.compiler.memory import lifetimes
 from sampan.compiler.program import Program, Repeat, Step, count_unsafe, walk
 from sampan.ir.dtypes import DType
+from sampan.ir.layout import Layout
 from sampan.ir.sizes import Bindings, Dim, Symbol, evaluate, example
 
 if TYPE_CHECKING:
@@ -26,12 +29,19 @@ if TYPE_CHECKING:
 _REMEMBERED_SIZES = 256
 
 
-class _Prepared(NamedTuple):
+class _Result(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+    layout: Layout
+    size: int  # in bytes
+
+
+class Prepared(NamedTuple):
     schedule: Schedule
     unsafe: list[Command | Loop]  # up to the last that can fail
     safe: list[Command | Loop]
     checks: list[Check]
-    results: list[tuple[tuple[int, ...], DType]]
+    results: list[_Result]
 
 
 class Runner:
@@ -50,7 +60,7 @@ class Runner:
         self._gated = {step for step in steps if any(x.root in state for x in step.writes)}
         self._hardware = dict.fromkeys(steps, backend.driver.hardware)
         self._planner_for = functools.cache(
-            lambda step, hardware: planner_for(step, backend.driver, hardware, is_general)
+            lambda step, hardware: backend.planner_for(step, hardware, is_general)
         )
 
     def build(self) -> dict[Step, Plan]:
@@ -64,22 +74,13 @@ class Runner:
         """Start the program. Only one with checks waits, and only until it has passed them."""
         backend, driver = self._backend, self._backend.driver
         with backend.lock, driver.active():
-            schedule, unsafe, safe, checks, wanted = self._prepare(tuple(sizes.items()))
-            results = [backend.arrays.empty(shape, dtype) for shape, dtype in wanted]
-            arrays = [*inputs, *results, *self._literals]
-            for buffer, array in zip(self._externals, arrays, strict=True):
-                schedule.bind(buffer, array.block.handle, array.offset)
-            for slot, size in schedule.scratch.items():
-                schedule.bind(slot, backend.pool.scratch(slot, size).handle)
-            start = _start if timings is None else self._timer(schedule, timings)
+            prepared = self._prepare(tuple(sizes.items()), allows_tf32())
             if self._unsafe:
-                schedule.bind(STATUS, backend.status.cleared())
-                start(unsafe)
-                backend.status.fetch()
-            start(safe)
+                backend.status.clear()
+            results = self._start(prepared, inputs, timings)
             driver.flush()
             if self._unsafe:
-                backend.status.raise_if_failed(checks)
+                backend.status.raise_if_failed(prepared.checks)
         return results
 
     def describe(self, kernels: bool) -> str:
@@ -90,6 +91,30 @@ class Runner:
                     users[kernel.text].append(self._labels[step])
         sources = [f"// {', '.join(labels)}{text}" for text, labels in users.items()]
         return "\n\n".join([list_program(self._program, self._labels), *sources])
+
+    def _start(
+        self, prepared: Prepared, inputs: Sequence[GpuArray], timings: list[Timing] | None
+    ) -> list[GpuArray]:
+        results = [self._backend.arrays.empty(x.shape, x.dtype) for x in prepared.results]
+        self._launch(prepared, [(x.block.handle, x.offset) for x in (*inputs, *results)], timings)
+        return results
+
+    def _launch(
+        self, prepared: Prepared, places: list[tuple[Handle, int]], timings: list[Timing] | None
+    ) -> None:
+        """Start each command in turn. `places` are where the inputs and results are."""
+        backend, schedule = self._backend, prepared.schedule
+        literals = [(x.block.handle, x.offset) for x in self._literals]
+        for buffer, place in zip(self._externals, places + literals, strict=True):
+            schedule.bind(buffer, *place)
+        for slot, size in schedule.scratch.items():
+            schedule.bind(slot, backend.pool.scratch(slot, size).handle)
+        start = _start_each if timings is None else self._timer(schedule, timings)
+        if self._unsafe:
+            schedule.bind(STATUS, backend.status.handle)
+            start(prepared.unsafe)
+            backend.status.fetch()
+        start(prepared.safe)
 
     def _plan(self, size: Callable[[Dim], int], checks: list[Check]) -> dict[Step, Plan]:
         """Plan and build every step, in smaller groups wherever the device asks for that."""
@@ -109,22 +134,24 @@ class Runner:
                 self._hardware[step] = hardware._replace(group_size=hardware.group_size // 2)
         return plans
 
-    def _schedule(self, bindings: tuple[tuple[Symbol, int], ...]) -> _Prepared:
+    def _schedule(self, bindings: tuple[tuple[Symbol, int], ...], _allows_tf32: bool) -> Prepared:
+        """Plans follow the precision of the moment, so that is part of the key too."""
         sizes, steps = dict(bindings), self._program.steps
         checks: list[Check] = []
         plans = self._plan(lambda size: evaluate(size, sizes), checks)
         schedule = Schedule(self._backend.driver, plans, self._lifetimes, sizes)
         unsafe, safe = map(schedule.commands, (steps[: self._unsafe], steps[self._unsafe :]))
-        results = [
-            (tuple(evaluate(size, sizes) for size in layout.shape), buffer.dtype)
-            for buffer, layout in self._program.results
-        ]
-        return _Prepared(schedule, unsafe, safe, checks, results)
+        results = []
+        for buffer, layout in self._program.results:
+            shape = tuple(evaluate(size, sizes) for size in layout.shape)
+            size = math.prod(shape) * buffer.dtype.itemsize
+            results.append(_Result(shape, buffer.dtype, Layout.contiguous(shape), size))
+        return Prepared(schedule, unsafe, safe, checks, results)
 
     def _timer(
         self, schedule: Schedule, timings: list[Timing]
     ) -> Callable[[list[Command | Loop]], None]:
-        """Like `_start`, but it waits for each command. A time includes the cost of the launch."""
+        """Like `_start_each`, but it waits for each command. A time includes its launch."""
         synchronize = self._backend.driver.synchronize
 
         def start(commands: list[Command | Loop]) -> None:
@@ -145,7 +172,7 @@ class Runner:
         return start
 
 
-def _start(commands: list[Command | Loop]) -> None:
+def _start_each(commands: list[Command | Loop]) -> None:
     for command in unrolled(commands, {}):
         command.function(*command.arguments)
 

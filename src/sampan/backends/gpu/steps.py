@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
-from sampan.backends.gpu.driver import Driver
 from sampan.backends.gpu.kernel import Hardware
 from sampan.backends.gpu.nests import NestPlanner
 from sampan.backends.gpu.plan import Matrices, Multiplication, Multiply, Plan
@@ -25,13 +24,13 @@ GPU_TARGET = Target(panel_bytes=0, has_epilogues=False, max_pointers=48)
 Planner: TypeAlias = Callable[[Plan], None]
 
 
-def planner_for(step: Step, driver: Driver, hardware: Hardware, is_general: bool) -> Planner:
+def planner_for(step: Step, multiply: Multiply, hardware: Hardware, is_general: bool) -> Planner:
     if isinstance(step, Nest):
         return NestPlanner(step, hardware, is_general)
     if isinstance(step, Product):
-        return functools.partial(_plan_product, step=step, multiply=driver.multiply)
+        return functools.partial(_plan_product, step=step, multiply=multiply)
     if isinstance(step, Slide):
-        return functools.partial(plan_slide, step=step, multiply=driver.multiply)
+        return functools.partial(plan_slide, step=step, multiply=multiply)
     if isinstance(step, Scatter):
         return functools.partial(plan_scatter, step=step)
     assert isinstance(step, Sort), "a GPU's target asks for no packing"

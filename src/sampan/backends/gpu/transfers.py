@@ -41,8 +41,11 @@ class Transfers:
             block = self._backend.pool.take(math.prod(shape) * dtype.itemsize)
         return GpuArray(self._backend, block, Layout.contiguous(shape), dtype)
 
-    def resident(self, arrays: Sequence[Contents]) -> list[GpuArray]:
-        """`arrays` on this device. All that are elsewhere come in one copy, and nothing waits."""
+    def resident(self, arrays: Sequence[Contents], for_one_run: bool = False) -> list[GpuArray]:
+        """`arrays` on this device. All that are elsewhere come in one copy, and nothing waits.
+
+        Copies `for_one_run` go to the same place each time, so hold the lock until the run starts.
+        """
         absent = {
             position: np.asarray(array)
             for position, array in enumerate(arrays)
@@ -50,7 +53,8 @@ class Transfers:
         }
         found: list[GpuArray] = list(arrays)  # type: ignore[arg-type]
         if absent:
-            for position, array in zip(absent, self._upload(list(absent.values())), strict=True):
+            uploaded = self._upload(list(absent.values()), for_one_run)
+            for position, array in zip(absent, uploaded, strict=True):
                 found[position] = array
         return found
 
@@ -63,7 +67,7 @@ class Transfers:
                 driver.download(result, array.block.handle, array.offset * result.itemsize)()
         return result
 
-    def _upload(self, arrays: list[Array]) -> list[GpuArray]:
+    def _upload(self, arrays: list[Array], for_one_run: bool) -> list[GpuArray]:
         backend, places, size = self._backend, [], 0
         for array in arrays:
             dtype, distinct = dtypes.from_numpy(array.dtype), _without_repeats(array)
@@ -73,7 +77,8 @@ class Transfers:
             size = start + distinct.size * stored.itemsize
             places.append((dtype, distinct, stored, start))
         with backend.lock, backend.driver.active():
-            block = backend.pool.take(size)
+            pool = backend.pool
+            block = pool.scratch("uploads", size) if for_one_run else pool.take(size)
             packed, uploaded = np.empty(size, np.uint8), []
             for array, (dtype, distinct, stored, start) in zip(arrays, places, strict=True):
                 np.ndarray(distinct.shape, stored.numpy, packed.data, start)[...] = distinct

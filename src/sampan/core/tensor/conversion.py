@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from typing import TYPE_CHECKING, cast
 
 from sampan.core.device import Device, place_for
@@ -29,6 +30,9 @@ class Conversion(TensorBase):
 
     def cpu(self) -> Tensor:
         return self.to("cpu")
+
+    def cuda(self, device: builtins.int = 0) -> Tensor:
+        return self.to(f"cuda:{device}")
 
     def float(self) -> Tensor:
         return self.to(dtypes.float32)

@@ -1,0 +1,67 @@
+"""What a CUDA device adds to any GPU: graphs, cuDNN and DLPack."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from sampan.backends.cuda.driver import CudaDriver
+from sampan.backends.cuda.graphs import GraphRunner
+from sampan.backends.cuda.status import PinnedStatus
+from sampan.backends.gpu.array import GpuArray
+from sampan.backends.gpu.backend import GpuBackend
+from sampan.backends.gpu.kernel import Hardware
+from sampan.backends.gpu.plan import Plan
+from sampan.backends.gpu.runner import Runner
+from sampan.backends.gpu.status import Status
+from sampan.backends.gpu.steps import Planner
+from sampan.compiler.program import Program, Slide, Step
+from sampan.ir.primitives.windows import POOL, UNPOOL
+
+if TYPE_CHECKING:
+    from sampan.backends.cuda.convolution import Convolver
+
+_DLPACK_CUDA = 2
+
+
+class CudaBackend(GpuBackend):
+    """cuDNN and cuda-core load on first use, which spares most programs their time and memory."""
+
+    driver: CudaDriver
+
+    @functools.cached_property
+    def status(self) -> Status:
+        return PinnedStatus(self.driver, self.pool)
+
+    @functools.cached_property
+    def _convolver(self) -> Convolver:
+        from sampan.backends.cuda.convolution import Convolver
+
+        return Convolver(self.driver)
+
+    def runner_for(self, program: Program) -> Runner:
+        return GraphRunner(self, program)
+
+    def planner_for(self, step: Step, hardware: Hardware, is_general: bool) -> Planner:
+        shared = super().planner_for(step, hardware, is_general)
+        if not isinstance(step, Slide) or step.op in (POOL, UNPOOL):
+            return shared
+
+        def plan_convolution(plan: Plan) -> None:
+            if not self._convolver.plan(plan, step):
+                shared(plan)
+
+        return plan_convolution
+
+    def dlpack_device(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, self.driver.index
+
+    def to_dlpack(self, array: GpuArray, **options: Any) -> Any:
+        from sampan.backends.cuda import dlpack
+
+        return dlpack.export(self, array, **options)
+
+    def from_dlpack(self, source: Any) -> GpuArray:
+        from sampan.backends.cuda import dlpack
+
+        return dlpack.adopt(self, source)

@@ -1,0 +1,164 @@
+"""One CUDA device: its stream, memory and launches. A handle is a device address."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import struct
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from sampan.backends.cuda.calls import check, is_done, new_event
+from sampan.backends.cuda.cublas import Cublas
+from sampan.backends.cuda.programs import Programs, compiler_name
+from sampan.backends.cuda.uploads import Uploader
+from sampan.backends.gpu.kernel import Hardware, Kernel
+from sampan.backends.gpu.plan import Launch, Multiplication, Plan
+from sampan.compiler import cache
+from sampan.compiler.render import Pointer
+from sampan.ir.node import Array
+
+_GROUP_SIZE = 256  # so few threads fit at any number of registers
+_MAX_PARAMETERS = 512  # of eight bytes each
+
+
+class CudaDriver:
+    """It shares the primary context with other libraries, and makes it only on first use."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.device = check(cu.cuDeviceGet(index))
+        self.returned: list[object] = []  # owners of borrowed memory that no tensor needs any more
+        self._process = os.getpid()
+        self._retiring: deque[tuple[Any, list[object]]] = deque()
+        self._capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR")
+        self._capability += self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.hardware = Hardware(
+            group_size=_GROUP_SIZE,
+            compute_units=self._attribute("MULTIPROCESSOR_COUNT"),
+            local_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK"),
+            has_float64=True,
+            is_cpu=False,
+        )
+        self.memory_bytes: int = check(cu.cuDeviceTotalMem(self.device))
+        self.allocation_bytes = self.memory_bytes
+        # A launch copies its parameters at once, so all launches pass them in the same words.
+        self._words = (ctypes.c_int64 * _MAX_PARAMETERS)()
+        first = ctypes.addressof(self._words)
+        self._pointers = (ctypes.c_void_p * _MAX_PARAMETERS)(
+            *range(first, first + ctypes.sizeof(self._words), 8)
+        )
+
+    @functools.cached_property
+    def _context(self) -> Any:
+        return check(cu.cuDevicePrimaryCtxRetain(self.device))
+
+    @functools.cached_property
+    def stream(self) -> Any:
+        """It takes turns with the default stream, where other libraries use shared tensors."""
+        return check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_DEFAULT))
+
+    @functools.cached_property
+    def _programs(self) -> Programs:
+        return Programs(self._capability, self.hardware.has_float64)
+
+    @functools.cached_property
+    def _uploader(self) -> Uploader:
+        return Uploader(self.stream)
+
+    @functools.cached_property
+    def _cublas(self) -> Cublas:
+        return Cublas(int(self.stream))
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._process
+
+    def describe(self) -> dict[str, str]:
+        version = check(cu.cuDriverGetVersion())
+        return {
+            "name": check(cu.cuDeviceGetName(256, self.device)).partition(b"\0")[0].decode(),
+            "platform": f"CUDA {version // 1000}.{version % 1000 // 10} ({compiler_name()})",
+            "compute capability": str(self._capability / 10),
+            "compute units": str(self.hardware.compute_units),
+            "memory": f"{self.memory_bytes / 2**30:.1f} GiB",
+            "kernel cache": str(cache.directory()),
+        }
+
+    def active(self) -> CudaDriver:
+        return self
+
+    def __enter__(self) -> None:
+        if self.is_forked:
+            raise RuntimeError(
+                "CUDA cannot be used in a process that was forked after it started; "
+                "use multiprocessing's 'spawn' method"
+            )
+        check(cu.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    def allocate(self, size: int) -> int:
+        return int(check(cu.cuMemAlloc(size)))
+
+    def free(self, handle: int) -> None:
+        with self:
+            self.synchronize()
+            check(cu.cuMemFree(handle))
+
+    def upload(self, handle: int, source: Array) -> None:
+        self._uploader.upload(handle, source)
+
+    def download(self, destination: Array, handle: int, offset: int) -> Callable[[], object]:
+        address, size = destination.ctypes.data, destination.nbytes
+        check(cu.cuMemcpyDtoHAsync(address, handle + offset, size, self.stream))
+        return self._finish
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        if size:
+            check(cu.cuMemcpyDtoDAsync(destination, source, size, self.stream))
+
+    def build(self, kernels: Collection[Kernel]) -> set[Kernel]:
+        self._programs.build(kernels)
+        return set()
+
+    def launcher(self, kernel: Kernel, launch: Launch) -> Callable[..., object]:
+        count = sum(1 + isinstance(argument, Pointer) for argument in launch.arguments)
+        pack, words = struct.Struct(f"{count}q").pack_into, self._words
+        shape = *launch.groups, *kernel.group, 1
+        call = self._programs[kernel], *shape, 0, self.stream, ctypes.addressof(self._pointers), 0
+
+        def start(*arguments: int) -> None:
+            pack(words, 0, *arguments)
+            check(cu.cuLaunchKernel(*call))
+
+        return start
+
+    def multiply(self, plan: Plan, product: Multiplication) -> None:
+        self._cublas.multiply(plan, product)
+
+    def flush(self) -> None:
+        """Work is sent as it is started. This lets go of borrowed memory once that work is done."""
+        if self.returned:
+            owners = [self.returned.pop() for _ in range(len(self.returned))]
+            self._retiring.append((new_event(), owners))
+            check(cu.cuEventRecord(self._retiring[-1][0], self.stream))
+        while self._retiring and is_done(cu.cuEventQuery(self._retiring[0][0])):
+            check(cu.cuEventDestroy(self._retiring.popleft()[0]))
+
+    def synchronize(self) -> None:
+        self.flush()
+        self._finish()
+        self.flush()
+
+    def _finish(self) -> None:
+        check(cu.cuStreamSynchronize(self.stream))
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(attribute, self.device)))

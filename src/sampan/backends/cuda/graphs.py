@@ -1,0 +1,172 @@
+"""Replays a program as one CUDA graph. The first run at each size launches it directly.
+
+A graph holds addresses. State keeps its own, and what comes from the host always lands in one
+place. An argument that has once moved is from then on copied to a *home*. Each result is written
+in a home and lent to the caller, who has usually dropped it by the next run, as with a gradient.
+One that has once been kept, such as a loss, is from then on copied out of its home instead.
+"""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from cuda.bindings import driver as cu
+
+from sampan.backends.cuda.calls import CudaError, check
+from sampan.backends.cuda.driver import CudaDriver
+from sampan.backends.gpu.array import GpuArray
+from sampan.backends.gpu.memory import Block, Loan
+from sampan.backends.gpu.runner import Prepared, Runner
+from sampan.backends.gpu.schedule import Schedule
+from sampan.backends.interface import Timing
+from sampan.compiler.program import Program
+
+if TYPE_CHECKING:
+    from sampan.backends.cuda.backend import CudaBackend
+
+REMEMBERED_GRAPHS = 64  # for each program
+
+
+class _Graph:
+    """What `launch` would put in the stream."""
+
+    _executable = None
+
+    def __init__(self, driver: CudaDriver, launch: Callable[[], None]) -> None:
+        self._driver = driver
+        # Relaxed, because the garbage collector may run any library's clean-up meanwhile.
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        check(cu.cuStreamBeginCapture(driver.stream, mode))
+        try:
+            try:
+                launch()
+            finally:
+                code, graph = cu.cuStreamEndCapture(driver.stream)
+            self._executable = check(cu.cuGraphInstantiate(check((code, graph)), 0))
+        finally:
+            if graph is not None:
+                cu.cuGraphDestroy(graph)
+
+    def launch(self) -> None:
+        check(cu.cuGraphLaunch(self._executable, self._driver.stream))
+
+    def __del__(self, destroy: Callable[[object], object] = cu.cuGraphExecDestroy) -> None:
+        if self._executable is not None and not self._driver.is_forked:
+            destroy(self._executable)  # the driver waits for any launch of it
+
+
+class _Replay:
+    """The last run at one size: where its inputs, results and scratch memory were."""
+
+    __slots__ = ("addresses", "graph")
+
+    def __init__(self, addresses: list[int]) -> None:
+        self.addresses = addresses
+        self.graph: _Graph | None = None
+
+
+class GraphRunner(Runner):
+    def __init__(self, backend: CudaBackend, program: Program) -> None:
+        super().__init__(backend, program)
+        self._driver = backend.driver
+        self._pool = backend.pool
+        self._written = {n for n, buffer in enumerate(program.inputs) if buffer in program.updates}
+        self._replays: OrderedDict[Schedule, _Replay] = OrderedDict()
+        self._can_capture = True
+        # These are by position among the inputs and then the results.
+        self._homes: dict[int, Block] = {}
+        self._loans: dict[int, weakref.ref[Loan]] = {}
+        self._moved: set[int] = set()
+        self._kept: set[int] = set()
+
+    def _start(
+        self, prepared: Prepared, inputs: Sequence[GpuArray], timings: list[Timing] | None
+    ) -> list[GpuArray]:
+        if timings is not None or not self._can_capture:
+            return super()._start(prepared, inputs, timings)
+        replay = self._replays.get(prepared.schedule)
+        given = [x.block.handle + x.offset * x.element.itemsize for x in inputs]
+        addresses = self._place_inputs(inputs, given)
+        if replay and addresses != replay.addresses[: len(inputs)]:
+            self._moved.update(
+                position
+                for position, x in enumerate(inputs)
+                if given[position] != replay.addresses[position]
+                and not self._pool.is_scratch(x.block)
+            )
+            addresses = self._place_inputs(inputs, given)
+        results = self._place_results(prepared, addresses)
+        addresses += [self._pool.scratch(*x).handle for x in prepared.schedule.scratch.items()]
+
+        copy = self._driver.copy
+        for position in self._moved:
+            copy(addresses[position], given[position], inputs[position].nbytes)
+        self._replay(prepared, replay, addresses)
+        for position in self._moved & self._written:
+            copy(given[position], addresses[position], inputs[position].nbytes)
+        for position in self._kept:
+            result = results[position - len(inputs)]
+            copy(result.block.handle, addresses[position], result.nbytes)
+        return results
+
+    def _place_inputs(self, inputs: Sequence[GpuArray], given: list[int]) -> list[int]:
+        addresses = given.copy()
+        for position in self._moved:
+            addresses[position] = self._home(position, inputs[position].nbytes).handle
+        return addresses
+
+    def _place_results(self, prepared: Prepared, addresses: list[int]) -> list[GpuArray]:
+        """Returns the caller's arrays, and adds where the program writes them to `addresses`."""
+        results = []
+        for position, (_, dtype, layout, size) in enumerate(prepared.results, len(addresses)):
+            loan = self._loans.pop(position, None)
+            if loan and loan():
+                self._kept.add(position)
+                self._homes.pop(position, None)
+            home = self._home(position, size)
+            if position in self._kept:
+                block = self._pool.take(size)
+            else:
+                block = Loan(home.handle, size, home)
+                self._loans[position] = weakref.ref(block)
+            addresses.append(home.handle)
+            results.append(GpuArray(self._backend, block, layout, dtype))
+        return results
+
+    def _home(self, position: int, size: int) -> Block:
+        """All sizes share it, so it grows to the largest."""
+        home = self._homes.get(position)
+        if home is None or home.size < size:
+            home = self._homes[position] = self._pool.take(size)
+        return home
+
+    def _replay(self, prepared: Prepared, replay: _Replay | None, addresses: list[int]) -> None:
+        def launch() -> None:
+            count = len(self._program.inputs) + len(prepared.results)
+            self._launch(prepared, [(address, 0) for address in addresses[:count]], None)
+
+        if replay is None:  # libraries set themselves up in this run, which a capture may forbid
+            launch()
+            self._replays[prepared.schedule] = _Replay(addresses)
+            if len(self._replays) > REMEMBERED_GRAPHS:
+                self._replays.popitem(last=False)
+            return
+        self._replays.move_to_end(prepared.schedule)
+        if replay.graph is None or addresses != replay.addresses:
+            try:
+                replay.graph, replay.addresses = _Graph(self._driver, launch), addresses
+            except CudaError as error:
+                self._can_capture = False
+                warnings.warn(
+                    f"{self._backend} could not make a graph of a compiled function ({error}), "
+                    "so its kernels will be launched one by one",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+                launch()
+                return
+        replay.graph.launch()
