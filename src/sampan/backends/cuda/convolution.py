@@ -6,6 +6,7 @@ import functools
 from typing import Any, NamedTuple
 
 import cudnn
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from sampan.backends.cuda.driver import CudaDriver
 from sampan.backends.cuda.elements import ELEMENTS
@@ -38,6 +39,7 @@ class Problem(NamedTuple):
 class Convolver:
     def __init__(self, driver: CudaDriver) -> None:
         self._driver = driver
+        load_nvidia_dynamic_lib("cudart")  # the frontend asks for it by name alone
         self._handle = cudnn.create_handle()
         cudnn.set_stream(self._handle, int(driver.stream))
         self._graph = functools.lru_cache(_REMEMBERED_GRAPHS)(

@@ -64,7 +64,7 @@ class CudaDriver:
 
     @functools.cached_property
     def _programs(self) -> Programs:
-        return Programs(self._capability, self.hardware.has_float64)
+        return Programs(self._capability)
 
     @functools.cached_property
     def _uploader(self) -> Uploader:

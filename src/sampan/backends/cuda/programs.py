@@ -11,18 +11,16 @@ from sampan.backends.cuda.calls import CudaError, check
 from sampan.backends.gpu.kernel import read_source
 from sampan.backends.gpu.programs import BuildError, CachedPrograms
 
-# A value that two kernels compute must be the same in both, so nothing is contracted. A minimal
-# build leaves out textures and the device runtime, and starts sooner for it.
-_OPTIONS = ("--fmad=false", "--minimal", "--std=c++17")
+# A value that two kernels compute must be the same in both, so nothing is contracted. Subnormals
+# are flushed, as on every device. A minimal build leaves out textures and the device runtime.
+_OPTIONS = ("--fmad=false", "--ftz=true", "--minimal", "--std=c++17")
 
 
 class Programs(CachedPrograms):
-    def __init__(self, capability: int, has_float64: bool) -> None:
+    def __init__(self, capability: int) -> None:
         """`capability` is 90 for 9.0."""
         self._architecture = _architecture_for(capability)
-        prelude = f"#define HAS_FLOAT64 {int(has_float64)}\n" + "".join(
-            map(read_source, ("cuda/kernels/prelude.cuh", "gpu/kernels/common.cl"))
-        )
+        prelude = read_source("cuda/kernels/prelude.cuh") + read_source("gpu/kernels/common.cl")
         settings = compiler_name(), f"sm_{self._architecture}", *_OPTIONS
         super().__init__(compiler_name(), settings, prelude, ".cu")
 

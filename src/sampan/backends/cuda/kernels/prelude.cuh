@@ -1,5 +1,7 @@
 // The words of OpenCL C that the shared kernels use, spelt in CUDA's way.
 
+#define HAS_FLOAT64 1
+
 // One macro defines the functions of all integer types, and a kernel calls few of them. So some
 // go unused (177), and the unsigned ones compare with 0 and -1 in vain (186, 514).
 #pragma nv_diag_suppress 177, 186, 514
@@ -21,6 +23,8 @@ typedef unsigned long long u64;
 #define get_global_id(axis) ((i64)get_group_id(axis) * ALONG(axis, blockDim) + get_local_id(axis))
 
 #define barrier(fence) __syncthreads()
+#define as_float __uint_as_float
+#define as_uint __float_as_uint
 #define atomic_cmpxchg atomicCAS
 #define as_float __uint_as_float
 #define as_uint __float_as_uint
