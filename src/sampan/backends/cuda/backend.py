@@ -15,19 +15,26 @@ from sampan.backends.gpu.plan import Plan
 from sampan.backends.gpu.runner import Runner
 from sampan.backends.gpu.status import Status
 from sampan.backends.gpu.steps import Planner
+from sampan.backends.interface import DeviceError
+from sampan.compiler.listing import summarise
 from sampan.compiler.program import Program, Slide, Step
-from sampan.ir.primitives.windows import POOL, UNPOOL
+from sampan.ir.primitives.windows import CONVOLVE_BACK, POOL, UNPOOL
 
 if TYPE_CHECKING:
     from sampan.backends.cuda.convolution import Convolver
 
 _DLPACK_CUDA = 2
+_HAS_BFLOAT16 = 80  # the first compute capability whose tensor cores take it
 
 
 class CudaBackend(GpuBackend):
     """cuDNN and cuda-core load on first use, which spares most programs their time and memory."""
 
     driver: CudaDriver
+
+    def __init__(self, name: str, driver: CudaDriver) -> None:
+        super().__init__(name, driver)
+        self.target = self.target._replace(has_half_products=driver.capability >= _HAS_BFLOAT16)
 
     @functools.cached_property
     def status(self) -> Status:
@@ -48,8 +55,15 @@ class CudaBackend(GpuBackend):
             return shared
 
         def plan_convolution(plan: Plan) -> None:
-            if not self._convolver.plan(plan, step):
-                shared(plan)
+            if self._convolver.plan(plan, step):
+                return
+            dtype = step.out.buffer.dtype
+            if step.op is CONVOLVE_BACK and dtype.is_half:  # folding patches cannot add those
+                raise DeviceError(
+                    f"cuDNN has no engine for {summarise(step)} in {dtype.name}; "
+                    "run this convolution in float32"
+                )
+            shared(plan)
 
         return plan_convolution
 

@@ -35,8 +35,8 @@ class CudaDriver:
         self.returned: list[object] = []  # owners of borrowed memory that no tensor needs any more
         self._process = os.getpid()
         self._retiring: deque[tuple[Any, list[object]]] = deque()
-        self._capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR")
-        self._capability += self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR")
+        self.capability += self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.hardware = Hardware(
             group_size=_GROUP_SIZE,
             compute_units=self._attribute("MULTIPROCESSOR_COUNT"),
@@ -64,7 +64,7 @@ class CudaDriver:
 
     @functools.cached_property
     def _programs(self) -> Programs:
-        return Programs(self._capability)
+        return Programs(self.capability)
 
     @functools.cached_property
     def _uploader(self) -> Uploader:
@@ -83,7 +83,7 @@ class CudaDriver:
         return {
             "name": check(cu.cuDeviceGetName(256, self.device)).partition(b"\0")[0].decode(),
             "platform": f"CUDA {version // 1000}.{version % 1000 // 10} ({compiler_name()})",
-            "compute capability": str(self._capability / 10),
+            "compute capability": str(self.capability / 10),
             "compute units": str(self.hardware.compute_units),
             "memory": f"{self.memory_bytes / 2**30:.1f} GiB",
             "kernel cache": str(cache.directory()),

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from cuda.bindings import driver as cu
 
-from sampan.backends.cuda.calls import CudaError, check
+from sampan.backends.cuda.calls import check
 from sampan.backends.cuda.driver import CudaDriver
 from sampan.backends.gpu.array import GpuArray
 from sampan.backends.gpu.memory import Block, Loan
@@ -159,7 +159,7 @@ class GraphRunner(Runner):
         if replay.graph is None or addresses != replay.addresses:
             try:
                 replay.graph, replay.addresses = _Graph(self._driver, launch), addresses
-            except CudaError as error:
+            except RuntimeError as error:  # cuDNN raises nothing more exact
                 self._can_capture = False
                 warnings.warn(
                     f"{self._backend} could not make a graph of a compiled function ({error}), "

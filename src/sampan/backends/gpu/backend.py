@@ -15,7 +15,7 @@ from sampan.backends.gpu.kernel import Hardware
 from sampan.backends.gpu.memory import Pool
 from sampan.backends.gpu.runner import Runner
 from sampan.backends.gpu.status import Status
-from sampan.backends.gpu.steps import Planner, planner_for
+from sampan.backends.gpu.steps import GPU_TARGET, Planner, planner_for
 from sampan.backends.gpu.transfers import Transfers
 from sampan.backends.interface import Executable
 from sampan.compiler.program import Program, Step
@@ -29,6 +29,7 @@ class GpuBackend:
     def __init__(self, name: str, driver: Driver) -> None:
         self._name = name
         self.driver = driver
+        self.target = GPU_TARGET
         self.lock = threading.RLock()  # held while work is put in the queue
         self.pool = Pool(driver, name)
         self.arrays = Transfers(self)

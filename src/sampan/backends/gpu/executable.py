@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sampan.backends.gpu.steps import GPU_TARGET
 from sampan.backends.interface import Timing
 from sampan.backends.reference import NumpyExecutable
 from sampan.compiler.pipeline import compile_graph
@@ -49,7 +48,7 @@ class GpuExecutable:
             )
         on_device = Graph(graph.inputs, [*results, *updates.values()])
         self._runner = backend.runner_for(
-            compile_graph(on_device, list(updates), GPU_TARGET, mixed)
+            compile_graph(on_device, list(updates), backend.target, mixed)
         )
         self._runner.build()
 
