@@ -2,6 +2,8 @@
 
 import importlib
 
+import pytest
+
 import sampan as sp
 from sampan import nn, optim
 from sampan.backends.gpu.backend import GpuBackend
@@ -17,6 +19,8 @@ class Simulated:
 
     def __init__(self, monkeypatch, accelerator, **changes):
         kind = accelerator.type
+        if kind == "cuda" and "has_float64" in changes:
+            pytest.skip("every CUDA device has float64")
         discovery = importlib.import_module(f"sampan.backends.{kind}.discovery")
         self.driver = driver = discovery.find_drivers()[accelerator.index]
         for name, value in changes.items():

@@ -17,14 +17,17 @@ struct Matrices {
     long rows, columns, pitch, stride;
 
     size_t itemsize() const { return type == CUDA_R_64F ? 8 : type == CUDA_R_32F ? 4 : 2; }
-    bool is_valid() const { return pitch >= std::max(operation ? columns : rows, 1l) && stride >= 0; }
+    bool is_valid() const {
+        return pitch >= std::max(operation ? columns : rows, 1l) && stride >= 0;
+    }
     char *at(long batch, long row, long column) const {
         const long within = operation ? column + row * pitch : row + column * pitch;
         return (char *)start + (batch * stride + within) * itemsize();
     }
     void require_whole(long batch) const {
         require((size_t)start % itemsize() == 0, "a matrix must be aligned to its elements");
-        require_allocated((size_t)start, at(batch - 1, rows - 1, columns - 1) - at(0, 0, 0) + itemsize());
+        require_allocated((size_t)start,
+            at(batch - 1, rows - 1, columns - 1) - at(0, 0, 0) + itemsize());
     }
 };
 
@@ -64,10 +67,10 @@ cublasStatus_t cublasSetWorkspace_v2(cublasHandle_t handle, void *start, size_t 
 
 cublasStatus_t cublasGemmStridedBatchedEx(
     cublasHandle_t handle, cublasOperation_t a_operation, cublasOperation_t b_operation, int m,
-    int n, int k, const void *alpha, const void *a, cudaDataType a_type, int lda, long long a_stride,
-    const void *b, cudaDataType b_type, int ldb, long long b_stride, const void *beta, void *c,
-    cudaDataType c_type, int ldc, long long c_stride, int batch, cublasComputeType_t compute,
-    cublasGemmAlgo_t) {
+    int n, int k, const void *alpha, const void *a, cudaDataType a_type, int lda,
+    long long a_stride, const void *b, cudaDataType b_type, int ldb, long long b_stride,
+    const void *beta, void *c, cudaDataType c_type, int ldc, long long c_stride, int batch,
+    cublasComputeType_t compute, cublasGemmAlgo_t) {
     const Matrices left{a, a_type, a_operation, m, k, lda, a_stride};
     const Matrices right{b, b_type, b_operation, k, n, ldb, b_stride};
     const Matrices out{c, c_type, CUBLAS_OP_N, m, n, ldc, c_stride};
@@ -75,18 +78,22 @@ cublasStatus_t cublasGemmStridedBatchedEx(
     const bool is_tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32;
     require(handle->workspace, "without a workspace, cuBLAS allocates");
     require(std::min({m, n, k, batch}) > 0, "what an empty product does is not specified");
-    require(left.is_valid() && right.is_valid() && out.is_valid(), "leading dimensions have limits");
+    require(left.is_valid() && right.is_valid() && out.is_valid(),
+        "leading dimensions have limits");
     require(a_type == b_type && is_double == (a_type == CUDA_R_64F), "the types must agree");
-    require(c_type == a_type || (left.itemsize() == 2 && c_type == CUDA_R_32F), "C's type must fit");
+    require(c_type == a_type || (left.itemsize() == 2 && c_type == CUDA_R_32F),
+        "C's type must fit");
     const cudaDataType scalar = is_double ? CUDA_R_64F : CUDA_R_32F;
-    const double scale = load((char *)alpha, scalar, false), kept = load((char *)beta, scalar, false);
+    const double scale = load((char *)alpha, scalar, false);
+    const double kept = load((char *)beta, scalar, false);
     OK(enqueue(handle->stream, [=] {
         for (const Matrices &x : {left, right, out}) x.require_whole(batch);
         for (long item = 0; item < (long)batch * m * n; item++) {
             const long z = item / m / n, i = item % m, j = item / m % n;
             double sum = 0;
             for (long p = 0; p < k; p++)
-                sum += load(left.at(z, i, p), a_type, is_tf32) * load(right.at(z, p, j), b_type, is_tf32);
+                sum += load(left.at(z, i, p), a_type, is_tf32) *
+                    load(right.at(z, p, j), b_type, is_tf32);
             char *result = out.at(z, i, j);
             store(result, c_type, scale * sum + (kept ? kept * load(result, c_type, false) : 0));
         }
@@ -98,6 +105,7 @@ cublasStatus_t cublasGemmEx(
     int n, int k, const void *alpha, const void *a, cudaDataType a_type, int lda, const void *b,
     cudaDataType b_type, int ldb, const void *beta, void *c, cudaDataType c_type, int ldc,
     cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
-    return cublasGemmStridedBatchedEx(handle, a_operation, b_operation, m, n, k, alpha, a, a_type, lda,
-                                      0, b, b_type, ldb, 0, beta, c, c_type, ldc, 0, 1, compute, algorithm);
+    return cublasGemmStridedBatchedEx(
+        handle, a_operation, b_operation, m, n, k, alpha, a, a_type, lda, 0, b, b_type, ldb, 0,
+        beta, c, c_type, ldc, 0, 1, compute, algorithm);
 }

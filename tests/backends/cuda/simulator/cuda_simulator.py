@@ -1,7 +1,7 @@
 """Importing this gives a process one simulated CUDA device, beneath NVIDIA's own bindings.
 
-`SIMULATOR` names the folder of its libraries, and each source that is built is left there too. As a
-plugin it gives any test that device: PYTHONPATH=tests/backends/cuda/simulator pytest -p cuda_simulator
+`SIMULATOR` names the folder of its libraries, and each source that is built is left there too. Any
+test can have the device: put this folder on `PYTHONPATH`, and run `pytest -p cuda_simulator`.
 """
 
 import ctypes

@@ -73,7 +73,9 @@ void enqueue(CUstream stream, Work work) {
     stream->queue.push_back(work);
 }
 
-static int setting(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+static int setting(const char *name, int usual) {
+    return getenv(name) ? atoi(getenv(name)) : usual;
+}
 
 static CUresult allocate(CUdeviceptr *start, size_t size, bool is_pinned) {
     require_context(), require_no_capture(), count("allocate");
@@ -183,7 +185,8 @@ CUresult cuStreamSynchronize(CUstream stream) {
     return run_to(resolved(stream), resolved(stream)->end());
 }
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned)
-    OK(require_no_capture(), enqueue(stream, [seen = *event] { run_to(seen.stream, seen.position); }))
+    OK(require_no_capture(),
+        enqueue(stream, [seen = *event] { run_to(seen.stream, seen.position); }))
 
 CUresult cuEventCreate(CUevent *event, unsigned) OK(require_context(), *event = new CUevent_st)
 CUresult cuEventDestroy(CUevent event) OK(delete event)
@@ -204,7 +207,8 @@ CUresult cuGraphDestroy(CUgraph graph) OK(delete graph)
 CUresult cuGraphExecDestroy(CUgraphExec executable) OK(count("destroy"); delete executable)
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     require_context(), require_no_capture(), count("replay");
-    OK(stream->queue.insert(stream->queue.end(), executable->nodes.begin(), executable->nodes.end()))
+    OK(stream->queue.insert(stream->queue.end(), executable->nodes.begin(),
+        executable->nodes.end()))
 }
 
 // A "cubin" is the path of a shared library.
@@ -224,7 +228,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
     require(block_x * block_y * block_z <= 1024 && block_z == 1, "a block has limits");
     require(function->parameters * 8 <= 4096 && !extra, "parameters have limits");
     std::vector<long long> arguments;
-    for (size_t n = 0; n < function->parameters; n++) arguments.push_back(*(long long *)parameters[n]);
+    for (size_t n = 0; n < function->parameters; n++)
+        arguments.push_back(*(long long *)parameters[n]);
     const std::array<unsigned, 3> grid{x, y, z}, block{block_x, block_y, block_z};
     OK(enqueue(stream, [=] { function->run(grid.data(), block.data(), arguments.data()); }))
 }

@@ -14,7 +14,9 @@ inline void __threadfence_system() {}
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
-inline int atomicCAS(int *at, int old, int value) { return __sync_val_compare_and_swap(at, old, value); }
+inline int atomicCAS(int *at, int old, int value) {
+    return __sync_val_compare_and_swap(at, old, value);
+}
 template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a > b ? a : b; }
 

@@ -46,7 +46,9 @@ def _array(address, tensor):
     name = {"FLOAT": "float32", "HALF": "float16", "BFLOAT16": "bfloat16"}[tensor.data_type.name]
     dtype = np.dtype(name)
     memory = (ctypes.c_char * (int(np.prod(tensor.dim)) * dtype.itemsize)).from_address(address)
-    return np.ndarray(tensor.dim, dtype, memory, strides=[n * dtype.itemsize for n in tensor.stride])
+    return np.ndarray(
+        tensor.dim, dtype, memory, strides=[n * dtype.itemsize for n in tensor.stride]
+    )
 
 
 def _convolve(arrays, pre_padding, post_padding, stride, **_):
@@ -71,7 +73,8 @@ def _convolve(arrays, pre_padding, post_padding, stride, **_):
             w[..., i, j] = np.einsum("ngohw,ngchw->goc", y, under)
     out = arrays[role]
     if role == "DX":
-        result = result[..., pre_padding[0] :, pre_padding[1] :][..., : out.shape[2], : out.shape[3]]
+        (top, left), (height, width) = pre_padding, out.shape[2:]
+        result = result[..., top : top + height, left : left + width]
     out[...] = result.reshape(out.shape)
 
 

@@ -1,5 +1,6 @@
 // Runs a grid. The threads of a block are fibers, which take turns from barrier to barrier.
 #include <ucontext.h>
+#include <xmmintrin.h>
 
 #include "device.h"
 
@@ -47,6 +48,8 @@ static void run_block(unsigned threads) {
 
 void run_grid(const unsigned *grid, const unsigned *block, void (*thread)(const long long *),
               const long long *arguments) {
+    const unsigned control = _mm_getcsr();
+    _mm_setcsr(control | 0x8040);  // subnormals are flushed, as by --ftz
     kernel = [=] { thread(arguments); };
     blockDim = {block[0], block[1], block[2]};
     for (unsigned z = 0; z < grid[2]; z++)
@@ -55,4 +58,5 @@ void run_grid(const unsigned *grid, const unsigned *block, void (*thread)(const 
                 blockIdx = {x, y, z};
                 run_block(block[0] * block[1]);
             }
+    _mm_setcsr(control);
 }
