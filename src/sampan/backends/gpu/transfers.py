@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,12 +21,24 @@ if TYPE_CHECKING:
     from sampan.backends.gpu.backend import GpuBackend
 
 _ALIGNMENT = 256  # bytes, as vendors' libraries like it
+_REMEMBERED_ARRANGEMENTS = 1024
+
+# An array's dtype and shape, and the shape of what is sent of it
+_Form: TypeAlias = tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]]
+
+
+class _Parcel(NamedTuple):
+    dtype: DType
+    stored: np.dtype[Any]
+    start: int  # in bytes
+    layout: Layout
 
 
 class Transfers:
     def __init__(self, backend: GpuBackend) -> None:
         self._backend = backend
         self._hardware = backend.driver.hardware
+        self._arrange = functools.lru_cache(_REMEMBERED_ARRANGEMENTS)(self._arrangement)
 
     def require_supported(self, shape: Shape, dtype: DType) -> None:
         """Without float64, single values such as an optimizer's settings are held as float32."""
@@ -49,7 +62,7 @@ class Transfers:
         absent = {
             position: np.asarray(array)
             for position, array in enumerate(arrays)
-            if not (isinstance(array, GpuArray) and array.place is self._backend)
+            if not (type(array) is GpuArray and array.place is self._backend)
         }
         found: list[GpuArray] = list(arrays)  # type: ignore[arg-type]
         if absent:
@@ -69,25 +82,31 @@ class Transfers:
         return result
 
     def _upload(self, arrays: list[Array], for_one_run: bool) -> list[GpuArray]:
-        backend, places, size = self._backend, [], 0
-        for array in arrays:
-            dtype, distinct = dtypes.from_numpy(array.dtype), _without_repeats(array)
-            self.require_supported(distinct.shape, dtype)
-            stored = self._hardware.stored(dtype)
-            start = size + -size % _ALIGNMENT
-            size = start + distinct.size * stored.itemsize
-            places.append((dtype, distinct, stored, start))
+        backend, pool = self._backend, self._backend.pool
+        distinct = [_without_repeats(array) for array in arrays]
+        forms = [(x.dtype, x.shape, sent.shape) for x, sent in zip(arrays, distinct, strict=True)]
+        parcels, size = self._arrange(*forms)
+        packed = np.empty(size, np.uint8)
+        for array, parcel in zip(distinct, parcels, strict=True):
+            np.ndarray(array.shape, parcel.stored, packed, parcel.start)[...] = array
         with backend.lock, backend.driver.active():
-            pool = backend.pool
             block = pool.scratch("uploads", size) if for_one_run else pool.take(size)
-            packed, uploaded = np.empty(size, np.uint8), []
-            for array, (dtype, distinct, stored, start) in zip(arrays, places, strict=True):
-                np.ndarray(distinct.shape, stored.numpy, packed.data, start)[...] = distinct
-                layout = Layout.contiguous(distinct.shape, start // stored.itemsize)
-                uploaded.append(GpuArray(backend, block, layout._replace(shape=array.shape), dtype))
             if size:
                 backend.driver.upload(block.handle, packed)
-        return uploaded
+        return [GpuArray(backend, block, parcel.layout, parcel.dtype) for parcel in parcels]
+
+    def _arrangement(self, *forms: _Form) -> tuple[list[_Parcel], int]:
+        """Where each array lies in one upload, and the size of that."""
+        parcels, size = [], 0
+        for kind, shape, sent in forms:
+            dtype = dtypes.from_numpy(kind)
+            self.require_supported(sent, dtype)
+            stored = self._hardware.stored(dtype)
+            start = size + -size % _ALIGNMENT
+            size = start + math.prod(sent) * stored.itemsize
+            layout = Layout.contiguous(sent, start // stored.itemsize)._replace(shape=shape)
+            parcels.append(_Parcel(dtype, stored.numpy, start, layout))
+        return parcels, size
 
 
 def _without_repeats(array: Array) -> Array:
