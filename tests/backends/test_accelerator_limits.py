@@ -1,6 +1,7 @@
 """Accelerators with less to offer than the one at hand: no float64, small groups, little memory."""
 
 import math
+import re
 
 import pytest
 from accelerators import batch, learner
@@ -89,3 +90,48 @@ def test_intermediate_values_may_add_up_to_more_than_one_allocation(fresh):
     sizes = [size for call, size in simulated.calls if call == "allocate"]
     assert max(sizes) <= MIB
     assert sum(size > MIB / 2 for size in sizes) >= 2
+
+
+def test_memory_that_a_failed_step_took_is_given_up_when_it_is_needed(fresh):
+    def function(x):
+        powers = [x @ x]
+        for _ in range(6):
+            powers.append(powers[-1] @ x)
+        return math.prod(powers).sum()
+
+    device = fresh(memory_bytes=4 * MIB, allocation_bytes=MIB).device
+    with pytest.raises(MemoryError, match="out of memory"):
+        sp.compile(function)(sp.ones(480, 480).to(device))
+    held = [sp.ones(MIB // 4).to(device) for _ in range(3)]
+    assert all(x.numpy().all() for x in held)
+
+
+def test_blocks_of_sizes_that_are_no_longer_used_are_not_hoarded(fresh):
+    device = fresh().device
+    for rows in range(64, 2049, 32):
+        sp.ones(rows, 1024).to(device)
+    assert 8 * MIB <= device.peak_memory() <= (2 * 8 + 32) * MIB  # all sizes add up to 95 MiB
+
+
+def test_no_kernel_has_more_than_a_kibibyte_of_parameters(fresh):
+    simulated = fresh()
+    simulated.driver.build = lambda kernels: simulated.kernels.update(kernels) or set()
+    lookups = sp.compile(lambda index, tables: [table[index] for table in tables])
+    for extra in (0, 100):
+        tables = [sp.ones(50 + n + extra, 4).to(simulated.device) for n in range(46)]
+        lookups.program(sp.tensor([1, 2, 3]), tables)
+    heads = [kernel.text.partition("{")[0] for kernel in simulated.kernels]
+    words = [2 * len(re.findall(r"IN\(|OUT\(|STATUS", x)) + x.count("const i64") for x in heads]
+    assert 64 < max(words) <= 128
+
+
+def test_work_without_float64_is_not_quietly_done_in_float32(fresh):
+    weight = sp.ones(2).to(fresh(has_float64=False).device)
+
+    def seconds_since(times):
+        return (times.double() - 1.7e9).float() * weight
+
+    times = sp.tensor([1_700_000_001, 1_700_000_005])
+    assert seconds_since(times).tolist() == [1, 5]
+    with pytest.raises(TypeError, match="outside any function that is compiled"):
+        sp.compile(seconds_since)(times)

@@ -1,8 +1,11 @@
 """What is special about tensors, modules and compiled steps on a device other than the CPU."""
 
 import copy
+import itertools
+import math
 import operator
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -47,8 +50,9 @@ class TestTensors:
         array[:] = 2
         moved[0].cpu().zero_()
         assert_same(moved, [sp.ones(1000)] * 2)
-        with pytest.raises(BufferError, match=r"copy it with cpu\(\)"):
-            np.from_dlpack(moved[0])
+        if accelerator.type != "cuda":  # which does share its memory, with other GPU libraries
+            with pytest.raises(BufferError, match=r"copy it with cpu\(\)"):
+                np.from_dlpack(moved[0])
 
     def test_operands_on_the_cpu_follow_and_get_their_gradients_back(self, accelerator, mode):
         here = sp.tensor([1.0, 2.0], requires_grad=True)
@@ -174,7 +178,9 @@ class TestCompiledSteps:
         simulated.calls.clear()
         for _ in range(5):
             step(*batch())
-        assert simulated.calls == [("upload", simulated.calls[0][1]), ("download", 16)] * 5
+        # On CUDA one of the graph's kernels writes the status to the host.
+        status = [] if simulated.device.type == "cuda" else [("download", 16)]
+        assert simulated.calls == [("upload", simulated.calls[0][1]), *status] * 5
 
     def test_one_without_checks_waits_for_nothing(self, fresh):
         simulated = fresh()
@@ -249,3 +255,58 @@ def test_the_child_of_a_fork_is_told_to_spawn_and_keeps_the_cpu(accelerator, run
         """
     )
     assert output.split() == ["True"] * 4 + ["3.0", "300.0"]
+
+
+def test_integers_wrap_as_they_do_on_the_cpu(accelerator):
+    def function(x):
+        return x + 1 > x, x * 4 // 4, x.abs() < 0, -x < 0, x - 1 < x
+
+    x = sp.tensor([2**31 - 1, -(2**31)], dtype=sp.int32)
+    assert_same(sp.compile(function)(x.to(accelerator)), function(x))
+
+
+def test_ctrl_c_between_two_launches_leaves_the_whole_update(fresh):
+    driver, launches = (simulated := fresh()).driver, itertools.count()
+    launcher = driver.launcher
+
+    def interrupting(kernel, launch):
+        def start(*arguments):
+            if next(launches) == 3:
+                signal.raise_signal(signal.SIGINT)
+            return launcher(kernel, launch)(*arguments)
+
+        return start
+
+    (model, _, step), (twin, _, twin_step) = learner(simulated.device), learner("cpu")
+    step.program(*batch())  # which makes the optimizer's state, eagerly
+    driver.launcher = interrupting
+    random_state = sp.get_rng_state()
+    twin_step(*batch())
+    sp.set_rng_state(random_state)
+    with pytest.raises(KeyboardInterrupt):
+        step(*batch())
+    assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_a_large_table_that_stays_on_the_cpu_is_pointed_out(accelerator):
+    table = sp.ones(1024, 512)
+    with pytest.warns(RuntimeWarning, match="uses 2 MiB of tensors on the CPU"):
+        assert sp.compile(lambda: table[3].to(accelerator))().tolist() == [1] * 512
+
+
+def test_eager_work_on_narrow_rows_starts_few_idle_items(fresh):
+    driver, items = (simulated := fresh()).driver, []
+    launcher = driver.launcher
+    driver.launcher = lambda kernel, launch: (
+        items.append(math.prod(kernel.group + launch.groups)) or launcher(kernel, launch)
+    )
+    x, row = sp.randn(50_000, 3), sp.randn(3)
+    assert_close((x.to(simulated.device) + row).sum(1), (x + row).sum(1))
+    assert max(items) < 2 * x.numel()
+
+
+def test_other_ways_to_name_a_device(accelerator):
+    assert sp.Device(accelerator.type, accelerator.index) == accelerator
+    moved = sp.ones(2).to(sp.tensor([1]).to(accelerator, non_blocking=True))
+    assert (moved.device, moved.dtype) == (accelerator, sp.int64)
+    assert nn.Linear(1, 1).to(accelerator).cpu().weight.device == sp.Device("cpu")

@@ -14,7 +14,7 @@ from sampan.compiler.program import Nest, Product, Repeat, Step, Store, can_fail
 from sampan.compiler.target import Target
 from sampan.ir.layout import Layout
 from sampan.ir.primitives.elementwise import CHECK_INDEX
-from sampan.ir.sizes import same
+from sampan.ir.sizes import Size, same
 
 _MAX_PARTS = 192  # of one kernel, beyond which registers spill and builds slow down
 _SIBLINGS_TRIED = 6  # the latest readers of a buffer
@@ -95,7 +95,11 @@ def _suits(step: Step, target: Target) -> bool:
     if not isinstance(step, Nest):
         return target.has_epilogues
     loads = {(x.buffer, x.layout.offset) for x in step.parts if x.buffer and x.layout}
-    return len(loads) + len(step.stores) <= target.max_pointers
+    checks = sum(part.op is CHECK_INDEX for part in step.parts)
+    sizes = [x for part in step.parts for x in part.attrs.values() if isinstance(x, Size)]
+    sizes += [x for layout in step.layouts for x in layout.strides if isinstance(x, Size)]
+    atoms = {atom for size in sizes for monomial in size.terms for atom in monomial}
+    return 2 * (len(loads) + len(step.stores)) + checks + len(atoms) <= target.max_parameters
 
 
 def _join(first: Step, second: Step) -> Step | None:

@@ -34,7 +34,7 @@ class Dialect(NamedTuple):
 
     element_types: Mapping[DType, str]  # in memory
     value_types: Mapping[DType, str]  # in registers
-    templates: Mapping[str, str]  # by name; a primitive without one is the function `name_T`
+    templates: Mapping[str, str]  # by `name_T` or name; without one, it is the function `name_T`
 
 
 # What C spells alike for vectors and for single values
@@ -102,8 +102,9 @@ class Renderer:
 
     def spell(self, operation: str, dtype: DType, *operands: str) -> str:
         default = f"{operation}_{{T}}({', '.join(f'{{{n}}}' for n in range(len(operands)))})"
-        template = self._dialect.templates.get(operation, default)
-        return template.format(*operands, T=self._dialect.value_types[dtype])
+        templates, kind = self._dialect.templates, self._dialect.value_types[dtype]
+        template = templates.get(f"{operation}_{kind}") or templates.get(operation, default)
+        return template.format(*operands, T=kind)
 
     def _declare_pointers(self) -> None:
         """One pointer serves all accesses to a buffer that lie a fixed distance apart."""

@@ -19,12 +19,15 @@ ACCELERATOR_TYPES = ("cuda", "opencl")  # each is a package of `backends` with a
 
 
 class Device:
-    """A place for tensors, by name: "cpu", "cuda[:N]", "opencl[:N]", or "auto" for the best."""
+    """A place for tensors, by name: "cpu", "cuda[:N]", "opencl[:N]", or "auto".
 
-    def __init__(self, name: str | Device) -> None:
-        self._place = place_for(name)
-        self.type, _, index = str(self).partition(":")
-        self.index = int(index) if index else None
+    "auto" is the best device of a kind on which Sampan has been tested, which so far is the CPU.
+    """
+
+    def __init__(self, name: str | Device, index: int | None = None) -> None:
+        self._place = place_for(name if index is None else f"{name}:{index}")
+        self.type, _, number = str(self).partition(":")
+        self.index = int(number) if number else None
 
     def __str__(self) -> str:
         return str(self._place or "cpu")

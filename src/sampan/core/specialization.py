@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from sampan.core.context import TraceError, context
 from sampan.core.device import backend_at
@@ -17,12 +20,13 @@ from sampan.core.watch import Watch
 from sampan.ir import sizes
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
-from sampan.ir.placement import Contents, common_place, is_dense, may_share_memory
+from sampan.ir.placement import Accelerator, Contents, common_place, is_dense, may_share_memory
 from sampan.ir.sizes import Size, Symbol
 
 if TYPE_CHECKING:
     from sampan.backends.interface import Timing
 
+_LARGE_UPLOAD = 1 << 20  # bytes
 _SHARED_MEMORY = (
     "an argument shares memory with another tensor that the compiled function uses, "
     "and the function writes to one of them; pass a clone()"
@@ -93,6 +97,8 @@ class Specialization:
         self._uses_grads = any(s.name == "_grad" for s in [*self.assigned, *dict(self._carried)])
         graph = Graph(inputs, outputs).with_sizes(sizes.resolve)
         place = common_place("compile", [*graph.inputs, *graph.nodes])
+        if place:
+            _warn_of_uploads(place, self._captured)
         self.executable = backend_at(place).load(graph, self._written, mixed)
 
     def match(self, arguments: Sequence[Tensor]) -> Call | str:
@@ -165,6 +171,17 @@ class Specialization:
             others = (storage.array for storage in borrowed if storage is not written)
             if any(may_share_memory(written.array, array) for array in others):
                 raise TraceError(_SHARED_MEMORY)
+
+
+def _warn_of_uploads(place: Accelerator, captured: Sequence[Storage]) -> None:
+    size = sum(x.array.nbytes for x in captured if isinstance(x.array, np.ndarray))
+    if size >= _LARGE_UPLOAD:
+        warnings.warn(
+            f"a function compiled for {place} uses {size / 2**20:,.0f} MiB of tensors on the CPU "
+            "that are not its arguments, and each call must upload them; move them with to()",
+            RuntimeWarning,
+            stacklevel=5,
+        )
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

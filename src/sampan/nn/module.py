@@ -157,6 +157,9 @@ class Module(Watched):
                     setattr(module, name, buffers[tensor])
         return self
 
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
     def cuda(self, device: int = 0) -> Self:
         return self.to(f"cuda:{device}")
 

@@ -15,4 +15,4 @@ class CpuTarget(NamedTuple):
     tile_vectors: int
 
     def for_compiler(self) -> Target:
-        return Target(self.tile_vectors * self.vector_bytes, has_epilogues=True, max_pointers=256)
+        return Target(self.tile_vectors * self.vector_bytes, has_epilogues=True, max_parameters=512)

@@ -18,12 +18,19 @@ from sampan.ir.primitives.reductions import accumulator_dtype, identity
 from sampan.ir.sizes import Dim, numel, same
 
 _BUILT_IN = ("floor", "sqrt", "exp", "expm1", "log", "log1p", "erf", "sin", "cos")
+# Signed overflow is undefined, and a GPU's compiler has no switch to make it wrap.
+_WRAPPING = {
+    f"{name}_i{bits}": f"(i{bits})({OPERATORS[name].replace('{', f'(u{bits}){{')})"
+    for name in ("negate", "add", "subtract", "multiply")
+    for bits in (32, 64)
+}
 
 SCALAR_C = Dialect(
     element_types=TYPE_NAMES,
     value_types=TYPE_NAMES | {dtypes.bool_: "bool"},
     templates={
         **OPERATORS,
+        **_WRAPPING,
         **{name: name + "({0})" for name in _BUILT_IN},
         "constant": "{0}",
         "scalar": "{0}",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sampan.backends.gpu.interrupts import Uninterrupted
 from sampan.backends.interface import Timing
 from sampan.backends.reference import NumpyExecutable
 from sampan.compiler.pipeline import compile_graph
@@ -26,8 +27,7 @@ class GpuExecutable:
         self, backend: GpuBackend, graph: Graph, written: Sequence[int], mixed: DType | None
     ) -> None:
         for node in _nodes_within(graph):
-            if node.place:
-                backend.arrays.require_supported(node.shape, node.dtype)
+            backend.arrays.require_supported(node.shape, node.dtype)
         results = graph.outputs[: len(graph.outputs) - len(written)]
         updates = dict(zip(written, graph.outputs[len(results) :], strict=True))
         # The host advances its own counters, that of random draws above all, and waits for nothing.
@@ -55,7 +55,7 @@ class GpuExecutable:
     def run(
         self, inputs: Sequence[Any], sizes: Bindings, timings: list[Timing] | None = None
     ) -> list[Contents]:
-        with self._backend.lock:
+        with self._backend.lock, Uninterrupted():
             resident = self._backend.arrays.resident(inputs, for_one_run=True)
             results = self._runner.run(resident, sizes, timings)
             if self._counters:

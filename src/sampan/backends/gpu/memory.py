@@ -10,6 +10,7 @@ from collections import defaultdict
 from sampan.backends.gpu.driver import Driver, Handle
 
 _SMALLEST = 512  # bytes
+_ALWAYS_KEPT = 32 << 20  # bytes; beyond these, no more is spare than was ever in use at once
 
 
 class Block:
@@ -54,6 +55,8 @@ class Pool:
         self._name = name
         self._spare: dict[int, list[Handle]] = defaultdict(list)  # by size
         self._scratch: dict[object, Block] = {}
+        self._in_this_run: set[object] = set()  # the purposes of the scratch memory
+        self._most_used = 0
 
     def take(self, size: int) -> Block:
         limit = self._driver.allocation_bytes
@@ -68,11 +71,16 @@ class Pool:
 
     def scratch(self, purpose: object, size: int) -> Block:
         """Memory that lasts for one run. All programs share it, because they run in turn."""
+        self._in_this_run.add(purpose)
         if purpose not in self._scratch or self._scratch[purpose].size < size:
             if self._scratch.pop(purpose, None):
                 self.release_spare()
             self._scratch[purpose] = self.take(size)
         return self._scratch[purpose]
+
+    def end_run(self) -> None:
+        """From now on, the run's scratch memory may be given up if there is no other."""
+        self._in_this_run.clear()
 
     def is_scratch(self, block: Block) -> bool:
         return block in self._scratch.values()
@@ -84,8 +92,13 @@ class Pool:
                 self.held -= size
 
     def _allocate(self, size: int) -> Handle:
+        spare = sum(each * len(handles) for each, handles in self._spare.items())
+        self._most_used = max(self._most_used, self.held - spare + size)
+        if spare > self._most_used + _ALWAYS_KEPT:
+            self.release_spare()
         handle = self._try(size)
         if handle is None:
+            self._scratch = {x: self._scratch[x] for x in self._in_this_run & self._scratch.keys()}
             self.release_spare()
             handle = self._try(size)
         if handle is None:
@@ -99,8 +112,7 @@ class Pool:
         return handle
 
     def _try(self, size: int) -> Handle | None:
-        # OpenCL may promise memory that it does not have, and fail only at some later launch.
-        if self.held + size > self._driver.memory_bytes:
+        if self.held + size > self._driver.memory_bytes:  # a driver might swap rather than refuse
             return None
         try:
             with self._driver.active():

@@ -15,10 +15,13 @@ from sampan.compiler.program import Nest, Store
 from sampan.compiler.render import Pointer
 from sampan.ir.layout import Layout
 from sampan.ir.primitives.reductions import accumulator_dtype
-from sampan.ir.sizes import Dim, Symbol, bind, numel
+from sampan.ir.sizes import Dim, Symbol, bind, example, numel
 
 _LARGE = 2**30  # which leaves an i32 room to step past the end
-_TYPICAL = 1024  # the size that a general kernel is tiled for
+# A general kernel is tiled for axes of the last length. Only where there is much work does a short
+# axis get a kernel of its own, since most items would be idle.
+_TYPICAL = (4, 32, 1024)
+_MUCH_WORK = 1 << 16
 
 
 class NestPlanner:
@@ -68,8 +71,8 @@ class _Stage:
         plan.launch(kernel, groups, *(_evaluated(x, size, plan) for x in arguments))
 
     def _generalised(self, nest: Nest) -> Nest:
-        def parameter(size: Dim) -> Dim:
-            symbol = Symbol(f"s{len(self._values):03}", _TYPICAL)
+        def parameter(size: Dim, typical: int = _TYPICAL[-1]) -> Dim:
+            symbol = Symbol(f"s{len(self._values):03}", typical)
             self._values[symbol] = size
             return symbol.size
 
@@ -79,7 +82,11 @@ class _Stage:
             }
             return replace(part, attrs={**part.attrs, **sizes})
 
-        shape = tuple(map(parameter, nest.shape))
+        lengths = _TYPICAL if example(numel(nest.shape)) >= _MUCH_WORK else ()
+        shape = tuple(
+            parameter(size, next((x for x in lengths if example(size) < 4 * x), _TYPICAL[-1]))
+            for size in nest.shape
+        )
         moved = nest.with_layouts(
             lambda x: Layout(
                 shape, tuple(n if n in (0, 1) else parameter(n) for n in x.strides), x.offset

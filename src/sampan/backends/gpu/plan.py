@@ -74,6 +74,7 @@ class Plan:
         self.launches: list[Launch] = []
         self.workspaces: list[Buffer] = []
         self.flops = 0  # of matrix products
+        self._by_purpose: dict[str, Buffer] = {}
         self._checks = checks  # of the whole program
 
     def launch(self, kernel: Kernel, groups: int | tuple[int, ...], *arguments: Argument) -> None:
@@ -90,9 +91,17 @@ class Plan:
         self._checks.append(Check(failure, bound))
         return len(self._checks)
 
-    def workspace(self, dtype: DType, count: int) -> Pointer:
-        """Uninitialised memory that lasts until the end of this step."""
+    def workspace(self, dtype: DType, count: int, purpose: str | None = None) -> Pointer:
+        """Uninitialised memory that lasts until the end of this step.
+
+        Requests for one `purpose` take turns, and so get the same memory.
+        """
+        if purpose and (earlier := self._by_purpose.get(purpose)):
+            earlier.size = max(self.size(earlier.size), count)
+            return Pointer(earlier, 0)
         self.workspaces.append(Buffer(dtype, count))
+        if purpose:
+            self._by_purpose[purpose] = self.workspaces[-1]
         return Pointer(self.workspaces[-1], 0)
 
 

@@ -86,12 +86,13 @@ class CachedPrograms(ABC):
                 f"{self._compiler} could not build {kept}; please report this, with that file"
                 f"\n{error}"
             ) from None
-        path = _path_of(binary)
-        _keep(path, binary)
-        self._programs[path] = program
-        for kernel in kernels:
-            _keep(self._entry(kernel), path.name.encode())
-            self._kernels[kernel] = self._find(program, kernel.name)
+        self._kernels |= {kernel: self._find(program, kernel.name) for kernel in kernels}
+        if binary:  # a driver need not give one
+            path = _path_of(binary)
+            _keep(path, binary)
+            self._programs[path] = program
+            for kernel in kernels:
+                _keep(self._entry(kernel), path.name.encode())
 
 
 def _path_of(binary: bytes) -> Path:

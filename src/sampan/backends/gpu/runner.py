@@ -77,7 +77,10 @@ class Runner:
             prepared = self._prepare(tuple(sizes.items()), allows_tf32())
             if self._unsafe:
                 backend.status.clear()
-            results = self._start(prepared, inputs, timings)
+            try:
+                results = self._start(prepared, inputs, timings)
+            finally:
+                backend.pool.end_run()
             driver.flush()
             if self._unsafe:
                 backend.status.raise_if_failed(prepared.checks)

@@ -18,8 +18,8 @@ from sampan.compiler.target import Target
 from sampan.ir.layout import Layout
 from sampan.ir.sizes import example
 
-# Parameters may take 1,024 bytes on any device. A pointer takes 16, and sizes need room too.
-GPU_TARGET = Target(panel_bytes=0, has_epilogues=False, max_pointers=48)
+# Any device takes 128 parameters of 8 bytes. The status and the sizes of the loops need some.
+GPU_TARGET = Target(panel_bytes=0, has_epilogues=False, max_parameters=112)
 
 Planner: TypeAlias = Callable[[Plan], None]
 

@@ -56,7 +56,7 @@ def choose_tiling(nest: Nest, hardware: Hardware) -> Tiling:
 
     items = hardware.group_size
     totals = sum(store.reduction is not None for store in nest.stores)
-    while items > 1 and 8 * totals * items > hardware.local_bytes:
+    while items > 1 and 8 * totals * items >= hardware.local_bytes:  # a driver may add to it
         items //= 2
     lanes = _power_of_two(example(depth) // _POINTS_A_LANE, items)
     if last in nest.reduced:

@@ -45,7 +45,8 @@ class Transfers:
         if self._hardware.stored(dtype) is not dtype and example(numel(shape)) > 1:
             raise TypeError(
                 f"{self._backend} has no {dtype.name}, which a tensor of shape {describe(shape)} "
-                "needs; convert it with float(), or keep it on the CPU"
+                "needs; convert it with float(), or work on it on the CPU, outside any function "
+                "that is compiled for the device"
             )
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> GpuArray:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import pyopencl
 
 from sampan.backends.gpu.plan import Matrices, Multiplication, Multiply, Plan
+from sampan.backends.interface import DeviceError
 from sampan.backends.opencl.matmul import count_parts, multiply_tiled
 
 _ROW_MAJOR, _AS_STORED, _TRANSPOSED = 101, 111, 112
@@ -29,22 +30,26 @@ _REASONS = {
 _ADVICE = "Set SAMPAN_CLBLAST=0 to use Sampan's own kernels"
 
 
-def multiplier(queue: pyopencl.CommandQueue) -> Multiply | None:
+def path_for(device: pyopencl.Device) -> str | None:
     """None if CLBlast is not installed or not wanted. `SAMPAN_CLBLAST` may say: 0 or 1.
 
     By default a CPU does without it. Its kernels keep their sums in work items, which a CPU runs
     by turns: on PoCL they took 4 to 14 times as long as the tiled one, and 8 s to build.
     """
     setting = os.environ.get("SAMPAN_CLBLAST")
-    is_cpu = queue.device.type & pyopencl.device_type.CPU
+    is_cpu = device.type & pyopencl.device_type.CPU
     is_wanted = setting == "1" or (setting != "0" and not is_cpu)
-    path = is_wanted and ctypes.util.find_library("clblast")
+    return ctypes.util.find_library("clblast") if is_wanted else None
+
+
+def multiplier(queue: pyopencl.CommandQueue) -> Multiply | None:
+    path = path_for(queue.device)
     if not path:
         return None
     try:
         return _Multiplier(ctypes.CDLL(path), queue)
     except (OSError, AttributeError) as error:  # an old version lacks some of the routines
-        raise RuntimeError(f"cannot use CLBlast at {path}: {error}. {_ADVICE}") from None
+        raise DeviceError(f"cannot use CLBlast at {path}: {error}. {_ADVICE}") from None
 
 
 class _Routines:
@@ -151,4 +156,4 @@ def _check(status: int) -> None:
         raise MemoryError(f"CLBlast ran out of memory (status {status}). {_ADVICE}")
     if status:
         reason = _REASONS.get(status, "clblast_c.h explains the number")
-        raise RuntimeError(f"CLBlast failed with status {status}: {reason}. {_ADVICE}")
+        raise DeviceError(f"CLBlast failed with status {status}: {reason}. {_ADVICE}")

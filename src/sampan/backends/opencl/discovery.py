@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from sampan.backends.gpu.driver import Driver
 from sampan.backends.interface import UnavailableError
 
 _NO_PACKAGE = "OpenCL needs PyOpenCL; run: pip install '.[opencl]'"
 _NO_PLATFORM = (
     "no OpenCL platform with a device was found; install your GPU's OpenCL driver, "
-    "or PoCL to run on the CPU"
+    "of version 1.2 or later, or PoCL to run on the CPU"
 )
 
 
@@ -22,10 +24,19 @@ def find_drivers() -> list[Driver]:
     from sampan.backends.opencl.driver import OpenClDriver
 
     try:
-        devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+        platforms = cl.get_platforms()
     except cl.Error as error:
         raise UnavailableError(f"{_NO_PLATFORM} ({error})") from None
-    usable = [device for device in devices if device.available and device.compiler_available]
+    devices = []
+    for platform in platforms:
+        with contextlib.suppress(cl.Error):  # a driver whose card is gone must not hide the others
+            devices += platform.get_devices()
+    usable = [
+        device
+        for device in devices
+        if device.available and device.compiler_available
+        if not device.opencl_c_version.startswith(("OpenCL C 1.0", "OpenCL C 1.1"))
+    ]
     if not usable:
         raise UnavailableError(_NO_PLATFORM)
     usable.sort(key=lambda device: not device.type & cl.device_type.GPU)

@@ -22,6 +22,9 @@ from sampan.compiler.render import Pointer
 from sampan.ir.node import Array
 
 _GROUP_SIZE = 256  # enough to hide latency on every GPU, and the most that AMD's allow
+_ALLOCATION_BYTES = 1 << 33  # at most, since CLBlast reaches only 2**31 floats into a buffer
+# How far the host may run ahead, in uploads and in the bytes that those keep alive
+_PENDING_UPLOADS, _PENDING_BYTES = 256, 1 << 28
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
@@ -31,7 +34,8 @@ class OpenClDriver:
     def __init__(self, device: cl.Device) -> None:
         self._device = device
         self._process = os.getpid()
-        self._uploads: deque[cl.Event] = deque()
+        self._uploads: deque[tuple[cl.Event, int]] = deque()
+        self._pending_bytes = 0
         self._typed: set[Kernel] = set()
         items = min(_GROUP_SIZE, device.max_work_group_size, *device.max_work_item_sizes[:2])
         self.hardware = Hardware(
@@ -42,7 +46,7 @@ class OpenClDriver:
             is_cpu=bool(device.type & cl.device_type.CPU),
         )
         self.memory_bytes = device.global_mem_size
-        self.allocation_bytes = device.max_mem_alloc_size
+        self.allocation_bytes = min(device.max_mem_alloc_size, _ALLOCATION_BYTES)
 
     @functools.cached_property
     def _queue(self) -> cl.CommandQueue:
@@ -65,14 +69,14 @@ class OpenClDriver:
             "memory": f"{self.memory_bytes / 2**30:.1f} GiB, "
             f"at most {self.allocation_bytes / 2**30:.1f} GiB in one tensor",
             "float64": "yes" if self.hardware.has_float64 else "no",
-            "matrix products": "CLBlast" if self._library else "tiled kernel",
+            "matrix products": "CLBlast" if clblast.path_for(device) else "tiled kernel",
             "kernel cache": str(cache.directory()),
         }
 
     @contextmanager
     def active(self) -> Iterator[None]:
         if os.getpid() != self._process:  # the driver's threads are gone, so a call would hang
-            raise RuntimeError(
+            raise DeviceError(
                 "OpenCL cannot be used in a process that was forked after it started; "
                 "use multiprocessing's 'spawn' method"
             )
@@ -85,17 +89,27 @@ class OpenClDriver:
             raise DeviceError(f"the OpenCL driver of {name} failed: {error}") from error
 
     def allocate(self, size: int) -> cl.Buffer:
-        return cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size)
+        """A driver may find the memory only when it is first used, so it is used at once."""
+        buffer = cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size)
+        cl.enqueue_copy(self._queue, buffer, bytes(1), is_blocking=True)
+        return buffer
 
     def free(self, handle: cl.Buffer) -> None:
         handle.release()
 
     def upload(self, handle: cl.Buffer, source: Array) -> None:
-        # An event keeps its array alive, and dropping one waits for the copy.
-        uploads = self._uploads
-        while uploads and uploads[0].command_execution_status <= 0:
-            uploads.popleft()
-        uploads.append(cl.enqueue_copy(self._queue, handle, source, is_blocking=False))
+        uploads = self._uploads  # each event keeps its array alive
+        while uploads and (
+            len(uploads) >= _PENDING_UPLOADS
+            or self._pending_bytes > _PENDING_BYTES
+            or uploads[0][0].command_execution_status == cl.command_execution_status.COMPLETE
+        ):
+            event, size = uploads.popleft()
+            self._pending_bytes -= size
+            event.wait()
+        event = cl.enqueue_copy(self._queue, handle, source, is_blocking=False)
+        uploads.append((event, source.nbytes))
+        self._pending_bytes += source.nbytes
 
     def download(self, destination: Array, handle: cl.Buffer, offset: int) -> Callable[[], object]:
         event = cl.enqueue_copy(
@@ -113,8 +127,10 @@ class OpenClDriver:
         function = self._programs[kernel]
         if kernel not in self._typed:  # which lets PyOpenCL take plain integers, and quickly
             self._typed.add(kernel)
-            kinds = ([None] * isinstance(x, Pointer) + [np.int64] for x in launch.arguments)
-            function.set_scalar_arg_dtypes([kind for pair in kinds for kind in pair])
+            kinds: list[type | None] = []
+            for argument in launch.arguments:
+                kinds += [None, np.int64] if isinstance(argument, Pointer) else [np.int64]
+            function.set_scalar_arg_dtypes(kinds)
         return functools.partial(function, self._queue, items, group)
 
     def multiply(self, plan: Plan, product: Multiplication) -> None:

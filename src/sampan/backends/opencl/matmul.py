@@ -48,7 +48,7 @@ def multiply_tiled(plan: Plan, product: Multiplication) -> None:
         plan.launch(kernel, blocks, *operands, *out[:3], 0, int(product.add))
         return
     parts, count = divide_up(depth, part_depth), batch * rows * columns
-    partial = plan.workspace(dtype, parts * count)
+    partial = plan.workspace(dtype, parts * count, "partial products")
     plan.launch(kernel, (blocks, parts), *operands, partial, rows * columns, columns, count, 0)
     items = hardware.group_size
     adder = written_kernel(

@@ -35,17 +35,20 @@ class Programs(CachedPrograms):
     def _compile(self, source: str) -> tuple[cl.Program, bytes]:
         program = cl.Program(self._context, source)
         try:
-            with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                program.build(self._options, cache_dir=False)
+            self._build(program)
         except cl.RuntimeError as error:
             raise BuildError(error) from None
         return program, program.get_info(cl.program_info.BINARIES)[0]
 
     def _load(self, binary: bytes) -> cl.Program | None:
         try:
-            return cl.Program(self._context, [self._device], [binary]).build(self._options)
+            return self._build(cl.Program(self._context, [self._device], [binary]))
         except cl.Error:
             return None
+
+    def _build(self, program: cl.Program) -> cl.Program:
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            return program.build(self._options, cache_dir=False)
 
     def _find(self, program: cl.Program, name: str) -> cl.Kernel:
         return cl.Kernel(program, name)

@@ -16,10 +16,20 @@ if TYPE_CHECKING:
 
 
 class Conversion(TensorBase):
-    def to(self, device: str | Device | DType | None = None, dtype: DType | None = None) -> Tensor:
-        """This tensor on a device, in a dtype, or both: itself if nothing changes."""
+    def to(
+        self,
+        device: str | Device | DType | TensorBase | None = None,
+        dtype: DType | None = None,
+        non_blocking: builtins.bool = False,
+    ) -> Tensor:
+        """This tensor on a device, in a dtype, or both, or like another: itself if nothing changes.
+
+        An upload never waits for the device and a download always does, whatever `non_blocking` is.
+        """
         if isinstance(device, DType):
             device, dtype = None, device
+        elif isinstance(device, TensorBase):
+            dtype, device = dtype or device.dtype, device.device
         node = self._read()
         place, dtype = node.place if device is None else place_for(device), dtype or self.dtype
         if place is node.place and dtype is self.dtype:

@@ -38,7 +38,7 @@ DEFINE_FLOAT_FUNCTIONS(f64)
 #define DEFINE_INTEGER_FUNCTIONS(T)                                      \
     DEFINE_EXTREMES(T)                                                   \
     FUNCTION T not_##T(T x) { return ~x; }                               \
-    FUNCTION T abs_##T(T x) { return x < 0 ? -x : x; }                   \
+    FUNCTION T abs_##T(T x) { return x < 0 ? (T)(0 - (u64)x) : x; }      \
     FUNCTION T remainder_##T(T a, T b) {                                 \
         const T rest = b == 0 || b == -1 ? 0 : a % b;                    \
         return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;     \

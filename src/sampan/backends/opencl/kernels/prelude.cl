@@ -3,7 +3,7 @@
 #if HAS_FLOAT64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
-// A value that two kernels compute must be the same in both. Products call fma() or mad() by name.
+// A value that two kernels compute must be the same in both. Only products turn it on again.
 #pragma OPENCL FP_CONTRACT OFF
 
 typedef long i64;
