@@ -15,16 +15,19 @@ if TYPE_CHECKING:
     from sampan.backends.gpu.backend import GpuBackend
     from sampan.backends.interface import Backend
 
-ACCELERATOR_TYPES = ("opencl",)  # each is a package of `backends` with a `discovery` module
+ACCELERATOR_TYPES = ("cuda", "opencl")  # each is a package of `backends` with a `discovery`
 
 
 class Device:
-    """A place for tensors, by name: "cpu", "opencl" or "opencl:N", or "auto" for the best one."""
+    """A place for tensors, by name: "cpu", "cuda[:N]", "opencl[:N]", or "auto".
 
-    def __init__(self, name: str | Device) -> None:
-        self._place = place_for(name)
-        self.type, _, index = str(self).partition(":")
-        self.index = int(index) if index else None
+    "auto" is the best device of a kind on which Sampan has been tested, which so far is the CPU.
+    """
+
+    def __init__(self, name: str | Device, index: int | None = None) -> None:
+        self._place = place_for(name if index is None else f"{name}:{index}")
+        self.type, _, number = str(self).partition(":")
+        self.index = int(number) if number else None
 
     def __str__(self) -> str:
         return str(self._place or "cpu")
@@ -112,5 +115,6 @@ def _cpu_backend() -> CpuBackend:
 def _accelerators(kind: str) -> Sequence[GpuBackend]:
     from sampan.backends.gpu.backend import GpuBackend
 
-    drivers = importlib.import_module(f"sampan.backends.{kind}.discovery").find_drivers()
-    return [GpuBackend(f"{kind}:{index}", driver) for index, driver in enumerate(drivers)]
+    discovery = importlib.import_module(f"sampan.backends.{kind}.discovery")
+    make = getattr(discovery, "make_backend", GpuBackend)
+    return [make(f"{kind}:{n}", driver) for n, driver in enumerate(discovery.find_drivers())]

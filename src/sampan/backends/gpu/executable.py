@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sampan.backends.gpu.runner import Runner
-from sampan.backends.gpu.steps import GPU_TARGET
+from sampan.backends.gpu.interrupts import Uninterrupted
 from sampan.backends.interface import Timing
 from sampan.backends.reference import NumpyExecutable
 from sampan.compiler.pipeline import compile_graph
@@ -28,8 +27,7 @@ class GpuExecutable:
         self, backend: GpuBackend, graph: Graph, written: Sequence[int], mixed: DType | None
     ) -> None:
         for node in _nodes_within(graph):
-            if node.place:
-                backend.arrays.require_supported(node.shape, node.dtype)
+            backend.arrays.require_supported(node.shape, node.dtype)
         results = graph.outputs[: len(graph.outputs) - len(written)]
         updates = dict(zip(written, graph.outputs[len(results) :], strict=True))
         # The host advances its own counters, that of random draws above all, and waits for nothing.
@@ -49,18 +47,21 @@ class GpuExecutable:
                 stacklevel=6,
             )
         on_device = Graph(graph.inputs, [*results, *updates.values()])
-        self._runner = Runner(backend, compile_graph(on_device, list(updates), GPU_TARGET, mixed))
+        self._runner = backend.runner_for(
+            compile_graph(on_device, list(updates), backend.target, mixed)
+        )
         self._runner.build()
 
     def run(
         self, inputs: Sequence[Any], sizes: Bindings, timings: list[Timing] | None = None
     ) -> list[Contents]:
-        resident = self._backend.arrays.resident(inputs)
-        results = self._runner.run(resident, sizes, timings)
-        if self._counters:
-            self._counters.run(inputs, sizes)
-        for position in self._fetched:
-            inputs[position][...] = resident[position]
+        with self._backend.lock, Uninterrupted():
+            resident = self._backend.arrays.resident(inputs, for_one_run=True)
+            results = self._runner.run(resident, sizes, timings)
+            if self._counters:
+                self._counters.run(inputs, sizes)
+            for position in self._fetched:
+                inputs[position][...] = resident[position]
         return [
             x if stays else np.asarray(x) for x, stays in zip(results, self._stays, strict=True)
         ]

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
-from sampan.backends.gpu.driver import Driver
 from sampan.backends.gpu.kernel import Hardware
 from sampan.backends.gpu.nests import NestPlanner
 from sampan.backends.gpu.plan import Matrices, Multiplication, Multiply, Plan
@@ -19,19 +18,19 @@ from sampan.compiler.target import Target
 from sampan.ir.layout import Layout
 from sampan.ir.sizes import example
 
-# Parameters may take 1,024 bytes on any device. A pointer takes 16, and sizes need room too.
-GPU_TARGET = Target(panel_bytes=0, has_epilogues=False, max_pointers=48)
+# Any device takes 128 parameters of 8 bytes. The status and the sizes of the loops need some.
+GPU_TARGET = Target(panel_bytes=0, has_epilogues=False, max_parameters=112)
 
 Planner: TypeAlias = Callable[[Plan], None]
 
 
-def planner_for(step: Step, driver: Driver, hardware: Hardware, is_general: bool) -> Planner:
+def planner_for(step: Step, multiply: Multiply, hardware: Hardware, is_general: bool) -> Planner:
     if isinstance(step, Nest):
         return NestPlanner(step, hardware, is_general)
     if isinstance(step, Product):
-        return functools.partial(_plan_product, step=step, multiply=driver.multiply)
+        return functools.partial(_plan_product, step=step, multiply=multiply)
     if isinstance(step, Slide):
-        return functools.partial(plan_slide, step=step, multiply=driver.multiply)
+        return functools.partial(plan_slide, step=step, multiply=multiply)
     if isinstance(step, Scatter):
         return functools.partial(plan_scatter, step=step)
     assert isinstance(step, Sort), "a GPU's target asks for no packing"
