@@ -1,0 +1,116 @@
+"""One real epoch of the `translate` task, against the same model in PyTorch.
+
+    python -m benchmarks.epoch train.de train.en
+
+Each run is a fresh process, timed from the first byte read to the last update, so tokenising,
+batching, tracing and any kernel builds count, and imports do not. Both sides take the same batches
+from Sampan's loader and start from the same weights.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import sampan as sp
+from benchmarks import machine
+from sampan.tasks.translate import Settings, Translator, recipe
+
+RATE = 1e-3
+BETAS = (0.9, 0.98)
+
+Learn = Callable[[Translator, Any], float]  # trains on the batches, and returns the mean loss
+
+
+def with_sampan() -> Learn:
+    def learn(model: Translator, batches: Any) -> float:
+        network, settings = model.network, model.settings
+        optimizer = sp.optim.AdamW(
+            network.parameters(), RATE, BETAS, weight_decay=settings.weight_decay
+        )
+        limit = settings.max_grad_norm
+        trainer = sp.Trainer(network, optimizer, model._loss, max_grad_norm=limit, progress=False)
+        return trainer.fit(batches)[-1]["loss"]
+
+    return learn
+
+
+def with_torch() -> Learn:
+    import torch
+
+    from benchmarks.contenders.torch_translator import TorchTranslator
+
+    torch.set_flush_denormal(True)
+    torch.optim.AdamW([torch.zeros(1)])  # the first optimizer imports much of PyTorch
+
+    def learn(model: Translator, batches: Any) -> float:
+        settings, total, count = model.settings, 0.0, 0
+        network = TorchTranslator(model.network, settings.dropout)
+        optimizer = torch.optim.AdamW(
+            network.parameters(), RATE, BETAS, weight_decay=settings.weight_decay, fused=True
+        )
+        for batch in batches:
+            *inputs, target = (torch.from_dlpack(x).long() for x in batch)
+            loss = torch.nn.functional.cross_entropy(
+                network(*inputs).flatten(0, 1),
+                target.flatten(),
+                label_smoothing=settings.label_smoothing,
+            )
+            optimizer.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(network.parameters(), settings.max_grad_norm)
+            optimizer.step()
+            tokens = int((target >= 0).sum())
+            total, count = total + loss.item() * tokens, count + tokens
+        return total / count
+
+    return learn
+
+
+CONTENDERS = {"sampan": with_sampan, "torch": with_torch}
+
+
+def run_epoch(contender: str, files: list[str]) -> dict[str, float]:
+    learn, settings = CONTENDERS[contender](), Settings()
+    machine.keep_freed_memory()
+    start = time.perf_counter()
+    pairs = recipe.tokenized(recipe.read_pairs(files, settings))
+    sp.manual_seed(settings.seed)
+    model = recipe._untrained(pairs, settings, None)
+    loss = learn(model, model._batches(pairs, settings, shuffle=True))
+    return {"seconds": time.perf_counter() - start, "loss": loss}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("files", nargs="+", help="as for `sampan train translate`")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--only", choices=CONTENDERS, help="run it once, in this process")
+    options = parser.parse_args()
+    if options.only:
+        print(json.dumps(run_epoch(options.only, options.files)))
+        return
+
+    ratios = []
+    for number in range(options.rounds):
+        seconds = {}
+        for name in reversed(CONTENDERS) if number % 2 else CONTENDERS:
+            with tempfile.TemporaryDirectory() as cache:  # so every kernel is built anew
+                command = [sys.executable, "-m", __spec__.name, *options.files, "--only", name]
+                environment = machine.environment() | {"SAMPAN_CACHE_DIR": cache}
+                result = json.loads(subprocess.check_output(command, env=environment))
+            seconds[name] = result["seconds"]
+            print(f"{name}: {result['seconds']:.1f} s, loss {result['loss']:.3f}", file=sys.stderr)
+        ratios.append(seconds["torch"] / seconds["sampan"])
+    print(f"speed-up {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+if __name__ == "__main__":
+    main()
