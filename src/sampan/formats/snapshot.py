@@ -45,19 +45,25 @@ class Snapshot:
     @classmethod
     def load(cls, path: str | Path) -> Snapshot:
         """Read a file. One that is damaged, foreign or of a later format is a ValueError."""
-        Path(path).open("rb").close()  # Python names the path and the cause; safetensors does not
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                names = file.keys()
-                aliases, metadata = _read_header(path, file.metadata() or {}, set(names))
-                if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
-                    importlib.import_module("ml_dtypes")
-                tensors = {name: from_numpy(file.get_tensor(name)) for name in names}
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is truncated, or not a safetensors file ({error})") from None
-        except (TypeError, AttributeError) as error:  # NumPy or Sampan lacks the dtype
-            raise ValueError(f"{path} holds a tensor of an unsupported type ({error})") from None
+        tensors, entries = read_safetensors(path)
+        aliases, metadata = _read_header(path, entries, set(tensors))
         return cls(tensors | {alias: tensors[name] for alias, name in aliases.items()}, metadata)
+
+
+def read_safetensors(path: str | Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the table of strings of a safetensors file, whoever wrote it."""
+    Path(path).open("rb").close()  # Python names the path and the cause; safetensors does not
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            names = file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                importlib.import_module("ml_dtypes")
+            tensors = {name: from_numpy(file.get_tensor(name)) for name in names}
+            return tensors, file.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or not a safetensors file ({error})") from None
+    except (TypeError, AttributeError) as error:  # NumPy or Sampan lacks the dtype
+        raise ValueError(f"{path} holds a tensor of an unsupported type ({error})") from None
 
 
 def _read_header(

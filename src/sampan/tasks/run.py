@@ -38,9 +38,11 @@ def fit(
     summary: str,
     data: dict[str, str],
     keep_best: bool = True,
+    save_as: Path | None = None,
     **options: Any,
 ) -> list[Record]:
-    """Train `model` for `steps`, or else for its settings' epochs, and save it in `out`.
+    """Train `model` for `steps`, or else for its settings' epochs, and save it in `out`
+    or as `save_as`.
 
     `data` has the `fingerprint` of each part, which a resumed run must match. With `keep_best`, the
     model ends with the weights that scored best. `options` go to the `Trainer`.
@@ -58,8 +60,9 @@ def fit(
         def on_end(self, run: Run) -> None:
             if keep_best and valid is not None:
                 model.network.load_state_dict(Snapshot.load(folder / BEST).tensors)
-            model.save(folder / MODEL)
-            print(f"saved {folder / MODEL}", file=sys.stderr)
+            path = save_as or folder / MODEL
+            model.save(path)
+            print(f"saved {path}", file=sys.stderr)
 
     callbacks: list[Callback] = [*options.pop("callbacks", ()), Files()]
     if settings.patience is not None:

@@ -1,0 +1,43 @@
+"""The scores that classifiers report."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from statistics import fmean
+
+from sampan.metrics.classification import f1_scores
+from sampan.tasks.model import Scores
+
+
+def score_classes(
+    predicted: Sequence[Collection[str]], true: Sequence[Collection[str]], micro: bool = False
+) -> Scores:
+    """From each example's labels: "accuracy", the macro "f1", and a table of the "classes".
+
+    An example is right if all its labels are. The classes are those that were predicted or true.
+    `micro` adds "micro_f1", which differs from the accuracy only if examples have several labels.
+    """
+    pairs = [(set(given), set(wanted)) for given, wanted in zip(predicted, true, strict=True)]
+    correct = Counter(label for given, wanted in pairs for label in given & wanted)
+    claimed = Counter(label for given, _ in pairs for label in given)
+    support = Counter(label for _, wanted in pairs for label in wanted)
+    table = {
+        label: {
+            **f1_scores(correct[label], claimed[label], support[label]),
+            "count": support[label],
+        }
+        for label in in_natural_order({*claimed, *support})
+    }
+    scores: Scores = {
+        "accuracy": fmean(given == wanted for given, wanted in pairs),
+        "f1": fmean(row["f1"] for row in table.values()) if table else 0.0,
+    }
+    if micro:
+        scores["micro_f1"] = f1_scores(correct.total(), claimed.total(), support.total())["f1"]
+    return scores | {"classes": table}
+
+
+def in_natural_order(labels: Collection[str]) -> list[str]:
+    """Whole numbers by their value, and then the rest by their characters."""
+    return sorted(labels, key=lambda x: (False, len(x), x) if x.isdecimal() else (True, 0, x))

@@ -1,0 +1,154 @@
+"""A text classifier as its users meet it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from sampan.core.creation import tensor
+from sampan.core.tensor import Tensor
+from sampan.data import Dataset
+from sampan.data.labelled import Labelled, read_labelled
+from sampan.data.text import Files
+from sampan.tasks.class_scores import score_classes
+from sampan.tasks.classify_text.bag import Bag
+from sampan.tasks.classify_text.embedded import Embedded
+from sampan.tasks.classify_text.finetuned import FineTuned
+from sampan.tasks.classify_text.labels import Labels, Rows
+from sampan.tasks.classify_text.method import Encoded, Method, Texts
+from sampan.tasks.classify_text.settings import Settings
+from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.predictions import Predictions
+from sampan.training import Trainer
+from sampan.zoo.text_classifiers import SUMMARIES
+
+
+class TextClassifier(TaskModel[Settings]):
+    """Labels texts. Get one from `train` or `TextClassifier.load`."""
+
+    task = "classify-text"
+    settings_type = Settings
+
+    def __init__(self, settings: Settings, labels: Labels, method: Method) -> None:
+        self.settings = settings
+        self.network = method.network.eval()
+        self._labels = labels
+        self._method = method
+        self._runner = Trainer(self.network)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self._labels.classes
+
+    def predict(self, examples: Iterable[str | Texts], **overrides: Any) -> list[dict[str, Any]]:
+        """For each text, or tuple of texts, its "label" (or "labels") and the "probabilities"."""
+        if isinstance(examples, str):
+            raise TypeError("predict takes a list of texts; put a single one in brackets")
+        rows = [(x,) if isinstance(x, str) else x for x in examples]
+        count = len(self.settings.text)
+        for number, row in enumerate(rows, 1):
+            are_texts = isinstance(row, tuple | list) and all(isinstance(x, str) for x in row)
+            if not are_texts or len(row) != count:
+                wanted = "a text" if count == 1 else f"{count} texts"
+                raise ValueError(f"example {number} must be {wanted}, not {row!r:.80}")
+        return self._answers(rows, self.settings.for_use(overrides))
+
+    def _predict_files(self, files: Files, settings: Settings) -> Predictions:
+        read = read_like(files, settings, self.settings, self.classes, need_labels=False)
+        answers = self._answers(read.examples["texts"], settings)
+        separator = settings.separator or " "
+        lines = [separator.join(x["labels"]) if "labels" in x else x["label"] for x in answers]
+        return Predictions(read.inputs, answers, lines)
+
+    def _answers(self, examples: Sequence[Texts], settings: Settings) -> list[dict[str, Any]]:
+        if not examples:
+            return []
+        encoded = self._method.encode(examples, settings.max_length)
+        if encoded.truncated:
+            print(
+                f"{encoded.truncated:,} of {len(examples):,} examples are too long, and only their "
+                "beginnings were read; see the setting max_length",
+                file=sys.stderr,
+            )
+        probabilities = self._labels.probabilities(self._logits(encoded))
+        return [self._labels.answer(row, settings.threshold) for row in probabilities]
+
+    def _evaluate(self, files: Files, settings: Settings) -> Scores:
+        examples = read_like(files, settings, self.settings, self.classes).examples
+        require_fitting(examples, self._labels)
+        encoded = self._method.encode(examples["texts"], settings.max_length)
+        return self._score(encoded, examples["labels"], settings)
+
+    def _score(self, encoded: Encoded, true: Rows, settings: Settings) -> Scores:
+        """A label that the model lacks is an error in every score but the loss, which omits it."""
+        labels, logits = self._labels, self._logits(encoded)
+        predicted = [labels.choose(x, settings.threshold) for x in labels.probabilities(logits)]
+        return {
+            "loss": float(labels.loss()(logits, tensor(labels.targets(true)))),
+            **score_classes(predicted, true, micro=labels.several),
+            "examples": len(true),
+            "truncated": encoded.truncated,
+            "unseen": sum(len(labels.numbers(row)) < len(row) for row in true),
+        }
+
+    def _logits(self, encoded: Encoded) -> Tensor:
+        batches = encoded.batches(self.settings.batch_size)
+        logits = np.concatenate([x.numpy() for x in self._runner.predict(batches)])
+        return tensor(logits[np.argsort(batches.order())])
+
+    def _describe(self) -> dict[str, Any]:
+        labels = self._labels
+        described = {"classes": labels.classes, "several": labels.several}
+        return described | {"optional": labels.optional} | self._method.describe()
+
+    @classmethod
+    def _rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
+        labels = Labels(tuple(metadata["classes"]), metadata["several"], metadata["optional"])
+        method = method_for(settings).rebuild(settings, len(labels.classes), metadata)
+        return cls(settings, labels, method)
+
+
+def method_for(settings: Settings) -> type[Method]:
+    if settings.model == "bow":
+        return Bag
+    return Embedded if settings.model in SUMMARIES else FineTuned
+
+
+def read_like(
+    files: Files,
+    settings: Settings,
+    trained: Settings,
+    classes: Sequence[str],
+    need_labels: bool = True,
+) -> Labelled:
+    """Read as `settings` say, and otherwise by any columns and classes that a model has known."""
+    read = read_labelled(
+        files,
+        text=settings.text,
+        label=settings.label,
+        encoding=settings.encoding,
+        need_labels=need_labels,
+        format=settings.format,
+        separator=settings.separator,
+        known_text=trained.text,
+        known_label=trained.label,
+        known_classes=classes,
+    )
+    if trained.text and len(read.text) != len(trained.text):
+        raise ValueError(
+            f"{read.inputs.where(0)}: the model reads the columns {', '.join(trained.text)}, but "
+            f"is given {', '.join(read.text)}; name as many with --text"
+        )
+    return read
+
+
+def require_fitting(examples: Dataset, labels: Labels) -> None:
+    for position, row in enumerate(() if labels.several else examples["labels"]):
+        if len(row) != 1:
+            raise ValueError(
+                f"{examples.where(position)} has {len(row)} labels, but the model learnt from "
+                "examples that have one each"
+            )
