@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Mapping
 
 from sampan.compiler.expressions import Buffer
@@ -53,6 +54,12 @@ def list_program(program: Program, labels: Mapping[Step, str]) -> str:
                 yield f"{indent}{labels[step]}: {summarise(step)}  [{memory}]"
 
     return "\n".join(lines(program.steps, ""))
+
+
+def kernel_name(nest: Nest, text: str) -> str:
+    """An identifier that tells what a nest does, and that a kernel of other text does not have."""
+    digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+    return "_".join([*summarise_operations(nest).split()[:4], digest])
 
 
 def _shape(shape: Shape) -> str:

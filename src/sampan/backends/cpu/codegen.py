@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sampan.backends.cpu.target import CpuTarget
+from sampan.backends.cpu.toolchain import GENERATED_FLAGS, Unit
 from sampan.compiler.axes import in_memory_order
 from sampan.compiler.expressions import Expression
-from sampan.compiler.listing import summarise_operations
+from sampan.compiler.listing import kernel_name
 from sampan.compiler.program import Nest, Store
 from sampan.compiler.render import (
     COMBINERS,
@@ -70,9 +71,10 @@ _ACCUMULATED_COLUMNS = 512  # at a time; their totals stay in the first-level ca
 
 
 class Source(NamedTuple):
-    """The C of a function named `kernel`, and what to pass to it."""
+    """A C function, and what to pass to it."""
 
-    text: str
+    unit: Unit
+    name: str
     arguments: list[Argument]
 
 
@@ -109,17 +111,13 @@ class _Writer:
             for n, (kind, name, _) in enumerate(self.render.parameters)
         ]
         body = [*declarations, *self.render.statements[ONCE], *loops]
-        lines = [
-            f"// {summarise_operations(self.nest)}",
-            f"#define LANES {self.lanes}",
-            '#include "functions.h"',
-            *['#include "halves.h"'] * any(part.dtype.is_half for part in self.nest.parts),
-            "",
-            *block(f"EXPORT void kernel(const int64_t *arguments, {parameters})", body),
-        ]
-        return Source(
-            "\n".join(lines) + "\n", [argument for *_, argument in self.render.parameters]
-        )
+        head = f'#define LANES {self.lanes}\n#include "functions.h"\n'
+        if any(part.dtype.is_half for part in self.nest.parts):
+            head += '#include "halves.h"\n'
+        text = "\n".join(block(f"(const int64_t *arguments, {parameters})", body))
+        name = kernel_name(self.nest, text)
+        unit = Unit(head, GENERATED_FLAGS, f"\nEXPORT void {name}{text}\n")
+        return Source(unit, name, [argument for *_, argument in self.render.parameters])
 
     def shared_loops(self) -> list[str]:
         shape, reduced, size = self.nest.shape, self.nest.reduced, self.render.size

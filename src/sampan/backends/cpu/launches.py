@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sampan.backends.cpu.codegen import VECTOR_C, generate_epilogue, generate_kernel
 from sampan.backends.cpu.target import CpuTarget
-from sampan.backends.cpu.toolchain import GENERATED_FLAGS, Unit, written_unit
+from sampan.backends.cpu.toolchain import Unit, written_unit
 from sampan.compiler.expressions import Access
 from sampan.compiler.program import Nest, Pack, Product, Scatter, Slide, Sort
 from sampan.compiler.render import Argument, Pointer
@@ -64,7 +64,7 @@ def _nest(nest: Nest, target: CpuTarget) -> Launch:
     source = generate_kernel(nest, target)
     kept = numel(size for axis, size in enumerate(nest.shape) if axis not in nest.reduced)
     cost = sum(_COSTLY_OPERATION if x.op.fusion is Fusion.COSTLY else 1 for x in nest.parts)
-    function = Function(Unit(source.text, GENERATED_FLAGS), "kernel")
+    function = Function(source.unit, source.name)
     return Launch(
         function, [*source.arguments], kept, numel(nest.shape) * (cost + len(nest.stores))
     )
@@ -78,7 +78,7 @@ def _product(product: Product, target: CpuTarget) -> Launch:
     arguments += [Pointer(product.out, 0), int(product.is_packed)]
     if product.epilogue:
         source = generate_epilogue(product.epilogue, target)
-        arguments += [Function(Unit(source.text, GENERATED_FLAGS), "kernel"), *source.arguments]
+        arguments += [Function(source.unit, source.name), *source.arguments]
     else:
         arguments.append(0)
     function = Function(_tiled_unit("matmul.c", product.out.dtype, target), "multiply")

@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.util
+import math
 import os
 import platform
 import shlex
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -34,13 +36,20 @@ _FLAGS = (
 )
 GENERATED_FLAGS = ("-ftree-vectorize", "-ffp-contract=off")
 WRITTEN_FLAGS = ("-ftree-vectorize", "-ffp-contract=fast")
+# Starting GCC, reading the headers and linking take 43 ms, and a typical kernel 30 ms more.
+_UNITS_TOGETHER = 16
 
 
 class Unit(NamedTuple):
-    """What becomes one shared library."""
+    """What is cached as one library. Units with one `head` and `flags` can be built together."""
 
-    source: str
+    head: str
     flags: tuple[str, ...]
+    function: str = ""  # a generated one, whose name no other has
+
+    @property
+    def source(self) -> str:
+        return self.head + self.function
 
 
 def written_unit(name: str, **definitions: object) -> Unit:
@@ -75,8 +84,7 @@ class Toolchain:
         if missing:
             self.builds += len(missing)
             with ThreadPoolExecutor(jobs) as pool:
-                builds = [functools.partial(self.build, unit) for unit in missing]
-                list(pool.map(cache.publish, [paths[unit] for unit in missing], builds))
+                list(pool.map(self._build_together, _batches(missing, jobs)))
         for unit, path in paths.items():
             try:
                 self._libraries[unit] = ctypes.CDLL(str(path))
@@ -92,6 +100,14 @@ class Toolchain:
         source.write_text(unit.source, encoding="utf-8")
         linked = [] if sys.platform == "win32" else ["-lm", "-pthread"]
         self._run(*_FLAGS, *unit.flags, f"-I{KERNELS}", str(source), "-o", str(library), *linked)
+
+    def _build_together(self, units: Sequence[Unit]) -> None:
+        """The cache holds the one library under the name of each unit."""
+        joined = units[0]._replace(function="".join(unit.function for unit in units))
+        first, *others = map(self._path, units)
+        cache.publish(first, functools.partial(self.build, joined))
+        for path in others:
+            cache.publish(path, functools.partial(_link, first))
 
     def _path(self, unit: Unit) -> Path:
         flags = shlex.join([*self.command, *_FLAGS, *unit.flags])
@@ -114,6 +130,22 @@ class Toolchain:
         if done.returncode:
             raise CompilerError(f"{shlex.join(command)} failed:\n{done.stderr.strip()}")
         return done.stdout
+
+
+def _batches(units: Sequence[Unit], jobs: int) -> list[list[Unit]]:
+    """Work for `jobs` compilers. Written units, which take longest, come first."""
+    alike: dict[Unit, list[Unit]] = defaultdict(list)
+    for unit in sorted(units, key=lambda unit: bool(unit.function)):
+        alike[unit._replace(function="")].append(unit)
+    size = min(_UNITS_TOGETHER, math.ceil(len(units) / jobs))
+    return [group[n : n + size] for group in alike.values() for n in range(0, len(group), size)]
+
+
+def _link(library: Path, other: Path) -> None:
+    try:
+        os.link(library, other)
+    except OSError:  # some file systems have no links
+        shutil.copyfile(library, other)
 
 
 def find_toolchain() -> Toolchain | None:

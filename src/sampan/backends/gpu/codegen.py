@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from sampan.backends.gpu.kernel import TYPE_NAMES, Kernel, read_source
 from sampan.backends.gpu.plan import STATUS
 from sampan.backends.gpu.tiling import Tiling
-from sampan.compiler.listing import summarise_operations
+from sampan.compiler.listing import kernel_name
 from sampan.compiler.program import Nest, Store, can_fail
 from sampan.compiler.render import COMBINERS, OPERATORS, Argument, Dialect, Pointer, Renderer, block
 from sampan.ir import dtypes
@@ -83,8 +81,7 @@ def generate(nest: Nest, tiling: Tiling, options: Options) -> Generated:
         arguments.append(Pointer(STATUS, 0))
 
     text = "\n".join(block(f"({', '.join(parameters)})", [*pointers, *body]))
-    digest = hashlib.sha256(f"{tiling.x} {tiling.y} {text}".encode()).hexdigest()[:12]
-    name = "_".join([*re.findall(r"\w+", summarise_operations(nest))[:4], digest])
+    name = kernel_name(nest, f"{tiling.x} {tiling.y} {text}")
     source = f"\nKERNEL({tiling.x}, {tiling.y}) {name}{text}\n"
     library = read_source("gpu/kernels/functions.cl")
     return Generated(Kernel(name, (tiling.x, tiling.y), library, source), arguments)
