@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING
 
 from sampan import autograd, metrics, nn, optim
-from sampan.backends.precision import set_float32_matmul_precision
 from sampan.core.autograd import enable_grad, is_grad_enabled, no_grad
 from sampan.core.compile import Compiled, compile
 from sampan.core.context import TraceError
@@ -38,6 +37,7 @@ from sampan.core.tensor import Tensor
 from sampan.ir.dtypes import DType as dtype
 from sampan.ir.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
 from sampan.ir.dtypes import bool_ as bool
+from sampan.ir.tf32 import set_float32_matmul_precision
 from sampan.nn import FeedForwardNet
 
 if TYPE_CHECKING:

@@ -11,7 +11,6 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from sampan.backends.cuda.driver import CudaDriver
 from sampan.backends.cuda.elements import ELEMENTS
 from sampan.backends.gpu.plan import Plan
-from sampan.backends.precision import allows_tf32
 from sampan.compiler.expressions import Access
 from sampan.compiler.program import Slide
 from sampan.compiler.render import Pointer
@@ -20,6 +19,7 @@ from sampan.ir.dtypes import DType
 from sampan.ir.node import Primitive
 from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK, CORRELATE, Window
 from sampan.ir.sizes import numel
+from sampan.ir.tf32 import allows_tf32
 
 _ALIGNMENT = 16  # bytes, which a graph's engines take for granted
 _WORKSPACE_ALIGNMENT = 256

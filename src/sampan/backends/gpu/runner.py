@@ -15,13 +15,13 @@ from sampan.backends.gpu.kernel import Kernel
 from sampan.backends.gpu.plan import STATUS, Check, Plan
 from sampan.backends.gpu.schedule import Command, Loop, Schedule, unrolled
 from sampan.backends.interface import DeviceError, Timing
-from sampan.backends.precision import allows_tf32
 from sampan.compiler.listing import list_program, summarise
 from sampan.compiler.memory import lifetimes
 from sampan.compiler.program import Program, Repeat, Step, count_unsafe, walk
 from sampan.ir.dtypes import DType
 from sampan.ir.layout import Layout
 from sampan.ir.sizes import Bindings, Dim, Symbol, evaluate, example
+from sampan.ir.tf32 import allows_tf32
 
 if TYPE_CHECKING:
     from sampan.backends.gpu.backend import GpuBackend
