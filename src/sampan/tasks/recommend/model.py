@@ -1,0 +1,138 @@
+"""A recommender as its users meet it: a network with its users, items and scale, in one file."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sampan.core.autograd import no_grad
+from sampan.core.compile import compile
+from sampan.core.creation import tensor
+from sampan.data import Dataset, Vocabulary
+from sampan.data.text import Files
+from sampan.ir.node import Array
+from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.predictions import Predictions
+from sampan.tasks.recommend.reading import as_id, read_ratings
+from sampan.tasks.recommend.settings import Settings
+from sampan.zoo.factorization import MatrixFactorization
+
+_SCORES_AT_ONCE = 2**16
+
+
+class Scale(NamedTuple):
+    """The network works in standard deviations from the mean, so one penalty suits any ratings."""
+
+    mean: float
+    deviation: float
+    lowest: float
+    highest: float
+
+    def standardised(self, ratings: Array) -> Array:
+        return ((ratings - self.mean) / self.deviation).astype(np.float32)
+
+    def ratings(self, scores: Array) -> Array:
+        ratings: Array = scores.astype(np.float64) * self.deviation + self.mean
+        return ratings.clip(self.lowest, self.highest)
+
+
+class Recommender(TaskModel[Settings]):
+    """Predicts ratings and ranks items. Get one from `train` or `Recommender.load`."""
+
+    task = "recommend"
+    settings_type = Settings
+    network: MatrixFactorization
+
+    def __init__(
+        self, settings: Settings, users: Vocabulary, items: Vocabulary, scale: Scale, rated: int
+    ) -> None:
+        self.settings = settings
+        self.users = users
+        self.items = items
+        self._scale = scale
+        self.network = MatrixFactorization(len(users), len(items), settings.factors, rated).eval()
+        self._score = compile(lambda users, items: self.network(users, items)[0])
+        self._score_all = compile(self.network.score_all)
+
+    @no_grad()
+    def predict(self, users: Sequence[object], items: Sequence[object]) -> list[float]:
+        """Each user's rating of the item beside it. An unknown id counts as an average one."""
+        if isinstance(users, str) or isinstance(items, str) or len(users) != len(items):
+            raise ValueError("predict takes a list of users and an equally long list of items")
+        pairs = self.users.encode(map(as_id, users)), self.items.encode(map(as_id, items))
+        scores = np.empty(len(users), np.float32)
+        for start in range(0, len(users), _SCORES_AT_ONCE):
+            part = slice(start, start + _SCORES_AT_ONCE)
+            scores[part] = self._score(*(tensor(x[part]) for x in pairs)).numpy()
+        return [float(rating) for rating in self._scale.ratings(scores)]
+
+    @no_grad()
+    def recommend(self, user: object, top_k: int = 10) -> list[tuple[str, float]]:
+        """The best items that `user` has not rated, with their predicted ratings, best first."""
+        if top_k < 1:
+            raise ValueError(f"top_k must be at least 1, not {top_k}")
+        number = self.users.encode([as_id(user)])
+        scores = self._score_all(tensor(number)).numpy()[0]
+        first = int(number[0]) * len(self.items)
+        pairs = self.network.rated.numpy()
+        own = pairs[slice(*np.searchsorted(pairs, [first, first + len(self.items)]))]
+        unrated = np.delete(np.arange(len(scores)), [Vocabulary.UNKNOWN, *own % len(self.items)])
+        best = unrated[np.argsort(-scores[unrated], kind="stable")[:top_k]]
+        ratings = self._scale.ratings(scores[best]).tolist()
+        return list(zip(self.items.decode(best), ratings, strict=True))
+
+    def _rated_pairs(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        return np.divmod(self.network.rated.numpy(), len(self.items))
+
+    def _evaluate(self, files: Files, settings: Settings) -> Scores:
+        return self._scores(read_ratings(files, settings)[1])
+
+    def _scores(self, examples: Dataset) -> Scores:
+        ratings = np.asarray(examples["label"])
+        errors = self.predict(examples["user"], examples["item"]) - ratings
+        return {
+            "rmse": math.sqrt(np.mean(errors**2)),
+            "mae": float(np.mean(np.abs(errors))),
+            "mean_rating_rmse": math.sqrt(np.mean((ratings - self._scale.mean) ** 2)),
+            "ratings": len(examples),
+            "unknown_users": self.users.count_unknown(examples["user"]),
+            "unknown_items": self.items.count_unknown(examples["item"]),
+        }
+
+    def _predict_files(self, files: Files, settings: Settings) -> Predictions:
+        known = {"user": self.users} | ({} if settings.top_k else {"item": self.items})
+        table, examples = read_ratings(files, settings, list(known))
+        for role, ids in known.items():
+            if count := ids.count_unknown(examples[role]):
+                note = f"the {role} is unknown in {count:,} of {len(table):,} rows"
+                print(f"{note}, and is taken for an average one", file=sys.stderr)
+        if not settings.top_k:
+            ratings = self.predict(examples["user"], examples["item"])
+            return Predictions(
+                table, [{"rating": x} for x in ratings], [f"{x:.4f}" for x in ratings]
+            )
+        best = {user: dict(self.recommend(user, settings.top_k)) for user in set(examples["user"])}
+        rows = [best[user] for user in examples["user"]]
+        outputs = [{"items": list(row), "ratings": list(row.values())} for row in rows]
+        return Predictions(table, outputs, ["\t".join(row) for row in rows])
+
+    def _describe(self) -> dict[str, Any]:
+        return {
+            "users": self.users.tokens,
+            "items": self.items.tokens,
+            "scale": self._scale._asdict(),
+            "rated": self.network.rated.numel(),
+        }
+
+    @classmethod
+    def _rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
+        scale = Scale(**metadata["scale"])
+        if not (all(map(math.isfinite, scale)) and scale.deviation > 0):
+            raise ValueError(f"its ratings cannot have the scale {tuple(scale)}")
+        users, items = Vocabulary(metadata["users"]), Vocabulary(metadata["items"])
+        return cls(settings, users, items, scale, metadata["rated"])
