@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from sampan.tasks.language_model import Settings
+from sampan.tasks.registry import recipe_for
 
 
 def test_text_is_converted_to_each_settings_type():
@@ -42,9 +43,11 @@ def test_a_recipe_gives_defaults_that_other_settings_override():
     assert Settings.parse({"recipe": "zaremba-small", "steps": 5}).epochs is None
 
 
-def test_the_docs_list_every_setting_with_its_default():
-    page = (Path(__file__).parents[2] / "docs/language-model.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("task", ["language-model", "recommend", "series"])
+def test_the_docs_list_every_setting_with_its_default(task):
+    kind = recipe_for(task).Settings
+    page = (Path(__file__).parents[2] / f"docs/{task}.md").read_text(encoding="utf-8")
     table = page.split("## Settings")[1].split("\n## ")[0]
     rows = dict(re.findall(r"^\| `(\w+)` \| ([^\s|]*) ?\|", table, re.MULTILINE))
-    assert rows.keys() == dataclasses.asdict(Settings()).keys()
-    assert Settings.parse({name: text for name, text in rows.items() if text}) == Settings()
+    assert rows.keys() == dataclasses.asdict(kind()).keys()
+    assert kind.parse({name: text for name, text in rows.items() if text}) == kind()

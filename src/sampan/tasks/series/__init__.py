@@ -1,0 +1,7 @@
+"""The `series` task: forecast numeric columns, or classify each moment of a series."""
+
+from sampan.tasks.series.model import SeriesModel
+from sampan.tasks.series.recipe import train
+from sampan.tasks.series.settings import Settings
+
+__all__ = ["SeriesModel", "Settings", "train"]
