@@ -95,6 +95,8 @@ class Bert(nn.Module):
     def load_published(self, weights: Mapping[str, Tensor]) -> None:
         """Copy in the weights of a `BertModel`, or of a model with one inside; heads are left."""
         published = {_modern_name(name): x for name, x in weights.items()}
+        if any(name.startswith(f"encoder.layer.{len(self.layers)}.") for name in published):
+            raise ValueError(f"its weights have more layers than {len(self.layers)}")
         state = {}
         for name in self.state_dict():
             sources = _published_names(name)

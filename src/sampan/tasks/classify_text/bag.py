@@ -78,8 +78,11 @@ class Bag(Method):
         example moves the bias, so that takes far smaller steps.
         """
         rivals = min(max(len(self.network.bias) - 1, 1), _MOST_RIVALS)
-        weight = {"params": [self.network.weight], "lr": settings.lr * rivals}
-        return SGD([weight, {"params": [self.network.bias]}], settings.lr / 100)
+        groups: list[dict[str, Any]] = [
+            {"params": [self.network.weight], "lr": settings.lr * rivals},
+            {"params": [self.network.bias], "lr": settings.lr / 100},
+        ]
+        return SGD(groups)
 
     @cached_property
     def _sorted_keys(self) -> tuple[Keys, Array]:

@@ -87,5 +87,8 @@ class FineTuned(Method):
     def optimizer(self, settings: Settings) -> Optimizer:
         """Biases and norms do not decay, as in BERT's own training."""
         weights = list(self.network.parameters())
-        vectors = {"params": [x for x in weights if x.ndim == 1], "weight_decay": 0.0}
-        return AdamW([{"params": [x for x in weights if x.ndim > 1]}, vectors], settings.lr)
+        groups: list[dict[str, Any]] = [
+            {"params": [x for x in weights if x.ndim > 1]},
+            {"params": [x for x in weights if x.ndim == 1], "weight_decay": 0.0},
+        ]
+        return AdamW(groups, settings.lr)

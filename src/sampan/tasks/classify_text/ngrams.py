@@ -7,13 +7,13 @@ import zlib
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Keys = NDArray[np.int32]
-_Hashes = NDArray[np.uint64]
+Keys: TypeAlias = NDArray[np.int32]
+_Hashes: TypeAlias = NDArray[np.uint64]
 
 
 class Kind(IntEnum):
@@ -60,11 +60,11 @@ def keys_of(texts: Sequence[Sequence[str]]) -> Keys:
     if len(texts) > 1:
         keys.append(_keys({Kind.OVERLAP: _overlap(texts)}, 0))
     joined = np.sort(np.concatenate(keys))
-    return joined[np.append(True, joined[1:] != joined[:-1])]
+    return joined.compress(np.append(True, joined[1:] != joined[:-1]))
 
 
 def weights_of(keys: Keys) -> NDArray[np.float32]:
-    return np.array([_WEIGHTS.get(kind, 1) for kind in range(16)], np.float32)[keys & 15]
+    return np.array([_WEIGHTS.get(kind, 1) for kind in range(16)], np.float32).take(keys & 15)
 
 
 class _Token(NamedTuple):

@@ -15,6 +15,7 @@ from sampan.metrics import F1, Accuracy
 from sampan.optim.lr_scheduler import LambdaLR
 from sampan.tasks import run
 from sampan.tasks.classify_text.labels import Labels
+from sampan.tasks.classify_text.method import Method
 from sampan.tasks.classify_text.model import TextClassifier, method_for, read_like, require_fitting
 from sampan.tasks.classify_text.settings import Settings
 from sampan.tasks.continuing import carry_over, settings_and_earlier
@@ -50,7 +51,8 @@ def train(
     settings = dataclasses.replace(given, text=read.text, label=read.label, refit=refit)
     _require_classes(examples, labels, read.label)
     if valid is None:
-        learnt, held_out = examples.split(_HELD_OUT, settings.seed, stratify="labels")
+        by = None if labels.several else "labels"  # most combinations are too rare to stratify
+        learnt, held_out = examples.split(_HELD_OUT, settings.seed, stratify=by)
     else:
         learnt, held_out = examples, read_like(valid, given, settings, labels.classes).examples
         require_fitting(held_out, labels)
@@ -81,10 +83,7 @@ class _Training:
         encoded = method.encode(examples["texts"], settings.max_length)
         targets = labels.targets(examples["labels"])
         batches = encoded.batches(settings.batch_size, targets, shuffle=True, seed=settings.seed)
-        fewest, most = method.step_limits
-        steps = round(epochs * len(batches)) or run.count_steps(
-            settings, len(batches), method.epochs, fewest, max(most, len(batches))
-        )
+        steps = round(epochs * len(batches)) or _count_steps(settings, method, len(batches))
 
         data, valid_batches = {"training": run.fingerprint(examples)}, None
         if held_out:
@@ -138,6 +137,13 @@ class _Training:
         # Those who weigh their classes care about the small ones.
         monitor = "valid_f1" if self.settings.class_weights else "valid_accuracy"
         return {"metrics": [Accuracy(), F1()], "monitor": monitor, "maximize": True}
+
+
+def _count_steps(settings: Settings, method: Method, batches: int) -> int:
+    """A small file gets up to five times the usual epochs, and a huge one at least one."""
+    fewest, most = method.step_limits
+    fewest = min(fewest, 5 * method.epochs * batches)
+    return run.count_steps(settings, batches, method.epochs, fewest, max(most, batches))
 
 
 def _rise_and_fall(steps: int) -> Callable[[int], float]:

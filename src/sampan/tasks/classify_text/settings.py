@@ -43,10 +43,12 @@ class Settings(TaskSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.vectors and self.model not in SUMMARIES:
-            raise ValueError(
-                f"{self.model} takes no word vectors; choose --model {' or '.join(SUMMARIES)}"
-            )
+        for name in ("embedding", "hidden", "vectors"):
+            if self.model not in SUMMARIES and getattr(self, name) != getattr(Settings, name):
+                raise ValueError(
+                    f"the setting {name} is not for {self.model}; "
+                    f"choose --model {' or '.join(SUMMARIES)}"
+                )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
