@@ -291,7 +291,7 @@ def test_scoring_spans_against_another_column_names_the_line(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [{"tags": [1, 2, 3]}, {"rules": ["odd"]}, {"unit": "character"}, {"words": None}]
+    "damage", [{"tags": [1, 2, 3]}, {"rules": ["odd"]}, {"features": []}, {"words": None}]
 )
 def test_a_damaged_model_is_refused(damage, trained, tmp_path):
     snapshot = sp.Snapshot.load(trained / "model.safetensors")

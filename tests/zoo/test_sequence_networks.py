@@ -52,3 +52,12 @@ def test_the_tagger_matches_pytorch(torch):
         joined = torch.cat([w["words.weight"][words], spelt, w["features.0.weight"][feature]], 1)
         expected = F.linear(rnn(joined)[0], w["out.weight"], w["out.bias"])
         assert_close(scores[row][is_real[row]], expected)
+
+
+def test_the_tagger_hides_rare_words_in_training_and_spares_common_ones():
+    network = RecurrentTagger(3, 2, 2, filters=1, hidden_size=1, num_layers=1, word_dropout=1)
+    network.word_counts.copy_(sp.tensor([0, 3, 1e9]))
+    inputs = sp.ones(2000).long(), sp.zeros(2000, 1, 3).long(), sp.tensor([[1], [2]] * 1000)
+    noisy = network(*inputs).scores
+    is_changed = (noisy != network.eval()(*inputs).scores).any(2).reshape(1000, 2).float()
+    assert_close(is_changed.mean(0), sp.tensor([0.25, 0]), tolerance=0.1)

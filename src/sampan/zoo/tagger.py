@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sampan import nn
-from sampan.core.creation import arange, rand
+from sampan.core.creation import arange, ones, rand
 from sampan.core.functions import cat, where
 from sampan.core.tensor import Tensor
 from sampan.nn.functional.losses import IGNORE_INDEX
@@ -24,9 +24,11 @@ class Emissions(NamedTuple):
 class RecurrentTagger(nn.Module):
     """Embeddings and a convolution over each word's characters, a bidirectional LSTM, and a CRF.
 
-    In training, a share `word_dropout` of the words is read as word 0, the unknown one, which
-    teaches the network to go by spelling and context.
+    In training, a word is read as word 0, the unknown one, with the odds of `word_dropout` to its
+    entry in `word_counts`. So the network learns what unknown words are like from the rare ones.
     """
+
+    word_counts: Tensor
 
     def __init__(
         self,
@@ -43,6 +45,7 @@ class RecurrentTagger(nn.Module):
         word_dropout: float = 0.0,
     ) -> None:
         self.word_dropout = word_dropout
+        self.register_buffer("word_counts", ones(num_words))
         self.words = nn.Embedding(num_words, embedding_size)
         nn.init.normal_(self.words.weight, std=_WORD_DEVIATION)
         self.characters = nn.Embedding(num_characters, _CHARACTER_WIDTH)
@@ -61,7 +64,8 @@ class RecurrentTagger(nn.Module):
     ) -> Emissions:
         """`words` and each feature are (batch, time), and `spellings` (batch, time, 3 or more)."""
         if self.training and self.word_dropout:
-            words = where(rand(words.shape, device=words.device) < self.word_dropout, 0, words)
+            chances = self.word_dropout / (self.word_dropout + self.word_counts[words])
+            words = where(rand(words.shape, device=words.device) < chances, 0, words)
         characters = self.characters(spellings.flatten(0, 1)).transpose(1, 2)
         spelt = self.spelling(characters).amax(2).reshape(*words.shape, -1)
         others = (embed(x) for embed, x in zip(self.features, features, strict=True))

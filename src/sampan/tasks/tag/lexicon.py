@@ -5,7 +5,7 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain, groupby, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,9 +19,26 @@ _SPELT = 12  # characters of a word; a longer one loses its middle
 _SINGLE_SHARE = 0.98  # of tokens that are one character, for the unit to be the character
 
 
+def _shapes(tokens: Sequence[str]) -> list[str]:
+    """The shape of "McCoy's" is XxXx'x, and that of "3.14" is 9.9."""
+    return ["".join(kind for kind, _ in groupby(map(_kind, token))) for token in tokens]
+
+
+def _endings(tokens: Sequence[str]) -> list[str]:
+    return [token[-3:].lower() for token in tokens]
+
+
+def _pairs(tokens: Sequence[str]) -> list[str]:
+    return [a + b for a, b in pairwise([*tokens, _END])]
+
+
+# The features that are derived from the tokens, by unit
+_DERIVED = {"word": [_shapes, _endings], "character": [_pairs]}
+
+
 @dataclass(frozen=True)
 class Lexicon:
-    """If the `unit` is "character", each pair of neighbours is one more feature, the last."""
+    """`features` are those of the files' columns, and then those that the `unit` derives."""
 
     unit: str
     words: Vocabulary  # in lower case; the spelling has the capitals
@@ -29,18 +46,18 @@ class Lexicon:
     features: Sequence[Vocabulary]
 
     def __post_init__(self) -> None:
-        if self.unit not in ("word", "character") or self.num_columns < 1:
+        if self.unit not in _DERIVED or self.num_columns < 1:
             raise ValueError(f"the unit {self.unit!r} does not fit {len(self.features)} features")
 
     @staticmethod
     def empty(sentences: Sequence[Columns]) -> Lexicon:
         """For sentences like these."""
         is_single = [len(token) == 1 for tokens, *_ in sentences for token in tokens]
-        by_character = sum(is_single) >= _SINGLE_SHARE * len(is_single)
+        unit = "character" if sum(is_single) >= _SINGLE_SHARE * len(is_single) else "word"
         blank = Vocabulary.build([])
-        features = [blank] * (len(sentences[0]) - 1 + by_character)
+        features = [blank] * (len(sentences[0]) - 1 + len(_DERIVED[unit]))
         characters = Vocabulary.build([], reserved=_MARKS)
-        return Lexicon("character" if by_character else "word", blank, characters, features)
+        return Lexicon(unit, blank, characters, features)
 
     @staticmethod
     def from_json(values: Mapping[str, Any]) -> Lexicon:
@@ -57,7 +74,7 @@ class Lexicon:
 
     @property
     def num_columns(self) -> int:
-        return 1 + len(self.features) - (self.unit == "character")
+        return 1 + len(self.features) - len(_DERIVED[self.unit])
 
     def extended(self, sentences: Sequence[Columns], max_size: int) -> Lexicon:
         """Characters and features that occur once are left out, so that "unknown" is learnt."""
@@ -81,6 +98,10 @@ class Lexicon:
         for name, vocabulary, column in zip(names, vocabularies, columns, strict=True):
             fields[name] = list(map(vocabulary.encode, column))
         return fields
+
+    def count_words(self, sentences: Sequence[Columns]) -> Any:
+        numbers = self.words.encode(token.lower() for tokens, *_ in sentences for token in tokens)
+        return np.bincount(numbers, minlength=len(self.words))
 
     def knows(self, token: str) -> bool:
         return token.lower() in self.words
@@ -106,9 +127,8 @@ class Lexicon:
     def _read(self, sentence: Columns) -> Columns:
         """The text for each vocabulary but that of the characters."""
         tokens, *features = sentence
-        if self.unit == "character":
-            features.append([a + b for a, b in pairwise([*tokens, _END])])
-        return [[token.lower() for token in tokens], *features]
+        derived = (derive(tokens) for derive in _DERIVED[self.unit])
+        return [[token.lower() for token in tokens], *features, *derived]
 
     def _spelling(self, token: str) -> Any:
         """Of one width for all words, so that no batch changes what the convolution sees."""
@@ -116,6 +136,12 @@ class Lexicon:
         if len(token) > width:
             token = token[: width // 2] + token[width // 2 - width :]
         return self.characters.encode([_START, *token, _END, *[_PADDING] * (width - len(token))])
+
+
+def _kind(character: str) -> str:
+    if character.isalpha():
+        return "X" if character.isupper() else "x"
+    return "9" if character.isdigit() else character
 
 
 def _is_punctuation(character: str) -> bool:

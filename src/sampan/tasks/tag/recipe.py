@@ -124,4 +124,6 @@ def _untrained(
         model.network.words.weight.copy_(tensor(table))
     if earlier:
         carry_over(earlier.network, model.network)
+    counts = model.network.word_counts
+    counts.copy_(counts.maximum(tensor(lexicon.count_words(columns), dtype=counts.dtype)))
     return model, notes

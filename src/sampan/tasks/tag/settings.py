@@ -25,8 +25,8 @@ class Settings(TaskSettings):
     filters: int = setting(128, "network", at_least=1)
     hidden: int = setting(128, "network", at_least=1)
     layers: int = setting(2, "network", at_least=1)
-    dropout: float = setting(0.33, at_least=0, below=1)
-    word_dropout: float = setting(0.2, at_least=0, below=1)
+    dropout: float = setting(0.4, at_least=0, below=1)
+    word_dropout: float = setting(2.0, at_least=0)
 
     batch_size: int = setting(32, at_least=1)
     lr: float = setting(0.006, at_least=0)
