@@ -211,12 +211,16 @@ def test_two_columns_need_no_names(tmp_path):
     (tmp_path / "pairs.txt").write_text("a b\tc, d\ne\tf\n")
     assert read_pairs(tmp_path / "pairs.txt", Settings())[0] == {"source": "a b", "target": "c, d"}
     assert read_pairs(tmp_path / "pairs.txt", Settings(text="2"))["target"] == ["a b", "e"]
+    (tmp_path / "pairs.csv").write_text("note,Target,Source\nx,a b,c d\n")
+    [pair] = read_pairs(tmp_path / "pairs.csv", Settings())
+    assert pair == {"source": "c d", "target": "a b"}
 
 
 @pytest.mark.parametrize(
     ("files", "settings", "message"),
     [
         ({"a.de": "a\nb\n", "a.en": "a\n"}, {}, "equally many lines"),
+        ({"a.de": "a\n", "a.en": "a\n"}, {"text": "2"}, "no columns for --text"),
         ({"a.de": "a\nb\n"}, {}, "give two line-aligned files"),
         ({"a.tsv": "a\tb\tc\nd\te\tf\n"}, {}, "--text and --label naming"),
         ({"a.tsv": "a\tb\nd\te\n"}, {"text": "1", "label": "1"}, "both name the column 1"),

@@ -16,7 +16,7 @@ from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.translate import bleu
-from sampan.tasks.translate.reading import are_tables, read_pairs, read_sources
+from sampan.tasks.translate.reading import are_tables, read_pairs, read_sources, refuse_idle_columns
 from sampan.tasks.translate.search import END, BeamSearch, Hypothesis
 from sampan.tasks.translate.settings import Settings
 from sampan.tasks.translate.tokens import join, split
@@ -62,6 +62,10 @@ class Translator(TaskModel[Settings]):
             raise TypeError("predict takes a list of sentences, not one string")
         outputs = self._translate(sentences, self.settings.for_use(overrides))
         return [output["translation"] for output in outputs]
+
+    def evaluate(self, files: Files, **overrides: Any) -> Scores:
+        refuse_idle_columns(overrides, files)
+        return super().evaluate(files, **overrides)
 
     def predict_files(self, files: Files, **overrides: Any) -> Predictions:
         """The column that the model learnt from does not apply to plain lines."""

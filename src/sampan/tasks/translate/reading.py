@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from collections.abc import Collection
+from functools import partial
 
 from sampan.data import Dataset, find_column, read_aligned, read_lines, read_table
-from sampan.data.text import Files
+from sampan.data.text import Files, name_of, paths_of, suffix_of
 from sampan.tasks.translate.settings import Settings
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+_USUAL_COLUMNS = ("source", "target")
 
 
 def read_pairs(files: Files, settings: Settings) -> Dataset:
-    """The fields "source" and "target". Two files are line-aligned, unless named as tables."""
-    paths = _paths(files)
-    if len(paths) == 2 and not are_tables(files):
+    """The fields "source" and "target"."""
+    paths = paths_of(files)
+    if _are_aligned(files):
         return read_aligned({"source": paths[0], "target": paths[1]}, encoding=settings.encoding)
     named = [name for name in (settings.text, settings.label) if name]
-    table = read_table(files, columns=named, encoding=settings.encoding)
-    if len(table.names) < 2 or (len(table.names) > 2 and len(named) < 2):
+    table = read_table(files, columns=named or _USUAL_COLUMNS, encoding=settings.encoding)
+    source, target = map(partial(_column, table), (settings.text, settings.label), _USUAL_COLUMNS)
+    if len(table.names) != 2 and not (source and target):
         raise ValueError(
-            f"{paths[0]} has the columns {', '.join(table.names)}; give two line-aligned files, "
+            f"{name_of(paths[0])} is not two columns of sentences; give two line-aligned files, "
             "source and then target, or a table with --text and --label naming its two columns"
         )
-    source, target = (name and find_column(table, name) for name in (settings.text, settings.label))
     others = (name for name in table.names if name not in (source, target))
     source, target = source or next(others), target or next(others)
     if source == target:
@@ -38,18 +40,32 @@ def read_sources(files: Files, settings: Settings) -> tuple[Dataset, list[str]]:
         lines = read_lines(files, encoding=settings.encoding)
         return lines, list(lines["text"])
     named = [settings.text] if settings.text else []
-    table = read_table(files, columns=named, encoding=settings.encoding)
-    column = find_column(table, settings.text) if settings.text else table.names[0]
+    table = read_table(files, columns=named or _USUAL_COLUMNS, encoding=settings.encoding)
+    column = _column(table, settings.text, "source") or table.names[0]
     return table, list(table.map(_sentence, column)[column])
 
 
+def refuse_idle_columns(given: Collection[str], *groups: Files) -> None:
+    """Columns among the `given` settings would be ignored if no group of files is a table."""
+    if ("text" in given or "label" in given) and all(map(_are_aligned, groups)):
+        raise ValueError(
+            "two files are read as line-aligned, and have no columns for --text or --label; "
+            f"if they are tables, end their names in one of {', '.join(_TABLE_SUFFIXES)}"
+        )
+
+
 def are_tables(files: Files) -> bool:
-    names = (str(path).lower().removesuffix(".gz") for path in _paths(files))
-    return any(name.endswith(_TABLE_SUFFIXES) for name in names)
+    return any(suffix_of(path) in _TABLE_SUFFIXES for path in paths_of(files))
 
 
-def _paths(files: Files) -> list[str | Path]:
-    return [files] if isinstance(files, str | Path) else list(files)
+def _are_aligned(files: Files) -> bool:
+    return len(paths_of(files)) == 2 and not are_tables(files)
+
+
+def _column(table: Dataset, given: str | None, usual: str) -> str | None:
+    if given:
+        return find_column(table, given)
+    return next((name for name in table.names if name.casefold() == usual), None)
 
 
 def _sentence(value: object) -> str:
