@@ -10,6 +10,7 @@ from sampan.tasks.model import Scores
 
 TOKENIZERS = ("13a", "intl", "zh", "char", "none")  # those of sacrebleu's that need no download
 
+_ADVICE = "BLEU needs sacrebleu; in a clone of Sampan, run: pip install '.[translate]'"
 _HAN = re.compile("[\u4e00-\u9fff]")
 
 
@@ -18,7 +19,7 @@ def is_available() -> bool:
     try:
         import sacrebleu  # noqa: F401
     except ImportError:
-        print("BLEU needs sacrebleu: pip install 'sampan[translate]'", file=sys.stderr)
+        print(_ADVICE, file=sys.stderr)
         return False
     return True
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 
 from sampan.data import Dataset, find_column, read_aligned, read_lines, read_table
+from sampan.data.table import has_header
 from sampan.data.text import Files, name_of, paths_of, suffix_of
 from sampan.tasks.translate.settings import Settings
 
@@ -15,9 +17,15 @@ _USUAL_COLUMNS = ("source", "target")
 
 def read_pairs(files: Files, settings: Settings) -> Dataset:
     """The fields "source" and "target"."""
+    return read_pairs_and_columns(files, settings)[0]
+
+
+def read_pairs_and_columns(files: Files, settings: Settings) -> tuple[Dataset, Settings]:
+    """Also returns `settings` with the columns that were read, for the model to remember."""
     paths = paths_of(files)
     if _are_aligned(files):
-        return read_aligned({"source": paths[0], "target": paths[1]}, encoding=settings.encoding)
+        sides = {"source": paths[0], "target": paths[1]}
+        return read_aligned(sides, encoding=settings.encoding), settings
     named = [name for name in (settings.text, settings.label) if name]
     table = read_table(files, columns=named or _USUAL_COLUMNS, encoding=settings.encoding)
     source, target = map(partial(_column, table), (settings.text, settings.label), _USUAL_COLUMNS)
@@ -31,7 +39,10 @@ def read_pairs(files: Files, settings: Settings) -> Dataset:
     if source == target:
         raise ValueError(f"--text and --label both name the column {source}")
     pairs = table.map(_sentence, source).map(_sentence, target)
-    return pairs.with_fields(source=pairs[source], target=pairs[target]).select("source", "target")
+    pairs = pairs.with_fields(source=pairs[source], target=pairs[target]).select(*_USUAL_COLUMNS)
+    if has_header(table):
+        settings = replace(settings, text=source, label=target)
+    return pairs, settings
 
 
 def read_sources(files: Files, settings: Settings) -> tuple[Dataset, list[str]]:

@@ -15,7 +15,7 @@ from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
 from sampan.tasks.model import Scores
 from sampan.tasks.translate.model import END_TOKEN, Translator, count_truncated, tokenized
-from sampan.tasks.translate.reading import read_pairs, refuse_idle_columns
+from sampan.tasks.translate.reading import read_pairs, read_pairs_and_columns, refuse_idle_columns
 from sampan.tasks.translate.settings import Settings
 
 # Unless told how long to train: these epochs, or for a small file more, to make up these steps
@@ -42,7 +42,8 @@ def train(
     """
     settings, earlier = settings_and_earlier(Translator, overrides)
     refuse_idle_columns(overrides, files, valid or files)
-    pairs = tokenized(read_pairs(files, settings))
+    pairs, settings = read_pairs_and_columns(files, settings)
+    pairs = tokenized(pairs)
     if valid is None:
         share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(pairs))
         pairs, held_out = pairs.split(share, settings.seed)
