@@ -118,6 +118,7 @@ def test_scores_count_spans_and_take_unseen_tags_for_errors():
         ("Go VB B-VP\n", {"label": "2"}, [["Go"]], ["VB"]),
         ("1 Go V\n2 on P\n", {}, [["Go", "on"]], ["V", "P"]),
         ("New York\tLOC\nis\tO\n", {}, [["New York", "is"]], ["LOC", "O"]),
+        ("我 代词\n来 动词\n了 助词\n\n", {}, [["我", "来", "了"]], ["代词", "动词", "助词"]),
         (CONLLU, {}, [["Go", "on"]], ["VERB", "ADP"]),
         (CONLLU, {"label": "XPOS"}, [["Go", "on"]], ["VB", "RP"]),
         ("\ufeff世\tB\r\n纪\tE\r\n", {}, [["世", "纪"]], ["B", "E"]),
@@ -157,7 +158,9 @@ def test_real_files_are_recognised(name, expected):
         ("dogs chase cats\ncats chase mice\n", "word", "text"),
         ("dogs chase cats\n\ncats chase mice\n\n", "word", "text"),
         ("dogs\nchase\ncats\n\n", "word", "conll"),
-        ("dogs NNS\nbark VBP\nloudly RB\n\n", "word", "conll"),
+        ("the cat sees .\nthe dog eats .\n", "word", "text"),
+        ("dogs O\nbark O\n. .\n", "word", "conll"),
+        ("他 去了北京\n我 也去\n", "character", "text"),
         ("dogs O\nbark O\n", "word", "conll"),
         (CONLLU, "word", "conll"),
         ("新世纪\n新年\n到了\n\n", "character", "text"),
@@ -165,7 +168,25 @@ def test_real_files_are_recognised(name, expected):
     ],
 )
 def test_an_input_is_plain_text_unless_it_clearly_is_not(text, unit, expected):
-    assert input_format(text, "unnamed", ["O"], unit) == expected
+    assert input_format(text, "unnamed", ["O", "."], unit) == expected
+
+
+def test_columns_that_might_be_sentences_are_pointed_out():
+    with pytest.warns(UserWarning, match="format=text"):
+        assert input_format("dogs NNS\nbark VBP\nloudly RB\n\n", "x", ["O"], "word") == "conll"
+
+
+def test_a_header_among_span_tags_is_named(tmp_path):
+    path = conll(tmp_path / "data", [[("word", "feature", "tag")], *sentences(9, 0)])
+    with pytest.raises(ValueError, match=r"data, line 1.*'tag'"):
+        read_tagged(path, Settings())
+
+
+def test_a_table_of_sentences_is_tagged_and_keeps_its_columns(model, tmp_path):
+    (tmp_path / "new.csv").write_text("id,text\n7,the cat saw Bdkqbd\n8,met Qqkdbb .\n")
+    found = model.predict_files(tmp_path / "new.csv")
+    assert found.inputs["id"] == ["7", "8"]
+    assert found.outputs == model.predict(["the cat saw Bdkqbd", "met Qqkdbb ."])
 
 
 def test_it_finds_unseen_names_by_their_spelling(model, tmp_path):

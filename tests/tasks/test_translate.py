@@ -19,7 +19,7 @@ from sampan import tasks
 from sampan.cli import main
 from sampan.tasks import translate
 from sampan.tasks.translate import Settings, Translator, bleu
-from sampan.tasks.translate.reading import read_pairs
+from sampan.tasks.translate.reading import read_pairs, read_sources
 from sampan.tasks.translate.search import END, BeamSearch
 from sampan.tasks.translate.tokens import join, split
 from sampan.zoo import AttentionTranslator
@@ -140,6 +140,15 @@ def test_answers_keep_their_order_whatever_the_batch_and_need_few_traces(model):
     assert together == [model.predict([source])[0] for source in sources]
     assert together[0] == together[-2] == ""
     assert model._search._step.traces <= 6
+
+
+def test_a_model_remembers_the_columns_that_it_found(tmp_path):
+    (tmp_path / "pairs.csv").write_text("english,german\n" + "a b,c d\ne f,g h\n" * 10)
+    settings = {"label": "english", "steps": 1, **TINY}
+    learnt, _ = translate.train(tmp_path / "pairs.csv", tmp_path / "run", **settings)
+    assert (learnt.settings.text, learnt.settings.label) == ("german", "english")
+    (tmp_path / "new.csv").write_text("id,German\n1,c d\n")
+    assert read_sources(tmp_path / "new.csv", learnt.settings)[1] == ["c d"]
 
 
 def test_predict_reads_lines_and_tables(trained, model, tmp_path, capsys, monkeypatch):

@@ -19,7 +19,13 @@ from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.tag.lexicon import Columns, Lexicon
-from sampan.tasks.tag.reading import columns_of, read_files, read_tagged
+from sampan.tasks.tag.reading import (
+    are_tables,
+    columns_of,
+    read_files,
+    read_sentence_table,
+    read_tagged,
+)
 from sampan.tasks.tag.recognising import input_format
 from sampan.tasks.tag.scheme import Scheme, spans_of
 from sampan.tasks.tag.scoring import score
@@ -72,13 +78,21 @@ class Tagger(TaskModel[Settings]):
         tags = self._tag(columns, self.settings.for_use(overrides))
         return list(map(self._output, sentences, columns, tags))
 
+    def predict_files(self, files: Files, **overrides: Any) -> Predictions:
+        """The columns that the model learnt from are not those of a table of sentences."""
+        return super().predict_files(
+            files, **({"text": ()} if are_tables(files) else {}) | overrides
+        )
+
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
         def recognise(text: str, name: str) -> str:
             found = input_format(text, name, self.tags, self._lexicon.unit)
             return "conll" if found == "text" and self._lexicon.num_columns > 1 else found
 
-        inputs = read_files(files, settings, recognise)
-        if inputs.names == ["text"]:
+        sentences: Sequence[Sentence]
+        if settings.format == "auto" and are_tables(files):
+            inputs, sentences = read_sentence_table(files, settings)
+        elif (inputs := read_files(files, settings, recognise)).names == ["text"]:
             sentences = inputs["text"]
         else:
             sentences = [list(zip(*each, strict=True)) for each in columns_of(inputs, settings)]

@@ -5,21 +5,23 @@ from __future__ import annotations
 import contextlib
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from sampan.data import (
     Dataset,
     find_column,
     read_conll,
+    read_labelled,
     read_lines,
     read_peoples_daily,
     read_segmented,
     read_text,
 )
-from sampan.data.text import Files, name_of, paths_of
+from sampan.data.text import Files, name_of, paths_of, suffix_of
 from sampan.tasks.tag.lexicon import Columns
 from sampan.tasks.tag.recognising import labelled_format
+from sampan.tasks.tag.scheme import nearly_all_mark_spans, spans_of
 from sampan.tasks.tag.settings import Settings
 
 _READERS = {
@@ -46,7 +48,23 @@ def read_tagged(files: Files, settings: Settings) -> Dataset:
             "the tags need a column of their own, which --label names"
         )
     fields = {"columns": columns_of(table, settings), "tags": table[label]}
-    return table.with_fields(**fields).select(*fields)
+    sentences = table.with_fields(**fields).select(*fields)
+    if nearly_all_mark_spans(sentences["tags"]):
+        sentences.map(spans_of, "tags")  # which names a sentence that has another
+    return sentences
+
+
+def are_tables(files: Files) -> bool:
+    """A .tsv file is not one: it is more often a token a line."""
+    return all(suffix_of(path) in (".csv", ".jsonl", ".ndjson") for path in paths_of(files))
+
+
+def read_sentence_table(files: Files, settings: Settings) -> tuple[Dataset, Sequence[str]]:
+    """A table's own columns, and the plain sentences in one of them."""
+    read = read_labelled(
+        files, text=settings.text[:1], encoding=settings.encoding, need_labels=False, format="table"
+    )
+    return read.inputs, [texts[0] for texts in read.examples["texts"]]
 
 
 def read_files(files: Files, settings: Settings, recognise: Callable[[str, str], str]) -> Dataset:

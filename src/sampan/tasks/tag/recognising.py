@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable
 
@@ -23,6 +24,8 @@ def labelled_format(text: str, name: str) -> str:
     ends_in_tag = 2 * sum(row[-1].isascii() for row in rows if row) > sum(map(bool, rows))
     if ends_in_tag and (_width(rows) > 1 or _is_tabbed(text)):
         return "conll"
+    if _width(rows) > 1 and _is_in_sentences(rows):  # with tags in another script
+        return "conll"
     if not ends_in_tag and any(len(row) > 1 for row in rows):
         return "segmented"
     raise ValueError(
@@ -37,13 +40,25 @@ def input_format(text: str, name: str, tags: Collection[str], unit: str) -> str:
     filled = [row for row in rows if row]
     if _is_peoples_daily(rows):
         return "peoples-daily"
-    is_tagged = _nearly_all(len(row) > 1 and row[-1] in tags for row in filled)
+    if _is_conll(rows, name):
+        return "conll"
+    # A full stop is a tag in some schemes, but it also ends most plain sentences.
+    worded = [row for row in filled if any(map(str.isalnum, row[-1]))]
+    is_tagged = _nearly_all(len(row) > 1 and row[-1] in tags for row in worded)
+    if len(filled) > 1 and is_tagged and 2 * len(worded) >= len(filled):
+        return "conll"
     if unit == "character":
-        is_token_a_line = _nearly_all(len(row[0]) == 1 for row in filled) and _width(rows) > 0
-    else:  # sentences of several lines, each with as many cells as the next
-        is_token_a_line = _width(rows) > 0 and 0 < 2 * rows.count([]) < len(filled)
-    is_conll = _is_conll(rows, name) or (len(filled) > 1 and (is_tagged or is_token_a_line))
-    return "conll" if is_conll else "text"
+        is_token_a_line = _nearly_all(len(row) == len(row[0]) == 1 for row in filled)
+        return "conll" if len(filled) > 1 and is_token_a_line else "text"
+    if not (_width(rows) and _is_in_sentences(rows)):
+        return "text"
+    if _width(rows) > 1:
+        warnings.warn(
+            f"{name} is read as columns, a token a line; if its lines are sentences, "
+            "give --set format=text",
+            stacklevel=1,
+        )
+    return "conll"
 
 
 def _rows(text: str) -> list[list[str]]:
@@ -54,6 +69,11 @@ def _is_conll(rows: list[list[str]], name: str) -> bool:
     """By its name, or by CoNLL-U's ten columns with a number first."""
     is_universal = _nearly_all(len(row) >= 10 and row[0][0].isdigit() for row in rows if row)
     return suffix_of(name) in (".conll", ".conllu") or (is_universal and _width(rows) == 10)
+
+
+def _is_in_sentences(rows: list[list[str]]) -> bool:
+    """Whether blank lines part the others into groups of several."""
+    return 0 < 3 * rows.count([]) < len(rows)
 
 
 def _is_peoples_daily(rows: list[list[str]]) -> bool:

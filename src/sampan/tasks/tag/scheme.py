@@ -77,5 +77,14 @@ class Scheme:
         return [[all(rule(before, after) for rule in rules) for after in parts] for before in parts]
 
 
+def nearly_all_mark_spans(sentences: Sequence[Sequence[str]]) -> bool:
+    """If so, any other tag is a mistake, such as a header, and not a reason to ignore spans."""
+    counts = Counter(tag for tags in sentences for tag in tags)
+    marking = [tag for tag in counts if Scheme(tuple({tag, "B"})).has_spans]
+    others = counts.total() - sum(counts[tag] for tag in marking)
+    tolerated = max(_SLIPS * counts.total(), 1) if counts.total() > 10 else 0
+    return Scheme(tuple(marking)).has_spans and others <= tolerated
+
+
 def spans_of(tags: Iterable[str]) -> list[Span]:
     return find_spans(map(split_tag, tags))

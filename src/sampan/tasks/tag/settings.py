@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
 
 from sampan.tasks.settings import Names, TaskSettings, setting
 
@@ -13,7 +11,7 @@ FORMATS = ("auto", "conll", "segmented", "peoples-daily", "text")
 
 @dataclass(frozen=True)
 class Settings(TaskSettings):
-    format: str = setting("auto", "use", choices=FORMATS)
+    format: str = setting("auto", "files", choices=FORMATS)
     text: Names = setting((), "use")
     label: str | None = setting(None, "use")
     max_vocabulary: int = setting(50_000, at_least=4)
@@ -32,11 +30,3 @@ class Settings(TaskSettings):
     lr: float = setting(0.006, at_least=0)
     weight_decay: float = setting(0.05, at_least=0)
     max_grad_norm: float = setting(1.0, at_least=0)  # 0 turns clipping off
-
-    # Like the encoding, the format is about one set of files, and is not handed on.
-
-    def for_use(self, overrides: Mapping[str, Any]) -> Self:
-        return super().for_use({"format": "auto", **overrides})
-
-    def continued(self, overrides: Mapping[str, Any]) -> Self:
-        return super().continued({"format": "auto", **overrides})
