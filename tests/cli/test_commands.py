@@ -173,6 +173,9 @@ def test_what_an_accelerator_cannot_do_is_told_in_one_line(sampan, fresh, weakne
         (f"{TRAIN} text.txt --out new --steps 0", "steps must be at least 1"),
         (f"{TRAIN} text.txt --out new --steps 1 --epochs 1", "not both"),
         (f"{TRAIN} text.txt --out new --model cnn", "one of lstm, gru, rnn"),
+        (f"{TRAIN} text.txt --out new --model runs/x", "no run or network 'runs/x'"),
+        ("train recommend text.txt --out new --model m9", "no run or network 'm9'"),
+        ("train classify-text text.txt --out new --model m9", "no run or network 'm9'"),
         (f"{TRAIN} text.txt --out new --device tpu", "no device 'tpu'"),
         (f"{TRAIN} text.txt --out new --colour", "--colour"),
         (f"{TRAIN} text.txt --out run", "run already holds a run"),
@@ -268,3 +271,17 @@ def test_importing_the_library_loads_nothing_that_only_the_commands_need():
     modules = python("-c", "import sys, sampan; print(*sys.modules)").stdout.split()
     assert "sampan" in modules
     assert {"filelock", "matplotlib", "rich", "safetensors", "typer"}.isdisjoint(modules)
+
+
+def test_a_config_may_ask_to_resume(sampan):
+    text = 'task = "language-model"\ndata = "text.txt"\nout = "run"\nresume = '
+    for value, status in [("true", 0), ("false", 1), ("'yes'", 1)]:
+        Path("job.toml").write_text(text + value)
+        assert sampan(f"train job.toml {RUN}")[0] == status
+
+
+@pytest.mark.filterwarnings("always:.*taken for training data")
+def test_a_second_file_after_valid_is_pointed_out(sampan):
+    hint = "b.txt is taken for training data"
+    assert hint in sampan(f"{TRAIN} text.txt --valid a.txt b.txt --out new")[2]
+    assert hint not in sampan(f"{TRAIN} --valid a.txt b.txt --out new")[2]

@@ -58,3 +58,14 @@ def test_a_stratified_split_takes_each_share_and_leaves_every_class():
 def test_an_impossible_split_is_refused(share, message):
     with pytest.raises(ValueError, match=message):
         WORDS[:1].split(share)
+
+
+def test_no_class_pays_for_those_too_small_to_give_a_share():
+    labels = [*range(200), *["mid"] * 21, *["seventy"] * 70, *["big"] * 800]
+    _, held = Dataset({"y": labels}).split(0.1, stratify="y")
+    assert Counter(held["y"]) == {"mid": 3, "seventy": 7, "big": 80}
+
+
+def test_values_that_never_recur_are_split_as_if_unstratified():
+    users = Dataset({"user": range(500)})
+    assert users.split(0.1, 3, "user")[1]["user"] == users.split(0.1, 3)[1]["user"]

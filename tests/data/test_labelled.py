@@ -62,6 +62,7 @@ def test_every_layout_is_recognised_without_options(write, name, options):
 
 
 @pytest.mark.filterwarnings("ignore:.*first word is taken for a label")
+@pytest.mark.filterwarnings("ignore:.*split into columns")
 @pytest.mark.parametrize("name", [name for name in FILES if name != "headed.txt"])
 def test_labels_never_reach_the_text_at_prediction(write, name):
     assert predicted(write(FILES[name], name)) == TEXTS
@@ -83,6 +84,7 @@ def test_labels_never_reach_the_text_at_prediction(write, name):
     ],
     ids=lambda value: value if "\n" not in value else "",
 )
+@pytest.mark.filterwarnings("ignore:.*other-names.txt.*split into columns")
 def test_unlabelled_input_gives_one_text_a_row(write, name, content):
     assert predicted(write(content, name)) == TEXTS
 
@@ -214,3 +216,44 @@ def test_a_large_gb18030_export_with_cells_of_several_lines(write):
     assert examples["texts"] == [(review,) for _, review, _ in rows]
     assert examples["labels"] == [(label,) for *_, label in rows]
     assert examples.where(199_999).endswith("line 400000")
+
+
+@pytest.mark.parametrize(
+    ("content", "label"),
+    [
+        ("a b,question,tweet\nc d,praise,email\n" * 15, "2"),
+        ("a b,question,tweet\nc d,praise,email\n" * 15, "kind"),
+        ("a b,question,tweet\nc d,praise,email\n", "kind"),
+    ],
+    ids=["by number", "by name", "too short to show classes"],
+)
+def test_values_that_are_usual_names_do_not_outdo_the_header(write, content, label):
+    rows = [f"{n} {row}\n" for n, row in enumerate(content.splitlines())]
+    found = read_labelled(write("text,kind,channel\n" + "".join(rows)), label=label)
+    assert (found.text, found.label, len(found.examples)) == (("text",), ("kind",), len(rows))
+
+
+def test_an_unknown_name_over_one_column_is_announced_and_can_be_settled(write):
+    path = write("feedback\nw1 w2\nw3 w4\n")
+    with pytest.warns(UserWarning, match="line 1 is taken for text.*--text 'feedback'"):
+        assert len(predicted(path)) == 3
+    assert predicted(path, text="feedback") == ["w1 w2", "w3 w4"]
+
+
+def test_lines_that_split_evenly_are_announced_and_can_be_settled(write):
+    texts = [f"w{n} w2,ok" for n in range(5)]
+    path = write("\n".join(texts), "a.txt")
+    with pytest.warns(UserWarning, match="split into columns at ','.*format=text"):
+        assert predicted(path) == [text.removesuffix(",ok") for text in texts]
+    assert predicted(path, format="text") == texts
+
+    chinese = write("好吃,很快\n难吃,太慢了\n不错,下次再来\n一般,还行\n很好,推荐\n", "b.txt")
+    with pytest.warns(UserWarning, match="split"), pytest.raises(ValueError, match="format=text"):
+        predicted(chinese)
+
+
+def test_a_first_row_with_a_label_of_its_own_may_be_a_header(write):
+    path = write("Feedback,Mood\n" + "great,pos\nawful,neg\n" * 3 + "hm,odd\nok,pos\n")
+    with pytest.warns(UserWarning, match="line 1: the label 'Mood' occurs only here.*header"):
+        assert len(read_labelled(path, text="1", label="2").examples) == 9
+    assert len(read_labelled(path, text="Feedback", label="Mood").examples) == 8

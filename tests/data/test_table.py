@@ -245,3 +245,14 @@ def test_a_row_of_totals_is_kept_and_pointed_at(write):
     assert numbers(read_table(write(rows.format("July"))), "sales")[-1] == 3.5
     with pytest.warns(UserWarning, match=r"a.csv, line 4 \('Total'\) is read as data"):
         assert numbers(read_table(write(rows.format("Total"))), "sales")[-1] == 3.5
+
+
+@pytest.mark.parametrize("cells", [["", "w3 w4", ""], ["", ""]])
+def test_a_lone_column_keeps_quoted_empty_cells_at_its_ends(write, cells):
+    path = write(saved([["text"], *zip(cells)]) + "\n")
+    assert read_table(path, columns=["text"])["text"] == cells
+
+
+def test_a_header_may_share_a_name_with_a_class(write):
+    path = write("text,label\na b,label\nc d,label\ne f,price\n")
+    assert read_table(path, columns=["text", "label"])["label"] == ["label", "label", "price"]

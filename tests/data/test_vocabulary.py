@@ -32,5 +32,12 @@ def test_rare_tokens_can_be_left_out_and_are_counted_as_unknown():
 def test_extending_keeps_every_number():
     vocabulary = Vocabulary.build("aab")
     assert vocabulary.extended("bbbbcdd").tokens == ("<unk>", "a", "b", "d", "c")
-    assert vocabulary.extended("cdd", max_size=4).tokens == ("<unk>", "a", "b", "d")
+    assert vocabulary.extended("cdd", max_size=2).tokens == ("<unk>", "a", "b", "d")
     assert vocabulary.extended("cdd", max_size=1).tokens == vocabulary.tokens == ("<unk>", "a", "b")
+
+
+def test_a_full_vocabulary_still_learns_and_an_empty_one_grows_as_it_would_be_built():
+    full = Vocabulary.build("aaabbc", 4, reserved=["z"])
+    assert Vocabulary.build([], reserved=["z"]).extended("aaabbc", 4).tokens == full.tokens
+    assert full.tokens == ("<unk>", "z", "a", "b")
+    assert Vocabulary(full.tokens).extended("aaaaddddeeeffg", 4).tokens == (*full.tokens, *"def")

@@ -104,12 +104,13 @@ def sampan(project, tmp_path, monkeypatch, capsys):
 def scores_in(result):
     status, out, err = result
     assert status == 0, err
-    return {name: float(value) for name, value in map(str.split, out.splitlines())}
+    numbers = out.partition("\n\n")[0]
+    return {name: float(value) for name, value in map(str.split, numbers.splitlines())}
 
 
 def test_the_quick_start_learns_and_answers(sampan):
     scores = scores_in(sampan(f"evaluate runs/lstm test.list {PROVIDER}"))
-    assert scores | {"loss": 0} == {"loss": 0, "accuracy": 1, "examples": 96, "dropped": 0}
+    assert scores | {"loss": 0} == {"loss": 0, "accuracy": 1, "f1": 1, "examples": 96, "dropped": 0}
     assert sampan(f"predict runs/lstm new.txt {PROVIDER}")[:2] == (0, "1\n0\n1\n")
     assert sampan(f"predict runs/lstm new.txt --out a.csv {PROVIDER}")[0] == 0
     rows = list(csv.reader(Path("a.csv").read_text("utf-8-sig").splitlines()))
@@ -161,6 +162,16 @@ def test_sequences_of_labels_ignore_their_padding(sampan):
     assert answers == [{"labels": [1, 2, 0]}, {"labels": [0]}, {"labels": []}]
 
 
+def test_each_class_is_scored(sampan):
+    Path("mixed.txt").write_text("1\tgood\n" * 3 + "0\tgood\n" + "0\tbad\n" * 2)
+    scores = json.loads(sampan(f"evaluate runs/lstm mixed.txt --json {PROVIDER}")[1])
+    assert scores["classes"] == {
+        "0": {"precision": 1, "recall": 2 / 3, "f1": 4 / 5, "count": 3},
+        "1": {"precision": 3 / 4, "recall": 1, "f1": 6 / 7, "count": 3},
+    }
+    assert scores["f1"] == pytest.approx((4 / 5 + 6 / 7) / 2)
+
+
 def test_class_weights_reach_the_loss(sampan):
     def loss(arguments):
         command = f"train following.toml --lr 0 --steps 1 --out {len(arguments)} {arguments}"
@@ -193,6 +204,15 @@ def test_training_continues_with_a_longer_dictionary(sampan):
     assert tasks.load("more").network["embed"].weight.shape[0] == 8
     Path("dict.txt").write_text("good")
     assert "has the shape (7, 16)" in sampan("train lstm.toml --model runs/lstm --out less")[2]
+
+
+def test_only_vocabularies_and_classes_may_grow(sampan):
+    Path("dict.txt").write_text("\n".join([*WORDS, "unheard"]))
+    text = Path("lstm.toml").read_text()
+    Path("lstm.toml").write_text(text.replace("hidden_size = 16", "hidden_size = 17"))
+    status, _, err = sampan("train lstm.toml --model runs/lstm --out wider")
+    assert status == 1
+    assert "has the shape (64, 16), but this network has (68, 16); only vocabularies" in err
 
 
 @pytest.mark.parametrize(

@@ -58,3 +58,14 @@ def test_a_file_of_no_known_task_is_refused(tmp_path, metadata, message):
     sp.Snapshot({}, metadata).save(tmp_path / "x.safetensors")
     with pytest.raises(ValueError, match=message):
         tasks.load(tmp_path / "x.safetensors")
+
+
+def test_a_column_of_lists_has_one_form(tmp_path):
+    outputs = [
+        {"items": ["Heat", "Jaws"], "tags": ["a", "b"]},
+        {"items": ["Toy Story"], "tags": []},
+    ]
+    assert written(tmp_path, {"n": [1, 2]}, outputs)[1:] == [
+        ["1", '["Heat", "Jaws"]', "a b"],
+        ["2", '["Toy Story"]', ""],
+    ]

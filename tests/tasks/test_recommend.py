@@ -161,6 +161,20 @@ def test_predict_needs_no_ratings_and_for_top_k_no_items(model, run, tmp_path, c
         assert row["items"].split() == [item for item, _ in model.recommend(row["user"], 2)]
 
 
+def test_the_training_columns_are_hints_about_other_files(tmp_path):
+    path = write(tmp_path / "a.csv", [(i, u, r) for u, i, r in ROWS], "item,who,n")
+    train(path, tmp_path / "run", **SMALL | {"epochs": 1}, user="who", label="n")
+    model = Recommender.load(tmp_path / "run", "cpu")
+    assert model.evaluate(path) == model.evaluate(write(tmp_path / "usual.csv", ROWS))
+
+    pairs = write(tmp_path / "pairs.csv", [("i1", "u2"), ("i3", "u4")], "")
+    ratings = [row["rating"] for row in model.predict_files(pairs).outputs]
+    assert ratings == model.predict(["u2", "u4"], ["i1", "i3"])
+    users = write(tmp_path / "users.csv", [["u2"], ["u5"]], "")
+    best = [model.recommend(user, 1)[0][0] for user in ("u2", "u5")]
+    assert model.predict_files(users, top_k=1).lines == best
+
+
 def test_a_continued_run_adds_ids_and_remembers_the_earlier_ratings(model, run, tmp_path):
     rows = [("u0", "i0", 5), ("u0", "fresh", 7), ("new", "i2", 1), ("new", "fresh", 2)]
     path = write(tmp_path / "a.csv", rows)
@@ -185,6 +199,7 @@ def test_a_run_repeats_and_counts_the_ids_beyond_its_limit(ratings, run, tmp_pat
     [
         {"rated": 10**12},
         {"rated": "many"},
+        {"layout": {"names": ["a"], "roles": {"user": "a"}}},
         {"users": ["<unk>"]},
         {"scale": {"mean": 3}},
         {"scale": {"mean": 3, "deviation": 0, "lowest": 1, "highest": 5}},

@@ -142,6 +142,41 @@ def test_irregular_times_are_pointed_out(tmp_path, days, message):
         assert Timeline.read(path, Settings()).source.tolist() == list(range(10))
 
 
+@pytest.mark.parametrize(
+    ("header", "cells", "time", "order"),
+    [
+        ("T", lambda n: [PUSH[n]], [], []),
+        ("date,T", lambda n: [DAYS[n], PUSH[n]], ["date"], ["date"]),
+        ("seen,T", lambda n: [DAYS[n], PUSH[n]], ["seen"], ["seen"]),
+        ("t", lambda n: [n], ["t"], ["t"]),
+        ("date,step", lambda n: [DAYS[n], n], ["date", "step"], ["date"]),
+        ("date,day", lambda n: [DAYS[n], "MTWRFSU"[n % 7]], ["date", "day"], ["date"]),
+        ("year,period", lambda n: [n // 4, n % 4], ["year", "period"], ["year", "period"]),
+        (
+            "date,day,hour",
+            lambda n: [DAYS[n // 4], "MTW"[n // 4], n % 4],
+            ["date", "day", "hour"],
+            ["date", "hour"],
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*is out of order")
+def test_only_columns_that_say_when_sort_the_rows(tmp_path, header, cells, time, order):
+    path = write(tmp_path / "a.csv", [[*cells(n), n] for n in range(12)][::-1], f"{header},load")
+    timeline = Timeline.read(path, Settings(label="load"))
+    assert (timeline.time, timeline.order) == (time, order)
+    assert list(map(int, timeline.rows["load"])) == sorted(range(12), reverse=not order)
+    assert ("T" in with_columns(Settings(label="load"), timeline).inputs) == ("T" in header)
+
+
+def test_hours_do_not_sort_the_rows_of_dates_that_cannot_be_read(tmp_path, capsys):
+    rows = [(f"1/{1 + n // 4}/2020", n % 4, LEVEL[n]) for n in range(40)]
+    path = write(tmp_path / "a.csv", rows, "date,hour,level")
+    with pytest.warns(UserWarning, match="so the rows are taken to be in order"):
+        train(path, tmp_path / "run", **UNTRAINED)
+    assert "in the order of the rows; not reading date, hour" in capsys.readouterr().err
+
+
 def test_times_in_several_forms_rise_in_order():
     times = [
         "23:59",

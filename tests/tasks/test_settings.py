@@ -1,9 +1,14 @@
 import dataclasses
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from sampan.cli.options import settings_of
+from sampan.tasks import series
+from sampan.tasks.classify_text import TextClassifier
+from sampan.tasks.continuing import settings_and_earlier
 from sampan.tasks.language_model import Settings
 from sampan.tasks.registry import recipe_for
 
@@ -51,3 +56,31 @@ def test_the_docs_list_every_setting_with_its_default(task):
     rows = dict(re.findall(r"^\| `(\w+)` \| ([^\s|]*) ?\|", table, re.MULTILINE))
     assert rows.keys() == dataclasses.asdict(kind()).keys()
     assert kind.parse({name: text for name, text in rows.items() if text}) == kind()
+
+
+@pytest.mark.parametrize("since", ["1980", "1980.5", "2024-01-31", "2024-01-31 09:30:00"])
+def test_a_config_needs_no_quotes_around_a_time_or_a_columns_number(since):
+    values = tomllib.loads(f"since = {since}\nlabel = 2\ninputs = [3, 'x']")
+    assert series.Settings.parse(values) == series.Settings(
+        since=since, label=("2",), inputs=("3", "x")
+    )
+
+
+def test_a_value_may_be_a_space():
+    assert settings_of(["separator= ", "lr = 2 "], {}) == {"separator": " ", "lr": "2"}
+
+
+@pytest.mark.parametrize("method", [series.Settings.for_use, series.Settings.continued])
+def test_settings_about_files_are_not_handed_on(method):
+    trained = series.Settings(since="1980", encoding="latin-1", group="shop")
+    assert method(trained, {}) == series.Settings(group="shop")
+    assert method(trained, {"since": "1990"}) == series.Settings(group="shop", since="1990")
+
+
+def test_a_missing_run_beside_others_is_not_taken_for_a_hub_id(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert settings_and_earlier(TextClassifier, {"model": "runs/x"})[0].model == "runs/x"
+    Path("runs/first").mkdir(parents=True)
+    Path("runs/first/settings.json").touch()
+    with pytest.raises(ValueError, match="no run or network 'runs/x'"):
+        settings_and_earlier(TextClassifier, {"model": "runs/x"})

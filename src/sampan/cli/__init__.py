@@ -20,7 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _warn
-            return app(arguments or ["--help"], prog_name="sampan", standalone_mode=False) or 0
+            words = arguments or ["--help"]
+            return app(words, prog_name="sampan", standalone_mode=False, obj=words) or 0
     except typer.TyperException as error:
         return _fail(error.format_message(), error.exit_code)
     except OSError as error:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import platform
+import warnings
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from typer import Argument, BadParameter, Option, Typer
+from typer import Argument, BadParameter, Context, Option, Typer
 
 import sampan
 from sampan import tasks
@@ -29,6 +30,7 @@ app = Typer(
 
 @app.command()
 def train(
+    context: Context,
     task: Annotated[
         str, Argument(metavar="TASK", help=f"One of {', '.join(TASKS)}; or a CONFIG.toml.")
     ],
@@ -63,12 +65,28 @@ def train(
     flags = {"model": model, "epochs": epochs, "steps": steps, "batch_size": batch_size, "lr": lr}
     flags |= {"device": device, "seed": seed, "encoding": encoding}
     settings = settings_of(assignments, {**flags, "text": text, "label": label})
+    _warn_of_files_after_valid(context.obj or [], data or [])
     job = Job.read(task) if is_config(task) else Job(task)
     job = dataclasses.replace(
-        job, data=data or job.data, valid=valid or job.valid, out=out or job.out
+        job,
+        data=data or job.data,
+        valid=valid or job.valid,
+        out=out or job.out,
+        resume=resume or job.resume,
     )
-    _, scores = job.with_settings(settings).run(resume)
+    _, scores = job.with_settings(settings).run()
     print(*score_lines(scores), sep="\n")
+
+
+def _warn_of_files_after_valid(words: list[str], data: list[Path]) -> None:
+    """In `a.de a.en --valid b.de b.en`, the last is an argument like the first two."""
+    for flag, following in zip(words, words[2:], strict=False):
+        if flag == "--valid" and Path(following) in data[1:]:
+            warnings.warn(
+                f"{following} is taken for training data; --valid takes one file, "
+                "so repeat it before each",
+                stacklevel=2,
+            )
 
 
 @app.command()

@@ -39,5 +39,5 @@ def settings_of(assignments: list[str] | None, flags: Mapping[str, Any]) -> dict
             raise BadParameter(f"expected KEY=VALUE, not {assignment!r}", param_hint="--set")
         if name in settings:
             raise BadParameter(f"{name} is given twice", param_hint="--set")
-        settings[name] = value.strip()
+        settings[name] = value.strip() or value  # a space or a tab may be the value
     return settings

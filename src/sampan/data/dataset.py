@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -66,7 +67,7 @@ class Dataset:
         return f"Dataset({len(self):,} examples of {', '.join(self.names)})"
 
     @overload
-    def __getitem__(self, key: str) -> Sequence[Any]: ...  # type: ignore[overload-overlap]
+    def __getitem__(self, key: str) -> Sequence[Any]: ...
     @overload
     def __getitem__(self, key: int) -> dict[str, Any]: ...
     @overload
@@ -112,7 +113,8 @@ class Dataset:
     ) -> tuple[Dataset, Dataset]:
         """The rest, and a random `share` that is held out, each in its present order.
 
-        With `stratify`, each value of that field gives its share, and keeps an example in the rest.
+        With `stratify`, each value of that field gives at most its share, rounded up, and keeps an
+        example in the rest. If no value occurs twice, the field is ignored.
         """
         if not 0 < share < 1:
             raise ValueError(f"split: the share must lie between 0 and 1, not {share}")
@@ -124,7 +126,10 @@ class Dataset:
         for positions in sorted(groups.values(), key=len):  # what small groups owe, the next pay
             seen += len(positions)
             wanted = max(round(share * seen), seen == len(self)) - len(held)
-            held += positions[: min(wanted, len(positions) - 1)]
+            most = math.ceil(round(share * len(positions), 9))  # 0.1 * 70 is a little over 7
+            held += positions[: min(wanted, most, len(positions) - 1)]
+        if not held and stratify:
+            return self.split(share, seed)
         if not held:
             raise ValueError(f"{len(self)} examples are too few to hold any out; give --valid")
         return self[sorted(set(range(len(self))).difference(held))], self[sorted(held)]

@@ -44,31 +44,43 @@ def count_names(row: Row, names: Collection[str]) -> int:
     return len(wanted.intersection(map(plain_name, row.cells)))
 
 
-def named_header(rows: Sequence[Row], names: Collection[str]) -> int | None:
-    """The position of the first of the top rows that holds the most of these names."""
-    counts = [count_names(row, names) for row in rows[:MAX_TITLE_ROWS]]
-    if not any(counts):
+def is_like_a_name(cell: str) -> bool:
+    return bool(_NAME.fullmatch(cell.strip()))
+
+
+def named_header(
+    rows: Sequence[Row], names: Collection[str], chosen: Collection[str] = ()
+) -> int | None:
+    """The position of the first of the top rows that holds the most of these names.
+
+    Those of them that the user has `chosen` outweigh all the others.
+    """
+    merits = {
+        # A title may be a column's name too, but then the header below it is wider.
+        position: (count_names(row, chosen), count, row.filled > 1)
+        for position, row in enumerate(rows[:MAX_TITLE_ROWS])
+        if (count := count_names(row, names)) and not _is_an_example(rows, position, names)
+    }
+    if not merits:
         return None
-    # A title may be a column's name too, but then the header below it is wider.
-    best = max(range(len(counts)), key=lambda k: (counts[k], rows[k].filled > 1))
-    if counts[best] > 1:
-        return best
-    # One name alone may be a value, such as the class "question".
+    best = max(merits, key=merits.__getitem__)
     head, above = rows[best], rows[:best]
-    if head.filled > 1 and any(map(_is_a_class, _columns(head, rows[best + 1 :]))):
-        return None
+    if count_names(head, names) > 1:
+        return best
     set_apart = head.line > best + 1 or all(row.cells[0].startswith("#") for row in above)
     titles = all(row.filled < head.filled or (row.filled == 1 and set_apart) for row in above)
     return best if titles else None
 
 
-def find_header(rows: Sequence[Row], names: Collection[str], path: str) -> int | None:
+def find_header(
+    rows: Sequence[Row], names: Collection[str], path: str, chosen: Collection[str] = ()
+) -> int | None:
     """The header's position among rows that are not blank, by `names` or else by contents."""
-    named = named_header(rows, names)
+    named = named_header(rows, names, chosen)
     start = _first_full_row(rows) if named is None else named
     head, body = rows[start], rows[start + 1 :]
     columns = _columns(head, body)
-    like_names = all(_NAME.fullmatch(column.top) for column in columns)
+    like_names = all(is_like_a_name(column.top) for column in columns)
     if named is not None and (like_names or count_names(head, names) > 1):
         return start
     if any(map(_heads_figures, columns)):
@@ -101,9 +113,30 @@ def _first_full_row(rows: Sequence[Row]) -> int:
     return 0
 
 
+def _is_an_example(rows: Sequence[Row], position: int, names: Collection[str]) -> bool:
+    """Whether a row's names are only values, such as the class "question"."""
+    row = rows[position]
+    count = count_names(row, names)
+    others = [  # without a header's repeats, which are reported as such
+        other
+        for other in _sample(rows)
+        if other is not row and (count == 1 or other.cells != row.cells)
+    ]
+    classes = [column.top for column in _columns(row, others) if _is_a_class(column)]
+    if row.filled == 1 or not classes:
+        return False
+    # A header may share a name with a class, but then it opens the table, and has other names.
+    has_others = count > max(count_names(Row(row.line, classes), names), 1)
+    return not (has_others and position == _first_full_row(rows))
+
+
+def _sample(rows: Sequence[Row]) -> list[Row]:
+    return [*rows[:_SAMPLE], *rows[_SAMPLE :: len(rows) // _SAMPLE + 1]]
+
+
 def _columns(head: Row, body: Sequence[Row]) -> list[_Column]:
     """Those with something at the top, over cells from the whole length of the table."""
-    sample = [*body[:_SAMPLE], *body[_SAMPLE :: len(body) // _SAMPLE + 1]]
+    sample = _sample(body)
     return [
         _Column(top.strip(), [row.cells[k].strip() for row in sample if k < len(row.cells)])
         for k, top in enumerate(head.cells)
@@ -126,4 +159,4 @@ def _stands_out(column: _Column) -> bool:
     """Whether a name would be odd among the values: they all repeat, or few are like names."""
     below = column.below
     repeating = min(Counter(below).values(), default=0) > 1
-    return repeating or sum(bool(_NAME.fullmatch(value)) for value in below) < 0.1 * len(below)
+    return repeating or sum(map(is_like_a_name, below)) < 0.1 * len(below)

@@ -9,10 +9,17 @@ from sampan.data import roles
 from sampan.data.dataset import Dataset
 from sampan.data.json_lines import as_text
 from sampan.data.label_lines import parse_label_lines
-from sampan.data.labels import labels_of, warn_of_strays
+from sampan.data.labels import labels_of, warn_of_a_header, warn_of_strays
 from sampan.data.lines import parse_lines
-from sampan.data.recognition import recognise
-from sampan.data.table import file_of, find_column, join_tables, matching_columns, parse_table
+from sampan.data.recognition import recognise, warn_of_a_lone_name
+from sampan.data.table import (
+    file_of,
+    find_column,
+    has_header,
+    join_tables,
+    matching_columns,
+    parse_table,
+)
 from sampan.data.text import Files, name_of, paths_of, read_text
 
 FORMATS = ("table", "label-text", "text")
@@ -49,17 +56,22 @@ def read_labelled(
     if format == "text" and need_labels:
         raise ValueError("labels are needed here, but the format 'text' has none")
     text, label = ([names] if isinstance(names, str) else names for names in (text, label))
-    names = [*text, *label, *known_text, *known_label, *roles.USUAL_NAMES]
+    chosen = [*text, *label]
+    names = [*chosen, *known_text, *known_label, *roles.USUAL_NAMES]
     classes = frozenset(known_classes)
 
     def read(path: str) -> Dataset:
         content, name = read_text(path, encoding), name_of(path)
-        match format or recognise(content, name, names, [*text, *label], classes, need_labels):
-            case "table":
-                return parse_table(content, name, names)
-            case "label-text":
-                return parse_label_lines(content, name, names, keep_blank=not need_labels)
-        return parse_lines(content, name)
+        found = format or recognise(content, name, names, chosen, classes, need_labels)
+        if found == "label-text":
+            return parse_label_lines(content, name, names, keep_blank=not need_labels)
+        if found == "table":
+            table = parse_table(content, name, names, chosen=chosen)
+        else:
+            table = parse_lines(content, name)
+        if not (need_labels or format or (found == "table" and has_header(table))):
+            warn_of_a_lone_name(table, name)
+        return table
 
     inputs = join_tables([read(path) for path in paths_of(files)])
     if not need_labels:
@@ -70,7 +82,12 @@ def read_labelled(
     text = [find_column(inputs, name) for name in text or old_text]
     label = [find_column(inputs, name) for name in label or old_label]
     label = label or roles.obvious_label(inputs, text, classes)
-    text = text or roles.choose_text(inputs, label, len(known_text) or 1)
+    try:
+        text = text or roles.choose_text(inputs, label, len(known_text) or 1)
+    except ValueError as error:
+        if need_labels or has_header(inputs) or len(known_text) > 1:
+            raise
+        raise ValueError(f"{error}; or if each line is one text, use --set format=text") from None
     if need_labels:
         label = label or roles.choose_label(inputs, text)
         if both := set(text) & set(label):
@@ -82,6 +99,7 @@ def read_labelled(
         raise ValueError(f"{file_of(inputs)}: every text is empty (column {text[0]!r})")
     if label:
         examples = examples.with_fields(labels=labels_of(inputs, label, separator, need_labels))
-    if need_labels and not classes:
+    has_warned = need_labels and not has_header(inputs) and warn_of_a_header(examples, classes)
+    if need_labels and not (classes or has_warned):
         warn_of_strays(examples)
     return Labelled(inputs, examples, tuple(text), tuple(label))

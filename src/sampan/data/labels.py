@@ -8,7 +8,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from sampan.data.dataset import Dataset
@@ -52,6 +52,21 @@ def labels_of(
                 )
         labels.append(tuple(dict.fromkeys(found)))
     return labels
+
+
+def warn_of_a_header(examples: Dataset, classes: Collection[str]) -> bool:
+    """Point at a first row whose label is new and occurs nowhere else, and say if there was one."""
+    counts = Counter(label for labels in examples["labels"] for label in labels)
+    first = examples["labels"][0]
+    is_alone = bool(first) and all(counts[x] == 1 and x not in classes for x in first)
+    if not is_alone or not (classes or max(counts.values()) > 1):
+        return False
+    warnings.warn(
+        f"{examples.where(0)}: the label {first[0]!r} occurs only here, and is kept as a class; "
+        "if this is a header, give --text and --label the columns' names",
+        stacklevel=2,
+    )
+    return True
 
 
 def warn_of_strays(examples: Dataset) -> None:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Sequence
 
+from sampan.data.dataset import Dataset
 from sampan.data.delimited import DECLARATION, Row, evenness, sample_rows
-from sampan.data.header import count_names, named_header
+from sampan.data.header import count_names, is_like_a_name, named_header
 from sampan.data.json_lines import is_json
 from sampan.data.label_lines import begin_with_labels, is_marked, known_share
 from sampan.data.table import NO_DELIMITER, choose_delimiter
 from sampan.data.text import filled_lines, suffix_of
 
 _ENOUGH_LINES = 5  # fewer may share a pattern by chance
+_TABLE_SUFFIXES = (".csv", ".tsv")
 
 
 def recognise(
@@ -30,10 +32,10 @@ def recognise(
     if is_json(text, name) or DECLARATION.match(text):
         return "table"
     lines = [line for _, line in filled_lines(text)]
-    delimiter = choose_delimiter(text, names)
+    delimiter = choose_delimiter(text, names, chosen)
     rows = sample_rows(text, delimiter)
-    header = named_header(rows, names)
-    called_a_table = suffix_of(name) in (".csv", ".tsv")
+    header = named_header(rows, names, chosen)
+    called_a_table = suffix_of(name) in _TABLE_SUFFIXES
     even = evenness(rows[header or 0 :]) > 0.9
 
     if is_marked(lines) and header is None and not (called_a_table and even and delimiter != "\t"):
@@ -48,6 +50,12 @@ def recognise(
     else:
         convincing = even and (header is not None or bool(chosen) or len(rows) >= _ENOUGH_LINES)
         is_table = delimiter == "\t" or (not _is_prose(rows) and (called_a_table or convincing))
+        if is_table and not (need_labels or called_a_table or chosen or header is not None):
+            warnings.warn(
+                f"{name}: the lines are split into columns at {delimiter!r}; "
+                "if each is one text, use --set format=text",
+                stacklevel=2,
+            )
     if is_table:
         return "table"
 
@@ -65,6 +73,18 @@ def recognise(
         f"{name} has no labels that can be recognised: it is not a table, and its lines begin "
         "with too many different words; if those are labels, use --set format=label-text"
     )
+
+
+def warn_of_a_lone_name(table: Dataset, name: str) -> None:
+    """For a file that was read without a header: over one column, little would give one away."""
+    if suffix_of(name) in _TABLE_SUFFIXES and len(table.names) == 1 < len(table):
+        first = table[table.names[0]][0].strip()
+        if is_like_a_name(first):
+            warnings.warn(
+                f"{table.where(0)} is taken for text, not a header; "
+                f"if that is wrong, use --text {first!r}",
+                stacklevel=2,
+            )
 
 
 def _lines_to_predict(name: str, known: bool, count: int, like_a_header: bool) -> str:

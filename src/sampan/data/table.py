@@ -91,14 +91,14 @@ def join_tables(tables: Sequence[Dataset]) -> Dataset:
     return Dataset.concatenate([tables[0], *map(respelled, tables[1:])])
 
 
-def choose_delimiter(text: str, names: Collection[str]) -> str:
+def choose_delimiter(text: str, names: Collection[str], chosen: Collection[str] = ()) -> str:
     """The one that is declared, that shows the names in a header, or that splits most evenly."""
     if declared := DECLARATION.match(text):
         return declared[1]
 
     def merit(delimiter: str) -> tuple[bool, float]:
         rows = sample_rows(text, delimiter)
-        header = named_header(rows, names)
+        header = named_header(rows, names, chosen)
         if header is not None and len(rows[header].cells) > 1:
             return True, evenness(rows[header:])
         return False, evenness(rows)
@@ -112,20 +112,28 @@ def choose_delimiter(text: str, names: Collection[str]) -> str:
 
 
 def parse_table(
-    text: str, name: str, names: Collection[str] = (), header: bool | None = None
+    text: str,
+    name: str,
+    names: Collection[str] = (),
+    header: bool | None = None,
+    chosen: Collection[str] = (),
 ) -> Dataset:
+    """`names` are those that a header may hold, and `chosen` those that the user asked for."""
     if is_json(text, name):
         return parse_json_lines(text, name)
-    delimiter = choose_delimiter(text, names)
+    delimiter = choose_delimiter(text, names, chosen)
     if declared := DECLARATION.match(text):
         text = text[declared.end() - 1 :]  # a blank line keeps the others' numbers
     every_row = split_rows(text, delimiter, name)
     rows = [row for row in every_row if "".join(row.cells).strip()]
     if not rows or not text.strip(DELIMITERS + "\n"):
         raise ValueError(f"{name} holds only empty cells")
-    position = None if header is False else find_header(rows, names, name)
+    position = None if header is False else find_header(rows, names, name, chosen)
     if position is None and header:
         position = 0
+    if delimiter == NO_DELIMITER:  # "" is a cell, even at an end, where a blank line is none
+        written = [row for row in every_row if row.filled or row.cells == [""]]
+        rows, position = written, None if position is None else written.index(rows[position])
     if position is None:
         [(width, _)] = Counter(len(row.cells) for row in rows).most_common(1)
         head, body = Row(0, [""] * width), rows

@@ -19,6 +19,7 @@ class Vocabulary:
         self.tokens = tuple(tokens)
         if not self.tokens or not all(isinstance(token, str) for token in self.tokens):
             raise ValueError("a vocabulary needs one token or more, all of them strings")
+        self._reserved = 1  # how many of the first tokens came from no corpus
         self._numbers = {token: number for number, token in enumerate(self.tokens)}
         if len(self._numbers) < len(self.tokens):
             raise ValueError("a vocabulary cannot list a token twice")
@@ -33,16 +34,24 @@ class Vocabulary:
     ) -> Vocabulary:
         """List "<unk>", then `reserved`, then the tokens of `corpus`, the commonest first."""
         first = list(dict.fromkeys(["<unk>", *reserved]))[:max_size]
-        return cls(first).extended(corpus, max_size, min_count)
+        return cls(first)._reserving(len(first)).extended(corpus, max_size, min_count)
 
     def extended(
         self, corpus: Iterable[str], max_size: int | None = None, min_count: int = 1
     ) -> Vocabulary:
-        """With the new tokens of `corpus` after these, which all stay and keep their numbers."""
+        """With the new tokens of `corpus` after these, which all stay and keep their numbers.
+
+        `max_size` limits the new tokens and the reserved ones together, as in `build`. Those of an
+        earlier corpus do not count, so a full vocabulary can still learn.
+        """
         counts = Counter(corpus).most_common()
         new = [token for token, count in counts if count >= min_count and token not in self]
-        room = None if max_size is None else max(max_size - len(self), 0)
-        return type(self)([*self.tokens, *new[:room]])
+        room = None if max_size is None else max(max_size - self._reserved, 0)
+        return type(self)([*self.tokens, *new[:room]])._reserving(self._reserved)
+
+    def _reserving(self, count: int) -> Vocabulary:
+        self._reserved = count
+        return self
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -22,6 +22,15 @@ def score_classes(
     correct = Counter(label for given, wanted in pairs for label in given & wanted)
     claimed = Counter(label for given, _ in pairs for label in given)
     support = Counter(label for _, wanted in pairs for label in wanted)
+    scores: Scores = {"accuracy": fmean(given == wanted for given, wanted in pairs)}
+    scores |= score_counts(correct, claimed, support)
+    if micro:
+        scores["micro_f1"] = f1_scores(correct.total(), claimed.total(), support.total())["f1"]
+    return scores
+
+
+def score_counts(correct: Counter[str], claimed: Counter[str], support: Counter[str]) -> Scores:
+    """The macro "f1" and the "classes", from how often each was right, predicted and true."""
     table = {
         label: {
             **f1_scores(correct[label], claimed[label], support[label]),
@@ -29,13 +38,7 @@ def score_classes(
         }
         for label in in_natural_order({*claimed, *support})
     }
-    scores: Scores = {
-        "accuracy": fmean(given == wanted for given, wanted in pairs),
-        "f1": fmean(row["f1"] for row in table.values()) if table else 0.0,
-    }
-    if micro:
-        scores["micro_f1"] = f1_scores(correct.total(), claimed.total(), support.total())["f1"]
-    return scores | {"classes": table}
+    return {"f1": fmean(row["f1"] for row in table.values()) if table else 0.0, "classes": table}
 
 
 def in_natural_order(labels: Collection[str]) -> list[str]:

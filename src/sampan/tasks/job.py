@@ -24,6 +24,7 @@ class Job:
     valid: Sequence[Path] = ()
     out: Path | None = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    resume: bool = False
 
     @staticmethod
     def read(path: str | Path) -> Job:
@@ -43,6 +44,9 @@ class Job:
         data, valid, out = paths("data"), paths("valid"), paths("out")
         if len(out) > 1:
             raise ValueError(f"{path}: out must be one directory")
+        resume = values.pop("resume", False)
+        if not isinstance(resume, bool):
+            raise ValueError(f"{path}: resume must be true or false, not {resume!r}")
         settings = {key.replace("-", "_"): value for key, value in values.items()}
         for key in values.keys() - settings.keys():
             if (twin := key.replace("-", "_")) in values:
@@ -57,7 +61,7 @@ class Job:
             recipe_for(task).Settings.require_known(settings)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
-        return Job(task, data, valid, out[0] if out else None, settings)
+        return Job(task, data, valid, out[0] if out else None, settings, resume)
 
     def with_settings(self, settings: Mapping[str, Any]) -> Job:
         """Either of `epochs` and `steps` replaces both."""
@@ -65,7 +69,7 @@ class Job:
         kept = {name: value for name, value in self.settings.items() if name not in replaced}
         return dataclasses.replace(self, settings={**kept, **settings})
 
-    def run(self, resume: bool = False) -> tuple[TaskModel[Any], Scores]:
+    def run(self) -> tuple[TaskModel[Any], Scores]:
         recipe = recipe_for(self.task)
         if not self.data:
             raise ValueError("name the files to train on")
@@ -73,7 +77,7 @@ class Job:
             raise ValueError("name a directory for the model with --out")
         recipe.Settings.require_known(self.settings)  # or one could pass for an argument of `train`
         result: tuple[TaskModel[Any], Scores] = recipe.train(
-            self.data, self.out, self.valid or None, resume=resume, **self.settings
+            self.data, self.out, self.valid or None, resume=self.resume, **self.settings
         )
         return result
 

@@ -46,8 +46,9 @@ class Predictions:
         text = io.StringIO()
         writer = csv.writer(text)
         writer.writerow(map(_cell, header))
-        for example, row in zip(self.inputs, rows, strict=True):
-            writer.writerow(map(_cell, [*example.values(), *map(row.get, names)]))
+        columns = [self.inputs[name] for name in self.inputs.names]
+        columns += [[row.get(name) for row in rows] for name in names]
+        writer.writerows(zip(*map(_cells, columns), strict=True))
         write_atomically(Path(path), text.getvalue().encode("utf-8-sig"))
 
 
@@ -72,11 +73,18 @@ def _flattened(output: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
+def _cells(column: Sequence[Any]) -> Iterator[Any]:
+    """A column's lists are words with spaces between, if all can be read back so, or else JSON."""
+    items = (item for value in column if isinstance(value, list | tuple) for item in value)
+    are_words = all(isinstance(item, str) and item.split() == [item] for item in items)
+    for value in column:
+        if isinstance(value, list | tuple) and are_words:
+            yield _cell(" ".join(value))
+        else:
+            yield _cell(to_json(value) if isinstance(value, list | tuple | Mapping) else value)
+
+
 def _cell(value: Any) -> Any:
-    if isinstance(value, list | tuple) and all(isinstance(x, str) and " " not in x for x in value):
-        value = " ".join(value)
-    elif isinstance(value, list | tuple | Mapping):
-        value = to_json(value)
     if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
         return "'" + value
     return value

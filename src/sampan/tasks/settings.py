@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import datetime
 import difflib
 import json
 import math
@@ -22,8 +23,9 @@ Names: TypeAlias = tuple[str, ...]  # as text, they are separated by commas
 Table: TypeAlias = dict[str, Any]  # of JSON values; as text, it is TOML: {size = 3}
 
 # What a setting is about. A continued run inherits those of the "network", which cannot change,
-# and those of "use", which can also be given to `evaluate` and `predict`.
-About: TypeAlias = Literal["network", "training", "use"]
+# and those of "use", which can also be given to `evaluate` and `predict`. So can those of
+# "files", but they describe one set of files, and return to their defaults for the next.
+About: TypeAlias = Literal["network", "training", "use", "files"]
 
 _KINDS = {
     bool: "true or false",
@@ -34,6 +36,8 @@ _KINDS = {
     Table: 'a table of text, numbers and lists, as in {size = 3, name = "x"}',
 }
 _TRUTHS = {"true": True, "false": False}
+# What TOML makes of a column's number or a time that is written without quotes
+_BARE = (int, float, datetime.date, datetime.time, datetime.datetime)
 
 
 class Allowed(NamedTuple):
@@ -58,7 +62,7 @@ class TaskSettings:
     seed: int = setting(0, at_least=0)
     device: str = "auto"
     precision: str = setting("fp32", choices=tuple(PRECISIONS))
-    encoding: str = setting("utf-8", "use")
+    encoding: str = setting("utf-8", "files")
     patience: int | None = setting(None, at_least=1)
     save_every: int = setting(500, at_least=1)
     keep: int = setting(2, at_least=1)
@@ -99,18 +103,18 @@ class TaskSettings:
 
     def for_use(self, overrides: Mapping[str, Any]) -> Self:
         """A trained model's settings, for reading other files."""
-        usable = self._about("use")
+        defaults = {name: getattr(type(self), name) for name in self._about("files")}
+        usable = self._about("use") | defaults
         for name in overrides.keys() - usable.keys():
             raise ValueError(
                 f"a trained model has no setting {name!r} to change; {_suggest(name, list(usable))}"
             )
-        return dataclasses.replace(self, **{"encoding": TaskSettings.encoding, **overrides})
+        return dataclasses.replace(self, **{**defaults, **overrides})
 
     def continued(self, overrides: Mapping[str, Any]) -> Self:
         """The settings of a run that starts from the model that has these."""
         fixed = self._about("network")
-        inherited = fixed | self._about("use") | {"encoding": TaskSettings.encoding}
-        settings = self.parse(inherited | dict(overrides))
+        settings = self.parse(fixed | self._about("use") | dict(overrides))
         for name, value in fixed.items():
             if getattr(settings, name) != value:
                 raise ValueError(f"{name} cannot change from the earlier model's, {value}")
@@ -130,6 +134,8 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
     value = str(value) if isinstance(value, Path) else value
     if kind is str and isinstance(value, list) and len(value) == 1:  # from a flag that may repeat
         value = value[0]
+    if kind in (str, Names) and type(value) in _BARE:
+        value = str(value)
     if type(value) is kind:
         return value
     if kind == Table:

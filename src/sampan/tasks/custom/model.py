@@ -13,7 +13,7 @@ from sampan.data.text import Files
 from sampan.nn import Module
 from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.tasks.custom import networks, user_code
-from sampan.tasks.custom.objective import Objective
+from sampan.tasks.custom.objective import ClassScores, Objective
 from sampan.tasks.custom.settings import Settings
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.predictions import Predictions, to_json
@@ -116,9 +116,12 @@ class CustomModel(TaskModel[Settings]):
     def _score(self, stream: Stream, settings: Settings) -> Scores:
         network = self._network_for(settings)
         objective = self.objective.to(_device_of(self.network))
-        metrics = objective.metrics(settings.metrics)
+        by_class = ClassScores()
+        metrics = [*objective.metrics(settings.metrics), *[by_class] * objective.has_classes]
         trainer = Trainer(network, None, objective, count=objective.count, metrics=metrics)
         scores: Scores = trainer.evaluate(self._batches(stream, network, settings.batch_size))
+        if objective.has_classes:
+            scores |= by_class.scores()
         return scores | {"examples": stream.count, "dropped": stream.dropped}
 
     def _answers(self, stream: Stream, settings: Settings) -> list[dict[str, Any]]:

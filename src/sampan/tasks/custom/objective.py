@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,13 +13,30 @@ from sampan.data.input_types import InputType
 from sampan.ir.dtypes import float32
 from sampan.ir.sizes import describe
 from sampan.metrics import F1, RMSE, Accuracy, Metric, Perplexity
+from sampan.tasks.class_scores import score_counts
 from sampan.tasks.custom.user_code import call
+from sampan.tasks.model import Scores
 from sampan.training.batches import default_count
 
 _OF_CLASSES = {"cross_entropy": nn.CrossEntropyLoss, "nll": nn.NLLLoss}
 _OF_VECTORS = {"mse": nn.MSELoss, "l1": nn.L1Loss, "bce_with_logits": nn.BCEWithLogitsLoss}
 LOSSES = _OF_CLASSES | _OF_VECTORS
 _METRICS = {"accuracy": Accuracy, "f1": F1, "perplexity": Perplexity, "rmse": RMSE}
+_MOST_CLASSES_LISTED = 1000  # more are a vocabulary
+
+
+class ClassScores(F1):
+    """Counts as `F1` does. A metric gives only numbers, so its table is asked for afterwards."""
+
+    def compute(self) -> dict[str, float]:
+        return {}
+
+    def scores(self) -> Scores:
+        counts: dict[str, Counter[str]] = {x: Counter() for x in ("correct", "predicted", "true")}
+        for (outcome, label), count in self._totals.items():
+            counts[outcome][str(label)] = count
+        scores = score_counts(*counts.values())
+        return scores if len(scores["classes"]) <= _MOST_CLASSES_LISTED else {"f1": scores["f1"]}
 
 
 class Objective(nn.Module):

@@ -10,7 +10,6 @@ from typing import Any
 from sampan.core.creation import manual_seed
 from sampan.data import Stream
 from sampan.data.text import Files
-from sampan.nn import Module
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
 from sampan.tasks.custom import user_code
@@ -50,8 +49,7 @@ def train(
     model = CustomModel(settings, training.input_types)
     network, objective = model.network, model.objective
     if earlier:
-        _require_room(earlier.network, network)
-        carry_over(earlier.network, network)
+        carry_over(earlier.network, network, _added(earlier, model))
     parameters = list(network.to(settings.device).parameters())
     objective.to(settings.device)  # for its class weights
     rate = {} if settings.lr is None else {"lr": settings.lr}
@@ -92,15 +90,13 @@ def _streams(files: Files, valid: Files | None, settings: Settings) -> tuple[Str
     return training.split(*split)[0], held_out.split(*split)[1]
 
 
-def _require_room(earlier: Module, network: Module) -> None:
-    shapes = {name: x.shape for name, x in network.state_dict().items()}
-    for name, old in earlier.state_dict().items():
-        new = shapes.get(name)
-        if new is None or len(new) != old.ndim or any(map(int.__lt__, new, old.shape)):
-            raise ValueError(
-                f"the earlier model's {name!r} has the shape {old.shape}, but this network has "
-                f"{'no such tensor' if new is None else new}"
-            )
+def _added(earlier: CustomModel, model: CustomModel) -> list[int]:
+    """How many entries each vocabulary, and the label, has gained."""
+    return [
+        kind.dim - earlier.input_types[name].dim
+        for name, kind in model.input_types.items()
+        if name in earlier.input_types and (kind.kind != "dense_vector" or name == model.label)
+    ]
 
 
 def _fingerprint(stream: Stream) -> str:

@@ -18,7 +18,7 @@ from sampan.data.text import Files
 from sampan.ir.node import Array
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.predictions import Predictions
-from sampan.tasks.recommend.reading import as_id, read_ratings
+from sampan.tasks.recommend.reading import Layout, as_id, read_ratings
 from sampan.tasks.recommend.settings import Settings
 from sampan.zoo.factorization import MatrixFactorization
 
@@ -49,12 +49,19 @@ class Recommender(TaskModel[Settings]):
     network: MatrixFactorization
 
     def __init__(
-        self, settings: Settings, users: Vocabulary, items: Vocabulary, scale: Scale, rated: int
+        self,
+        settings: Settings,
+        users: Vocabulary,
+        items: Vocabulary,
+        scale: Scale,
+        layout: Layout,
+        rated: int,
     ) -> None:
         self.settings = settings
         self.users = users
         self.items = items
         self._scale = scale
+        self._layout = layout
         self.network = MatrixFactorization(len(users), len(items), settings.factors, rated).eval()
         self._score = compile(lambda users, items: self.network(users, items)[0])
         self._score_all = compile(self.network.score_all)
@@ -90,7 +97,7 @@ class Recommender(TaskModel[Settings]):
         return np.divmod(self.network.rated.numpy(), len(self.items))
 
     def _evaluate(self, files: Files, settings: Settings) -> Scores:
-        return self._scores(read_ratings(files, settings)[1])
+        return self._scores(read_ratings(files, settings, self._layout).examples)
 
     def _scores(self, examples: Dataset) -> Scores:
         ratings = np.asarray(examples["label"])
@@ -106,7 +113,7 @@ class Recommender(TaskModel[Settings]):
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
         known = {"user": self.users} | ({} if settings.top_k else {"item": self.items})
-        table, examples = read_ratings(files, settings, list(known))
+        table, examples, _ = read_ratings(files, settings, self._layout, list(known))
         for role, ids in known.items():
             if count := ids.count_unknown(examples[role]):
                 note = f"the {role} is unknown in {count:,} of {len(table):,} rows"
@@ -126,6 +133,7 @@ class Recommender(TaskModel[Settings]):
             "users": self.users.tokens,
             "items": self.items.tokens,
             "scale": self._scale._asdict(),
+            "layout": self._layout._asdict(),
             "rated": self.network.rated.numel(),
         }
 
@@ -134,5 +142,8 @@ class Recommender(TaskModel[Settings]):
         scale = Scale(**metadata["scale"])
         if not (all(map(math.isfinite, scale)) and scale.deviation > 0):
             raise ValueError(f"its ratings cannot have the scale {tuple(scale)}")
+        layout = Layout(**metadata["layout"])
+        if not layout.is_whole():
+            raise ValueError("its layout lacks a column for users, items or ratings")
         users, items = Vocabulary(metadata["users"]), Vocabulary(metadata["items"])
-        return cls(settings, users, items, scale, metadata["rated"])
+        return cls(settings, users, items, scale, layout, metadata["rated"])

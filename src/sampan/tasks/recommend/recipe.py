@@ -18,7 +18,7 @@ from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
 from sampan.tasks.model import Scores
 from sampan.tasks.recommend.model import Recommender, Scale
-from sampan.tasks.recommend.reading import read_ratings
+from sampan.tasks.recommend.reading import Layout, read_ratings
 from sampan.tasks.recommend.settings import Settings
 from sampan.training.batches import Loss
 
@@ -42,14 +42,14 @@ def train(
     which is then left out of training. With `resume`, a run that `out` holds is carried on.
     """
     settings, earlier = settings_and_earlier(Recommender, overrides)
-    _, given = read_ratings(files, settings)
+    _, given, layout = read_ratings(files, settings, earlier._layout if earlier else None)
     if valid is None:
         examples, held_out = given.split(_HELD_OUT, settings.seed, stratify="user")
     else:
-        examples, held_out = given, read_ratings(valid, settings)[1]
+        examples, held_out = given, read_ratings(valid, settings, layout).examples
 
     manual_seed(settings.seed)
-    model = _new_model(settings, examples, given, earlier)
+    model = _new_model(settings, examples, given, layout, earlier)
     batches = _batches(model, examples, shuffle=True)
     steps = run.count_steps(
         settings, len(batches), _DEFAULT_EPOCHS, _AT_LEAST_STEPS, _AT_MOST_STEPS
@@ -72,7 +72,11 @@ def train(
 
 
 def _new_model(
-    settings: Settings, examples: Dataset, given: Dataset, earlier: Recommender | None
+    settings: Settings,
+    examples: Dataset,
+    given: Dataset,
+    layout: Layout,
+    earlier: Recommender | None,
 ) -> Recommender:
     """It knows the ids of `examples`, and will not recommend what is rated anywhere in `given`."""
     users, items = (earlier.users, earlier.items) if earlier else [Vocabulary.build([])] * 2
@@ -85,7 +89,8 @@ def _new_model(
     by, of = pairs[:, (pairs != Vocabulary.UNKNOWN).all(0)]
     rated = np.unique(by * len(items) + of)
 
-    model = Recommender(settings, users, items, _scale(examples["label"], earlier), len(rated))
+    scale = _scale(examples["label"], earlier)
+    model = Recommender(settings, users, items, scale, layout, len(rated))
     if earlier:
         carry_over(earlier.network, model.network)
     model.network.rated.copy_(tensor(rated))

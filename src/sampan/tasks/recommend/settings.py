@@ -9,9 +9,9 @@ from sampan.tasks.settings import TaskSettings, setting
 
 @dataclass(frozen=True)
 class Settings(TaskSettings):
-    user: str | None = setting(None, "use")
-    item: str | None = setting(None, "use")
-    label: str | None = setting(None, "use")
+    user: str | None = setting(None, "files")
+    item: str | None = setting(None, "files")
+    label: str | None = setting(None, "files")
     top_k: int | None = setting(None, "use", at_least=1)
     max_vocabulary: int = setting(1_000_000, at_least=2)
 

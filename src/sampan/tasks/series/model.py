@@ -60,7 +60,7 @@ class SeriesModel(TaskModel[Settings]):
         table = Dataset(dict(past) if hasattr(past, "keys") else {features[0]: past})
         if not len(table):
             raise ValueError("predict needs one row or more")
-        history = self._history(Timeline.of(table, [np.arange(len(table))], []), self.settings)
+        history = self._history(Timeline.of(table, [np.arange(len(table))]), self.settings)
         return self._answers(history, np.array([len(table) - 1]))[0]
 
     def _require_columns(self, settings: Settings) -> None:

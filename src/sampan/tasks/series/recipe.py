@@ -196,9 +196,9 @@ def _summary(settings: Settings, training: _Part, validation: _Part) -> str:
         f"which give {len(training.examples):,} windows of {settings.window}",
         f"{validation.rows.sum():,} rows held out",
         f"{aim} {', '.join(settings.label)} from {', '.join(features)}",
-        f"in the order of {', '.join(timeline.time) or 'the rows'}",
+        f"in the order of {', '.join(timeline.order) or 'the rows'}",
     ]
-    used = {*features, *settings.label, *timeline.time, settings.group}
+    used = {*features, *settings.label, *timeline.order, settings.group}
     if unused := [name for name in timeline.table.names if name not in used]:
         parts.append(f"not reading {', '.join(unused)}")
     if missing := np.isnan(training.history.values).sum():

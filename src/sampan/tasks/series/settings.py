@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
 
 from sampan.tasks.settings import Names, TaskSettings, setting
 from sampan.zoo.language_model import CELLS
@@ -18,7 +16,7 @@ class Settings(TaskSettings):
     inputs: Names | None = setting(None, "use")
     time: Names | None = setting(None, "use")
     group: str | None = setting(None, "use")
-    since: str | None = setting(None, "use")
+    since: str | None = setting(None, "files")
 
     classify: bool | None = setting(None, "network")
     window: int | None = setting(None, "network", at_least=1, below=100_000)
@@ -32,10 +30,3 @@ class Settings(TaskSettings):
     batch_size: int = setting(32, at_least=1)
     lr: float = setting(0.01, at_least=0)
     weight_decay: float = setting(0.1, at_least=0)
-
-    def for_use(self, overrides: Mapping[str, Any]) -> Self:
-        """`since` is about one set of files, so it is never inherited."""
-        return super().for_use({"since": None, **overrides})
-
-    def continued(self, overrides: Mapping[str, Any]) -> Self:
-        return super().continued({"since": None, **overrides})

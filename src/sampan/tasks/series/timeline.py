@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +13,16 @@ from sampan.data import Dataset, find_column, read_table
 from sampan.data.table import join_tables, matching_columns
 from sampan.data.text import Files, paths_of
 from sampan.ir.node import Array
+from sampan.tasks.series.ordering import Ordering
 from sampan.tasks.series.settings import Settings
 from sampan.tasks.series.times import (
     TIME_NAMES,
-    as_duration,
     as_moment,
+    is_doubtful,
     is_number,
     read_times,
     time_columns,
 )
-
-_GAP = 1.5  # times the usual step; months differ by a ninth
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class Timeline:
     first: Array  # where its series begins
     end: Array  # and ends
     time: list[str]  # the columns that say when
+    order: list[str]  # those of them that the rows are sorted by
 
     @staticmethod
     def read(files: Files, settings: Settings) -> Timeline:
@@ -54,8 +54,9 @@ class Timeline:
         table = join_tables(tables)
         if settings.time is None:
             time = [name for name in time_columns(table) if not _is_used(table, name, settings)]
+            doubtful = [name for name in time if is_doubtful(table, name)]
         else:
-            time = [find_column(table, name) for name in settings.time]
+            time, doubtful = [find_column(table, name) for name in settings.time], []
 
         keys: list[list[Any]] = [
             np.repeat(np.arange(len(tables)), [len(each) for each in tables]).tolist()
@@ -64,16 +65,19 @@ class Timeline:
         series: dict[tuple[object, ...], list[int]] = defaultdict(list)
         for position, key in enumerate(zip(*keys, strict=True)):
             series[key].append(position)
-        return Timeline.of(
-            table, _in_order(table, list(map(np.array, series.values())), time), time
-        )
+        rows = [np.array(positions) for positions in series.values()]
+        ordering = Ordering.find(table, rows, time, doubtful)
+        return Timeline.of(table, ordering.sorted(table, rows), ordering.time, list(ordering.keys))
 
     @staticmethod
-    def of(table: Dataset, series: list[Array], time: list[str]) -> Timeline:
+    def of(
+        table: Dataset, series: list[Array], time: Sequence[str] = (), order: Sequence[str] = ()
+    ) -> Timeline:
         """From the positions in `table` of each series' rows."""
         source, lengths = np.concatenate(series), [len(each) for each in series]
         end = np.repeat(np.cumsum(lengths), lengths)
-        return Timeline(table, table[source], source, end - np.repeat(lengths, lengths), end, time)
+        first = end - np.repeat(lengths, lengths)
+        return Timeline(table, table[source], source, first, end, list(time), list(order))
 
     def __len__(self) -> int:
         return len(self.source)
@@ -103,37 +107,3 @@ def _is_used(table: Dataset, column: str, settings: Settings) -> bool:
     """Whether a setting gives another role to a column, such as a measured "time"."""
     named = [*settings.label, *(settings.inputs or ()), settings.group or ""]
     return any(column in matching_columns(table, name) for name in named)
-
-
-def _in_order(table: Dataset, series: list[Array], time: list[str]) -> list[Array]:
-    """Each series sorted by time, with a warning for whatever is irregular."""
-    if not time:
-        return series
-    try:
-        times = np.array([read_times(table, name) for name in time])  # (columns, rows)
-    except ValueError as error:
-        warnings.warn(f"{error}, so the rows are taken to be in order, oldest first", stacklevel=2)
-        return series
-    ordered = [rows[np.lexsort(times[::-1, rows])] for rows in series]
-    before = np.concatenate([rows[:-1] for rows in ordered])
-    after = np.concatenate([rows[1:] for rows in ordered])
-    if (repeats := np.flatnonzero((times[:, after] == times[:, before]).all(0))).size:
-        raise ValueError(
-            f"{table.where(after[repeats[0]])} has the same {' and '.join(time)} as "
-            f"{table.where(before[repeats[0]])}; tell series apart with --set group=COLUMN, "
-            "or keep the file's order with --set time="
-        )
-    if (backwards := after < before).any():
-        place = table.where(before[backwards].min())
-        warnings.warn(
-            f"{place} is out of order; sorted the rows by {' and '.join(time)}", stacklevel=2
-        )
-    clock = as_duration(times[0])
-    steps = clock[after] - clock[before]
-    if len(time) == 1 and len(steps) and (gaps := steps > _GAP * np.median(steps)).any():
-        warnings.warn(
-            f"{table.where(after[gaps][0])} follows a gap in {time[0]} ({gaps.sum():,} in all); "
-            "rows count as evenly spaced, so add empty ones if that matters",
-            stacklevel=2,
-        )
-    return ordered

@@ -17,6 +17,7 @@ TIME_NAMES = (
     *("year", "年", "quarter", "month", "月", "week", "day", "日"),
     *("time", "时间", "hour", "minute", "second", "step", "t"),
 )
+_DOUBTFUL_NAMES = ("period", "step", "t")  # or those of measurements, such as a temperature
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.年](\d\d?)(?:[-/.月](\d\d?)日?|月)?(?!\d)")
@@ -24,9 +25,15 @@ _LIKE_A_TIME = re.compile(r"\d{1,4}([-/.])\w{1,3}\1\d{1,4}\b|\d{4}[-/年]\d\d?(?
 
 
 def time_columns(table: Dataset) -> list[str]:
-    """Those with a usual name, or else the first that holds dates or times."""
+    """Those with a usual name, and unless one leaves no doubt, the first that holds times."""
     named = [name for usual in TIME_NAMES for name in table.names if plain_name(name) == usual]
-    return named or [name for name in table.names if holds_times(table, name)][:1]
+    if not all(is_doubtful(table, name) for name in named):
+        return named
+    return [name for name in table.names if holds_times(table, name)][:1] + named
+
+
+def is_doubtful(table: Dataset, name: str) -> bool:
+    return plain_name(name) in _DOUBTFUL_NAMES and not holds_times(table, name)
 
 
 def holds_times(table: Dataset, name: str) -> bool:
