@@ -248,7 +248,7 @@ def test_a_published_encoder_brings_its_knowledge(tmp_path):
     [
         ([("a b", "x")] * 9, {}, "column 'label': every example has the label 'x'"),
         ([("a b", n) for n in range(30)], {}, "30 examples have 30 different labels"),
-        (reviews(20), {"model": "cnnn"}, "model must be one of bow, average, .* not 'cnnn'"),
+        (reviews(20), {"model": "cnnn"}, "model must .*one of bow, average, cnn, lstm, gru"),
         (reviews(20), {"vectors": "v.txt"}, "vectors is not for bow; choose --model average"),
     ],
 )

@@ -38,8 +38,8 @@ class Bag(Method):
     ) -> Self:
         bags = [keys_of(tokenised(texts, settings.max_length)[0]) for texts in examples["texts"]]
         old = earlier.network.keys.numpy() if earlier else np.array([Kind.PADDING], np.int32)
-        limit = min(settings.max_vocabulary, _MOST_WEIGHTS // len(labels.classes))
-        keys, counts = _commonest(bags, old, max(limit - len(old), 0))
+        room = max(_MOST_WEIGHTS // len(labels.classes) - len(old), 0)
+        keys, counts = _commonest(bags, old, min(settings.max_vocabulary - 1, room))
         members: list[list[Keys]] = [[] for _ in labels.classes]
         for bag, row in zip(bags, examples["labels"], strict=True):
             for number in labels.numbers(row):

@@ -59,7 +59,7 @@ class TextClassifier(TaskModel[Settings]):
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
         read = read_like(files, settings, self.settings, self.classes, need_labels=False)
         answers = self._answers(read.examples["texts"], settings)
-        separator = settings.separator or " "
+        separator = settings.separator or "\t"
         lines = [separator.join(x["labels"]) if "labels" in x else x["label"] for x in answers]
         return Predictions(read.inputs, answers, lines)
 
@@ -79,6 +79,12 @@ class TextClassifier(TaskModel[Settings]):
     def _evaluate(self, files: Files, settings: Settings) -> Scores:
         examples = read_like(files, settings, self.settings, self.classes).examples
         require_fitting(examples, self._labels)
+        found = {label for row in examples["labels"] for label in row}
+        if found and found.isdisjoint(self.classes):
+            raise ValueError(
+                f"{examples.where(0)}: no label, such as {min(found)!r}, is one of the model's "
+                f"classes, such as {self.classes[0]!r}; name the right column with --label"
+            )
         encoded = self._method.encode(examples["texts"], settings.max_length)
         return self._score(encoded, examples["labels"], settings)
 

@@ -24,6 +24,7 @@ from sampan.training.directory import MODEL
 
 _HELD_OUT = 0.1
 _WARM_UP = 0.1  # of the steps
+_FEWEST_TO_RANK = 200  # with fewer held out, accuracies tie, so the loss picks the best epoch
 _MOST_TO_REFIT = 50_000  # with more examples, another tenth is not worth twice the time
 _REFIT = "refit"  # the folder, within a run's, of its second training
 
@@ -113,7 +114,7 @@ class _Training:
             save_as=self.model_file,
             scheduler=LambdaLR(optimizer, _rise_and_fall(steps)),
             max_grad_norm=method.max_grad_norm,
-            **self._judging(bool(held_out)),
+            **self._judging(len(held_out or ())),
         )
         scores = model._score(valid, held_out["labels"], settings) if held_out else {}
         return model, scores, (records[-1]["step"] if records else steps) / len(batches)
@@ -128,15 +129,16 @@ class _Training:
         method.network.to(settings.device)
         return TextClassifier(settings, self.labels, method)
 
-    def _judging(self, is_validated: bool) -> dict[str, Any]:
+    def _judging(self, held_out: int) -> dict[str, Any]:
         """The Trainer's options that say what counts, and which epoch is best."""
         if self.labels.several:
             return {"count": len}
-        if not is_validated:
-            return {}
-        # Those who weigh their classes care about the small ones.
-        monitor = "valid_f1" if self.settings.class_weights else "valid_accuracy"
-        return {"metrics": [Accuracy(), F1()], "monitor": monitor, "maximize": True}
+        options: dict[str, Any] = {"metrics": [Accuracy(), F1()]}
+        if held_out >= _FEWEST_TO_RANK:
+            # Those who weigh their classes care about the small ones.
+            monitor = "valid_f1" if self.settings.class_weights else "valid_accuracy"
+            options |= {"monitor": monitor, "maximize": True}
+        return options
 
 
 def _count_steps(settings: Settings, method: Method, batches: int) -> int:

@@ -14,6 +14,7 @@ NETWORKS = ("bow", *SUMMARIES)
 
 # Where other models' defaults differ from those of "bow"
 _NEURAL = {"lr": 0.003, "dropout": 0.5, "max_length": 400, "max_vocabulary": 50_000}
+_DEFAULTS = {"bow": {}, **dict.fromkeys(SUMMARIES, _NEURAL), "average": {**_NEURAL, "lr": 0.01}}
 _PRETRAINED = {"lr": 1e-4, "dropout": 0.1, "max_length": 256}
 
 # How the training files were laid out is only a hint about other files.
@@ -53,7 +54,7 @@ class Settings(TaskSettings):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         model = values.get("model", cls.model)
-        defaults = {} if model == "bow" else _NEURAL if model in SUMMARIES else _PRETRAINED
+        defaults = _DEFAULTS[model] if model in NETWORKS else _PRETRAINED
         return super().parse({**defaults, **values})
 
     @classmethod
