@@ -174,6 +174,29 @@ def test_a_pair_of_texts_is_compared(settings, tmp_path):
         model.evaluate(path, text="left")
 
 
+def test_a_full_bag_still_learns_new_words(data, tmp_path):
+    train(data, tmp_path / "old", max_vocabulary=50)
+    rows = [("退款", "refund"), ("发票", "invoice")] * 20
+    path = table(tmp_path / "new.csv", rows)
+    model, _ = train(path, tmp_path / "new", model=tmp_path / "old", max_vocabulary=50)
+    assert labels_of(model, ["退款", "发票"]) == ["refund", "invoice"]
+
+
+def test_with_validation_files_the_best_epoch_is_kept(data, tmp_path):
+    opposite = table(tmp_path / "valid.csv", reviews(20, cues={"neg": ["good"], "pos": ["bad"]}))
+    _, scores = train(data, tmp_path / "out", opposite)
+    records = map(json.loads, (tmp_path / "out/metrics.jsonl").read_text().splitlines())
+    losses = [record["valid_loss"] for record in records if "valid_loss" in record]
+    assert scores["loss"] == pytest.approx(min(losses), rel=1e-4)
+    assert min(losses) < losses[-1]
+
+
+def test_labels_of_which_the_model_knows_none_are_refused(run, tmp_path):
+    path = table(tmp_path / "other.csv", [("good", "1.0"), ("bad", "0.0")])
+    with pytest.raises(ValueError, match=r"no label, such as '0\.0', is one of the model's"):
+        tasks.load(run, "cpu").evaluate(path)
+
+
 def test_several_labels_a_row(run, tmp_path):
     rng = random.Random(0)
     topics = [rng.sample(["rice", "tea", "soup"], rng.randint(1, 3)) for _ in range(100)]

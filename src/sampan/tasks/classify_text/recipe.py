@@ -48,7 +48,7 @@ def train(
     read = read_like(files, given, earlier.settings if earlier else Settings(), known.classes)
     examples, labels = read.examples, known.extended(read.examples["labels"])
     is_cheap = given.model == "bow" and len(examples) <= _MOST_TO_REFIT
-    refit = is_cheap if given.refit is None else given.refit
+    refit = valid is None and (is_cheap if given.refit is None else given.refit)
     settings = dataclasses.replace(given, text=read.text, label=read.label, refit=refit)
     _require_classes(examples, labels, read.label)
     if valid is None:
@@ -60,7 +60,7 @@ def train(
 
     training = _Training(settings, labels, earlier, Path(out, MODEL), resume)
     model, scores, epochs = training.fit(learnt, held_out, Path(out))
-    if settings.refit and valid is None:
+    if settings.refit:
         model, _, _ = training.fit(examples, None, Path(out, _REFIT), epochs)
     return model, scores
 

@@ -17,15 +17,12 @@ _NEURAL = {"lr": 0.003, "dropout": 0.5, "max_length": 400, "max_vocabulary": 50_
 _DEFAULTS = {"bow": {}, **dict.fromkeys(SUMMARIES, _NEURAL), "average": {**_NEURAL, "lr": 0.01}}
 _PRETRAINED = {"lr": 1e-4, "dropout": 0.1, "max_length": 256}
 
-# How the training files were laid out is only a hint about other files.
-_LAYOUT = {"text": (), "label": (), "format": None}
-
 
 @dataclass(frozen=True)
 class Settings(TaskSettings):
-    text: Names = setting((), "use")
-    label: Names = setting((), "use")
-    format: str | None = setting(None, "use", choices=FORMATS)
+    text: Names = setting((), "files")
+    label: Names = setting((), "files")
+    format: str | None = setting(None, "files", choices=FORMATS)
     separator: str | None = setting(None, "use")
     max_length: int = setting(2000, "use", at_least=4)
     threshold: float = setting(0.5, "use", at_least=0, below=1)
@@ -61,9 +58,3 @@ class Settings(TaskSettings):
     def choices(cls, name: str) -> tuple[str, ...]:
         """Any other "model" is a run or a pretrained encoder."""
         return NETWORKS if name == "model" else super().choices(name)
-
-    def for_use(self, overrides: Mapping[str, Any]) -> Self:
-        return super().for_use({**_LAYOUT, **overrides})
-
-    def continued(self, overrides: Mapping[str, Any]) -> Self:
-        return super().continued({**_LAYOUT, **overrides})
