@@ -9,9 +9,7 @@ from sampan import nn
 from sampan.core.device import backend_at
 from sampan.nn import functional as F
 
-pytestmark = pytest.mark.skipif(
-    backend_at(None).toolchain is None, reason="there is no C compiler"
-)
+pytestmark = pytest.mark.skipif(backend_at(None).toolchain is None, reason="there is no C compiler")
 
 
 def steps(function, *arguments):
