@@ -5,6 +5,7 @@ The arguments are the kind of device to pose as, cpu or gpu, and optionally a fa
 
 import sys
 
+import pyopencl
 from helpers import assert_close
 from pyopencl import characterize
 
@@ -66,7 +67,9 @@ def main(kind, fault=None):
         """New memory of just this size, because a pool would hide overruns and stale values."""
         shortfall = 4 if fault == "short blocks" and buffers else 0
         # None is freed: Oclgrind would carry what it knows of one over to the next at its address.
-        buffers.append(driver.allocate(max(size - shortfall, 1)))
+        # Nor does the driver allocate it: Oclgrind would track only the one byte that that writes.
+        flags = pyopencl.mem_flags.READ_WRITE
+        buffers.append(pyopencl.Buffer(driver._queue.context, flags, max(size - shortfall, 1)))
         return memory.Block(buffers[-1], size, [])
 
     memory.Pool.take = take
