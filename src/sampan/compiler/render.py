@@ -37,6 +37,16 @@ class Dialect(NamedTuple):
     templates: Mapping[str, str]  # by `name_T` or name; without one, it is the function `name_T`
 
 
+# What every dialect calls a number's type. Each has its own way with booleans.
+NUMBER_TYPES = {
+    dtypes.uint8: "u8",
+    dtypes.int32: "i32",
+    dtypes.int64: "i64",
+    dtypes.float16: "f16",
+    dtypes.bfloat16: "bf16",
+    dtypes.float32: "f32",
+    dtypes.float64: "f64",
+}
 # What C spells alike for vectors and for single values
 OPERATORS = {
     "negate": "-{0}",

@@ -19,15 +19,13 @@ from sampan.core.tensor.base import adopt_array, node_of, operand, to_array, wra
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array, Node
-from sampan.ir.placement import Contents, Place
+from sampan.ir.placement import DLPACK_CUDA, Contents, Place
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import sources, views
 from sampan.ir.sizes import Shape, Size, describe, example, numel
 
 if TYPE_CHECKING:
     from sampan.backends.cuda.backend import CudaBackend
-
-_DLPACK_CUDA = 2
 
 
 class Options(TypedDict, total=False):
@@ -117,7 +115,7 @@ def from_numpy(array: Array) -> Tensor:
 def from_dlpack(source: Any) -> Tensor:
     """A tensor from another library's. It shares the memory if that is writable and in C order."""
     kind, index = source.__dlpack_device__()
-    if kind == _DLPACK_CUDA:
+    if kind == DLPACK_CUDA:
         return _borrowing(cast("CudaBackend", place_for(f"cuda:{index}")).from_dlpack(source))
     return from_numpy(np.require(np.from_dlpack(source), requirements=["C", "W", "A"]))
 

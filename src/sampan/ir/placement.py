@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from sampan.ir.node import Node, Primitive
 
+DLPACK_CUDA = 2  # DLPack's number for that kind of device
+
 Place: TypeAlias = "Accelerator | None"  # None is the host
 Contents: TypeAlias = "NDArray[Any] | DeviceArray"
 

@@ -22,6 +22,8 @@ from sampan.training.batches import Batch, Loss
 from sampan.training.directory import BEST, MODEL, SETTINGS
 from sampan.training.journal import Record
 
+HELD_OUT_SHARE = 0.1  # of the examples, where no validation files are given
+
 _INCIDENTAL = ("device", "encoding", "save_every", "keep", "plot")
 
 

@@ -18,12 +18,12 @@ from sampan.backends.gpu.steps import Planner
 from sampan.backends.interface import DeviceError
 from sampan.compiler.listing import summarise
 from sampan.compiler.program import Program, Slide, Step
+from sampan.ir.placement import DLPACK_CUDA
 from sampan.ir.primitives.windows import CONVOLVE_BACK, POOL, UNPOOL
 
 if TYPE_CHECKING:
     from sampan.backends.cuda.convolution import Convolver
 
-_DLPACK_CUDA = 2
 _HAS_BFLOAT16 = 80  # the first compute capability whose tensor cores take it
 
 
@@ -68,7 +68,7 @@ class CudaBackend(GpuBackend):
         return plan_convolution
 
     def dlpack_device(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, self.driver.index
+        return DLPACK_CUDA, self.driver.index
 
     def to_dlpack(self, array: GpuArray, **options: Any) -> Any:
         from sampan.backends.cuda import dlpack

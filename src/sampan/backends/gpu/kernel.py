@@ -11,19 +11,12 @@ import functools
 from importlib import resources
 from typing import NamedTuple
 
+from sampan.compiler.render import NUMBER_TYPES
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 
-TYPE_NAMES = {
-    dtypes.bool_: "u8",
-    dtypes.uint8: "u8",
-    dtypes.int32: "i32",
-    dtypes.int64: "i64",
-    dtypes.float16: "f16",
-    dtypes.bfloat16: "bf16",
-    dtypes.float32: "f32",
-    dtypes.float64: "f64",
-}
+TYPE_NAMES = {dtypes.bool_: "u8", **NUMBER_TYPES}
+GROUPS_PER_UNIT = 4  # which fill a device: a compute unit has other work while it waits for memory
 
 
 class Hardware(NamedTuple):

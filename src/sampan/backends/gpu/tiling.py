@@ -9,14 +9,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sampan.backends.gpu.kernel import Hardware
+from sampan.backends.gpu.kernel import GROUPS_PER_UNIT, Hardware
 from sampan.backends.gpu.plan import divide_up
 from sampan.compiler.program import Nest
 from sampan.ir.sizes import Dim, example, numel
 
 _COALESCED = 32  # items whose loads a GPU serves together
 _POINTS_A_LANE = 8  # at least, to pay for the tree
-_GROUPS_A_UNIT = 4  # so that a compute unit has other work while it waits for memory
 _POINTS_A_PART = 32  # for each lane, at least, to pay for a second kernel
 _MAX_PARTS = 256
 
@@ -72,7 +71,7 @@ def choose_tiling(nest: Nest, hardware: Hardware) -> Tiling:
 def count_parts(tiling: Tiling, hardware: Hardware) -> int:
     """Into how many to split each output's reduction, when the outputs alone leave units idle."""
     groups = tiling.count_groups(example(tiling.rows), example(tiling.columns))
-    wanted = divide_up(_GROUPS_A_UNIT * hardware.compute_units, max(groups, 1))
+    wanted = divide_up(GROUPS_PER_UNIT * hardware.compute_units, max(groups, 1))
     return max(1, min(wanted, example(tiling.depth) // (tiling.lanes * _POINTS_A_PART), _MAX_PARTS))
 
 

@@ -5,11 +5,16 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from sampan.backends.gpu.kernel import TYPE_NAMES, Hardware, Kernel, read_source, written_kernel
+from sampan.backends.gpu.kernel import (
+    GROUPS_PER_UNIT,
+    TYPE_NAMES,
+    Hardware,
+    Kernel,
+    read_source,
+    written_kernel,
+)
 from sampan.backends.gpu.plan import Multiplication, Plan, divide_up
 from sampan.ir.dtypes import DType
-
-_GROUPS_PER_UNIT = 4  # a device is full when each compute unit has so many
 
 
 class _Tiling(NamedTuple):
@@ -34,7 +39,7 @@ _CPU = _Tiling(144, 128, 144)
 def multiply_tiled(plan: Plan, product: Multiplication) -> None:
     """If the result is too small to fill the device, groups also take parts of the depth.
 
-    Their sums go to a workspace of at most `_GROUPS_PER_UNIT` blocks for each compute unit.
+    Their sums go to a workspace of at most `GROUPS_PER_UNIT` blocks for each compute unit.
     """
     batch, rows, depth, columns, left, right, out = product[:7]
     hardware, dtype = plan.hardware, out.start.buffer.dtype
@@ -62,7 +67,7 @@ def count_parts(hardware: Hardware, product: Multiplication) -> int:
     """Into how many parts the depth is best split. Each must be worth the launch that adds it."""
     tiling = _choose_tiling(hardware, product)
     blocks = product.batch * tiling.blocks(product.rows, product.columns)
-    wanted = _GROUPS_PER_UNIT * hardware.compute_units // blocks
+    wanted = GROUPS_PER_UNIT * hardware.compute_units // blocks
     return max(1, min(wanted, product.depth // (1024 if hardware.is_cpu else 128)))
 
 

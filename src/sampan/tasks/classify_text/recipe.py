@@ -22,7 +22,6 @@ from sampan.tasks.continuing import carry_over, settings_and_earlier
 from sampan.tasks.model import Scores
 from sampan.training.directory import MODEL
 
-_HELD_OUT = 0.1
 _WARM_UP = 0.1  # of the steps
 _FEWEST_TO_RANK = 200  # with fewer held out, accuracies tie, so the loss picks the best epoch
 _MOST_TO_REFIT = 50_000  # with more examples, another tenth is not worth twice the time
@@ -53,7 +52,7 @@ def train(
     _require_classes(examples, labels, read.label)
     if valid is None:
         by = None if labels.several else "labels"  # most combinations are too rare to stratify
-        learnt, held_out = examples.split(_HELD_OUT, settings.seed, stratify=by)
+        learnt, held_out = examples.split(run.HELD_OUT_SHARE, settings.seed, stratify=by)
     else:
         learnt, held_out = examples, read_like(valid, given, settings, labels.classes).examples
         require_fitting(held_out, labels)

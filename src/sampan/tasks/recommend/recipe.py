@@ -22,7 +22,6 @@ from sampan.tasks.recommend.reading import Layout, read_ratings
 from sampan.tasks.recommend.settings import Settings
 from sampan.training.batches import Loss
 
-_HELD_OUT = 0.1
 _DEFAULT_EPOCHS = 15
 _AT_LEAST_STEPS = 300
 _AT_MOST_STEPS = 100_000
@@ -44,7 +43,7 @@ def train(
     settings, earlier = settings_and_earlier(Recommender, overrides)
     _, given, layout = read_ratings(files, settings, earlier._layout if earlier else None)
     if valid is None:
-        examples, held_out = given.split(_HELD_OUT, settings.seed, stratify="user")
+        examples, held_out = given.split(run.HELD_OUT_SHARE, settings.seed, stratify="user")
     else:
         examples, held_out = given, read_ratings(valid, settings, layout).examples
 

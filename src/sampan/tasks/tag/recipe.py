@@ -28,7 +28,6 @@ from sampan.tasks.tag.settings import Settings
 _EPOCHS, _MOST_EPOCHS = 15, 100
 _FEWEST_STEPS = 1500
 
-_HELD_OUT_SHARE = 0.1
 _WARM_UP_SHARE = 0.1
 
 
@@ -47,7 +46,7 @@ def train(
     settings, earlier = settings_and_earlier(Tagger, overrides)
     sentences = read_tagged(files, settings)
     if valid is None:
-        sentences, held_out = sentences.split(_HELD_OUT_SHARE, settings.seed)
+        sentences, held_out = sentences.split(run.HELD_OUT_SHARE, settings.seed)
     else:
         held_out = read_tagged(valid, settings)
 

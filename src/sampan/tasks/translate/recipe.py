@@ -22,7 +22,6 @@ from sampan.tasks.translate.settings import Settings
 _EPOCHS, _MOST_EPOCHS = 8, 100
 _FEWEST_STEPS = 1500
 
-_HELD_OUT_SHARE = 0.1
 _MOST_HELD_OUT = 3000  # enough for a steady score, and all of them are translated at the end
 _WARM_UP_SHARE = 0.15
 
@@ -45,7 +44,7 @@ def train(
     pairs, settings = read_pairs_and_columns(files, settings)
     pairs = tokenized(pairs)
     if valid is None:
-        share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(pairs))
+        share = min(run.HELD_OUT_SHARE, _MOST_HELD_OUT / len(pairs))
         pairs, held_out = pairs.split(share, settings.seed)
     else:
         held_out = tokenized(read_pairs(valid, settings))
