@@ -28,7 +28,8 @@ def summarise(step: Step) -> str:
         return f"scatter{'-add' * step.add} {_shape(step.rows.layout.shape)}"
     if isinstance(step, Slide):
         operands = " ".join(_shape(operand.layout.shape) for operand in step.operands)
-        return f"{step.op} {operands} to {_shape(step.out.layout.shape)}"
+        method = f", in tiles of {_shape(step.tile)}" if step.tile else ""
+        return f"{step.op} {operands} to {_shape(step.out.layout.shape)}{method}"
     if isinstance(step, Repeat):
         return f"for {step.step.name} in range({step.length}):"
     return f"argsort {_shape(step.values.layout.shape)}"

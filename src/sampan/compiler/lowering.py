@@ -25,8 +25,9 @@ from sampan.compiler.program import (
     Step,
     Store,
 )
-from sampan.compiler.storing import CHANNELS_LAST, StoragePolicy, layout_like
+from sampan.compiler.storing import C_ORDER, CHANNELS_LAST, StoragePolicy, layout_like
 from sampan.compiler.target import Target
+from sampan.compiler.winograd import choose_tile, typical_size
 from sampan.ir import loop
 from sampan.ir.graph import Graph
 from sampan.ir.layout import Layout
@@ -34,10 +35,10 @@ from sampan.ir.node import Array, Fusion, Node
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import CAST
 from sampan.ir.primitives.indexed import ARGSORT, GATHER, SCATTER
-from sampan.ir.primitives.reductions import MATMUL, accumulator_dtype
+from sampan.ir.primitives.reductions import MATMUL, SUM, accumulator_dtype
 from sampan.ir.primitives.sources import ARANGE, CONSTANT, INPUT, LITERAL
 from sampan.ir.primitives.windows import CORRELATE, WINDOWED
-from sampan.ir.sizes import Dim, Shape, Symbol, numel, same, same_shape, symbols_in
+from sampan.ir.sizes import Dim, Shape, Symbol, example, numel, same, same_shape, symbols_in
 
 
 def lower(
@@ -226,15 +227,34 @@ class _Block:
         self.steps.append(Sort(rows, out.buffer))
 
     def _slide(self, node: Node) -> Access:
+        lanes = self._target.winograd_lanes
+        tile = choose_tile(node, lanes) if lanes else None
+        weight_order = C_ORDER if tile else CHANNELS_LAST
+        if node.op is CORRELATE:
+            return self._correlate(node, tile, weight_order)
+        orders = zip(node.inputs, (CHANNELS_LAST, weight_order), strict=False)
+        operands = tuple(self._dense(x, order) for x, order in orders)
         out = Access(_buffer_for(node), Layout.dense(node.shape, CHANNELS_LAST))
-        operands = {x: self._channels_last(x) for x in dict.fromkeys(node.inputs)}
-        self.steps.append(Slide(node.op, node.attrs, tuple(operands[x] for x in node.inputs), out))
-        self._values[node] = load(out)
-        # A weight's gradient goes on to meet the weight, which is in C order.
-        return self._store(node) if node.op is CORRELATE else out
+        self.steps.append(Slide(node.op, node.attrs, operands, out, tile))
+        return out
 
-    def _channels_last(self, node: Node) -> Access:
-        access, wanted = self._values[node].access, Layout.dense(node.shape, CHANNELS_LAST)
+    def _correlate(self, node: Node, tile: tuple[int, int] | None, order: Sequence[int]) -> Access:
+        """A weight's gradient ends in C order, since it goes on to meet the weight."""
+        operands = tuple(self._dense(x, CHANNELS_LAST) for x in node.inputs)
+        parts, size = count_parts(node) if self._target.winograd_lanes else 1, numel(node.shape)
+        out = Access(Buffer(node.dtype, parts * size), Layout.dense(node.shape, order))
+        self.steps.append(Slide(node.op, node.attrs, operands, out, tile, parts))
+        if parts > 1:
+            shape, total = (parts, *node.shape), _buffer_for(node)
+            each = load(Access(out.buffer, Layout(shape, (size, *out.layout.strides), 0)))
+            store = Store(total, Layout(shape, (0, *out.layout.strides), 0), each, SUM)
+            self.steps.append(Nest(shape, (store,), (0,)))
+            out = Access(total, out.layout)
+        self._values[node] = load(out)
+        return out if order == C_ORDER else self._store(node)
+
+    def _dense(self, node: Node, order: Sequence[int]) -> Access:
+        access, wanted = self._values[node].access, Layout.dense(node.shape, order)
         if access and same_shape(access.layout.strides, wanted.strides):
             return access
         copy = Access(_buffer_for(node), wanted)
@@ -282,6 +302,16 @@ class _Block:
         length = node.attrs["length"]
         self.steps.append(Repeat(length, frame.step, frame.parity, inner.steps, frame.buffers))
         return frame.results
+
+
+def count_parts(node: Node) -> int:
+    """Into how many sums the pixels of a weight's gradient are split, for threads to share.
+
+    It is a power of two that does not depend on the threads, so that neither does the result.
+    """
+    images, height, width = typical_size(node.inputs[1])
+    most = min(images * height * width // 1024, (1 << 19) // example(numel(node.shape)), 32)
+    return 1 << max(most.bit_length() - 1, 0)
 
 
 def _buffer_for(node: Node, external: str | None = None) -> Buffer:

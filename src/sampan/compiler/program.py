@@ -147,12 +147,17 @@ class Sort:
 
 @dataclass(frozen=True, eq=False)
 class Slide:
-    """A convolution or pooling primitive, on dense operands that have their channels last."""
+    """A convolution or pooling primitive, on dense operands that have their channels last.
+
+    With a `tile`, it takes Winograd's method, whose weights are in C order.
+    """
 
     op: Primitive
     attrs: Mapping[str, Any]
     operands: tuple[Access, ...]
     out: Access
+    tile: tuple[int, int] | None = None  # in windows, down and across
+    parts: int = 1  # a weight's gradient is this many partial sums, each laid out as `out` is
 
     @property
     def reads(self) -> list[Buffer]:

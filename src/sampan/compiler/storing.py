@@ -17,7 +17,7 @@ from sampan.ir.primitives.views import EXPAND, SLICE
 from sampan.ir.primitives.windows import WINDOWED
 from sampan.ir.sizes import Shape, same
 
-CHANNELS_LAST = (0, 2, 3, 1)  # the order in memory of the axes of (N, C, H, W)
+C_ORDER, CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)  # in memory, of the axes of (N, C, H, W)
 
 _MAX_PARTS = 48  # of one expression; fusion can join a few of these
 _MAX_REPEATED_PARTS = 8  # of an expression that each of its readers computes for itself

@@ -11,3 +11,4 @@ class Target(NamedTuple):
     has_epilogues: bool  # whether a product can run generated code on its result
     max_parameters: int  # of one generated kernel, where a pointer counts as two
     has_half_products: bool = False  # whether products take 16-bit operands, and sum in float32
+    winograd_lanes: int = 0  # the fewest channels for which it has Winograd's method, if it has

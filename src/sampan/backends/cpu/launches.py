@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sampan.backends.cpu.codegen import VECTOR_C, generate_epilogue, generate_kernel
 from sampan.backends.cpu.target import CpuTarget
 from sampan.backends.cpu.toolchain import Unit, written_unit
+from sampan.backends.cpu.transforms import define_transforms
 from sampan.compiler.expressions import Access
 from sampan.compiler.program import Nest, Pack, Product, Scatter, Slide, Sort
 from sampan.compiler.render import Argument, Pointer
@@ -105,7 +106,15 @@ def _slide(step: Slide, target: CpuTarget) -> Launch:
         unit = written_unit("pooling.c", real=VECTOR_C.element_types[dtype])
         return Launch(Function(unit, step.op.name), arguments, outputs, 8 * numel(x.layout.shape))
     products = numel(y.layout.shape) * numel(extra[0].layout.shape[1:])
-    function = Function(_tiled_unit("convolution.c", dtype, target), step.op.name)
+    arguments.append(step.parts)
+    if step.tile:
+        name = "winograd_correlate.c" if step.op is windows.CORRELATE else "winograd_convolve.c"
+        tile = _tiled_unit("tile.h", dtype, target)
+        lines = [*define_transforms(step), f'#include "{name}"', ""]
+        function = Function(tile._replace(head=tile.head + "\n".join(lines)), "run_tiles")
+        arguments.append(Function(_tiled_unit("points.c", dtype, target), "multiply_stacks"))
+    else:
+        function = Function(_tiled_unit("convolution.c", dtype, target), step.op.name)
     return Launch(function, arguments, outputs, products, 2 * products)
 
 

@@ -15,4 +15,9 @@ class CpuTarget(NamedTuple):
     tile_vectors: int
 
     def for_compiler(self) -> Target:
-        return Target(self.tile_vectors * self.vector_bytes, has_epilogues=True, max_parameters=512)
+        return Target(
+            self.tile_vectors * self.vector_bytes,
+            has_epilogues=True,
+            max_parameters=512,
+            winograd_lanes=self.vector_bytes // 4,
+        )

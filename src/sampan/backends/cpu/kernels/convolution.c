@@ -13,21 +13,6 @@ typedef struct {
     int64_t row, column;
 } Patch;
 
-// Counts through the pixels of a grid of windows, image by image.
-typedef struct {
-    int64_t image, row, column, height, width;
-} Cursor;
-
-INLINE Cursor cursor_at(int64_t pixel, int64_t height, int64_t width) {
-    return (Cursor){pixel / width / height, pixel / width % height, pixel % width, height, width};
-}
-
-INLINE void advance(Cursor *at) {
-    if (++at->column < at->width) return;
-    at->column = 0;
-    if (++at->row == at->height) at->row = 0, at->image++;
-}
-
 // ---- Forward, and the gradient of the input: each pixel of the result gathers from its taps
 
 // Along one axis, result pixel `first + i * out_step` reads its taps around `i * in_step`. The
@@ -87,7 +72,8 @@ INLINE void gather_tile_of(const Gathering *g, const PatchTile *tile, const int 
                 is_inside(g->source, patch->row + segment->down, patch->column + segment->across);
             left[row] = is_real ? patch->origin + segment->offset : zeros;
         }
-        add_to_tile(sums, left, 1, panel, segment->length, rows, vectors);
+        add_to_tile(sums, left, 1, panel, PANEL, PREFETCH_ROWS * PANEL, segment->length, rows,
+                    vectors);
         panel += segment->length * PANEL;
     }
     store_tile(sums, tile->out, tile->columns, g->accumulate, rows, vectors);
@@ -197,12 +183,18 @@ EXPORT void convolve_back(const int64_t *arguments, const Worker *worker) {
 
 // ---- The gradient of the weight: y's channels by pixels, times pixels by (tap, x's channel)
 
+typedef struct {
+    const Sliding *sliding;
+    int64_t first;  // of the pixels of this part
+} Part;
+
 static Panels supply_patches(const void *source, int64_t group, Range pixels, Range columns,
                              real *scratch) {
-    const Sliding *s = source;
+    const Part *part = source;
+    const Sliding *s = part->sliding;
     const int64_t depth = pixels.end - pixels.begin, channels = s->extra.channels;
     Patch patches[BLOCK_DEPTH];
-    Cursor at = cursor_at(pixels.begin, s->y.height, s->y.width);
+    Cursor at = cursor_at(part->first + pixels.begin, s->y.height, s->y.width);
     for (int64_t k = 0; k < depth; k++, advance(&at)) {
         const int64_t row = at.row * s->down.stride, column = at.column * s->across.stride;
         const real *origin = pixel_at(&s->x, at.image, row, column) + group * channels;
@@ -234,13 +226,18 @@ static Panels supply_patches(const void *source, int64_t group, Range pixels, Ra
 EXPORT void correlate(const int64_t *arguments, const Worker *worker) {
     const Sliding *s = (const Sliding *)arguments;
     const int64_t outputs = s->y.channels / s->groups;
-    const Product product = {
-        .batches = s->groups,
-        .rows = outputs,
-        .depth = s->y.count * s->y.height * s->y.width,
-        .columns = s->down.taps * s->across.taps * s->extra.channels,
-        .left = {s->y.data, outputs, 1, s->y.channels},
-        .out = s->extra.data,
-    };
-    multiply_share(&product, supply_patches, s, worker);
+    const int64_t columns = s->down.taps * s->across.taps * s->extra.channels;
+    const Team team = join_team(s->parts, worker);
+    for (int64_t part = team.tasks.begin; part < team.tasks.end; part++) {
+        const Range pixels = part_of(s->y.count * s->y.height * s->y.width, part, s->parts);
+        const Product product = {
+            .batches = s->groups,
+            .rows = outputs,
+            .depth = length_of(pixels),
+            .columns = columns,
+            .left = {s->y.data + pixels.begin * s->y.channels, outputs, 1, s->y.channels},
+            .out = s->extra.data + part * s->y.channels * columns,
+        };
+        multiply_share(&product, supply_patches, &(Part){s, pixels.begin}, &team.member);
+    }
 }

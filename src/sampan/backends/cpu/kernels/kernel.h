@@ -10,7 +10,7 @@
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 64")
 
-enum { SCRATCH_BYTES = 1 << 20 };
+enum { SCRATCH_BYTES = 10 << 20 };  // of which most kernels touch a small part
 
 // The first index check that failed, counted from 1, and the index that it found.
 typedef struct {
@@ -41,8 +41,31 @@ INLINE Range part_of(int64_t total, int64_t part, int64_t parts) {
     return (Range){total * part / parts, total * (part + 1) / parts};
 }
 
+INLINE int64_t length_of(Range range) { return range.end - range.begin; }
+
+INLINE Range piece_of(Range whole, int64_t piece, int64_t pieces) {
+    const Range part = part_of(length_of(whole), piece, pieces);
+    return (Range){whole.begin + part.begin, whole.begin + part.end};
+}
+
 INLINE Range share_of(int64_t total, const Worker *worker) {
     return part_of(total, worker->index, worker->count);
+}
+
+typedef struct {
+    Range tasks;
+    Worker member;  // this thread's place among those that share each of the tasks
+} Team;
+
+// Threads take whole tasks if there are enough. Otherwise each task gets a team of them.
+INLINE Team join_team(int64_t tasks, const Worker *worker) {
+    Team team = {share_of(tasks, worker), *worker};
+    team.member.index = 0, team.member.count = 1;
+    if (tasks >= worker->count) return team;
+    const int64_t task = ((worker->index + 1) * tasks - 1) / worker->count;
+    const Range members = part_of(worker->count, task, tasks);
+    team.member.index = worker->index - members.begin, team.member.count = length_of(members);
+    return (Team){{task, task + 1}, team.member};
 }
 
 typedef struct {

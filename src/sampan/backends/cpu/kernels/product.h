@@ -58,7 +58,8 @@ INLINE void multiply_tile_of(const Tile *tile, const int rows, const int vectors
     }
     Sums sums;
     start_tile(sums, out, rows, vectors);
-    add_to_tile(sums, left, tile->left.column_stride, tile->panel, tile->depth, rows, vectors);
+    add_to_tile(sums, left, tile->left.column_stride, tile->panel, PANEL, PREFETCH_ROWS * PANEL,
+                tile->depth, rows, vectors);
     store_tile(sums, out, tile->columns, tile->accumulate, rows, vectors);
 }
 

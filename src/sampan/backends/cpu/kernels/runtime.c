@@ -8,6 +8,7 @@
 #include "system.h"
 
 enum { MAX_THREADS = 256, MAX_ARGUMENTS = 1024, MAX_COUNTERS = 64, CACHE_LINE = 64 };
+enum { LARGE_PAGE = 2 << 20 };
 enum { SPINS_BEFORE_YIELDING = 400, NANOSECONDS_BEFORE_SLEEPING = 500000 };
 
 // Commands are runs of 64-bit words.
@@ -150,9 +151,10 @@ static THREAD_FUNCTION(serve) {
 
 static int prepare(Thread *thread) {
     if (!thread->scratch) {
-        const char *memory = malloc(SCRATCH_BYTES + CACHE_LINE);  // kept for the process's life
+        const char *memory = malloc(SCRATCH_BYTES + LARGE_PAGE);  // kept for the process's life
         if (!memory) return 0;
-        thread->scratch = (void *)round_up((intptr_t)memory, CACHE_LINE);
+        thread->scratch = (void *)round_up((intptr_t)memory, LARGE_PAGE);
+        prefer_large_pages(thread->scratch, SCRATCH_BYTES);
     }
     atomic_store(&thread->jobs_given, 0);
     monitor_create(&thread->monitor);

@@ -18,7 +18,23 @@ typedef struct {
     Images x, y, extra;
     Window down, across;
     int64_t groups;
+    int64_t parts;  // of a weight's gradient: so many weights, each summed over some of the pixels
 } Sliding;
+
+// Counts through the pixels of a grid of windows, image by image.
+typedef struct {
+    int64_t image, row, column, height, width;
+} Cursor;
+
+INLINE Cursor cursor_at(int64_t pixel, int64_t height, int64_t width) {
+    return (Cursor){pixel / width / height, pixel / width % height, pixel % width, height, width};
+}
+
+INLINE void advance(Cursor *at) {
+    if (++at->column < at->width) return;
+    at->column = 0;
+    if (++at->row == at->height) at->row = 0, at->image++;
+}
 
 INLINE real *pixel_at(const Images *images, int64_t image, int64_t row, int64_t column) {
     const int64_t pixel = (image * images->height + row) * images->width + column;

@@ -23,6 +23,7 @@ INLINE void monitor_wait(Monitor *m) {
 }
 INLINE void monitor_notify(Monitor *m) { WakeConditionVariable(&m->condition); }
 INLINE void yield_processor(void) { SwitchToThread(); }
+INLINE void prefer_large_pages(void *memory, size_t bytes) {}
 
 INLINE int start_thread(LPTHREAD_START_ROUTINE function, void *argument) {
     const HANDLE thread = CreateThread(NULL, 0, function, argument, 0, NULL);
@@ -39,6 +40,7 @@ INLINE int64_t nanoseconds(void) {
 #else
 #include <pthread.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <time.h>
 
 typedef struct {
@@ -56,6 +58,12 @@ INLINE void monitor_unlock(Monitor *m) { pthread_mutex_unlock(&m->lock); }
 INLINE void monitor_wait(Monitor *m) { pthread_cond_wait(&m->condition, &m->lock); }
 INLINE void monitor_notify(Monitor *m) { pthread_cond_signal(&m->condition); }
 INLINE void yield_processor(void) { sched_yield(); }
+
+INLINE void prefer_large_pages(void *memory, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+    madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+}
 
 INLINE int start_thread(void *(*function)(void *), void *argument) {
     pthread_t thread;

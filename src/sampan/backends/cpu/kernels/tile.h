@@ -35,14 +35,15 @@ INLINE void start_tile(Sums sums, real *const out[], const int rows, const int v
     }
 }
 
-// Adds the product of `depth` elements, `stride` apart, of each left row with as many panel rows.
+// Adds the product of `depth` elements, `stride` apart, of each left row with as many panel rows,
+// `pitch` apart. It fetches what lies `ahead` of each of those.
 INLINE void add_to_tile(Sums sums, const real *const left[], int64_t stride, const real *panel,
-                        int64_t depth, const int rows, const int vectors) {
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++, panel += PANEL) {
+                        int64_t pitch, int64_t ahead, int64_t depth, const int rows,
+                        const int vectors) {
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++, panel += pitch) {
         vector right[TILE_VECTORS];
         UNROLL for (int v = 0; v < vectors; v++) right[v] = ((const vector *)panel)[v];
-        UNROLL for (int n = 0; n < PANEL; n += LINE)
-            __builtin_prefetch(panel + PREFETCH_ROWS * PANEL + n);
+        UNROLL for (int n = 0; n < vectors * LANES; n += LINE) __builtin_prefetch(panel + ahead + n);
         UNROLL for (int row = 0; row < rows; row++) {
             const real factor = left[row][k * stride];
             UNROLL for (int v = 0; v < vectors; v++) sums[row][v] += factor * right[v];
@@ -72,13 +73,15 @@ INLINE void store_tile(Sums sums, real *const out[], int64_t columns, int accumu
         store_part(out[row], (const real *)spilled[row], columns, accumulate);
 }
 
-// Calls `function(..., height, vectors)` with constants. Each height has two forms: a whole panel,
-// and half of one for the last columns.
-_Static_assert(TILE_ROWS == 6, "the cases below are the heights of a tile");
-#define TILE_OF_HEIGHT(height, columns, function, ...)                                \
-    case height:                                                                      \
-        if ((columns) <= PANEL / 2) function(__VA_ARGS__, height, TILE_VECTORS / 2);  \
-        else function(__VA_ARGS__, height, TILE_VECTORS);                             \
+// Calls `function(..., height, vectors)` with constants, and as few vectors as hold the columns.
+_Static_assert(TILE_ROWS == 6 && TILE_VECTORS <= 4, "the cases below are the shapes of a tile");
+#define NARROWER(vectors, columns) (vectors < TILE_VECTORS && (columns) <= vectors * LANES)
+#define TILE_OF_HEIGHT(height, columns, function, ...)                 \
+    case height:                                                       \
+        if (NARROWER(1, columns)) function(__VA_ARGS__, height, 1);    \
+        else if (NARROWER(2, columns)) function(__VA_ARGS__, height, 2); \
+        else if (NARROWER(3, columns)) function(__VA_ARGS__, height, 3); \
+        else function(__VA_ARGS__, height, TILE_VECTORS);              \
         break;
 #define WITH_TILE_SHAPE(rows, ...)                                    \
     switch (rows) {                                                   \
@@ -154,6 +157,10 @@ static void pack_panels(real *panels, int64_t pitch, Matrix m, int64_t depth, in
 typedef struct {
     Range batches, rows, panels;
 } Share;
+
+INLINE int is_empty(Share share) {
+    return !length_of(share.batches) || !length_of(share.rows) || !length_of(share.panels);
+}
 
 // Whole batches if they go round; otherwise the cheapest grid of rows and columns. Beside its
 // arithmetic, a thread pays to fetch each of its rows and columns, as if they were a few longer.

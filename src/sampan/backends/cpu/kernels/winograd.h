@@ -1,0 +1,144 @@
+// What the kernels of Winograd's method share. transforms.py writes the constants and functions
+// that end in DOWN and ACROSS. Lanes are channels, of which there are at least LANES.
+//
+// A thread transforms blocks of both operands into its scratch memory, multiplies them at each
+// point, and transforms the block of products back. Nothing transformed is shared or stored.
+#pragma once
+#include "points.h"
+#include "sliding.h"
+
+// A value is transformed again for each block that it meets, which at this side costs about 10%.
+enum { POINTS = POINTS_DOWN * POINTS_ACROSS, SIDE = POINTS <= 9 ? 256 : POINTS <= 36 ? 128 : 64 };
+_Static_assert(sizeof(real[3][POINTS][SIDE + LINE + 1][SIDE + 2 * LINE]) <= SCRATCH_BYTES,
+               "three blocks share the scratch memory");
+
+typedef struct {
+    Sliding sliding;
+    MultiplyStacks *multiply;
+} Winograd;
+
+// ---- Transforms
+
+// Where the vectors of one tile lie. Outside `rows` and `columns` they are zero.
+typedef struct {
+    real *data;
+    int64_t row_stride, column_stride, lane_stride;
+    Range rows, columns;
+    int64_t ahead;  // how far on to prefetch, or 0
+} Grid;
+
+typedef int32_t vector_bits __attribute__((vector_size(VECTOR_BYTES)));
+
+INLINE int holds(Range range, int64_t n) { return (range.begin <= n) & (n < range.end); }
+
+// A row outside is read from one inside and masked. Branches would stop the sums from being fused.
+INLINE vector read_grid(Grid grid, int64_t row, int64_t column) {
+    const int64_t inside = -(int64_t)holds(grid.rows, row);
+    row = (row & inside) | (grid.rows.begin & ~inside);
+    const real *from = grid.data + row * grid.row_stride + column * grid.column_stride;
+    if (grid.ahead) __builtin_prefetch(from + grid.ahead, 0, 2);
+    vector x = {0};
+    if (grid.lane_stride == 1) x = *(const vector *)from;
+    else UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = from[lane * grid.lane_stride];
+    return (vector)((vector_bits)x & (int32_t)inside);
+}
+
+INLINE void write_grid(Grid grid, int64_t row, int64_t column, vector x) {
+    if (column >= grid.columns.end) return;
+    real *to = grid.data + row * grid.row_stride + column * grid.column_stride;
+    if (grid.ahead) __builtin_prefetch(to + grid.ahead, 1, 2);
+    if (grid.lane_stride == 1) *(vector *)to = x;
+    else UNROLL for (int lane = 0; lane < LANES; lane++) to[lane * grid.lane_stride] = x[lane];
+}
+
+#define DEFINE_TRANSFORM(role, TO, FROM)                                                         \
+    INLINE void transform_##role(Grid to, Grid from) {                                           \
+        vector halfway[TO##_DOWN][FROM##_ACROSS];                                                \
+        for (int column = 0; column < FROM##_ACROSS; column++) {                                 \
+            vector in[FROM##_DOWN], out[TO##_DOWN] = {0};                                        \
+            if (holds(from.columns, column)) {                                                   \
+                UNROLL for (int n = 0; n < FROM##_DOWN; n++) in[n] = read_grid(from, n, column); \
+                role##_down(out, in);                                                            \
+            }                                                                                    \
+            UNROLL for (int n = 0; n < TO##_DOWN; n++) halfway[n][column] = out[n];              \
+        }                                                                                        \
+        for (int row = 0; row < smaller(TO##_DOWN, to.rows.end); row++) {                        \
+            vector out[TO##_ACROSS];                                                             \
+            role##_across(out, halfway[row]);                                                    \
+            UNROLL for (int n = 0; n < TO##_ACROSS; n++) write_grid(to, row, n, out[n]);         \
+        }                                                                                        \
+    }
+DEFINE_TRANSFORM(source, POINTS, SOURCE)
+DEFINE_TRANSFORM(factor, POINTS, FACTOR)
+DEFINE_TRANSFORM(result, RESULT, POINTS)
+
+// ---- Grids
+
+INLINE Grid points_at(Stack stack, int64_t row, int64_t column) {
+    return (Grid){stack.data + row * stack.row_stride + column,
+                  POINTS_ACROSS * stack.point_stride, stack.point_stride, 1,
+                  {0, POINTS_DOWN}, {0, POINTS_ACROSS}, 0};
+}
+
+INLINE Grid taps_at(real *first, int64_t down, int64_t across, int64_t lane_stride) {
+    return (Grid){first, across, 1, lane_stride, {0, down}, {0, across}, 0};
+}
+
+// The tile at a cursor, if tiles begin `first` pixels in and lie `step` apart. It fetches the tile
+// below it, or that of a single row fetches the next but one.
+INLINE Grid pixels_at(const Images *images, Cursor at, int64_t channel, const int first[2],
+                      const int step[2]) {
+    const int64_t row = first[0] + at.row * step[0], column = first[1] + at.column * step[1];
+    const int64_t ahead = (POINTS_DOWN > 1 ? step[0] * images->width : 2 * step[1]);
+    return (Grid){pixel_at(images, at.image, row, column) + channel,
+                  images->width * images->channels, images->channels, 1,
+                  {-row, images->height - row}, {-column, images->width - column},
+                  ahead * images->channels | 1};
+}
+
+static const int ORIGIN[2] = {0, 0};
+
+// The last vector overlaps the one before it rather than being partial.
+#define EACH_VECTOR(n, width) \
+    for (int64_t n = 0, done = 0; done < (width); done += LANES, n = smaller(done, (width) - LANES))
+
+static void transform_sources(Stack to, const Images *images, Cursor at, int64_t tiles,
+                              Range channels) {
+    const int first[] = {FIRST_DOWN, FIRST_ACROSS}, step[] = {STEP_DOWN, STEP_ACROSS};
+    for (int64_t tile = 0; tile < tiles; tile++, advance(&at))
+        EACH_VECTOR(n, length_of(channels))
+            transform_source(points_at(to, tile, n),
+                             pixels_at(images, at, channels.begin + n, first, step));
+}
+
+// ---- Blocks
+
+// Some of a number of channels, in blocks of whole units. The last block takes what remains of the
+// channels, so none is narrower than a vector.
+typedef struct {
+    Range units;
+    int64_t unit, channels;
+    int64_t count, widest;
+} Blocks;
+
+INLINE int64_t whole_vectors(int64_t channels) { return channels / LANES * LANES; }
+
+INLINE Blocks blocks_of(Range units, int64_t unit, int64_t channels) {
+    const int64_t count = divide_up(length_of(units), SIDE / unit);
+    const int64_t widest = count ? divide_up(length_of(units), count) * unit + channels % LANES : 0;
+    return (Blocks){units, unit, channels, count, smaller(widest, channels)};
+}
+
+INLINE Range block_at(Blocks blocks, int64_t number) {
+    const Range units = piece_of(blocks.units, number, blocks.count);
+    const int64_t end = units.end * blocks.unit;
+    return (Range){units.begin * blocks.unit, end + LANES > blocks.channels ? blocks.channels : end};
+}
+
+// Takes room from `scratch`. Strides are odd numbers of cache lines, to spread over the cache.
+INLINE Stack take_stack(real **scratch, int64_t rows, int64_t columns) {
+    const int64_t pitch = (divide_up(columns, LINE) | 1) * LINE;
+    const Stack stack = {*scratch, (rows | 1) * pitch, pitch, 1};
+    *scratch += POINTS * stack.point_stride;
+    return stack;
+}
