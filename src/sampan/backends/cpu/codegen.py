@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from sampan.backends.cpu.target import CpuTarget
@@ -53,6 +54,7 @@ VECTOR_C = Dialect(
         "relu": "where_{T}(to_mask({0} <= 0), splat_{T}(0), {0})",
         "not": "~{0}",
         "add_wide": "add_wide({0}, {1})",
+        "merge_wide": "merge_wide({0}, {1})",
         "less": "to_mask({0} < {1})",
         "less_equal": "to_mask({0} <= {1})",
         "equal": "to_mask({0} == {1})",
@@ -60,6 +62,7 @@ VECTOR_C = Dialect(
 )
 
 _ACCUMULATED_COLUMNS = 512  # at a time; their totals stay in the first-level cache
+_RUN_ROWS = 8  # no more than the ways of that cache, since rows often fall in the same set
 
 
 class Source(NamedTuple):
@@ -78,7 +81,7 @@ def generate_kernel(nest: Nest, target: CpuTarget) -> Source:
 def generate_epilogue(nest: Nest, target: CpuTarget) -> Source:
     """A kernel over a block of a product's rows and columns."""
     writer = _Writer(nest, target)
-    row = [*writer.render.statements[EACH_ROW], *writer.vector_loop("columns.begin", "columns.end")]
+    row = writer.row("columns.begin", "columns.end")
     loops = block("for (int64_t i0 = rows.begin; i0 < rows.end; i0++)", row)
     return writer.source("Range rows, Range columns", loops)
 
@@ -139,21 +142,44 @@ class _Writer:
         return [share, *block(header, task)]
 
     def _reduced_loops(self, begin: str, end: str) -> list[str]:
-        work = [*self.render.statements[EACH_ROW], *self.vector_loop(begin, end)]
-        for axis in reversed([axis for axis in self.nest.reduced if axis != self.last]):
+        axes = [axis for axis in self.nest.reduced if axis != self.last]
+        if axes and self.last not in self.nest.reduced:
+            work = self._runs_of_rows(axes.pop(), begin, end)
+        else:
+            work = self.row(begin, end)
+        for axis in reversed(axes):
             size = self.render.size(self.nest.shape[axis])
             work = block(f"for (int64_t i{axis} = 0; i{axis} < {size}; i{axis}++)", work)
         starts = [line for total in self.totals for line in total.start()]
         return [*starts, *work, *(line for total in self.totals for line in total.finish())]
 
-    def vector_loop(self, begin: str, end: str) -> list[str]:
+    def row(self, begin: str, end: str) -> list[str]:
+        return [*self.render.statements[EACH_ROW], *self._vector_loop(begin, end, self._point)]
+
+    def _runs_of_rows(self, axis: int, begin: str, end: str) -> list[str]:
+        """Each vector goes down a few rows at a time, with its totals in registers."""
+        index, size = f"i{axis}", self.render.size(self.nest.shape[axis])
+
+        def run(is_tail: bool) -> list[str]:
+            header = f"for (int64_t {index} = top; {index} < bottom; {index}++)"
+            return [
+                *(total.declare() for total in self.totals),
+                *block(header, [*self.render.statements[EACH_ROW], *self._point(is_tail)]),
+                *(total.deposit() for total in self.totals),
+            ]
+
+        bottom = f"const int64_t bottom = smaller(top + {_RUN_ROWS}, {size});"
+        header = f"for (int64_t top = 0; top < {size}; top += {_RUN_ROWS})"
+        return block(header, [bottom, *self._vector_loop(begin, end, run)])
+
+    def _vector_loop(self, begin: str, end: str, body: Callable[[bool], list[str]]) -> list[str]:
         """Whole vectors, and then a partial one unless the width is known to leave none."""
         index, width = f"i{self.last}", self.nest.shape[-1]
         lines = [f"int64_t {index} = {begin};"]
         header = f"for (; {index} + LANES <= {end}; {index} += LANES)"
-        lines += block(header, ["const int64_t lanes = LANES;", *self._point(is_tail=False)])
+        lines += block(header, ["const int64_t lanes = LANES;", *body(False)])
         if not same(width % self.lanes, 0):
-            tail = [f"const int64_t lanes = {end} - {index};", *self._point(is_tail=True)]
+            tail = [f"const int64_t lanes = {end} - {index};", *body(True)]
             lines += block(f"if ({index} < {end})", tail)
         return lines
 
@@ -179,19 +205,24 @@ class _Total:
         self.is_wide = accumulator_dtype(store.reduction, self.dtype) is not self.dtype
         self.type = "wide" if self.is_wide else VECTOR_C.value_types[self.dtype]
         self.neutral = self.render.constant(identity(store.reduction, self.dtype), self.dtype)
+        self.empty = "(wide){0}" if self.is_wide else self.neutral
         self.name = f"{self.operation}{number}"
         self.index = f"i{writer.last}"
         self.is_along_row = writer.last in writer.nest.reduced
-        self.current = self.name + (
-            "" if self.is_along_row else f"[({self.index} - begin) / LANES]"
-        )
+        self.slot = f"{self.name}_of_column[({self.index} - begin) / LANES]"
 
     def start(self) -> list[str]:
-        empty = "(wide){0}" if self.is_wide else self.neutral
         if self.is_along_row:
-            return [f"{self.type} {self.name} = {empty};"]
-        declaration = f"{self.type} {self.name}[{_ACCUMULATED_COLUMNS} / LANES];"
-        return [declaration, *self._each_vector([f"{self.current} = {empty};"])]
+            return [self.declare()]
+        declaration = f"{self.type} {self.name}_of_column[{_ACCUMULATED_COLUMNS} / LANES];"
+        return [declaration, *self._each_vector([f"{self.slot} = {self.empty};"])]
+
+    def declare(self) -> str:
+        return f"{self.type} {self.name} = {self.empty};"
+
+    def deposit(self) -> str:
+        combine = "merge_wide" if self.is_wide else self.combiner
+        return f"{self.slot} = {self.render.spell(combine, self.dtype, self.slot, self.name)};"
 
     def accumulate(self, is_tail: bool) -> str:
         value = self.render.value(self.store.value)
@@ -200,13 +231,13 @@ class _Total:
                 "where", self.dtype, "first_lanes(lanes)", value, self.neutral
             )
         combine = "add_wide" if self.is_wide else self.combiner
-        return f"{self.current} = {self.render.spell(combine, self.dtype, self.current, value)};"
+        return f"{self.name} = {self.render.spell(combine, self.dtype, self.name, value)};"
 
     def finish(self) -> list[str]:
         if self.is_along_row:
             address = self.render.address(self.store.buffer, self.store.layout)
             return [f"*({address}) = {self.operation}_lanes_{self.type}({self.name});"]
-        value = self.current
+        value = self.slot
         if self.is_wide:
             value = self.render.spell("cast", self.store.buffer.dtype, f"join_halves({value})")
         lanes = f"const int64_t lanes = smaller(end - {self.index}, LANES);"

@@ -108,6 +108,7 @@ INLINE wide add_wide(wide total, f32 x) {
     UNROLL for (int lane = HALF; lane < LANES; lane++) high[lane - HALF] = values[lane];
     return (wide){total.low + low, total.high + high};
 }
+INLINE wide merge_wide(wide a, wide b) { return (wide){a.low + b.low, a.high + b.high}; }
 INLINE f64 join_halves(wide total) {
     f64 values = {0};
     EACH_LANE values[lane] = lane < HALF ? total.low[lane % HALF] : total.high[lane % HALF];
