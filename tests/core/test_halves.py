@@ -10,9 +10,12 @@ from helpers import assert_close, assert_same
 
 import sampan as sp
 from sampan import nn, optim
+from sampan.compiler.casts import narrow_early
 from sampan.compiler.pipeline import optimise
+from sampan.compiler.precision import ALL_HALF_PRODUCTS
 from sampan.core.device import backend_at
 from sampan.ir.graph import Graph
+from sampan.ir.node import mode as node_mode
 from sampan.nn import functional as F
 
 halves = pytest.mark.parametrize("dtype", [sp.float16, sp.bfloat16], ids=repr)
@@ -172,7 +175,7 @@ def test_a_device_with_half_products_gets_them_and_casts_loop_weights_once(monke
     graph = graph_of(
         lambda x: model(x).sum().backward(), sp.randn(3, 5, 8), monkeypatch=monkeypatch
     )
-    mixed = optimise(graph, sp.bfloat16, has_half_products=True)
+    mixed = optimise(graph, sp.bfloat16, ALL_HALF_PRODUCTS)
     assert {x.dtype for node in products_in(mixed) for x in node.inputs} == {sp.bfloat16}
     bodies = [node.attrs["body"] for node in mixed.nodes if node.op.name == "scan"]
     assert len(bodies) == 2
@@ -180,12 +183,34 @@ def test_a_device_with_half_products_gets_them_and_casts_loop_weights_once(monke
         assert [x.dtype for x in body.inputs if sorted(x.shape) == [16, 64]] == [sp.bfloat16]
 
 
+def test_casts_move_into_scans_and_concatenations_and_change_no_value(monkeypatch):
+    def cell(state, x):
+        h, c = state
+        rows = sp.scan(lambda s, row: (s.half().float() + row, s), h[0], x)[1]
+        joined = sp.cat([h, c.half().float() * x])
+        return (c + rows.half().float(), h.to(sp.bfloat16).float() / 3), (joined, h, x)
+
+    def run(h, xs):
+        (h, c), (joined, hs, copies) = sp.scan(cell, (h, h * 2), xs, reverse=True)
+        return h.half(), c, joined.half(), hs, hs.to(sp.bfloat16), copies.half()
+
+    inputs = sp.randn(3, 2), sp.randn(4, 3, 2)
+    expected = run(*inputs)
+    graph = graph_of(run, *inputs, monkeypatch=monkeypatch)
+    with node_mode.using(symbolic=True):
+        moved = narrow_early(graph)
+    assert_same(moved.evaluate([x.numpy() for x in inputs]), expected)
+    assert [x.op.name for x in moved.outputs] == ["cast", *["result"] * 5]
+    (body,) = (node.attrs["body"] for node in moved.nodes if node.op.name == "scan")
+    assert [x.dtype for x in body.nodes if x.op.name == "concat"] == [sp.float16]
+
+
 def test_only_products_that_the_user_made_of_halves_are_narrowed(monkeypatch):
     def run(x, y):
         return x @ x.T, (x.float() @ y).half(), x.T.float() @ x.float()
 
     graph = graph_of(run, sp.randn(3, 3).half(), sp.randn(3, 3), monkeypatch=monkeypatch)
-    products = products_in(optimise(graph, None, has_half_products=True))
+    products = products_in(optimise(graph, None, ALL_HALF_PRODUCTS))
     assert sorted(x.dtype.name for x in products) == ["float16", "float32", "float32"]
 
 
@@ -196,5 +221,10 @@ def test_mistakes_with_precision_are_named():
         sp.compile(abs, precision="bf16", check=True)
     with pytest.raises(ValueError, match="needs compile=True"):
         sp.Trainer(nn.Linear(1, 1), precision="bf16", compile=False)
+
+
+def test_a_processor_without_bfloat16_products_warns(monkeypatch):
+    if toolchain := backend_at(None).toolchain:
+        monkeypatch.setattr(toolchain, "target", toolchain.target._replace(has_pairs=False))
     with pytest.warns(RuntimeWarning, match="gains no speed"):
         sp.compile(abs, precision="bf16")(sp.ones(2))

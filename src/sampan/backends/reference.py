@@ -17,7 +17,7 @@ from sampan.ir.sizes import Bindings
 class NumpyExecutable:
     def __init__(self, graph: Graph, written: Sequence[int], mixed: DType | None = None) -> None:
         if mixed:
-            graph = optimise(graph, mixed, has_half_products=False)
+            graph = optimise(graph, mixed, half_products=())
         self._graph = graph
         self._written = written
         self._bound = functools.lru_cache(8)(lambda sizes: graph.bound(dict(sizes)))

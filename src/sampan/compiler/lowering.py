@@ -27,7 +27,7 @@ from sampan.compiler.program import (
 )
 from sampan.compiler.storing import CHANNELS_LAST, StoragePolicy, layout_like
 from sampan.compiler.target import Target
-from sampan.ir import loop
+from sampan.ir import dtypes, loop
 from sampan.ir.graph import Graph
 from sampan.ir.layout import Layout
 from sampan.ir.node import Array, Fusion, Node
@@ -135,6 +135,10 @@ class _Block:
             return load(_whole(buffer, node))
         if op in WINDOWED:
             return load(self._slide(node))
+        if op is MATMUL and node.dtype.is_half and self._target.has_epilogues:
+            sums = _whole(Buffer(dtypes.float32, numel(node.shape)), node)
+            self._matmul(node, sums)
+            return Expression(CAST, node.dtype, (load(sums),), {"dtype": node.dtype})
         joined = node.inputs if op in (views.CONCAT, views.UPDATE) else ()
         out = self._place_for(node, like=[self._values[x] for x in joined])
         writers = {
@@ -261,7 +265,9 @@ class _Block:
     def _pack(self, matrix: Access) -> Buffer:
         if matrix not in self._packed:
             _, depth, columns = matrix.layout.shape
-            width = self._target.panel_bytes // matrix.buffer.dtype.itemsize
+            together = 2 if matrix.buffer.dtype.is_half else 1  # rows that a panel holds as one
+            depth = (depth + together - 1) // together * together
+            width = self._target.panel_bytes // (together * matrix.buffer.dtype.itemsize)
             size = (columns + width - 1) // width * width * depth
             self._packed[matrix] = Buffer(matrix.buffer.dtype, size)
             self.steps.append(Pack(matrix, self._packed[matrix]))

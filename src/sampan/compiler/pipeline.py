@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 
+from sampan.compiler.casts import narrow_early
 from sampan.compiler.fusion import fuse
 from sampan.compiler.hoisting import hoist
 from sampan.compiler.inplace import reuse_dying_buffers, update_state_in_place, without_idle_copies
@@ -14,7 +15,7 @@ from sampan.compiler.merging import merge_scans
 from sampan.compiler.precision import narrow_products
 from sampan.compiler.program import Program
 from sampan.compiler.simplify import simplify
-from sampan.compiler.target import Target
+from sampan.compiler.target import HalfProducts, Target
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 from sampan.ir.node import mode
@@ -27,7 +28,7 @@ def compile_graph(
 
     `mixed` is the 16-bit type of mixed precision, if that is wanted.
     """
-    program = lower(optimise(graph, mixed, target.has_half_products), written, target)
+    program = lower(optimise(graph, mixed, target.half_products), written, target)
     program.steps = fuse(program.steps, target)
     update_state_in_place(program)
     reuse_dying_buffers(program.steps)
@@ -35,17 +36,19 @@ def compile_graph(
     return program
 
 
-def optimise(graph: Graph, mixed: DType | None, has_half_products: bool) -> Graph:
-    if mixed and not has_half_products:
+def optimise(graph: Graph, mixed: DType | None, half_products: HalfProducts) -> Graph:
+    if mixed and not any(dtype is mixed for _, dtype in half_products):
         warnings.warn(
             f"this device has no {mixed.name} products, so mixed precision rounds as it would "
-            "elsewhere but gains no speed",
+            "elsewhere but gains no speed; a CPU needs AVX512-BF16 or Arm's BF16, and a GPU "
+            "CUDA's compute capability 8.0",
             RuntimeWarning,
             stacklevel=1,
         )
     with mode.using(symbolic=True, grad_enabled=False, in_backward=False):
         for graph_pass in (merge_scans, simplify, hoist, simplify, multiply_tables, simplify):
             graph = graph_pass(graph)
-        if mixed or (has_half_products and any(node.dtype.is_half for node in graph.nodes)):
-            graph = simplify(narrow_products(graph, mixed, has_half_products))
+        if mixed or (half_products and any(node.dtype.is_half for node in graph.nodes)):
+            graph = simplify(narrow_products(graph, mixed, half_products))
+            graph = simplify(narrow_early(graph)) if half_products else graph
     return graph

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple, TypeAlias
+
+from sampan.ir.dtypes import DType
+from sampan.ir.node import Primitive
+
+HalfProducts: TypeAlias = Collection[tuple[Primitive, DType]]
 
 
 class Target(NamedTuple):
@@ -10,4 +16,5 @@ class Target(NamedTuple):
     panel_bytes: int
     has_epilogues: bool  # whether a product can run generated code on its result
     max_parameters: int  # of one generated kernel, where a pointer counts as two
-    has_half_products: bool = False  # whether products take 16-bit operands, and sum in float32
+    # Those that take 16-bit operands and sum in float32. With epilogues, they write the sums.
+    half_products: HalfProducts = ()

@@ -10,7 +10,7 @@ from sampan.backends.cpu.toolchain import Unit, written_unit
 from sampan.compiler.expressions import Access
 from sampan.compiler.program import Nest, Pack, Product, Scatter, Slide, Sort
 from sampan.compiler.render import Argument, Pointer
-from sampan.ir.dtypes import DType
+from sampan.ir.dtypes import DType, float32
 from sampan.ir.node import Fusion
 from sampan.ir.primitives import windows
 from sampan.ir.sizes import Dim, numel
@@ -41,7 +41,7 @@ def plan_launch(step: Nest | Pack | Product | Scatter | Sort | Slide, target: Cp
     out = Pointer(step.out, 0)
     if isinstance(step, Pack):
         _, depth, columns = step.matrix.layout.shape
-        function = Function(_tiled_unit("matmul.c", step.out.dtype, target), "pack")
+        function = Function(matmul_unit(step.out.dtype, target), "pack")
         count = depth * columns
         return Launch(function, [depth, columns, *_strided(step.matrix), out], count, 4 * count)
     if isinstance(step, Scatter):
@@ -81,7 +81,7 @@ def _product(product: Product, target: CpuTarget) -> Launch:
         arguments += [Function(source.unit, source.name), *source.arguments]
     else:
         arguments.append(0)
-    function = Function(_tiled_unit("matmul.c", product.out.dtype, target), "multiply")
+    function = Function(matmul_unit(product.left.buffer.dtype, target), "multiply")
     outputs, loaded = numel(product.shape), batch * depth * columns
     return Launch(function, arguments, outputs, outputs * depth + 2 * loaded, 2 * outputs * depth)
 
@@ -125,6 +125,12 @@ def _tiled_unit(name: str, dtype: DType, target: CpuTarget) -> Unit:
         TILE_ROWS=target.tile_rows,
         TILE_VECTORS=target.tile_vectors,
     )
+
+
+def matmul_unit(operands: DType, target: CpuTarget) -> Unit:
+    if operands.is_half:
+        return _tiled_unit("matmul_pairs.c", float32, target)
+    return _tiled_unit("matmul.c", operands, target)
 
 
 def _rows_unit(dtype: DType) -> Unit:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sampan.compiler.target import Target
+from sampan.ir import dtypes
+from sampan.ir.primitives.reductions import MATMUL
 
 
 class CpuTarget(NamedTuple):
@@ -13,6 +15,12 @@ class CpuTarget(NamedTuple):
     # The block of a matrix product that is held in registers: rows by vectors
     tile_rows: int
     tile_vectors: int
+    has_pairs: bool = False  # whether one instruction multiplies and adds pairs of bfloat16
 
     def for_compiler(self) -> Target:
-        return Target(self.tile_vectors * self.vector_bytes, has_epilogues=True, max_parameters=512)
+        return Target(
+            self.tile_vectors * self.vector_bytes,
+            has_epilogues=True,
+            max_parameters=512,
+            half_products=[(MATMUL, dtypes.bfloat16)] if self.has_pairs else [],
+        )

@@ -28,7 +28,15 @@ AVX512 = CpuTarget("AVX-512", vector_bytes=64, tile_rows=6, tile_vectors=4)
 AVX2 = CpuTarget("AVX2", vector_bytes=32, tile_rows=6, tile_vectors=2)
 NEON = CpuTarget("NEON", vector_bytes=16, tile_rows=6, tile_vectors=4)
 BASELINE = CpuTarget("128-bit vectors", vector_bytes=16, tile_rows=6, tile_vectors=2)
-_TARGETS = {"__AVX512F__": AVX512, "__AVX2__": AVX2, "__aarch64__": NEON}
+AVX512_BF16 = AVX512._replace(instructions="AVX-512 with BF16", has_pairs=True)
+NEON_BF16 = NEON._replace(instructions="NEON with BF16", has_pairs=True)
+_TARGETS = {
+    "__AVX512BF16__": AVX512_BF16,
+    "__AVX512F__": AVX512,
+    "__AVX2__": AVX2,
+    "__ARM_FEATURE_BF16_VECTOR_ARITHMETIC": NEON_BF16,
+    "__aarch64__": NEON,
+}
 
 _FLAGS = (
     *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-g0", "-Wno-psabi"),

@@ -17,6 +17,7 @@ from sampan.backends.gpu.status import Status
 from sampan.backends.gpu.steps import Planner
 from sampan.backends.interface import DeviceError
 from sampan.compiler.listing import summarise
+from sampan.compiler.precision import ALL_HALF_PRODUCTS
 from sampan.compiler.program import Program, Slide, Step
 from sampan.ir.placement import DLPACK_CUDA
 from sampan.ir.primitives.windows import CONVOLVE_BACK, POOL, UNPOOL
@@ -34,7 +35,8 @@ class CudaBackend(GpuBackend):
 
     def __init__(self, name: str, driver: CudaDriver) -> None:
         super().__init__(name, driver)
-        self.target = self.target._replace(has_half_products=driver.capability >= _HAS_BFLOAT16)
+        if driver.capability >= _HAS_BFLOAT16:
+            self.target = self.target._replace(half_products=ALL_HALF_PRODUCTS)
 
     @functools.cached_property
     def status(self) -> Status:

@@ -4,16 +4,33 @@
 #include "vector.h"
 
 typedef VECTOR_OF(uint16_t) f16;
-typedef f16 bf16;
 DEFINE_VECTOR(f16, uint16_t, i16)
-DEFINE_VECTOR(bf16, uint16_t, i16)
 
-// A bfloat16 is the upper half of a float32.
-INLINE f32 widen_bf16(bf16 x) { return (f32)(convert(x, u32) << 16); }
+// A bfloat16 is the upper half of a float32, and in a register it stays there. Mixed precision
+// rounds every product and widens it at once, which then moves no lanes.
+typedef u32 bf16;
+
+INLINE bf16 spread_bf16(f16 x) { return convert(x, u32) << 16; }
+INLINE bf16 where_bf16(mask condition, bf16 a, bf16 b) {
+    return (bf16)where_i32(condition, (i32)a, (i32)b);
+}
+INLINE bf16 load_one_bf16(const uint16_t *from) { return spread_bf16(load_one_f16(from)); }
+INLINE bf16 load_bf16(const uint16_t *from, int64_t stride, int64_t lanes) {
+    return spread_bf16(load_f16(from, stride, lanes));
+}
+INLINE bf16 gather_bf16(const uint16_t *from, int64_t stride, i64 rows, int64_t row_stride,
+                        int64_t lanes) {
+    return spread_bf16(gather_f16(from, stride, rows, row_stride, lanes));
+}
+INLINE void store_bf16(uint16_t *to, int64_t stride, bf16 x, int64_t lanes) {
+    store_f16(to, stride, convert(x >> 16, f16), lanes);
+}
+
+INLINE f32 widen_bf16(bf16 x) { return (f32)x; }
 
 INLINE bf16 narrow_bf16(f32 x) {
-    const u32 bits = (u32)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    return convert(where_i32(x != x, splat_i32(0x7fc0), (i32)rounded), bf16);
+    const u32 bits = (u32)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+    return where_bf16(x != x, (bf16)splat_f32(NAN), rounded);
 }
 
 // A float16 has 13 bits fewer of fraction, and an exponent whose bias is less by 112. Twice that

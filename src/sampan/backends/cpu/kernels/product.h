@@ -15,6 +15,9 @@ typedef struct {
     real *out;
     Epilogue *epilogue;
     const int64_t *epilogue_arguments;
+    // If set, it stands for `left`: it gives a group of rows, which it may copy into `scratch`.
+    Matrix (*gather)(const void *gathered, int64_t batch, Range rows, Range depth, real *scratch);
+    const void *gathered;
 } Product;
 
 typedef struct {
@@ -103,6 +106,7 @@ static void multiply_block(const Product *p, int64_t batch, Panels right, Range 
         Matrix source = corner(left, row, 0);
         if (is_transposed)
             source = pack_rows(scratch, source, group.end - row, depth.end - depth.begin);
+        if (p->gather) source = p->gather(p->gathered, batch, group, depth, scratch);
         multiply_group(p, source, right, out, group, depth, columns);
     }
 }

@@ -26,6 +26,10 @@ INLINE Matrix corner(Matrix m, int64_t row, int64_t column) {
 
 // ---- The microkernel. `rows` and `vectors` are constants where it is inlined.
 
+#ifndef MULTIPLY_ADD  // pairs.h has another
+#define MULTIPLY_ADD(sums, factor, right) ((sums) + (factor) * (right))
+#endif
+
 typedef vector Sums[TILE_ROWS][TILE_VECTORS];
 
 INLINE void start_tile(Sums sums, real *const out[], const int rows, const int vectors) {
@@ -45,7 +49,8 @@ INLINE void add_to_tile(Sums sums, const real *const left[], int64_t stride, con
             __builtin_prefetch(panel + PREFETCH_ROWS * PANEL + n);
         UNROLL for (int row = 0; row < rows; row++) {
             const real factor = left[row][k * stride];
-            UNROLL for (int v = 0; v < vectors; v++) sums[row][v] += factor * right[v];
+            UNROLL for (int v = 0; v < vectors; v++)
+                sums[row][v] = MULTIPLY_ADD(sums[row][v], factor, right[v]);
         }
     }
 }
