@@ -1,5 +1,5 @@
 // The product of strided matrices.
-#include "product.h"
+#include "dots.h"
 
 typedef struct {
     int64_t batches, rows, depth, columns;
@@ -16,8 +16,7 @@ static Panels supply_matrix(const void *source, int64_t batch, Range depth, Rang
     if (m->is_packed)
         return (Panels){m->right.data + columns.begin * m->depth + depth.begin * PANEL,
                         m->depth * PANEL};
-    Matrix block = corner(m->right, depth.begin, columns.begin);
-    block.data += batch * block.batch_stride;
+    const Matrix block = corner(batch_of(m->right, batch), depth.begin, columns.begin);
     const int64_t rows = depth.end - depth.begin;
     pack_panels(scratch, rows, block, rows, columns.end - columns.begin);
     return (Panels){scratch, rows * PANEL};
@@ -27,7 +26,8 @@ EXPORT void multiply(const int64_t *arguments, const Worker *worker) {
     const Matmul *m = (const Matmul *)arguments;
     const Product product = {m->batches, m->rows, m->depth,    m->columns,
                              m->left,    m->out,  m->epilogue, m->epilogue_arguments};
-    multiply_share(&product, supply_matrix, m, worker);
+    if (!m->is_packed && suits_dots(&product, m->right)) dot_share(&product, m->right, worker);
+    else multiply_share(&product, supply_matrix, m, worker);
 }
 
 typedef struct {

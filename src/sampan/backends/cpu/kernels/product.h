@@ -5,7 +5,7 @@
 #pragma once
 #include "tile.h"
 
-enum { BLOCK_DEPTH = 256, GROUP_ROWS = 8 * TILE_ROWS };
+enum { BLOCK_DEPTH = 256, GROUP_ROWS = 8 * TILE_ROWS, STRIP_ROWS = 8 };
 _Static_assert(BLOCK_BYTES + sizeof(real[BLOCK_DEPTH][GROUP_ROWS]) <= SCRATCH_BYTES,
                "a block of panels and a group of rows share the scratch memory");
 
@@ -43,6 +43,14 @@ static Matrix pack_rows(real *group, Matrix m, int64_t rows, int64_t depth) {
     return (Matrix){group, 0, 1, GROUP_ROWS};
 }
 
+// One tile's rows of such a group, close enough together to stay in the first-level cache. The
+// values after them, which the scratch memory always has, come along.
+INLINE Matrix pack_strip(real *strip, Matrix group, int64_t depth) {
+    for (int64_t k = 0; k < depth; k++)
+        __builtin_memcpy(strip + k * STRIP_ROWS, group.data + k * GROUP_ROWS, sizeof(real[STRIP_ROWS]));
+    return (Matrix){strip, 0, 1, STRIP_ROWS};
+}
+
 typedef struct {
     Matrix left;
     const real *panel;
@@ -72,7 +80,9 @@ static __attribute__((noinline)) void multiply_tile(const Tile *tile, int64_t ro
 
 // A group of rows times a block. Tiles have nearly equal heights, since a low one is slow.
 static void multiply_group(const Product *p, Matrix left, Panels right, real *out, Range rows,
-                           Range depth, Range columns) {
+                           Range depth, Range columns, const real *group) {
+    _Alignas(64) real packed[BLOCK_DEPTH * STRIP_ROWS];
+    const int packs = left.data == group && left.column_stride == GROUP_ROWS && length_of(columns) > 4 * PANEL;
     const int64_t tiles = divide_up(rows.end - rows.begin, TILE_ROWS);
     for (int64_t number = 0; number < tiles; number++) {
         const Range part = part_of(rows.end - rows.begin, number, tiles);
@@ -86,6 +96,7 @@ static void multiply_group(const Product *p, Matrix left, Panels right, real *ou
             .out_stride = p->columns,
             .accumulate = depth.begin > 0,
         };
+        if (packs) tile.left = pack_strip(packed, tile.left, tile.depth);
         for (; tile.columns > 0; tile.columns -= PANEL) {
             multiply_tile(&tile, part.end - part.begin);
             tile.panel += right.stride;
@@ -98,8 +109,7 @@ static void multiply_group(const Product *p, Matrix left, Panels right, real *ou
 
 static void multiply_block(const Product *p, int64_t batch, Panels right, Range rows, Range depth,
                            Range columns, real *scratch) {
-    Matrix left = corner(p->left, 0, depth.begin);
-    left.data += batch * left.batch_stride;
+    const Matrix left = corner(batch_of(p->left, batch), 0, depth.begin);
     real *out = p->out + batch * p->rows * p->columns;
     const int is_transposed = left.row_stride == 1 && left.column_stride > GROUP_ROWS;
     for (int64_t row = rows.begin; row < rows.end; row += GROUP_ROWS) {
@@ -108,7 +118,7 @@ static void multiply_block(const Product *p, int64_t batch, Panels right, Range 
         if (is_transposed)
             source = pack_rows(scratch, source, group.end - row, depth.end - depth.begin);
         if (p->gather) source = p->gather(p->gathered, batch, group, depth, scratch);
-        multiply_group(p, source, right, out, group, depth, columns);
+        multiply_group(p, source, right, out, group, depth, columns, scratch);
     }
 }
 

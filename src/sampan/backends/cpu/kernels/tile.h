@@ -4,6 +4,8 @@
 #include "kernel.h"
 
 typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
+typedef __typeof__(_Generic((real)0, float: (int32_t)0, double: (int64_t)0)) real_bits;
+typedef real_bits vector_bits __attribute__((vector_size(VECTOR_BYTES)));
 typedef real quad __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(real))));
 
 enum {
@@ -21,6 +23,11 @@ typedef struct {
 
 INLINE Matrix corner(Matrix m, int64_t row, int64_t column) {
     m.data += row * m.row_stride + column * m.column_stride;
+    return m;
+}
+
+INLINE Matrix batch_of(Matrix m, int64_t batch) {
+    m.data += batch * m.batch_stride;
     return m;
 }
 
@@ -100,7 +107,6 @@ _Static_assert(TILE_ROWS == 6 && TILE_VECTORS <= 4, "the cases below are the sha
 #ifdef __clang__
 #define SHUFFLE __builtin_shufflevector
 #else
-typedef __typeof__(_Generic((real)0, float: (int32_t)0, double: (int64_t)0)) real_bits;
 typedef real_bits quad_indices __attribute__((vector_size(sizeof(quad))));
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (quad_indices){__VA_ARGS__})
 #endif

@@ -27,8 +27,6 @@ typedef struct {
     int64_t ahead;  // how far on to prefetch, or 0
 } Grid;
 
-typedef int32_t vector_bits __attribute__((vector_size(VECTOR_BYTES)));
-
 INLINE int holds(Range range, int64_t n) { return (range.begin <= n) & (n < range.end); }
 
 // A row outside is read from one inside and masked. Branches would stop the sums from being fused.
