@@ -3,6 +3,7 @@
 from sampan.data.config import read_config
 from sampan.data.conll import read_conll
 from sampan.data.dataset import Dataset
+from sampan.data.images.decoding import read_image
 from sampan.data.input_types import (
     dense_vector,
     dense_vector_sequence,
@@ -54,6 +55,7 @@ __all__ = [
     "read_aligned",
     "read_config",
     "read_conll",
+    "read_image",
     "read_labelled",
     "read_lines",
     "read_peoples_daily",

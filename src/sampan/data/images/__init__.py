@@ -1,0 +1,1 @@
+"""Images: decoding, augmenting and reading sets of them."""
