@@ -112,7 +112,8 @@ def predict(
     data: Data,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object for each.")] = False,
     out: Annotated[
-        Path | None, Option(metavar="FILE.csv", help="Write the input's columns and the answers.")
+        Path | None,
+        Option(metavar="FILE", help="Write the inputs and answers as .csv, or features as .npy."),
     ] = None,
     text: Text = None,
     label: Label = None,
@@ -121,14 +122,17 @@ def predict(
     device: Device = None,
 ) -> None:
     """Print one line for each example, in order."""
-    if out and (as_json or out.suffix.lower() != ".csv"):
-        raise BadParameter("it writes a .csv file; for JSON, redirect --json", param_hint="--out")
+    if out and (as_json or out.suffix.lower() not in (".csv", ".npy")):
+        raise BadParameter(
+            "it writes a .csv file, or features as .npy; for JSON, redirect --json",
+            param_hint="--out",
+        )
     if out and out.exists() and any(path.exists() and out.samefile(path) for path in data):
         raise BadParameter(f"{out} is an input, and would be overwritten", param_hint="--out")
     settings = settings_of(assignments, {"text": text, "label": label, "encoding": encoding})
     predictions = tasks.load(model, device or "auto").predict_files(data, **settings)
     if out:
-        predictions.write_csv(out)
+        (predictions.write_npy if out.suffix.lower() == ".npy" else predictions.write_csv)(out)
         return
     for line in predictions.json_lines() if as_json else predictions.lines:
         print(line if as_json else " ".join(line.splitlines()))

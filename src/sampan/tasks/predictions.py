@@ -12,8 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sampan.data import Dataset
 from sampan.formats.atomic import write_atomically
+from sampan.ir.node import Array
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
@@ -26,6 +29,8 @@ class Predictions:
     inputs: Dataset  # the files' own columns, as they were written
     outputs: Sequence[Mapping[str, Any]]  # JSON values by name
     lines: Sequence[str]  # each answer in brief, for people and for shell tools
+    table: Sequence[Mapping[str, Any]] | None = None  # for a spreadsheet, if not the `outputs`
+    array: Array | None = None  # the answers, where they are numbers of one shape
 
     def json_lines(self) -> Iterator[str]:
         return (to_json(output) for output in self.outputs)
@@ -36,7 +41,7 @@ class Predictions:
         A mapping takes a column for each key. The byte-order mark tells a spreadsheet that the file
         is UTF-8, and text that it would run as a formula gets an apostrophe in front.
         """
-        rows = [dict(_flattened(output)) for output in self.outputs]
+        rows = [dict(_flattened(output)) for output in self.table or self.outputs]
         names = list(dict.fromkeys(name for row in rows for name in row))
         header = self.inputs.names
         for name in names:
@@ -50,6 +55,14 @@ class Predictions:
         columns += [[row.get(name) for row in rows] for name in names]
         writer.writerows(zip(*map(_cells, columns), strict=True))
         write_atomically(Path(path), text.getvalue().encode("utf-8-sig"))
+
+    def write_npy(self, path: str | Path) -> None:
+        """The `array`, with a row for each example."""
+        if self.array is None:
+            raise ValueError("only an image classifier's features can be written as .npy; use .csv")
+        content = io.BytesIO()
+        np.save(content, self.array)
+        write_atomically(Path(path), content.getvalue())
 
 
 def to_json(value: Any) -> str:

@@ -26,7 +26,7 @@ class TensorBoard(Callback):
     """Writes every record as events, in the folder "tensorboard" of the run's directory."""
 
     def __init__(self) -> None:
-        self._library = _import_extra("tensorboardX", self)
+        self._library = import_plot_extra("tensorboardX", "TensorBoard")
         self._writer: Any = None
 
     def on_start(self, run: Run) -> None:
@@ -54,7 +54,7 @@ class LearningCurve(Callback):
     """Draws the losses, the metrics and the learning rate, as "curve.png" in the directory."""
 
     def __init__(self) -> None:
-        self._library = _import_extra("matplotlib.figure", self)
+        self._library = import_plot_extra("matplotlib.figure", "LearningCurve")
 
     def on_start(self, run: Run) -> None:
         self._path = _directory(run, self) / "curve.png"
@@ -116,11 +116,11 @@ def _directory(run: Run, user: Callback) -> Path:
     return run.out
 
 
-def _import_extra(module: str, user: Callback) -> Any:
+def import_plot_extra(module: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"{type(user).__name__} needs {module.partition('.')[0]} ({error}); "
+            f"{purpose} needs {module.partition('.')[0]} ({error}); "
             "in a clone of Sampan, run: pip install '.[plot]'"
         ) from None
