@@ -4,6 +4,7 @@ from sampan.data.config import read_config
 from sampan.data.conll import read_conll
 from sampan.data.dataset import Dataset
 from sampan.data.images.decoding import read_image
+from sampan.data.images.tool import ImageTool
 from sampan.data.input_types import (
     dense_vector,
     dense_vector_sequence,
@@ -36,6 +37,7 @@ from sampan.data.windows import Windows
 __all__ = [
     "CacheType",
     "Dataset",
+    "ImageTool",
     "Labelled",
     "Lengths",
     "Loader",
