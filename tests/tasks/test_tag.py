@@ -101,13 +101,13 @@ def test_scores_count_spans_and_take_unseen_tags_for_errors():
     true = Dataset({"tags": [["B-NP", "I-NP", "O", "B-VP"], ["B-LST", "I-LST", "B-NP"]]})
     scores = score(true, [["B-NP", "I-NP", "O", "B-NP"], ["O", "O", "B-NP"]], has_spans=True)
     classes = scores.pop("classes")
-    expected = {"accuracy": 4 / 7, "precision": 2 / 3, "recall": 2 / 4, "f1": 4 / 7}
-    assert scores == pytest.approx({**expected, "macro_f1": 0.8 / 3})
+    expected = {"accuracy": 4 / 7, "span_precision": 2 / 3, "span_recall": 2 / 4, "span_f1": 4 / 7}
+    assert scores == pytest.approx({**expected, "f1": 0.8 / 3})
     assert classes["LST"] == {"precision": 0, "recall": 0, "f1": 0, "count": 1}
 
     scores = score(Dataset({"tags": [["N", "V", "N"]]}), [["N", "N", "N"]], has_spans=False)
-    assert (scores["accuracy"], scores["macro_f1"]) == pytest.approx((2 / 3, 0.4))
-    assert "f1" not in scores
+    assert (scores["accuracy"], scores["f1"]) == pytest.approx((2 / 3, 0.4))
+    assert "span_f1" not in scores
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_a_table_of_sentences_is_tagged_and_keeps_its_columns(model, tmp_path):
 
 def test_it_finds_unseen_names_by_their_spelling(model, tmp_path):
     scores = model.evaluate(conll(tmp_path / "test.txt", sentences(50, 1)))
-    assert scores["f1"] > 0.95
+    assert scores["span_f1"] > 0.95
     assert scores["unknown"] >= 50
 
 
@@ -241,7 +241,7 @@ def test_segmentation_prints_words(tmp_path):
     lines = [" ".join(rng.choices(words, k=rng.randint(1, 6))) for _ in range(320)]
     (tmp_path / "train").write_text("\n".join(lines), encoding="utf-8")
     model, scores = tag.train(tmp_path / "train", tmp_path / "run", epochs=6, **TINY)
-    assert scores["f1"] > 0.95
+    assert scores["span_f1"] > 0.95
     (tmp_path / "raw").write_text("中国新华社的新希望\n\n世 纪\n", encoding="utf-8")
     expected = ["中国 新华社 的 新 希望", "", "世 纪"]
     assert Tagger.load(tmp_path / "run").predict_files(tmp_path / "raw").lines == expected

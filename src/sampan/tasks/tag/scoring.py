@@ -8,6 +8,7 @@ from statistics import fmean
 
 from sampan.data import Dataset
 from sampan.metrics.classification import f1_scores
+from sampan.tasks.class_scores import score_counts
 from sampan.tasks.model import Scores
 from sampan.tasks.tag.scheme import Span, spans_of
 
@@ -20,16 +21,12 @@ def score(sentences: Dataset, predicted: Sequence[Sequence[str]], has_spans: boo
         found = items(tags)
         for counter, spans in zip(counts, ({*found} & {*true}, found, true), strict=True):
             counter.update(kind or "span" for _, _, kind in spans)
-    classes = {
-        kind: {**f1_scores(*(counter[kind] for counter in counts)), "count": counts[2][kind]}
-        for kind in sorted(counts[1] + counts[2])
-    }
     pairs = zip(predicted, sentences["tags"], strict=True)
     scores: Scores = {"accuracy": fmean(a == b for x in pairs for a, b in zip(*x, strict=True))}
     if has_spans:
-        scores |= f1_scores(*(counter.total() for counter in counts))
-    macro = fmean([row["f1"] for row in classes.values()] or [0.0])
-    return scores | {"macro_f1": macro, "classes": classes}
+        pooled = f1_scores(*(counter.total() for counter in counts))
+        scores |= {f"span_{name}": value for name, value in pooled.items()}
+    return scores | score_counts(*counts)
 
 
 def _single_tokens(tags: Sequence[str]) -> list[Span]:
