@@ -130,6 +130,11 @@ def zeros(*size: int | Sequence[int], **options: Unpack[Options]) -> Tensor:
     return full(_shape(size), 0.0, **options)  # type: ignore[arg-type]
 
 
+def untouched_zeros(shape: Sequence[int]) -> Tensor:
+    """Float32 zeros on the host, which take no time or memory until they are used."""
+    return adopt_array(np.zeros(list(map(int, _shape([shape]))), np.float32), dtypes.float32)
+
+
 def ones(*size: int | Sequence[int], **options: Unpack[Options]) -> Tensor:
     return full(_shape(size), 1.0, **options)  # type: ignore[arg-type]
 

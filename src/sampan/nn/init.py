@@ -10,6 +10,7 @@ from sampan.core import creation
 from sampan.core.autograd import no_grad
 from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
+from sampan.nn.parameter import initializes
 
 __all__ = [
     "calculate_gain",
@@ -62,14 +63,14 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
     if a > b:
         raise ValueError(f"uniform_: the lower bound {a} is above the upper bound {b}")
     with no_grad():
-        return tensor.uniform_(a, b)
+        return tensor.uniform_(a, b) if initializes.get() else tensor
 
 
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     if std < 0:
         raise ValueError(f"normal_: the standard deviation {std} is negative")
     with no_grad():
-        return tensor.normal_(mean, std)
+        return tensor.normal_(mean, std) if initializes.get() else tensor
 
 
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:

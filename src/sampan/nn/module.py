@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 from sampan.core.autograd import no_grad
@@ -14,6 +16,9 @@ from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.nn.parameter import Parameter
+
+# Is given each module that this thread calls, and its output
+observer: ContextVar[Callable[[Module, Any], None] | None] = ContextVar("observer", default=None)
 
 
 class LoadReport(NamedTuple):
@@ -34,7 +39,10 @@ class Module(Watched):
         """Optional to call. It makes a layer without settings refuse any that it is given."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        output = self.forward(*args, **kwargs)
+        if observe := observer.get():
+            observe(self, output)
+        return output
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_member = isinstance(value, Parameter | Module)
@@ -68,6 +76,16 @@ class Module(Watched):
 
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())
+
+    def get_submodule(self, target: str) -> Module:
+        """The module with a dotted name such as "layer1.0.conv1". The empty name is this one."""
+        modules = {prefix.rstrip("."): module for prefix, module in self._walk("")}
+        if target not in modules:
+            similar = difflib.get_close_matches(target, modules)
+            names = ", ".join(similar or [name for name, _ in self.named_children()]) or "none"
+            hint = "the nearest names are" if similar else "at the top it has"
+            raise AttributeError(f"{type(self).__name__} has no layer {target!r}; {hint} {names}")
+        return modules[target]
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
         """Every parameter once: a shared one goes by its first name."""

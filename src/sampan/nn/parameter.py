@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from sampan.core.context import TraceError, context
-from sampan.core.creation import zeros
+from sampan.core.creation import untouched_zeros
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient
+
+initializes = ContextVar("initializes", default=True)
 
 
 class Parameter(Tensor):
@@ -38,5 +42,21 @@ class Parameter(Tensor):
         self._cached = None
 
 
+@contextmanager
+def uninitialized() -> Iterator[None]:
+    """Within this, layers and initializers skip the uniform and normal draws, which are slow.
+
+    It is for building a network whose parameters are about to be overwritten.
+    """
+    token = initializes.set(False)
+    try:
+        yield
+    finally:
+        initializes.reset(token)
+
+
 def uniform_parameter(*shape: int, bound: float) -> Parameter:
-    return Parameter(zeros(shape).uniform_(-bound, bound))
+    parameter = Parameter(untouched_zeros(shape))
+    if initializes.get():
+        parameter.detach().uniform_(-bound, bound)
+    return parameter

@@ -1,16 +1,19 @@
-"""Gradient clipping."""
+"""Gradient clipping, and the outputs of inner layers."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from sampan.core.autograd import no_grad
 from sampan.core.creation import zeros
 from sampan.core.functions import stack
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import stored_values
+from sampan.core.trees import flatten, unflatten
+from sampan.nn.module import Module, observer
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]
+__all__ = ["clip_grad_norm_", "clip_grad_value_", "layer_outputs"]
 
 
 @no_grad()
@@ -33,6 +36,41 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
     """Clamp each element of the gradients to [-clip_value, clip_value]."""
     for grad in _gradients(parameters):
         grad.clamp_(-clip_value, clip_value)
+
+
+def layer_outputs(
+    module: Module, names: str | Iterable[str], /, *args: Any, **kwargs: Any
+) -> dict[str, Any]:
+    """Call `module` on the arguments, and return the outputs of the named layers inside it.
+
+    The empty name is `module` itself, and a layer that is called twice gives its last output.
+    In a compiled function, the layers that these outputs do not need cost nothing.
+    """
+    names = [names] if isinstance(names, str) else names
+    layers = {name: module.get_submodule(name) for name in names}
+    outputs = {}
+    outer = observer.get()
+
+    def keep(called: Module, output: Any) -> None:
+        for name, layer in layers.items():
+            if layer is called:
+                tensors, structure = flatten(output)  # copied, since later layers may overwrite
+                outputs[name] = unflatten(structure, [x.clone() for x in tensors])
+        if outer:
+            outer(called, output)
+
+    token = observer.set(keep)
+    try:
+        module(*args, **kwargs)
+    finally:
+        observer.reset(token)
+    for name in layers:
+        if name not in outputs:
+            raise ValueError(
+                f"layer_outputs: {type(module).__name__} never called {name!r}, a "
+                f"{type(layers[name]).__name__}; name a layer that runs, such as one inside it"
+            )
+    return {name: outputs[name] for name in layers}
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
