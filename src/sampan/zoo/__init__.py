@@ -2,17 +2,27 @@
 
 from sampan.zoo.bert import Bert
 from sampan.zoo.factorization import MatrixFactorization
+from sampan.zoo.images.catalog import IMAGE_NETWORKS, image_network
+from sampan.zoo.images.network import ImageNetwork
+from sampan.zoo.images.preprocessing import Preprocessing
+from sampan.zoo.images.published import PretrainedNetwork, pretrained_network
 from sampan.zoo.language_model import RecurrentLanguageModel
 from sampan.zoo.series import Forecaster, SeriesNetwork
 from sampan.zoo.tagger import RecurrentTagger
 from sampan.zoo.translator import AttentionTranslator
 
 __all__ = [
+    "IMAGE_NETWORKS",
     "AttentionTranslator",
     "Bert",
     "Forecaster",
+    "ImageNetwork",
     "MatrixFactorization",
+    "Preprocessing",
+    "PretrainedNetwork",
     "RecurrentLanguageModel",
     "RecurrentTagger",
     "SeriesNetwork",
+    "image_network",
+    "pretrained_network",
 ]
