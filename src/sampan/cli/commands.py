@@ -14,6 +14,7 @@ from sampan import tasks
 from sampan.cli.options import Assignments, Data, Device, Encoding, Label, Model, Text, settings_of
 from sampan.cli.scores import score_lines
 from sampan.core.device import ACCELERATOR_TYPES, why_unavailable
+from sampan.data import pack_images, read_images
 from sampan.tasks.job import Job, is_config
 from sampan.tasks.language_model import LanguageModel
 from sampan.tasks.predictions import to_json
@@ -151,6 +152,26 @@ def generate(
     """Print new text from a language model."""
     loaded = LanguageModel.load(model, device or "auto")
     print(loaded.generate(prompt, length, temperature=temperature, top_k=top_k, seed=seed))
+
+
+@app.command()
+def pack(
+    data: Annotated[
+        list[Path], Argument(metavar="DATA...", help="Folders of images, or files that list them.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder for the shards.")],
+    size: Annotated[int, Option(min=1, help="Larger images get this short side.")] = 256,
+    skip_unreadable: Annotated[
+        bool, Option("--skip-unreadable", help="Leave out damaged or oversized images.")
+    ] = False,
+    encoding: Encoding = None,
+) -> None:
+    """Reduce and shuffle images once, into tar shards that are quicker to train on."""
+    images = read_images(data, encoding=encoding or "utf-8")
+    images = images.readable() if skip_unreadable else images
+    shards = pack_images(images, out, size=size)
+    classes = len(images.classes)
+    print(f"images {len(images)}", f"classes {classes}", f"shards {len(shards)}", sep="\n")
 
 
 @app.command()

@@ -3,8 +3,13 @@
 from sampan.data.config import read_config
 from sampan.data.conll import read_conll
 from sampan.data.dataset import Dataset
+from sampan.data.images.collection import Images
 from sampan.data.images.decoding import read_image
+from sampan.data.images.loader import ImageLoader
+from sampan.data.images.packing import pack_images
+from sampan.data.images.reading import read_images
 from sampan.data.images.tool import ImageTool
+from sampan.data.images.transforms import CentreCrop, RandomResizedCrop, ShiftCrop, TenCrop
 from sampan.data.input_types import (
     dense_vector,
     dense_vector_sequence,
@@ -36,12 +41,18 @@ from sampan.data.windows import Windows
 
 __all__ = [
     "CacheType",
+    "CentreCrop",
     "Dataset",
+    "ImageLoader",
     "ImageTool",
+    "Images",
     "Labelled",
     "Lengths",
     "Loader",
+    "RandomResizedCrop",
+    "ShiftCrop",
     "Stream",
+    "TenCrop",
     "Vectors",
     "Vocabulary",
     "Windows",
@@ -53,11 +64,13 @@ __all__ = [
     "integer_value_sequence",
     "integer_value_sub_sequence",
     "numbers",
+    "pack_images",
     "provider",
     "read_aligned",
     "read_config",
     "read_conll",
     "read_image",
+    "read_images",
     "read_labelled",
     "read_lines",
     "read_peoples_daily",

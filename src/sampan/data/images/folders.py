@@ -1,0 +1,74 @@
+"""Folders of image files, with a subfolder for each class or without labels."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from sampan.data.images.decoding import EXTENSIONS
+from sampan.data.images.labelling import Labels, Part
+from sampan.data.images.splits import Split, chosen, split_folders
+from sampan.data.images.stores import Files, Strings
+
+_EXTENSIONS = tuple(EXTENSIONS)
+_CLUTTER = {"thumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir"}
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(_EXTENSIONS)
+
+
+def is_clutter(name: str) -> bool:
+    """What systems and editors leave in folders unasked."""
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def listed(folder: str) -> tuple[list[str], list[str]]:
+    """The names of the files and of the subfolders, sorted and without clutter."""
+    files: list[str] = []
+    folders: list[str] = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not is_clutter(entry.name):
+                is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                (folders if is_folder else files).append(entry.name)
+    return sorted(files), sorted(folders)
+
+
+class Walk:
+    """The images under a folder, and apart from them the other files.
+
+    Wherever subfolders are splits, it enters only those of `split`, or all if `every_split`.
+    An image's class is the first folder below its split, or failing that below the root.
+    """
+
+    def __init__(self, root: str, split: Split | None, every_split: bool) -> None:
+        self._root, self._split, self._every_split = root, split, every_split
+        paths, labels = Strings(), Labels()
+        self.others = Strings()
+        for path, label in self._images("", None, False, [Path(root).resolve()]):
+            paths.append(path)
+            labels.append(label)
+        self.part: Part = labels.of(Files(root, paths))
+
+    def _images(
+        self, below: str, label: str | None, is_settled: bool, trail: list[Path]
+    ) -> Iterator[tuple[str, str | None]]:
+        folder = os.path.join(self._root, below)
+        files, folders = listed(folder)
+        splits = {} if self._every_split else split_folders(folders)
+        if splits:
+            paths = {folder + name: split for name, split in splits.items()}
+            folders = [os.path.basename(x) for x in chosen(paths, self._split, folder)]
+        for name in files:
+            if is_image_name(name) and not splits:
+                yield below + name, label
+            else:
+                self.others.append(below + name)
+        for name in folders:
+            real = Path(folder, name).resolve()
+            if any(visited.is_relative_to(real) for visited in trail):
+                continue  # a link that leads back up
+            inner = label if splits or is_settled else name
+            yield from self._images(below + name + os.sep, inner, not splits, [*trail, real])

@@ -1,0 +1,98 @@
+"""`ImageLoader`: images as batches of bytes, decoded and augmented while the model trains."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from sampan.data.dataset import Dataset
+from sampan.data.images.collection import Images
+from sampan.data.images.transforms import DRAWS, Transform
+from sampan.data.images.working import default_workers, mapped
+from sampan.data.loader import Loader, _as_tensors
+from sampan.data.padding import Array
+from sampan.data.prefetching import prefetched
+
+
+class ImageLoader(Loader):
+    """Each pass gives `(pixels, labels)`, or `(pixels,)` of images without labels.
+
+    `pixels` are uint8 (batch, channels, height, width): convert and normalise them in the training
+    step. `transform(image, rng)` makes an image of the batch's size, or a list of such views, which
+    become the second axis. Its draws depend only on `seed`, the pass and the image's position.
+
+    `workers` threads decode, by default one for each core, up to `prefetch` batches ahead. Order,
+    shards and resuming are as in `Loader`.
+    """
+
+    def __init__(
+        self,
+        images: Images,
+        transform: Transform | None,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        workers: int | None = None,
+        shard: tuple[int, int] = (0, 1),
+        prefetch: int = 2,
+    ) -> None:
+        if not isinstance(images, Images):
+            raise TypeError(
+                f"ImageLoader: expected what read_images returns, not a {type(images).__name__}"
+            )
+        if workers is not None and workers < 1:
+            raise ValueError(f"ImageLoader: workers must be 1 or more, not {workers}")
+        positions = Dataset({"position": np.arange(len(images))})
+        options: dict[str, Any] = {"shuffle": shuffle, "seed": seed, "shard": shard}
+        super().__init__(positions, ["position"], batch_size, prefetch=prefetch, **options)
+        self._images, self._transform, self._seed = images, transform, seed
+        self._workers = workers or default_workers()
+
+    def iter_from(self, start: int) -> Generator[tuple[Any, ...], None, None]:
+        """The next pass without its first `start` batches, which are never decoded."""
+        number, labels = self._passes, self._images.labels
+        self._passes += 1
+        groups = self._planned("order")[start:]
+
+        def produce(cancelled: threading.Event) -> Generator[tuple[Array, ...], None, None]:
+            held, transform = self._images._pixels(), self._transform
+            if held is not None and (transform is None or hasattr(transform, "whole_batch")):
+                batches = self._cut_from(held, groups, number)
+            else:
+                batches = self._decoded(groups, number, cancelled)
+            for group, pixels in zip(groups, batches, strict=False):
+                yield (pixels,) if labels is None else (pixels, labels[group])
+
+        return _as_tensors(prefetched(produce, self._prefetch))
+
+    def _cut_from(self, held: Array, groups: list[list[int]], number: int) -> Iterator[Array]:
+        whole_batch = getattr(self._transform, "whole_batch", lambda pixels, draws: pixels)
+        draws = self._rng(number, 0).random((len(self._images), DRAWS))
+        for group in map(np.array, groups):
+            yield whole_batch(held[self._images._positions[group]], draws[group])
+
+    def _decoded(
+        self, groups: list[list[int]], number: int, cancelled: threading.Event
+    ) -> Iterator[Array]:
+        def load(position: int) -> Array:
+            return self._images._transformed(position, self._transform, self._rng(number, position))
+
+        with closing(mapped(load, chain.from_iterable(groups), self._workers)) as loaded:
+            for group in groups:
+                batch = []
+                for position, pixels in zip(group, loaded, strict=False):
+                    if cancelled.is_set():
+                        return
+                    batch.append(pixels)
+                    self._images._check_sizes(group[0], batch[0], position, pixels)
+                yield np.stack(batch, out=np.empty((len(batch), *batch[0].shape), np.uint8))
+
+    def _rng(self, number: int, position: int) -> np.random.Generator:
+        seed = np.random.SeedSequence(self._seed, spawn_key=(number, position))
+        return np.random.default_rng(seed)

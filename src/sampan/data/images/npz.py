@@ -1,0 +1,87 @@
+"""NumPy's .npz files, with an array of images and perhaps one of labels. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import math
+import re
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Collection, Sequence
+
+from numpy.lib import format as npy
+
+from sampan.data.images.labelling import Part, labelled_by
+from sampan.data.images.pixels import standardised
+from sampan.data.images.splits import Split, chosen, split_of
+from sampan.data.images.stores import numbered
+from sampan.data.padding import Array
+
+_IMAGES = ("images", "x", "image", "imgs", "data", "pixels", "features", "inputs", "arr_0")
+_LABELS = ("labels", "y", "label", "targets", "target", "arr_1")
+_CLASSES = ("classes", "class_names", "label_names", "target_names")
+
+
+def read_npz(path: str, split: Split | None, wants_labels: bool) -> Part:
+    """Keys may name their split, as `x_train` and `test_images` do."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            keys = [x.removesuffix(".npy") for x in archive.namelist() if x.endswith(".npy")]
+            key = _images_key(keys, split, path)
+            source = f"{path}:{key}" if split_of(key) else path
+            store = numbered(standardised(_array(archive, key, path), source), source)
+            alike = [x for x in keys if split_of(x) == split_of(key)] if wants_labels else []
+            labels, names = _only(alike, _LABELS, path), _only(keys, _CLASSES, path)
+            values = _array(archive, labels, path) if labels else None
+            classes = _array(archive, names, path).astype(str).ravel() if labels and names else None
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+        raise ValueError(f"{path} is not a whole .npz file ({error})") from None
+    return labelled_by(store, values, None if classes is None else classes.tolist(), source)
+
+
+def _images_key(keys: Sequence[str], split: Split | None, path: str) -> str:
+    candidates = keys if len(keys) == 1 else _among(keys, _IMAGES)
+    if not candidates:
+        raise ValueError(
+            f"{path}: call the arrays 'images' and 'labels', or 'x' and 'y'; "
+            f"it holds {', '.join(keys) or 'none'}"
+        )
+    splits = {key: split_of(key) for key in candidates}
+    if split is None and len(set(splits.values())) > 1:
+        raise ValueError(
+            f"{path} holds several splits ({', '.join(candidates)}); save the one that you mean "
+            "in a file of its own, or give read_images a split"
+        )
+    first, *others = chosen(splits, split, path)
+    if others:
+        raise ValueError(f"{path}: the images may be {first!r} or {others[0]!r}; rename one")
+    return first
+
+
+def _only(keys: Sequence[str], usual: Sequence[str], path: str) -> str | None:
+    first, *others = _among(keys, usual) or [""]
+    if others:
+        raise ValueError(f"{path}: the {usual[0]} may be {first!r} or {others[0]!r}; rename one")
+    return first or None
+
+
+def _among(keys: Sequence[str], usual: Collection[str]) -> list[str]:
+    affix = "[_-]?(train(ing)?|test(ing)?|val(id(ation)?)?|dev)[_-]?"
+    return [key for key in keys if re.sub(affix, "", key.lower()) in usual]
+
+
+def _array(archive: zipfile.ZipFile, key: str, path: str) -> Array:
+    member = archive.getinfo(f"{key}.npy")
+    try:
+        with archive.open(member) as file:
+            is_first = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
+            if dtype.hasobject:
+                raise ValueError("it holds pickled objects; save it as numbers or strings")
+            if math.prod(shape) * dtype.itemsize > member.file_size:
+                raise ValueError(f"its {member.file_size:,} bytes cannot hold the shape {shape}")
+            file.seek(0)
+            return npy.read_array(file, allow_pickle=False)
+    except (ValueError, tokenize.TokenError) as error:
+        raise ValueError(f"{path}: cannot read {key!r}: {error}") from None

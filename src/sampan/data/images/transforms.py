@@ -1,0 +1,194 @@
+"""The usual ways to crop and augment. Each is given to `ImageLoader` as its `transform`.
+
+A transform is any `transform(image, rng)` that returns an image, or a list of views of it. One that
+has a method `whole_batch(pixels, draws)` is called that way for images that are held in an array.
+Its `pixels` are uint8 (batch, channels, height, width), and `draws` are (batch, 4) in [0, 1).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from sampan.data.images.pixels import Views, as_image, as_pixels
+from sampan.data.padding import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Transform: TypeAlias = "Callable[[Image, np.random.Generator], Views]"
+
+DRAWS = 4
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
+_MOST_PIXELS = 1 << 24  # of an enlarged image; a strip of 1x20,000 would otherwise take gigabytes
+
+
+@dataclass(frozen=True)
+class ShiftCrop:
+    """For training on small images of one size: pad with black, crop at random, perhaps mirror.
+
+    `ShiftCrop(4)` is the usual augmentation of CIFAR; for digits, `ShiftCrop(2, flip=False)`.
+    """
+
+    padding: int = 4
+    flip: bool = True
+
+    def __post_init__(self) -> None:
+        if self.padding < 0:
+            raise ValueError(f"ShiftCrop: padding must be 0 or more, not {self.padding}")
+
+    def __call__(self, image: Image, rng: np.random.Generator) -> Image:
+        return as_image(self.whole_batch(as_pixels(image)[None], rng.random((1, DRAWS)))[0])
+
+    def whole_batch(self, pixels: Array, draws: Array) -> Array:
+        (count, channels, height, width), edge = pixels.shape, self.padding
+        padded = np.zeros((count, channels, height + 2 * edge, width + 2 * edge), np.uint8)
+        padded[:, :, edge : edge + height, edge : edge + width] = pixels
+        tops, lefts = (draws[:, :2] * (2 * edge + 1)).astype(np.intp).T
+        # (batch, channels, top, left, height, width)
+        windows = sliding_window_view(padded, (height, width), axis=(2, 3))  # type: ignore[call-overload]
+        crops: Array = windows[np.arange(count), :, tops, lefts]
+        if self.flip:
+            mirrored = draws[:, 2] < 0.5
+            crops[mirrored] = crops[mirrored, :, :, ::-1]
+        return crops
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop:
+    """For training on photographs: a random part, resized to a square and perhaps mirrored.
+
+    The part has a share `scale` of the area, and a `ratio` of width to height. The defaults are
+    ImageNet's; fine-tuning on few images wants larger parts, such as `scale=(0.5, 1)`.
+    """
+
+    size: int
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    flip: bool = True
+    interpolation: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        _check(self, self.size, self.interpolation)
+        for name, (least, most) in [("scale", self.scale), ("ratio", self.ratio)]:
+            if not 0 < least <= most:
+                raise ValueError(
+                    f"RandomResizedCrop: {name} must be (least, most) above 0, not {(least, most)}"
+                )
+
+    def __call__(self, image: Image, rng: np.random.Generator) -> Image:
+        part = image.crop(self._box(*image.size, rng))
+        part = _resized(part, (self.size, self.size), self.interpolation)
+        return _mirrored(part) if self.flip and rng.random() < 0.5 else part
+
+    def _box(self, width: int, height: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+        for _ in range(10):
+            area = width * height * rng.uniform(*self.scale)
+            ratio = math.exp(rng.uniform(*map(math.log, self.ratio)))
+            across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+            if 0 < across <= width and 0 < down <= height:
+                left = int(rng.integers(width - across + 1))
+                top = int(rng.integers(height - down + 1))
+                break
+        else:  # the largest central part of an allowed ratio
+            across = max(min(width, round(height * self.ratio[1])), 1)
+            down = max(min(height, round(width / self.ratio[0])), 1)
+            left, top = (width - across) // 2, (height - down) // 2
+        return left, top, left + across, top + down
+
+
+@dataclass(frozen=True)
+class CentreCrop:
+    """For evaluation: resize the short side to `shorter`, by default `size`, and take the centre.
+
+    The pixels are those of torchvision's `Resize(shorter)` and `CenterCrop(size)`. It draws
+    nothing, so `CentreCrop(224, 256)(image)` also prepares a single image.
+    """
+
+    size: int
+    shorter: int | None = None
+    interpolation: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        _check(self, self.size, self.interpolation, self.shorter)
+
+    def __call__(self, image: Image, rng: np.random.Generator | None = None) -> Image:
+        return _centre(_fitted(image, self.shorter or self.size, self.interpolation), self.size)
+
+
+@dataclass(frozen=True)
+class TenCrop:
+    """For averaging predictions: the four corners and the centre, then those of the mirror image.
+
+    Resizing is as in `CentreCrop`. A batch is (batch, 10, channels, size, size), in the order of
+    torchvision's `TenCrop`.
+    """
+
+    size: int
+    shorter: int | None = None
+    interpolation: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        _check(self, self.size, self.interpolation, self.shorter)
+
+    def __call__(self, image: Image, rng: np.random.Generator | None = None) -> list[Image]:
+        image = _fitted(image, self.shorter or self.size, self.interpolation)
+        return [*self._five(image), *self._five(_mirrored(image))]
+
+    def _five(self, image: Image) -> list[Image]:
+        lefts, tops = (0, image.width - self.size), (0, image.height - self.size)
+        corners = [_square(image, left, top, self.size) for top in tops for left in lefts]
+        return [*corners, _centre(image, self.size)]
+
+
+def shrunk(image: Image, shorter: int) -> Image:
+    """With a short side of at most `shorter`."""
+    return _fitted(image, shorter, "bicubic") if min(image.size) > shorter else image
+
+
+def _fitted(image: Image, shorter: int, interpolation: str) -> Image:
+    longer = int(shorter * max(image.size) / min(image.size))
+    if shorter * longer > max(_MOST_PIXELS, image.width * image.height):
+        raise ValueError(
+            f"an image of {image.width}x{image.height} is too narrow to be enlarged to a short "
+            f"side of {shorter}"
+        )
+    size = (shorter, longer) if image.width <= image.height else (longer, shorter)
+    return _resized(image, size, interpolation)
+
+
+def _resized(image: Image, size: tuple[int, int], interpolation: str) -> Image:
+    from PIL.Image import Resampling
+
+    return image.resize(size, Resampling[interpolation.upper()])
+
+
+def _mirrored(image: Image) -> Image:
+    from PIL.Image import Transpose
+
+    return image.transpose(Transpose.FLIP_LEFT_RIGHT)
+
+
+def _centre(image: Image, size: int) -> Image:
+    return _square(image, round((image.width - size) / 2), round((image.height - size) / 2), size)
+
+
+def _square(image: Image, left: int, top: int, size: int) -> Image:
+    return image.crop((left, top, left + size, top + size))
+
+
+def _check(transform: object, size: int, interpolation: str, shorter: int | None = None) -> None:
+    name = type(transform).__name__
+    if not isinstance(size, int | np.integer) or size < 1:
+        raise ValueError(f"{name}: size must be a whole number from 1, not {size!r}")
+    if shorter is not None and shorter < size:
+        raise ValueError(f"{name}: a crop of {size} does not fit in a short side of {shorter}")
+    if interpolation not in _INTERPOLATIONS:
+        raise ValueError(
+            f"{name}: interpolation is one of {', '.join(_INTERPOLATIONS)}, not {interpolation!r}"
+        )
