@@ -24,6 +24,8 @@ _TIMM_VGG = {
     "pre_logits.fc2": "classifier.3",
     "head.fc": "classifier.6",
 }
+# The arguments of timm's constructors that are checked elsewhere, or that matter only in training
+_HARMLESS_ARGUMENTS = {"in_chans", "num_classes", "global_pool", "drop_rate", "drop_path_rate"}
 _AUXILIARY_HEAD = re.compile(r"aux[12]\.")  # GoogLeNet's, which only its training used
 
 
@@ -145,7 +147,8 @@ def _misfits(weights: Mapping[str, Tensor], network: ImageNetwork) -> list[str]:
 def _preprocessing(config: Mapping[str, Any], usual: Preprocessing) -> Preprocessing:
     """Early configs of timm have these keys at the top, and later ones in `pretrained_cfg`."""
     try:
-        values = {**config, **config.get("pretrained_cfg", {})}
+        arguments = config.get("model_args", {})
+        values = {**config, **config.get("pretrained_cfg", {}), **arguments}
         _, height, width = values.get("input_size", (3, usual.size, usual.size))
         if height != width:
             raise ValueError(f"the input must be square, not {height} x {width}")
@@ -153,7 +156,7 @@ def _preprocessing(config: Mapping[str, Any], usual: Preprocessing) -> Preproces
         for key, supported in {"crop_mode": "center", "global_pool": "avg"}.items():
             if values.get(key, supported) != supported:
                 raise ValueError(f"{key} is {values[key]!r}, and only {supported!r} is supported")
-        if changes := sorted(set(values.get("model_args", ())) - {"in_chans", "num_classes"}):
+        if changes := sorted(set(arguments) - _HARMLESS_ARGUMENTS):
             raise ValueError(f"model_args changes the architecture's {', '.join(changes)}")
         return Preprocessing(
             int(height),
