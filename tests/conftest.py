@@ -15,6 +15,7 @@ from helpers import EFFORT, examples
 from hypothesis import settings
 
 import sampan as sp
+from sampan.core.device import backend_at
 
 settings.register_profile(
     "sampan", max_examples=examples(200), derandomize=True, database=None, deadline=None
@@ -71,6 +72,15 @@ def _seeded():
 def mode(request):
     """A decorator that leaves a function as it is, or compiles it."""
     return sp.compile if request.param == "compiled" else lambda function: function
+
+
+@pytest.fixture(scope="module")
+def without_c():
+    """Functions are traced as ever, but run on NumPy, which spares building hundreds of kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend_at(None), "toolchain", None)
+        patch.setattr(backend_at(None), "_has_warned", True)
+        yield
 
 
 @pytest.fixture
