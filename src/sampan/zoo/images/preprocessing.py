@@ -53,14 +53,21 @@ class Preprocessing:
         """The pixels (channels, size, size), rounded and placed as torchvision and timm do."""
         from PIL.Image import Resampling
 
-        width, height = (self.shorter * side // min(image.size) for side in image.size)
         image = image.convert("L" if len(self.mean) == 1 else "RGB")
+        short = min(image.size)
+        # Enlarging the whole of a very thin image could take gigabytes.
+        image = _centre(image, *(min(side, 16 * short) for side in image.size))
+        width, height = (self.shorter * side // short for side in image.size)
         image = image.resize((width, height), Resampling[self.interpolation.upper()])
-        left, top = (round((side - self.size) / 2) for side in (width, height))
-        pixels = np.atleast_3d(image.crop((left, top, left + self.size, top + self.size)))
+        pixels = np.atleast_3d(np.asarray(_centre(image, self.size, self.size), np.uint8))
         return pixels.transpose(2, 0, 1).copy()
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """The network's input, from values of 0 to 255 in (..., channels, height, width)."""
         mean, std = (tensor(x, device=pixels.device)[:, None, None] for x in (self.mean, self.std))
         return (pixels.float() / 255 - mean) / std
+
+
+def _centre(image: Image, width: int, height: int) -> Image:
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return image.crop((left, top, left + width, top + height))
