@@ -123,8 +123,7 @@ class Images:
         """
         if self.size is not None:
             return self
-        trial = self if self._copies else self.reduced(1, cache=False)
-        faults = mapped(trial._fault, range(len(self)), default_workers())
+        faults = mapped(self._fault, range(len(self)), default_workers())
         counted = with_progress(faults, len(self), "checking images")
         failed = {position: fault for position, fault in enumerate(counted) if fault}
         if not failed:
@@ -182,7 +181,7 @@ class Images:
     def _fault(self, position: int) -> str | None:
         try:
             self.image(position)
-        except (OSError, ValueError) as error:
+        except ValueError as error:
             return str(error)
         return None
 

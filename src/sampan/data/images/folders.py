@@ -59,6 +59,8 @@ class Walk:
         files, folders = listed(folder)
         splits = {} if self._every_split else split_folders(folders)
         if splits:
+            for name in sorted(set(folders) - set(splits)):
+                self.others.append(below + name + os.sep)
             paths = {folder + name: split for name, split in splits.items()}
             folders = [os.path.basename(x) for x in chosen(paths, self._split, folder)]
         for name in files:
@@ -66,9 +68,12 @@ class Walk:
                 yield below + name, label
             else:
                 self.others.append(below + name)
+        # Unpacking an archive often gives a folder that holds only its namesake.
+        has_classes = not splits and folders != [Path(folder).name]
         for name in folders:
             real = Path(folder, name).resolve()
             if any(visited.is_relative_to(real) for visited in trail):
                 continue  # a link that leads back up
-            inner = label if splits or is_settled else name
-            yield from self._images(below + name + os.sep, inner, not splits, [*trail, real])
+            inner = name if has_classes and not is_settled else label
+            settles = has_classes or (is_settled and not splits)
+            yield from self._images(below + name + os.sep, inner, settles, [*trail, real])

@@ -83,9 +83,14 @@ def _one_each(values: Array, source: str) -> Array:
     if values.dtype.kind in "biuf":
         if values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
             values = values.argmax(1)
-        if values.ndim == 1 and ((values >= 0) & (values == np.floor(values))).all():
+        if values.ndim == 1 and _are_counts(values):
             return values.astype(np.int64)
     raise ValueError(
         f"{source}: labels must be whole numbers from 0, names or one-hot rows, one for each "
         f"image; these are {values.dtype} {values.shape}, beginning {values.ravel()[:4].tolist()}"
     )
+
+
+def _are_counts(values: Array) -> bool:
+    numbers = values.astype(np.float64)
+    return bool(((numbers >= 0) & (numbers < 2**53) & (numbers == np.floor(numbers))).all())

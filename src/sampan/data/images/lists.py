@@ -13,6 +13,7 @@ from sampan.data.images.labelling import Labels, Part
 from sampan.data.images.stores import Files, Strings
 from sampan.data.text import name_of, read_text
 
+_FORM = "each line is an image's path, relative to the list, and then its label"
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
 
 
@@ -20,7 +21,6 @@ def read_list(path: str, encoding: str) -> Part:
     """A path is relative to the list, or failing that to the working directory."""
     folder = "" if path == "-" else os.path.dirname(path)
     paths, labels = Strings(), Labels()
-    header = None
     for number, line in enumerate(map(str.strip, io.StringIO(read_text(path, encoding))), 1):
         if not line.strip(",;"):
             continue
@@ -31,16 +31,13 @@ def read_list(path: str, encoding: str) -> Part:
             labels.append(_label(found[1], f"{name_of(path)}, line {number}"))
         elif not line.startswith("#"):
             name = next((name for name, _ in readings if is_image_name(name)), None)
-            fault = ValueError(
-                f"{name_of(path)}, line {number}: there is no file "
-                f"{os.path.join(folder, name or readings[0][0])}; each line is an image's path, "
-                "relative to the list, and then its label"
-            )
-            if name or header or len(paths):
-                raise header if header and not len(paths) and not name else fault
-            header = fault
+            if name or len(paths):  # before the first image, other lines are titles and headers
+                raise ValueError(
+                    f"{name_of(path)}, line {number}: there is no file "
+                    f"{os.path.join(folder, name or readings[0][0])}; {_FORM}"
+                )
     if not len(paths):
-        raise header or ValueError(f"{name_of(path)} names no images")
+        raise ValueError(f"{name_of(path)} names no images; {_FORM}")
     return labels.of(Files("", paths))
 
 

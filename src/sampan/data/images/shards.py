@@ -64,13 +64,26 @@ def read_shard(path: str) -> Part:
     """A shard without an index, whose headers are read one by one."""
     names, spans, labels = Strings(), [], Labels()
     try:
-        with tarfile.open(path, "r:") as archive:
+        with open(path, "rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for _, group in groupby(_members(archive), _key):
                 members = list(group)
-                if image := next((x for x in members if is_image_name(x.name)), None):
+                images, label = (
+                    [x for x in members if is_image_name(x.name)],
+                    _label(archive, members),
+                )
+                if label and len(images) > 1:
+                    raise ValueError(
+                        f"{path}: {images[0].name} and {images[1].name} share one label, so "
+                        "either may be the example; keep one image for each key"
+                    )
+                for image in images:
                     names.append(image.name)
                     spans.append((image.offset_data, image.size))
-                    labels.append(_label(archive, members))
+                    labels.append(label)
+            # At a header that is cut short or damaged, tarfile just stops.
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}")
     except tarfile.TarError as error:
         raise ValueError(f"{path} is not a whole, uncompressed tar file ({error})") from None
     if not spans:

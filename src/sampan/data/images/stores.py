@@ -76,7 +76,7 @@ class Arrays(Store):
         return as_image(self.pixels[at]).convert("L" if grey else "RGB")
 
     def mark(self, at: int) -> bytes:
-        return self.pixels[at].tobytes()
+        return self.pixels[at : at + 1].tobytes()
 
 
 class Files(Store):

@@ -51,7 +51,7 @@ class ShiftCrop:
         padded[:, :, edge : edge + height, edge : edge + width] = pixels
         tops, lefts = (draws[:, :2] * (2 * edge + 1)).astype(np.intp).T
         # (batch, channels, top, left, height, width)
-        windows = sliding_window_view(padded, (height, width), axis=(2, 3))  # type: ignore[call-overload]
+        windows = sliding_window_view(padded, (height, width), axis=(2, 3))
         crops: Array = windows[np.arange(count), :, tops, lefts]
         if self.flip:
             mirrored = draws[:, 2] < 0.5
@@ -89,7 +89,7 @@ class RandomResizedCrop:
     def _box(self, width: int, height: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         for _ in range(10):
             area = width * height * rng.uniform(*self.scale)
-            ratio = math.exp(rng.uniform(*map(math.log, self.ratio)))
+            ratio = math.exp(rng.uniform(math.log(self.ratio[0]), math.log(self.ratio[1])))
             across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if 0 < across <= width and 0 < down <= height:
                 left = int(rng.integers(width - across + 1))
