@@ -163,6 +163,13 @@ def test_list_files(pictures, write, text):
     assert labels(images) == ["tabby cat", "dog"]
 
 
+def test_accents_match_however_they_are_composed_and_respellings_are_shown(pictures, write):
+    pictures("\xe9.png")
+    path = write("e\u0301.png cre\u0300me\n\xe9.png cr\xe8me\n\xe9.png Cr\xe8me", "list.txt")
+    with pytest.warns(UserWarning, match="'cr\xe8me' is much like 'Cr\xe8me'"):
+        assert read_images(path).labels.tolist() == [1, 1, 0]
+
+
 def test_a_list_needs_no_labels_and_may_come_on_standard_input(pictures, monkeypatch):
     monkeypatch.chdir(pictures("a 1.png", "b.png"))
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"b.png\na 1.png\n")))
@@ -313,7 +320,7 @@ def test_damaged_npz(tmp_path, write):
         np.lib.format.write_array_header_1_0(file, header)
     with pytest.raises(ValueError, match="bytes cannot hold the shape"):
         read_images(tmp_path / "a.npz")
-    with pytest.raises(ValueError, match=r"b\.npz is not a whole \.npz file"):
+    with pytest.raises(ValueError, match=r"b\.npz is not a readable \.npz file"):
         read_images(write((tmp_path / "a.npz").read_bytes()[:-9], "b.npz"))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from array import array
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -31,6 +32,7 @@ class Labels:
 
     def append(self, name: str | None) -> None:
         known = self._classes
+        name = name and unicodedata.normalize("NFC", name)  # macOS writes accents apart
         self._labels.append(NO_LABEL if name is None else known.setdefault(name, len(known)))
 
     def of(self, store: Store) -> Part:

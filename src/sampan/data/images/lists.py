@@ -6,11 +6,14 @@ import csv
 import io
 import os
 import re
+import unicodedata
+import warnings
 from collections.abc import Iterator
 
 from sampan.data.images.folders import is_image_name
 from sampan.data.images.labelling import Labels, Part
 from sampan.data.images.stores import Files, Strings
+from sampan.data.labels import _plain
 from sampan.data.text import name_of, read_text
 
 _FORM = "each line is an image's path, relative to the list, and then its label"
@@ -38,7 +41,20 @@ def read_list(path: str, encoding: str) -> Part:
                 )
     if not len(paths):
         raise ValueError(f"{name_of(path)} names no images; {_FORM}")
-    return labels.of(Files("", paths))
+    part = labels.of(Files("", paths))
+    _warn_of_respellings(part.classes, name_of(path))
+    return part
+
+
+def _warn_of_respellings(classes: list[str], source: str) -> None:
+    spellings: dict[str, str] = {}
+    for name in classes:
+        if (other := spellings.setdefault(_plain(name), name)) != name:
+            warnings.warn(
+                f"{source}: the label {name!r} is much like {other!r}; they stay two classes",
+                stacklevel=2,
+            )
+            return
 
 
 def _readings(line: str) -> Iterator[tuple[str, str]]:
@@ -51,9 +67,15 @@ def _readings(line: str) -> Iterator[tuple[str, str]]:
 
 
 def _find(folder: str, name: str) -> str | None:
-    spellings = (name, os.path.expanduser(name.replace("\\", "/")))
-    places = (os.path.join(base, spelling) for base in (folder, "") for spelling in spellings)
+    places = (os.path.join(base, x) for base in (folder, "") for x in _spellings(name))
     return next(filter(os.path.isfile, places), None)
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """As it is written, and as it would be had the list come from Windows, or to or from macOS."""
+    yield name
+    portable = os.path.expanduser(name.replace("\\", "/"))
+    yield from sorted({unicodedata.normalize(form, portable) for form in ("NFC", "NFD")} - {name})
 
 
 def _label(rest: str, where: str) -> str | None:

@@ -34,8 +34,8 @@ def read_npz(path: str, split: Split | None, wants_labels: bool) -> Part:
             labels, names = _only(alike, _LABELS, path), _only(keys, _CLASSES, path)
             values = _array(archive, labels, path) if labels else None
             classes = _array(archive, names, path).astype(str).ravel() if labels and names else None
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
-        raise ValueError(f"{path} is not a whole .npz file ({error})") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError) as error:
+        raise ValueError(f"{path} is not a readable .npz file ({error})") from None
     return labelled_by(store, values, None if classes is None else classes.tolist(), source)
 
 

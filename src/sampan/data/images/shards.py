@@ -40,7 +40,7 @@ def read_indexed(folder: str, files: Sequence[str] | None = None) -> dict[str, P
         try:
             head = json.loads(next(lines))
             shards = 0
-            for shard in map(json.loads, lines):
+            for shard in map(json.loads, filter(bytes.strip, lines)):
                 shards += 1
                 if files is None or shard["file"] in files:
                     archive = os.path.join(folder, shard["file"])
