@@ -7,10 +7,14 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 Model = Annotated[
-    Path, Argument(metavar="MODEL", help="A run's directory, or its model.safetensors.")
+    Path, Argument(metavar="MODEL", help="A run's directory or its model.safetensors; or a hub id.")
 ]
 Data = Annotated[
-    list[Path], Argument(metavar="FILE...", help="Data files, plain or .gz; - is standard input.")
+    list[Path],
+    Argument(
+        metavar="FILE...",
+        help="Data files, plain or .gz, or folders of images; - is standard input.",
+    ),
 ]
 Device = Annotated[
     str | None,

@@ -12,10 +12,12 @@ from sampan.core.creation import element_limit
 from sampan.core.device import Device
 from sampan.data.text import Files
 from sampan.formats import Snapshot
+from sampan.formats.pretrained import Pretrained
+from sampan.formats.snapshot import is_foreign
 from sampan.nn import Module
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.settings import TaskSettings
-from sampan.training.directory import MODEL
+from sampan.training.directory import MODEL, SETTINGS
 
 S = TypeVar("S", bound=TaskSettings)
 
@@ -91,6 +93,19 @@ class TaskModel(ABC, Generic[S]):
             raise ValueError(f"{path} is a damaged model: {reason}") from None
         model.network.to(device).eval()
         return model
+
+
+def is_published(name: str | Path) -> bool:
+    """Whether `name` is another library's weights, their folder, or a hub id.
+
+    A missing path looks like a hub id, but is taken for a slip if the folder above it exists.
+    """
+    path = Path(name)
+    if path.is_dir():
+        return not (path / SETTINGS).exists() and any(map(is_foreign, path.glob("*.safetensors")))
+    if path.exists() or path.parent.is_dir() or path.suffix == ".safetensors":
+        return path.is_file() and is_foreign(path)
+    return Pretrained.could_be(path.as_posix())
 
 
 def model_file(path: str | Path) -> Path:

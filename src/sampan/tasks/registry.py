@@ -9,12 +9,13 @@ from typing import Any
 
 from sampan.core.device import Device
 from sampan.formats import Snapshot
-from sampan.tasks.model import TaskModel, model_file
+from sampan.tasks.model import TaskModel, is_published, model_file
 
 # With the name of each one's model class
 TASKS = {
     "language-model": "LanguageModel",
     "classify-text": "TextClassifier",
+    "classify-images": "ImageClassifier",
     "tag": "Tagger",
     "translate": "Translator",
     "recommend": "Recommender",
@@ -30,7 +31,12 @@ def recipe_for(task: str) -> ModuleType:
 
 
 def load(path: str | Path, device: str | Device = "auto") -> TaskModel[Any]:
-    """Read the model of any task from its file, or from a run's directory."""
+    """Read the model of any task from its file, or from a run's directory.
+
+    A hub id, or a folder of published weights, gives an image classifier.
+    """
+    if is_published(path):
+        return _model_class("classify-images").load(path, device)
     path = model_file(path)
     snapshot = Snapshot.load(path)
     task = snapshot.metadata.get("task")
@@ -38,5 +44,9 @@ def load(path: str | Path, device: str | Device = "auto") -> TaskModel[Any]:
         raise ValueError(f"{path} is a snapshot, but not the model of a task")
     if task not in TASKS:
         raise ValueError(f"{path} is a model for {task!r}, which this Sampan lacks; upgrade it")
+    return _model_class(task)._from_snapshot(snapshot, path, device)
+
+
+def _model_class(task: str) -> type[TaskModel[Any]]:
     kind: type[TaskModel[Any]] = getattr(recipe_for(task), TASKS[task])
-    return kind._from_snapshot(snapshot, path, device)
+    return kind

@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +95,12 @@ def count_steps(
     if settings.epochs is not None:
         return settings.epochs * batches
     return settings.steps or int(min(max(epochs, math.ceil(at_least / batches)) * batches, at_most))
+
+
+def rise_and_fall(steps: int, warm_up: float) -> Callable[[int], float]:
+    """A share of the peak rate, which rises for the share `warm_up` of the steps and then falls."""
+    rising = math.ceil(warm_up * steps)
+    return lambda step: min((step + 1) / rising, (steps - step) / max(steps - rising, 1))
 
 
 def fingerprint(dataset: Dataset) -> str:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +109,7 @@ class _Training:
             data=data,
             keep_best=not settings.refit,  # a refit can repeat a schedule, but not a lucky epoch
             save_as=self.model_file,
-            scheduler=LambdaLR(optimizer, _rise_and_fall(steps)),
+            scheduler=LambdaLR(optimizer, run.rise_and_fall(steps, _WARM_UP)),
             max_grad_norm=method.max_grad_norm,
             **self._judging(len(held_out or ())),
         )
@@ -145,11 +143,6 @@ def _count_steps(settings: Settings, method: Method, batches: int) -> int:
     fewest, most = method.step_limits
     fewest = min(fewest, 5 * method.epochs * batches)
     return run.count_steps(settings, batches, method.epochs, fewest, max(most, batches))
-
-
-def _rise_and_fall(steps: int) -> Callable[[int], float]:
-    rising = math.ceil(_WARM_UP * steps)
-    return lambda step: min((step + 1) / rising, (steps - step) / max(steps - rising, 1))
 
 
 def _require_classes(examples: Dataset, labels: Labels, columns: tuple[str, ...]) -> None:

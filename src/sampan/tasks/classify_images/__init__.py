@@ -1,0 +1,7 @@
+"""The `classify-images` task: learn to name what an image shows."""
+
+from sampan.tasks.classify_images.model import ImageClassifier
+from sampan.tasks.classify_images.recipe import train
+from sampan.tasks.classify_images.settings import Settings
+
+__all__ = ["ImageClassifier", "Settings", "train"]

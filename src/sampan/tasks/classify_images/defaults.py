@@ -1,0 +1,100 @@
+"""Settings that suit the images and the network, wherever the user has not chosen."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sampan import nn
+from sampan.data import Images
+from sampan.tasks.classify_images.settings import Settings
+from sampan.zoo import IMAGE_NETWORKS
+
+MANY = 10_000  # images, from which photographs can be learnt without a published network
+
+_SMALL = 64  # pixels on the longer side. Such images have been cut close around their subject.
+_SURVEYED = 64
+
+
+class Survey(NamedTuple):
+    """What a sample of the images is like."""
+
+    images: int
+    side: int  # the median of the longer sides; that of large images may be reduced
+    is_grey: bool
+    mean: tuple[float, ...]  # of red, green and blue, from 0 to 1
+    std: tuple[float, ...]
+
+    @staticmethod
+    def of(images: Images) -> Survey:
+        chosen = np.unique(np.linspace(0, len(images) - 1, _SURVEYED).astype(int))
+        reduced = images[chosen].reduced(2 * _SMALL, cache=False)
+        sides, samples = [], []
+        for image in map(reduced.image, range(len(reduced))):
+            sides.append(max(image.size))
+            image.thumbnail((_SMALL, _SMALL))
+            samples.append(np.asarray(image.convert("RGB")).reshape(-1, 3))
+        pixels = np.concatenate(samples) / 255
+        mean, std = pixels.mean(0).round(4), pixels.std(0).clip(min=0.05).round(4)
+        is_grey = not np.ptp(pixels, axis=1).any()
+        side = sorted(sides)[len(sides) // 2]
+        return Survey(len(images), side, is_grey, (*mean.tolist(),), (*std.tolist(),))
+
+    @property
+    def are_small(self) -> bool:
+        return self.side <= _SMALL
+
+    @property
+    def may_be_writing(self) -> bool:
+        return self.are_small and self.is_grey
+
+
+def for_new_network(given: Settings, survey: Survey) -> Settings:
+    """With the network and the frame that it sees."""
+    if survey.are_small:
+        model = given.model or ("convnet" if survey.is_grey else "resnet20")
+    else:
+        model = given.model or "resnet18"
+    size = IMAGE_NETWORKS[model].size
+    if survey.are_small and size <= _SMALL:
+        size = survey.side
+    elif not given.model and survey.images < MANY:
+        size = 128  # a third of the work, and so few images cannot teach finer detail
+    is_whole = survey.are_small or (given.size or size) <= _SMALL
+    crop = "whole" if is_whole else "centre"
+    return filled(given, model=model, size=size, grey=survey.is_grey, crop=crop)
+
+
+def for_training(settings: Settings, survey: Survey, body: nn.Module, is_new: bool) -> Settings:
+    """With the augmentation and the optimizer's numbers."""
+    assert settings.size is not None
+    if settings.crop == "whole":
+        settings.refuse("least_area", "is for crop=centre; whole images are varied by shift")
+        settings = filled(settings, shift=settings.size // (24 if survey.may_be_writing else 8))
+    else:
+        settings.refuse("shift", "is for crop=whole; crops are varied by least_area")
+        settings = filled(settings, least_area=0.4 if survey.images < MANY else 0.08)
+    settings = filled(settings, flip=not survey.may_be_writing)
+    if not is_new:
+        batch_size = 16 if survey.images < MANY else 64
+        return filled(
+            settings, batch_size=batch_size, lr=3e-4, weight_decay=0.01, label_smoothing=0.0
+        )
+    batch_size = settings.batch_size or (32 if survey.images < MANY else 64)
+    is_normalised = any(isinstance(layer, nn.BatchNorm2d) for layer in body.modules())
+    lr = (0.1 if is_normalised else 0.02) * min(batch_size, 256) / 64
+    return filled(settings, batch_size=batch_size, lr=lr, weight_decay=5e-4, label_smoothing=0.1)
+
+
+def usual_length(survey: Survey, is_new: bool) -> tuple[int, int]:
+    """The epochs, and the fewest steps that few images are given if five times those allow."""
+    if not is_new:
+        return 4, 60
+    return (8 if survey.may_be_writing else 20), 400
+
+
+def filled(settings: Settings, **defaults: Any) -> Settings:
+    missing = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
+    return dataclasses.replace(settings, **missing)

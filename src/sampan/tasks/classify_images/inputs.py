@@ -1,0 +1,78 @@
+"""Images as Python values, and labels as a model knows them."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from sampan.core.tensor import Tensor
+from sampan.data import Images, read_image
+from sampan.data.images.decoding import Source
+from sampan.ir.node import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Picture: TypeAlias = "Source | Image | Array | Tensor"
+
+
+def opened(picture: Picture, number: int, grey: bool, shorter: int) -> Image:
+    """Upright and in eight bits. An error names the file, or else gives the image's `number`."""
+    from PIL.Image import Image
+
+    name = f"image {number}"
+    if isinstance(picture, Image):
+        return _as_if_read(picture, name)
+    if isinstance(picture, np.ndarray | Tensor):
+        pixels = picture.numpy() if isinstance(picture, Tensor) else picture
+        if pixels.ndim not in (2, 3):
+            raise ValueError(f"{name} has the shape {pixels.shape}; an image has two or three axes")
+        try:
+            return Images.from_array(
+                pixels[None, None] if pixels.ndim == 2 else pixels[None]
+            ).image(0)
+        except ValueError as error:
+            raise ValueError(name + str(error).removeprefix("Images.from_array")) from None
+    if isinstance(picture, str | os.PathLike):
+        return read_image(picture, grey=grey, shorter=shorter)
+    if isinstance(picture, bytes) or hasattr(picture, "read"):
+        return read_image(picture, grey=grey, shorter=shorter, name=name)
+    raise TypeError(
+        f"{name} must be a path, bytes, an open file, a PIL image or an array, "
+        f"not a {type(picture).__name__}"
+    )
+
+
+def _as_if_read(image: Image, name: str) -> Image:
+    """Transparency and deep pixels take a trip through a file, and so are treated as a file's."""
+    from PIL.ImageOps import exif_transpose
+
+    try:
+        image = exif_transpose(image)  # which also decodes one that was only opened
+        if image.mode in ("L", "RGB") and not image.has_transparency_data:
+            return image
+        file = io.BytesIO()
+        (image.convert("RGBA") if image.has_transparency_data else image).save(file, "TIFF")
+    except OSError as error:
+        raise ValueError(f"{name} cannot be read: {error}") from None
+    return read_image(file.getvalue(), name=name)
+
+
+def true_labels(images: Images, classes: Sequence[str]) -> list[str]:
+    """Each image's class by name. Numbers count through `classes`, if those are all words."""
+    assert images.labels is not None
+    names = images.classes
+    are_positions = all(x.isdecimal() and int(x) < len(classes) for x in names)
+    if are_positions and not any(map(str.isdecimal, classes)):
+        names = [classes[int(name)] for name in names]
+    labels = [names[label] for label in images.labels.tolist()]
+    if set(labels).isdisjoint(classes):
+        raise ValueError(
+            f"{images.names[0]}: no class of these images, such as {labels[0]!r}, is one of the "
+            f"model's, such as {classes[0]!r}; name the folders or labels as the model's classes"
+        )
+    return labels

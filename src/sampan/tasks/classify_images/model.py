@@ -1,0 +1,229 @@
+"""An image classifier as its users meet it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+
+import numpy as np
+
+from sampan.core.device import Device
+from sampan.data import Images, read_images
+from sampan.data.images.splits import Split
+from sampan.data.images.working import default_workers, mapped, with_progress
+from sampan.data.text import Files
+from sampan.ir.node import Array
+from sampan.nn.parameter import uninitialized
+from sampan.tasks.class_scores import score_classes
+from sampan.tasks.classify_images import answers
+from sampan.tasks.classify_images.answers import Outcome
+from sampan.tasks.classify_images.confusion import ConfusionPicture
+from sampan.tasks.classify_images.framing import Framing
+from sampan.tasks.classify_images.inputs import Picture, opened, true_labels
+from sampan.tasks.classify_images.network import LAST_FEATURES, Normalised
+from sampan.tasks.classify_images.settings import Settings
+from sampan.tasks.model import Scores, TaskModel, is_published
+from sampan.tasks.predictions import Predictions
+from sampan.training import Trainer
+from sampan.zoo import Preprocessing, image_network, pretrained_network
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_PIXELS_A_BATCH = 1 << 19  # ten images of 224 x 224
+_LARGEST_BATCH = 100
+
+
+class _Album(NamedTuple):
+    """Images that are opened by their position."""
+
+    length: int
+    image: Callable[[int], Image]
+
+
+class ImageClassifier(TaskModel[Settings]):
+    """Labels images. Get one from `train` or `ImageClassifier.load`."""
+
+    task = "classify-images"
+    settings_type = Settings
+
+    network: Normalised
+
+    def __init__(
+        self, settings: Settings, architecture: str, network: Normalised, classes: Sequence[str]
+    ) -> None:
+        if not all(isinstance(name, str) for name in classes) or len(set(classes)) < len(classes):
+            raise ValueError("the classes are not distinct names")
+        self.settings = settings
+        self.architecture = architecture
+        self.network = network.eval()
+        self.classes = tuple(classes)
+        self._framing = Framing(network.preprocessing, whole=settings.crop == "whole")
+        self._runner = Trainer(network)
+
+    @classmethod
+    def load(cls, path: str | Path, device: str | Device = "auto") -> Self:
+        """Read a run or a model file, or a published network by its hub id or its folder."""
+        if not is_published(path):
+            return super().load(path, device)
+        body, architecture, rule, classes = pretrained_network(path)
+        settings = Settings(
+            model=str(path), size=rule.size, grey=len(rule.mean) == 1, crop="centre", flip=True
+        )
+        return cls(settings, architecture, Normalised(body, rule).to(device), classes)
+
+    def predict(self, images: Iterable[Picture], **overrides: Any) -> list[dict[str, Any]]:
+        """For each image its "label", and the "probabilities" of the `top_k` likeliest classes.
+
+        An image is a path, a file's bytes, an open file, a PIL image or an array of pixels.
+        """
+        settings = self.settings.for_use(overrides)
+        settings.refuse("layer", "is not for predict in Python; call features")
+        return self._answers(self._album_of(images), settings)
+
+    def features(
+        self, images: Iterable[Picture], layer: str = LAST_FEATURES, **overrides: Any
+    ) -> Array:
+        """A layer's output, with a row for each image. By default it is what the head reads."""
+        return self._features(self._album_of(images), layer, self.settings.for_use(overrides))
+
+    def _predict_files(self, files: Files, settings: Settings) -> Predictions:
+        settings.refuse("confusion", "is for evaluate, as it needs labels")
+        images = read_like(files, settings, None, labelled=False)
+        album = self._album_in(images)
+        if settings.layer is None:
+            return answers.label_predictions(images.names, self._answers(album, settings))
+        features = self._features(album, settings.layer, settings)
+        return answers.feature_predictions(images.names, features)
+
+    def _evaluate(self, files: Files, settings: Settings) -> Scores:
+        settings.refuse("layer", "is for predict")
+        picture = ConfusionPicture(settings.confusion) if settings.confusion else None
+        return self._score(read_like(files, settings, "test"), settings, picture)
+
+    def _answers(self, album: _Album, settings: Settings) -> list[dict[str, Any]]:
+        outcomes = self._log_probabilities(album, settings)
+        return [answers.answer(outcome, self.classes, settings.top_k) for outcome in outcomes]
+
+    def _features(self, album: _Album, layer: str, settings: Settings) -> Array:
+        outputs = self._outputs(album, settings, self.network.layer_called(layer))
+        return answers.stacked([x if isinstance(x, ValueError) else x.mean(0) for x in outputs])
+
+    def _score(
+        self, images: Images, settings: Settings, picture: ConfusionPicture | None
+    ) -> Scores:
+        """A class that the model lacks is an error in every score but the loss, which omits it."""
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        labels = true_labels(images, self.classes)
+        outcomes = self._log_probabilities(self._album_in(images), settings)
+        true, predicted, losses, hits = [], [], [], 0
+        for label, outcome in zip(labels, outcomes, strict=True):
+            if not isinstance(outcome, ValueError):
+                top = answers.ranking(outcome, settings.top_k)
+                true.append(label)
+                predicted.append(self.classes[top[0]])
+                if label in numbers:
+                    losses.append(-outcome[numbers[label]])
+                    hits += numbers[label] in top
+        if not losses:
+            raise ValueError("no image of the model's classes can be read")
+        if picture:
+            picture.draw(predicted, true)
+        by_class = score_classes([(x,) for x in predicted], [(x,) for x in true])
+        scores = {"loss": fmean(losses), "accuracy": by_class.pop("accuracy")}
+        if 1 < settings.top_k <= len(self.classes) / 2:  # or else guessing would do as well
+            scores[f"top{settings.top_k}_accuracy"] = hits / len(true)
+        counts = {"unseen": len(true) - len(losses), "skipped": len(labels) - len(true)}
+        return scores | by_class | {"examples": len(true)} | counts
+
+    def _log_probabilities(self, album: _Album, settings: Settings) -> Iterator[Outcome]:
+        """Of the mean of the views' probabilities."""
+        for logits in self._outputs(album, settings, ""):
+            if isinstance(logits, ValueError):
+                yield logits
+                continue
+            shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)
+            each = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+            yield np.logaddexp.reduce(each) - np.log(len(each))
+
+    def _outputs(self, album: _Album, settings: Settings, layer: str) -> Iterator[Outcome]:
+        """For each image in order, the network's outputs as (views, ...), or why it was skipped."""
+        views = (10 if settings.flip else 5) if settings.ten_crop else 1
+        rows = min(_PIXELS_A_BATCH // self.network.preprocessing.size**2, _LARGEST_BATCH)
+
+        def framed(position: int) -> Outcome:
+            try:
+                return self._framing.views(album.image(position), views)
+            except ValueError as error:
+                if settings.skip_unreadable:
+                    return error
+                raise ValueError(
+                    f"{error}; to go on without it, set skip_unreadable=true"
+                ) from None
+
+        skipped: list[ValueError] = []
+        with closing(mapped(framed, range(album.length), default_workers())) as loaded:
+            counted = with_progress(loaded, album.length, "classifying")
+            while group := list(islice(counted, max(rows // views, 1))):
+                skipped += [x for x in group if isinstance(x, ValueError)]
+                outputs = self._forward([x for x in group if not isinstance(x, ValueError)], layer)
+                yield from (x if isinstance(x, ValueError) else next(outputs) for x in group)
+        if skipped:
+            warnings.warn(
+                f"skipped {len(skipped):,} of {album.length:,} images as unreadable: {skipped[0]}"
+                + "; ..." * (len(skipped) > 1),
+                stacklevel=2,
+            )
+
+    def _forward(self, framed: Sequence[Array], layer: str) -> Iterator[Array]:
+        pixels = np.ascontiguousarray(np.concatenate(framed))
+        (output,) = self._runner.predict([(pixels, layer)])
+        yield from np.split(output.numpy(), len(framed))
+
+    def _album_in(self, images: Images) -> _Album:
+        images = dataclasses.replace(images, channels=self._framing.channels)
+        return _Album(len(images), images.reduced(self._framing.detail, cache=False).image)
+
+    def _album_of(self, pictures: Iterable[Picture]) -> _Album:
+        if isinstance(pictures, Images):
+            return self._album_in(pictures)
+        is_one_array = getattr(pictures, "ndim", 0) == 2
+        is_file = isinstance(pictures, str | bytes | os.PathLike) or hasattr(pictures, "read")
+        if is_one_array or is_file or not isinstance(pictures, Iterable):
+            raise TypeError("expected a list of images; put a single one in brackets")
+        if getattr(pictures, "ndim", 0) == 3 and 3 in cast(Array, pictures).shape[::2]:
+            raise TypeError(
+                "an array of this shape may be one colour image or several grey ones; "
+                "give a list of images"
+            )
+        listed, framing = list(pictures), self._framing
+        grey = framing.channels == 1
+        return _Album(len(listed), lambda n: opened(listed[n], n + 1, grey, framing.detail))
+
+    def _describe(self) -> dict[str, Any]:
+        rule = dataclasses.asdict(self.network.preprocessing)
+        return {"architecture": self.architecture, "classes": self.classes, "preprocessing": rule}
+
+    @classmethod
+    def _rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
+        architecture, classes = metadata["architecture"], metadata["classes"]
+        values = metadata["preprocessing"]
+        rule = Preprocessing(**{**values, "mean": (*values["mean"],), "std": (*values["std"],)})
+        with uninitialized():
+            body = image_network(architecture, len(classes), len(rule.mean), rule.size)
+        return cls(settings, architecture, Normalised(body, rule), classes)
+
+
+def read_like(
+    files: Files, settings: Settings, usual: Split | None, labelled: bool = True
+) -> Images:
+    """Of data that is divided, the split that `settings` name, or else the `usual` one."""
+    split = cast("Split | None", settings.split) or usual
+    return read_images(files, labelled=labelled, split=split, encoding=settings.encoding)

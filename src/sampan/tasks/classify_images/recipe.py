@@ -1,0 +1,187 @@
+"""From labelled images to a trained classifier."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shlex
+import warnings
+from collections.abc import Generator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sampan import nn
+from sampan.core.creation import manual_seed
+from sampan.data import Dataset, ImageLoader, Images
+from sampan.data.images.transforms import Transform
+from sampan.data.text import Files, paths_of
+from sampan.metrics import Accuracy
+from sampan.nn.functional.losses import IGNORE_INDEX
+from sampan.optim import SGD, AdamW, Optimizer
+from sampan.optim.lr_scheduler import LambdaLR
+from sampan.tasks import run
+from sampan.tasks.classify_images import defaults, starting
+from sampan.tasks.classify_images.confusion import ConfusionPicture
+from sampan.tasks.classify_images.defaults import Survey
+from sampan.tasks.classify_images.inputs import true_labels
+from sampan.tasks.classify_images.model import ImageClassifier, read_like
+from sampan.tasks.classify_images.settings import Settings
+from sampan.tasks.model import Scores
+
+_WARM_UP = 0.2  # of the steps
+_HEAD_HASTE = 10  # a trained network's head learns at this many times the body's rate
+_FEWEST_TO_RANK = 200  # with fewer held out, accuracies tie, so the loss picks the best epoch
+_RECOMMENDED = "timm/resnet18.a1_in1k"
+
+
+def train(
+    files: Files,
+    out: str | Path,
+    valid: Files | None = None,
+    *,
+    resume: bool = False,
+    **overrides: Any,
+) -> tuple[ImageClassifier, Scores]:
+    """Train on `files`, and leave the run in the directory `out`. Keywords override settings.
+
+    Returns the model and its scores on `valid`, or without that on a part of each class that is
+    held out. With `resume`, a run that `out` holds is carried on.
+    """
+    given, source = starting.settings_and_source(overrides)
+    given.refuse("layer", "is for predict")
+    if given.confusion and Path(given.confusion).parent == Path(out):
+        Path(out).mkdir(parents=True, exist_ok=True)
+    picture = ConfusionPicture(given.confusion) if given.confusion else None
+    learnt, held_out = _read(files, valid, given)
+    survey = Survey.of(learnt)
+    manual_seed(given.seed)
+    if source:
+        model = starting.adapted_model(given, survey, learnt.classes, source)
+    else:
+        model = starting.new_model(given, survey, learnt.classes)
+    if len(model.classes) < 2:
+        raise ValueError(
+            f"every image has the label {model.classes[0]!r}; a classifier needs two classes, "
+            "so name the folder that holds a subfolder for each"
+        )
+    if not source and not survey.are_small and survey.images < defaults.MANY:
+        _recommend_fine_tuning(files, out, survey.images)
+
+    is_new, settings = source is None, model.settings
+    batches, valid_batches = _loaders(model, learnt, held_out)
+    epochs, fewest = defaults.usual_length(survey, is_new)
+    steps = run.count_steps(settings, len(batches), epochs, min(fewest, 5 * epochs * len(batches)))
+    model.network.to(settings.device)
+    optimizer = _optimizer(model, is_new)
+    by_accuracy = {"monitor": "valid_accuracy", "maximize": True}
+    judging: dict[str, Any] = by_accuracy if len(held_out) >= _FEWEST_TO_RANK else {}
+    run.fit(
+        model,
+        optimizer,
+        nn.CrossEntropyLoss(label_smoothing=settings.label_smoothing or 0.0),
+        batches,
+        valid_batches,
+        out=out,
+        resume=resume,
+        steps=steps,
+        summary=_summary(model, learnt, held_out),
+        data={"training": learnt.fingerprint(), "validation": held_out.fingerprint()},
+        scheduler=LambdaLR(optimizer, run.rise_and_fall(steps, _WARM_UP)),
+        metrics=[Accuracy()],
+        **judging,
+    )
+    model.network.requires_grad_().eval()
+    return model, model._score(held_out, settings, picture)
+
+
+def _read(files: Files, valid: Files | None, settings: Settings) -> tuple[Images, Images]:
+    """The images to learn from, and those to be judged on."""
+    parts = [read_like(files, settings, "train")]
+    if valid is not None:
+        settings.refuse("held_out", "has no use with --valid")
+        parts.append(read_like(valid, dataclasses.replace(settings, split=None), "valid"))
+    if settings.skip_unreadable:  # the smallest scale finds the same faults soonest
+        parts = [part.reduced(1, cache=False).readable() for part in parts]
+    images, *others = parts
+    if others:
+        return images, others[0]
+    assert images.labels is not None
+    rows = Dataset({"position": np.arange(len(images)), "label": images.labels.tolist()})
+    rest, held = rows.split(settings.held_out, settings.seed, stratify="label")
+    return images[rest["position"]], images[held["position"]]
+
+
+def _loaders(
+    model: ImageClassifier, learnt: Images, held_out: Images
+) -> tuple[ImageLoader, ImageLoader]:
+    settings, framing = model.settings, model._framing
+    numbers = {name: number for number, name in enumerate(model.classes)}
+    labels = [numbers.get(name, IGNORE_INDEX) for name in true_labels(held_out, model.classes)]
+    held_out = dataclasses.replace(held_out, labels=np.array(labels, np.int64))
+    vary = framing.augmentation(bool(settings.flip), settings.shift or 0, settings.least_area or 1)
+    size = min(settings.batch_size or 1, len(learnt))
+    images, transform = framing.for_epochs(learnt.with_classes(model.classes), vary)
+    training = _FullBatches(images, transform, size, settings.seed)
+    return training, ImageLoader(*framing.for_epochs(held_out, None), size)
+
+
+class _FullBatches(ImageLoader):
+    """Leaves out the few images, others in each epoch, that would make a short last batch.
+
+    The step is then compiled for one shape, and batch norm never learns from an image or two.
+    """
+
+    def __init__(self, images: Images, transform: Transform | None, size: int, seed: int) -> None:
+        super().__init__(images, transform, size, shuffle=True, seed=seed)
+        self._full = len(images) // size
+
+    def __len__(self) -> int:
+        return self._full
+
+    def iter_from(self, start: int) -> Generator[tuple[Any, ...], None, None]:
+        with closing(super().iter_from(start)) as batches:
+            yield from islice(batches, self._full - start)
+
+
+def _optimizer(model: ImageClassifier, is_new: bool) -> Optimizer:
+    """Trained weights get AdamW, whose rate suits them whatever recipe and scale they come from."""
+    settings, network = model.settings, model.network
+    lr, decay = settings.lr or 0.0, settings.weight_decay or 0.0
+    if is_new:
+        return SGD(network.parameters(), lr, momentum=0.9, weight_decay=decay, nesterov=True)
+    head = list(network.head().parameters())
+    groups: list[dict[str, Any]] = [{"params": head, "lr": lr * _HEAD_HASTE}]
+    if settings.freeze:
+        network.train()  # so that the Trainer leaves the body, and its statistics, as they are
+        network.body.requires_grad_(False).eval()
+        network.head().requires_grad_()
+    else:
+        known = set(head)
+        groups.insert(0, {"params": [x for x in network.parameters() if x not in known]})
+    return AdamW(groups, lr, weight_decay=decay)
+
+
+def _summary(model: ImageClassifier, learnt: Images, held_out: Images) -> str:
+    settings = model.settings
+    weights = sum(x.numel() for x in model.network.parameters() if x.requires_grad)
+    return (
+        f"{len(learnt):,} images to learn from, {len(held_out):,} held out; "
+        f"{len(model.classes):,} classes; {settings.model} on {settings.size}x{settings.size} "
+        f"{'grey' if settings.grey else 'colour'} pixels, "
+        f"{'mirrored at random' if settings.flip else 'never mirrored'}; "
+        f"{weights:,} weights to learn"
+    )
+
+
+def _recommend_fine_tuning(files: Files, out: str | Path, count: int) -> None:
+    words = ["sampan", "train", "classify-images", *paths_of(files), "--model", _RECOMMENDED]
+    command = shlex.join([*words, "--out", os.fspath(Path(out)) + "-tuned"])
+    warnings.warn(
+        f"{count:,} photographs are too few to learn well from scratch; "
+        f"fine-tuning will do better: {command}",
+        stacklevel=3,
+    )
