@@ -44,7 +44,7 @@ def layer_outputs(
     """Call `module` on the arguments, and return the outputs of the named layers inside it.
 
     The empty name is `module` itself, and a layer that is called twice gives its last output.
-    In a compiled function, the layers that these outputs do not need cost nothing.
+    A compiled function leaves out what neither these outputs nor any state depend on.
     """
     names = [names] if isinstance(names, str) else names
     layers = {name: module.get_submodule(name) for name in names}
