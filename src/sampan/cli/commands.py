@@ -14,6 +14,7 @@ from sampan import tasks
 from sampan.cli.options import Assignments, Data, Device, Encoding, Label, Model, Text, settings_of
 from sampan.cli.scores import score_lines
 from sampan.core.device import ACCELERATOR_TYPES, why_unavailable
+from sampan.data import pack_images, read_images
 from sampan.tasks.job import Job, is_config
 from sampan.tasks.language_model import LanguageModel
 from sampan.tasks.predictions import to_json
@@ -112,7 +113,8 @@ def predict(
     data: Data,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object for each.")] = False,
     out: Annotated[
-        Path | None, Option(metavar="FILE.csv", help="Write the input's columns and the answers.")
+        Path | None,
+        Option(metavar="FILE", help="Write the inputs and answers as .csv, or features as .npy."),
     ] = None,
     text: Text = None,
     label: Label = None,
@@ -121,14 +123,17 @@ def predict(
     device: Device = None,
 ) -> None:
     """Print one line for each example, in order."""
-    if out and (as_json or out.suffix.lower() != ".csv"):
-        raise BadParameter("it writes a .csv file; for JSON, redirect --json", param_hint="--out")
+    if out and (as_json or out.suffix.lower() not in (".csv", ".npy")):
+        raise BadParameter(
+            "it writes a .csv file, or features as .npy; for JSON, redirect --json",
+            param_hint="--out",
+        )
     if out and out.exists() and any(path.exists() and out.samefile(path) for path in data):
         raise BadParameter(f"{out} is an input, and would be overwritten", param_hint="--out")
     settings = settings_of(assignments, {"text": text, "label": label, "encoding": encoding})
     predictions = tasks.load(model, device or "auto").predict_files(data, **settings)
     if out:
-        predictions.write_csv(out)
+        (predictions.write_npy if out.suffix.lower() == ".npy" else predictions.write_csv)(out)
         return
     for line in predictions.json_lines() if as_json else predictions.lines:
         print(line if as_json else " ".join(line.splitlines()))
@@ -147,6 +152,26 @@ def generate(
     """Print new text from a language model."""
     loaded = LanguageModel.load(model, device or "auto")
     print(loaded.generate(prompt, length, temperature=temperature, top_k=top_k, seed=seed))
+
+
+@app.command()
+def pack(
+    data: Annotated[
+        list[Path], Argument(metavar="DATA...", help="Folders of images, or files that list them.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder for the shards.")],
+    size: Annotated[int, Option(min=1, help="Larger images get this short side.")] = 256,
+    skip_unreadable: Annotated[
+        bool, Option("--skip-unreadable", help="Leave out damaged or oversized images.")
+    ] = False,
+    encoding: Encoding = None,
+) -> None:
+    """Reduce and shuffle images once, into tar shards that are quicker to train on."""
+    images = read_images(data, encoding=encoding or "utf-8")
+    images = images.reduced(size, cache=False).readable() if skip_unreadable else images
+    shards = pack_images(images, out, size=size)
+    classes = len(images.classes)
+    print(f"images {len(images)}", f"classes {classes}", f"shards {len(shards)}", sep="\n")
 
 
 @app.command()
