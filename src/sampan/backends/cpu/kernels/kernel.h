@@ -10,7 +10,7 @@
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 64")
 
-enum { SCRATCH_BYTES = 10 << 20 };  // of which most kernels touch a small part
+enum { SCRATCH_BYTES = 12 << 20 };  // of which most kernels touch a small part
 
 // The first index check that failed, counted from 1, and the index that it found.
 typedef struct {

@@ -5,7 +5,7 @@
 
 typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
 typedef __typeof__(_Generic((real)0, float: (int32_t)0, double: (int64_t)0)) real_bits;
-typedef real_bits vector_bits __attribute__((vector_size(VECTOR_BYTES)));
+typedef real_bits vector_bits __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
 typedef real quad __attribute__((vector_size(4 * sizeof(real)), aligned(sizeof(real))));
 
 enum {
@@ -147,11 +147,12 @@ static void pack_panels(real *panels, int64_t pitch, Matrix m, int64_t depth, in
                 copy_panel_row(panels + column * pitch + k * PANEL, corner(m, k, column).data);
             }
     } else {
-        const int64_t quads = m.row_stride == 1 ? depth / 4 * 4 : 0;
+        const int64_t quads = m.row_stride == 1 && depth >= 4 ? depth : 0;  // the last may overlap
         for (int64_t column = 0; column < whole; column += PANEL) {
             real *panel = panels + column * pitch;
             for (int64_t n = 0; n < PANEL; n += 4)
-                for (int64_t k = 0; k < quads; k += 4) {
+                for (int64_t done = 0; done < quads; done += 4) {
+                    const int64_t k = smaller(done, depth - 4);
                     const real *from = corner(m, k, column + n).data;
                     __builtin_prefetch(from + (4 + k / 4 % 4) * m.column_stride);  // the next four
                     transpose_quads(panel + k * PANEL + n, from, m.column_stride);

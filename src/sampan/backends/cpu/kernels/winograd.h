@@ -9,8 +9,8 @@
 
 // A value is transformed again for each block that it meets, which at this side costs about 10%.
 enum { POINTS = POINTS_DOWN * POINTS_ACROSS, SIDE = POINTS <= 9 ? 256 : POINTS <= 36 ? 128 : 64 };
-_Static_assert(sizeof(real[3][POINTS][SIDE + LINE + 1][SIDE + 2 * LINE]) <= SCRATCH_BYTES,
-               "three blocks share the scratch memory");
+enum { STACKS_BYTES = sizeof(real[3][POINTS][SIDE + LINE + 1][SIDE + 2 * LINE]) };
+_Static_assert(STACKS_BYTES + 0 <= SCRATCH_BYTES, "three blocks share the scratch memory");
 
 typedef struct {
     Sliding sliding;
@@ -22,7 +22,8 @@ typedef struct {
 // Where the vectors of one tile lie. Outside `rows` and `columns` they are zero.
 typedef struct {
     real *data;
-    int64_t row_stride, column_stride, lane_stride;
+    int64_t row_stride, column_stride;
+    int64_t lane_stride;  // 1 in a grid that is read
     Range rows, columns;
     int64_t ahead;  // how far on to prefetch, or 0
 } Grid;
@@ -35,10 +36,7 @@ INLINE vector read_grid(Grid grid, int64_t row, int64_t column) {
     row = (row & inside) | (grid.rows.begin & ~inside);
     const real *from = grid.data + row * grid.row_stride + column * grid.column_stride;
     if (grid.ahead) __builtin_prefetch(from + grid.ahead, 0, 2);
-    vector x = {0};
-    if (grid.lane_stride == 1) x = *(const vector *)from;
-    else UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = from[lane * grid.lane_stride];
-    return (vector)((vector_bits)x & (int32_t)inside);
+    return (vector)(*(const vector_bits *)from & (real_bits)inside);
 }
 
 INLINE void write_grid(Grid grid, int64_t row, int64_t column, vector x) {
@@ -78,8 +76,8 @@ INLINE Grid points_at(Stack stack, int64_t row, int64_t column) {
                   {0, POINTS_DOWN}, {0, POINTS_ACROSS}, 0};
 }
 
-INLINE Grid taps_at(real *first, int64_t down, int64_t across, int64_t lane_stride) {
-    return (Grid){first, across, 1, lane_stride, {0, down}, {0, across}, 0};
+INLINE Grid taps_at(real *first, int64_t down, int64_t across, int64_t stride, int64_t lane_stride) {
+    return (Grid){first, across * stride, stride, lane_stride, {0, down}, {0, across}, 0};
 }
 
 // The tile at a cursor, if tiles begin `first` pixels in and lie `step` apart. It fetches the tile
@@ -121,8 +119,8 @@ typedef struct {
 
 INLINE int64_t whole_vectors(int64_t channels) { return channels / LANES * LANES; }
 
-INLINE Blocks blocks_of(Range units, int64_t unit, int64_t channels) {
-    const int64_t count = divide_up(length_of(units), SIDE / unit);
+INLINE Blocks blocks_of(Range units, int64_t unit, int64_t side, int64_t channels) {
+    const int64_t count = divide_up(length_of(units), side / unit);
     const int64_t widest = count ? divide_up(length_of(units), count) * unit + channels % LANES : 0;
     return (Blocks){units, unit, channels, count, smaller(widest, channels)};
 }

@@ -18,7 +18,7 @@ static void transform_filters(real *weight, int64_t channels, Stack from, Range 
     for (int64_t row = 0; row < length_of(rows); row++)
         EACH_VECTOR(n, length_of(columns)) {
             real *taps = weight + ((rows.begin + row) * channels + columns.begin + n) * TAPS;
-            transform_result(taps_at(taps, RESULT_DOWN, RESULT_ACROSS, TAPS),
+            transform_result(taps_at(taps, RESULT_DOWN, RESULT_ACROSS, 1, TAPS),
                              points_at(from, row, n));
         }
 }
@@ -29,8 +29,8 @@ static void correlate_part(const Winograd *w, int64_t part, const Worker *worker
         share_result(1, whole_vectors(y->channels), whole_vectors(x->channels), worker);
     if (is_empty(share)) return;
     const Range vectors = {share.rows.begin / LANES, share.rows.end / LANES};
-    const Blocks heights = blocks_of(vectors, LANES, y->channels);
-    const Blocks widths = blocks_of(share.panels, PANEL, x->channels);
+    const Blocks heights = blocks_of(vectors, LANES, SIDE, y->channels);
+    const Blocks widths = blocks_of(share.panels, PANEL, SIDE, x->channels);
 
     // A slice as deep as the block is wide takes no more cache than the sums that it adds to.
     const int64_t down = divide_up(y->height, FACTOR_DOWN);
