@@ -1,4 +1,5 @@
-"""Whole training steps in Sampan and its peers, side by side: `python -m benchmarks --help`.
+"""Training and inference in Sampan and its peers, side by side: `python -m benchmarks --help`.
 
 `workloads` says what is run, `contenders` how each framework runs it, and `method` how it is timed.
+`entrants` adds variants to a run, and `comparisons` the ratios that they are there to give.
 """

@@ -7,7 +7,9 @@ import os
 import platform
 import re
 import resource
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 _UNSET = (
@@ -18,6 +20,10 @@ _UNSET = (
 )
 _THREAD_COUNTS = ("SAMPAN_NUM_THREADS", "OMP_NUM_THREADS", "POCL_MAX_PTHREAD_COUNT")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_GLANCE_SECONDS = 0.03  # a few ticks of the coarsest clock that counts processor time
+_MAX_GLANCES = 20
+
+NATIVE = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
 
 
 def cores() -> int:
@@ -36,12 +42,30 @@ def confine(count: int) -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
 
 
-def environment() -> dict[str, str]:
-    """The variables for a measured process."""
+def has_bfloat16() -> bool:
+    """Whether the processor has instructions for bfloat16 products, as the C compiler finds."""
+    macros = subprocess.check_output(["cc", NATIVE, "-dM", "-E", "-xc", os.devnull], text=True)
+    return any(name in macros for name in ("__AVX512BF16__", "__AMX_BF16__", "__ARM_FEATURE_BF16"))
+
+
+def environment(threads: int | None = None) -> dict[str, str]:
+    """The variables for a measured process, which by default has a thread for each core."""
     kept = {name: value for name, value in os.environ.items() if name not in _UNSET}
-    threads = dict.fromkeys(_THREAD_COUNTS, str(cores()))
+    if kept.get("PYTHONPATH"):  # which must mean the same in another working directory
+        paths = kept["PYTHONPATH"].split(os.pathsep)
+        kept["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
+    counts = dict.fromkeys(_THREAD_COUNTS, str(threads or cores()))
     # Only glibc's main arena can keep the large blocks that JAX's threads allocate and free.
-    return kept | threads | {"MALLOC_ARENA_MAX": "1"}
+    return kept | counts | {"MALLOC_ARENA_MAX": "1"}
+
+
+def wait_until_idle() -> None:
+    """Until this process's threads sleep. They spin first: those of Intel's OpenMP for 0.2 s."""
+    for _ in range(_MAX_GLANCES):
+        start = time.process_time()
+        time.sleep(_GLANCE_SECONDS)
+        if time.process_time() - start < _GLANCE_SECONDS / 10:
+            return
 
 
 def keep_freed_memory() -> None:

@@ -1,8 +1,7 @@
-"""The processor's peak rate of fused multiply-adds, on all usable cores."""
+"""The processor's peak rate of fused multiply-adds."""
 
 from __future__ import annotations
 
-import platform
 import subprocess
 from pathlib import Path
 
@@ -14,11 +13,10 @@ class Peak:
 
     def __init__(self, directory: Path) -> None:
         self._program = directory / "peak"
-        native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
-        flags = ["-O3", native, "-ffp-contract=fast", "-pthread"]
+        flags = ["-O3", machine.NATIVE, "-ffp-contract=fast", "-pthread"]
         source = Path(__file__).with_suffix(".c")
         subprocess.run(["cc", *flags, source, "-o", self._program], check=True)
 
-    def measure(self, seconds: float) -> float:
+    def measure(self, seconds: float, threads: int) -> float:
         """Operations a second, with a multiply-add counted as two."""
-        return float(subprocess.check_output([self._program, str(machine.cores()), str(seconds)]))
+        return float(subprocess.check_output([self._program, str(threads), str(seconds)]))

@@ -8,8 +8,9 @@ import statistics
 from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
+from benchmarks.comparisons import COMPARISONS, Comparison, Figure
 from benchmarks.contenders import REFERENCE
-from benchmarks.results import Result, Run
+from benchmarks.results import Ratio, Result, Run
 
 Row: TypeAlias = list[str]
 
@@ -17,7 +18,7 @@ _LEGEND = f"""\
 Speed-up: the fastest peer's time over Sampan's; the median and range of the rounds' ratios.
 Of peak: the operations of the matrix products, against the CPU's multiply-add peak in that round.
 Cold, warm: the first step of a process, with an empty and with a filled cache of compiled code.
-Loss error: the largest difference from {REFERENCE} in the first steps. A dash: not measured."""
+Error: the largest difference from {REFERENCE}'s first losses or logits. A dash: not measured."""
 
 
 def as_text(run: Run) -> str:
@@ -36,16 +37,17 @@ def as_text(run: Run) -> str:
         ),
         _table(
             ["workload", "contender"],
-            [*times, "peak MB", "above import", "device MB", "loss error"],
+            [*times, "peak MB", "above import", "device MB", "error"],
             [row for name, result in results for row in _contender_rows(name, result)],
             optional=["of peak", "device MB"],
         ),
         "\n".join(
             f"{name} on {workload}: {entry.problem}"
             for workload, result in results
-            for name, entry in [*result.entries.items(), (REFERENCE, result.oracle)]
-            if entry and entry.problem
+            for name, entry in (result.entries | result.oracles).items()
+            if entry.problem
         ),
+        *(_comparison_table(comparison, run) for comparison in COMPARISONS),
         _table(
             ["import"],
             ["seconds"],
@@ -61,6 +63,11 @@ def as_json(run: Run) -> str:
     for workload, result in run.results.items():
         record, speedup = document["results"][workload], result.speedup()
         record["speedup"] = speedup._asdict() if speedup else None
+        record["comparisons"] = {
+            name: figure._asdict() if isinstance(figure, Ratio) else figure
+            for comparison in COMPARISONS
+            for name, figure in comparison.figures(result).items()
+        }
         for name, entry in record["entries"].items():
             entry["median_seconds"] = result.medians().get(name)
             entry["share_of_peak"] = result.share_of_peak(name)
@@ -73,12 +80,12 @@ def _summary_row(workload: str, result: Result) -> Row:
         peer, median, lowest, highest = speedup
         comparison = [peer, f"{median:.2f}", f"{lowest:.2f} to {highest:.2f}"]
     peak = statistics.median(result.peak_rates) if result.peak_rates else None
-    return [workload, *comparison, f"{result.flops / 1e9:.2f}", _figure(peak, ".0f", 1e-9)]
+    return [workload, *comparison, f"{result.flops / 1e9:.3f}", _figure(peak, ".0f", 1e-9)]
 
 
 def _contender_rows(workload: str, result: Result) -> Iterator[Row]:
     for name, entry in result.entries.items():
-        time = _figure(result.medians().get(name), ".2f", 1e3)
+        time = _figure(result.medians().get(name), ".3f", 1e3)
         yield [
             workload,
             name,
@@ -89,8 +96,24 @@ def _contender_rows(workload: str, result: Result) -> Iterator[Row]:
             _figure(entry.peak_bytes, ".0f", 1e-6),
             _figure(entry.bytes_above_import, ".0f", 1e-6),
             _figure(entry.device_bytes, ".0f", 1e-6),
-            _figure(entry.loss_error, ".0e"),
+            _figure(entry.error, ".0e"),
         ]
+
+
+def _comparison_table(comparison: Comparison, run: Run) -> str:
+    """Under its caption, with the rows and columns that were measured. Empty if none were."""
+    rows = []
+    for workload, result in run.results.items():
+        if figures := comparison.figures(result):
+            rows.append([workload, *(_ratio(figures.get(name)) for name in comparison.columns)])
+    table = _table(["workload"], list(comparison.columns), rows, optional=comparison.columns)
+    return table and f"{comparison.caption}\n\n{table}"
+
+
+def _ratio(figure: Figure | None) -> str:
+    if isinstance(figure, Ratio):
+        return f"{figure.median:.2f} ({figure.lowest:.2f} to {figure.highest:.2f})"
+    return _figure(figure, ".2f")
 
 
 def _figure(value: float | None, style: str, scale: float = 1) -> str:
@@ -100,7 +123,7 @@ def _figure(value: float | None, style: str, scale: float = 1) -> str:
 def _table(labels: Row, figures: Row, rows: list[Row], optional: Collection[str] = ()) -> str:
     """Columns of labels, aligned left, and then of figures, aligned right. Empty without rows.
 
-    The `optional` columns, which only some devices have, are left out if they hold no figure.
+    The `optional` columns, which only some runs have, are left out if they hold no figure.
     """
     if not rows:
         return ""

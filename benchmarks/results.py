@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from benchmarks.contenders import REFERENCE, SUBJECT
+from benchmarks.contenders.runner import Output
 
 
 @dataclass
 class Entry:
-    """One contender's measurements. None stands for what was not measured."""
+    """One entrant's measurements. None stands for what was not measured."""
 
+    variant: str | None = None  # with which it is no rival, but is compared with its plain self
     problem: str | None = None  # why it took no part in the comparison
-    losses: list[float] = field(default_factory=list)
-    loss_error: float | None = None  # the largest difference from the reference's losses
+    outputs: list[Output] = field(default_factory=list)  # of the first steps
+    error: float | None = None  # their largest difference from the reference's
     step_seconds: list[float] = field(default_factory=list)  # one for each round
     cold_seconds: float | None = None
     warm_seconds: float | None = None
@@ -25,9 +28,36 @@ class Entry:
     bytes_above_import: int | None = None
     device_bytes: int | None = None  # the peak on an accelerator
 
+    def check(self, expected: Sequence[Output], tolerances: Sequence[float]) -> None:
+        """Disqualify it unless it computes, step by step, what the reference did (if that ran)."""
+        if not np.isfinite(self.outputs).all():
+            self.problem, self.outputs = "failed: its output is not finite", []
+        if self.outputs and expected:
+            pairs = zip(self.outputs, expected, strict=True)
+            errors = [float(np.abs(np.subtract(*pair)).max()) for pair in pairs]
+            self.error = max(errors)
+            if any(error > limit for error, limit in zip(errors, tolerances, strict=True)):
+                self.problem = f"failed: its outputs differ from {REFERENCE}'s"
+
+
+class Ratio(NamedTuple):
+    """Of two figures, taken round by round, so that the machine's drift cancels."""
+
+    median: float
+    lowest: float
+    highest: float
+
+    @classmethod
+    def of(cls, tops: Sequence[float], bottoms: Sequence[float]) -> Ratio | None:
+        """None if either was not measured."""
+        if not (tops and bottoms):
+            return None
+        ratios = [top / bottom for top, bottom in zip(tops, bottoms, strict=True)]
+        return cls(statistics.median(ratios), min(ratios), max(ratios))
+
 
 class Speedup(NamedTuple):
-    """A peer's time over Sampan's, taken round by round, so that the machine's drift cancels."""
+    """The `Ratio` of a peer's time to Sampan's."""
 
     peer: str
     median: float
@@ -40,48 +70,36 @@ class Result:
     flops: int  # in one step
     entries: dict[str, Entry]
     peak_rates: list[float] = field(default_factory=list)  # the CPU's operations a second, by round
-    oracle: Entry | None = None  # the reference on the CPU, for a device on which it cannot run
+    one_thread_peak_rates: list[float] = field(default_factory=list)
+    oracles: dict[str, Entry] = field(default_factory=dict)  # the reference, where it is not timed
 
-    def check_losses(self, tolerances: Sequence[float]) -> None:
-        """Disqualify any contender that does not compute what the reference does, step by step."""
-        for entry in filter(None, [*self.entries.values(), self.oracle]):
-            if not all(map(math.isfinite, entry.losses)):
-                entry.problem, entry.losses = "failed: its loss is not finite", []
-        expected = (self.oracle or self.entries.get(REFERENCE, Entry())).losses
-        for name, entry in self.entries.items():
-            if name != REFERENCE and entry.losses and expected:
-                pairs = zip(entry.losses, expected, strict=True)
-                errors = [abs(loss - other) for loss, other in pairs]
-                entry.loss_error = max(errors)
-                if any(error > limit for error, limit in zip(errors, tolerances, strict=True)):
-                    entry.problem = f"failed: its losses differ from {REFERENCE}'s"
+    def sound(self, name: str) -> Entry:
+        """An entrant's measurements, or none at all if it was absent or had a problem."""
+        entry = self.entries.get(name)
+        return entry if entry and not entry.problem else Entry()
 
     def medians(self) -> dict[str, float]:
-        """Seconds a step, for each contender that completed the rounds."""
-        return {
-            name: statistics.median(entry.step_seconds)
-            for name, entry in self.entries.items()
-            if entry.step_seconds and not entry.problem
-        }
+        """Seconds a step, for each entrant that completed the rounds."""
+        rounds = {name: self.sound(name).step_seconds for name in self.entries}
+        return {name: statistics.median(seconds) for name, seconds in rounds.items() if seconds}
+
+    def time_ratio(self, top: str, bottom: str) -> Ratio | None:
+        return Ratio.of(self.sound(top).step_seconds, self.sound(bottom).step_seconds)
 
     def speedup(self) -> Speedup | None:
         """Against the peer with the lowest median time."""
         medians = self.medians()
-        if medians.pop(SUBJECT, None) is None or not medians:
+        peers = [name for name in medians if name != SUBJECT and not self.entries[name].variant]
+        if SUBJECT not in medians or not peers:
             return None
-        peer = min(medians, key=medians.__getitem__)
-        rounds = zip(
-            self.entries[peer].step_seconds, self.entries[SUBJECT].step_seconds, strict=True
-        )
-        ratios = [theirs / ours for theirs, ours in rounds]
-        return Speedup(peer, statistics.median(ratios), min(ratios), max(ratios))
+        peer = min(peers, key=medians.__getitem__)
+        return Speedup(peer, *self.time_ratio(peer, SUBJECT))
 
     def share_of_peak(self, name: str) -> float | None:
-        """The median over the rounds of a contender's rate over that round's peak."""
-        if name not in self.medians() or not self.peak_rates:
-            return None
-        rounds = zip(self.entries[name].step_seconds, self.peak_rates, strict=True)
-        return statistics.median(self.flops / seconds / peak for seconds, peak in rounds)
+        """The median over the rounds of a plain entrant's rate over that round's peak."""
+        entry = self.sound(name)
+        share = Ratio.of([self.flops / seconds for seconds in entry.step_seconds], self.peak_rates)
+        return share.median if share and not entry.variant else None
 
 
 @dataclass

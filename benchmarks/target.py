@@ -1,4 +1,4 @@
-"""The device that a run measures, in no framework's terms."""
+"""The device and precision at which a workload runs, in no framework's terms."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import NamedTuple
 class Target(NamedTuple):
     name: str  # Sampan's, such as "cpu" or "opencl:1"
     hardware: str = ""  # what an accelerator's driver calls it
+    precision: str = "fp32"  # or "bf16", for the operands of products
 
     @property
     def type(self) -> str:

@@ -34,7 +34,9 @@ class WorkerError(Exception):
 class Worker:
     """A process that keeps compiled code in `cache` and has `limit` seconds for each request."""
 
-    def __init__(self, contender: str, cache: Path, limit: float) -> None:
+    def __init__(
+        self, contender: str, cache: Path, limit: float, threads: int | None = None
+    ) -> None:
         if not CONTENDERS[contender].is_installed():
             raise WorkerError("not installed")
         cache.mkdir(parents=True, exist_ok=True)
@@ -46,7 +48,7 @@ class Worker:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.service", contender, str(theirs.fileno())],
                 cwd=_ROOT,
-                env=machine.environment() | places,
+                env=machine.environment(threads) | places,
                 stdout=sys.__stderr__,  # stdout is for the report
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # so that its compilers can be ended with it

@@ -1,9 +1,10 @@
 """The networks that are measured, with their weights and inputs, in no framework's terms.
 
-A step is the forward pass, mean cross-entropy, the backward pass and a dense Adam update, all in
-float32 and on random inputs. Weights have PyTorch's names, layout and initial distributions.
+A training step is the forward pass, mean cross-entropy, the backward pass and a dense Adam update.
+A step of inference is the forward pass, with its logits read on the host. All is in float32 and on
+random inputs. Weights have PyTorch's names, layout and initial distributions.
 
-A new kind of network needs a class here and a model in each module of `contenders`.
+A new kind of network needs a class here and a model in the modules of `contenders`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 Weights: TypeAlias = dict[str, Array]
-Batch: TypeAlias = tuple[Array, Array]  # inputs, and the class of each prediction
+Batch: TypeAlias = tuple[Array, ...]  # inputs and, for training, the class of each prediction
 
 LEARNING_RATE = 1e-3
 BATCHES = 4  # that the steps rotate through
@@ -156,8 +157,53 @@ class TextCnn:
         return tokens, random.integers(self.classes, size=self.batch)
 
 
+@dataclass(frozen=True)
+class Transformer:
+    """A causal language model in GPT's form: learnt positions, pre-norm layers and exact GELU."""
+
+    vocabulary: int
+    width: int
+    heads: int
+    layers: int
+    batch: int
+    steps: int
+
+    @property
+    def linears(self) -> dict[str, tuple[int, int]]:
+        """The inputs and outputs of each in one layer."""
+        return {
+            "project": (self.width, 3 * self.width),  # to queries, keys and values
+            "mix": (self.width, self.width),
+            "expand": (self.width, 4 * self.width),
+            "contract": (4 * self.width, self.width),
+        }
+
+    @property
+    def flops(self) -> int:
+        """In a step's matrix products, with the masked half of attention counted."""
+        layer = sum(map(math.prod, self.linears.values())) + 2 * self.steps * self.width
+        return 6 * self.batch * self.steps * (self.layers * layer + self.width * self.vocabulary)
+
+    def draw_weights(self, random: Generator) -> Weights:
+        weights = {
+            f"{name}.weight": random.standard_normal((rows, self.width), np.float32)
+            for name, rows in (("embedding", self.vocabulary), ("position_embedding", self.steps))
+        }
+        for layer in range(self.layers):
+            for name in ("attention_norm", "perceptron_norm"):
+                weights |= _norm(f"layers.{layer}.{name}", self.width)
+            for name, sizes in self.linears.items():
+                weights |= _linear(random, f"layers.{layer}.{name}", *sizes)
+        weights |= _norm("norm", self.width)
+        return weights | _linear(random, "head", self.width, self.vocabulary)
+
+    def draw_batch(self, random: Generator) -> Batch:
+        tokens, targets = random.integers(self.vocabulary, size=(2, self.batch, self.steps))
+        return tokens, targets.ravel()
+
+
 class Block(NamedTuple):
-    """Two 3x3 convolutions and a shortcut, which is a 1x1 convolution where there is a stride."""
+    """Convolutions and a shortcut, which is a 1x1 convolution where the maps change shape."""
 
     inputs: int
     outputs: int
@@ -176,7 +222,8 @@ class ConvNorm(NamedTuple):
 class ResNet:
     """The CIFAR form: a 3x3 convolution, stages of blocks, the mean of each map, and linear.
 
-    Every stage after the first begins by halving the maps. A step updates the running statistics.
+    A block has two 3x3 convolutions, and every stage after the first begins by halving the maps.
+    A step updates the running statistics.
     """
 
     widths: tuple[int, ...]  # of each stage
@@ -221,7 +268,85 @@ class ResNet:
         return images, random.integers(self.classes, size=self.batch)
 
 
-Workload: TypeAlias = Mlp | LanguageModel | TextCnn | ResNet
+@dataclass(frozen=True)
+class Generation:
+    """An LSTM language model reads one token. Each step passes its state on to the next."""
+
+    network: LanguageModel
+
+    @property
+    def flops(self) -> int:
+        return replace(self.network, batch=1, steps=1).flops // 3
+
+    def draw_weights(self, random: Generator) -> Weights:
+        return self.network.draw_weights(random)
+
+    def draw_batch(self, random: Generator) -> Batch:
+        return (random.integers(self.network.vocabulary, size=1),)
+
+
+@dataclass(frozen=True)
+class ResNet50:
+    """ResNet-50, with torchvision's strides and names, classifies one image in evaluation mode."""
+
+    side: int
+    classes: int = 1000
+
+    @property
+    def stages(self) -> list[list[Block]]:
+        """A block is a 1x1, a strided 3x3 and a 1x1 convolution, a quarter as wide in between."""
+        stages, inputs = [], 64
+        for number, depth in enumerate((3, 4, 6, 3)):
+            width = 256 * 2**number
+            first = Block(inputs, width, 2 if number else 1)
+            stages.append([first] + [Block(width, width, 1)] * (depth - 1))
+            inputs = width
+        return stages
+
+    @property
+    def features(self) -> int:
+        return self.stages[-1][-1].outputs
+
+    def conv_norms(self) -> Iterator[ConvNorm]:
+        yield ConvNorm("conv1", (64, 3, 7, 7), math.ceil(self.side / 2))
+        side = math.ceil(self.side / 4)  # after max pooling
+        for number, stage in enumerate(self.stages, 1):
+            for index, (inputs, outputs, stride) in enumerate(stage):
+                name, narrow = f"layer{number}.{index}", outputs // 4
+                yield ConvNorm(f"{name}.conv1", (narrow, inputs, 1, 1), side)
+                side = math.ceil(side / stride)
+                yield ConvNorm(f"{name}.conv2", (narrow, narrow, 3, 3), side)
+                yield ConvNorm(f"{name}.conv3", (outputs, narrow, 1, 1), side)
+                if inputs != outputs:
+                    yield ConvNorm(f"{name}.downsample.0", (outputs, inputs, 1, 1), side)
+
+    @property
+    def flops(self) -> int:
+        sizes = [math.prod(shape) * side**2 for _, shape, side in self.conv_norms()]
+        return 2 * (sum(sizes) + self.features * self.classes)
+
+    def draw_weights(self, random: Generator) -> Weights:
+        """With running statistics that keep the maps near unit size, so that logits tell."""
+        ranges = {
+            "weight": (0.8, 1.2),
+            "bias": (-0.1, 0.1),
+            "running_mean": (-0.1, 0.1),
+            "running_var": (0.25, 0.5),
+        }
+        weights: Weights = {}
+        for name, shape, _ in self.conv_norms():
+            weights[f"{name}.weight"] = _uniform(random, shape, math.prod(shape[1:]))
+            norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
+            for kind, limits in ranges.items():
+                weights[f"{norm}.{kind}"] = random.uniform(*limits, shape[0]).astype(np.float32)
+        return weights | _linear(random, "fc", self.features, self.classes)
+
+    def draw_batch(self, random: Generator) -> Batch:
+        return (random.standard_normal((1, 3, self.side, self.side), np.float32),)
+
+
+Inference: TypeAlias = Generation | ResNet50
+Workload: TypeAlias = Mlp | LanguageModel | TextCnn | Transformer | ResNet | Inference
 
 _CHAR = LanguageModel("lstm", vocabulary=65, embedding=128, width=256, layers=2, batch=32, steps=64)
 _ODD_CHAR = replace(_CHAR, vocabulary=83, embedding=100, width=300, batch=17, steps=50)
@@ -239,7 +364,7 @@ STANDARD: dict[str, Workload] = {
     "resnet18": ResNet((64, 128, 256, 512), depth=2, batch=32, side=32),
 }
 
-# The same networks at sizes that suit no vector or tile, to show that speed is not tuned to a size.
+# Sizes that suit no vector or tile, and one more network, to show that speed is not tuned to a few.
 AWKWARD: dict[str, Workload] = {
     "mlp-awkward": Mlp((777, 300, 300, 11), batch=17),
     "char-lstm-awkward": _ODD_CHAR,
@@ -251,6 +376,12 @@ AWKWARD: dict[str, Workload] = {
     "text-cnn-awkward": TextCnn(vocabulary=19_997, embedding=100, filters=48, batch=17, steps=53),
     "resnet20-awkward": ResNet((12, 24, 48), depth=3, batch=17, side=28),
     "resnet18-awkward": ResNet((48, 96, 192, 384), depth=2, batch=17, side=28),
+    "transformer": Transformer(vocabulary=83, width=160, heads=4, layers=2, batch=16, steps=64),
+}
+
+INFERENCE: dict[str, Workload] = {
+    "generate": Generation(_CHAR),
+    "resnet50-predict": ResNet50(side=224),
 }
 
 # Enough work to fill a large GPU.
@@ -261,11 +392,11 @@ LARGE: dict[str, Workload] = {
     "resnet18-512": replace(STANDARD["resnet18"], batch=512),
 }
 
-WORKLOADS = STANDARD | AWKWARD | LARGE
+WORKLOADS = STANDARD | AWKWARD | INFERENCE | LARGE
 
 
 def initial_weights(workload: Workload) -> Weights:
-    """The same in every process. Running statistics are not among them: they start as usual."""
+    """The same in every process. In training, running statistics start as usual instead."""
     return workload.draw_weights(np.random.default_rng(0))
 
 

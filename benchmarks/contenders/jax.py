@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.nn import sigmoid
 
 from benchmarks import workloads
-from benchmarks.contenders.training import Training
+from benchmarks.contenders.runner import Runner
 from benchmarks.target import Target
 
 Params: TypeAlias = dict[str, Array]
@@ -123,6 +123,18 @@ def text_cnn(spec: workloads.TextCnn, params: Params, tokens: Array, context: Co
     return linear(params, "head", features)
 
 
+def transformer(spec: workloads.Transformer, params: Params, tokens: Array, _: Context) -> Array:
+    x = params["embedding.weight"][tokens] + params["position_embedding.weight"]
+    for name in (f"layers.{layer}" for layer in range(spec.layers)):
+        normal = layer_norm(params, f"{name}.attention_norm", x)
+        heads = linear(params, f"{name}.project", normal).reshape(*tokens.shape, 3 * spec.heads, -1)
+        attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, axis=2), is_causal=True)
+        x += linear(params, f"{name}.mix", attended.reshape(x.shape))
+        hidden = linear(params, f"{name}.expand", layer_norm(params, f"{name}.perceptron_norm", x))
+        x += linear(params, f"{name}.contract", jax.nn.gelu(hidden, approximate=False))
+    return linear(params, "head", layer_norm(params, "norm", x).reshape(-1, spec.width))
+
+
 def batch_norm(params: Params, name: str, x: Array, statistics: Params) -> Array:
     mean = x.mean(axis=(0, 1, 2))
     variance = jnp.square(x).mean(axis=(0, 1, 2)) - jnp.square(mean)  # in one pass, as Flax does
@@ -162,7 +174,7 @@ def initial_statistics(workload: workloads.Workload) -> Params:
 
 def own_layout(name: str, weight: workloads.Array) -> workloads.Array:
     """From PyTorch's (outputs, inputs, *window) to (*window, inputs, outputs)."""
-    if name == "embedding.weight" or weight.ndim == 1:
+    if name.endswith("embedding.weight") or weight.ndim == 1:
         return weight
     return np.moveaxis(weight, (0, 1), (-1, -2))
 
@@ -171,6 +183,7 @@ MODELS = {
     workloads.Mlp: mlp,
     workloads.LanguageModel: language_model,
     workloads.TextCnn: text_cnn,
+    workloads.Transformer: transformer,
     workloads.ResNet: resnet,
 }
 
@@ -215,7 +228,9 @@ def train_step(
     return adam(state, grads)._replace(statistics=statistics), loss
 
 
-class JaxTraining(Training):
+class JaxTraining(Runner):
+    models = MODELS
+
     def __init__(self, workload: workloads.Workload, target: Target) -> None:
         super().__init__(workload, target)
         params = {
@@ -244,7 +259,7 @@ class JaxTraining(Training):
         return self.tensor(np.moveaxis(array, 1, -1) if array.ndim == 4 else array)
 
     def set_dropout(self, on: bool) -> None:
-        self.dropout = on
+        self.dropout = on and isinstance(self.workload, workloads.TextCnn)  # or it compiles in vain
 
     def step(self, inputs: Array, targets: Array) -> Array:
         self.state, loss = train_step(self.workload, self.dropout, self.state, inputs, targets)

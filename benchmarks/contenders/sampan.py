@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from contextlib import AbstractContextManager
+from typing import Any
 
 import sampan as sp
 from benchmarks import workloads
-from benchmarks.contenders.training import Training
+from benchmarks.contenders.runner import Runner
 from benchmarks.target import Target
 from sampan import Tensor, nn
 from sampan.nn import functional as F
@@ -75,6 +77,39 @@ class TextCnn(nn.Module):
         return self.head(self.dropout(features))
 
 
+class TransformerLayer(nn.Module):
+    def __init__(self, spec: workloads.Transformer) -> None:
+        self.heads = spec.heads
+        self.attention_norm = nn.LayerNorm(spec.width)
+        self.project = nn.Linear(spec.width, 3 * spec.width)
+        self.mix = nn.Linear(spec.width, spec.width)
+        self.perceptron_norm = nn.LayerNorm(spec.width)
+        self.expand = nn.Linear(spec.width, 4 * spec.width)
+        self.contract = nn.Linear(4 * spec.width, spec.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = (  # each (batch, heads, time, width / heads)
+            part.reshape(*x.shape[:2], self.heads, -1).transpose(1, 2)
+            for part in self.project(self.attention_norm(x)).chunk(3, dim=2)
+        )
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
+        return x + self.contract(F.gelu(self.expand(self.perceptron_norm(x))))
+
+
+class Transformer(nn.Module):
+    def __init__(self, spec: workloads.Transformer) -> None:
+        self.embedding = nn.Embedding(spec.vocabulary, spec.width)
+        self.position_embedding = nn.Embedding(spec.steps, spec.width)
+        self.layers = nn.Sequential(*(TransformerLayer(spec) for _ in range(spec.layers)))
+        self.norm = nn.LayerNorm(spec.width)
+        self.head = nn.Linear(spec.width, spec.vocabulary)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.layers(self.embedding(tokens) + self.position_embedding.weight)
+        return self.head(self.norm(x).flatten(0, 1))
+
+
 class ConvNorm(nn.Module):
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
         self.conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
@@ -106,15 +141,36 @@ class ResNet(nn.Module):
         return self.head(maps.mean(dim=(2, 3)))
 
 
+class Generation(LanguageModel):
+    def __init__(self, spec: workloads.Generation) -> None:
+        super().__init__(spec.network)
+
+    def forward(self, token: Tensor, state: Any) -> tuple[Tensor, Any]:
+        hidden, state = self.recurrent(self.embedding(token), state)
+        return self.head(hidden), state
+
+
+def resnet50(spec: workloads.ResNet50) -> nn.Module:
+    from sampan.zoo import image_network  # which the other workloads have no need to import
+
+    return image_network("resnet50", spec.classes, size=spec.side)
+
+
 MODELS = {
     workloads.Mlp: Mlp,
     workloads.LanguageModel: LanguageModel,
     workloads.TextCnn: TextCnn,
+    workloads.Transformer: Transformer,
     workloads.ResNet: ResNet,
+    workloads.Generation: Generation,
+    workloads.ResNet50: resnet50,
 }
 
 
-class SampanTraining(Training):
+class SampanRunner(Runner):
+    models = MODELS
+    compiled: Any  # the function that a step calls
+
     def __init__(self, workload: workloads.Workload, target: Target) -> None:
         self.device = sp.Device(target.name)
         if target.type == "cuda":
@@ -125,29 +181,10 @@ class SampanTraining(Training):
             model.state_dict()
             | {name: self.tensor(x) for name, x in workloads.initial_weights(workload).items()}
         )
-        self.set_dropout(False)
-        optimizer = sp.optim.Adam(model.parameters(), lr=workloads.LEARNING_RATE)
-
-        @sp.compile
-        def step(inputs: Tensor, targets: Tensor) -> Tensor:
-            optimizer.zero_grad()
-            loss = F.cross_entropy(model(inputs), targets)
-            loss.backward()
-            optimizer.step()
-            return loss
-
-        self.compiled = step
+        self.state: list[Any] = []  # further arguments, which each call hands to the next
 
     def tensor(self, array: workloads.Array) -> Tensor:
         return sp.from_numpy(array).to(self.device)
-
-    def set_dropout(self, on: bool) -> None:
-        for module in self.model.modules():
-            if isinstance(module, nn.Dropout):
-                module.train(on)
-
-    def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return self.compiled(inputs, targets)
 
     def synchronize(self) -> None:
         self.device.synchronize()
@@ -157,5 +194,51 @@ class SampanTraining(Training):
 
     def profile(self, steps: int) -> str:
         """Take steps and return the time of each kernel in the median one."""
-        profiles = [self.compiled.profile(*next(self.batches)) for _ in range(steps)]
+        with self.scope():
+            profiles = [
+                self.compiled.profile(*next(self.batches), *self.state) for _ in range(steps)
+            ]
         return str(sorted(profiles, key=lambda profile: profile.seconds)[steps // 2])
+
+
+class SampanTraining(SampanRunner):
+    def __init__(self, workload: workloads.Workload, target: Target) -> None:
+        super().__init__(workload, target)
+        self.set_dropout(False)
+        model = self.model
+        optimizer = sp.optim.Adam(model.parameters(), lr=workloads.LEARNING_RATE)
+
+        @sp.compile(precision=target.precision)
+        def step(inputs: Tensor, targets: Tensor) -> Tensor:
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(inputs), targets)
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        self.compiled = step
+
+    def set_dropout(self, on: bool) -> None:
+        for module in self.model.modules():
+            if isinstance(module, nn.Dropout):
+                module.train(on)
+
+    def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        return self.compiled(inputs, targets)
+
+
+class SampanInference(SampanRunner):
+    def __init__(self, workload: workloads.Workload, target: Target) -> None:
+        super().__init__(workload, target)
+        self.compiled = sp.compile(self.model.eval(), precision=target.precision)
+        if isinstance(workload, workloads.Generation):
+            shape = workload.network.layers, workload.network.width
+            self.state = [tuple(sp.zeros(shape, device=self.device) for _ in range(2))]
+
+    def scope(self) -> AbstractContextManager[object]:
+        return sp.no_grad()
+
+    def step(self, inputs: Tensor) -> workloads.Array:
+        result = self.compiled(inputs, *self.state)
+        logits, *self.state = result if self.state else [result]
+        return logits.cpu().numpy()

@@ -15,7 +15,7 @@ import numpy as np
 from tinygrad import Context, Device, Tensor, TinyJit, nn
 
 from benchmarks import workloads
-from benchmarks.contenders.training import Training
+from benchmarks.contenders.runner import Runner
 from benchmarks.target import Target
 
 Cell: TypeAlias = Callable[[list[Tensor], list[Tensor], Tensor], list[Tensor]]
@@ -190,7 +190,9 @@ def find_device(hardware: str) -> str:
     return f"CL:{offered[hardware]}"
 
 
-class TinygradTraining(Training):
+class TinygradTraining(Runner):
+    models = MODELS
+
     def __init__(self, workload: workloads.Workload, target: Target) -> None:
         self.device = find_device(target.hardware)
         super().__init__(workload, target)

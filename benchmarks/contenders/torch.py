@@ -1,20 +1,24 @@
 """The workloads in PyTorch: eager, compiled and under a CUDA graph.
 
 It uses fused Adam and its own RNNs. Convolutions have their weights and inputs channels-last, and
-what can work in place does.
+what can work in place does. Its bfloat16 is autocast.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch._dynamo  # any optimizer loads it; here its memory counts as import, not as training
+import torch._inductor.config
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from benchmarks import workloads
-from benchmarks.contenders.training import Training
+from benchmarks.contenders.runner import Runner
 from benchmarks.target import Target
 
 
@@ -90,6 +94,41 @@ class TextCnn(nn.Module):
         return self.head(self.dropout(features))
 
 
+class TransformerLayer(nn.Module):
+    def __init__(self, spec: workloads.Transformer) -> None:
+        super().__init__()
+        self.heads = spec.heads
+        self.attention_norm = nn.LayerNorm(spec.width)
+        self.project = nn.Linear(spec.width, 3 * spec.width)
+        self.mix = nn.Linear(spec.width, spec.width)
+        self.perceptron_norm = nn.LayerNorm(spec.width)
+        self.expand = nn.Linear(spec.width, 4 * spec.width)
+        self.contract = nn.Linear(4 * spec.width, spec.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = (  # each (batch, heads, time, width / heads)
+            part.unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for part in self.project(self.attention_norm(x)).chunk(3, dim=2)
+        )
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
+        return x + self.contract(F.gelu(self.expand(self.perceptron_norm(x))))
+
+
+class Transformer(nn.Module):
+    def __init__(self, spec: workloads.Transformer) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(spec.vocabulary, spec.width)
+        self.position_embedding = nn.Embedding(spec.steps, spec.width)
+        self.layers = nn.Sequential(*(TransformerLayer(spec) for _ in range(spec.layers)))
+        self.norm = nn.LayerNorm(spec.width)
+        self.head = nn.Linear(spec.width, spec.vocabulary)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.layers(self.embedding(tokens) + self.position_embedding.weight)
+        return self.head(self.norm(x).flatten(0, 1))
+
+
 class ConvNorm(nn.Module):
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
         super().__init__()
@@ -124,16 +163,66 @@ class ResNet(nn.Module):
         return self.head(F.adaptive_avg_pool2d(maps, 1).flatten(1))
 
 
+class Generation(LanguageModel):
+    """The operation behind `nn.LSTMCell`. For one step, `nn.LSTM` is several times slower."""
+
+    def __init__(self, spec: workloads.Generation) -> None:
+        super().__init__(spec.network)
+        self.layer_weights = self.recurrent.all_weights
+
+    def forward(self, token: Tensor, state: list[Any]) -> tuple[Tensor, list[Any]]:
+        x, following = self.embedding(token), []
+        for pair, weights in zip(state, self.layer_weights, strict=True):
+            x, memory = torch.lstm_cell(x, pair, *weights)
+            following.append((x, memory))
+        return self.head(x), following
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        narrow = outputs // 4
+        self.conv1, self.bn1 = ConvNorm(inputs, narrow, 1).children()
+        self.conv2, self.bn2 = ConvNorm(narrow, narrow, 3, stride).children()
+        self.conv3, self.bn3 = ConvNorm(narrow, outputs, 1).children()
+        shortcut = ConvNorm(inputs, outputs, 1, stride).children() if inputs != outputs else ()
+        self.downsample = nn.Sequential(*shortcut)
+
+    def forward(self, x: Tensor) -> Tensor:
+        maps = self.bn1(self.conv1(x)).relu_()
+        maps = self.bn2(self.conv2(maps)).relu_()
+        return self.bn3(self.conv3(maps)).add_(self.downsample(x)).relu_()
+
+
+class ResNet50(nn.Module):
+    def __init__(self, spec: workloads.ResNet50) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = ConvNorm(3, 64, 7, stride=2).children()
+        self.stages = [nn.Sequential(*(Bottleneck(*x) for x in stage)) for stage in spec.stages]
+        for number, stage in enumerate(self.stages, 1):
+            self.add_module(f"layer{number}", stage)
+        self.fc = nn.Linear(spec.features, spec.classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = F.max_pool2d(self.bn1(self.conv1(images)), 3, stride=2, padding=1).relu_()
+        for stage in self.stages:
+            maps = stage(maps)
+        return self.fc(F.adaptive_avg_pool2d(maps, 1).flatten(1))
+
+
 MODELS = {
     workloads.Mlp: Mlp,
     workloads.LanguageModel: LanguageModel,
     workloads.TextCnn: TextCnn,
+    workloads.Transformer: Transformer,
     workloads.ResNet: ResNet,
+    workloads.Generation: Generation,
+    workloads.ResNet50: ResNet50,
 }
 
 
-class EagerTraining(Training):
-    capturable = False
+class TorchRunner(Runner):
+    models = MODELS
 
     def __init__(self, workload: workloads.Workload, target: Target) -> None:
         super().__init__(workload, target)
@@ -143,11 +232,6 @@ class EagerTraining(Training):
         state = model.state_dict()
         for name, x in workloads.initial_weights(workload).items():
             state[name].copy_(self.tensor(x).view(state[name].shape))
-        self.set_dropout(False)
-        self.loss = lambda inputs, targets: F.cross_entropy(model(inputs), targets)
-        self.optimizer = torch.optim.Adam(
-            model.parameters(), workloads.LEARNING_RATE, fused=True, capturable=self.capturable
-        )
 
     @classmethod
     def tune_process(cls, target: Target) -> None:
@@ -156,6 +240,8 @@ class EagerTraining(Training):
             torch.cuda.set_device(target.number)
             torch.set_float32_matmul_precision("high")  # TF32, which cuDNN uses by default
             torch.backends.cudnn.benchmark = True
+        elif target.precision == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            torch.backends.mkldnn.enabled = False  # or `nn.LSTM` would try oneDNN, and raise
 
     def tensor(self, array: workloads.Array) -> Tensor:
         return torch.from_numpy(array).to(self.target.name)
@@ -164,17 +250,10 @@ class EagerTraining(Training):
         x = self.tensor(array)
         return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
-    def set_dropout(self, on: bool) -> None:
-        for module in self.model.modules():
-            if isinstance(module, nn.Dropout):
-                module.train(on)
-
-    def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        self.optimizer.zero_grad()
-        loss = self.loss(inputs, targets)
-        loss.backward()
-        self.optimizer.step()
-        return loss.detach()
+    def precision(self) -> contextlib.AbstractContextManager[object]:
+        if self.target.precision == "bf16":
+            return torch.autocast(self.target.type, torch.bfloat16)
+        return contextlib.nullcontext()
 
     def synchronize(self) -> None:
         if self.on_gpu:
@@ -187,6 +266,32 @@ class EagerTraining(Training):
     def forget_tuning_memory(self) -> None:
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()
+
+
+class EagerTraining(TorchRunner):
+    capturable = False
+
+    def __init__(self, workload: workloads.Workload, target: Target) -> None:
+        super().__init__(workload, target)
+        self.set_dropout(False)
+        model = self.model
+        self.loss = lambda inputs, targets: F.cross_entropy(model(inputs), targets)
+        self.optimizer = torch.optim.Adam(
+            model.parameters(), workloads.LEARNING_RATE, fused=True, capturable=self.capturable
+        )
+
+    def set_dropout(self, on: bool) -> None:
+        for module in self.model.modules():
+            if isinstance(module, nn.Dropout):
+                module.train(on)
+
+    def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        self.optimizer.zero_grad()
+        with self.precision():
+            loss = self.loss(inputs, targets)
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
 
 
 class CompiledTraining(EagerTraining):
@@ -232,3 +337,32 @@ class GraphTraining(EagerTraining):
         self.graph_targets.copy_(targets)
         self.graph.replay()  # capturing ran nothing
         return self.graph_loss
+
+
+class EagerInference(TorchRunner):
+    def __init__(self, workload: workloads.Workload, target: Target) -> None:
+        super().__init__(workload, target)
+        self.model.eval()
+        self.state: list[Any] = []  # further arguments, which each call hands to the next
+        if isinstance(workload, workloads.Generation):
+            shape = workload.network.layers, 2, 1, workload.network.width
+            self.state = [[tuple(pair) for pair in torch.zeros(shape, device=target.name)]]
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        with torch.inference_mode(), self.precision():
+            yield
+
+    def step(self, inputs: Tensor) -> workloads.Array:
+        result = self.model(inputs, *self.state)
+        logits, *self.state = result if self.state else [result]
+        return logits.to("cpu", torch.float32).numpy()
+
+
+class CompiledInference(EagerInference):
+    """Frozen weights let it fold the norms into the convolutions, and pack the weights once."""
+
+    def __init__(self, workload: workloads.Workload, target: Target) -> None:
+        super().__init__(workload, target)
+        torch._inductor.config.freezing = True  # Dynamo reads it too, so it is no mere option
+        self.model.compile(dynamic=False)

@@ -1,4 +1,4 @@
-"""From equal weights, every contender trains as PyTorch does."""
+"""From equal weights, every contender trains and infers as PyTorch does."""
 
 from dataclasses import replace
 
@@ -6,9 +6,20 @@ import numpy as np
 import pytest
 from helpers import assert_close
 
+from benchmarks import method
 from benchmarks.contenders import CONTENDERS
 from benchmarks.target import CPU
-from benchmarks.workloads import WORKLOADS, LanguageModel, Mlp, ResNet, TextCnn
+from benchmarks.workloads import (
+    WORKLOADS,
+    Generation,
+    LanguageModel,
+    Mlp,
+    ResNet,
+    ResNet50,
+    TextCnn,
+    Transformer,
+    batches,
+)
 
 RECURRENT = LanguageModel("lstm", vocabulary=11, embedding=6, width=9, layers=2, batch=3, steps=5)
 SMALL = {
@@ -17,6 +28,7 @@ SMALL = {
     "gru": replace(RECURRENT, cell="gru"),
     "custom": replace(RECURRENT, cell="custom"),
     "text-cnn": TextCnn(vocabulary=31, embedding=6, filters=5, batch=4, steps=9, widths=(2, 3)),
+    "transformer": Transformer(vocabulary=11, width=8, heads=2, layers=1, batch=3, steps=5),
     # One block with each kind of shortcut. With four channels, PyTorch 2.13 crashes in the weight
     # gradient of a strided channels-last 1x1 convolution.
     "resnet": ResNet((8, 12), depth=1, batch=3, side=6),
@@ -33,18 +45,18 @@ def pytorch_on_one_thread(torch):
     torch.set_num_threads(threads)
 
 
-def training(contender, workload):
+def runner(contender, workload, target=CPU):
     if contender == "jax":
         jax = pytest.importorskip("jax", reason="JAX is not installed")
         jax.config.update("jax_disable_most_optimizations", True)  # compiling is all of its cost
-    return CONTENDERS[contender].load()(workload, CPU)
+    return CONTENDERS[contender].load(workload)(workload, target)
 
 
 def assert_trains_as_pytorch(contender, workload, steps, tolerance):
     """Returns both sides, trained."""
-    subject, reference = training(contender, workload), training("torch", workload)
-    expected = reference.losses(steps)
-    assert subject.losses(steps) == pytest.approx(expected, rel=0, abs=tolerance)
+    subject, reference = runner(contender, workload), runner("torch", workload)
+    expected = reference.outputs(steps)
+    assert subject.outputs(steps) == pytest.approx(expected, rel=0, abs=tolerance)
     assert expected[0] - expected[-1] > 100 * tolerance, "too little was learnt to tell"
     return subject, reference
 
@@ -56,7 +68,15 @@ def test_compiled_sampan_at_full_size(name):
 
 @pytest.mark.parametrize(
     ("contender", "name"),
-    [("sampan", "mlp"), ("jax", "mlp"), ("jax", "lstm"), ("jax", "gru"), ("jax", "custom")],
+    [
+        ("sampan", "mlp"),
+        ("jax", "mlp"),
+        ("jax", "lstm"),
+        ("jax", "gru"),
+        ("jax", "custom"),
+        ("sampan", "transformer"),
+        ("jax", "transformer"),
+    ],
 )
 def test_at_a_small_size(contender, name):
     assert_trains_as_pytorch(contender, SMALL[name], STEPS, tolerance=1e-5)
@@ -76,4 +96,32 @@ def test_a_small_text_cnn_without_dropout_and_then_with_it(contender):
     workload = SMALL["text-cnn"]
     subject, reference = assert_trains_as_pytorch(contender, workload, STEPS, tolerance=1e-5)
     subject.set_dropout(True)
-    assert np.abs(np.subtract(subject.losses(4), reference.losses(4))).max() > 1e-2
+    assert np.abs(np.subtract(subject.outputs(4), reference.outputs(4))).max() > 1e-2
+
+
+@pytest.mark.parametrize("contender", ["sampan", "torch"])
+def test_generating_token_by_token_gives_the_logits_of_the_whole_text(contender, torch):
+    workload = Generation(RECURRENT)
+    tokens = torch.tensor(np.array([token for [token] in batches(workload)] * 2))  # (time, 1)
+    expected = runner("torch", RECURRENT).model(tokens)
+    logits = np.concatenate(runner(contender, workload).outputs(len(tokens)), dtype=np.float32)
+    assert_close(logits, expected)
+
+
+def test_the_zoos_resnet50_is_the_one_that_pytorch_runs():
+    """Eagerly, because its kernels would take long to build."""
+    subject = runner("sampan", workload := ResNet50(side=33, classes=7))
+    subject.compiled = subject.model
+    expected = np.array(runner("torch", workload).outputs(2))
+    np.testing.assert_allclose(subject.outputs(2), expected, rtol=0, atol=1e-5)
+    assert np.abs(expected[0] - expected[1]).max() > 100 * method.TOLERANCES[0], "images must tell"
+
+
+@pytest.mark.filterwarnings("ignore:this device has no bfloat16")
+@pytest.mark.parametrize("contender", ["sampan", "torch"])
+def test_bf16_rounds_a_little(contender):
+    exact, rounded = (
+        runner(contender, SMALL["mlp"], CPU._replace(precision=precision)).outputs(3)
+        for precision in ("fp32", "bf16")
+    )
+    assert 1e-6 < np.abs(np.subtract(exact, rounded)).max() < method.BF16_TOLERANCE

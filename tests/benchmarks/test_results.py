@@ -6,8 +6,10 @@ import math
 import pytest
 
 from benchmarks import report
+from benchmarks.entrants import Variant, line_up
 from benchmarks.results import Entry, Result, Run
-from benchmarks.workloads import STANDARD
+from benchmarks.target import CPU
+from benchmarks.workloads import INFERENCE, STANDARD
 
 
 def timed(**rounds):
@@ -15,10 +17,10 @@ def timed(**rounds):
     return Result(flops=2 * 10**9, entries=entries, peak_rates=[4e9, 4e9, 1e9])
 
 
-def checked(tolerances=(1e-4, 1e-4), **losses):
-    result = Result(flops=1, entries={name: Entry(losses=each) for name, each in losses.items()})
-    result.check_losses(tolerances)
-    return result.entries
+def checked(outputs, expected, tolerances=(1e-4, 1e-4)):
+    entry = Entry(outputs=outputs)
+    entry.check(expected, tolerances)
+    return entry
 
 
 def test_operation_counts():
@@ -33,6 +35,10 @@ def test_operation_counts():
         "resnet20": 15.6,
         "resnet18": 106.5,
     }
+
+
+def test_resnet50_has_its_published_operation_count():
+    assert round(INFERENCE["resnet50-predict"].flops / 2e9, 3) == 4.089  # as torchvision lists it
 
 
 def test_speedup_is_the_median_of_ratios_not_the_ratio_of_medians():
@@ -67,38 +73,89 @@ def test_the_geometric_mean_leaves_no_workload_out():
     assert run.mean_speedup() is None
 
 
+DIFFERS = "failed: its outputs differ from torch's"
+
+
 def test_losses_that_differ_disqualify():
-    entries = checked(sampan=[2.0, 1.00005], torch=[2.0, 1.0], jax=[2.0, 0.9998])
-    assert entries["sampan"].loss_error == pytest.approx(5e-5)
-    assert [entry.problem for entry in entries.values()] == [
-        None,
-        None,
-        "failed: its losses differ from torch's",
-    ]
+    close = checked([2.0, 1.00005], [2.0, 1.0])
+    assert (close.error, close.problem) == (pytest.approx(5e-5), None)
+    assert checked([2.0, 0.9998], [2.0, 1.0]).problem == DIFFERS
+
+
+def test_one_wrong_logit_disqualifies():
+    expected = [[[1.0, 2.0]], [[3.0, 4.0]]]
+    assert checked(expected, expected).problem is None
+    assert checked([[[1.0, 2.0]], [[2.999, 4.0]]], expected).problem == DIFFERS
 
 
 def test_each_step_has_its_own_tolerance():
-    entries = checked((1e-4, 0.1), sampan=[2.0, 1.05], torch=[2.0, 1.0], jax=[2.05, 1.0])
-    assert entries["sampan"].problem is None
-    assert entries["jax"].problem == "failed: its losses differ from torch's"
+    assert checked([2.0, 1.05], [2.0, 1.0], (1e-4, 0.1)).problem is None
+    assert checked([2.05, 1.0], [2.0, 1.0], (1e-4, 0.1)).problem == DIFFERS
 
 
 def test_a_nan_loss_disqualifies():
-    entries = checked(sampan=[2.0, math.nan], torch=[2.0, 1.0])
-    assert entries["sampan"].problem == "failed: its loss is not finite"
+    assert checked([2.0, math.nan], [2.0, 1.0]).problem == "failed: its output is not finite"
 
 
-@pytest.mark.parametrize("reference", [{}, {"torch": []}, {"torch": [math.nan]}])
-def test_without_a_sound_reference_no_agreement_is_claimed(reference):
-    entry = checked(sampan=[2.0], **reference)["sampan"]
-    assert (entry.loss_error, entry.problem) == (None, None)
+def test_without_a_reference_no_agreement_is_claimed():
+    entry = checked([2.0], [])
+    assert (entry.error, entry.problem) == (None, None)
 
 
-def test_an_oracle_stands_in_for_a_reference_that_does_not_compete():
-    entries = {"sampan": Entry(losses=[2.0]), "tinygrad": Entry(losses=[2.5])}
-    Result(1, entries, oracle=Entry(losses=[2.0])).check_losses([1e-4])
-    assert (entries["sampan"].loss_error, entries["sampan"].problem) == (0, None)
-    assert entries["tinygrad"].problem == "failed: its losses differ from torch's"
+def test_each_variant_changes_one_thing_where_it_applies():
+    workload = STANDARD["char-lstm"]
+    entrants = line_up(workload, CPU, ["sampan", "torch", "jax"], list(Variant))
+    assert {
+        x.name: (x.target.precision, x.threads, x.workload.batch, x.workload.steps)
+        for x in entrants
+    } == {
+        "sampan": ("fp32", None, 32, 64),
+        "sampan bf16": ("bf16", None, 32, 64),
+        "sampan 1 thread": ("fp32", 1, 32, 64),
+        "sampan 10x batch": ("fp32", None, 320, 64),
+        "sampan 10x length": ("fp32", None, 32, 640),
+        "torch": ("fp32", None, 32, 64),
+        "torch bf16": ("bf16", None, 32, 64),
+        "jax": ("fp32", None, 32, 64),
+    }
+    assert [x.name for x in line_up(STANDARD["mlp"], CPU, ["sampan"], [Variant.LONGER])] == [
+        "sampan"
+    ]
+
+
+@pytest.fixture
+def varied():
+    entries = {
+        "sampan": Entry(step_seconds=[1, 2], peak_bytes=50, bytes_above_import=20),
+        "torch": Entry(step_seconds=[4, 8], peak_bytes=200, bytes_above_import=40),
+        "torch.compile": Entry(cold_seconds=30),
+        "jax": Entry(warm_seconds=0.5),
+        "sampan bf16": Entry(Variant.BF16, step_seconds=[0.5, 1]),
+        "torch bf16": Entry(Variant.BF16, step_seconds=[3, 6]),
+        "sampan 1 thread": Entry(Variant.ONE_THREAD, step_seconds=[1.5, 2]),
+        "sampan 10x batch": Entry(
+            Variant.LARGER_BATCH, step_seconds=[8, 24], bytes_above_import=60
+        ),
+        "sampan 10x length": Entry(Variant.LONGER, "failed: MemoryError", step_seconds=[1]),
+    }
+    entries["sampan"].cold_seconds, entries["sampan"].warm_seconds = 3, 0.2
+    return Run({}, {"net": Result(1, entries, peak_rates=[8, 5], one_thread_peak_rates=[4, 5])})
+
+
+def test_a_variant_is_no_rival(varied):
+    assert varied.results["net"].speedup() == ("torch", 4, 4, 4)
+    assert varied.results["net"].share_of_peak("sampan 10x batch") is None
+
+
+def test_comparisons(varied):
+    lines = [" ".join(line.split()) for line in report.as_text(varied).splitlines()]
+    assert "| net | 0.25 | 0.50 | 0.10 | 0.40 |" in lines
+    assert "| net | 2.00 (2.00 to 2.00) | 1.33 (1.33 to 1.33) | 6.00 (6.00 to 6.00) |" in lines
+    assert "| net | 1.25 (1.00 to 1.50) | 1.50 (1.00 to 2.00) | 0.88 (0.75 to 1.00) |" in lines
+    assert "| net | 1.00 (0.80 to 1.20) | 0.30 |" in lines
+    figures = json.loads(report.as_json(varied))["results"]["net"]["comparisons"]
+    assert figures["memory in total"] == 0.25
+    assert figures["share of the peak's gain"] == {"median": 0.875, "lowest": 0.75, "highest": 1}
 
 
 @pytest.fixture
@@ -112,8 +169,8 @@ def run():
 
 def test_text_report(run):
     lines = [" ".join(line.split()) for line in report.as_text(run).splitlines()]
-    assert "| net | torch | 2.00 | 1.00 to 3.00 | 2.00 | 4 |" in lines
-    assert "| net | sampan | 2000.00 | 50% | 1.50 | - | 120 | - | - |" in lines
+    assert "| net | torch | 2.00 | 1.00 to 3.00 | 2.000 | 4 |" in lines
+    assert "| net | sampan | 2000.000 | 50% | 1.50 | - | 120 | - | - |" in lines
     assert "| net | jax | failed | - | - | - | - | - | - |" in lines
     assert "jax on net: failed: MemoryError" in lines
     assert "| numpy | 0.125 |" in lines
@@ -121,10 +178,12 @@ def test_text_report(run):
 
 def test_an_accelerators_report_has_its_memory_and_no_peak():
     entries = {"sampan": Entry(step_seconds=[1], device_bytes=7e6), "b": Entry(step_seconds=[3])}
-    run = Run({}, {"net": Result(10**9, entries, oracle=Entry(problem="not installed"))})
+    run = Run(
+        {}, {"net": Result(10**9, entries, oracles={"torch": Entry(problem="not installed")})}
+    )
     lines = [" ".join(line.split()) for line in report.as_text(run).splitlines()]
-    assert "| net | b | 3.00 | 3.00 to 3.00 | 1.00 |" in lines
-    assert "| net | sampan | 1000.00 | - | - | - | - | 7 | - |" in lines
+    assert "| net | b | 3.00 | 3.00 to 3.00 | 1.000 |" in lines
+    assert "| net | sampan | 1000.000 | - | - | - | - | 7 | - |" in lines
     assert "torch on net: not installed" in lines
 
 

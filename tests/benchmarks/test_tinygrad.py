@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.target import CPU, Target
-from benchmarks.workloads import LanguageModel, ResNet, TextCnn
+from benchmarks.workloads import LanguageModel, ResNet, TextCnn, Transformer
 
 tinygrad = pytest.importorskip("tinygrad", reason="tinygrad is not installed")
 
@@ -27,12 +27,16 @@ TINY = {
 def emulated(monkeypatch):
     monkeypatch.setattr("benchmarks.contenders.tinygrad.find_device", lambda hardware: "PYTHON")
     with tinygrad.Context(NOOPT=1, PARALLEL=0, CACHELEVEL=0):
-        yield lambda workload: CONTENDERS["tinygrad"].load()(workload, Target("opencl"))
+        yield lambda workload: CONTENDERS["tinygrad"].load(workload)(workload, Target("opencl"))
 
 
 @pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize("name", TINY)
 def test_losses(emulated, name):
-    expected = CONTENDERS["torch"].load()(TINY[name], CPU).losses(5)
-    assert emulated(TINY[name]).losses(5) == pytest.approx(expected, rel=0, abs=1e-5)
+    expected = CONTENDERS["torch"].load(TINY[name])(TINY[name], CPU).outputs(5)
+    assert emulated(TINY[name]).outputs(5) == pytest.approx(expected, rel=0, abs=1e-5)
     assert abs(expected[0] - expected[-1]) > 1e-4, "too little was learnt to tell"
+
+
+def test_it_lacks_the_transformer():
+    assert CONTENDERS["tinygrad"].load(Transformer(3, 2, 1, 1, 2, 2)) is None

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeAlias
 
 from benchmarks.target import Target
 from benchmarks.workloads import Array, Workload, batches
 
+Output: TypeAlias = float | list[list[float]]  # of a step: its loss, or for inference its logits
 
-class Training(ABC):
-    """A workload's model and optimizer in one framework, from the common initial weights.
+
+class Runner(ABC):
+    """A workload's model, and any optimizer, in one framework, from the common initial weights.
 
     Dropout starts off, because frameworks draw different masks and so could not be compared.
     """
 
+    models: ClassVar[Mapping[type, Callable[..., Any]]]  # for each kind of workload that it has
+
     def __init__(self, workload: Workload, target: Target) -> None:
         self.target = target
         self.batches = itertools.cycle(
-            [(self.inputs(inputs), self.tensor(targets)) for inputs, targets in batches(workload)]
+            [(self.inputs(x), *map(self.tensor, targets)) for x, *targets in batches(workload)]
         )
 
     @classmethod  # noqa: B027
@@ -35,13 +41,16 @@ class Training(ABC):
         """A batch's inputs as a tensor in the framework's best layout, which is not timed."""
         return self.tensor(array)
 
-    @abstractmethod
-    def set_dropout(self, on: bool) -> None:
-        """Switch dropout for the steps that follow, of which the first may compile again."""
+    def set_dropout(self, on: bool) -> None:  # noqa: B027
+        """Switch any dropout for the steps that follow, of which the first may compile again."""
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        """What a user would enter once, around a loop of steps."""
+        return contextlib.nullcontext()
 
     @abstractmethod
-    def step(self, inputs: Any, targets: Any) -> Any:
-        """Train on one batch and return its loss as a tensor. The work may still be under way."""
+    def step(self, *batch: Any) -> Any:
+        """Train on a batch and return its loss, which may not be ready, or infer NumPy logits."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for every step, if the framework runs them in the background."""
@@ -53,15 +62,17 @@ class Training(ABC):
     def forget_tuning_memory(self) -> None:  # noqa: B027
         """Leave out of that peak, if possible, the workspaces that the first step only tried."""
 
-    def losses(self, steps: int) -> list[float]:
-        """Take steps and return the loss of each."""
-        return [self.step(*next(self.batches)).item() for _ in range(steps)]
+    def outputs(self, steps: int) -> list[Output]:
+        """Take steps and return the output of each."""
+        with self.scope():
+            return [self.step(*next(self.batches)).tolist() for _ in range(steps)]
 
     def time(self, steps: int) -> float:
         """Take steps and return the mean seconds for one."""
-        self.synchronize()
-        start = time.perf_counter()
-        for _ in range(steps):
-            self.step(*next(self.batches))
-        self.synchronize()
-        return (time.perf_counter() - start) / steps
+        with self.scope():
+            self.synchronize()
+            start = time.perf_counter()
+            for _ in range(steps):
+                self.step(*next(self.batches))
+            self.synchronize()
+            return (time.perf_counter() - start) / steps
