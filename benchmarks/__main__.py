@@ -146,7 +146,7 @@ def _parse() -> argparse.Namespace:
         default=CACHE,
         metavar="DIR",
         help="where every run leaves it, in DIR/WORKLOAD/CONTENDER, which a cold start first "
-        "empties (default: build/benchmark-cache)",
+        "empties; torch.compile's take 150 MB each (default: build/benchmark-cache)",
     )
     start = caching.add_mutually_exclusive_group().add_argument
     start("--cold", nargs="+", metavar="CONTENDER", help="start only these cold; time no imports")
@@ -172,8 +172,9 @@ def _parse() -> argparse.Namespace:
         if name not in offered:
             peers = ", ".join(offered)
             parser.error(f"there is no peer {name!r} on {options.device.type}; choose from {peers}")
+    contenders = [SUBJECT, *(offered if options.peers is None else options.peers)]
     for name in options.cold or []:
-        if name not in (contenders := [SUBJECT, *offered]):
+        if name not in contenders:
             parser.error(f"--cold: {name!r} is not one of {', '.join(contenders)}")
     for name in ("rounds", "seconds", "limit", "threads"):
         if (value := getattr(options, name)) is not None and not value > 0:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 from pathlib import Path
 from typing import TypeAlias
 
@@ -24,6 +23,8 @@ STYLE = {
     "font.sans-serif": ["DejaVu Sans", "Verdana"],  # equally wide, so the layout holds with either
     "svg.fonttype": "none",  # text stays text
     "svg.hashsalt": "sampan",  # or the names of elements would be random
+    "lines.solid_capstyle": "butt",  # or a range would look wider than it is
+    "figure.constrained_layout.w_pad": 0.12,
     "text.color": INK,
     "axes.labelcolor": INK,
     "xtick.color": INK,
@@ -51,7 +52,7 @@ def draw(groups: list[Group], file: Path) -> None:
     places, names, speedups = zip(*rows, strict=True)
     left = min(1, *(speedup.lowest for speedup in speedups))
     right = max(1, *(speedup.highest for speedup in speedups))
-    margin = math.pow(right / left, 0.04) * 1.03
+    margin = 1.03 * (right / left) ** 0.04
 
     with matplotlib.style.context(STYLE, after_reset=True):
         figure = Figure((7.5, 0.8 + ROW_INCHES * (places[-1] + 1)), layout="constrained")

@@ -7,13 +7,12 @@ what can work in place does. Its bfloat16 is autocast.
 from __future__ import annotations
 
 import contextlib
+import importlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch._dynamo  # any optimizer loads it; here its memory counts as import, not as training
-import torch._inductor.config
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -280,6 +279,12 @@ class EagerTraining(TorchRunner):
             model.parameters(), workloads.LEARNING_RATE, fused=True, capturable=self.capturable
         )
 
+    @classmethod
+    def tune_process(cls, target: Target) -> None:
+        super().tune_process(target)
+        # Any optimizer loads it. Here its memory counts as import, not as training.
+        importlib.import_module("torch._dynamo")
+
     def set_dropout(self, on: bool) -> None:
         for module in self.model.modules():
             if isinstance(module, nn.Dropout):
@@ -363,6 +368,8 @@ class CompiledInference(EagerInference):
     """Frozen weights let it fold the norms into the convolutions, and pack the weights once."""
 
     def __init__(self, workload: workloads.Workload, target: Target) -> None:
+        from torch._inductor import config
+
         super().__init__(workload, target)
-        torch._inductor.config.freezing = True  # Dynamo reads it too, so it is no mere option
+        config.freezing = True  # Dynamo reads it too, so it is no mere option
         self.model.compile(dynamic=False)
