@@ -6,13 +6,17 @@ import csv
 import io
 import os
 import re
+import unicodedata
+import warnings
 from collections.abc import Iterator
 
 from sampan.data.images.folders import is_image_name
 from sampan.data.images.labelling import Labels, Part
 from sampan.data.images.stores import Files, Strings
+from sampan.data.labels import _plain
 from sampan.data.text import name_of, read_text
 
+_FORM = "each line is an image's path, relative to the list, and then its label"
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
 
 
@@ -20,7 +24,6 @@ def read_list(path: str, encoding: str) -> Part:
     """A path is relative to the list, or failing that to the working directory."""
     folder = "" if path == "-" else os.path.dirname(path)
     paths, labels = Strings(), Labels()
-    header = None
     for number, line in enumerate(map(str.strip, io.StringIO(read_text(path, encoding))), 1):
         if not line.strip(",;"):
             continue
@@ -31,17 +34,27 @@ def read_list(path: str, encoding: str) -> Part:
             labels.append(_label(found[1], f"{name_of(path)}, line {number}"))
         elif not line.startswith("#"):
             name = next((name for name, _ in readings if is_image_name(name)), None)
-            fault = ValueError(
-                f"{name_of(path)}, line {number}: there is no file "
-                f"{os.path.join(folder, name or readings[0][0])}; each line is an image's path, "
-                "relative to the list, and then its label"
-            )
-            if name or header or len(paths):
-                raise header if header and not len(paths) and not name else fault
-            header = fault
+            if name or len(paths):  # before the first image, other lines are titles and headers
+                raise ValueError(
+                    f"{name_of(path)}, line {number}: there is no file "
+                    f"{os.path.join(folder, name or readings[0][0])}; {_FORM}"
+                )
     if not len(paths):
-        raise header or ValueError(f"{name_of(path)} names no images")
-    return labels.of(Files("", paths))
+        raise ValueError(f"{name_of(path)} names no images; {_FORM}")
+    part = labels.of(Files("", paths))
+    _warn_of_respellings(part.classes, name_of(path))
+    return part
+
+
+def _warn_of_respellings(classes: list[str], source: str) -> None:
+    spellings: dict[str, str] = {}
+    for name in classes:
+        if (other := spellings.setdefault(_plain(name), name)) != name:
+            warnings.warn(
+                f"{source}: the label {name!r} is much like {other!r}; they stay two classes",
+                stacklevel=2,
+            )
+            return
 
 
 def _readings(line: str) -> Iterator[tuple[str, str]]:
@@ -54,9 +67,15 @@ def _readings(line: str) -> Iterator[tuple[str, str]]:
 
 
 def _find(folder: str, name: str) -> str | None:
-    spellings = (name, os.path.expanduser(name.replace("\\", "/")))
-    places = (os.path.join(base, spelling) for base in (folder, "") for spelling in spellings)
+    places = (os.path.join(base, x) for base in (folder, "") for x in _spellings(name))
     return next(filter(os.path.isfile, places), None)
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """As it is written, and as it would be had the list come from Windows, or to or from macOS."""
+    yield name
+    portable = os.path.expanduser(name.replace("\\", "/"))
+    yield from sorted({unicodedata.normalize(form, portable) for form in ("NFC", "NFD")} - {name})
 
 
 def _label(rest: str, where: str) -> str | None:
