@@ -1,35 +1,106 @@
-"""The vector forms of exp, log, tanh and sigmoid, against float64, over all of float32."""
+"""The vector forms of float32's functions, against float64, and the edges of vectors."""
+
+import math
 
 import numpy as np
 import pytest
+from helpers import assert_same
 
 import sampan as sp
 
+# Each with the error, in units in the last place, that transcendental.h states
 REFERENCES = {
-    "exp": np.exp,
-    "log": np.log,
-    "tanh": np.tanh,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "exp": (np.exp, 1.5),
+    "expm1": (np.expm1, 2),
+    "log": (np.log, 3),
+    "log1p": (np.log1p, 3),
+    "tanh": (np.tanh, 3),
+    "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 3),
+    "erf": (np.vectorize(math.erf), 2.5),
+    "sin": (np.sin, 2),
+    "cos": (np.cos, 2),
 }
 SMALLEST = np.finfo(np.float32).tiny
+SPECIAL = np.float32([0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1])
+
+
+def spread(step):
+    """Every `step`th float32, except the subnormal ones, which compiled code takes for zero."""
+    x = np.arange(0, 2**32, step, dtype=np.uint64).astype(np.uint32).view(np.float32)
+    return x[np.abs(x) >= SMALLEST]
+
+
+def assert_within(ulps, actual, exact):
+    rounded = exact.astype(np.float32)
+    is_special = ~np.isfinite(rounded) | (exact == 0)
+    assert_same(actual[is_special], rounded[is_special])
+    actual, exact, rounded = actual[~is_special], exact[~is_special], rounded[~is_special]
+    error = np.abs(actual - exact)
+    unit = np.spacing(np.abs(rounded)).astype(np.float64)
+    is_normal = np.abs(exact) >= 2 * SMALLEST
+    assert (error / unit)[is_normal].max() <= ulps
+    assert error[~is_normal].max(initial=0) <= 2 * SMALLEST
 
 
 @pytest.mark.parametrize("name", REFERENCES)
-def test_within_three_units_in_the_last_place(backend, name):
-    x = np.arange(0, 2**32, 1021, dtype=np.uint64).astype(np.uint32).view(np.float32)
-    with np.errstate(all="ignore"):
-        x = x[np.abs(x) >= SMALLEST]  # compiled code takes subnormal numbers for zero
-        exact = REFERENCES[name](x.astype(np.float64))
-        rounded = exact.astype(np.float32)
-    actual = sp.compile(getattr(sp, name))(sp.tensor(x)).numpy()
+@np.errstate(all="ignore")
+def test_within_the_stated_units_in_the_last_place(backend, name):
+    reference, ulps = REFERENCES[name]
+    x = np.concatenate([SPECIAL, spread(8191 if name == "erf" else 1021)])
+    actual = sp.compile(getattr(sp.Tensor, name))(sp.tensor(x)).numpy()
+    assert_within(ulps, actual, reference(x.astype(np.float64)))
 
-    is_finite = np.isfinite(rounded)
-    np.testing.assert_array_equal(actual[~is_finite], rounded[~is_finite])
-    error = np.abs(actual[is_finite] - exact[is_finite])
-    unit = np.spacing(np.abs(rounded[is_finite])).astype(np.float64)
-    is_normal = np.abs(exact[is_finite]) >= 2 * SMALLEST
-    assert (error / unit)[is_normal].max() <= 3
-    assert error[~is_normal].max(initial=0) <= 2 * SMALLEST
+
+def test_sine_and_cosine_keep_their_digits_at_their_zeros(backend):
+    x = np.float32(np.arange(1, 700_000) * (np.pi / 2))
+    sine, cosine = sp.compile(lambda x: (x.sin(), x.cos()))(sp.tensor(x))
+    assert_within(2, sine.numpy(), np.sin(np.float64(x)))
+    assert_within(2, cosine.numpy(), np.cos(np.float64(x)))
+
+
+def test_a_large_angle_leaves_its_neighbours_alone(backend):
+    x, sine = sp.randn(4096) * 100, sp.compile(sp.sin)
+    mixed = x.clone()
+    mixed[::4] = 1e30
+    assert_same(sine(mixed).reshape(-1, 4)[:, 1:], sine(x).reshape(-1, 4)[:, 1:])
+
+
+@np.errstate(all="ignore")
+def test_powers(backend):
+    def check(ulps, bases, exponents):
+        x, y = (np.float32(each).ravel() for each in np.broadcast_arrays(bases, exponents))
+        exact = np.float64(x) ** np.float64(y)
+        assert_within(ulps, power(sp.tensor(x), sp.tensor(y)).numpy(), exact)
+
+    power = sp.compile(lambda x, y: x**y)
+    bases = np.concatenate([spread(20011), 1 + np.arange(-999, 999) * 2.0**-23])
+    exponents = np.random.default_rng(0).uniform(-135, 135, len(bases)) / np.log2(np.abs(bases))
+    check(0.6, bases, [exponents, np.round(exponents)])
+    sizes = np.array([0.5, 2, 2.5, 3, 2**23 + 1, 2**24, 2**31, 3e38])
+    edges = np.concatenate([SPECIAL, sizes, -sizes])
+    check(0.6, edges[:, None], edges)
+    check(0, np.arange(-255, 256)[:, None], np.arange(4))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_partial_vectors_of_every_length(backend, dtype):
+    """Each row has a NaN in another place, and the columns beyond the width must not change."""
+
+    def run(x, out, flags):
+        width = x.shape[1]
+        out[:, :width] = sp.maximum(x, x[:1]) - sp.minimum(x[:1], x)
+        flags[:, :width] = x > 0
+        return x.amax(1), x.amin(1)
+
+    compiled = sp.compile(run)
+    for width in range(2, 35):
+        x = np.random.default_rng(width).standard_normal((40, width)).astype(dtype)
+        x[np.arange(width) + 1, np.arange(width)] = np.nan
+        results = []
+        for function in (compiled, run):
+            out, flags = sp.tensor(np.full((40, 37), 7, dtype)), sp.ones(40, 37) > 0
+            results.append([function(sp.tensor(x), out, flags), out, flags])
+        assert_same(*results)
 
 
 def test_long_float32_sums_keep_their_digits(backend):

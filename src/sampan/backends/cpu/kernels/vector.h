@@ -3,24 +3,12 @@
 // Loads and stores take a stride and a number of lanes, so a loop's tail runs the same arithmetic
 // as its body. Both are usually constants, and then only one of the branches here is compiled.
 #pragma once
-#include "kernel.h"
+#include "lanes.h"
 
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
-#define EACH_LANE UNROLL for (int lane = 0; lane < LANES; lane++)
-#define VECTOR_OF(type) __attribute__((vector_size(LANES * sizeof(type)))) type
 #define RARE static __attribute__((noinline, unused))
-
-typedef VECTOR_OF(float) f32;
-typedef VECTOR_OF(double) f64;
-typedef VECTOR_OF(uint8_t) u8;
-typedef VECTOR_OF(int16_t) i16;
-typedef VECTOR_OF(int32_t) i32;
-typedef VECTOR_OF(uint32_t) u32;
-typedef VECTOR_OF(int64_t) i64;
-typedef i32 mask;  // a boolean: all ones or all zeros in a register, and 1 or 0 in memory
-
-#define convert __builtin_convertvector
+#define EACH_HALVING UNROLL for (int halving = 1; halving <= __builtin_ctz(LANES); halving++)
 #define to_mask(comparison) convert(comparison, mask)
 
 // `Bits` is the integer vector as wide as `T`.
@@ -37,8 +25,6 @@ typedef i32 mask;  // a boolean: all ones or all zeros in a register, and 1 or 0
         const Bits chosen = convert(condition, Bits);                                            \
         return (T)(((Bits)a & chosen) | ((Bits)b & ~chosen));                                    \
     }                                                                                            \
-    INLINE T maximum_##T(T a, T b) { return where_##T(to_mask((a > b) | (a != a)), a, b); }      \
-    INLINE T minimum_##T(T a, T b) { return where_##T(to_mask((a < b) | (a != a)), a, b); }      \
                                                                                                  \
     RARE void copy_lanes_##T(Element *to, int64_t to_stride, const Element *from,                \
                              int64_t from_stride, int64_t lanes) {                               \
@@ -48,14 +34,23 @@ typedef i32 mask;  // a boolean: all ones or all zeros in a register, and 1 or 0
     INLINE T load_one_##T(const Element *from) { return splat_##T(*from); }                      \
     INLINE T load_##T(const Element *from, int64_t stride, int64_t lanes) {                      \
         T x = {0};                                                                               \
-        if (lanes < LANES) copy_lanes_##T((Element *)&x, 1, from, stride, lanes);                \
-        else if (stride == 1) __builtin_memcpy(&x, from, sizeof x);                              \
+        if (lanes < LANES) {                                                                     \
+            const int is_words = stride == 1 && sizeof *from >= 4;                               \
+            if (is_words && load_first(&x, sizeof x, from, lanes * sizeof *from)) return x;      \
+            T part = {0}; /* the call keeps this in memory, and so not `x` */                    \
+            copy_lanes_##T((Element *)&part, 1, from, stride, lanes);                            \
+            return part;                                                                         \
+        }                                                                                        \
+        if (stride == 1) __builtin_memcpy(&x, from, sizeof x);                                   \
         else EACH_LANE x[lane] = from[lane * stride];                                            \
         return x;                                                                                \
     }                                                                                            \
     INLINE void store_##T(Element *to, int64_t stride, T x, int64_t lanes) {                     \
-        if (lanes < LANES) copy_lanes_##T(to, stride, (Element *)&x, 1, lanes);                  \
-        else if (stride == 1) __builtin_memcpy(to, &x, sizeof x);                                \
+        if (lanes < LANES) {                                                                     \
+            const T part = x;                                                                    \
+            if (stride == 1) store_first(to, &part, sizeof x, lanes * sizeof *to, sizeof *to);   \
+            else copy_lanes_##T(to, stride, (const Element *)&part, 1, lanes);                   \
+        } else if (stride == 1) __builtin_memcpy(to, &x, sizeof x);                              \
         else EACH_LANE to[lane * stride] = x[lane];                                              \
     }                                                                                            \
     INLINE T gather_##T(const Element *from, int64_t stride, i64 rows, int64_t row_stride,       \
@@ -64,8 +59,28 @@ typedef i32 mask;  // a boolean: all ones or all zeros in a register, and 1 or 0
         for (int64_t lane = 0; lane < lanes; lane++)                                             \
             x[lane] = from[lane * stride + rows[lane] * row_stride];                             \
         return x;                                                                                \
-    }                                                                                            \
-                                                                                                 \
+    }
+
+DEFINE_VECTOR(f32, float, i32)
+DEFINE_VECTOR(f64, double, i64)
+DEFINE_VECTOR(u8, uint8_t, u8)
+DEFINE_VECTOR(i32, int32_t, i32)
+DEFINE_VECTOR(i64, int64_t, i64)
+
+// NaN is passed on from either side. A true comparison's bits are those of a NaN.
+INLINE f32 maximum_f32(f32 a, f32 b) { return (f32)((i32)greater_of(a, b) | (a != a)); }
+INLINE f32 minimum_f32(f32 a, f32 b) { return (f32)((i32)lesser_of(a, b) | (a != a)); }
+
+#define DEFINE_EXTREMES(T)                                                                       \
+    INLINE T maximum_##T(T a, T b) { return where_##T(to_mask((a > b) | (a != a)), a, b); }      \
+    INLINE T minimum_##T(T a, T b) { return where_##T(to_mask((a < b) | (a != a)), a, b); }
+
+DEFINE_EXTREMES(f64)
+DEFINE_EXTREMES(u8)
+DEFINE_EXTREMES(i32)
+DEFINE_EXTREMES(i64)
+
+#define DEFINE_REDUCTIONS(T, Element)                                                            \
     INLINE Element sum_lanes_##T(T x) {                                                          \
         Element total = 0;                                                                       \
         EACH_LANE total += x[lane];                                                              \
@@ -76,22 +91,25 @@ typedef i32 mask;  // a boolean: all ones or all zeros in a register, and 1 or 0
         EACH_LANE total *= x[lane];                                                              \
         return total;                                                                            \
     }                                                                                            \
+    INLINE T exchanged_##T(T x, int distance) {                                                  \
+        T others = x;                                                                            \
+        EACH_LANE others[lane] = x[lane ^ distance];                                             \
+        return others;                                                                           \
+    }                                                                                            \
     INLINE Element max_lanes_##T(T x) {                                                          \
-        Element best = x[0];                                                                     \
-        EACH_LANE best = x[lane] > best || x[lane] != x[lane] ? x[lane] : best;                  \
-        return best;                                                                             \
+        EACH_HALVING x = maximum_##T(x, exchanged_##T(x, LANES >> halving));                     \
+        return x[0];                                                                             \
     }                                                                                            \
     INLINE Element min_lanes_##T(T x) {                                                          \
-        Element best = x[0];                                                                     \
-        EACH_LANE best = x[lane] < best || x[lane] != x[lane] ? x[lane] : best;                  \
-        return best;                                                                             \
+        EACH_HALVING x = minimum_##T(x, exchanged_##T(x, LANES >> halving));                     \
+        return x[0];                                                                             \
     }
 
-DEFINE_VECTOR(f32, float, i32)
-DEFINE_VECTOR(f64, double, i64)
-DEFINE_VECTOR(u8, uint8_t, u8)
-DEFINE_VECTOR(i32, int32_t, i32)
-DEFINE_VECTOR(i64, int64_t, i64)
+DEFINE_REDUCTIONS(f32, float)
+DEFINE_REDUCTIONS(f64, double)
+DEFINE_REDUCTIONS(u8, uint8_t)
+DEFINE_REDUCTIONS(i32, int32_t)
+DEFINE_REDUCTIONS(i64, int64_t)
 
 // The running sum of float32 lanes, in float64. It is two halves because GCC keeps a vector that is
 // wider than a register in memory.
