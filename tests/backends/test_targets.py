@@ -147,10 +147,11 @@ def test_cross_compiles(backend, tmp_path, triple, processor, target, magic):
     sp.compile(step).program(tokens)
 
     sp.compile(lambda x: F.max_pool2d(F.conv2d(x, x), 1)).program(sp.ones(1, 2, 3, 3))
+    sp.compile(lambda x: F.conv2d(x, x.transpose(0, 1), groups=2)).program(sp.ones(1, 2, 3, 3))
 
     generated = [unit for unit in dict.fromkeys(units) if unit.flags == tools.GENERATED_FLAGS]
     written = [unit for unit in dict.fromkeys(units) if unit.flags == tools.WRITTEN_FLAGS]
-    assert len(written) == 5  # the runtime, matmul, rows, convolution and pooling
+    assert len(written) == 7  # the runtime, matmul, rows, sorting, convolution, pooling, depthwise
     longest = sorted(generated, key=lambda unit: len(unit.source))[-4:]
     for number, unit in enumerate([*written, *longest]):
         library = tmp_path / f"unit{number}.lib"

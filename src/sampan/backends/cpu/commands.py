@@ -55,6 +55,11 @@ class Encoder:
         linkage, launch = self._linkage, self._linkage.launches[step]
         if not evaluate(launch.outputs, self._sizes):
             return []
+        if (positions := evaluate(launch.positions, self._sizes)) >= 2**32:
+            raise ValueError(
+                f"{launch.function.name}: a row has {positions} elements, but compiled code "
+                "takes fewer than 2**32; do this outside sp.compile"
+            )
         assert len(launch.arguments) <= _MAX_ARGUMENTS, "fusion keeps kernels far smaller"
         constants: list[int] = []
         terms: list[int] = []

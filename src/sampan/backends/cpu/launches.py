@@ -13,9 +13,10 @@ from sampan.compiler.render import Argument, Pointer
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Fusion
 from sampan.ir.primitives import windows
-from sampan.ir.sizes import Dim, numel
+from sampan.ir.sizes import Dim, numel, same
 
 _COSTLY_OPERATION = 12  # as so many cheap ones
+_MAX_DEPTHWISE_TAPS = 2048  # so that a few channels' filters fit a thread's scratch memory
 
 
 class Function(NamedTuple):
@@ -29,6 +30,7 @@ class Launch(NamedTuple):
     outputs: Dim  # nothing is launched if this is zero
     work: Dim  # in cheap operations on one element, to decide whether threads are worth waking
     flops: Dim = 0
+    positions: Dim = 0  # how many the kernel counts in 32 bits
 
 
 def plan_launch(step: Nest | Pack | Product | Scatter | Sort | Slide, target: CpuTarget) -> Launch:
@@ -55,9 +57,7 @@ def plan_launch(step: Nest | Pack | Product | Scatter | Sort | Slide, target: Cp
         ]
         function = Function(_rows_unit(step.out.dtype), "scatter")
         return Launch(function, [*shape, *operands], numel(shape), 4 * numel(shape))
-    shape = step.values.layout.shape
-    function = Function(_rows_unit(step.values.buffer.dtype), "argsort")
-    return Launch(function, [*shape, *_strided(step.values), out], numel(shape), 400 * numel(shape))
+    return _sort(step, target)
 
 
 def _nest(nest: Nest, target: CpuTarget) -> Launch:
@@ -86,6 +86,19 @@ def _product(product: Product, target: CpuTarget) -> Launch:
     return Launch(function, arguments, outputs, outputs * depth + 2 * loaded, 2 * outputs * depth)
 
 
+def _sort(step: Sort, target: CpuTarget) -> Launch:
+    shape, dtype = step.values.layout.shape, step.values.buffer.dtype
+    unit = written_unit(
+        "sorting.c",
+        element=VECTOR_C.element_types[dtype],
+        key="int64_t" if dtype.itemsize == 8 else "int32_t",
+        VECTOR_BYTES=target.vector_bytes,
+    )
+    arguments: list[Argument | Function] = [*shape, *_strided(step.values), Pointer(step.out, 0)]
+    count = numel(shape)
+    return Launch(Function(unit, "argsort"), arguments, count, 100 * count, positions=shape[1])
+
+
 def _slide(step: Slide, target: CpuTarget) -> Launch:
     """The kernels take what windows slide over, what they make, and any weight or guide."""
     first, *others = step.operands
@@ -102,11 +115,20 @@ def _slide(step: Slide, target: CpuTarget) -> Launch:
 
     dtype, outputs = step.out.buffer.dtype, numel(step.out.layout.shape)
     if step.op in (windows.POOL, windows.UNPOOL):
-        unit = written_unit("pooling.c", real=VECTOR_C.element_types[dtype])
+        unit = _channels_unit("pooling.c", dtype, target)
         return Launch(Function(unit, step.op.name), arguments, outputs, 8 * numel(x.layout.shape))
     products = numel(y.layout.shape) * numel(extra[0].layout.shape[1:])
+    if _is_depthwise(step, x, y):
+        unit = _channels_unit("depthwise.c", dtype, target, MAX_TAPS=_MAX_DEPTHWISE_TAPS)
+        return Launch(Function(unit, step.op.name), arguments, outputs, products, 2 * products)
     function = Function(_tiled_unit("convolution.c", dtype, target), step.op.name)
     return Launch(function, arguments, outputs, products, 2 * products)
+
+
+def _is_depthwise(step: Slide, x: Access, y: Access) -> bool:
+    groups, (down, across) = step.attrs["groups"], step.attrs["windows"]
+    has_one_channel_each = all(same(images.layout.shape[1], groups) for images in (x, y))
+    return has_one_channel_each and down.taps * across.taps <= _MAX_DEPTHWISE_TAPS
 
 
 def _images(access: Access) -> list[Argument]:
@@ -124,6 +146,16 @@ def _tiled_unit(name: str, dtype: DType, target: CpuTarget) -> Unit:
         VECTOR_BYTES=target.vector_bytes,
         TILE_ROWS=target.tile_rows,
         TILE_VECTORS=target.tile_vectors,
+    )
+
+
+def _channels_unit(name: str, dtype: DType, target: CpuTarget, **definitions: int) -> Unit:
+    return written_unit(
+        name,
+        real=VECTOR_C.element_types[dtype],
+        real_vector=VECTOR_C.value_types[dtype],
+        LANES=target.vector_bytes // max(4, dtype.itemsize),
+        **definitions,
     )
 
 

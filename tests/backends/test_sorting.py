@@ -1,0 +1,42 @@
+"""Both of the CPU's sorts give NumPy's stable order."""
+
+import numpy as np
+import pytest
+
+import sampan as sp
+
+
+def rows_of(dtype, length):
+    """Any bits at all, few values with many ties, one value, and the type's extremes."""
+    random = np.random.default_rng(length)
+    anything = np.frombuffer(random.bytes(length * np.dtype(dtype).itemsize), dtype)
+    if np.dtype(dtype).kind == "f":
+        limits = np.finfo(dtype)
+        anything = np.where(np.abs(anything) < limits.tiny, 0, anything)  # no subnormals
+        extremes = [0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan, limits.min, limits.max]
+    else:
+        extremes = [0, 1, np.iinfo(dtype).min, np.iinfo(dtype).max]
+    narrow = [random.integers(-n, n, length).astype(dtype) for n in (1, 200, 70_000)]
+    return np.stack(
+        [
+            anything,
+            *narrow,
+            np.ones(length, dtype),
+            random.choice(np.array(extremes, dtype), length),
+        ]
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64, np.uint8])
+def test_rows_of_every_length_and_range(backend, dtype):
+    backend.threads = 2
+    compiled = sp.compile(lambda x, columns: (x.argsort(), columns.argsort(0).T))
+    for length in [*range(2, 20), 32, 33, 64, 65, 128, 129, 256, 257, 2047, 2048, 70_001]:
+        x = rows_of(dtype, length)
+        for order in compiled(sp.tensor(x), sp.tensor(x.T.copy())):
+            np.testing.assert_array_equal(order.numpy(), np.argsort(x, kind="stable"))
+
+
+def test_a_row_too_long_for_its_positions_is_refused(backend):
+    with pytest.raises(ValueError, match="argsort: a row has 4294967296 elements"):
+        sp.compile(lambda x: x.expand(2**32).argsort()[:1])(sp.ones(1))
