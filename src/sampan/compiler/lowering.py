@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from sampan.compiler.convolutions import choose_tile, count_parts
 from sampan.compiler.expressions import Access, Buffer, Expression, load, with_layouts
 from sampan.compiler.frames import Frame
 from sampan.compiler.program import (
@@ -27,7 +28,6 @@ from sampan.compiler.program import (
 )
 from sampan.compiler.storing import C_ORDER, CHANNELS_LAST, StoragePolicy, layout_like
 from sampan.compiler.target import Target
-from sampan.compiler.winograd import choose_tile, typical_size
 from sampan.ir import dtypes, loop
 from sampan.ir.graph import Graph
 from sampan.ir.layout import Layout
@@ -38,7 +38,7 @@ from sampan.ir.primitives.indexed import ARGSORT, GATHER, SCATTER
 from sampan.ir.primitives.reductions import MATMUL, SUM, accumulator_dtype
 from sampan.ir.primitives.sources import ARANGE, CONSTANT, INPUT, LITERAL
 from sampan.ir.primitives.windows import CORRELATE, WINDOWED
-from sampan.ir.sizes import Dim, Shape, Symbol, example, numel, same, same_shape, symbols_in
+from sampan.ir.sizes import Dim, Shape, Symbol, numel, same, same_shape, symbols_in
 
 
 def lower(
@@ -231,7 +231,7 @@ class _Block:
         self.steps.append(Sort(rows, out.buffer))
 
     def _slide(self, node: Node) -> Access:
-        lanes = self._target.winograd_lanes
+        lanes = self._target.convolution_lanes
         tile = choose_tile(node, lanes) if lanes else None
         weight_order = C_ORDER if tile else CHANNELS_LAST
         if node.op is CORRELATE:
@@ -242,10 +242,12 @@ class _Block:
         self.steps.append(Slide(node.op, node.attrs, operands, out, tile))
         return out
 
-    def _correlate(self, node: Node, tile: tuple[int, int] | None, order: Sequence[int]) -> Access:
+    def _correlate(
+        self, node: Node, tile: tuple[int, int] | None, order: tuple[int, ...]
+    ) -> Access:
         """A weight's gradient ends in C order, since it goes on to meet the weight."""
         operands = tuple(self._dense(x, CHANNELS_LAST) for x in node.inputs)
-        parts, size = count_parts(node) if self._target.winograd_lanes else 1, numel(node.shape)
+        parts, size = count_parts(node) if self._target.convolution_lanes else 1, numel(node.shape)
         out = Access(Buffer(node.dtype, parts * size), Layout.dense(node.shape, order))
         self.steps.append(Slide(node.op, node.attrs, operands, out, tile, parts))
         if parts > 1:
@@ -257,7 +259,7 @@ class _Block:
         self._values[node] = load(out)
         return out if order == C_ORDER else self._store(node)
 
-    def _dense(self, node: Node, order: Sequence[int]) -> Access:
+    def _dense(self, node: Node, order: tuple[int, ...]) -> Access:
         access, wanted = self._values[node].access, Layout.dense(node.shape, order)
         if access and same_shape(access.layout.strides, wanted.strides):
             return access
@@ -308,16 +310,6 @@ class _Block:
         length = node.attrs["length"]
         self.steps.append(Repeat(length, frame.step, frame.parity, inner.steps, frame.buffers))
         return frame.results
-
-
-def count_parts(node: Node) -> int:
-    """Into how many sums the pixels of a weight's gradient are split, for threads to share.
-
-    It is a power of two that does not depend on the threads, so that neither does the result.
-    """
-    images, height, width = typical_size(node.inputs[1])
-    most = min(images * height * width // 1024, (1 << 19) // example(numel(node.shape)), 32)
-    return 1 << max(most.bit_length() - 1, 0)
 
 
 def _buffer_for(node: Node, external: str | None = None) -> Buffer:

@@ -16,6 +16,7 @@ class Target(NamedTuple):
     panel_bytes: int
     has_epilogues: bool  # whether a product can run generated code on its result
     max_parameters: int  # of one generated kernel, where a pointer counts as two
-    winograd_lanes: int = 0  # the fewest channels for which it has Winograd's method, if it has
+    # The channels in a vector, if its convolutions follow the plans of `convolutions.py`
+    convolution_lanes: int = 0
     # Those that take 16-bit operands and sum in float32. With epilogues, they write the sums.
     half_products: HalfProducts = ()
