@@ -21,7 +21,7 @@ from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import ADD
 from sampan.ir.primitives.indexed import SCATTER, scatter
 from sampan.ir.primitives.reductions import MATMUL, SUM
-from sampan.ir.primitives.sources import is_constant
+from sampan.ir.primitives.sources import is_constant, placeholder
 
 _REARRANGEMENTS = (views.RESHAPE, views.PERMUTE)
 
@@ -108,8 +108,11 @@ class _LateWork:
         for value in self._stacked:
             self._want(value)
         moved = self._move_terms()
+        terms = [term for each in self._totals.values() for term in each if term not in moved]
+        by_row = {term: state for term in terms if (state := _totals_by_row(_beneath(term)))}
+        moved |= by_row.keys()
         results = {state.current: state.initial for state in loop.states}
-        loop.states = []
+        loop.states = list(by_row.values())
         for state, terms in self._totals.items():
             if moved.isdisjoint(terms):
                 loop.states.append(state)
@@ -120,8 +123,14 @@ class _LateWork:
         results.update(zip((state.current for state in loop.states), finals, strict=True))
         known = loop.sequences | dict(zip(self._to_stack, stacks, strict=True))
         batcher = Batcher(loop.length, self._varying, known)
+
+        def finish(term: Node) -> Node:
+            if term in by_row:
+                return _rearranged(term, SUM(results.pop(by_row[term].current), axes=(0,)))
+            return _rearranged(term, _sum_over_time(_beneath(term), batcher))
+
         for state, terms in self._totals.items():
-            sums = [_sum_over_time(term, batcher) for term in terms if term in moved]
+            sums = [finish(term) for term in terms if term in moved]
             results[state.current] = _total(results[state.current], sums)
         return results, [batcher.stack(value) for value in self._stacked]
 
@@ -188,9 +197,24 @@ def _beneath(node: Node) -> Node:
     return node
 
 
+def _rearranged(term: Node, value: Node) -> Node:
+    """`term` with `value` in place of what lies beneath it."""
+    if term.op not in _REARRANGEMENTS:
+        return value
+    return term.with_inputs([_rearranged(term.inputs[0], value)])
+
+
+def _totals_by_row(term: Node) -> State | None:
+    """For a sum over the batch, a running total for each row, which leaves the rows independent."""
+    if term.op is not SUM or term.attrs["axes"][0] != 0:
+        return None
+    (x,), (_, *others) = term.inputs, term.attrs["axes"]
+    rows = SUM(x, axes=tuple(others)) if others else x
+    total = placeholder(rows.shape, rows.dtype, place=rows.place)
+    return State(total, rows.like(0), total + rows)
+
+
 def _sum_over_time(term: Node, batcher: Batcher) -> Node:
-    if term.op in _REARRANGEMENTS:
-        return term.with_inputs([_sum_over_time(term.inputs[0], batcher)])
     if term.op is SCATTER:
         zeros, indices, rows = term.inputs
         return scatter(zeros, batcher.stack(indices), batcher.stack(rows), add=True)

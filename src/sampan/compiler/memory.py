@@ -7,7 +7,7 @@ import itertools
 from typing import NamedTuple
 
 from sampan.compiler.expressions import Buffer
-from sampan.compiler.program import Repeat, Step
+from sampan.compiler.program import Repeat, Step, walk
 from sampan.ir.sizes import Bindings, evaluate
 
 ALIGNMENT = 64
@@ -27,7 +27,10 @@ class ArenaPlan(NamedTuple):
 
 
 def lifetimes(steps: list[Step]) -> dict[Buffer, Lifetime]:
-    """When each buffer of the arena is in use. What a loop takes from outside lasts all of it."""
+    """When each buffer of the arena is in use. What a loop takes from outside lasts all of it.
+
+    So does all that it uses if threads take its rows, since they may be at different steps.
+    """
     found: dict[Buffer, Lifetime] = {}
     clock = itertools.count()
 
@@ -36,7 +39,8 @@ def lifetimes(steps: list[Step]) -> dict[Buffer, Lifetime]:
         for inner in step.body if isinstance(step, Repeat) else ():
             visit(inner)
         end = next(clock)
-        for root in (buffer.root for buffer in (*step.reads, *step.writes)):
+        users = walk([step]) if isinstance(step, Repeat) and step.rows else [step]
+        for root in (buffer.root for user in users for buffer in (*user.reads, *user.writes)):
             if not root.external:
                 found[root] = Lifetime(
                     min(found[root].first, start) if root in found else start, end

@@ -15,6 +15,7 @@ from sampan.compiler.merging import merge_scans
 from sampan.compiler.precision import narrow_products
 from sampan.compiler.program import Program
 from sampan.compiler.simplify import simplify
+from sampan.compiler.splitting import split_loops
 from sampan.compiler.target import HalfProducts, Target
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
@@ -33,6 +34,8 @@ def compile_graph(
     update_state_in_place(program)
     reuse_dying_buffers(program.steps)
     program.steps = without_idle_copies(program.steps)
+    if target.splits_loops:
+        program.steps = split_loops(program.steps)
     return program
 
 

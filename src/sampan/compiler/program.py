@@ -168,6 +168,14 @@ class Slide:
         return [self.out.buffer]
 
 
+class Rows(NamedTuple):
+    """A loop's body covers `count` of its `total` independent rows, from the `first` on."""
+
+    total: Dim
+    first: Symbol
+    count: Symbol
+
+
 @dataclass(frozen=True, eq=False)
 class Repeat:
     """A loop. Offsets in its body depend on `step`, which counts from 0, and on its `parity`."""
@@ -177,6 +185,7 @@ class Repeat:
     parity: Symbol
     body: list[Step]
     writes: list[Buffer]  # the buffers outside the loop that the body's slots lie in
+    rows: Rows | None = None
 
     @cached_property
     def reads(self) -> list[Buffer]:

@@ -18,5 +18,6 @@ class Target(NamedTuple):
     max_parameters: int  # of one generated kernel, where a pointer counts as two
     # The channels in a vector, if its convolutions follow the plans of `convolutions.py`
     convolution_lanes: int = 0
+    splits_loops: bool = False  # whether its threads can each take some rows through a loop
     # Those that take 16-bit operands and sum in float32. With epilogues, they write the sums.
     half_products: HalfProducts = ()

@@ -29,7 +29,7 @@ class _Prepared(NamedTuple):
     arena_size: int
     results: list[tuple[tuple[int, ...], DType]]
     is_parallel: bool
-    counts: dict[Step, int]
+    counts: dict[Step, tuple[int, int]]
 
 
 def functions_of(launch: Launch) -> list[Function]:
@@ -84,12 +84,10 @@ class CpuExecutable:
             attrs = self._checks[failed - 1].attrs
             raise attrs["failure"].error(index, evaluate(attrs["bound"], sizes))
         if timings is not None and timers is not None:
-            for step, count in prepared.counts.items():
-                number, flops = self._linkage.timers[step], self._linkage.launches[step].flops
+            for step, (count, flops) in prepared.counts.items():
+                number = self._linkage.timers[step]
                 label = f"k{number}: {summarise(step)}"
-                timings.append(
-                    Timing(label, count, timers[number] / 1e9, count * evaluate(flops, sizes))
-                )
+                timings.append(Timing(label, count, timers[number] / 1e9, flops))
         return results
 
     def describe(self, kernels: bool) -> str:

@@ -22,6 +22,7 @@ class CpuTarget(NamedTuple):
             self.tile_vectors * self.vector_bytes,
             has_epilogues=True,
             max_parameters=512,
+            splits_loops=True,
             convolution_lanes=self.vector_bytes // 4,
             half_products=[(MATMUL, dtypes.bfloat16)] if self.has_pairs else [],
         )

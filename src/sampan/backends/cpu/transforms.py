@@ -71,9 +71,9 @@ def _halves(first: Array, second: Array) -> tuple[Array, Array]:
 def _combination(factors: Array, names: list[str]) -> str:
     """A term that needs no multiplication comes first, so that each other is one multiply-add."""
     terms = sorted(zip(factors, names, strict=True), key=lambda term: term[0] != 1)
-    text = " ".join(
-        f"{'+' if factor > 0 else '-'} {'' if abs(factor) == 1 else f'{abs(factor):#.9g}f * '}{name}"
-        for factor, name in terms
-        if factor
-    )
-    return text.removeprefix("+ ")
+    return " ".join(_term(*term) for term in terms if term[0]).removeprefix("+ ")
+
+
+def _term(factor: float, name: str) -> str:
+    product = name if abs(factor) == 1 else f"{abs(factor):#.9g}f * {name}"
+    return f"{'+' if factor > 0 else '-'} {product}"

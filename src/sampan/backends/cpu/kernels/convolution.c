@@ -147,8 +147,8 @@ static void gather_sweep(const Sliding *s, int is_backward, int64_t first_row, i
     g.across = sweep_of(s->across, is_backward, first_column, g.result->width);
     const int64_t inputs = g.source->channels / s->groups, outputs = g.result->channels / s->groups;
     const int64_t taps = s->down.taps * s->across.taps, filter = taps * s->extra.channels;
-    const Share share =
-        share_result(s->groups, g.result->count * g.down.count * g.across.count, outputs, worker);
+    const int64_t pixels = g.result->count * g.down.count * g.across.count;
+    const Share share = share_result(s->groups, pixels, taps * inputs, outputs, worker);
     g.pixels = share.rows;
     if (g.pixels.begin == g.pixels.end) return;
 

@@ -125,7 +125,7 @@ static void multiply_block(const Product *p, int64_t batch, Panels right, Range 
 static void multiply_share(const Product *p, Supplier *supply, const void *source,
                            const Worker *worker) {
     real *panels = worker->scratch, *rows = panels + BLOCK_BYTES / sizeof(real);
-    const Share share = share_result(p->batches, p->rows, p->columns, worker);
+    const Share share = share_result(p->batches, p->rows, p->depth, p->columns, worker);
     const int64_t slices = p->depth ? divide_up(p->depth, BLOCK_DEPTH) : 1;
     const int64_t blocks = count_blocks(share.panels, divide_up(p->depth, slices));
     for (int64_t batch = share.batches.begin; batch < share.batches.end; batch++)

@@ -1,13 +1,13 @@
 // The thread pool, and the interpreter of the commands that commands.py writes.
 //
 // Every thread walks the whole program, takes its own share of each kernel, and meets the others at
-// a barrier before the next. The caller is thread 0, and makes one call at a time.
+// a barrier before the next, except in a loop whose rows they divide. The caller is thread 0, and makes one call at a time.
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "system.h"
 
-enum { MAX_THREADS = 256, MAX_ARGUMENTS = 1024, MAX_COUNTERS = 64, CACHE_LINE = 64 };
+enum { MAX_THREADS = 256, MAX_ARGUMENTS = 1024, MAX_COUNTERS = 2 + 64, CACHE_LINE = 64 };
 enum { LARGE_PAGE = 2 << 20 };
 enum { SPINS_BEFORE_YIELDING = 400, NANOSECONDS_BEFORE_SLEEPING = 500000 };
 
@@ -27,9 +27,13 @@ typedef struct {
 } Term;
 
 // Followed by the `words` of its body. The step is counter `counter`, and its parity the next.
+// If it has independent `rows`, and `least` of them for each thread, the threads take their own.
 typedef struct {
-    int64_t command, length, counter, words;
+    int64_t command, length, counter, words, rows, least;
 } Repeat;
+
+// Two counters are zero unless this thread has its own rows: the first, and how many it lacks.
+enum { FIRST_ROW, ROWS_LACKED };
 
 typedef struct {
     const int64_t *commands;
@@ -45,6 +49,7 @@ typedef struct {
     Monitor monitor;
     void *scratch;
     int64_t counters[MAX_COUNTERS];
+    int is_alone;  // it is in a loop with its own rows
     int is_ahead;  // it may have left a kernel that other threads are still in
 } Thread;
 
@@ -78,10 +83,13 @@ static const int64_t *launch(Thread *self, const Launch *command) {
     const Term *terms = (const Term *)(constants + command->arguments);
 
     // Thread 0 runs the small kernels alone, so a run of them needs no barriers.
-    if (command->is_parallel || self->is_ahead) meet();
-    self->is_ahead = command->is_parallel;
+    const int is_shared = command->is_parallel && !self->is_alone;
+    if (!self->is_alone) {
+        if (is_shared || self->is_ahead) meet();
+        self->is_ahead = is_shared;
+    }
     const int64_t start = job.timers ? nanoseconds() : 0;
-    if (command->is_parallel || index == 0) {
+    if (is_shared || self->is_alone || index == 0) {
         int64_t arguments[MAX_ARGUMENTS];
         for (int64_t n = 0; n < command->arguments; n++) arguments[n] = constants[n];
         for (const Term *term = terms; term < terms + command->terms; term++) {
@@ -89,14 +97,35 @@ static const int64_t *launch(Thread *self, const Launch *command) {
             const int64_t value = source < 0 ? self->counters[~source] : job.addresses[source];
             arguments[term->argument] += term->factor * value;
         }
-        const int64_t count = command->is_parallel ? job.threads : 1;
-        command->kernel(arguments, &(Worker){index, count, self->scratch, job.status});
+        const int64_t place = is_shared ? index : 0, count = is_shared ? job.threads : 1;
+        command->kernel(arguments, &(Worker){place, count, self->scratch, job.status});
     }
     if (job.timers) {
-        if (command->is_parallel) meet();
+        if (is_shared) meet();
         if (index == 0) job.timers[command->timer] += nanoseconds() - start;
     }
     return (const int64_t *)(terms + command->terms);
+}
+
+static void interpret(Thread *self, const int64_t *next, const int64_t *end);
+
+static void repeat(Thread *self, const Repeat *loop) {
+    const int64_t *body = (const int64_t *)(loop + 1);
+    for (int64_t step = 0; step < loop->length; step++) {
+        self->counters[loop->counter] = step;
+        self->counters[loop->counter + 1] = step % 2;
+        interpret(self, body, body + loop->words);
+    }
+}
+
+static void repeat_alone(Thread *self, const Repeat *loop) {
+    const Range rows = part_of(loop->rows, self - threads, job.threads);
+    meet();
+    self->counters[FIRST_ROW] = rows.begin;
+    self->counters[ROWS_LACKED] = loop->rows - length_of(rows);
+    self->is_alone = self->is_ahead = 1;
+    if (length_of(rows)) repeat(self, loop);
+    self->is_alone = self->counters[FIRST_ROW] = self->counters[ROWS_LACKED] = 0;
 }
 
 static void interpret(Thread *self, const int64_t *next, const int64_t *end) {
@@ -105,13 +134,9 @@ static void interpret(Thread *self, const int64_t *next, const int64_t *end) {
             next = launch(self, (const Launch *)next);
         } else if (*next == REPEAT) {
             const Repeat *loop = (const Repeat *)next;
-            const int64_t *body = (const int64_t *)(loop + 1);
-            next = body + loop->words;
-            for (int64_t step = 0; step < loop->length; step++) {
-                self->counters[loop->counter] = step;
-                self->counters[loop->counter + 1] = step % 2;
-                interpret(self, body, next);
-            }
+            if (loop->rows && loop->rows >= loop->least * job.threads) repeat_alone(self, loop);
+            else repeat(self, loop);
+            next = (const int64_t *)(loop + 1) + loop->words;
         } else {  // no check comes after this one, so all threads see the same status
             meet();
             if (job.status->check) return;

@@ -13,6 +13,7 @@ enum {
     PANEL = TILE_VECTORS * LANES,
     LINE = 64 / sizeof(real),
     BLOCK_BYTES = 256 << 10,  // of packed panels: half the second-level cache of the smaller cores
+    SEAM_COST = 6000,         // in multiply-adds
     PREFETCH_ROWS = 16,       // of a panel, ahead of the one in use
 };
 
@@ -176,7 +177,9 @@ INLINE int is_empty(Share share) {
 
 // Whole batches if they go round; otherwise the cheapest grid of rows and columns. Beside its
 // arithmetic, a thread pays to fetch each of its rows and columns, as if they were a few longer.
-static Share share_result(int64_t batches, int64_t rows, int64_t columns, const Worker *worker) {
+// Two that write parts of one row pay to pass cache lines back and forth, whatever the depth.
+static Share share_result(int64_t batches, int64_t rows, int64_t depth, int64_t columns,
+                          const Worker *worker) {
     const int64_t threads = worker->count, panels = divide_up(columns, PANEL);
     if (batches % threads == 0 || batches > 4 * threads)
         return (Share){share_of(batches, worker), {0, rows}, {0, panels}};
@@ -184,7 +187,8 @@ static Share share_result(int64_t batches, int64_t rows, int64_t columns, const 
     for (int64_t parts = 1; parts <= threads; parts++) {
         const int64_t height = divide_up(rows, parts);
         const int64_t width = divide_up(panels, threads / parts) * PANEL;
-        const int64_t cost = height * width + 8 * height + 12 * width;
+        const int64_t seam = width < columns ? SEAM_COST / (depth + 1) : 0;
+        const int64_t cost = height * (width + 8 + seam) + 12 * width;
         if (cost < least) row_parts = parts, least = cost;
     }
     const int64_t column_parts = threads / row_parts;

@@ -50,8 +50,9 @@ EXPORT void run_tiles(const int64_t *arguments, const Worker *worker) {
     const Images *result = IS_BACKWARD ? &w->sliding.x : &w->sliding.y;
     const int64_t down = divide_up(result->height, RESULT_DOWN);
     const int64_t across = divide_up(result->width, RESULT_ACROSS);
-    const Share share =
-        share_result(1, result->count * down * across, whole_vectors(result->channels), worker);
+    const Share share = share_result(1, result->count * down * across,
+                                     POINTS * source->channels, whole_vectors(result->channels),
+                                     worker);
     if (is_empty(share)) return;
 
     // Where one operand is small it is transformed once, and the other passes by in thin blocks.

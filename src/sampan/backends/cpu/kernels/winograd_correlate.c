@@ -25,17 +25,17 @@ static void transform_filters(real *weight, int64_t channels, Stack from, Range 
 
 static void correlate_part(const Winograd *w, int64_t part, const Worker *worker) {
     const Images *x = &w->sliding.x, *y = &w->sliding.y;
-    const Share share =
-        share_result(1, whole_vectors(y->channels), whole_vectors(x->channels), worker);
+    const int64_t down = divide_up(y->height, FACTOR_DOWN);
+    const int64_t across = divide_up(y->width, FACTOR_ACROSS);
+    const Range tiles = part_of(y->count * down * across, part, w->sliding.parts);
+    const Share share = share_result(1, whole_vectors(y->channels), POINTS * length_of(tiles),
+                                     whole_vectors(x->channels), worker);
     if (is_empty(share)) return;
     const Range vectors = {share.rows.begin / LANES, share.rows.end / LANES};
     const Blocks heights = blocks_of(vectors, LANES, SIDE, y->channels);
     const Blocks widths = blocks_of(share.panels, PANEL, SIDE, x->channels);
 
     // A slice as deep as the block is wide takes no more cache than the sums that it adds to.
-    const int64_t down = divide_up(y->height, FACTOR_DOWN);
-    const int64_t across = divide_up(y->width, FACTOR_ACROSS);
-    const Range tiles = part_of(y->count * down * across, part, w->sliding.parts);
     const int64_t most_tiles = smaller(round_up(x->channels + y->channels, 32), SIDE);
     const int64_t slices = length_of(tiles) ? divide_up(length_of(tiles), most_tiles) : 1;
     real *scratch = worker->scratch;

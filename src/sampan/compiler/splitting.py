@@ -1,0 +1,114 @@
+"""Finds the loops in which each row of the batch depends on itself alone.
+
+A thread can take some rows through every step of such a loop without meeting the others, and what
+it writes stays in its own cache. The body is rewritten to cover any range of the rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from sampan.compiler.expressions import Access, Buffer
+from sampan.compiler.program import Nest, Product, Repeat, Rows, Step, walk
+from sampan.ir.layout import Layout
+from sampan.ir.sizes import Dim, Size, Symbol, example, same
+
+
+def split_loops(steps: list[Step]) -> list[Step]:
+    return [_split(step) if isinstance(step, Repeat) else step for step in steps]
+
+
+def _split(loop: Repeat) -> Repeat:
+    inner = [step for step in walk(loop.body) if not isinstance(step, Repeat)]
+    total = _count_rows(inner[0]) if inner else None
+    if total is None or not _keeps_rows_apart(inner, total):
+        return replace(loop, body=split_loops(loop.body))
+    rows = Rows(total, Symbol("first", 0), Symbol("rows", example(total)))
+    return replace(loop, body=[_narrowed(step, rows) for step in loop.body], rows=rows)
+
+
+def _count_rows(step: Step) -> Dim | None:
+    """The size of the axis along which a step can be cut, if it has one."""
+    if isinstance(step, Nest):
+        return step.shape[0] if step.shape and 0 not in step.reduced else None
+    return step.shape[_row_axis(step)] if isinstance(step, Product) else None
+
+
+def _row_axis(product: Product) -> int:
+    return 1 if same(product.shape[0], 1) else 0
+
+
+def _keeps_rows_apart(steps: list[Step], total: Dim) -> bool:
+    if not all(count is not None and same(count, total) for count in map(_count_rows, steps)):
+        return False
+    written = {buffer.root for step in steps for buffer in step.writes}
+    widths: dict[Buffer, Dim] = {}
+    for buffer, layout in (access for step in steps for access in _accesses(step)):
+        if buffer.root not in written:
+            continue
+        if layout is None:
+            return False
+        width = widths.setdefault(buffer.root, layout.strides[0])
+        in_root = layout._replace(offset=buffer.offset_in_root + layout.offset)
+        if not (same(width, layout.strides[0]) and _stays_in_its_row(in_root)):
+            return False
+    return True
+
+
+def _accesses(step: Step) -> Iterator[tuple[Buffer, Layout | None]]:
+    """Layouts have the rows first. None stands for an access that follows no row."""
+    nest: Step | None = step
+    if isinstance(step, Product):
+        is_batched, nest = _row_axis(step) == 0, step.epilogue
+        for buffer, layout in (step.left, Access(step.out, Layout.contiguous(step.shape))):
+            yield buffer, layout if is_batched else layout.at(0)
+        yield step.right.buffer, step.right.layout if is_batched else None
+    if isinstance(nest, Nest):
+        yield from ((x.buffer, x.access and x.layout) for x in nest.parts if x.buffer)
+        yield from ((store.buffer, store.layout) for store in nest.stores)
+
+
+def _stays_in_its_row(layout: Layout) -> bool:
+    """Whether row `i` lies within row `i` of some (rows, width) block of memory, at all sizes."""
+    (rows, *sizes), (width, *strides) = layout.shape, layout.strides
+    if same(width, 0) or not all(map(_is_never_negative, layout.strides)):
+        return False
+    start = _within_block(layout.offset, rows * width)
+    last = start + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    return _is_never_negative(start) and _is_never_negative(width - 1 - last)
+
+
+def _within_block(offset: Dim, block: Dim) -> Dim:
+    """`offset` less whole blocks, such as a step's place in a history."""
+    if isinstance(offset, int):
+        return offset % block if isinstance(block, int) else offset
+    terms = [Size({atoms: factor}) for atoms, factor in offset.terms.items() if atoms]
+    rest = sum(term for term in terms if not same(term % block, 0))
+    return rest + _within_block(offset.terms.get((), 0), block)
+
+
+def _is_never_negative(size: Dim) -> bool:
+    return min(size.terms.values() if isinstance(size, Size) else [size]) >= 0
+
+
+def _narrowed(step: Step, rows: Rows) -> Step:
+    def cut(layout: Layout, axis: int = 0) -> Layout:
+        return layout.sliced(axis, rows.first.size, rows.count.size)
+
+    if isinstance(step, Repeat):
+        return replace(step, body=[_narrowed(inner, rows) for inner in step.body])
+    if isinstance(step, Nest):
+        nest = step.with_layouts(cut)
+        assert nest is not None
+        return nest
+    assert isinstance(step, Product)
+    axis, (left, right) = _row_axis(step), (step.left, step.right)
+    start = cut(Layout.contiguous(step.shape), axis).offset
+    return replace(
+        step,
+        left=Access(left.buffer, cut(left.layout, axis)),
+        right=right if axis else Access(right.buffer, cut(right.layout)),
+        out=Buffer(step.out.dtype, step.out.size, parent=step.out, offset=start),
+        epilogue=step.epilogue and step.epilogue.with_layouts(cut),
+    )
