@@ -78,6 +78,10 @@ static __attribute__((noinline)) void multiply_tile(const Tile *tile, int64_t ro
     WITH_TILE_SHAPE(rows, tile->columns, multiply_tile_of, tile)
 }
 
+INLINE void prefetch_run(const real *run, int64_t length) {
+    for (int64_t n = 0; n < length; n += LINE) __builtin_prefetch(run + n, 0, 2);
+}
+
 // A group of rows times a block. Tiles have nearly equal heights, since a low one is slow.
 static void multiply_group(const Product *p, Matrix left, Panels right, real *out, Range rows,
                            Range depth, Range columns, const real *group) {
@@ -97,7 +101,9 @@ static void multiply_group(const Product *p, Matrix left, Panels right, real *ou
             .accumulate = depth.begin > 0,
         };
         if (packs) tile.left = pack_strip(packed, tile.left, tile.depth);
-        for (; tile.columns > 0; tile.columns -= PANEL) {
+        for (int64_t n = 0; tile.columns > 0; tile.columns -= PANEL, n++) {
+            if (n < TILE_ROWS && left.column_stride == 1)  // a row of the next strip
+                prefetch_run(corner(left, part.end + n, 0).data, tile.depth);
             multiply_tile(&tile, part.end - part.begin);
             tile.panel += right.stride;
             tile.out += PANEL;
