@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from sampan.compiler.fusion import fuse
 from sampan.compiler.hoisting import hoist
+from sampan.compiler.inlining import inline_single_steps
 from sampan.compiler.inplace import reuse_dying_buffers, update_state_in_place, without_idle_copies
 from sampan.compiler.lookups import multiply_tables
 from sampan.compiler.lowering import lower
@@ -44,7 +45,8 @@ def optimise(graph: Graph, mixed: DType | None, has_half_products: bool) -> Grap
             stacklevel=1,
         )
     with mode.using(symbolic=True, grad_enabled=False, in_backward=False):
-        for graph_pass in (merge_scans, simplify, hoist, simplify, multiply_tables, simplify):
+        graph = inline_single_steps(merge_scans(graph))
+        for graph_pass in (simplify, hoist, simplify, multiply_tables, simplify):
             graph = graph_pass(graph)
         if mixed or (has_half_products and any(node.dtype.is_half for node in graph.nodes)):
             graph = simplify(narrow_products(graph, mixed, has_half_products))
