@@ -53,9 +53,12 @@ class Backend(Protocol):
     def peak_memory(self) -> int:
         """The most bytes of an accelerator's memory that have been held at once."""
 
-    def load(self, graph: Graph, written: Sequence[int], mixed: DType | None) -> Executable:
+    def load(
+        self, graph: Graph, captured: Sequence[Any], written: Sequence[int], mixed: DType | None
+    ) -> Executable:
         """Compile `graph`, whose last outputs are new values for the inputs at `written`.
 
+        Its last inputs are the `captured` arrays in every run, which is given only the others.
         Float32 products take their operands in the type `mixed`, if there is one.
         Only one thread at a time calls this.
         """

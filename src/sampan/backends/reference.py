@@ -15,10 +15,13 @@ from sampan.ir.sizes import Bindings
 
 
 class NumpyExecutable:
-    def __init__(self, graph: Graph, written: Sequence[int], mixed: DType | None = None) -> None:
+    def __init__(
+        self, graph: Graph, captured: Sequence[Array], written: Sequence[int], mixed: DType | None
+    ) -> None:
         if mixed:
             graph = optimise(graph, mixed, has_half_products=False)
         self._graph = graph
+        self._captured = captured
         self._written = written
         self._bound = functools.lru_cache(8)(lambda sizes: graph.bound(dict(sizes)))
 
@@ -26,6 +29,7 @@ class NumpyExecutable:
         self, inputs: Sequence[Array], sizes: Bindings, timings: list[Timing] | None = None
     ) -> list[Array]:
         start = time.perf_counter()
+        inputs = [*inputs, *self._captured]
         outputs = [x.copy() for x in self._bound(tuple(sizes.items())).evaluate(inputs)]
         results = len(outputs) - len(self._written)
         for position, value in zip(self._written, outputs[results:], strict=True):

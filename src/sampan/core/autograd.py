@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import _GeneratorContextManager
+import functools
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
@@ -12,15 +13,41 @@ from sampan.ir.autodiff import differentiate
 from sampan.ir.node import mode
 from sampan.ir.rows import dense
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
-def no_grad() -> _GeneratorContextManager[None]:
+
+class _GradMode:
+    """Written out, because one from `contextlib.contextmanager` takes four times as long."""
+
+    def __init__(self, is_enabled: bool) -> None:
+        self._is_enabled = is_enabled
+        self._previous: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._previous.append(mode.grad_enabled)
+        mode.grad_enabled = self._is_enabled
+
+    def __exit__(self, *error: object) -> None:
+        mode.grad_enabled = self._previous.pop()
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def in_mode(*args: P.args, **kwargs: P.kwargs) -> R:
+            with _GradMode(self._is_enabled):  # its own, since threads may call it at once
+                return function(*args, **kwargs)
+
+        return in_mode
+
+
+def no_grad() -> _GradMode:
     """A context manager or decorator within which results do not require gradients."""
-    return mode.using(grad_enabled=False)
+    return _GradMode(False)
 
 
-def enable_grad() -> _GeneratorContextManager[None]:
+def enable_grad() -> _GradMode:
     """A context manager or decorator that undoes `no_grad`."""
-    return mode.using(grad_enabled=True)
+    return _GradMode(True)
 
 
 def is_grad_enabled() -> bool:

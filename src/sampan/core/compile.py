@@ -90,23 +90,25 @@ class Compiled(Generic[P, R]):
         return Profile(timings)
 
     def _prepare(self, args: Any, kwargs: Any) -> tuple[Specialization, Call]:
-        arguments, structure = flatten((args, kwargs))
-        identities = [id(tensor) for tensor in arguments]
-        repeats = [identities.index(identity) for identity in identities]
-        key = (structure, [signature_of(x) for x in arguments], repeats, mode.grad_enabled)
-        _require_hashable(structure)
+        arguments, structure = flatten((*args, *kwargs.values()))
+        key: list[Any] = [structure, mode.grad_enabled, *kwargs]
+        distinct: dict[int, int] = {}  # numbers the tensors, to tell which are passed twice
+        for tensor in arguments:
+            key += signature_of(tensor), distinct.setdefault(id(tensor), len(distinct))
         with _tracing.lock:
             cause = None
             for position, (known_key, specialization) in enumerate(self._known):
                 if known_key == key:
                     call = specialization.match(arguments)
                     if isinstance(call, Call):
-                        self._known.insert(0, self._known.pop(position))
+                        if position:
+                            self._known.insert(0, self._known.pop(position))
                         return specialization, call
                     cause = cause or call
 
+            _require_hashable(structure)
             specialization = Specialization(
-                self._function, structure, arguments, self._lessons, self._mixed
+                self._function, structure, list(kwargs), arguments, self._lessons, self._mixed
             )
             self._known = [(key, specialization), *self._known][:_MAX_SPECIALIZATIONS]
             self.traces += 1

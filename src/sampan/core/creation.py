@@ -98,7 +98,10 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
         return _finish(views.detach(node_of(data)), **options)
     if isinstance(data, Size):
         return full((), data, **options)  # type: ignore[arg-type]
-    return _finish(sources.literal(to_array(data, options.get("dtype"))), **options)
+    array = to_array(data, options.get("dtype"))
+    if context.trace or options.keys() - {"dtype"}:
+        return _finish(sources.literal(array), **options)
+    return adopt_array(array, dtypes.from_numpy(array.dtype))
 
 
 def from_numpy(array: Array) -> Tensor:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from sampan.core.tensor import Tensor
 from sampan.core.trees import fields_of
 
 MISSING: Any = object()  # the value of an attribute or variable that does not exist
 _BY_VALUE = (bool, int, float, str, bytes, set, frozenset, MethodType)
 MAX_DEPTH = 8  # of containers looked into, which also ends cycles
+
+Probe: TypeAlias = tuple[Any, ...]  # a function that is quick to call, and then its arguments
 
 
 class _Contents(NamedTuple):
@@ -59,7 +63,8 @@ class Guard:
     def __init__(self, description: str, fetch: Callable[[], Any], *receiver: object) -> None:
         self.description = description
         self.fetch = fetch
-        self.probes = [fetch]  # quick to call; while they give the same objects, so does `fetch`
+        # While these give the same objects, so does `fetch`.
+        self.probes: list[Probe] = [(operator.call, fetch)]
         self.receiver = receiver  # if the value is a method, the object that it is called on
         self.remembered = _remember(fetch())
 
@@ -95,13 +100,18 @@ def attribute_guard(owner: object, name: str) -> Guard:
     fetch = functools.partial(attribute, owner, name)
     own = attribute(owner, "__dict__")
     guard = Guard(description, fetch) if name in own else Guard(description, fetch, owner)
-    guard.probes = [
-        functools.partial(object.__getattribute__, owner, "__dict__"),
-        functools.partial(own.get, name, MISSING),
+    guard.probes = _probes(owner, name)
+    return guard
+
+
+def _probes(owner: object, name: str) -> list[Probe]:
+    if isinstance(owner, Tensor):  # its guarded attributes are plain data
+        return [(getattr, owner, name, MISSING)]
+    own = attribute(owner, "__dict__")
+    probes: list[Probe] = [
+        (object.__getattribute__, owner, "__dict__"),
+        (type(own).get, own, name, MISSING),
     ]
     if name not in own and name != "__dict__":
-        guard.probes += [
-            functools.partial(type, owner),
-            functools.partial(getattr, type(owner), name, MISSING),
-        ]
-    return guard
+        probes += [(type, owner), (getattr, type(owner), name, MISSING)]
+    return probes

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,11 +23,12 @@ from sampan.ir import sizes
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 from sampan.ir.placement import Accelerator, Contents, common_place, is_dense, may_share_memory
-from sampan.ir.sizes import Size, Symbol
+from sampan.ir.sizes import Bindings, Size, Symbol
 
 if TYPE_CHECKING:
     from sampan.backends.interface import Timing
 
+_REMEMBERED_SHAPES = 256
 _LARGE_UPLOAD = 1 << 20  # bytes
 _SHARED_MEMORY = (
     "an argument shares memory with another tensor that the compiled function uses, "
@@ -33,11 +36,16 @@ _SHARED_MEMORY = (
 )
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """A call that a specialization can serve."""
 
     tensors: list[Tensor]  # all that are passed in, the arguments first
-    sizes: dict[Symbol, int]
+    sizes: Bindings
+
+    def settle(self, value: Any) -> Any:
+        """`value` as it is in this call, if it is a symbolic size."""
+        return sizes.evaluate(value, self.sizes) if isinstance(value, Size) else value
 
 
 class Specialization:
@@ -45,11 +53,15 @@ class Specialization:
         self,
         function: Callable[..., Any],
         structure: Structure,
+        keywords: Sequence[str],
         arguments: Sequence[Tensor],
         lessons: Lessons,
         mixed: DType | None,
     ) -> None:
-        """Trace `function` on stand-ins for `arguments`, and compile it. No state changes."""
+        """Trace `function` on stand-ins for `arguments`, and compile it. No state changes.
+
+        `structure` is that of a tuple of all arguments, the last of which go by `keywords`.
+        """
         trace = Trace(lessons)
         try:
             with context.inside(trace.scope, trace):
@@ -59,11 +71,13 @@ class Specialization:
                     id(x): proxy
                     for x, proxy in reversed(list(zip(arguments, proxies, strict=True)))
                 }
-                args, kwargs = unflatten(structure, [first[id(x)] for x in arguments])
+                given = unflatten(structure, [first[id(x)] for x in arguments])
+                args = given[: len(given) - len(keywords)]
+                kwargs = dict(zip(keywords, given[len(args) :], strict=True))
                 result = _call(function, args, kwargs)
                 self.assigned = list(trace.assigned.values())
                 values = [slot.get(trace.proxies) for slot in self.assigned]
-                results, self._structure = flatten((result, values))
+                results, self._structure = flatten([result, *values])
                 outputs = [node_of(tensor) for tensor in results]
                 stand_ins = [*(proxy._storage for proxy in trace.proxies), *trace.captured.values()]
                 inputs = [trace.placeholders[storage] for storage in stand_ins]
@@ -83,14 +97,15 @@ class Specialization:
         self._arguments = len(arguments)
         self._carried = trace.carried
         self._signatures = trace.signatures
-        self._shapes: list[sizes.Shape] = [proxy.shape for proxy in trace.proxies]
-        self._assumptions = trace.assumptions
-        self._captured = list(trace.captured)
-        self._captured_at = {x: n for n, x in enumerate(self._captured, len(trace.proxies))}
-        self._written_arguments = [n for n in self._written if n < len(trace.proxies)]
-        self._written_captured = [x for x, n in self._captured_at.items() if n in self._written]
-        self._captured_arrays = [storage.array for storage in self._captured]
-        self._borrowed = [storage for storage in self._captured if storage.is_borrowed]
+        self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(
+            functools.partial(_bind, [proxy.shape for proxy in trace.proxies], trace.assumptions)
+        )
+        captured = list(trace.captured)
+        passed = len(trace.proxies)
+        self._captured_at = {storage: n for n, storage in enumerate(captured, passed)}
+        self._written_arguments = [n for n in self._written if n < passed]
+        self._written_captured = [captured[n - passed] for n in self._written if n >= passed]
+        self._borrowed = [storage for storage in captured if storage.is_borrowed]
         self._dtypes = [tensor.dtype for tensor in results]
         read = {slot.key for slot, _ in trace.carried}
         self._replaced_grads = [s for s in self.assigned if s.name == "_grad" and s.key not in read]
@@ -98,8 +113,9 @@ class Specialization:
         graph = Graph(inputs, outputs).with_sizes(sizes.resolve)
         place = common_place("compile", [*graph.inputs, *graph.nodes])
         if place:
-            _warn_of_uploads(place, self._captured)
-        self.executable = backend_at(place).load(graph, self._written, mixed)
+            _warn_of_uploads(place, captured)
+        arrays = [storage.array for storage in captured]
+        self.executable = backend_at(place).load(graph, arrays, self._written, mixed)
 
     def match(self, arguments: Sequence[Tensor]) -> Call | str:
         """The call, if this trace holds for it; otherwise what has changed."""
@@ -112,42 +128,34 @@ class Specialization:
             if found_structure != structure or [signature_of(x) for x in found] != expected:
                 return f"{slot.name.lstrip('_')} appeared, vanished or changed its form"
             tensors += found
-        bindings: dict[Symbol, int] = {}
-        for tensor, shape in zip(tensors, self._shapes, strict=True):
-            for actual, size in zip(tensor.shape, shape, strict=True):
-                if isinstance(size, Size):
-                    size = bindings.setdefault(sizes.symbols_in(size)[0], actual)
-                if actual != size:
-                    return f"a shape changed from {sizes.describe(shape)} to {tensor.shape}"
-        if not self._assumptions.hold_for(bindings):
-            return "a size changed that the function compares, or reads as an int"
-        return Call(tensors, bindings)
+        bindings = self._bind(*[tensor.shape for tensor in tensors])
+        return bindings if isinstance(bindings, str) else Call(tensors, bindings)
 
     def written(self, call: Call) -> list[Storage]:
         """The storages that running `call` changes."""
         return [call.tensors[n]._storage for n in self._written_arguments] + self._written_captured
 
     def run(self, call: Call, timings: list[Timing] | None = None) -> Any:
-        self._refuse_aliases(call)
-        passed = [_input_array(tensor) for tensor in call.tensors]
+        tensors, bindings = call.tensors, call.sizes
+        if self._written or self._uses_grads:
+            self._refuse_aliases(call)
+        passed = [*map(_input_array, tensors)]
         for slot in self._replaced_grads:  # free them first, so that their memory is used again
-            slot.set(call.tensors, None)
-        outputs = self.executable.run([*passed, *self._captured_arrays], call.sizes, timings)
+            slot.set(tensors, None)
+        outputs = self.executable.run(passed, bindings, timings)
 
         for position in self._written_arguments:
-            if call.tensors[position]._steps:
-                call.tensors[position]._read().value[...] = passed[position]
-        for storage in self.written(call):
+            if tensors[position]._steps:
+                tensors[position]._read().value[...] = passed[position]
+            tensors[position]._storage.mark_overwritten()
+        for storage in self._written_captured:
             storage.mark_overwritten()
 
-        def settle(value: Any) -> Any:
-            return sizes.evaluate(value, call.sizes) if isinstance(value, Size) else value
-
-        tensors = list(map(adopt_array, outputs, self._dtypes))
-        result, values = unflatten(self._structure, tensors, settle)
-        for slot, value in zip(self.assigned, values, strict=True):
-            slot.set(call.tensors, value)
-        return result
+        results = map(adopt_array, outputs, self._dtypes)
+        values = unflatten(self._structure, results, call.settle)
+        for position, slot in enumerate(self.assigned, 1):
+            slot.set(tensors, values[position])
+        return values[0]
 
     def _refuse_aliases(self, call: Call) -> None:
         """The trace took its inputs to be distinct, which matters once one of them changes."""
@@ -171,6 +179,22 @@ class Specialization:
             others = (storage.array for storage in borrowed if storage is not written)
             if any(may_share_memory(written.array, array) for array in others):
                 raise TraceError(_SHARED_MEMORY)
+
+
+def _bind(
+    traced: Sequence[sizes.Shape], assumptions: sizes.Assumptions, *shapes: tuple[int, ...]
+) -> Bindings | str:
+    """The symbols' values, if the trace holds for tensors of `shapes`; otherwise why not."""
+    bindings: dict[Symbol, int] = {}
+    for shape, expected in zip(shapes, traced, strict=True):
+        for actual, size in zip(shape, expected, strict=True):
+            if isinstance(size, Size):
+                size = bindings.setdefault(sizes.symbols_in(size)[0], actual)
+            if actual != size:
+                return f"a shape changed from {sizes.describe(expected)} to {shape}"
+    if not assumptions.hold_for(bindings):
+        return "a size changed that the function compares, or reads as an int"
+    return bindings
 
 
 def _warn_of_uploads(place: Accelerator, captured: Sequence[Storage]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from sampan.core.context import Scope, TraceError
 from sampan.core.guards import MISSING, Guard, attribute, attribute_guard
@@ -16,6 +16,9 @@ from sampan.ir.node import Node
 from sampan.ir.placement import Place
 from sampan.ir.primitives.sources import placeholder
 from sampan.ir.sizes import Assumptions, Dim, Symbol
+
+# What a trace fixes about a tensor that is passed in, apart from its sizes
+Signature: TypeAlias = tuple[DType, Place, int, bool, bool]
 
 
 class Slot:
@@ -36,28 +39,23 @@ class Slot:
             attribute(owner, "__dict__").pop(self.name, None)
         else:
             object.__setattr__(owner, self.name, value)
-        if isinstance(owner, Tensor) and self.name != "_grad":
+        if self.name != "_grad" and isinstance(owner, Tensor):
             owner._cached = None
 
     def _find(self, tensors: Sequence[Tensor]) -> object:
         return self.owner if self.position is None else tensors[self.position]
 
 
-class Signature(NamedTuple):
-    """What a trace fixes about a tensor that is passed in, apart from its sizes."""
-
-    dtype: DType
-    place: Place
-    ndim: int
-    is_variable: bool
-    has_history: bool
-
-
 def signature_of(tensor: Tensor) -> Signature:
-    root = tensor if tensor._base is None else tensor._base
-    has_history = root._history is not None or (root is not tensor and root._is_variable)
-    place = tensor._storage.place
-    return Signature(tensor.dtype, place, len(tensor.shape), tensor._is_variable, has_history)
+    place, ndim = tensor._storage.place, len(tensor.shape)
+    return tensor.dtype, place, ndim, tensor._is_variable, _has_history(tensor)
+
+
+def _has_history(tensor: TensorBase) -> bool:
+    base = tensor._base
+    if base is None:
+        return tensor._history is not None
+    return base._history is not None or base._is_variable
 
 
 class Lessons:
@@ -88,6 +86,7 @@ class Trace:
         self._known: set[Any] = set()  # the keys of slots that have been read or set
         self._local: dict[int, object] = {}  # objects made during the trace, by id
         self._positions: dict[int, int] = {}  # of the proxies, by id
+        self._with_history: set[int] = set()  # the ids of proxies for computed tensors
         self._undo: list[tuple[Slot, Any]] = []
 
     def adopt(self, created: object) -> None:
@@ -98,14 +97,14 @@ class Trace:
         shape = tuple(self._size((label, axis), size) for axis, size in enumerate(tensor.shape))
         node = placeholder(shape, tensor.dtype, place=tensor._storage.place)
         proxy = adopt_node(node)
-        signature = signature_of(tensor)
         proxy._storage.scope = self.scope
-        proxy._is_variable, proxy._grad, proxy._cached = signature.is_variable, tensor._grad, None
-        if signature.has_history:
+        proxy._is_variable, proxy._grad, proxy._cached = tensor._is_variable, tensor._grad, None
+        if _has_history(tensor):
+            self._with_history.add(id(proxy))
             proxy._history = variable(node, None)
         self._positions[id(proxy)] = len(self.proxies)
         self.proxies.append(proxy)
-        self.signatures.append(signature)
+        self.signatures.append(signature_of(tensor))
         self.placeholders[proxy._storage] = node
         return proxy
 
@@ -153,9 +152,8 @@ class Trace:
 
     def before_new_history(self, tensor: TensorBase) -> None:
         """A call changes values only, so an eager graph through `tensor` would miss the write."""
-        position = self._positions.get(id(tensor))
         is_eager = tensor._history is not None and tensor._history.value is not None
-        if is_eager or (position is not None and self.signatures[position].has_history):
+        if is_eager or id(tensor) in self._with_history:
             raise TraceError(
                 "a compiled function cannot write to a tensor that was computed outside it and "
                 "requires a gradient; detach() or clone() it"

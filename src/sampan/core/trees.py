@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -19,13 +19,14 @@ class Structure(NamedTuple):
 
 
 _TENSOR = Structure(Tensor)
+_SEQUENCES = (tuple, list)
 
 
 def fields_of(value: Any) -> dict[Any, Any] | None:
     """The contents of a container or a plain record, by key; None for anything else."""
     if isinstance(value, dict):
         return value
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SEQUENCES):
         return dict(enumerate(value))
     if isinstance(value, SimpleNamespace):
         return vars(value)
@@ -35,12 +36,14 @@ def fields_of(value: Any) -> dict[Any, Any] | None:
 
 
 def flatten(tree: Any) -> tuple[list[Tensor], Structure]:
+    if isinstance(tree, Tensor):
+        return [tree], _TENSOR
     tensors: list[Tensor] = []
     return tensors, _take_apart(tree, tensors)
 
 
 def unflatten(
-    structure: Structure, tensors: Sequence[Tensor], convert: Callable[[Any], Any] = lambda x: x
+    structure: Structure, tensors: Iterable[Tensor], convert: Callable[[Any], Any] = lambda x: x
 ) -> Any:
     """Rebuild a tree around `tensors`, passing its other values through `convert`."""
     return _build(structure, iter(tensors), convert)
@@ -52,22 +55,35 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 
 def _take_apart(value: Any, tensors: list[Tensor]) -> Structure:
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return _TENSOR
-    fields = fields_of(value)
-    if fields is None:
+    """For anything but a tensor."""
+    keys: Sequence[Any]
+    items: Iterable[Any]
+    if isinstance(value, _SEQUENCES):
+        keys, items = range(len(value)), value
+    elif (fields := fields_of(value)) is not None:
+        keys, items = tuple(fields), fields.values()
+    else:
         return Structure(type(value), value)
-    children = tuple([_take_apart(child, tensors) for child in fields.values()])
-    return Structure(type(value), tuple(fields), children)
+    children = []
+    for item in items:
+        if isinstance(item, Tensor):
+            tensors.append(item)
+            children.append(_TENSOR)
+        else:
+            children.append(_take_apart(item, tensors))
+    return Structure(type(value), keys, tuple(children))
 
 
 def _build(structure: Structure, tensors: Iterator[Tensor], convert: Callable[[Any], Any]) -> Any:
     kind, detail, children = structure
     if children is None:
         return next(tensors) if kind is Tensor else convert(detail)
-    values = [_build(child, tensors, convert) for child in children]
-    if issubclass(kind, tuple | list):
+    values = []
+    for child in children:
+        values.append(next(tensors) if child is _TENSOR else _build(child, tensors, convert))
+    if kind in _SEQUENCES:
+        return kind(values)
+    if issubclass(kind, _SEQUENCES):
         return kind(*values) if hasattr(kind, "_fields") else kind(values)
     record = kind.__new__(kind)
     for key, value in zip(detail, values, strict=True):

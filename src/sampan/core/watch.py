@@ -1,20 +1,20 @@
 """Checking all of a trace's guards at once.
 
-From call to call, nearly every guarded object is the very one that was there before. A few loops
-in C can tell that, and only otherwise are the guards asked one by one.
+From call to call, nearly every guarded object is the very one that was there before. A few tight
+loops can tell that, and only otherwise are the guards asked one by one.
 """
 
 from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from sampan.core.guards import MAX_DEPTH, Guard
+from sampan.core.guards import MAX_DEPTH, Guard, Probe
 from sampan.core.trees import fields_of
 
 
@@ -43,13 +43,15 @@ class Watch:
 
 
 class _Sight:
-    """The objects that some functions return and that some containers hold, by identity."""
+    """The objects that some probes find and that some containers hold, by identity."""
 
-    def __init__(self, probes: Sequence[Callable[[], Any]], views: list[Collection[Any]]) -> None:
-        self.probes = probes
+    def __init__(self, probes: Iterable[Probe], views: list[Collection[Any]]) -> None:
+        # Guards on one object, or on objects of one class, have probes in common.
+        self.probes = list({tuple(map(id, probe)): probe for probe in probes}.values())
         self.views = views
+        self._found = [(x[0], x[1:], operator.call(*x)) for x in self.probes]
         self._lengths = list(map(len, views))
-        self._objects = list(self._look())
+        self._contents = list(itertools.chain(*views))
 
     @staticmethod
     def of(guard: Guard) -> _Sight | None:
@@ -59,12 +61,13 @@ class _Sight:
         return _Sight(guard.probes, views) if is_plain else None
 
     def is_same(self) -> bool:
-        return list(map(len, self.views)) == self._lengths and all(
-            map(operator.is_, self._look(), self._objects)
+        for function, arguments, found in self._found:
+            if function(*arguments) is not found:
+                return False
+        return not self.views or (
+            list(map(len, self.views)) == self._lengths
+            and all(map(operator.is_, itertools.chain(*self.views), self._contents))
         )
-
-    def _look(self) -> itertools.chain[Any]:
-        return itertools.chain(map(operator.call, self.probes), *self.views)
 
 
 def _add_views(value: Any, views: list[Collection[Any]], depth: int) -> bool:

@@ -6,6 +6,7 @@ import functools
 import operator
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from sampan.backends.cpu import processors
 from sampan.backends.cpu.executable import CpuExecutable, functions_of
@@ -62,12 +63,14 @@ class CpuBackend:
     def peak_memory(self) -> int:
         raise ValueError("peak_memory: only an accelerator's memory is counted, not the CPU's")
 
-    def load(self, graph: Graph, written: Sequence[int], mixed: DType | None) -> Executable:
+    def load(
+        self, graph: Graph, captured: Sequence[Any], written: Sequence[int], mixed: DType | None
+    ) -> Executable:
         if self.toolchain is None:
             if not self._has_warned:
                 self._has_warned = True
                 warnings.warn(_NO_COMPILER, RuntimeWarning, stacklevel=5)
-            return NumpyExecutable(graph, written, mixed)
+            return NumpyExecutable(graph, captured, written, mixed)
         target = self.toolchain.target
         program = compile_graph(graph, written, target.for_compiler(), mixed)
         launches: dict[Step, Launch] = {
@@ -78,4 +81,6 @@ class CpuBackend:
         units = [function.unit for launch in launches.values() for function in functions_of(launch)]
         libraries = self.toolchain.load([RUNTIME_UNIT, *units], jobs=self.threads)
         self._runtime = self._runtime or Runtime(libraries[RUNTIME_UNIT])
-        return CpuExecutable(program, launches, libraries, self._runtime, lambda: self.threads)
+        return CpuExecutable(
+            program, captured, launches, libraries, self._runtime, lambda: self.threads
+        )

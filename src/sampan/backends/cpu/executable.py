@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from sampan.backends.cpu.allocator import address_of
+from sampan.backends.cpu.allocator import Order, address_of
 from sampan.backends.cpu.commands import STOP_IF_FAILED, Encoder, Linkage
 from sampan.backends.cpu.launches import Function, Launch
 from sampan.backends.cpu.runtime import Runtime, Words, to_words
@@ -17,7 +17,6 @@ from sampan.compiler.expressions import Expression
 from sampan.compiler.listing import list_program, summarise
 from sampan.compiler.memory import lifetimes, plan_arena
 from sampan.compiler.program import Program, Step, count_unsafe
-from sampan.ir.dtypes import DType
 from sampan.ir.node import Array
 from sampan.ir.sizes import Bindings, Symbol, evaluate
 
@@ -27,7 +26,7 @@ _REMEMBERED_SIZES = 256
 class _Prepared(NamedTuple):
     commands: Words
     arena_size: int
-    results: list[tuple[tuple[int, ...], DType]]
+    results: Order
     is_parallel: bool
     counts: dict[Step, int]
 
@@ -40,6 +39,7 @@ class CpuExecutable:
     def __init__(
         self,
         program: Program,
+        captured: Sequence[Array],
         launches: dict[Step, Launch],
         libraries: Mapping[Unit, ctypes.CDLL],
         runtime: Runtime,
@@ -52,7 +52,12 @@ class CpuExecutable:
         self._prepare = functools.lru_cache(_REMEMBERED_SIZES)(self._encode)
         arguments = [argument for launch in launches.values() for argument in launch.arguments]
         self._checks = [argument for argument in arguments if isinstance(argument, Expression)]
-        externals = [*program.inputs, *(x.buffer for x in program.results), *program.literals]
+        # Each run sets the first addresses, its arguments' and results', and the last, the arena's.
+        passed = len(program.inputs) - len(captured)
+        moving = [*program.inputs[:passed], *(result.buffer for result in program.results)]
+        self._fixed = dict(zip(program.inputs[passed:], captured, strict=True)) | program.literals
+        self._addresses = to_words([*[0] * len(moving), *map(address_of, self._fixed.values()), 0])
+        externals = [*moving, *self._fixed]
         self._linkage = Linkage(
             launches,
             timers={step: number for number, step in enumerate(launches)},
@@ -71,14 +76,14 @@ class CpuExecutable:
     def run(
         self, inputs: Sequence[Array], sizes: Bindings, timings: list[Timing] | None = None
     ) -> list[Array]:
-        program, runtime = self._program, self._runtime
+        runtime, addresses = self._runtime, self._addresses
         prepared = self._prepare(tuple(sizes.items()))
         timers = None if timings is None else to_words([0] * len(self._linkage.timers))
         threads = self._count_threads() if prepared.is_parallel else 1
         with runtime.lock:
             results = runtime.allocator.results(prepared.results)
-            addresses = [*map(address_of, (*inputs, *results, *program.literals.values()))]
-            addresses.append(runtime.allocator.arena(prepared.arena_size))
+            addresses[: len(inputs) + len(results)] = [*map(address_of, [*inputs, *results])]
+            addresses[-1] = runtime.allocator.arena(prepared.arena_size)
             failed, index = runtime.run(prepared.commands, addresses, threads, timers)
         if failed:
             attrs = self._checks[failed - 1].attrs
@@ -108,8 +113,8 @@ class CpuExecutable:
         encoder = Encoder(self._linkage, sizes, arena)
         safe = count_unsafe(steps)
         words = [*encoder.encode(steps[:safe]), STOP_IF_FAILED, *encoder.encode(steps[safe:])]
-        results = [
+        results = Order(
             (tuple(evaluate(size, sizes) for size in layout.shape), buffer.dtype)
             for buffer, layout in self._program.results
-        ]
+        )
         return _Prepared(to_words(words), arena.size, results, encoder.is_parallel, encoder.counts)

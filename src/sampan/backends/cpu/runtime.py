@@ -25,19 +25,19 @@ class Runtime:
         self.lock = threading.Lock()  # held from allocating a run's memory until it has run
         self.allocator = Allocator()
         self._library = library
+        self._status: Any = to_words([0, 0])
         pointer, integer = ctypes.c_void_p, ctypes.c_int64
         library.run.argtypes = [pointer, integer, pointer, integer, pointer, pointer]
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
     def run(
-        self, commands: Words, addresses: Sequence[int], threads: int, timers: Words | None
+        self, commands: Words, addresses: Words, threads: int, timers: Words | None
     ) -> tuple[int, int]:
         """Returns the number of the index check that failed, or 0, and the index that it found."""
-        status: Any = to_words([0, 0])
-        if not self._library.run(
-            commands, len(commands), to_words(addresses), threads, status, timers
-        ):
+        status = self._status
+        status[0] = 0
+        if not self._library.run(commands, len(commands), addresses, threads, status, timers):
             raise RuntimeError(f"cannot start {threads} threads; set SAMPAN_NUM_THREADS lower")
         return status[0], status[1]
 

@@ -55,8 +55,10 @@ class GpuBackend:
     def peak_memory(self) -> int:
         return self.pool.peak
 
-    def load(self, graph: Graph, written: Sequence[int], mixed: DType | None) -> Executable:
-        return GpuExecutable(self, graph, written, mixed)
+    def load(
+        self, graph: Graph, captured: Sequence[Any], written: Sequence[int], mixed: DType | None
+    ) -> Executable:
+        return GpuExecutable(self, graph, captured, written, mixed)
 
     def runner_for(self, program: Program) -> Runner:
         """What runs a compiled function's program."""

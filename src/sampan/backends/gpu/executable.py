@@ -24,7 +24,12 @@ if TYPE_CHECKING:
 
 class GpuExecutable:
     def __init__(
-        self, backend: GpuBackend, graph: Graph, written: Sequence[int], mixed: DType | None
+        self,
+        backend: GpuBackend,
+        graph: Graph,
+        captured: Sequence[Any],
+        written: Sequence[int],
+        mixed: DType | None,
     ) -> None:
         for node in _nodes_within(graph):
             backend.arrays.require_supported(node.shape, node.dtype)
@@ -34,9 +39,11 @@ class GpuExecutable:
         counters = {n: updates.pop(n) for n in written if _is_host_arithmetic(updates[n])}
         self._counters = None
         if counters:
-            self._counters = NumpyExecutable(Graph(graph.inputs, counters.values()), list(counters))
+            advance = Graph(graph.inputs, counters.values())
+            self._counters = NumpyExecutable(advance, (), list(counters), None)
 
         self._backend = backend
+        self._captured = captured
         self._stays = [node.place is not None for node in results]
         self._fetched = [position for position in updates if not graph.inputs[position].place]
         if self._fetched:
@@ -55,6 +62,7 @@ class GpuExecutable:
     def run(
         self, inputs: Sequence[Any], sizes: Bindings, timings: list[Timing] | None = None
     ) -> list[Contents]:
+        inputs = [*inputs, *self._captured]
         with self._backend.lock, Uninterrupted():
             resident = self._backend.arrays.resident(inputs, for_one_run=True)
             results = self._runner.run(resident, sizes, timings)

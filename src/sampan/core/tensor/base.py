@@ -133,7 +133,8 @@ class TensorBase:
                 f"{reason} needs a tensor's value, which is unknown while a function is being "
                 "compiled; return the tensor and read it outside, or choose with sampan.where"
             )
-        return np.asarray(self._read().value)
+        is_whole = self._storage.array is not None and not self._steps
+        return np.asarray(self._storage.array if is_whole else self._read().value)
 
     @property
     def device(self) -> Device:
@@ -192,7 +193,7 @@ def adopt_array(array: Contents, dtype: DType) -> Tensor:
 def to_array(data: Any, dtype: DType | None) -> Array:
     """A fresh array in C order. Python floats become float32, as in PyTorch."""
     array = np.array(data, None if dtype is None else dtype.numpy, order="C")
-    if array.dtype == object:  # a traced shape may hold symbolic sizes
+    if array.dtype.kind == "O":  # a traced shape may hold symbolic sizes
         items = [int(item) if isinstance(item, Size) else item for item in array.flat]
         array = np.array(items).reshape(array.shape)
     if dtype is None and array.dtype == np.float64 and not hasattr(data, "__array__"):
