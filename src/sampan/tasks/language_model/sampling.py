@@ -30,12 +30,18 @@ class Sampler:
 
     def draw(self, logits: Array) -> int:
         """One token's number, for logits (vocabulary,). It is never the unknown token's."""
-        ranked = np.argsort(-logits, kind="stable")
-        candidates = ranked[ranked != Vocabulary.UNKNOWN][: self._top_k]
+        first = Vocabulary.UNKNOWN + 1
+        scores = logits[first:]
+        if self._top_k is None or self._top_k >= len(scores):
+            return first + self._choose(scores)
+        candidates = np.argpartition(scores, -self._top_k)[-self._top_k :]
+        candidates.sort()  # a partition's order depends on the processor
+        return first + int(candidates[self._choose(scores[candidates])])
+
+    def _choose(self, scores: Array) -> int:
         # The largest logit after adding Gumbel noise follows the softmax. Scaling the noise
         # rather than the logits makes a temperature of zero the plain maximum.
-        noise = self._temperature * self._random.gumbel(size=len(candidates))
-        return int(candidates[np.argmax(logits[candidates] + noise)])
+        return int((scores + self._random.gumbel(0, self._temperature, len(scores))).argmax())
 
     def continuation(
         self, predict: Callable[[Tensor, Any], tuple[Tensor, Any]], context: Sequence[int]
