@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from sampan.compiler.casts import narrow_early
 from sampan.compiler.fusion import fuse
 from sampan.compiler.hoisting import hoist
+from sampan.compiler.inlining import inline_single_steps
 from sampan.compiler.inplace import reuse_dying_buffers, update_state_in_place, without_idle_copies
 from sampan.compiler.lookups import multiply_tables
 from sampan.compiler.lowering import lower
@@ -49,7 +50,8 @@ def optimise(graph: Graph, mixed: DType | None, half_products: HalfProducts) -> 
             stacklevel=1,
         )
     with mode.using(symbolic=True, grad_enabled=False, in_backward=False):
-        for graph_pass in (merge_scans, simplify, hoist, simplify, multiply_tables, simplify):
+        graph = inline_single_steps(merge_scans(graph))
+        for graph_pass in (simplify, hoist, simplify, multiply_tables, simplify):
             graph = graph_pass(graph)
         if mixed or (half_products and any(node.dtype.is_half for node in graph.nodes)):
             graph = simplify(narrow_products(graph, mixed, half_products))
