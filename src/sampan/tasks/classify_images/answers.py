@@ -46,7 +46,7 @@ def label_predictions(paths: Sequence[str], answers: Sequence[Mapping[str, Any]]
         outputs.append({"image": name, **said})
         top = said["probabilities"].items()
         lines.append("\t".join([name, *(f"{label}\t{share:.4f}" for label, share in top)]))
-        row = {}  # by rank, since a column for each of a thousand classes would be mostly empty
+        row: dict[str, Any] = {}  # by rank; a column for each class would be mostly empty
         for rank, (label, share) in enumerate(top, 1):
             ending = f"_{rank}" if rank > 1 else ""
             row |= {f"label{ending}": label, f"probability{ending}": share}
