@@ -152,6 +152,11 @@ def test_photos_are_upright_in_training_and_in_predicting(tmp_path):
         assert model.predict([opened]) == model.predict([np.rot90(opened, -1)])
     assert model.evaluate(photos)["accuracy"] == 1
 
+    paths[0].write_bytes(paths[0].read_bytes()[:-40])
+    with pytest.raises(ValueError, match=r"top.0\.JPG is damaged.*skip_unreadable"):
+        train(photos, tmp_path / "failed", model=tmp_path / "run")
+    assert not (tmp_path / "failed").exists()
+
 
 def test_predict_takes_any_form_of_an_image(model, data):
     path, image = data / "left" / "0.png", picture("left")
@@ -234,7 +239,7 @@ def test_an_unreadable_image_is_named_or_else_skipped_and_counted(model, data, t
     root = shutil.copytree(data, tmp_path / "data")
     (root / "left" / "4.png").write_bytes(b"\x89PNG")
     for use in (model.evaluate, model.predict_files, lambda x: train(x, tmp_path / "failed")):
-        with pytest.raises(ValueError, match=r"left.4\.png is not a readable"):
+        with pytest.raises(ValueError, match=r"left.4\.png is not a readable.*skip_unreadable"):
             use(root)
 
     def skipping(use, *arguments, **settings):

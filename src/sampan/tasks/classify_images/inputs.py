@@ -20,11 +20,17 @@ if TYPE_CHECKING:
 Picture: TypeAlias = "Source | Image | Array | Tensor"
 
 
-def opened(picture: Picture, number: int, grey: bool, shorter: int) -> Image:
-    """Upright and in eight bits. An error names the file, or else gives the image's `number`."""
+HOW_TO_SKIP = "to go on without it, set skip_unreadable=true"
+
+
+def name_of(picture: Picture, number: int) -> str:
+    return os.fspath(picture) if isinstance(picture, str | os.PathLike) else f"image {number}"
+
+
+def opened(picture: Picture, name: str, grey: bool, shorter: int) -> Image:
+    """Upright and in eight bits. An error calls the image `name`."""
     from PIL.Image import Image
 
-    name = f"image {number}"
     if isinstance(picture, Image):
         return _as_if_read(picture, name)
     if isinstance(picture, np.ndarray | Tensor):
@@ -37,9 +43,7 @@ def opened(picture: Picture, number: int, grey: bool, shorter: int) -> Image:
             ).image(0)
         except ValueError as error:
             raise ValueError(name + str(error).removeprefix("Images.from_array")) from None
-    if isinstance(picture, str | os.PathLike):
-        return read_image(picture, grey=grey, shorter=shorter)
-    if isinstance(picture, bytes) or hasattr(picture, "read"):
+    if isinstance(picture, str | os.PathLike | bytes) or hasattr(picture, "read"):
         return read_image(picture, grey=grey, shorter=shorter, name=name)
     raise TypeError(
         f"{name} must be a path, bytes, an open file, a PIL image or an array, "

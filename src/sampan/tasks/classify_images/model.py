@@ -26,7 +26,7 @@ from sampan.tasks.classify_images import answers
 from sampan.tasks.classify_images.answers import Outcome
 from sampan.tasks.classify_images.confusion import ConfusionPicture
 from sampan.tasks.classify_images.framing import Framing
-from sampan.tasks.classify_images.inputs import Picture, opened, true_labels
+from sampan.tasks.classify_images.inputs import HOW_TO_SKIP, Picture, name_of, opened, true_labels
 from sampan.tasks.classify_images.network import LAST_FEATURES, Normalised
 from sampan.tasks.classify_images.settings import Settings
 from sampan.tasks.model import Scores, TaskModel, is_published
@@ -44,7 +44,7 @@ _LARGEST_BATCH = 100
 class _Album(NamedTuple):
     """Images that are opened by their position."""
 
-    length: int
+    names: Sequence[str]
     image: Callable[[int], Image]
 
 
@@ -160,27 +160,32 @@ class ImageClassifier(TaskModel[Settings]):
 
         def framed(position: int) -> Outcome:
             try:
-                return self._framing.views(album.image(position), views)
+                return self._views(album, position, views)
             except ValueError as error:
                 if settings.skip_unreadable:
                     return error
-                raise ValueError(
-                    f"{error}; to go on without it, set skip_unreadable=true"
-                ) from None
+                raise ValueError(f"{error}; {HOW_TO_SKIP}") from None
 
         skipped: list[ValueError] = []
-        with closing(mapped(framed, range(album.length), default_workers())) as loaded:
-            counted = with_progress(loaded, album.length, "classifying")
+        with closing(mapped(framed, range(len(album.names)), default_workers())) as loaded:
+            counted = with_progress(loaded, len(album.names), "classifying")
             while group := list(islice(counted, max(rows // views, 1))):
                 skipped += [x for x in group if isinstance(x, ValueError)]
                 outputs = self._forward([x for x in group if not isinstance(x, ValueError)], layer)
                 yield from (x if isinstance(x, ValueError) else next(outputs) for x in group)
         if skipped:
             warnings.warn(
-                f"skipped {len(skipped):,} of {album.length:,} images as unreadable: {skipped[0]}"
-                + "; ..." * (len(skipped) > 1),
+                f"skipped {len(skipped):,} of {len(album.names):,} images as unreadable: "
+                f"{skipped[0]}{'; ...' * (len(skipped) > 1)}",
                 stacklevel=2,
             )
+
+    def _views(self, album: _Album, position: int, count: int) -> Array:
+        image = album.image(position)
+        try:
+            return self._framing.views(image, count)
+        except ValueError as error:
+            raise ValueError(f"{album.names[position]}: {error}") from None
 
     def _forward(self, framed: Sequence[Array], layer: str) -> Iterator[Array]:
         pixels = np.ascontiguousarray(np.concatenate(framed))
@@ -189,7 +194,7 @@ class ImageClassifier(TaskModel[Settings]):
 
     def _album_in(self, images: Images) -> _Album:
         images = dataclasses.replace(images, channels=self._framing.channels)
-        return _Album(len(images), images.reduced(self._framing.detail, cache=False).image)
+        return _Album(images.names, images.reduced(self._framing.detail, cache=False).image)
 
     def _album_of(self, pictures: Iterable[Picture]) -> _Album:
         if isinstance(pictures, Images):
@@ -205,7 +210,8 @@ class ImageClassifier(TaskModel[Settings]):
             )
         listed, framing = list(pictures), self._framing
         grey = framing.channels == 1
-        return _Album(len(listed), lambda n: opened(listed[n], n + 1, grey, framing.detail))
+        names = [name_of(picture, number) for number, picture in enumerate(listed, 1)]
+        return _Album(names, lambda n: opened(listed[n], names[n], grey, framing.detail))
 
     def _describe(self) -> dict[str, Any]:
         rule = dataclasses.asdict(self.network.preprocessing)

@@ -6,8 +6,8 @@ import dataclasses
 import os
 import shlex
 import warnings
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from sampan.tasks import run
 from sampan.tasks.classify_images import defaults, starting
 from sampan.tasks.classify_images.confusion import ConfusionPicture
 from sampan.tasks.classify_images.defaults import Survey
-from sampan.tasks.classify_images.inputs import true_labels
+from sampan.tasks.classify_images.inputs import HOW_TO_SKIP, true_labels
 from sampan.tasks.classify_images.model import ImageClassifier, read_like
 from sampan.tasks.classify_images.settings import Settings
 from sampan.tasks.model import Scores
@@ -57,7 +57,8 @@ def train(
         Path(out).mkdir(parents=True, exist_ok=True)
     picture = ConfusionPicture(given.confusion) if given.confusion else None
     learnt, held_out = _read(files, valid, given)
-    survey = Survey.of(learnt)
+    with _decoding():
+        survey = Survey.of(learnt)
     manual_seed(given.seed)
     if source:
         model = starting.adapted_model(given, survey, learnt.classes, source)
@@ -124,9 +125,22 @@ def _loaders(
     held_out = dataclasses.replace(held_out, labels=np.array(labels, np.int64))
     vary = framing.augmentation(bool(settings.flip), settings.shift or 0, settings.least_area or 1)
     size = min(settings.batch_size or 1, len(learnt))
-    images, transform = framing.for_epochs(learnt.with_classes(model.classes), vary)
-    training = _FullBatches(images, transform, size, settings.seed)
-    return training, ImageLoader(*framing.for_epochs(held_out, None), size)
+    with _decoding():
+        learnt, transform = framing.for_epochs(learnt.with_classes(model.classes), vary)
+        held_out, frame = framing.for_epochs(held_out, None)
+        for images in (learnt, held_out):
+            if images.size is None and len(images) < defaults.MANY:  # fail now, not an epoch in
+                for position in range(len(images)):
+                    images.image(position)
+    return _FullBatches(learnt, transform, size, settings.seed), ImageLoader(held_out, frame, size)
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{error}; {HOW_TO_SKIP}") from None
 
 
 class _FullBatches(ImageLoader):
