@@ -48,7 +48,9 @@ def test_a_recipe_gives_defaults_that_other_settings_override():
     assert Settings.parse({"recipe": "zaremba-small", "steps": 5}).epochs is None
 
 
-@pytest.mark.parametrize("task", ["classify-images", "language-model", "recommend", "series"])
+@pytest.mark.parametrize(
+    "task", ["classify-images", "language-model", "rbm", "recommend", "series"]
+)
 def test_the_docs_list_every_setting_with_its_default(task):
     kind = recipe_for(task).Settings
     page = (Path(__file__).parents[2] / f"docs/{task}.md").read_text(encoding="utf-8")

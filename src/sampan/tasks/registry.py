@@ -20,6 +20,7 @@ TASKS = {
     "translate": "Translator",
     "recommend": "Recommender",
     "series": "SeriesModel",
+    "rbm": "RBMModel",
     "custom": "CustomModel",
 }
 

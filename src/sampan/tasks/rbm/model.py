@@ -1,0 +1,65 @@
+"""A restricted Boltzmann machine as its users meet it, with the shape of its images."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from sampan.core.autograd import no_grad
+from sampan.core.compile import compile
+from sampan.core.tensor import Tensor
+from sampan.data.text import Files
+from sampan.ir.node import Array
+from sampan.tasks.classify_images.answers import feature_predictions
+from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.predictions import Predictions
+from sampan.tasks.rbm.network import Reconstruction
+from sampan.tasks.rbm.reading import Batches, Shape, read
+from sampan.tasks.rbm.settings import Settings
+
+
+class RBMModel(TaskModel[Settings]):
+    """Turns images into hidden probabilities. Get one from `train` or `RBMModel.load`."""
+
+    task = "rbm"
+    settings_type = Settings
+    network: Reconstruction
+
+    def __init__(self, settings: Settings, shape: Shape) -> None:
+        self.settings = settings
+        self.shape = shape
+        self.network = Reconstruction(math.prod(shape), settings.hidden, settings.gibbs_steps)
+        self.network.eval()
+        self._errors = compile(self.network.forward)
+        self._hidden = compile(self.network.hidden)
+
+    def _evaluate(self, files: Files, settings: Settings) -> Scores:
+        images = read(files, settings, "test", self.shape)
+        return self._scores(Batches(images, self.shape, settings))
+
+    def _scores(self, batches: Batches) -> Scores:
+        errors = _joined(self._errors, batches)
+        return {"reconstruction_error": float(errors.mean(dtype=np.float64)), "images": len(errors)}
+
+    def _predict_files(self, files: Files, settings: Settings) -> Predictions:
+        images = read(files, settings, None, self.shape)
+        hidden = _joined(self._hidden, Batches(images, self.shape, settings))
+        return feature_predictions(images.names, hidden)
+
+    def _describe(self) -> dict[str, Any]:
+        return {"shape": self.shape._asdict()}
+
+    @classmethod
+    def _rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
+        shape = Shape(**metadata["shape"])
+        if shape.channels not in (1, 3) or not all(type(x) is int and x > 0 for x in shape):
+            raise ValueError(f"its images cannot have the shape {tuple(shape)}")
+        return cls(settings, shape)
+
+
+@no_grad()
+def _joined(function: Callable[[Tensor], Tensor], batches: Batches) -> Array:
+    return np.concatenate([function(pixels).numpy() for pixels, _ in batches])
