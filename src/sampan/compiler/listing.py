@@ -31,8 +31,8 @@ def summarise(step: Step) -> str:
         method = f", in tiles of {_shape(step.tile)}" if step.tile else ""
         return f"{step.op} {operands} to {_shape(step.out.layout.shape)}{method}"
     if isinstance(step, Repeat):
-        rows = f", on any of {step.rows.total} rows" if step.rows else ""
-        return f"for {step.step.name} in range({step.length}){rows}:"
+        split = f", on any of {step.rows.total} rows" if step.rows else ""
+        return f"for {step.step.name} in range({step.length}){split}:"
     return f"argsort {_shape(step.values.layout.shape)}"
 
 

@@ -169,11 +169,11 @@ class Slide:
 
 
 class Rows(NamedTuple):
-    """A loop's body covers `count` of its `total` independent rows, from the `first` on."""
+    """A loop's body covers the `taken` of its `total` independent rows, from the `first` on."""
 
     total: Dim
     first: Symbol
-    count: Symbol
+    taken: Symbol
 
 
 @dataclass(frozen=True, eq=False)

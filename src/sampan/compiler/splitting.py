@@ -6,7 +6,7 @@ it writes stays in its own cache. The body is rewritten to cover any range of th
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sampan.compiler.expressions import Access, Buffer
@@ -39,7 +39,7 @@ def _row_axis(product: Product) -> int:
     return 1 if same(product.shape[0], 1) else 0
 
 
-def _keeps_rows_apart(steps: list[Step], total: Dim) -> bool:
+def _keeps_rows_apart(steps: Sequence[Step], total: Dim) -> bool:
     if not all(count is not None and same(count, total) for count in map(_count_rows, steps)):
         return False
     written = {buffer.root for step in steps for buffer in step.writes}
@@ -94,7 +94,7 @@ def _is_never_negative(size: Dim) -> bool:
 
 def _narrowed(step: Step, rows: Rows) -> Step:
     def cut(layout: Layout, axis: int = 0) -> Layout:
-        return layout.sliced(axis, rows.first.size, rows.count.size)
+        return layout.sliced(axis, rows.first.size, rows.taken.size)
 
     if isinstance(step, Repeat):
         return replace(step, body=[_narrowed(inner, rows) for inner in step.body])

@@ -58,9 +58,9 @@ class Encoder:
         self._counters |= {loop.step: (counter, 1), loop.parity: (counter + 1, 1)}
         self._sizes |= {loop.step: 0, loop.parity: 0}
         if loop.rows:
-            total, first, count = loop.rows
-            self._counters |= {first: (_FIRST_ROW, 1), count: (_ROWS_LACKED, -1)}
-            self._sizes |= {first: 0, count: evaluate(total, self._sizes)}
+            total, first, taken = loop.rows
+            self._counters |= {first: (_FIRST_ROW, 1), taken: (_ROWS_LACKED, -1)}
+            self._sizes |= {first: 0, taken: evaluate(total, self._sizes)}
         body = self.encode(loop.body, depth + 1, times * length)
         return [_REPEAT, length, counter, len(body), *self._division(loop, length), *body]
 
@@ -76,7 +76,7 @@ class Encoder:
         packed = {x.right.buffer for x in steps if isinstance(x, Product) and x.is_packed}
         weights = sum(evaluate(x.size, self._sizes) * x.dtype.itemsize for x in packed)
         least = next(rows for size, rows in _LEAST_ROWS if weights <= size)
-        return self._sizes[loop.rows.count], least if max(works) >= _PARALLEL_FROM else 0
+        return self._sizes[loop.rows.taken], least if max(works) >= _PARALLEL_FROM else 0
 
     def _launch(self, step: Step, times: int) -> list[int]:
         linkage, launch = self._linkage, self._linkage.launches[step]

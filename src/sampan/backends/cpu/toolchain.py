@@ -42,6 +42,9 @@ _FLAGS = (
     *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-g0", "-Wno-psabi"),
     *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math"),
 )
+# Tuned for Zen, GCC leaves a lone chain of multiply-adds unfused. A tile of one row would then
+# round unlike the others, and results would depend on the number of threads.
+_ALWAYS_FUSE = "--param=avoid-fma-max-bits=0"
 GENERATED_FLAGS = ("-ftree-vectorize", "-ffp-contract=off")
 WRITTEN_FLAGS = ("-ftree-vectorize", "-ffp-contract=fast")
 # Starting GCC, reading the headers and linking take 43 ms, and a typical kernel 30 ms more.
@@ -82,6 +85,7 @@ class Toolchain:
         )
         self.version = macros.get("__VERSION__", "").strip('"')
         self.target = next((x for macro, x in _TARGETS.items() if macro in macros), BASELINE)
+        self._flags = _FLAGS if "__clang__" in macros else (*_FLAGS, _ALWAYS_FUSE)
         self._libraries: dict[Unit, ctypes.CDLL] = {}
 
     def load(self, units: Iterable[Unit], jobs: int) -> dict[Unit, ctypes.CDLL]:
@@ -107,7 +111,9 @@ class Toolchain:
         source = library.with_suffix(".c")
         source.write_text(unit.source, encoding="utf-8")
         linked = [] if sys.platform == "win32" else ["-lm", "-pthread"]
-        self._run(*_FLAGS, *unit.flags, f"-I{KERNELS}", str(source), "-o", str(library), *linked)
+        self._run(
+            *self._flags, *unit.flags, f"-I{KERNELS}", str(source), "-o", str(library), *linked
+        )
 
     def _build_together(self, units: Sequence[Unit]) -> None:
         """The cache holds the one library under the name of each unit."""
@@ -118,7 +124,7 @@ class Toolchain:
             cache.publish(path, functools.partial(_link, first))
 
     def _path(self, unit: Unit) -> Path:
-        flags = shlex.join([*self.command, *_FLAGS, *unit.flags])
+        flags = shlex.join([*self.command, *self._flags, *unit.flags])
         suffix = ".dll" if sys.platform == "win32" else ".so"
         return cache.path_for(unit.source, _written_sources(), flags, self._macros, suffix=suffix)
 
