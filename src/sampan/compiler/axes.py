@@ -48,6 +48,8 @@ def _merge_axes(nest: Nest) -> Nest:
 
 def _regrouped(nest: Nest, groups: list[list[int]]) -> Nest:
     """The nest with one axis for each group of its axes, and at least one in all."""
+    if groups and groups == [[axis] for axis in range(len(nest.shape))]:
+        return nest
     shape: tuple[Dim, ...] = tuple(numel(nest.shape[axis] for axis in group) for group in groups)
 
     def regroup(layout: Layout) -> Layout:

@@ -49,7 +49,7 @@ def fuse(steps: list[Step], target: Target) -> list[Step]:
         siblings = [n for buffer in streamed for n in readers[buffer][-_SIBLINGS_TRIED:]]
         for candidate in [*producers, *siblings]:
             other = owners[candidate]
-            if other is not group and _absorb(group, other, groups, target):
+            if other is not group and _absorb(group, other, groups, owners, target):
                 owners = [group if owner is other else owner for owner in owners]
         for buffer in step.writes:
             writers[buffer].append(position)
@@ -70,16 +70,12 @@ def _streamed(step: Step) -> list[Buffer]:
     return list(dict.fromkeys(buffer for buffer, layout in accesses if not layout.is_broadcast))
 
 
-def _absorb(group: _Group, other: _Group, groups: list[_Group], target: Target) -> bool:
+def _absorb(
+    group: _Group, other: _Group, groups: list[_Group], owners: list[_Group], target: Target
+) -> bool:
     first, second = (group, other) if other.needs & group.members else (other, group)
-    step = _join(first.step, second.step)
+    step = None if _has_group_between(first, second, owners) else _join(first.step, second.step)
     if step is None or not _suits(step, target):
-        return False
-    if any(
-        third.members & second.needs and third.needs & first.members
-        for third in groups
-        if third is not first and third is not second
-    ):
         return False
     groups.remove(other)
     group.step = step
@@ -89,6 +85,16 @@ def _absorb(group: _Group, other: _Group, groups: list[_Group], target: Target) 
         if later.needs & group.members:
             later.needs |= group.members | group.needs
     return True
+
+
+def _has_group_between(first: _Group, second: _Group, owners: list[_Group]) -> bool:
+    pending = second.needs & ~first.members
+    while pending:
+        third = owners[pending.bit_length() - 1]
+        if third.needs & first.members:
+            return True
+        pending &= ~(third.members | third.needs)  # what it needs does not need `first` either
+    return False
 
 
 def _suits(step: Step, target: Target) -> bool:
@@ -157,9 +163,9 @@ def _chain(first: Nest, second: Nest) -> Nest | None:
 
 def _is_transposing(nest: Nest) -> bool:
     """Whether a nest is a plain copy that reads along one axis and writes along another."""
-    layouts = [layout for layout in nest.layouts if layout.shape and not layout.is_broadcast]
-    is_copy = not nest.reduced and all(store.value.access for store in nest.stores)
-    return is_copy and len({layout.order[-1] for layout in layouts}) > 1
+    if nest.reduced or not all(store.value.access for store in nest.stores):
+        return False
+    return len({x.order[-1] for x in nest.layouts if x.shape and not x.is_broadcast}) > 1
 
 
 def _in_order(groups: list[_Group]) -> list[Step]:

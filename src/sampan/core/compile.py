@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
@@ -35,12 +37,32 @@ class _Tracing:
     """One thread traces at a time, because a trace swaps attributes that guards would read."""
 
     def __init__(self) -> None:
-        self._renew()
-        if hasattr(os, "register_at_fork"):  # the thread that holds the lock is not in the child
-            os.register_at_fork(after_in_child=self._renew)
-
-    def _renew(self) -> None:
         self.lock = threading.RLock()
+        self._has_paused_collector = False
+        if hasattr(os, "register_at_fork"):  # the thread that was tracing is not in the child
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    @contextmanager
+    def collector_paused(self) -> Iterator[None]:
+        """Graphs have no cycles, and searching them for some took a third of a compilation."""
+        if not gc.isenabled():
+            yield
+            return
+        try:
+            self._has_paused_collector = True
+            gc.disable()
+            yield
+        finally:
+            self._resume_collector()
+
+    def _resume_collector(self) -> None:
+        if self._has_paused_collector:
+            gc.enable()
+            self._has_paused_collector = False
+
+    def _after_fork(self) -> None:
+        self.lock = threading.RLock()
+        self._resume_collector()
 
 
 _tracing = _Tracing()
@@ -107,9 +129,10 @@ class Compiled(Generic[P, R]):
                     cause = cause or call
 
             _require_hashable(structure)
-            specialization = Specialization(
-                self._function, structure, list(kwargs), arguments, self._lessons, self._mixed
-            )
+            with _tracing.collector_paused():
+                specialization = Specialization(
+                    self._function, structure, list(kwargs), arguments, self._lessons, self._mixed
+                )
             self._known = [(key, specialization), *self._known][:_MAX_SPECIALIZATIONS]
             self.traces += 1
         if self.traces == _TRACES_BEFORE_WARNING:
