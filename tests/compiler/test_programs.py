@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from helpers import assert_close
 
 import sampan as sp
 from sampan import nn
@@ -168,3 +169,17 @@ def test_a_small_table_is_multiplied_instead_of_its_looked_up_rows():
 
     assert ["100" in line for line in products(rows=20)] == [False] * 3
     assert ["100" in line for line in products(rows=900)] == [True] * 3
+
+
+def test_a_scan_of_one_step_is_its_cell():
+    model = nn.GRU(8, 8)
+
+    def step(x, state):
+        model.zero_grad()
+        y, state = model(x, state)
+        (y.sum() + state.square().sum()).backward()
+        return y, state, [parameter.grad for parameter in model.parameters()]
+
+    compiled, inputs = sp.compile(step), (sp.randn(1, 2, 8), sp.randn(1, 2, 8))
+    assert_close(compiled(*inputs), step(*inputs))
+    assert not re.search("for step|pack", compiled.program(*inputs))

@@ -425,3 +425,14 @@ def test_overlapping_arrays_are_refused_when_one_is_written():
         copy(sp.from_numpy(array[1:21]), sp.from_numpy(array[:20]))
     copy(sp.from_numpy(array[20:40]), sp.from_numpy(array[:20]))
     assert array.tolist() == [*range(20), *range(20), 40]
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_a_failed_trace_leaves_the_garbage_collector_as_it_was(is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        with pytest.raises(ZeroDivisionError):
+            sp.compile(lambda: 1 / 0)()
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()

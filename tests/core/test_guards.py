@@ -233,3 +233,20 @@ def test_a_changing_python_argument_warns():
     function = sp.compile(lambda n: n)
     with pytest.warns(RuntimeWarning, match="pass changing values as tensors"):
         assert [function(n) for n in range(10)] == list(range(10))
+
+
+def test_keywords_are_told_apart_by_name():
+    subtract, one, two = sp.compile(lambda x, y: x - y), sp.tensor(1), sp.tensor(2)
+    results = [subtract(one, two), subtract(y=one, x=two), subtract(x=one, y=two)]
+    assert [result.item() for result in results] == [-1, 1, -1]
+
+
+def test_one_of_two_modules_that_share_a_class_attribute():
+    class Scaled(nn.Module):
+        factor = 1
+
+        def forward(self, x):
+            return x * self.factor
+
+    model = nn.Sequential(Scaled(), Scaled())
+    assert_follows(lambda x: model(x) + 1, lambda: setattr(model[1], "factor", 2))

@@ -22,7 +22,8 @@ def inline_single_steps(graph: Graph) -> Graph:
                 results[scan] = _only_step(scan)
             return scan
         if node.op is RESULT and inputs[0] in results:
-            return results[inputs[0]][node.attrs["position"]]
+            position: int = node.attrs["position"]
+            return results[inputs[0]][position]
         return None
 
     return rewrite(graph, rule) if any(node.op is SCAN for node in graph.nodes) else graph
