@@ -32,12 +32,13 @@ INLINE vector load_masked(const real *from, vector_bits mask) {
 }
 
 INLINE void add_dots(vector sums[][DOT_COLUMNS], Matrix left, const real *const right[], int64_t k,
-                     vector_bits mask, const int rows) {
+                     int64_t ahead, vector_bits mask, const int rows) {
     vector factors[DOT_ROWS];
     UNROLL for (int row = 0; row < rows; row++)
         factors[row] = load_masked(corner(left, row, 0).data + k, mask);
     UNROLL for (int n = 0; n < DOT_COLUMNS; n++) {
-        vector column = load_masked(right[n] + k, mask);
+        const vector column = load_masked(right[n] + k, mask);
+        __builtin_prefetch(right[n] + k + ahead);
         UNROLL for (int row = 0; row < rows; row++) sums[row][n] += factors[row] * column;
     }
 }
@@ -45,12 +46,13 @@ INLINE void add_dots(vector sums[][DOT_COLUMNS], Matrix left, const real *const 
 // The last vector overlaps the one before it, and is masked down to the `fresh` lanes.
 INLINE void dot_tile(const Product *p, Matrix left, const real *const right[], vector_bits fresh,
                      real *out, int64_t columns, const int rows) {
+    const int64_t ahead = DOT_COLUMNS * (right[1] - right[0]);  // the next tile's columns
     vector sums[DOT_ROWS][DOT_COLUMNS];
     UNROLL for (int n = 0; n < rows * DOT_COLUMNS; n++)
         sums[n / DOT_COLUMNS][n % DOT_COLUMNS] = (vector){0};
     for (int64_t k = 0; k + LANES <= p->depth; k += LANES)
-        add_dots(sums, left, right, k, ~(vector_bits){0}, rows);
-    if (p->depth % LANES) add_dots(sums, left, right, p->depth - LANES, fresh, rows);
+        add_dots(sums, left, right, k, ahead, ~(vector_bits){0}, rows);
+    if (p->depth % LANES) add_dots(sums, left, right, p->depth - LANES, ahead, fresh, rows);
     UNROLL for (int row = 0; row < rows; row++) {
         const quad totals = sum_lanes(sums[row]), spilled = totals;
         if (columns >= DOT_COLUMNS) *(quad *)(out + row * p->columns) = totals;
