@@ -1,0 +1,103 @@
+"""Every operation of a `Group`, against what each rank can work out for itself."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from sampan.distributed import Group, world
+
+VALUE = {"text": "naïve 船", "numbers": [1, 2.5, float("inf"), 2**70], "nothing": None}
+
+
+def part_of(rank, dtype=np.float32):
+    """Rank 0's is empty."""
+    return (np.arange(rank * 6).reshape(rank, 2, 3) + rank).astype(dtype)
+
+
+def case_sum():
+    group = world()
+    source, total = np.arange(100_000.0) * (group.rank + 1), np.empty(100_000)
+    started = group.start_sum(source[::-1], total)
+    count = group.sum(np.array(group.rank + 1))
+    started.wait()
+    return total, count
+
+
+def case_broadcast():
+    group = world()
+    array = part_of(group.rank + 1, ml_dtypes.bfloat16)[0]
+    group.broadcast(array, root=group.size - 1)
+    return array, group.broadcast_value(VALUE if group.rank == 1 else object(), root=1)
+
+
+def case_gather():
+    group = world()
+    return group.gather(part_of(group.rank)), group.gather_values([VALUE] * group.rank)
+
+
+def case_split():
+    half = world().split(world().rank % 2)
+    return half.rank, half.gather_values(world().rank), half.machine.size
+
+
+def case_messages():
+    group = world()
+    if group.rank:
+        group.send(part_of(group.rank), to=0, tag=group.rank)
+        return group.receive_value(source=0, tag=7)
+    received = {}
+    for _ in range(1, group.size):
+        source, tag, nbytes = group.next_message()
+        received[source] = tag, group.receive(np.empty(nbytes // 4, np.float32), source, tag)
+    left_over = group.probe()
+    for rank in received:
+        group.send_value(VALUE, to=rank, tag=7)
+    return received, left_over
+
+
+def test_sums(ranks):
+    for total, count in ranks(3)["sum"]:
+        np.testing.assert_array_equal(total, np.arange(100_000.0)[::-1] * 6)
+        assert count == 6
+
+
+def test_broadcasts(ranks):
+    for array, value in ranks(3)["broadcast"]:
+        np.testing.assert_array_equal(array.astype(np.float32), part_of(3)[0])
+        assert value == VALUE
+
+
+def test_gathers_unequal_parts(ranks):
+    for parts, values in ranks(3)["gather"]:
+        assert values == [[], [VALUE], [VALUE, VALUE]]
+        for rank in range(3):
+            np.testing.assert_array_equal(parts[rank], part_of(rank), strict=True)
+
+
+def test_splits(ranks):
+    assert ranks(3)["split"] == [(0, [0, 2], 2), (0, [1], 1), (1, [0, 2], 2)]
+
+
+def test_messages(ranks):
+    (received, left_over), *replies = ranks(3)["messages"]
+    assert (left_over, replies) == (None, [VALUE, VALUE])
+    for rank in (1, 2):
+        assert received[rank][0] == rank
+        np.testing.assert_array_equal(received[rank][1], part_of(rank).ravel())
+
+
+def test_a_process_outside_a_launcher_is_a_group_of_one():
+    group, array = world(), part_of(2)
+    assert (group.rank, group.size, group.machine.size, group.split(3).size) == (0, 1, 1, 1)
+    group.barrier()
+    group.broadcast(array)
+    np.testing.assert_array_equal(group.sum(array), part_of(2))
+    np.testing.assert_array_equal(group.gather(array), [part_of(2)])
+    assert [group.broadcast_value(VALUE)] == group.gather_values(VALUE) == [VALUE]
+
+
+def test_arrays_that_mpi_would_get_wrong_are_refused():
+    with pytest.raises(TypeError, match="cannot sum float16"):
+        Group().sum(np.ones(2, np.float16))
+    with pytest.raises(ValueError, match="give a contiguous one"):
+        Group().start_gather(np.ones(2), np.ones(4)[::2])
