@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any, Self
 
 from sampan.core.tensor import Tensor
@@ -13,7 +14,10 @@ from sampan.ir.node import Array
 
 
 class Metric(ABC):
-    """A score over many batches. It reads values, so it is used outside compiled functions."""
+    """A score over many batches. It reads values, so it is used outside compiled functions.
+
+    Ranks share the work of one that also has `state_dict()` and `load_state_dict(state)`.
+    """
 
     @abstractmethod
     def update(self, output: Tensor, target: Tensor) -> None:
@@ -57,6 +61,16 @@ class Tally(Metric):
 
     def reset(self) -> None:
         self._totals.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The totals as plain values, with a fraction as its numerator and denominator."""
+        items = self._totals.items()
+        return {"totals": {k: x.as_integer_ratio() if type(x) is Fraction else x for k, x in items}}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        items = state_dict["totals"].items()
+        totals: dict[Any, Any] = {k: Fraction(*x) if type(x) is tuple else x for k, x in items}
+        self._totals = Counter(totals)
 
     def __repr__(self) -> str:
         settings = (f"{name}={x!r}" for name, x in vars(self).items() if not name.startswith("_"))

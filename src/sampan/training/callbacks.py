@@ -13,7 +13,13 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Override any of these. They run outside the compiled step, so they may read values."""
+    """Override any of these. They run outside the compiled step, so they may read values.
+
+    On several ranks, every worker calls them alike. One that writes files or prints should set
+    `on_every_rank` to False, and then runs only on rank 0.
+    """
+
+    on_every_rank = True
 
     def on_start(self, run: Run) -> None:
         """Before the first step. A resumed run has been restored, and `run.step` is not 0."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from itertools import islice
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from sampan.core.creation import get_rng_state, set_rng_state, tensor
 from sampan.training.batches import Batch, as_tensors, digest, no_batches
+from sampan.training.division import Division
 
 
 class Feed:
@@ -30,7 +32,7 @@ class Feed:
         self._taken = 0
         self._exhausted = False
         self._is_empty = True  # the pass, so far
-        self._latest: Batch = ()
+        self.latest: Batch = ()
         self._draws: dict[int, list[int]] = {}  # the generator's state, by the batches taken
 
     def begin_pass(self, skipped: int = 0) -> None:
@@ -59,17 +61,21 @@ class Feed:
         self._taken += len(group)
         self._exhausted = len(group) < count
         if group:
-            self._latest, self._is_empty = group[-1], False
+            self.latest, self._is_empty = group[-1], False
         elif self._is_empty:
             raise no_batches("training")
         return group
+
+    def digest(self, batch: Batch) -> str:
+        """Of all that is the same on any rank. Inputs are not, if each rank makes only its rows."""
+        return digest(batch[-1:] if hasattr(self._batches, "only_rows") else batch)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "beginning": self._beginning,
             "taken": self._taken,
             "exhausted": self._exhausted,
-            "latest": digest(self._latest),
+            "latest": self.digest(self.latest),
             "draws": tensor(np.array([[n, *x] for n, x in self._draws.items()], np.int64)),
         }
 
@@ -88,7 +94,7 @@ class Feed:
 
         while self._taken < state["taken"] and take_again():
             pass
-        if (self._taken, digest(self._latest)) != (state["taken"], state["latest"]):
+        if (self._taken, self.digest(self.latest)) != (state["taken"], state["latest"]):
             raise ValueError(
                 f"the data differ: batch {state['taken']} of the epoch is not the one that was "
                 "trained on; if one pass depends on the last, as with a list shuffled in place or "
@@ -97,6 +103,19 @@ class Feed:
             )
         if state["exhausted"]:
             take_again()  # a generator may have work to do after its last batch
+
+
+@contextmanager
+def only_rows(batches: Any, division: Division) -> Iterator[None]:
+    """Tell batches that have `only_rows`, as an ImageLoader does, which rows this rank will use."""
+    if division.is_whole or not hasattr(batches, "only_rows"):
+        yield
+        return
+    batches.only_rows(division.rows)
+    try:
+        yield
+    finally:
+        batches.only_rows(None)
 
 
 def random_state() -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sampan.core.tensor import Tensor
+from sampan.distributed.state import broadcast_state
 from sampan.formats import Snapshot
 from sampan.nn import Module
 from sampan.training import directory
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class Keeper:
+    """Every worker has one and calls it alike, but only rank 0's touches the directory."""
+
     def __init__(self, out: Path, run: Run, trainer: Trainer, plan: Plan) -> None:
         self.out = out
         self._run = run
@@ -53,8 +56,10 @@ class Keeper:
     def save(self, checkpoint: Snapshot) -> Path:
         """Write a checkpoint, and only then delete the oldest."""
         self._require_finite_weights()
-        self._run._journal.sync()
         path = directory.checkpoint_path(self.out, self._run.step)
+        if self._run.rank:
+            return path
+        self._run._journal.sync()
         path.parent.mkdir(exist_ok=True)
         checkpoint.save(path)
         (self.out / directory.UNSAVED).unlink(missing_ok=True)
@@ -64,17 +69,22 @@ class Keeper:
 
     def save_best(self, record: Record) -> None:
         self._require_finite_weights()
+        if self._run.rank:
+            return
         best = {"step": record["step"], self._run.monitor: record[self._run.monitor]}
         metadata = {**self._plan.metadata, "best": best}
         Snapshot(self._run.model.state_dict(), metadata).save(self.out / directory.BEST)
 
     def restore(self) -> Path | None:
         """Load the latest checkpoint and return its path, if there is one."""
-        saved = directory.checkpoints(self.out)
-        if not saved:
+        workers = self._run._crew.workers
+        saved = [] if workers.rank else directory.checkpoints(self.out)
+        latest = workers.broadcast_value(str(saved[-1]) if saved else None)
+        if latest is None:
             return None
         try:
-            state = load_checkpoint(saved[-1], self._identity)
+            state = {} if workers.rank else load_checkpoint(Path(latest), self._identity)
+            state = broadcast_state(workers, state)
             if state["run"]["best"] is not None:  # until then, a mistaken monitor can be mended
                 require_same(state["goal"], self._goal)
             for name, part in self._parts.items():
@@ -83,8 +93,8 @@ class Keeper:
             self._run._load_state_dict(state["run"])
             set_random_state(state["random"])  # last, as finding the place in the data draws too
         except ValueError as error:
-            raise ValueError(f"cannot resume from {saved[-1]}: {error}") from None
-        return saved[-1]
+            raise ValueError(f"cannot resume from {latest}: {error}") from None
+        return Path(latest)
 
     def _require_finite_weights(self) -> None:
         """A finite loss can have a gradient that is not, and its update must not be saved."""

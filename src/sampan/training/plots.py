@@ -25,6 +25,8 @@ _MAX_MARKERS = 40  # on one line; more would hide it
 class TensorBoard(Callback):
     """Writes every record as events, in the folder "tensorboard" of the run's directory."""
 
+    on_every_rank = False
+
     def __init__(self) -> None:
         self._library = import_plot_extra("tensorboardX", "TensorBoard")
         self._writer: Any = None
@@ -52,6 +54,8 @@ class TensorBoard(Callback):
 
 class LearningCurve(Callback):
     """Draws the losses, the metrics and the learning rate, as "curve.png" in the directory."""
+
+    on_every_rank = False
 
     def __init__(self) -> None:
         self._library = import_plot_extra("matplotlib.figure", "LearningCurve")

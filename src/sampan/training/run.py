@@ -8,15 +8,21 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sampan.distributed.state import broadcast_state
+from sampan.distributed.strategy import Role
 from sampan.metrics.metric import Tally
 from sampan.optim import Optimizer
 from sampan.optim.lr_scheduler import ReduceLROnPlateau
 from sampan.training import directory
-from sampan.training.feed import Feed
+from sampan.training.batches import Batch, digest
+from sampan.training.carried import CarriedRows
+from sampan.training.crew import Crew, require_same_batches
+from sampan.training.feed import Feed, only_rows
 from sampan.training.journal import Journal, Mean, Record
 from sampan.training.keeper import Keeper
 from sampan.training.plan import Plan
 from sampan.training.progress import Progress
+from sampan.training.replication import replicate
 from sampan.training.signals import HeldSignals
 from sampan.training.statistics import statistics
 
@@ -37,16 +43,20 @@ class Run:
         self.out: Path | None = plan.out
         self.monitor = trainer._monitor or ("loss" if plan.valid is None else "valid_loss")
         self.maximize = trainer._maximize
+        self.rank = trainer.strategy.group.rank  # only rank 0 should write to `out`, or print
         self.step = 0  # the updates made
         self.epoch = 0  # the one under way, counting from 1
         self.best: float | None = None  # of the monitored quantity
         self._in_epoch = False
         self._stopped = False
+        self._is_stop_asked = False  # on this rank; the others have yet to hear of it
         self._carried: Any = None  # a stateful model's state
+        self._unpooled_loss = Mean()  # of this rank's team, since the workers last met
         self._trainer = trainer
         self._plan = plan
         self._feed = Feed(plan.batches)
-        self._journal = Journal(plan.out and plan.out / directory.METRICS)
+        self._journal = Journal(None if self.rank else plan.out and plan.out / directory.METRICS)
+        self._callbacks = [x for x in trainer._callbacks if x.on_every_rank or not self.rank]
         self._keeper = plan.out and Keeper(plan.out, self, trainer, plan)
         self._signals = HeldSignals()
         self._check_monitor()
@@ -58,7 +68,7 @@ class Run:
 
     def stop(self) -> None:
         """Make this step the last. The epoch is still validated, recorded and saved."""
-        self._stopped = True
+        self._is_stop_asked = True
 
     def _check_monitor(self) -> None:
         """Refuse a name that no record will have. A metric of the user's may yet supply any."""
@@ -80,49 +90,104 @@ class Run:
             )
 
     def _execute(self) -> None:
+        trainer, strategy = self._trainer, self._trainer.strategy
+        replicate(strategy.group, self.model, trainer._loss, self.optimizer)
+        role = strategy.start(self.model, self.optimizer)
         with ExitStack() as stack:
-            stack.callback(self._feed.close)
-            restored = None
-            if self._keeper:
+            if role is None:
+                if self.out:
+                    stack.enter_context(self._signals)
+                strategy.serve()
+            else:
+                self._work(role, stack)
+                strategy.finish()
+            # A callback may have changed rank 0's model at the end, and servers have none of this.
+            replicate(strategy.group, self.model, trainer._loss, self.optimizer)
+            ending = self.records, self._signals.agreed
+            self._journal.records, self._signals.agreed = broadcast_state(strategy.group, ending)
+
+    def _work(self, role: Role, stack: ExitStack) -> None:
+        trainer = self._trainer
+        self._crew = trainer._crew = Crew(trainer.strategy, role, self.model)
+        stack.callback(setattr, trainer, "_crew", None)
+        self._division = trainer._division(role)
+        self._carried_rows = CarriedRows(self.model, self._crew, self._division)
+        stack.enter_context(only_rows(self._plan.batches, self._division))
+        stack.callback(self._feed.close)
+        restored = None
+        if self._keeper:
+            if not self.rank:
                 stack.enter_context(directory.claim(self._keeper.out, self._plan.resume))
-                restored = self._keeper.restore()
-                stack.enter_context(self._signals)
-            self._journal.open()
-            progress = Progress(self.step, self._total_steps(), self._trainer._progress)
-            self._progress = stack.enter_context(progress)
-            if restored:
-                progress.say(f"resuming after step {self.step}, from {restored}")
-                if self._stopped:
-                    progress.say("this run stopped early; to go on, ask for more epochs or steps")
-            for callback in self._trainer._callbacks:
-                callback.on_start(self)
-                stack.callback(callback.close, self)
-            if self._train():
-                self._notify("on_end")
+            restored = self._keeper.restore()
+            stack.enter_context(self._signals)
+        self._journal.open()
+        self._journal.records = broadcast_state(role.workers, self.records)
+        progress = Progress(self.step, self._total_steps(), trainer._progress and not self.rank)
+        self._progress = stack.enter_context(progress)
+        if restored:
+            progress.say(f"resuming after step {self.step}, from {restored}")
+            if self._stopped:
+                progress.say("this run stopped early; to go on, ask for more epochs or steps")
+        for callback in self._callbacks:
+            callback.on_start(self)
+            stack.callback(callback.close, self)
+        self._stopped |= self._crew.agree(self._is_stop_asked, None)[0]
+        if self._train():
+            self._notify("on_end")
 
     def _train(self) -> bool:
         """Go on to the end, or until a signal. Returns whether it was the end."""
         while self._in_epoch or not self._is_over():
-            if not self._in_epoch:
+            is_first = not self._in_epoch
+            if is_first:
                 self.epoch += 1
                 self._in_epoch, self._carried = True, None
                 self._feed.begin_pass()
-            if self._has_steps_left() and (group := self._feed.take(self._trainer._accumulation)):
+            if self._has_steps_left() and (group := self._take(is_first)):
                 self._learn(group)
                 if self._keeper and self.step == 1:
                     self._keeper.capture()  # what cannot be saved should not take an epoch to show
+                if not self._is_meeting():
+                    continue
                 is_due = self._is_due(self._plan.save_every)
             else:
+                self._pool_losses()
+                self._crew.gather()
                 with self._saved_on_failure():
                     self._end_epoch()
                 is_due = True
-            is_signalled = self._signals.received is not None
-            if self._keeper and (is_due or is_signalled):
+            stop, signal = self._crew.agree(self._is_stop_asked, self._signals.received)
+            self._stopped, self._signals.agreed = self._stopped or stop, signal
+            if self._keeper and (is_due or signal):
+                self._crew.gather()
                 path = self._keeper.save(self._keeper.capture())
-                if is_signalled:
+                if signal:
                     self._progress.say(f"interrupted after step {self.step}; saved {path}")
                     return False
         return True
+
+    def _take(self, is_first: bool) -> list[Batch]:
+        """A step's batches. Workers compare the first of a pass, and in lock step every target."""
+        group, workers = self._feed.take(self._trainer._accumulation), self._crew.workers
+        if workers.size > 1 and (is_first or self._crew.in_lock_step):
+            seen = (
+                self._feed.digest(group[0])
+                if is_first and group
+                else digest([x[-1] for x in group])
+            )
+            require_same_batches(workers, seen, f"the batch for step {self.step + 1}")
+        return group
+
+    def _is_meeting(self) -> bool:
+        """Whether all workers come together after the step just made."""
+        plan = self._plan
+        occasions = _STEPS_PER_RECORD, plan.valid_every, plan.statistics_every, plan.save_every
+        return self._crew.in_lock_step or any(map(self._is_due, occasions))
+
+    def _pool_losses(self) -> None:
+        loss, self._unpooled_loss = self._crew.pooled(self._unpooled_loss), Mean()
+        self._journal.recent_loss.merge(loss)
+        self._journal.epoch_loss.merge(loss)
 
     @contextmanager
     def _saved_on_failure(self) -> Iterator[None]:
@@ -136,24 +201,31 @@ class Run:
                 self._progress.say(f"failed after step {self.step}; saved {path}")
             raise
 
-    def _learn(self, group: list[Any]) -> None:
-        trainer = self._trainer
+    def _learn(self, group: list[Batch]) -> None:
+        trainer, portions = self._trainer, [self._division.portion(batch) for batch in group]
+        factor = trainer.strategy.rate_factor(self.step)
         inspect = self._is_due(self._plan.statistics_every, ahead=1)
         try:
-            update = trainer._steps.learn(self.optimizer, group, self._carried, inspect)
+            with self._crew.stepping(), _scaled_rates(self.optimizer, factor):
+                update = trainer._steps.learn(self.optimizer, portions, self._carried, inspect)
         except FloatingPointError:
             raise self._diverged(f"the loss at step {self.step + 1}") from None
         self.step += 1
         self._carried = update.state
-        self._journal.recent_loss.merge(update.loss)
-        self._journal.epoch_loss.merge(update.loss)
-        self._progress.advance(self.epoch, self._journal.recent_loss.value)
+        trainer.strategy.after_step(self.step)
+        self._unpooled_loss.merge(update.loss)
+        if self._is_meeting():
+            self._pool_losses()
+        shown = self._journal.recent_loss if self._crew.in_lock_step else update.loss
+        self._progress.advance(self.epoch, shown.value)
         if inspect:
+            self._crew.gather()
             weights = statistics("parameter", dict(self.model.named_parameters()))
             self._record("statistics", weights | statistics("gradient", update.gradients))
         if self._is_due(_STEPS_PER_RECORD):
             loss, self._journal.recent_loss = self._journal.recent_loss, Mean()
-            self._record("step", {"loss": loss.value, "lr": self.optimizer.param_groups[0]["lr"]})
+            rate = self.optimizer.param_groups[0]["lr"] * factor
+            self._record("step", {"loss": loss.value, "lr": rate})
         self._advance_schedule("step")
         self._notify("on_step", update.loss.value)
         if self._is_due(self._plan.valid_every):
@@ -206,11 +278,11 @@ class Run:
         return record
 
     def _notify(self, hook: str, *arguments: Any) -> None:
-        for callback in self._trainer._callbacks:
+        for callback in self._callbacks:
             getattr(callback, hook)(self, *arguments)
 
     def _diverged(self, what: str) -> FloatingPointError:
-        saved = directory.checkpoints(self.out) if self.out else []
+        saved = directory.checkpoints(self.out) if self.out and not self.rank else []
         where = f"; the last good checkpoint is {saved[-1]}" if saved else ""
         return FloatingPointError(
             f"{what} is not finite; lower the learning rate, and check the data{where}"
@@ -234,10 +306,25 @@ class Run:
 
     def _state_dict(self) -> dict[str, Any]:
         state = {name.lstrip("_"): getattr(self, name) for name in _STATE}
+        state["carried"] = self._carried_rows.joined(self._carried, self._feed.latest)
         return state | {"epochs": self._plan.epochs or 0, "steps": self._plan.steps or 0}
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in _STATE:
             setattr(self, name, state[name.lstrip("_")])
+        self._carried = self._carried_rows.own(self._carried, self._feed.latest)
         if (self._plan.epochs or 0) > state["epochs"] or (self._plan.steps or 0) > state["steps"]:
             self._stopped = False  # asking for more overrules an early stop
+
+
+@contextmanager
+def _scaled_rates(optimizer: Optimizer, factor: float) -> Iterator[None]:
+    """Schedules and checkpoints never see the scaled rates, so the scaling suits them all."""
+    rates = [(group, group["lr"]) for group in optimizer.param_groups if factor != 1]
+    for group, rate in rates:
+        group["lr"] = rate * factor
+    try:
+        yield
+    finally:
+        for group, rate in rates:
+            group["lr"] = rate

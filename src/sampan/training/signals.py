@@ -13,6 +13,7 @@ class HeldSignals:
 
     def __init__(self) -> None:
         self.received: int | None = None
+        self.agreed: int | None = None  # what any rank has received
         self._previous: dict[int, Any] = {}
         self._process = os.getpid()
 
@@ -26,10 +27,11 @@ class HeldSignals:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
-        if self.received is not None and error is None:  # a failed save must not be hidden
-            if self.received == signal.SIGINT:
+        received = self.agreed or self.received
+        if received is not None and error is None:  # a failed save must not be hidden
+            if received == signal.SIGINT:
                 raise KeyboardInterrupt
-            raise SystemExit(128 + self.received)  # the status that a shell would report
+            raise SystemExit(128 + received)  # the status that a shell would report
 
     def _hold(self, number: int, frame: object) -> None:
         if os.getpid() != self._process:  # a forked worker has nothing to save

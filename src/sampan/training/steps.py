@@ -8,22 +8,33 @@ from typing import Any, NamedTuple
 
 from sampan.core.checks import require_finite
 from sampan.core.compile import compile as compile_function
+from sampan.core.context import context
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import node_of
+from sampan.core.tensor.gradients import variables_of
 from sampan.core.tensor.sparse import RowGradient
 from sampan.core.trees import map_tensors
-from sampan.ir.dtypes import float64
+from sampan.distributed.strategy import Strategy
+from sampan.ir.dtypes import float32, float64
 from sampan.nn import Module
-from sampan.nn.utils import clip_grad_norm_
 from sampan.optim import Optimizer
 from sampan.training.batches import Batch, Count, Loss
+from sampan.training.division import Portion
 from sampan.training.journal import Mean
 
 
 class Update(NamedTuple):
-    loss: Mean
+    loss: Mean  # over the team's items
     state: Any  # to carry to the next batch
     gradients: dict[str, Tensor]  # by parameter, before clipping; empty unless asked for
+
+
+class _Part(NamedTuple):
+    """Makes a batch one part of an update."""
+
+    share: Tensor  # of the update's items
+    earlier_loss: Tensor  # of the batches accumulated so far, each times its share
 
 
 class Steps:
@@ -36,7 +47,10 @@ class Steps:
         stateful: bool,
         compile: bool,
         precision: str,
+        strategy: Strategy,
     ) -> None:
+        is_alone = strategy.group.size == 1
+
         def forward(inputs: Batch, state: Any) -> tuple[Any, Any]:
             output, state = model(*inputs, state) if stateful else (model(*inputs), None)
             return output, map_tensors(Tensor.detach, state)
@@ -45,25 +59,35 @@ class Steps:
             output, state = forward(batch[:-1], state)
             return loss(output, batch[-1]), output if keep_output else None, state
 
-        def accumulate(batch: Batch, state: Any, share: Tensor | None) -> tuple[Tensor, Any]:
+        def learning_loss(batch: Batch, state: Any) -> tuple[Tensor, Any]:
             value, _, state = score(batch, state, keep_output=False)
-            value = require_finite(value)
-            (value if share is None else value * share.to(value.dtype)).backward()
+            return require_finite(value) if is_alone else value, state
+
+        def accumulate(batch: Batch, state: Any, share: Tensor) -> tuple[Tensor, Any]:
+            value, state = learning_loss(batch, state)
+            (value * share.to(value.dtype)).backward()
             return value, state
 
         def update(
-            optimizer: Optimizer, batch: Batch, state: Any, share: Tensor | None, keep_grads: bool
+            optimizer: Optimizer, batch: Batch, state: Any, part: _Part | None, keep_grads: bool
         ) -> tuple[Tensor, Any, dict[str, Tensor]]:
-            if share is None:
+            if part is None:
                 _clear_gradients(model, optimizer)
-            value, state = accumulate(batch, state, share)
+            value, state = learning_loss(batch, state)
+            parameters = _in_order_of_backward(optimizer, value)
+            if part is None:
+                value.backward()
+            else:
+                (value * part.share.to(value.dtype)).backward()
+                dtype = float32 if value.dtype.is_half else value.dtype
+                value = value.to(dtype) * part.share.to(dtype) + part.earlier_loss.to(dtype)
             _require_connected(model, optimizer)
+            value = strategy.exchange(parameters, value.detach())
+            if not is_alone:  # checked after the exchange, so that the whole team stops
+                value = require_finite(value)
             named = model.named_parameters() if keep_grads else ()
             gradients = {name: _dense_copy(x.grad) for name, x in named if x.grad is not None}
-            if max_grad_norm is not None:
-                learnt = [x for group in optimizer.param_groups for x in group.params]
-                clip_grad_norm_(learnt, max_grad_norm)
-            optimizer.step()
+            strategy.update(optimizer, max_grad_norm)
             _clear_gradients(model, optimizer)  # so that a compiled step need not hand them back
             return value, state, gradients
 
@@ -71,28 +95,41 @@ class Steps:
             compile_function(precision=precision) if compile else lambda function: function
         )
         self.count = count
+        self.is_stateful = stateful
         self.forward = wrap(forward)
         self.score = wrap(score)
         self._accumulate = wrap(accumulate)
         self._update = wrap(update)
         self._model = model
+        self._strategy = strategy
 
     def learn(
-        self, optimizer: Optimizer, batches: Sequence[Batch], state: Any, keep_grads: bool
+        self, optimizer: Optimizer, portions: Sequence[Portion], state: Any, keep_grads: bool
     ) -> Update:
-        """Make the one update that `batches` would give if they were joined."""
-        counts = [float(self.count(batch[-1])) for batch in batches]
-        shares: Sequence[Tensor | None] = [None]
-        if len(batches) > 1:
+        """Make the one update that the team's `portions` would give if they were joined."""
+        total, part = sum(portion.team_count for portion in portions), None
+        if len(portions) > 1 or self._strategy.group.size > 1:
             _clear_gradients(self._model, optimizer)
-            shares = [tensor(count / (sum(counts) or 1), dtype=float64) for count in counts]
-        mean = Mean()
-        for batch, count, share in zip(batches[:-1], counts, shares, strict=False):
-            value, state = self._accumulate(batch, state, share)
-            mean.add(float(value), count)
-        value, state, grads = self._update(optimizer, batches[-1], state, shares[-1], keep_grads)
-        mean.add(float(value), counts[-1])
-        return Update(mean, state, grads)
+            *shares, last_share = (portion.count / (total or 1) for portion in portions)
+            earlier = 0.0
+            for portion, share in zip(portions, shares, strict=False):
+                value, state = self._accumulate(portion.batch, state, tensor(share, dtype=float64))
+                earlier += float(value) * share
+            part = _Part(tensor(last_share, dtype=float64), tensor(earlier, dtype=float64))
+        self._strategy.size_ratio = max(portion.size_ratio for portion in portions)
+        value, state, grads = self._update(optimizer, portions[-1].batch, state, part, keep_grads)
+        return Update(Mean(float(value) * total, total), state, grads)
+
+
+def _in_order_of_backward(optimizer: Optimizer, loss: Tensor) -> list[Tensor]:
+    """A gradient is finished when backward passes the parameter's first use.
+
+    Only a trace numbers those uses alike on all ranks, and only a trace gains from the order.
+    """
+    learnt = [x for group in optimizer.param_groups for x in group.params]
+    owners = [x.attrs["owner"] for x in variables_of([node_of(loss)])] if context.trace else []
+    first_use = {id(owner()): n for n, owner in reversed(list(enumerate(owners))) if owner}
+    return sorted(learnt, key=lambda x: first_use.get(id(x), -1))[::-1]
 
 
 def _require_connected(model: Module, optimizer: Optimizer) -> None:

@@ -7,24 +7,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sampan.core.autograd import enable_grad, no_grad
+from sampan.distributed.strategies import as_strategy
+from sampan.distributed.strategy import Role, Strategy
 from sampan.metrics import Metric
 from sampan.nn import Module
 from sampan.nn import functional as F
+from sampan.nn.normalization import _BatchNorm
 from sampan.optim import Optimizer
 from sampan.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from sampan.training.batches import (
-    Batch,
-    Count,
-    Loss,
-    as_tensors,
-    default_count,
-    for_metrics,
-    no_batches,
-    option_of,
-)
+from sampan.training.batches import Batch, Count, Loss, as_tensors, default_count, option_of
 from sampan.training.callbacks import Callback
-from sampan.training.journal import Mean, Record
+from sampan.training.crew import Crew
+from sampan.training.division import BatchDim, Division, require_batch_dim
+from sampan.training.evaluation import evaluate
+from sampan.training.journal import Record
 from sampan.training.plan import Plan, require_count
+from sampan.training.replication import replicate
 from sampan.training.run import Run
 from sampan.training.steps import Steps, mode
 
@@ -43,6 +41,10 @@ class Trainer:
     the first batch of a pass, and is carried to the next batch without its gradient.
 
     `precision="bf16"` multiplies in bfloat16 and keeps all else in float32, as `compile` says.
+
+    Under an MPI launcher, all ranks call `fit` and `evaluate` with the same batches, and each takes
+    its own rows along `batch_dim`: one axis, or one for each part of a batch. `strategy`, an object
+    or a name, says how they learn together; by default it is "allreduce".
     """
 
     def __init__(
@@ -64,6 +66,8 @@ class Trainer:
         compile: bool = True,
         precision: str = "fp32",
         progress: bool = True,
+        strategy: Strategy | str | None = None,
+        batch_dim: BatchDim = 0,
     ) -> None:
         require_count("accumulation", accumulation)
         if max_grad_norm is not None and not max_grad_norm > 0:
@@ -72,6 +76,7 @@ class Trainer:
             raise ValueError(f"Trainer: precision={precision!r} needs compile=True")
         if schedule_by not in ("step", "epoch"):
             raise ValueError(f"Trainer: schedule_by must be 'step' or 'epoch', not {schedule_by!r}")
+        require_batch_dim(batch_dim)
         if option_of(loss, "reduction", "mean") in ("sum", "none"):
             raise ValueError("Trainer: the loss must be a mean; give it reduction='mean'")
         if maximize is None and monitor not in (None, "loss", "valid_loss"):
@@ -84,6 +89,9 @@ class Trainer:
         self.model = model
         self.optimizer = optimizer
         self.scheduler = scheduler
+        self.strategy = as_strategy(strategy)
+        self._batch_dim = batch_dim
+        self._crew: Crew | None = None  # during `fit`
         self._loss = loss
         self._metrics = list(metrics)
         self._schedule_by = schedule_by
@@ -94,7 +102,9 @@ class Trainer:
         self._callbacks = list(callbacks)
         self._progress = progress
         count = count or default_count(loss)
-        self._steps = Steps(model, loss, count, max_grad_norm, stateful, compile, precision)
+        self._steps = Steps(
+            model, loss, count, max_grad_norm, stateful, compile, precision, self.strategy
+        )
 
     @enable_grad()
     def fit(
@@ -146,24 +156,15 @@ class Trainer:
     @no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         """The mean "loss" over all targets, and each metric's results, in evaluation mode."""
-        mean, loss, state = Mean(), None, None
-        for metric in self._metrics:
-            metric.reset()
+        if self._crew:
+            self._crew.gather()
+            role = self._crew.evaluating
+        else:
+            group = self.strategy.group
+            replicate(group, self.model, self._loss)
+            role = Role(group, group.rank, self.strategy.evaluation_shares())
         with mode(self.model, training=False):
-            for batch in map(as_tensors, batches):
-                loss, output, state = self._steps.score(batch, state, bool(self._metrics))
-                mean.add(float(loss), float(self._steps.count(batch[-1])))
-                for metric in self._metrics:
-                    metric.update(*for_metrics(self._loss, output, batch[-1]))
-        if loss is None:
-            raise no_batches("evaluation")
-        scores = {"loss": mean.value}
-        for metric in self._metrics:
-            for name, value in metric.compute().items():
-                if name in scores:
-                    raise ValueError(f"Trainer: two results are called {name!r}; drop a metric")
-                scores[name] = float(value)
-        return scores
+            return evaluate(batches, self._steps, self._loss, self._metrics, role, self._batch_dim)
 
     @no_grad()
     def predict(self, batches: Iterable[Any]) -> list[Any]:
@@ -175,3 +176,8 @@ class Trainer:
                 output, state = self._steps.forward(inputs, state)
                 outputs.append(output)
         return outputs
+
+    def _division(self, role: Role) -> Division:
+        # Batch norm may be left with one value a channel by one row.
+        fewest = 2 if any(isinstance(x, _BatchNorm) for x in self.model.modules()) else 1
+        return Division(role, self._batch_dim, self._steps.count, self._steps.is_stateful, fewest)

@@ -1,0 +1,102 @@
+"""`Strategy`: what a `Trainer` asks of a way to share training among ranks.
+
+Every rank of `group` calls `fit` with the same batches and rank 0's state. Then:
+
+    role = start(model, optimizer)
+    on a server:   serve()
+    on a worker:   spread()
+                   for each step:  backward, exchange(), update()     one compiled program
+                                   after_step()
+                   around each validation and checkpoint:  gather(), spread()
+                   gather(), finish()
+
+A run that resumes at its end goes from `start` straight to `finish`. Afterwards
+rank 0 gives its weights, optimizer state and records to all others, servers too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sampan.core.context import Watched
+from sampan.core.tensor import Tensor
+from sampan.distributed.group import Group
+from sampan.nn import Module
+from sampan.nn.utils import clip_grad_norm_
+from sampan.optim import Optimizer
+
+
+@dataclass(frozen=True)
+class Role:
+    """A worker's place in the job. The ranks of one replica get the same rows and random draws."""
+
+    workers: Group  # all ranks that read data. Its rank 0 is the job's, and keeps the directory
+    replica: int = 0
+    shares: tuple[float, ...] = (1.0,)  # of a batch's rows, in any unit, for each replica
+    # The replicas whose gradients add up to one update, this one among them. With None that is all
+    # of them, in lock step. Otherwise workers meet only for records, validation and checkpoints.
+    team: range | None = None
+
+
+class Strategy(Watched):
+    """As it stands, this is one process that trains by itself. A subclass overrides what differs.
+
+    `exchange` and `update` are traced, and traced again whenever one rank meets a new shape. So
+    they may communicate only through collectives on tensors, and keep their state in tensors.
+    """
+
+    def __init__(self, group: Group | None = None) -> None:
+        self.group = group or Group()  # the ranks that call `fit` and `evaluate` together
+        # Set before each step: the team has at most this many times the rows of this replica.
+        # It bounds what the team can send in a collective whose sizes follow the rows.
+        self.size_ratio = 1
+
+    def evaluation_shares(self) -> tuple[float, ...]:
+        """Each rank's share of the rows, when `evaluate` is called outside `fit`."""
+        return (1.0,) * self.group.size
+
+    def start(self, model: Module, optimizer: Optimizer) -> Role | None:
+        """Prepare for a call of `fit`. Returns None on a server, which reads no data."""
+        return Role(self.group)
+
+    def serve(self) -> None:
+        """A server's whole part in `fit`. Return once the workers have called `finish`."""
+
+    def spread(self) -> None:
+        """Go on training from the model and optimizer, which are whole and alike on all workers.
+
+        Their values may have changed since `start` or `gather`, as they do on resuming.
+        """
+
+    def rate_factor(self, step: int) -> float:
+        """What multiplies the learning rates in the update that follows `step` earlier ones."""
+        return 1.0
+
+    def exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
+        """Sum each parameter's `grad` over the team, and return the sum of `loss`.
+
+        Both are already weighted by this replica's share of the team's items. `parameters` are the
+        optimizer's, in the order in which backward finishes them; some may have no gradient.
+        If the result is not finite, the step raises and writes no state.
+        """
+        return loss
+
+    def update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+        """Clip the gradients, and change the weights."""
+        if max_grad_norm is not None:
+            learnt = [x for group in optimizer.param_groups for x in group.params]
+            clip_grad_norm_(learnt, max_grad_norm)
+        optimizer.step()
+
+    def after_step(self, step: int) -> None:
+        """Act outside the compiled step, once this worker has made `step` updates."""
+
+    def gather(self) -> None:
+        """Make the model and the optimizer whole and alike on all workers, until `spread`.
+
+        The Trainer itself averages the model's buffers, such as batch norm's statistics.
+        """
+
+    def finish(self) -> None:
+        """After the last `gather` of a run that ended or was interrupted, but did not fail."""
