@@ -97,7 +97,7 @@ def test_a_process_outside_a_launcher_is_a_group_of_one():
 
 
 def test_arrays_that_mpi_would_get_wrong_are_refused():
-    with pytest.raises(TypeError, match="cannot sum float16"):
-        Group().sum(np.ones(2, np.float16))
+    with pytest.raises(TypeError, match="cannot sum bool"):
+        Group().sum(np.ones(2, bool))
     with pytest.raises(ValueError, match="give a contiguous one"):
         Group().start_gather(np.ones(2), np.ones(4)[::2])

@@ -168,5 +168,6 @@ def test_the_table_covers_every_primitive_and_every_gradient_rule(monkeypatch):
 
     # Every compiled test has inputs; those of draws, scan, Function and devices cover the others.
     elsewhere = {"input", "random_bits", "scan", "result", "custom", "transfer"}
+    elsewhere |= {"start", "wait", "after"}  # in test_external_calls.py
     assert built | differentiated == PRIMITIVES.keys() - elsewhere
     assert differentiated == {name for name, op in PRIMITIVES.items() if op.gradient} - elsewhere

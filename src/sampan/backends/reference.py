@@ -7,10 +7,11 @@ import time
 from collections.abc import Sequence
 
 from sampan.backends.interface import Timing
+from sampan.compiler.merging import merge_scans
 from sampan.compiler.pipeline import optimise
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
-from sampan.ir.node import Array
+from sampan.ir.node import Array, mode
 from sampan.ir.sizes import Bindings
 
 
@@ -20,6 +21,9 @@ class NumpyExecutable:
     ) -> None:
         if mixed:
             graph = optimise(graph, mixed, half_products=())
+        else:  # or a cell's external calls would be made again for its gradient
+            with mode.using(symbolic=True, grad_enabled=False, in_backward=False):
+                graph = merge_scans(graph)
         self._graph = graph
         self._captured = captured
         self._written = written

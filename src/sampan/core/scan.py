@@ -14,6 +14,7 @@ from sampan.core.trees import Structure, fields_of, flatten, map_tensors, unflat
 from sampan.ir import dtypes
 from sampan.ir.loop import Loop, State
 from sampan.ir.node import mode
+from sampan.ir.primitives.external import chained
 from sampan.ir.primitives.indexed import check_index
 from sampan.ir.primitives.sources import arange, placeholder
 from sampan.ir.primitives.views import broadcast
@@ -91,7 +92,7 @@ def _trace(cell: Cell, state: Any, xs: Any, length: int, reverse: bool) -> tuple
         unflatten(xs_structure, [adopt_node(node) for node in elements]),
     )
     scope = Scope(is_cell=True, first_draw=placeholder((), dtypes.int64))
-    with context.inside(scope, context.trace):
+    with context.inside(scope, context.trace), chained(in_loop=True) as calls:
         new_state, y = cell(*arguments)
         ys, y_structure = flatten(y)
         following = [node_of(tensor) for tensor in flatten(new_state)[0]]
@@ -105,7 +106,7 @@ def _trace(cell: Cell, state: Any, xs: Any, length: int, reverse: bool) -> tuple
         )
         draws.advance(scope.draws * length)
     loop.states = list(map(State, current, map(node_of, initial), following))
-    finals, stacks = loop.close(stacked)
+    finals, stacks = loop.close_with_calls(stacked, calls)
     return (
         unflatten(state_structure, [wrap(node) for node in finals]),
         unflatten(y_structure, [wrap(node) for node in stacks]),

@@ -23,6 +23,7 @@ from sampan.ir import sizes
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 from sampan.ir.placement import Accelerator, Contents, common_place, is_dense, may_share_memory
+from sampan.ir.primitives.external import chained
 from sampan.ir.sizes import Bindings, Size, Symbol
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class Specialization:
         """
         trace = Trace(lessons)
         try:
-            with context.inside(trace.scope, trace):
+            with context.inside(trace.scope, trace), chained(in_loop=False) as calls:
                 proxies = [trace.pass_in(x, n) for n, x in enumerate(arguments)]
                 # A tensor that is passed twice is one tensor inside too.
                 first = {
@@ -79,6 +80,7 @@ class Specialization:
                 values = [slot.get(trace.proxies) for slot in self.assigned]
                 results, self._structure = flatten([result, *values])
                 outputs = [node_of(tensor) for tensor in results]
+                outputs += [] if calls.is_empty else [calls.last]  # a result that `run` ignores
                 stand_ins = [*(proxy._storage for proxy in trace.proxies), *trace.captured.values()]
                 inputs = [trace.placeholders[storage] for storage in stand_ins]
                 self._written = [n for n, x in enumerate(stand_ins) if x.read() is not inputs[n]]

@@ -46,7 +46,7 @@ class Group:
     """Ranks that work together. Without a communicator it is this process alone, and needs no MPI.
 
     All ranks of a group call its collectives in the same order. Arrays that are written must be
-    contiguous. Sums take NumPy's integers, float32 and float64; all else takes any dtype.
+    contiguous. Sums take integers and floats; all else takes any dtype.
     """
 
     def __init__(self, communicator: Any = None) -> None:
@@ -89,15 +89,19 @@ class Group:
         return array
 
     def start_sum(self, source: Array, destination: Array) -> Pending:
-        """The two may be the same memory."""
-        if source.dtype.kind not in "iuf" or source.dtype == np.float16:
-            raise TypeError(f"Group: cannot sum {source.dtype}; use integers, float32 or float64")
+        """The two may be the same memory. Each addition of 16-bit floats rounds to 16 bits."""
+        is_half = source.dtype.name in ("float16", "bfloat16")
+        if source.dtype.kind not in "iuf" and not is_half:
+            raise TypeError(f"Group: cannot sum {source.dtype}; use integers or floats")
         if self.size == 1:
             destination[...] = source.reshape(destination.shape)
             return Pending()
         source, destination = _flat(np.ascontiguousarray(source)), _flat(destination)
+        add = _addition_of(source.dtype) if is_half else _mpi().SUM
+        if is_half:
+            source, destination = source.view(np.uint16), destination.view(np.uint16)
         sent = _mpi().IN_PLACE if np.may_share_memory(source, destination) else source
-        return Pending(self.communicator.Iallreduce(sent, destination), source, destination)
+        return Pending(self.communicator.Iallreduce(sent, destination, add), source, destination)
 
     def gather(self, part: Array) -> list[Array]:
         """Every rank's array, on every rank. They may differ in the length of their first axis."""
@@ -187,6 +191,18 @@ def _flat(array: Array) -> Array:
 
 def _bytes_of(array: Array) -> Array:
     return _flat(array).view(np.uint8)
+
+
+@functools.cache
+def _addition_of(dtype: np.dtype[Any]) -> Any:
+    """An operation for a type that MPI lacks. MPI calls it while a sum is being polled."""
+
+    def add(terms: Any, totals: Any, mpi_type: Any) -> None:
+        sums = np.frombuffer(totals, dtype)
+        with np.errstate(all="ignore"):
+            sums += np.frombuffer(terms, dtype)
+
+    return _mpi().Op.Create(add, commute=True)
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph, ancestors, dependents, substitute
 from sampan.ir.node import Array, Fusion, Node, Primitive, mode, per_input
 from sampan.ir.primitives.custom import CUSTOM
+from sampan.ir.primitives.external import Chain, chained, open_chain
 from sampan.ir.primitives.sources import ARANGE, CONSTANT, placeholder
 from sampan.ir.primitives.views import EXPAND, SLICE
 from sampan.ir.rows import Rows, dense
@@ -60,6 +61,17 @@ class Loop:
         )
         self.sequences[element] = sequence
         return element
+
+    def close_with_calls(
+        self, stacked: Sequence[Node], calls: Chain
+    ) -> tuple[list[Node], list[Node]]:
+        """`close`, for a body that is being traced: its external `calls` follow all before it."""
+        if calls.is_empty:
+            return self.close(stacked)
+        self.states.append(State(calls.first, open_chain().last, calls.last))
+        (*finals, token), stacks = self.close(stacked)
+        open_chain().append(token)
+        return finals, stacks
 
     def varying(self, outputs: Sequence[Node]) -> set[Node]:
         """The placeholders, and the ancestors of `outputs` that differ from step to step."""
@@ -144,7 +156,8 @@ def _gradient(scan: Node, grads: dict[int, Node], wanted: Sequence[bool]) -> lis
     elements = {p: backward.element_of(grad) for p, grad in grads.items() if p >= len(states)}
     seeds = [(body.outputs[position], grad) for position, grad in (carried | elements).items()]
     targets = [x for p, x in enumerate(body.inputs) if p in carried or wanted[p]]
-    step_grads = differentiate(seeds, targets)
+    with chained(in_loop=True) as calls:
+        step_grads = differentiate(seeds, targets)
 
     looped: dict[int, State] = {}
     stacked: dict[int, Node] = {}
@@ -166,11 +179,13 @@ def _gradient(scan: Node, grads: dict[int, Node], wanted: Sequence[bool]) -> lis
     outputs += [part for rows in sparse.values() for part in rows]
     # Saved values are copies made in the loop, so a later write to an operand does not harm them.
     with mode.using(in_backward=False):
-        outputs = _read_saved_values(scan, backward, outputs, [grad for _, grad in seeds])
+        *outputs, calls.last = _read_saved_values(
+            scan, backward, [*outputs, calls.last], [grad for _, grad in seeds]
+        )
         backward.states = [
             state._replace(next=new) for state, new in zip(looped.values(), outputs, strict=False)
         ]
-        finals, stacks = backward.close(outputs[len(looped) :])
+        finals, stacks = backward.close_with_calls(outputs[len(looped) :], calls)
     values = iter([*finals, *stacks])
     results: dict[int, Any] = {position: next(values) for position in [*looped, *stacked]}
     results |= {position: Rows.of(next(values), next(values)) for position in sparse}

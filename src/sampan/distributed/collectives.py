@@ -1,0 +1,158 @@
+"""Collectives on tensors, which work eagerly, compiled and in a scan's cell, on every device.
+
+Every rank of the group makes the same calls in the same order. The gradients suit partitioned
+layers, where all ranks compute one loss: a value that is the same on every rank has its whole
+gradient on every rank. Then `all_reduce` and `replicated` are each other's gradient, and so are
+`all_gather` and `own_part`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from sampan.core.promotion import axis_of
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import node_of, wrap
+from sampan.distributed.group import Group, Pending
+from sampan.ir import dtypes
+from sampan.ir.node import Array, Node, per_input
+from sampan.ir.primitives import external, views
+from sampan.ir.primitives.custom import CUSTOM
+from sampan.ir.sizes import Shape, describe, numel
+
+
+@dataclass(frozen=True)
+class _Collective(external.ExternalCall):
+    group: Group
+
+    def wait(self, handle: Pending) -> None:
+        handle.wait()
+
+
+@dataclass(frozen=True)
+class _Sum(_Collective):
+    def start(self, source: Array, destination: Array) -> Pending:
+        return self.group.start_sum(source, destination)
+
+    def __str__(self) -> str:
+        return "all-reduce"
+
+
+@dataclass(frozen=True)
+class _Gather(_Collective):
+    lengths: tuple[int, ...]  # of each rank's first axis
+
+    def start(self, source: Array, destination: Array) -> Pending:
+        width = math.prod(source.shape[1:])
+        return self.group.start_gather(source, destination, [n * width for n in self.lengths])
+
+    def __str__(self) -> str:
+        return "all-gather"
+
+
+class StartedSum:
+    """Sums that are under way."""
+
+    def __init__(self, started: Node, shapes: list[Shape]) -> None:
+        self._started = started
+        self._shapes = shapes
+
+    def wait(self) -> list[Tensor]:
+        """A sum for each tensor. Call it once, in the compiled function that made the start."""
+        bucket = external.wait(self._started)
+        sizes = [numel(shape) for shape in self._shapes]
+        places = zip(itertools.accumulate([0, *sizes]), sizes, self._shapes, strict=False)
+        return [wrap(views.reshape(views.narrow(bucket, 0, at, n), x)) for at, n, x in places]
+
+
+def start_sum(tensors: Sequence[Tensor], group: Group) -> StartedSum:
+    """Begin to sum tensors of one dtype over the ranks, as one bucket. No gradient flows through.
+
+    Compiled, a start runs as soon as its tensors are ready and the starts and waits that were
+    traced before it have run. So start all buckets, in the order in which they become ready,
+    before waiting for the first. Each addition of 16-bit floats rounds to 16 bits.
+    """
+    nodes = [views.detach(node_of(tensor)) for tensor in tensors]
+    kinds = sorted({x.dtype.name for x in nodes})
+    if len(kinds) != 1:
+        raise TypeError(f"start_sum: needs tensors of one dtype, but got {kinds or 'none'}")
+    parts = [views.reshape(x, (numel(x.shape),)) for x in nodes]
+    bucket = views.concat(parts, 0) if len(parts) > 1 else parts[0]
+    return StartedSum(_start_sum(bucket, group), [x.shape for x in nodes])
+
+
+def all_reduce(x: Tensor, group: Group) -> Tensor:
+    """The sum of all ranks' tensors. Each gets the gradient of the sum as it is."""
+    return wrap(_summed(node_of(x), group))
+
+
+def replicated(x: Tensor, group: Group) -> Tensor:
+    """`x`, which all ranks have and each uses in its own way, so their gradients are summed."""
+    return wrap(_replicated(node_of(x), group))
+
+
+def all_gather(x: Tensor, group: Group, dim: int = 0, sizes: Sequence[int] | None = None) -> Tensor:
+    """All ranks' tensors joined along `dim`. Each gets its own part of the gradient.
+
+    `sizes` has every rank's size along `dim`, if they differ.
+    """
+    node, axis = node_of(x), axis_of("all_gather", dim, x.ndim)
+    lengths = (int(x.shape[axis]),) * group.size if sizes is None else tuple(sizes)
+    if len(lengths) != group.size or lengths[group.rank] != x.shape[axis]:
+        raise ValueError(
+            f"all_gather: sizes {lengths} must have an entry for each of {group.size} ranks, and "
+            f"that of rank {group.rank} must be dimension {dim} of its shape {describe(x.shape)}"
+        )
+    return wrap(_gathered(node, group, axis, lengths))
+
+
+def own_part(x: Tensor, group: Group, dim: int, sizes: Sequence[int]) -> Tensor:
+    """This rank's part of a tensor that all ranks have. The parts' gradients are gathered."""
+    node, axis = node_of(x), axis_of("own_part", dim, x.ndim)
+    if len(sizes) != group.size or sum(sizes) != x.shape[axis]:
+        raise ValueError(
+            f"own_part: sizes {tuple(sizes)} must have an entry for each of {group.size} ranks, "
+            f"and add up to dimension {dim} of shape {describe(x.shape)}"
+        )
+    return wrap(_own_part(node, group, axis, tuple(sizes)))
+
+
+def _start_sum(x: Node, group: Group) -> Node:
+    if x.dtype is dtypes.bool_:
+        raise TypeError("booleans cannot be summed over ranks; convert them to integers")
+    return external.start(_Sum(group), x, x.shape, x.dtype)
+
+
+def _summed(x: Node, group: Group) -> Node:
+    if group.size == 1:
+        return x
+    total = external.wait(_start_sum(x, group))
+    return _with_gradient(total, x, lambda grad: _replicated(grad, group))
+
+
+def _replicated(x: Node, group: Group) -> Node:
+    return _with_gradient(views.detach(x), x, lambda grad: _summed(grad, group))
+
+
+def _gathered(x: Node, group: Group, axis: int, lengths: tuple[int, ...]) -> Node:
+    if group.size == 1:
+        return x
+    order = (axis, *(other for other in range(x.ndim) if other != axis))
+    part = views.permute(views.detach(x), order)
+    shape = (sum(lengths), *part.shape[1:])
+    whole = external.wait(external.start(_Gather(group, lengths), part, shape, x.dtype))
+    whole = views.permute(whole, views.inverse_order(order))
+    return _with_gradient(whole, x, lambda grad: _own_part(grad, group, axis, lengths))
+
+
+def _own_part(x: Node, group: Group, axis: int, lengths: tuple[int, ...]) -> Node:
+    part = views.narrow(views.detach(x), axis, sum(lengths[: group.rank]), lengths[group.rank])
+    return _with_gradient(part, x, lambda grad: _gathered(grad, group, axis, lengths))
+
+
+def _with_gradient(value: Node, x: Node, adjoint: Callable[[Node], Node]) -> Node:
+    """`value`, which is a linear function of `x`."""
+    return CUSTOM(value, x, rule=per_input(None, lambda grad, *nodes, rule: adjoint(grad)))

@@ -1,0 +1,152 @@
+"""Work that Python does beside a program, such as an exchange with other processes.
+
+A start hands a value to an `ExternalCall`, and a wait gives the result. In a trace, each of them
+takes the *token* of the one before it, a value without elements, and the last token is an output.
+So no pass needs to know that they must not be merged, dropped, reordered or moved out of a loop.
+"""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from sampan.ir import dtypes
+from sampan.ir.dtypes import DType
+from sampan.ir.node import Array, Fusion, Node, Primitive, mode
+from sampan.ir.primitives.sources import constant, placeholder
+from sampan.ir.sizes import Shape
+
+_TOKEN: tuple[Shape, DType] = (0,), dtypes.uint8
+
+
+class ExternalCall(ABC):
+    """Its methods run in the middle of a program, and so must not use tensors."""
+
+    @abstractmethod
+    def start(self, source: Array, destination: Array) -> Any:
+        """Begin to fill `destination`, and return a handle. Both arrays are on the host, in C
+        order, and may be used until the wait returns. `source` is only to be read.
+        """
+
+    @abstractmethod
+    def wait(self, handle: Any) -> None:
+        """Return when the destination is complete."""
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+
+def _start(
+    source: Array, *token: Array, call: ExternalCall, shape: tuple[int, ...], dtype: DType
+) -> tuple[Any, Array, Array]:
+    source = np.array(source, order="C")  # its tensor may be written to before the wait
+    destination = np.empty(shape, dtype.numpy)
+    return call.start(source, destination), source, destination
+
+
+def _wait(started: tuple[Any, Array, Array], *token: Array, call: ExternalCall) -> Array:
+    handle, _, destination = started
+    call.wait(handle)
+    return destination
+
+
+# It has the shape and dtype of the result, but only a wait may read it.
+START = Primitive(
+    "start",
+    Fusion.OTHER,
+    lambda *inputs, call, shape, dtype: (shape, dtype),
+    _start,
+    only_moves=True,
+)
+WAIT = Primitive(
+    "wait",
+    Fusion.OTHER,
+    lambda started, *token, call: (started.shape, started.dtype),
+    _wait,
+    only_moves=True,
+)
+# The token of a node. It is on the host, so that it draws no later call to a device.
+AFTER = Primitive(
+    "after",
+    Fusion.OTHER,
+    lambda x, place: _TOKEN,
+    lambda x, place: np.empty(0, np.uint8),
+    only_moves=True,
+)
+
+
+class Chain:
+    """The starts and waits of a trace, or of one step of a loop."""
+
+    def __init__(self, first: Node) -> None:
+        self.first = self.last = first  # tokens
+        self.in_flight: list[Node] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return self.last is self.first
+
+    def append(self, node: Node) -> Node:
+        self.last = AFTER(node, place=None)
+        return node
+
+
+class _Open(threading.local):
+    chain: Chain
+
+
+_open = _Open()
+
+
+def open_chain() -> Chain:
+    """That of the innermost trace or loop."""
+    return _open.chain
+
+
+@contextmanager
+def chained(in_loop: bool) -> Iterator[Chain]:
+    """Collect the calls that are traced within. A loop carries their token as one more state."""
+    chain = Chain(placeholder(*_TOKEN) if in_loop else constant(0, *_TOKEN))
+    outer = getattr(_open, "chain", chain)
+    _open.chain = chain
+    try:
+        yield chain
+    finally:
+        _open.chain = outer
+        if outer is chain:
+            del _open.chain
+    if chain.in_flight:
+        raise _unmatched(chain.in_flight[0])
+
+
+def start(call: ExternalCall, source: Node, shape: Shape, dtype: DType) -> Node:
+    """Begin `call`, whose result has the given shape and dtype. No gradient flows through it."""
+    if not mode.symbolic:
+        return START(source, call=call, shape=shape, dtype=dtype)
+    chain = open_chain()
+    chain.in_flight.append(START(source, chain.last, call=call, shape=shape, dtype=dtype))
+    return chain.append(chain.in_flight[-1])
+
+
+def wait(started: Node) -> Node:
+    """The result of a start, which takes exactly one wait."""
+    call = started.attrs["call"]
+    if not mode.symbolic and started.value is not None:
+        return WAIT(started, call=call)
+    if not mode.symbolic or started not in open_chain().in_flight:
+        raise _unmatched(started)
+    chain = open_chain()
+    chain.in_flight.remove(started)
+    return chain.append(WAIT(started, chain.last, call=call))
+
+
+def _unmatched(started: Node) -> RuntimeError:
+    return RuntimeError(
+        f"{started.attrs['call']} must be waited for once, in the compiled function or the "
+        "scan's cell that starts it"
+    )
