@@ -12,6 +12,8 @@ from sampan.distributed.strategy import Strategy
 STRATEGIES = {
     "single": ("strategy", "Strategy"),
     "allreduce": ("allreduce", "AllReduce"),
+    "parameter-server": ("parameter_server", "ParameterServer"),
+    "hogwild": ("hogwild", "Hogwild"),
 }
 
 

@@ -89,6 +89,10 @@ class Strategy(Watched):
             clip_grad_norm_(learnt, max_grad_norm)
         optimizer.step()
 
+    def team_gradients(self, exchanged: dict[str, Tensor]) -> dict[str, Tensor]:
+        """For statistics, after the step: finish any sums that `exchange` left to others."""
+        return exchanged
+
     def after_step(self, step: int) -> None:
         """Act outside the compiled step, once this worker has made `step` updates."""
 

@@ -118,6 +118,7 @@ class Steps:
             part = _Part(tensor(last_share, dtype=float64), tensor(earlier, dtype=float64))
         self._strategy.size_ratio = max(portion.size_ratio for portion in portions)
         value, state, grads = self._update(optimizer, portions[-1].batch, state, part, keep_grads)
+        grads = self._strategy.team_gradients(grads)
         return Update(Mean(float(value) * total, total), state, grads)
 
 

@@ -1,0 +1,125 @@
+"""`ParameterServer`: who serves, who works with whom, and a worker's part in each step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.sparse import RowGradient
+from sampan.distributed.collectives import all_reduce
+from sampan.distributed.group import Group
+from sampan.distributed.joining import world
+from sampan.distributed.parameter_server import dedicated
+from sampan.distributed.parameter_server.client import Client
+from sampan.distributed.parameter_server.messages import send
+from sampan.distributed.parameter_server.server import serve
+from sampan.distributed.parameter_server.shard import BUILT_IN
+from sampan.distributed.strategy import Role, Strategy
+from sampan.nn import Module
+from sampan.optim import Optimizer
+
+
+class ParameterServer(Strategy):
+    """Workers send gradients to servers, which each update a shard of the weights and return it.
+
+    The servers are the job's `sampan pserver` ranks, or else the last `servers` ranks, by default
+    one. The workers form `worker_groups`, each of which makes an update of its own from its rows
+    of a batch. No group begins a step more than `staleness` steps ahead of the slowest.
+    Every rank makes this object at the same point.
+    """
+
+    def __init__(
+        self,
+        group: Group | None = None,
+        *,
+        servers: int | None = None,
+        worker_groups: int = 1,
+        staleness: int = 2,
+    ) -> None:
+        _require_at_least(1, servers=1 if servers is None else servers, worker_groups=worker_groups)
+        _require_at_least(0, staleness=staleness)
+        super().__init__(group or world())
+        self.staleness = staleness
+        pservers = dedicated.link if self.group is world() else None
+        self._has_pservers = pservers is not None
+        workers = _count_workers(self.group, pservers, servers, worker_groups)
+        bounds = [workers * n // worker_groups for n in range(worker_groups + 1)]
+        self._teams = [range(*pair) for pair in pairwise(bounds)]
+        self._link = pservers or self.group.split(0)  # a script's messages cannot get into it
+        self._workers = self.group.split(int(self.group.rank >= workers))
+        self._team = self.group.split(sum(team.stop <= self.group.rank for team in self._teams))
+        self._pushed: tuple[list[Tensor | RowGradient | None], float | None] = [], None
+
+    def start(self, model: Module, optimizer: Optimizer) -> Role | None:
+        self._optimizer = optimizer
+        if self._has_pservers and type(optimizer) not in BUILT_IN.values():
+            raise TypeError(
+                f"ParameterServer: a pserver runs none of the program's code, and so cannot apply "
+                f"{type(optimizer).__name__}; use an optimizer of sampan.optim, or start the "
+                "program on all ranks and give servers=M"
+            )
+        for team in self._teams:
+            if self.group.rank in team:
+                shares = (1.0,) * self._workers.size
+                is_alone = len(self._teams) == 1
+                return Role(self._workers, self.group.rank, shares, None if is_alone else team)
+        return None
+
+    def serve(self) -> None:
+        serve(self._link, None if type(self._optimizer) in BUILT_IN.values() else self._optimizer)
+
+    def spread(self) -> None:
+        self._client = Client(self._link, [list(team) for team in self._teams], self._optimizer)
+        if self.group.rank == 0:
+            self._client.load(self.staleness)
+
+    def exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
+        """The servers sum the gradients."""
+        return all_reduce(loss, self._team)
+
+    def update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+        """Only keep the gradients: how many rows of a table travel depends on the data."""
+        grads = [x.grad for group in optimizer.param_groups for x in group.params]
+        self._pushed = grads, max_grad_norm
+
+    def team_gradients(self, exchanged: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: all_reduce(grad, self._team) for name, grad in exchanged.items()}
+
+    def after_step(self, step: int) -> None:
+        if self._client.is_outdated():
+            self.gather()
+            self.spread()
+        pushed, self._pushed = self._pushed, ([], None)
+        self._client.push(*pushed)
+
+    def gather(self) -> None:
+        self._client.gather()
+
+    def finish(self) -> None:
+        if self.group.rank == 0:
+            send(self._link, {"kind": "finish"}, *range(self._workers.size, self._link.size))
+
+
+def _count_workers(group: Group, pservers: Group | None, servers: int | None, teams: int) -> int:
+    if pservers and servers not in (None, pservers.size - group.size):
+        raise ValueError(
+            f"ParameterServer: servers is {servers}, but the job has "
+            f"{pservers.size - group.size} pserver ranks; leave servers out"
+        )
+    serving = 0 if pservers else servers or 1
+    if group.size - serving < teams:
+        raise ValueError(
+            f"ParameterServer: servers={serving} and worker_groups={teams} need at least "
+            f"{serving + teams} ranks, but there are {group.size}; start more with --workers "
+            "or mpiexec -n"
+        )
+    return group.size - serving
+
+
+def _require_at_least(least: int, **values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int) or value < least:
+            raise ValueError(
+                f"ParameterServer: {name} must be a whole number from {least}, not {value!r}"
+            )
