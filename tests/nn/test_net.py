@@ -457,3 +457,22 @@ def test_dotted_names_cannot_hide_a_parameter():
 def test_faulty_calls(call, error, message):
     with pytest.raises(error, match=re.escape(message)):
         call(sp.FeedForwardNet(**BRANCHED), sp.randn(2, 6))
+
+
+def test_partition_dim_is_kept_and_changes_nothing_in_one_process():
+    plain = sp.FeedForwardNet(**BRANCHED)
+    config = copy.deepcopy(BRANCHED) | {"partition_dim": 1}
+    config["layers"][0]["partition_dim"] = 0
+    sp.manual_seed(0)
+    marked = sp.FeedForwardNet(**config)
+    assert marked.to_config() == config
+    inputs = sp.randn(2, 6), sp.tensor([1, 4])
+    assert_same(marked(*inputs), plain(*inputs))
+
+
+@pytest.mark.parametrize("dim", [2, -1, True, "1", None])
+def test_partition_dim_is_0_or_1(dim):
+    with pytest.raises(ValueError, match="partition_dim of the network must be 0"):
+        sp.FeedForwardNet([X], [layer("a", "ReLU")], partition_dim=dim)
+    with pytest.raises(ValueError, match="partition_dim of layer 'a' must be 0"):
+        sp.FeedForwardNet([X], [layer("a", "ReLU", partition_dim=dim)])

@@ -11,7 +11,7 @@ import numpy as np
 from sampan.ir.dtypes import BY_NAME, DType
 from sampan.nn.module import Module
 
-_LAYER_KEYS = ("name", "type", "inputs", "outputs")  # all others are the layer's own settings
+_LAYER_KEYS = ("name", "type", "inputs", "outputs", "partition_dim")  # all others are its settings
 _MAX_CHOICES = 100  # that a message lists
 
 
@@ -28,6 +28,7 @@ class Layer(NamedTuple):
     keywords: tuple[str, ...]  # the parameter of `forward` for each source, or none if in order
     outputs: tuple[str, ...]
     names_its_outputs: bool  # and otherwise its own name stands for its first result
+    partition_dim: int  # what several ranks divide: 0 for the batch, 1 for the features
     settings: dict[str, Any]
 
     def __str__(self) -> str:
@@ -72,8 +73,9 @@ def read_inputs(entries: Any) -> list[Input]:
     return inputs
 
 
-def read_layers(entries: Any, inputs: list[Input]) -> list[Layer]:
+def read_layers(entries: Any, inputs: list[Input], partition_dim: Any) -> list[Layer]:
     layers = []
+    usual_dim = _read_partition_dim(partition_dim, "the network")
     previous = inputs[0].name if len(inputs) == 1 else None
     for name, entry in _named_entries("layer", entries):
         kind, sources = entry.get("type"), entry.get("inputs", previous)
@@ -90,6 +92,7 @@ def read_layers(entries: Any, inputs: list[Input]) -> list[Layer]:
             keywords,
             read_names(entry.get("outputs", name), f"the outputs of layer {name!r}"),
             "outputs" in entry,
+            _read_partition_dim(entry.get("partition_dim", usual_dim), f"layer {name!r}"),
             {key: value for key, value in entry.items() if key not in _LAYER_KEYS},
         )
         layers.append(layer)
@@ -123,6 +126,15 @@ def _named_entries(kind: str, entries: Any) -> Iterable[tuple[str, dict[str, Any
         if named.setdefault(entry["name"], entry) is not entry:
             raise ValueError(f"two {kind}s are named {entry['name']!r}")
     return named.items()
+
+
+def _read_partition_dim(value: Any, owner: str) -> int:
+    if type(value) is not int or value not in (0, 1):
+        raise ValueError(
+            f"the partition_dim of {owner} must be 0, for the batch, or 1, for the features, "
+            f"not {value!r}"
+        )
+    return value
 
 
 def _is_name(value: Any) -> bool:

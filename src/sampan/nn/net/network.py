@@ -37,6 +37,9 @@ class FeedForwardNet(Module):
     A layer reads the one listed before it unless it has "inputs". Its other keys are the arguments
     of its type, of which input sizes may be left out. `outputs` is what a call returns: by default,
     the results of the layers that no other reads. A faulty description raises a ValueError.
+
+    `partition_dim` says what the ranks of a distributed run divide among themselves: 0 is the batch
+    and 1 a layer's features. A layer's key of that name overrides it. One process ignores both.
     """
 
     def __init__(
@@ -44,13 +47,16 @@ class FeedForwardNet(Module):
         inputs: Sequence[Mapping[str, Any]],
         layers: Sequence[Mapping[str, Any]],
         outputs: str | Sequence[str] | None = None,
+        partition_dim: int = 0,
     ) -> None:
         config = {"inputs": inputs, "layers": layers, "outputs": outputs}
         self._config = description.copied({key: x for key, x in config.items() if x is not None})
+        if partition_dim:
+            self._config["partition_dim"] = partition_dim
         self._built: dict[str, _Built] = {}
         try:
             declared = description.read_inputs(self._config.get("inputs"))
-            described = description.read_layers(self._config.get("layers"), declared)
+            described = description.read_layers(self._config.get("layers"), declared, partition_dim)
             self._wiring = Wiring(declared, described)
             ends = self._wiring.ends()
             self._outputs = self._config.get("outputs", ends if len(ends) > 1 else ends[0])
@@ -76,7 +82,7 @@ class FeedForwardNet(Module):
         values = self._bind(inputs, named, needed)
         for layer, finished in steps:
             try:
-                results = _call(layer, self._built[layer.name], [values[x] for x in layer.sources])
+                results = self._run(layer, [values[x] for x in layer.sources])
             except Exception as error:
                 error.add_note(f"in {layer} of a FeedForwardNet")
                 raise
@@ -116,6 +122,9 @@ class FeedForwardNet(Module):
         # Layers are not attributes, so that they can have any name, "train" and "a/b" included.
         yield from ((name, built.module) for name, built in self._built.items())
         yield from super()._members()
+
+    def _run(self, layer: Layer, sources: list[Tensor]) -> list[Tensor]:
+        return _call(layer, self._built[layer.name], sources)
 
     def _resolve(self, outputs: Any) -> tuple[str, ...]:
         names = description.read_names(outputs, "outputs")

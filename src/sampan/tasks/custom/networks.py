@@ -51,10 +51,10 @@ def from_code(named: str, arguments: Table, inputs: Mapping[str, InputType]) -> 
 
 def from_description(description: Table, inputs: Mapping[str, InputType]) -> FeedForwardNet:
     """The inputs, and the number of rows of a table that reads one, may be left out."""
-    for key in description.keys() - {"inputs", "layers", "outputs"}:
+    for key in description.keys() - {"inputs", "layers", "outputs", "partition_dim"}:
         raise ValueError(
-            f"network has the key {key!r}, but takes inputs, layers and outputs; in TOML, settings "
-            "go above the first [table]"
+            f"network has the key {key!r}, but takes inputs, layers, outputs and partition_dim; "
+            "in TOML, settings go above the first [table]"
         )
     declared = description.get("inputs") or [
         entry for name, kind in inputs.items() for entry in _declared(name, kind)
@@ -62,7 +62,8 @@ def from_description(description: Table, inputs: Mapping[str, InputType]) -> Fee
     layers: Any = description.get("layers")
     if isinstance(layers, list):
         layers = [_sized(layer, inputs) for layer in layers]
-    network = FeedForwardNet(declared, layers, description.get("outputs"))
+    outputs, partition_dim = description.get("outputs"), description.get("partition_dim", 0)
+    network = FeedForwardNet(declared, layers, outputs, partition_dim)
     _require_provided(network, inputs)
     return network
 
