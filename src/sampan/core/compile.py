@@ -96,6 +96,10 @@ class Compiled(Generic[P, R]):
             return run_checked(specialization, call, eager)  # type: ignore[no-any-return]
         return specialization.run(call)  # type: ignore[no-any-return]
 
+    def _forget(self) -> None:
+        """Start again, and let go of the programs and of the tensors that they hold."""
+        self._known, self.traces = [], 0
+
     def program(self, *args: P.args, **kwargs: P.kwargs) -> str:
         """The program that these arguments would run, as text. Nothing is run."""
         return self._prepare(args, kwargs)[0].executable.describe(kernels=False)

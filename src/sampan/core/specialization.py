@@ -90,7 +90,7 @@ class Specialization:
 
         guards = trace.guards + variable_guards(function, args, kwargs, trace.guards)
         for guard in guards:
-            if any(isinstance(x, Tensor) and x._storage.array is None for x in guard.objects()):
+            if any(isinstance(x, Tensor) and x._storage.is_traced for x in guard.objects()):
                 raise TraceError(
                     f"the compiled function left a traced tensor in {guard.description}; return "
                     "it, keep it in an attribute of a Module, or copy_() it into a lasting tensor"

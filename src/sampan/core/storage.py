@@ -68,6 +68,10 @@ class Storage:
         if node is not None:
             node.memory.owned = True
 
+    @property
+    def is_traced(self) -> bool:
+        return self.array is None
+
     def read(self) -> Node:
         if self.array is None:
             if not (self.scope and self.scope.is_open and context.trace):

@@ -6,7 +6,7 @@ Every rank of `group` calls `fit` with the same batches and rank 0's state. Then
     on a server:   serve()
     on a worker:   spread()
                    for each step:  backward, exchange(), update()     one compiled program
-                                   after_step()
+                                   after_step(), before_meeting()
                    around each validation and checkpoint:  gather(), spread()
                    gather(), finish()
 
@@ -45,6 +45,8 @@ class Strategy(Watched):
     `exchange` and `update` are traced, and traced again whenever one rank meets a new shape. So
     they may communicate only through collectives on tensors, and keep their state in tensors.
     """
+
+    holds_shares = False  # whether `spread` frees whole parameters, which nothing else should keep
 
     def __init__(self, group: Group | None = None) -> None:
         self.group = group or Group()  # the ranks that call `fit` and `evaluate` together
@@ -95,6 +97,9 @@ class Strategy(Watched):
 
     def after_step(self, step: int) -> None:
         """Act outside the compiled step, once this worker has made `step` updates."""
+
+    def before_meeting(self) -> None:
+        """Act after a step's callbacks, before the workers settle whether to go on."""
 
     def gather(self) -> None:
         """Make the model and the optimizer whole and alike on all workers, until `spread`.

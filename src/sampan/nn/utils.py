@@ -25,10 +25,15 @@ def clip_grad_norm_(
     if not grads:
         return zeros(())
     norm = stack([grad.norm(norm_type) for grad in grads]).norm(norm_type)
+    scale_to_norm_(grads, norm, max_norm)
+    return norm
+
+
+def scale_to_norm_(grads: Iterable[Tensor], norm: Tensor, max_norm: float) -> None:
+    """Scale down gradients whose joint norm is `norm`, if that is more than `max_norm`."""
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     for grad in grads:
         grad.mul_(scale)
-    return norm
 
 
 @no_grad()

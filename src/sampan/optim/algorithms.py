@@ -6,7 +6,7 @@ from sampan.core.creation import zeros, zeros_like
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
-from sampan.optim.optimizer import Optimizer, Params, Settings, State
+from sampan.optim.optimizer import Optimizer, Params, Settings, State, whole_norm
 
 
 class SGD(Optimizer):
@@ -213,8 +213,8 @@ class LARS(Optimizer):
     def update(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
         rate, trust = settings["lr"], settings["trust_coefficient"]
         if trust is not None:
-            size = param.norm()
-            rate = rate * _trust_ratio(trust * size, _decayed(grad.norm(), size, settings))
+            size, slope = whole_norm(param, settings), whole_norm(grad, settings)
+            rate = rate * _trust_ratio(trust * size, _decayed(slope, size, settings))
         change = _decayed(grad, param, settings) * rate.to(param.dtype)
         if settings["momentum"] is not None:
             change = state["momentum_buffer"].mul_(settings["momentum"]).add_(change)
@@ -237,7 +237,8 @@ class LAMB(Adam):
     def update(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
         direction, correction = _adam(grad, state, settings)
         direction = _decayed(direction / correction, param, settings)
-        param.sub_(direction, alpha=settings["lr"] * _trust_ratio(param.norm(), direction.norm()))
+        ratio = _trust_ratio(whole_norm(param, settings), whole_norm(direction, settings))
+        param.sub_(direction, alpha=settings["lr"] * ratio)
 
 
 def _zero_state(param: Tensor, *names: str) -> State:

@@ -81,11 +81,7 @@ class Optimizer(Watched):
             for param, _, settings in work:
                 self._start(param, settings)
         for param, grad, settings in work:
-            if isinstance(grad, RowGradient):
-                with only_rows(grad, param, self.state[param]) as (rows, state):
-                    self.update(rows, _clipped(grad.rows, settings), state, settings)
-            else:
-                self.update(param, _clipped(grad, settings), self.state[param], settings)
+            self._apply(param, grad, self.state[param], settings)
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the settings, with the parameters numbered in order."""
@@ -119,6 +115,15 @@ class Optimizer(Watched):
         self.state = {param: self._loaded(param, state) for param, state in states.items()}
         self._forms = {}
 
+    def _apply(
+        self, param: Tensor, grad: Tensor | RowGradient, state: State, settings: Settings
+    ) -> None:
+        if isinstance(grad, RowGradient):
+            with only_rows(grad, param, state) as (rows, state_rows):
+                self.update(rows, _clipped(grad.rows, settings), state_rows, settings)
+        else:
+            self.update(param, _clipped(grad, settings), state, settings)
+
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group.params]
 
@@ -146,9 +151,17 @@ class Optimizer(Watched):
             self._forms[param] = form
 
 
+def whole_norm(x: Tensor, settings: Settings) -> Tensor:
+    """The norm of a parameter or its like. Where ranks share it out, the settings take it."""
+    norm: Tensor = settings.get("whole_norm", Tensor.norm)(x)
+    return norm
+
+
 def _clipped(grad: Tensor, settings: Settings) -> Tensor:
     limit = settings["clip_norm"]
-    return grad if limit is None else grad * (limit / grad.norm()).clamp(max=1.0).to(grad.dtype)
+    if limit is None:
+        return grad
+    return grad * (limit / whole_norm(grad, settings)).clamp(max=1.0).to(grad.dtype)
 
 
 def _beside(param: Tensor, state: Tensor) -> Tensor:

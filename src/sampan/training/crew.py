@@ -67,6 +67,7 @@ class Crew:
         """Whether any worker was asked to stop, and a signal that any has received."""
         if self.workers.size == 1:
             return stop, received
+        self._strategy.before_meeting()
         votes = np.array([stop, received == signal.SIGINT, received == signal.SIGTERM], np.int64)
         stops, interrupts, terminations = self.workers.sum(votes)
         received = signal.SIGINT if interrupts else signal.SIGTERM if terminations else None

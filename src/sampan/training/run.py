@@ -209,6 +209,8 @@ class Run:
             with self._crew.stepping(), _scaled_rates(self.optimizer, factor):
                 update = trainer._steps.learn(self.optimizer, portions, self._carried, inspect)
         except FloatingPointError:
+            if trainer.strategy.holds_shares:
+                self._crew.gather()  # all ranks fail together, and may go on with the model
             raise self._diverged(f"the loss at step {self.step + 1}") from None
         self.step += 1
         self._carried = update.state

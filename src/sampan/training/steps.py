@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from sampan.core.checks import require_finite
+from sampan.core.compile import Compiled
 from sampan.core.compile import compile as compile_function
 from sampan.core.context import context
 from sampan.core.creation import tensor
@@ -107,6 +108,9 @@ class Steps:
         self, optimizer: Optimizer, portions: Sequence[Portion], state: Any, keep_grads: bool
     ) -> Update:
         """Make the one update that the team's `portions` would give if they were joined."""
+        for function in (self.forward, self.score) if self._strategy.holds_shares else ():
+            if isinstance(function, Compiled):
+                function._forget()  # it would keep the whole weights that it last saw
         total, part = sum(portion.team_count for portion in portions), None
         if len(portions) > 1 or self._strategy.group.size > 1:
             _clear_gradients(self._model, optimizer)

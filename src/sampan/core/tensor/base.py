@@ -69,7 +69,7 @@ class TensorBase:
 
     def _guard(self, *names: str) -> None:
         """Tell a trace that it relies on these attributes of a tensor that outlives it."""
-        if context.trace and self._storage.array is not None:
+        if context.trace and not self._storage.is_traced:
             for name in names:
                 context.trace.before_read(self, name)
 

@@ -57,7 +57,7 @@ class Exchange(TensorBase):
         return format(self.item(), specification) if specification else repr(self)
 
     def __repr__(self) -> str:
-        if context.trace or self._storage.array is None:
+        if context.trace or self._storage.is_traced:
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
         node, values = self._read(), self.numpy()
         values = values.astype(np.float32) if self.dtype.is_half else values

@@ -27,10 +27,12 @@ _TOKEN: tuple[Shape, DType] = (0,), dtypes.uint8
 class ExternalCall(ABC):
     """Its methods run in the middle of a program, and so must not use tensors."""
 
+    works_in_place = False  # whether `start` may be given the same memory twice
+
     @abstractmethod
     def start(self, source: Array, destination: Array) -> Any:
         """Begin to fill `destination`, and return a handle. Both arrays are on the host, in C
-        order, and may be used until the wait returns. `source` is only to be read.
+        order, and may be used until the wait returns. Nothing may keep them for longer.
         """
 
     @abstractmethod
@@ -85,6 +87,7 @@ class Chain:
 
     def __init__(self, first: Node) -> None:
         self.first = self.last = first  # tokens
+        self.of_trace: Chain | None = None  # for a loop, the outermost chain
         self.in_flight: list[Node] = []
 
     @property
@@ -113,6 +116,7 @@ def chained(in_loop: bool) -> Iterator[Chain]:
     """Collect the calls that are traced within. A loop carries their token as one more state."""
     chain = Chain(placeholder(*_TOKEN) if in_loop else constant(0, *_TOKEN))
     outer = getattr(_open, "chain", chain)
+    chain.of_trace = (outer.of_trace or outer) if in_loop else None
     _open.chain = chain
     try:
         yield chain
@@ -122,6 +126,19 @@ def chained(in_loop: bool) -> Iterator[Chain]:
             del _open.chain
     if chain.in_flight:
         raise _unmatched(chain.in_flight[0])
+
+
+@contextmanager
+def outside_loops() -> Iterator[None]:
+    """Calls that are traced within run once, before the open loops, so use nothing from those."""
+    if not mode.symbolic:
+        yield
+        return
+    inner, _open.chain = _open.chain, _open.chain.of_trace or _open.chain
+    try:
+        yield
+    finally:
+        _open.chain = inner
 
 
 def start(call: ExternalCall, source: Node, shape: Shape, dtype: DType) -> Node:
