@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sampan.data.config import read_config
+from sampan.tasks import distribution
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.registry import recipe_for
 from sampan.training.directory import SETTINGS
@@ -58,7 +59,7 @@ class Job:
             if isinstance(table := settings.get(name), dict):
                 settings[name] = {key: _located(x, folder) for key, x in table.items()}
         try:
-            recipe_for(task).Settings.require_known(settings)
+            recipe_for(task).Settings.require_known(settings, distribution.NAMES)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         return Job(task, data, valid, out[0] if out else None, settings, resume)
@@ -75,7 +76,8 @@ class Job:
             raise ValueError("name the files to train on")
         if self.out is None:
             raise ValueError("name a directory for the model with --out")
-        recipe.Settings.require_known(self.settings)  # or one could pass for an argument of `train`
+        # Otherwise one could pass for an argument of `train`.
+        recipe.Settings.require_known(self.settings, distribution.NAMES)
         result: tuple[TaskModel[Any], Scores] = recipe.train(
             self.data, self.out, self.valid or None, resume=self.resume, **self.settings
         )

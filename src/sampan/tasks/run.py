@@ -15,6 +15,7 @@ from sampan.data import Dataset
 from sampan.formats import Snapshot
 from sampan.formats.atomic import write_atomically
 from sampan.optim import Optimizer
+from sampan.tasks import distribution
 from sampan.tasks.model import TaskModel
 from sampan.tasks.settings import TaskSettings
 from sampan.training import Callback, EarlyStopping, LearningCurve, Run, TensorBoard, Trainer
@@ -54,6 +55,8 @@ def fit(
     class Files(Callback):
         """A callback, because those run while the directory is locked."""
 
+        on_every_rank = False  # `fit` ends by giving the others rank 0's weights
+
         def on_start(self, run: Run) -> None:
             text = json.dumps(dataclasses.asdict(settings), indent=2) + "\n"
             write_atomically(folder / SETTINGS, text.encode())
@@ -72,9 +75,8 @@ def fit(
     if settings.plot:
         callbacks += [TensorBoard(), LearningCurve()]
     essentials = dataclasses.replace(settings, **{x: getattr(TaskSettings, x) for x in _INCIDENTAL})
-    trainer = Trainer(
-        model.network, optimizer, loss, callbacks=callbacks, precision=settings.precision, **options
-    )
+    options |= {"precision": settings.precision, "strategy": distribution.current_strategy()}
+    trainer = Trainer(model.network, optimizer, loss, callbacks=callbacks, **options)
     return trainer.fit(
         batches,
         valid,

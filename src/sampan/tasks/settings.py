@@ -20,6 +20,7 @@ from sampan.core.compile import PRECISIONS
 T = TypeVar("T")
 
 Names: TypeAlias = tuple[str, ...]  # as text, they are separated by commas
+Numbers: TypeAlias = tuple[float, ...]  # and so are these
 Table: TypeAlias = dict[str, Any]  # of JSON values; as text, it is TOML: {size = 3}
 
 # What a setting is about. A continued run inherits those of the "network", which cannot change,
@@ -33,6 +34,7 @@ _KINDS = {
     float: "a number",
     str: "text",
     Names: "names",
+    Numbers: "numbers",
     Table: 'a table of text, numbers and lists, as in {size = 3, name = "x"}',
 }
 _TRUTHS = {"true": True, "false": False}
@@ -47,14 +49,50 @@ class Allowed(NamedTuple):
 
 
 def setting(default: T, about: About = "training", **allowed: Any) -> T:
-    """A field of `TaskSettings` with limits on its value, named as in `Allowed`."""
+    """A field of `CheckedSettings` with limits on its value, named as in `Allowed`."""
     return dataclasses.field(
         default=default, metadata={"about": about, "allowed": Allowed(**allowed)}
     )
 
 
 @dataclasses.dataclass(frozen=True)
-class TaskSettings:
+class CheckedSettings:
+    """A subclass's fields are its settings."""
+
+    def __post_init__(self) -> None:
+        """Check every value. Text is first converted to its setting's type."""
+        hints = get_type_hints(type(self))
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            hint = hints[name]
+            kinds = get_args(hint) if isinstance(hint, UnionType) else [hint]
+            if value is not None or NoneType not in kinds:
+                kind = Table if Table in kinds and isinstance(value, Mapping) else kinds[0]
+                value = _convert(name, value, kind)
+                _check(name, value, field.metadata.get("allowed", Allowed()))
+                object.__setattr__(self, name, value)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """The defaults, overridden by `values`."""
+        cls.require_known(values)
+        return cls(**values)
+
+    @classmethod
+    def require_known(cls, given: Collection[str], also: Collection[str] = ()) -> None:
+        names = [*(field.name for field in dataclasses.fields(cls)), *also]
+        for name in given:
+            if name not in names:
+                raise ValueError(f"there is no setting {name!r}; {_suggest(name, names)}")
+
+    @classmethod
+    def choices(cls, name: str) -> tuple[str, ...]:
+        fields = [field for field in dataclasses.fields(cls) if field.name == name]
+        return tuple(fields[0].metadata.get("allowed", Allowed()).choices) if fields else ()
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskSettings(CheckedSettings):
     """The settings that every task has. A task's own subclass adds the rest."""
 
     epochs: int | None = setting(None, at_least=1)
@@ -69,37 +107,9 @@ class TaskSettings:
     plot: bool = False
 
     def __post_init__(self) -> None:
-        """Check every value. Text is first converted to its setting's type."""
-        hints = get_type_hints(type(self))
-        for field in dataclasses.fields(self):
-            name, value = field.name, getattr(self, field.name)
-            hint = hints[name]
-            kinds = get_args(hint) if isinstance(hint, UnionType) else [hint]
-            if value is not None or NoneType not in kinds:
-                kind = Table if Table in kinds and isinstance(value, Mapping) else kinds[0]
-                value = _convert(name, value, kind)
-                _check(name, value, field.metadata.get("allowed", Allowed()))
-                object.__setattr__(self, name, value)
+        super().__post_init__()
         if self.epochs is not None and self.steps is not None:
             raise ValueError("give either epochs or steps, not both")
-
-    @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        """The defaults, overridden by `values`."""
-        cls.require_known(values)
-        return cls(**values)
-
-    @classmethod
-    def require_known(cls, given: Collection[str]) -> None:
-        names = [field.name for field in dataclasses.fields(cls)]
-        for name in given:
-            if name not in names:
-                raise ValueError(f"there is no setting {name!r}; {_suggest(name, names)}")
-
-    @classmethod
-    def choices(cls, name: str) -> tuple[str, ...]:
-        fields = [field for field in dataclasses.fields(cls) if field.name == name]
-        return tuple(fields[0].metadata.get("allowed", Allowed()).choices) if fields else ()
 
     def for_use(self, overrides: Mapping[str, Any]) -> Self:
         """A trained model's settings, for reading other files."""
@@ -134,7 +144,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
     value = str(value) if isinstance(value, Path) else value
     if kind is str and isinstance(value, list) and len(value) == 1:  # from a flag that may repeat
         value = value[0]
-    if kind in (str, Names) and type(value) in _BARE:
+    if kind in (str, Names, Numbers) and type(value) in _BARE:
         value = str(value)
     if type(value) is kind:
         return value
@@ -144,10 +154,10 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
             if isinstance(table, Mapping):
                 return json.loads(json.dumps(dict(table), default=os.fspath, allow_nan=False))
         raise ValueError(f"{name} must be {_KINDS[kind]}, not {value!r}")
-    if kind == Names:
+    if kind in (Names, Numbers):
         names = filter(None, map(str.strip, value.split(","))) if isinstance(value, str) else value
         with contextlib.suppress(TypeError):
-            return tuple(_convert(name, each, str) for each in names)
+            return tuple(_convert(name, each, get_args(kind)[0]) for each in names)
     with contextlib.suppress(KeyError, ValueError, OverflowError):
         if isinstance(value, str):
             return _TRUTHS[value.lower()] if kind is bool else kind(value)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from sampan.core.creation import from_numpy, tensor
 from sampan.data.dataset import Dataset
 from sampan.data.images.collection import Images
 from sampan.data.images.transforms import DRAWS, Transform
 from sampan.data.images.working import default_workers, mapped
-from sampan.data.loader import Loader, _as_tensors
+from sampan.data.loader import Loader
 from sampan.data.padding import Array
 from sampan.data.prefetching import prefetched
 
@@ -53,20 +54,34 @@ class ImageLoader(Loader):
         super().__init__(positions, ["position"], batch_size, prefetch=prefetch, **options)
         self._images, self._transform, self._seed = images, transform, seed
         self._workers = workers or default_workers()
+        self._rows: Callable[[int], range] = range
+
+    def only_rows(self, rows: Callable[[int], range] | None) -> None:
+        """From the next pass, make only `rows(size)` of a batch's images, and leave the rest black.
+
+        On several ranks the `Trainer` asks for this, and with None for whole batches again. Images
+        without labels may be their own targets, and a subclass's `iter_from` may mix the rows, so
+        those stay whole.
+        """
+        is_plain = self._images.labels is not None and type(self).iter_from is ImageLoader.iter_from
+        self._rows = rows if rows and is_plain else range
 
     def iter_from(self, start: int) -> Generator[tuple[Any, ...], None, None]:
         """The next pass without its first `start` batches, which are never decoded."""
         number, labels = self._passes, self._images.labels
         self._passes += 1
         groups = self._planned("order")[start:]
+        wanted = [self._rows(len(group)) for group in groups]
+        parts = [group[rows.start : rows.stop] for group, rows in zip(groups, wanted, strict=True)]
 
         def produce(cancelled: threading.Event) -> Generator[tuple[Array, ...], None, None]:
             held, transform = self._images._pixels(), self._transform
             if held is not None and (transform is None or hasattr(transform, "whole_batch")):
-                batches = self._cut_from(held, groups, number)
+                batches = self._cut_from(held, parts, number)
             else:
-                batches = self._decoded(groups, number, cancelled)
-            for group, pixels in zip(groups, batches, strict=False):
+                batches = self._decoded(parts, number, cancelled)
+            for group, rows, part in zip(groups, wanted, batches, strict=False):
+                pixels = _among_black(part, rows, len(group))
                 yield (pixels,) if labels is None else (pixels, labels[group])
 
         return _as_tensors(prefetched(produce, self._prefetch))
@@ -96,3 +111,18 @@ class ImageLoader(Loader):
     def _rng(self, number: int, position: int) -> np.random.Generator:
         seed = np.random.SeedSequence(self._seed, spawn_key=(number, position))
         return np.random.default_rng(seed)
+
+
+def _among_black(part: Array, rows: range, size: int) -> Array:
+    """A fresh batch of `size`. The system gives no memory to the rows that are never touched."""
+    pixels = np.zeros((size, *part.shape[1:]), part.dtype)
+    pixels[rows.start : rows.stop] = part
+    return pixels
+
+
+def _as_tensors(
+    batches: Generator[tuple[Array, ...], None, None],
+) -> Generator[tuple[Any, ...], None, None]:
+    with closing(batches):
+        for pixels, *labels in batches:
+            yield from_numpy(pixels), *map(tensor, labels)

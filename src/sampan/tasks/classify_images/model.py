@@ -19,6 +19,7 @@ from sampan.data import Images, read_images
 from sampan.data.images.splits import Split
 from sampan.data.images.working import default_workers, mapped, with_progress
 from sampan.data.text import Files
+from sampan.distributed import world
 from sampan.ir.node import Array
 from sampan.nn.parameter import uninitialized
 from sampan.tasks.class_scores import score_classes
@@ -29,6 +30,7 @@ from sampan.tasks.classify_images.framing import Framing
 from sampan.tasks.classify_images.inputs import HOW_TO_SKIP, Picture, name_of, opened, true_labels
 from sampan.tasks.classify_images.network import LAST_FEATURES, Normalised
 from sampan.tasks.classify_images.settings import Settings
+from sampan.tasks.distribution import in_turns
 from sampan.tasks.model import Scores, TaskModel, is_published
 from sampan.tasks.predictions import Predictions
 from sampan.training import Trainer
@@ -122,19 +124,31 @@ class ImageClassifier(TaskModel[Settings]):
         """A class that the model lacks is an error in every score but the loss, which omits it."""
         numbers = {name: number for number, name in enumerate(self.classes)}
         labels = true_labels(images, self.classes)
-        outcomes = self._log_probabilities(self._album_in(images), settings)
+        album = self._album_in(images)
+
+        def judged(positions: range) -> list[tuple[list[int], float] | None]:
+            """Each readable image's likeliest classes, and its loss."""
+            part = _Album([album.names[x] for x in positions], lambda n: album.image(positions[n]))
+            outcomes = zip(positions, self._log_probabilities(part, settings), strict=True)
+            return [
+                None
+                if isinstance(x, ValueError)
+                else (answers.ranking(x, settings.top_k), -float(x[numbers.get(labels[n], 0)]))
+                for n, x in outcomes
+            ]
+
         true, predicted, losses, hits = [], [], [], 0
-        for label, outcome in zip(labels, outcomes, strict=True):
-            if not isinstance(outcome, ValueError):
-                top = answers.ranking(outcome, settings.top_k)
+        for label, verdict in zip(labels, in_turns(len(labels), judged), strict=True):
+            if verdict:
+                top, loss = verdict
                 true.append(label)
                 predicted.append(self.classes[top[0]])
                 if label in numbers:
-                    losses.append(-outcome[numbers[label]])
+                    losses.append(loss)
                     hits += numbers[label] in top
         if not losses:
             raise ValueError("no image of the model's classes can be read")
-        if picture:
+        if picture and not world().rank:
             picture.draw(predicted, true)
         by_class = score_classes([(x,) for x in predicted], [(x,) for x in true])
         scores = {"loss": fmean(losses), "accuracy": by_class.pop("accuracy")}

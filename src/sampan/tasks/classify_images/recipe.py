@@ -6,9 +6,8 @@ import dataclasses
 import os
 import shlex
 import warnings
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +29,7 @@ from sampan.tasks.classify_images.defaults import Survey
 from sampan.tasks.classify_images.inputs import HOW_TO_SKIP, true_labels
 from sampan.tasks.classify_images.model import ImageClassifier, read_like
 from sampan.tasks.classify_images.settings import Settings
+from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 
 _WARM_UP = 0.2  # of the steps
@@ -38,6 +38,7 @@ _FEWEST_TO_RANK = 200  # with fewer held out, accuracies tie, so the loss picks 
 _RECOMMENDED = "timm/resnet18.a1_in1k"
 
 
+@distributed
 def train(
     files: Files,
     out: str | Path,
@@ -153,12 +154,8 @@ class _FullBatches(ImageLoader):
         super().__init__(images, transform, size, shuffle=True, seed=seed)
         self._full = len(images) // size
 
-    def __len__(self) -> int:
-        return self._full
-
-    def iter_from(self, start: int) -> Generator[tuple[Any, ...], None, None]:
-        with closing(super().iter_from(start)) as batches:
-            yield from islice(batches, self._full - start)
+    def _planned(self, wanted: str) -> list[list[int]]:
+        return super()._planned(wanted)[: self._full]
 
 
 def _optimizer(model: ImageClassifier, is_new: bool) -> Optimizer:

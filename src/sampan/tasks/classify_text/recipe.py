@@ -17,6 +17,7 @@ from sampan.tasks.classify_text.method import Method
 from sampan.tasks.classify_text.model import TextClassifier, method_for, read_like, require_fitting
 from sampan.tasks.classify_text.settings import Settings
 from sampan.tasks.continuing import carry_over, settings_and_earlier
+from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 from sampan.training.directory import MODEL
 
@@ -26,6 +27,7 @@ _MOST_TO_REFIT = 50_000  # with more examples, another tenth is not worth twice 
 _REFIT = "refit"  # the folder, within a run's, of its second training
 
 
+@distributed
 def train(
     files: Files,
     out: str | Path,

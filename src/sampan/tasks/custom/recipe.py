@@ -15,12 +15,14 @@ from sampan.tasks.continuing import carry_over, settings_and_earlier
 from sampan.tasks.custom import user_code
 from sampan.tasks.custom.model import CustomModel, open_stream, require_types
 from sampan.tasks.custom.settings import OPTIMIZERS, Settings
+from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 
 _DEFAULT_EPOCHS = 10
 _BYTES_HASHED = 1 << 16  # of each file, since a stream may be too long to read twice
 
 
+@distributed
 @user_code.blamed()
 def train(
     files: Files,

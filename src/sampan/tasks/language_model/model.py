@@ -30,7 +30,7 @@ class LanguageModel(TaskModel[Settings]):
         self.settings = settings
         self.vocabulary = vocabulary
         self.network = RecurrentLanguageModel(**_architecture(settings, vocabulary)).eval()
-        self._scorer = Trainer(self.network, loss=scoring.TokenLoss(), stateful=True)
+        self._scorer = Trainer(self.network, loss=scoring.TokenLoss(), stateful=True, batch_dim=1)
         self._line_scorer = scoring.LineScorer(self.network)
         self._step = compile(self.network.forward)
 

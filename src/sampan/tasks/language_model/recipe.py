@@ -17,6 +17,7 @@ from sampan.optim import SGD, Adam, Optimizer
 from sampan.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
+from sampan.tasks.distribution import distributed
 from sampan.tasks.language_model import scoring
 from sampan.tasks.language_model.model import LanguageModel, count_weights
 from sampan.tasks.language_model.settings import Settings
@@ -30,6 +31,7 @@ _DEFAULT_EPOCHS = 20
 _HELD_OUT_PARTS = 10  # the last of this many is held out
 
 
+@distributed
 def train(
     files: Files,
     out: str | Path,
@@ -75,6 +77,7 @@ def train(
         scheduler=_schedule(optimizer, settings, steps, len(batches)),
         max_grad_norm=settings.max_grad_norm or None,
         stateful=True,
+        batch_dim=1,
     )
     if not history:  # a finished run that is resumed has none if its metrics file was removed
         return model, model._score(held_out)

@@ -10,9 +10,11 @@ import numpy as np
 from sampan.core.creation import manual_seed
 from sampan.data import Dataset, Images
 from sampan.data.text import Files
+from sampan.distributed import world
 from sampan.optim import SGD
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
+from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 from sampan.tasks.rbm.filters import draw_filters
 from sampan.tasks.rbm.model import RBMModel
@@ -23,6 +25,7 @@ _DEFAULT_EPOCHS = 10
 _AT_LEAST_STEPS = 500
 
 
+@distributed
 def train(
     files: Files,
     out: str | Path,
@@ -68,7 +71,8 @@ def train(
         data={"training": images.fingerprint(), "validation": held_out.fingerprint()},
         count=len,
     )
-    draw_filters(network.rbm.weight.detach().numpy().reshape(-1, *shape), Path(out, _FILTERS))
+    if not world().rank:
+        draw_filters(network.rbm.weight.detach().numpy().reshape(-1, *shape), Path(out, _FILTERS))
     return model, {"initial_reconstruction_error": initial, **model._scores(held_batches)}
 
 

@@ -16,6 +16,7 @@ from sampan.optim import Adam
 from sampan.optim.lr_scheduler import OneCycleLR
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
+from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 from sampan.tasks.recommend.model import Recommender, Scale
 from sampan.tasks.recommend.reading import Layout, read_ratings
@@ -27,6 +28,7 @@ _AT_LEAST_STEPS = 300
 _AT_MOST_STEPS = 100_000
 
 
+@distributed
 def train(
     files: Files,
     out: str | Path,

@@ -23,6 +23,7 @@ from sampan.optim.lr_scheduler import OneCycleLR
 from sampan.tasks import run
 from sampan.tasks.class_scores import in_natural_order
 from sampan.tasks.continuing import carry_over, settings_and_earlier
+from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 from sampan.tasks.series.autoregression import better_as_roots, fit_linear_part
 from sampan.tasks.series.columns import features_of, read_classes, read_values, with_columns
@@ -48,6 +49,7 @@ class _Part(NamedTuple):
     examples: Dataset
 
 
+@distributed
 def train(
     files: Files,
     out: str | Path,

@@ -17,6 +17,7 @@ from sampan.optim import AdamW
 from sampan.optim.lr_scheduler import OneCycleLR
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
+from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 from sampan.tasks.tag.lexicon import Lexicon
 from sampan.tasks.tag.model import Tagger, count_cut, require_columns
@@ -31,6 +32,7 @@ _FEWEST_STEPS = 1500
 _WARM_UP_SHARE = 0.1
 
 
+@distributed
 def train(
     files: Files,
     out: str | Path,

@@ -13,6 +13,7 @@ from sampan.data import Dataset, Lengths, Loader, Vocabulary
 from sampan.data.text import Files
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX
+from sampan.tasks.distribution import in_turns
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.translate import bleu
@@ -85,7 +86,8 @@ class Translator(TaskModel[Settings]):
         with np.errstate(over="ignore"):
             scores: Scores = {"loss": loss, "perplexity": float(np.exp(loss))}
         if bleu.is_available():
-            translations = [x["translation"] for x in self._translate(pairs["source"], settings)]
+            outputs = self._translate(pairs["source"], settings, together=True)
+            translations = [output["translation"] for output in outputs]
             scores = bleu.scores(translations, pairs["target"], settings.bleu_tokenizer) | scores
         words = (token for tokens in pairs["source_tokens"] for token in tokens)
         return scores | {
@@ -124,8 +126,10 @@ class Translator(TaskModel[Settings]):
     def _source(self, tokens: Sequence[str], limit: int) -> Any:
         return np.append(self.source_vocabulary.encode(tokens[:limit]), END)
 
-    def _translate(self, sentences: Sequence[str], settings: Settings) -> list[dict[str, Any]]:
-        """A blank sentence stays blank."""
+    def _translate(
+        self, sentences: Sequence[str], settings: Settings, together: bool = False
+    ) -> list[dict[str, Any]]:
+        """A blank sentence stays blank. `together`, all ranks call this and share the search."""
         outputs = [{"translation": "", "score": 0.0} for _ in sentences]
         tokens = list(map(split, sentences))
         if cut := sum(len(each) > settings.max_length for each in tokens):
@@ -135,18 +139,28 @@ class Translator(TaskModel[Settings]):
             print(f"{note}; the rest of each was not translated", file=sys.stderr)
         filled = [position for position, each in enumerate(tokens) if each]
         filled.sort(key=lambda position: len(tokens[position]))
-        sources = [self._source(_bare(tokens[x]), settings.max_length) for x in filled]
+
+        def search(numbers: range) -> list[dict[str, Any]]:
+            return self._searched([tokens[filled[number]] for number in numbers], settings)
+
+        found = in_turns(len(filled), search) if together else search(range(len(filled)))
+        for position, output in zip(filled, found, strict=True):
+            outputs[position] = output
+        return outputs
+
+    def _searched(self, tokens: Sequence[list[str]], settings: Settings) -> list[dict[str, Any]]:
+        sources = [self._source(_bare(each), settings.max_length) for each in tokens]
         size = max(_SEARCH_ROWS // settings.beam, 1)
-        batches = Loader(Dataset({"x": sources}), ["x", Lengths("x")], size) if filled else ()
+        batches = Loader(Dataset({"x": sources}), ["x", Lengths("x")], size) if tokens else ()
         found: list[Hypothesis] = []
         for source, lengths in batches:
             expected = (lengths.numpy() - 1) * self.length_ratio
             limits = np.minimum(2 * expected + _EXTRA_TOKENS, settings.max_length).astype(np.int64)
             found += self._search(source, lengths, limits, settings.beam, settings.length_penalty)
-        for position, best in zip(filled, found, strict=True):
-            text = self._text(best, tokens[position])
-            outputs[position] = {"translation": text, "score": best.score}
-        return outputs
+        return [
+            {"translation": self._text(best, source), "score": best.score}
+            for best, source in zip(found, tokens, strict=True)
+        ]
 
     def _text(self, hypothesis: Hypothesis, source: Sequence[str]) -> str:
         """An unknown word, most often a name or a number, is copied from where the model looked."""

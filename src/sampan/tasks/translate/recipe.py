@@ -13,6 +13,7 @@ from sampan.optim import AdamW
 from sampan.optim.lr_scheduler import OneCycleLR
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
+from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 from sampan.tasks.translate.model import END_TOKEN, Translator, count_truncated, tokenized
 from sampan.tasks.translate.reading import read_pairs, read_pairs_and_columns, refuse_idle_columns
@@ -26,6 +27,7 @@ _MOST_HELD_OUT = 3000  # enough for a steady score, and all of them are translat
 _WARM_UP_SHARE = 0.15
 
 
+@distributed
 def train(
     files: Files,
     out: str | Path,
