@@ -2,7 +2,9 @@
 
 from sampan.distributed.allreduce import AllReduce
 from sampan.distributed.group import Group
+from sampan.distributed.hogwild import Hogwild
 from sampan.distributed.joining import world
+from sampan.distributed.parameter_server import ParameterServer
 from sampan.distributed.strategy import Strategy
 
-__all__ = ["AllReduce", "Group", "Strategy", "world"]
+__all__ = ["AllReduce", "Group", "Hogwild", "ParameterServer", "Strategy", "world"]

@@ -19,23 +19,25 @@ from sampan.optim import Optimizer
 class Hogwild(Strategy):
     """Each worker makes an update of its own from its rows of a batch, and waits for no other.
 
-    The workers of a machine share their weights, and machines average theirs each `sync_every`
-    steps. Optimizer state is not shared: a race could leave Adam's two moments at odds, and make
-    its next step huge. A checkpoint has rank 0's.
+    The workers of a machine share their weights, and machines average theirs each
+    `exchange_every` steps. Optimizer state is not shared: a race could leave Adam's two moments
+    at odds, and make its next step huge. A checkpoint has rank 0's.
     """
 
-    def __init__(self, group: Group | None = None, *, sync_every: int = 10) -> None:
-        if not isinstance(sync_every, int) or sync_every < 1:
-            raise ValueError(f"Hogwild: sync_every must be at least 1, not {sync_every!r}")
+    def __init__(self, group: Group | None = None, *, exchange_every: int = 10) -> None:
+        if not isinstance(exchange_every, int) or exchange_every < 1:
+            raise ValueError(
+                f"Hogwild: exchange_every must be a whole number from 1, not {exchange_every!r}"
+            )
         super().__init__(group or world())
-        self.sync_every = sync_every
+        self._every = exchange_every
         self._parameters: list[Tensor] = []  # those that are shared
         self._own: list[Storage] = []  # where they live outside the steps
         self._shared: dict[Storage, Storage] = {}  # by their own
 
     def start(self, model: Module, optimizer: Optimizer) -> Role:
         self._optimizer = optimizer
-        for parameter in self._learnt():
+        for parameter in self._optimizer._params():
             if parameter.device.type != "cpu":
                 raise ValueError(
                     f"Hogwild: workers share the host's memory, but a parameter is on "
@@ -48,7 +50,7 @@ class Hogwild(Strategy):
         if self.group.size == 1:
             return
         machine = self.group.machine
-        self._parameters = self._learnt()
+        self._parameters = self._optimizer._params()
         self._own = [parameter._storage for parameter in self._parameters]
         if new := [x for x in dict.fromkeys(self._own) if x not in self._shared]:
             arrays = shared_like(machine, [_array_of(x) for x in new])
@@ -63,10 +65,10 @@ class Hogwild(Strategy):
     def after_step(self, step: int) -> None:
         if self.group.size == 1:
             return
-        if len(self._learnt()) > len(self._parameters):  # the optimizer has a new group
+        if len(self._optimizer._params()) > len(self._parameters):  # the optimizer has a new group
             self.gather()
             self.spread()
-        elif step % self.sync_every == 0:
+        elif step % self._every == 0:
             self._average_machines(is_quiet=False)
 
     def gather(self) -> None:
@@ -98,9 +100,6 @@ class Hogwild(Strategy):
         """A compiled step guards each parameter's storage, and so finds the program for either."""
         for parameter, storage in zip(self._parameters, storages, strict=True):
             parameter._storage, parameter._cached = storage, None
-
-    def _learnt(self) -> list[Tensor]:
-        return [x for group in self._optimizer.param_groups for x in group.params]
 
     @functools.cached_property
     def _leaders(self) -> Group | None:

@@ -41,6 +41,11 @@ class Distribution(CheckedSettings):
     batch_ratio: float | None = None
     warm_up: int | None = setting(None, at_least=0)
 
+    # parameter-server; hogwild takes exchange_every
+    servers: int | None = setting(None, at_least=1)
+    worker_groups: int | None = setting(None, at_least=1)
+    staleness: int | None = setting(None, at_least=0)
+
     def new_strategy(self) -> Strategy:
         kind = strategy_class(self.strategy)
         options = {k: x for k, x in vars(self).items() if x is not None and k != "strategy"}

@@ -24,7 +24,7 @@ class Client:
         self._link = link
         self._teams = teams
         self._optimizer = optimizer
-        self._parameters = [x for group in optimizer.param_groups for x in group.params]
+        self._parameters = optimizer._params()
         self._can_split = _can_split(optimizer)
         workers = sum(map(len, teams))
         shards = deal([x.shape for x in self._parameters], self._can_split, link.size - workers)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -19,14 +20,18 @@ from sampan.distributed.strategy import Role, Strategy
 from sampan.nn import Module
 from sampan.optim import Optimizer
 
+_STALENESS = 2
+
 
 class ParameterServer(Strategy):
     """Workers send gradients to servers, which each update a shard of the weights and return it.
 
     The servers are the job's `sampan pserver` ranks, or else the last `servers` ranks, by default
     one. The workers form `worker_groups`, each of which makes an update of its own from its rows
-    of a batch. No group begins a step more than `staleness` steps ahead of the slowest.
-    Every rank makes this object at the same point.
+    of a batch. No group begins a step more than `staleness` steps ahead of the slowest, by default
+    two. `shares` has a number for each worker, in proportion to which they take a batch's rows.
+
+    Making one is a collective.
     """
 
     def __init__(
@@ -35,15 +40,24 @@ class ParameterServer(Strategy):
         *,
         servers: int | None = None,
         worker_groups: int = 1,
-        staleness: int = 2,
+        staleness: int | None = None,
+        shares: Sequence[float] = (),
     ) -> None:
-        _require_at_least(1, servers=1 if servers is None else servers, worker_groups=worker_groups)
+        _require_at_least(1, servers=servers, worker_groups=worker_groups)
         _require_at_least(0, staleness=staleness)
+        if staleness is not None and worker_groups == 1:
+            raise ValueError("ParameterServer: staleness needs worker_groups of 2 or more")
         super().__init__(group or world())
-        self.staleness = staleness
+        self._staleness = _STALENESS if staleness is None else staleness
         pservers = dedicated.link if self.group is world() else None
         self._has_pservers = pservers is not None
         workers = _count_workers(self.group, pservers, servers, worker_groups)
+        if len(shares) not in (0, workers) or not all(0 < x < math.inf for x in shares):
+            raise ValueError(
+                f"ParameterServer: shares must be a positive number for each of the {workers} "
+                f"workers, not {tuple(shares)}"
+            )
+        self._shares = tuple(map(float, shares)) or (1.0,) * workers
         bounds = [workers * n // worker_groups for n in range(worker_groups + 1)]
         self._teams = [range(*pair) for pair in pairwise(bounds)]
         self._link = pservers or self.group.split(0)  # a script's messages cannot get into it
@@ -61,9 +75,8 @@ class ParameterServer(Strategy):
             )
         for team in self._teams:
             if self.group.rank in team:
-                shares = (1.0,) * self._workers.size
-                is_alone = len(self._teams) == 1
-                return Role(self._workers, self.group.rank, shares, None if is_alone else team)
+                apart = team if len(self._teams) > 1 else None
+                return Role(self._workers, self.group.rank, self._shares, apart)
         return None
 
     def serve(self) -> None:
@@ -72,7 +85,7 @@ class ParameterServer(Strategy):
     def spread(self) -> None:
         self._client = Client(self._link, [list(team) for team in self._teams], self._optimizer)
         if self.group.rank == 0:
-            self._client.load(self.staleness)
+            self._client.load(self._staleness)
 
     def exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
         """The servers sum the gradients."""
@@ -80,8 +93,7 @@ class ParameterServer(Strategy):
 
     def update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         """Only keep the gradients: how many rows of a table travel depends on the data."""
-        grads = [x.grad for group in optimizer.param_groups for x in group.params]
-        self._pushed = grads, max_grad_norm
+        self._pushed = [x.grad for x in optimizer._params()], max_grad_norm
 
     def team_gradients(self, exchanged: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: all_reduce(grad, self._team) for name, grad in exchanged.items()}
@@ -119,7 +131,7 @@ def _count_workers(group: Group, pservers: Group | None, servers: int | None, te
 
 def _require_at_least(least: int, **values: object) -> None:
     for name, value in values.items():
-        if not isinstance(value, int) or value < least:
+        if value is not None and not (isinstance(value, int) and value >= least):
             raise ValueError(
                 f"ParameterServer: {name} must be a whole number from {least}, not {value!r}"
             )
