@@ -5,6 +5,7 @@ from sampan.distributed.group import Group
 from sampan.distributed.hogwild import Hogwild
 from sampan.distributed.joining import world
 from sampan.distributed.parameter_server import ParameterServer
+from sampan.distributed.partitioning import Partition
 from sampan.distributed.strategy import Strategy
 
-__all__ = ["AllReduce", "Group", "Hogwild", "ParameterServer", "Strategy", "world"]
+__all__ = ["AllReduce", "Group", "Hogwild", "ParameterServer", "Partition", "Strategy", "world"]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib
 
 from sampan.distributed.joining import world
+from sampan.distributed.partitioning.layers import marked_layers
 from sampan.distributed.strategy import Strategy
+from sampan.nn import Module
 
 # With the module and the class of each. A task gives a class those of its settings that the
 # constructor names; see tasks/distribution.py.
@@ -14,6 +16,7 @@ STRATEGIES = {
     "allreduce": ("allreduce", "AllReduce"),
     "parameter-server": ("parameter_server", "ParameterServer"),
     "hogwild": ("hogwild", "Hogwild"),
+    "partition": ("partitioning", "Partition"),
 }
 
 
@@ -25,10 +28,11 @@ def strategy_class(name: str) -> type[Strategy]:
     return found
 
 
-def as_strategy(strategy: Strategy | str | None) -> Strategy:
-    """With None, that is `allreduce` under a launcher, and otherwise the single process."""
+def as_strategy(strategy: Strategy | str | None, model: Module) -> Strategy:
+    """With None, that is the single process, or under a launcher what the model asks for."""
     if strategy is None:
-        strategy = "allreduce" if world().size > 1 else "single"
+        shared = "partition" if marked_layers(model) else "allreduce"
+        strategy = shared if world().size > 1 else "single"
     if isinstance(strategy, str):
         return strategy_class(strategy)()
     if not isinstance(strategy, Strategy):

@@ -20,7 +20,7 @@ from sampan.distributed.buckets import COMPRESSIONS
 from sampan.distributed.joining import world
 from sampan.distributed.strategies import STRATEGIES, strategy_class
 from sampan.distributed.strategy import Strategy
-from sampan.tasks.settings import CheckedSettings, Numbers, setting
+from sampan.tasks.settings import CheckedSettings, Names, Numbers, setting
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,6 +46,10 @@ class Distribution(CheckedSettings):
     worker_groups: int | None = setting(None, at_least=1)
     staleness: int | None = setting(None, at_least=0)
 
+    # partition
+    group_size: int | None = setting(None, at_least=1)
+    split_layers: Names | None = None
+
     def new_strategy(self) -> Strategy:
         kind = strategy_class(self.strategy)
         options = {k: x for k, x in vars(self).items() if x is not None and k != "strategy"}
@@ -65,8 +69,9 @@ def distributed(train: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(train)
     def on_all_ranks(*arguments: P.args, **keywords: P.kwargs) -> R:
-        given = Distribution.parse({name: keywords.pop(name) for name in NAMES & keywords.keys()})
-        token = _current.set(given.new_strategy())  # a mistake should not wait for the data
+        given = {name: keywords.pop(name) for name in NAMES & keywords.keys()}
+        # A mistake should not wait for the data. Without settings, the Trainer goes by the model.
+        token = _current.set(Distribution.parse(given).new_strategy() if given else None)
         try:
             with _quiet_unless_first():
                 return train(*arguments, **keywords)

@@ -44,7 +44,8 @@ class Trainer:
 
     Under an MPI launcher, all ranks call `fit` and `evaluate` with the same batches, and each takes
     its own rows along `batch_dim`: one axis, or one for each part of a batch. `strategy`, an object
-    or a name, says how they learn together; by default it is "allreduce".
+    or a name, says how they learn together; by default it is "allreduce", or "partition"
+    for a `FeedForwardNet` that has a `partition_dim` of 1.
     """
 
     def __init__(
@@ -89,7 +90,7 @@ class Trainer:
         self.model = model
         self.optimizer = optimizer
         self.scheduler = scheduler
-        self.strategy = as_strategy(strategy)
+        self.strategy = as_strategy(strategy, model)
         self._batch_dim = batch_dim
         self._crew: Crew | None = None  # during `fit`
         self._loss = loss

@@ -1,0 +1,131 @@
+"""Tensors of which each rank holds a share, and which still behave as if they were whole.
+
+Split layers and the optimizer work on the shares. Any other code may go on reading and writing the
+whole tensor, as a tied layer, a scan's cell, a penalty or a callback does, at the cost of a gather.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from sampan.core.autograd import no_grad
+from sampan.core.context import context
+from sampan.core.storage import Storage, View, overwritten
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import node_of, wrap
+from sampan.core.tensor.sparse import RowGradient
+from sampan.distributed.partitioning.cuts import Cut
+from sampan.distributed.partitioning.roll_call import call_roll
+from sampan.ir.node import Array, Node
+from sampan.ir.primitives.external import outside_loops
+from sampan.ir.rows import Rows
+from sampan.nn import Parameter
+
+
+class Split(Storage):
+    """What stands in for a tensor's storage while its values are spread over a group."""
+
+    __slots__ = ("_gathered_from", "cut", "share", "tensor")
+
+    def __init__(self, tensor: Tensor, cut: Cut) -> None:
+        super().__init__(None, None)
+        self.place = tensor._storage.place
+        self.tensor = tensor
+        self.cut = cut
+        self.share = cut.part(tensor.detach()).clone()
+        self._gathered_from: Node | None = None  # the version of the share that `_node` is of
+
+    @property
+    def is_traced(self) -> bool:
+        return False
+
+    def spread(self) -> None:
+        """Keep this rank's share of the tensor, and let go of the rest."""
+        self.share.detach().copy_(self.cut.part(self.tensor.detach()))
+        self.share.requires_grad_(self.tensor.requires_grad)
+        self.tensor.grad = None
+        self.tensor._storage, self.tensor._cached = self, None
+        if isinstance(self.tensor, Parameter):
+            self.tensor.__class__ = SplitParameter
+
+    def gather(self) -> None:
+        """Make the tensor an ordinary one again."""
+        self.tensor._storage = self.cut.join(self.share.detach()).clone()._storage
+        self.forget()
+        if isinstance(self.tensor, Parameter):
+            self.tensor.__class__ = Parameter
+
+    def forget(self) -> None:
+        """Free what the last read gathered."""
+        self._node = self._gathered_from = self.tensor._cached = None
+
+    def read(self) -> Node:
+        self.share._guard("_storage")
+        version = self.share._storage.read()
+        if self._node is None or version is not self._gathered_from:
+            if not context.trace:
+                call_roll(self.cut.group, is_reading=True)
+            with outside_loops():  # the weights are the same in every step of a scan
+                self._node = node_of(self.cut.join(self.share.detach()))
+            self._gathered_from = version
+        return self._node
+
+    @no_grad()
+    def write(self, steps: Sequence[View], value: Node) -> None:
+        self.share.copy_(self.cut.part(wrap(overwritten(self.read(), steps, value))))
+
+    def write_rows(self, steps: Sequence[View], indices: Array, rows: Array) -> None:
+        raise RuntimeError("a split table is updated by the Trainer's optimizer, and by no other")
+
+
+class SplitParameter(Parameter):
+    """A parameter while it is spread. Its share keeps its gradient."""
+
+    _storage: Split
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._storage.share.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        self.requires_grad_(requires_grad)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self._storage.share.requires_grad_(requires_grad)
+        return super().requires_grad_(requires_grad)
+
+    @property
+    def grad(self) -> Tensor | RowGradient | None:
+        grad = self._storage.share.grad
+        if isinstance(grad, RowGradient):
+            return RowGradient(grad.indices, self._storage.cut.join(grad.rows), self.shape)
+        return None if grad is None else self._storage.cut.join(grad)
+
+    @grad.setter
+    def grad(self, grad: Tensor | RowGradient | None) -> None:
+        if grad is not None:
+            raise RuntimeError("the gradient of a split parameter can be set only to None")
+        self._storage.share.grad = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parameter, (self.detach().clone(), self.requires_grad)
+
+    def _accumulate(self, grad: Node | Rows) -> None:
+        """All ranks of the group have this gradient, so each takes its part without a word."""
+        cut, share = self._storage.cut, self._storage.share
+        if not isinstance(grad, Rows):
+            share._accumulate(node_of(cut.part(wrap(grad))))
+        elif cut.axis:
+            share._accumulate(Rows(grad.indices, node_of(cut.part(wrap(grad.values)))))
+        else:
+            raise ValueError(
+                "a table that is split by its rows cannot have a sparse gradient; "
+                "look it up without sparse=True, or leave its layer whole"
+            )
+
+
+def held(tensor: Tensor) -> Tensor:
+    """What this rank holds of a tensor: its share, or else all of it."""
+    return tensor._storage.share if isinstance(tensor._storage, Split) else tensor
