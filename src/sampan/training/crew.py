@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from sampan.core import draws
+from sampan.core.creation import get_rng_state, set_rng_state, tensor
 from sampan.distributed.group import Group
 from sampan.distributed.state import average_
 from sampan.distributed.strategy import Role, Strategy
@@ -87,4 +87,5 @@ def require_same_batches(workers: Group, digest: str, what: str) -> None:
 
 def _toggle_seed(key: int) -> None:
     if key:
-        draws.seed.write((), draws.seed.read() ^ key)
+        seed, draws = get_rng_state().tolist()
+        set_rng_state(tensor([seed ^ key, draws]))

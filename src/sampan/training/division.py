@@ -53,11 +53,10 @@ class Division:
         pieces = self.pieces(size)
         if not self._is_count_checked:
             self._require_additive_count(batch, pieces)
-        own = rows = pieces[self._role.replica]
-        count = self._counted(batch, own)
-        if not count and not (own and self._stateful):  # a state belongs to its rows
+        rows, count = self.rows(size), self._counted(batch, pieces[self._role.replica])
+        if not count and not self._stateful:  # a state must stay with its rows
             # Rows without items will not do either, as a loss of the user's may divide by zero.
-            rows = next((x for x in pieces if self._counted(batch, x)), self.rows(size))
+            rows = next((x for x in pieces if self._counted(batch, x)), rows)
         team = [pieces[replica] for replica in self._team]
         team_count = self._counted(batch, range(team[0].start, team[-1].stop))
         most = max(map(len, pieces))
