@@ -32,7 +32,7 @@ class Simulated:
         self.calls = []  # those that allocate, copy or wait, with their sizes in bytes
         self.kernels = set()  # all that were asked for
         self._watch("allocate", lambda size: self.calls.append(("allocate", size)))
-        self._watch("upload", lambda _, array: self.calls.append(("upload", array.nbytes)))
+        self._watch("upload", lambda _, array, *at: self.calls.append(("upload", array.nbytes)))
         self._watch("download", lambda array, *_: self.calls.append(("download", array.nbytes)))
         self._watch("synchronize", lambda: self.calls.append(("synchronize", 0)))
         self._watch("build", self.kernels.update)

@@ -6,7 +6,19 @@ import hashlib
 from collections.abc import Iterator, Mapping
 
 from sampan.compiler.expressions import Buffer
-from sampan.compiler.program import Nest, Pack, Product, Program, Repeat, Scatter, Slide, Step
+from sampan.compiler.program import (
+    CALLS,
+    Nest,
+    Pack,
+    Product,
+    Program,
+    Repeat,
+    Scatter,
+    Slide,
+    Start,
+    Step,
+    Wait,
+)
 from sampan.ir.node import Fusion
 from sampan.ir.primitives.indexed import GATHER
 from sampan.ir.sizes import Shape
@@ -30,6 +42,10 @@ def summarise(step: Step) -> str:
         operands = " ".join(_shape(operand.layout.shape) for operand in step.operands)
         method = f", in tiles of {_shape(step.tile)}" if step.tile else ""
         return f"{step.op} {operands} to {_shape(step.out.layout.shape)}{method}"
+    if isinstance(step, Start):
+        return f"start {step.call} {_shape(step.out.layout.shape)}"
+    if isinstance(step, Wait):
+        return f"wait for {step.start.call} {_shape(step.start.out.layout.shape)}"
     if isinstance(step, Repeat):
         split = f", on any of {step.rows.total} rows" if step.rows else ""
         return f"for {step.step.name} in range({step.length}){split}:"
@@ -41,7 +57,7 @@ def list_program(program: Program, labels: Mapping[Step, str]) -> str:
     temporaries: dict[Buffer, str] = {}
 
     def names(buffers: list[Buffer]) -> str:
-        roots = dict.fromkeys(buffer.root for buffer in buffers)
+        roots = dict.fromkeys(buffer.root for buffer in buffers if buffer is not CALLS)
         return " ".join(
             x.external or temporaries.setdefault(x, f"t{len(temporaries)}") for x in roots
         )

@@ -11,10 +11,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from sampan.compiler.buckets import Bucket
 from sampan.compiler.convolutions import choose_tile, count_parts
 from sampan.compiler.expressions import Access, Buffer, Expression, load, with_layouts
 from sampan.compiler.frames import Frame
 from sampan.compiler.program import (
+    CALLS,
     Nest,
     Pack,
     Product,
@@ -25,6 +27,7 @@ from sampan.compiler.program import (
     Sort,
     Step,
     Store,
+    Wait,
 )
 from sampan.compiler.storing import C_ORDER, CHANNELS_LAST, StoragePolicy, layout_like
 from sampan.compiler.target import Target
@@ -34,6 +37,7 @@ from sampan.ir.layout import Layout
 from sampan.ir.node import Array, Fusion, Node
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import CAST
+from sampan.ir.primitives.external import START, WAIT
 from sampan.ir.primitives.indexed import ARGSORT, GATHER, SCATTER
 from sampan.ir.primitives.reductions import MATMUL, SUM, accumulator_dtype
 from sampan.ir.primitives.sources import ARANGE, CONSTANT, INPUT, LITERAL
@@ -88,6 +92,7 @@ class _Block:
         self._homes: dict[Node, Buffer] = {}  # where a node should be written, to save a copy
         self._results: dict[Node, list[Access]] = {}  # of scans
         self._packed: dict[Access, Buffer] = {}
+        self._buckets: dict[Node, Bucket] = {}  # of starts
 
     def lower(self, graph: Graph, inputs: list[Access], outputs: list[tuple[Node, Buffer]]) -> None:
         self._values = dict(zip(graph.inputs, map(load, inputs), strict=True))
@@ -95,16 +100,25 @@ class _Block:
             while node.op is views.RESHAPE:
                 node = node.inputs[0]
             self._homes.setdefault(node, buffer)
+        readers = graph.count_readers()
+        self._buckets = {node: Bucket(node, readers) for node in graph.nodes if node.op is START}
+        joined = {bucket.joined for bucket in self._buckets.values()}
+        for bucket in self._buckets.values():
+            self._homes |= bucket.homes
         policy = StoragePolicy(graph)
         for node in graph.nodes:
-            if node.op is INPUT:
+            if node.op is INPUT or node in joined:
                 continue
             value = self._values[node] = self._lower(node)
             if node.op.is_view or value.access or node.op is loop.SCAN:
                 continue
             if node in self._homes or policy.stores(node, value):
                 self._store(node, like=[value])
-        for node, buffer in outputs:
+        self._deliver(outputs)
+
+    def _deliver(self, destinations: list[tuple[Node, Buffer]]) -> None:
+        """Copy each value to its buffer, unless it was computed there."""
+        for node, buffer in destinations:
             access = self._values[node].access
             if access is None or access.buffer is not buffer:
                 self._write(node, _whole(buffer, node))
@@ -113,6 +127,8 @@ class _Block:
         op = node.op
         if op is CONSTANT:
             return Expression(CONSTANT, node.dtype, attrs={"value": node.attrs["value"]})
+        if op in (START, WAIT):
+            return self._call(node)
         if same(numel(node.shape), 0):
             return Expression(CONSTANT, node.dtype, attrs={"value": 0})
         if op is ARANGE:
@@ -230,6 +246,17 @@ class _Block:
         rows = self._access(node.inputs[0], (numel(node.shape[:-1]), node.shape[-1]))
         self.steps.append(Sort(rows, out.buffer))
 
+    def _call(self, node: Node) -> Expression:
+        """It is made even if it has no elements, since other processes may count on it."""
+        if node.op is START:
+            bucket = self._buckets[node]
+            self._deliver(bucket.parts)
+            self.steps.append(bucket.start)
+        else:
+            bucket = self._buckets[node.inputs[0]]
+            self.steps.append(Wait(bucket.start))
+        return load(bucket.start.out)
+
     def _slide(self, node: Node) -> Access:
         lanes = self._target.convolution_lanes
         tile = choose_tile(node, lanes) if lanes else None
@@ -308,7 +335,9 @@ class _Block:
         inner._counters = frame.step, frame.parity
         inner.lower(node.attrs["body"], inputs, frame.slots)
         length = node.attrs["length"]
-        self.steps.append(Repeat(length, frame.step, frame.parity, inner.steps, frame.buffers))
+        makes_calls = any(CALLS in step.writes for step in inner.steps)
+        writes = [*frame.buffers, CALLS] if makes_calls else frame.buffers
+        self.steps.append(Repeat(length, frame.step, frame.parity, inner.steps, writes))
         return frame.results
 
 

@@ -13,6 +13,7 @@ from sampan.compiler.inplace import reuse_dying_buffers, update_state_in_place, 
 from sampan.compiler.lookups import multiply_tables
 from sampan.compiler.lowering import lower
 from sampan.compiler.merging import merge_scans
+from sampan.compiler.overlapping import overlap_calls
 from sampan.compiler.precision import narrow_products
 from sampan.compiler.program import Program
 from sampan.compiler.simplify import simplify
@@ -31,7 +32,7 @@ def compile_graph(
     `mixed` is the 16-bit type of mixed precision, if that is wanted.
     """
     program = lower(optimise(graph, mixed, target.half_products), written, target)
-    program.steps = fuse(program.steps, target)
+    program.steps = overlap_calls(fuse(program.steps, target))
     update_state_in_place(program)
     reuse_dying_buffers(program.steps)
     program.steps = without_idle_copies(program.steps)

@@ -8,10 +8,15 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from sampan.compiler.expressions import Access, Buffer, Expression, parts_of, with_layouts
+from sampan.ir import dtypes
 from sampan.ir.layout import Layout
 from sampan.ir.node import Array, Primitive
 from sampan.ir.primitives.elementwise import CHECK_INDEX
+from sampan.ir.primitives.external import ExternalCall
 from sampan.ir.sizes import Dim, Shape, Symbol, numel, same, same_shape
+
+# Every start and wait reads and writes this, and so does a loop with any, which keeps their order.
+CALLS = Buffer(dtypes.uint8, 0, external="calls", escapes=True)
 
 
 class Store(NamedTuple):
@@ -168,6 +173,39 @@ class Slide:
         return [self.out.buffer]
 
 
+@dataclass(frozen=True, eq=False)
+class Start:
+    """Begins an external call. Both accesses are the whole of a buffer of the arena, in C order."""
+
+    call: ExternalCall
+    source: Access
+    out: Access
+    parts: tuple[Buffer, ...]  # which earlier steps write, and which make up the source
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.source.buffer, *self.parts, CALLS]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.out.buffer, CALLS]
+
+
+@dataclass(frozen=True, eq=False)
+class Wait:
+    """Ends an external call, which has had the use of its buffers until now."""
+
+    start: Start
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return self.start.reads
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return self.start.writes
+
+
 class Rows(NamedTuple):
     """A loop's body covers the `taken` of its `total` independent rows, from the `first` on."""
 
@@ -194,7 +232,7 @@ class Repeat:
         return used + self.writes  # a state's first value is written before the loop
 
 
-Step: TypeAlias = Nest | Pack | Product | Scatter | Sort | Slide | Repeat
+Step: TypeAlias = Nest | Pack | Product | Scatter | Sort | Slide | Start | Wait | Repeat
 
 
 @dataclass
@@ -220,6 +258,8 @@ def walk(steps: list[Step]) -> Iterator[Step]:
 
 
 def can_fail(step: Step) -> bool:
+    if CALLS in step.writes:
+        return True
     nests = filter(None, map(nest_of, walk([step])))
     return any(part.op is CHECK_INDEX for nest in nests for part in nest.parts)
 

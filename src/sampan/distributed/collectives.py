@@ -8,6 +8,7 @@ gradient on every rank. Then `all_reduce` and `replicated` are each other's grad
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -17,10 +18,13 @@ from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
 from sampan.distributed.group import Group, Pending
+from sampan.distributed.nccl import communicator_of
 from sampan.ir import dtypes
 from sampan.ir.node import Array, Node, per_input
+from sampan.ir.placement import Place
 from sampan.ir.primitives import external, views
 from sampan.ir.primitives.custom import CUSTOM
+from sampan.ir.primitives.elementwise import moved
 from sampan.ir.sizes import Shape, describe, numel
 
 
@@ -28,14 +32,25 @@ from sampan.ir.sizes import Shape, describe, numel
 class _Collective(external.ExternalCall):
     group: Group
 
+    def begin(self, x: Node, shape: Shape) -> Node:
+        """Ranks must agree on the road, so with NCCL a tensor on the host goes by the GPU too."""
+        nccl = communicator_of(self.group)
+        return external.start(self, moved(x, nccl.backend) if nccl else x, shape, x.dtype)
+
     def wait(self, handle: Pending) -> None:
         handle.wait()
 
 
 @dataclass(frozen=True)
 class _Sum(_Collective):
+    works_in_place = True
+
     def start(self, source: Array, destination: Array) -> Pending:
         return self.group.start_sum(source, destination)
+
+    def enqueuer(self) -> external.Enqueue | None:
+        nccl = communicator_of(self.group)
+        return nccl.sum if nccl else None
 
     def __str__(self) -> str:
         return "all-reduce"
@@ -49,6 +64,10 @@ class _Gather(_Collective):
         width = math.prod(source.shape[1:])
         return self.group.start_gather(source, destination, [n * width for n in self.lengths])
 
+    def enqueuer(self) -> external.Enqueue | None:
+        nccl = communicator_of(self.group)
+        return functools.partial(nccl.gather, self.lengths) if nccl else None
+
     def __str__(self) -> str:
         return "all-gather"
 
@@ -56,13 +75,14 @@ class _Gather(_Collective):
 class StartedSum:
     """Sums that are under way."""
 
-    def __init__(self, started: Node, shapes: list[Shape]) -> None:
+    def __init__(self, started: Node, shapes: list[Shape], place: Place) -> None:
         self._started = started
         self._shapes = shapes
+        self._place = place
 
     def wait(self) -> list[Tensor]:
         """A sum for each tensor. Call it once, in the compiled function that made the start."""
-        bucket = external.wait(self._started)
+        bucket = moved(external.wait(self._started), self._place)
         sizes = [numel(shape) for shape in self._shapes]
         places = zip(itertools.accumulate([0, *sizes]), sizes, self._shapes, strict=False)
         return [wrap(views.reshape(views.narrow(bucket, 0, at, n), x)) for at, n, x in places]
@@ -81,7 +101,7 @@ def start_sum(tensors: Sequence[Tensor], group: Group) -> StartedSum:
         raise TypeError(f"start_sum: needs tensors of one dtype, but got {kinds or 'none'}")
     parts = [views.reshape(x, (numel(x.shape),)) for x in nodes]
     bucket = views.concat(parts, 0) if len(parts) > 1 else parts[0]
-    return StartedSum(_start_sum(bucket, group), [x.shape for x in nodes])
+    return StartedSum(_start_sum(bucket, group), [x.shape for x in nodes], bucket.place)
 
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:
@@ -123,13 +143,13 @@ def own_part(x: Tensor, group: Group, dim: int, sizes: Sequence[int]) -> Tensor:
 def _start_sum(x: Node, group: Group) -> Node:
     if x.dtype is dtypes.bool_:
         raise TypeError("booleans cannot be summed over ranks; convert them to integers")
-    return external.start(_Sum(group), x, x.shape, x.dtype)
+    return _Sum(group).begin(x, x.shape)
 
 
 def _summed(x: Node, group: Group) -> Node:
     if group.size == 1:
         return x
-    total = external.wait(_start_sum(x, group))
+    total = moved(external.wait(_start_sum(views.detach(x), group)), x.place)
     return _with_gradient(total, x, lambda grad: _replicated(grad, group))
 
 
@@ -143,7 +163,7 @@ def _gathered(x: Node, group: Group, axis: int, lengths: tuple[int, ...]) -> Nod
     order = (axis, *(other for other in range(x.ndim) if other != axis))
     part = views.permute(views.detach(x), order)
     shape = (sum(lengths), *part.shape[1:])
-    whole = external.wait(external.start(_Gather(group, lengths), part, shape, x.dtype))
+    whole = moved(external.wait(_Gather(group, lengths).begin(part, shape)), x.place)
     whole = views.permute(whole, views.inverse_order(order))
     return _with_gradient(whole, x, lambda grad: _own_part(grad, group, axis, lengths))
 

@@ -55,6 +55,13 @@ class Allocator:
             self._arena = _new_block(size)
         return ctypes.addressof(self._arena)
 
+    def in_arena(self, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        return np.ndarray(shape, dtype.numpy, self._arena, offset)
+
+    def leave_arena(self) -> None:
+        """Its memory stays with the arrays on it, and the next run gets another."""
+        self._arena = _new_block(0)
+
     def results(self, order: Order) -> list[Array]:
         """Arrays whose memory comes back here when they and all views of them are gone."""
         for size, count in order.blocks.items():

@@ -17,7 +17,7 @@ from sampan.backends.interface import Executable
 from sampan.backends.reference import NumpyExecutable
 from sampan.compiler import cache
 from sampan.compiler.pipeline import compile_graph
-from sampan.compiler.program import Repeat, Step, walk
+from sampan.compiler.program import Repeat, Start, Step, Wait, walk
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 
@@ -76,7 +76,7 @@ class CpuBackend:
         launches: dict[Step, Launch] = {
             step: plan_launch(step, target)
             for step in walk(program.steps)
-            if not isinstance(step, Repeat)
+            if not isinstance(step, Repeat | Start | Wait)
         }
         units = [function.unit for launch in launches.values() for function in functions_of(launch)]
         libraries = self.toolchain.load([RUNTIME_UNIT, *units], jobs=self.threads)

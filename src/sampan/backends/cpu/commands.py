@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sampan.backends.cpu.launches import Function, Launch
 from sampan.compiler.expressions import Buffer, Expression
 from sampan.compiler.memory import ArenaPlan
-from sampan.compiler.program import Product, Repeat, Step, walk
+from sampan.compiler.program import Product, Repeat, Start, Step, Wait, walk
 from sampan.compiler.render import Argument, Pointer
 from sampan.ir.sizes import Bindings, Dim, Symbol, evaluate, symbols_in
 
@@ -30,6 +30,7 @@ class Linkage(NamedTuple):
     functions: Mapping[Function, int]  # addresses
     externals: Mapping[Buffer, int]  # positions among a run's addresses; the arena's comes last
     checks: Mapping[Expression, int]
+    callback: int  # the address of the kernel that makes external calls
 
 
 class Encoder:
@@ -47,6 +48,8 @@ class Encoder:
         for step in steps:
             if isinstance(step, Repeat):
                 words += self._repeat(step, depth, times)
+            elif isinstance(step, Start | Wait):
+                words += self._call(step, times)
             else:
                 words += self._launch(step, times)
         return words
@@ -77,6 +80,12 @@ class Encoder:
         weights = sum(evaluate(x.size, self._sizes) * x.dtype.itemsize for x in packed)
         least = next(rows for size, rows in _LEAST_ROWS if weights <= size)
         return self._sizes[loop.rows.taken], least if max(works) >= _PARALLEL_FROM else 0
+
+    def _call(self, step: Start | Wait, times: int) -> list[int]:
+        """A serial launch, whose one argument is the step's number."""
+        number = self._linkage.timers[step]
+        self.counts[step] = times, 0
+        return [_LAUNCH, self._linkage.callback, False, number, 1, 0, number]
 
     def _launch(self, step: Step, times: int) -> list[int]:
         linkage, launch = self._linkage, self._linkage.launches[step]

@@ -13,11 +13,13 @@ from sampan.backends.cpu.launches import Function, Launch
 from sampan.backends.cpu.runtime import Runtime, Words, to_words
 from sampan.backends.cpu.toolchain import GENERATED_FLAGS, Unit
 from sampan.backends.interface import Timing
-from sampan.compiler.expressions import Expression
+from sampan.compiler.expressions import Access, Expression
 from sampan.compiler.listing import list_program, summarise
 from sampan.compiler.memory import lifetimes, plan_arena
-from sampan.compiler.program import Program, Step, count_unsafe
+from sampan.compiler.program import Program, Repeat, Start, Step, Wait, count_unsafe, walk
+from sampan.ir.dtypes import DType
 from sampan.ir.node import Array
+from sampan.ir.primitives.external import Flight
 from sampan.ir.sizes import Bindings, Symbol, evaluate
 
 _REMEMBERED_SIZES = 256
@@ -29,6 +31,8 @@ class _Prepared(NamedTuple):
     results: Order
     is_parallel: bool
     counts: dict[Step, tuple[int, int]]
+    # The offset in the arena, shape and dtype of each start's source and destination
+    operands: dict[Start, list[tuple[int, tuple[int, ...], DType]]]
 
 
 def functions_of(launch: Launch) -> list[Function]:
@@ -58,9 +62,11 @@ class CpuExecutable:
         self._fixed = dict(zip(program.inputs[passed:], captured, strict=True)) | program.literals
         self._addresses = to_words([*[0] * len(moving), *map(address_of, self._fixed.values()), 0])
         externals = [*moving, *self._fixed]
+        self._steps = [step for step in walk(program.steps) if not isinstance(step, Repeat)]
+        self._flights: dict[Start, Flight] = {}
         self._linkage = Linkage(
             launches,
-            timers={step: number for number, step in enumerate(launches)},
+            timers={step: number for number, step in enumerate(self._steps)},
             functions={
                 function: ctypes.cast(
                     libraries[function.unit][function.name], ctypes.c_void_p
@@ -71,6 +77,7 @@ class CpuExecutable:
             },
             externals={buffer: position for position, buffer in enumerate(externals)},
             checks={check: number for number, check in enumerate(self._checks, 1)},
+            callback=runtime.callback.address,
         )
 
     def run(
@@ -84,7 +91,13 @@ class CpuExecutable:
             results = runtime.allocator.results(prepared.results)
             addresses[: len(inputs) + len(results)] = [*map(address_of, [*inputs, *results])]
             addresses[-1] = runtime.allocator.arena(prepared.arena_size)
-            failed, index = runtime.run(prepared.commands, addresses, threads, timers)
+            call = functools.partial(self._call, prepared) if prepared.operands else None
+            try:
+                failed, index = runtime.run(prepared.commands, addresses, threads, timers, call)
+            except BaseException:
+                if call:  # one may still be under way
+                    runtime.allocator.leave_arena()
+                raise
         if failed:
             attrs = self._checks[failed - 1].attrs
             raise attrs["failure"].error(index, evaluate(attrs["bound"], sizes))
@@ -105,14 +118,31 @@ class CpuExecutable:
         sources = [f"// {', '.join(names)}\n{source}" for source, names in users.items()]
         return "\n\n".join([list_program(self._program, labels), *sources])
 
+    def _call(self, prepared: _Prepared, number: int) -> None:
+        step = self._steps[number]
+        if isinstance(step, Wait):
+            self._flights.pop(step.start).wait()
+        elif isinstance(step, Start):
+            in_arena = self._runtime.allocator.in_arena
+            arrays = (in_arena(*where) for where in prepared.operands[step])
+            self._flights[step] = Flight(step.call, *arrays)
+
     def _encode(self, bindings: tuple[tuple[Symbol, int], ...]) -> _Prepared:
         sizes, steps = dict(bindings), self._program.steps
         arena = plan_arena(self._lifetimes, sizes)
         encoder = Encoder(self._linkage, sizes, arena)
         safe = count_unsafe(steps)
         words = [*encoder.encode(steps[:safe]), STOP_IF_FAILED, *encoder.encode(steps[safe:])]
-        results = Order(
-            (tuple(evaluate(size, sizes) for size in layout.shape), buffer.dtype)
-            for buffer, layout in self._program.results
+
+        def form(access: Access) -> tuple[tuple[int, ...], DType]:
+            return tuple(evaluate(size, sizes) for size in access.layout.shape), access.buffer.dtype
+
+        results = Order(map(form, self._program.results))
+        operands = {
+            step: [(arena.offsets[x.buffer], *form(x)) for x in (step.source, step.out)]
+            for step in self._steps
+            if isinstance(step, Start)
+        }
+        return _Prepared(
+            to_words(words), arena.size, results, encoder.is_parallel, encoder.counts, operands
         )
-        return _Prepared(to_words(words), arena.size, results, encoder.is_parallel, encoder.counts)

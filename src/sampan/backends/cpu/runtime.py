@@ -5,10 +5,11 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from sampan.backends.cpu.allocator import Allocator
+from sampan.backends.cpu.callback import Callback
 from sampan.backends.cpu.toolchain import written_unit
 
 RUNTIME_UNIT = written_unit("runtime.c")
@@ -26,20 +27,37 @@ class Runtime:
         self.allocator = Allocator()
         self._library = library
         self._status: Any = to_words([0, 0])
+        self.callback = Callback(self._stop)
         pointer, integer = ctypes.c_void_p, ctypes.c_int64
         library.run.argtypes = [pointer, integer, pointer, integer, pointer, pointer]
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
     def run(
-        self, commands: Words, addresses: Words, threads: int, timers: Words | None
+        self,
+        commands: Words,
+        addresses: Words,
+        threads: int,
+        timers: Words | None,
+        call: Callable[[int], None] | None = None,
     ) -> tuple[int, int]:
-        """Returns the number of the index check that failed, or 0, and the index that it found."""
-        status = self._status
+        """Returns the number of the index check that failed, or 0, and the index that it found.
+
+        The callback's launches go to `call`. If that raises, so does this, and no state is written.
+        """
+        status, callback = self._status, self.callback
         status[0] = 0
-        if not self._library.run(commands, len(commands), addresses, threads, status, timers):
+        callback.action, callback.error = call, None
+        has_run = self._library.run(commands, len(commands), addresses, threads, status, timers)
+        error, callback.action, callback.error = callback.error, None, None
+        if error is not None:
+            raise error
+        if not has_run:
             raise RuntimeError(f"cannot start {threads} threads; set SAMPAN_NUM_THREADS lower")
         return status[0], status[1]
+
+    def _stop(self) -> None:
+        self._status[0] = -1  # as a failed check does
 
     def _after_fork(self) -> None:
         self.lock = threading.Lock()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sampan.backends.cuda.driver import CudaDriver
 from sampan.backends.cuda.graphs import GraphRunner
+from sampan.backends.cuda.queued import CudaCalls
 from sampan.backends.cuda.status import PinnedStatus
 from sampan.backends.gpu.array import GpuArray
 from sampan.backends.gpu.backend import GpuBackend
@@ -35,6 +36,7 @@ class CudaBackend(GpuBackend):
 
     def __init__(self, name: str, driver: CudaDriver) -> None:
         super().__init__(name, driver)
+        self.calls = CudaCalls(driver)
         if driver.capability >= _HAS_BFLOAT16:
             self.target = self.target._replace(half_products=ALL_HALF_PRODUCTS)
 

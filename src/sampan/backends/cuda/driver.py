@@ -78,6 +78,11 @@ class CudaDriver:
     def is_forked(self) -> bool:
         return os.getpid() != self._process
 
+    @property
+    def uuid(self) -> str:
+        """The same in every process that uses this GPU, whatever number it has there."""
+        return bytes(check(cu.cuDeviceGetUuid(self.device)).bytes).hex()
+
     def describe(self) -> dict[str, str]:
         version = check(cu.cuDriverGetVersion())
         return {
@@ -111,8 +116,8 @@ class CudaDriver:
             self.synchronize()
             check(cu.cuMemFree(handle))
 
-    def upload(self, handle: int, source: Array) -> None:
-        self._uploader.upload(handle, source)
+    def upload(self, handle: int, source: Array, offset: int = 0) -> None:
+        self._uploader.upload(handle + offset, source)
 
     def download(self, destination: Array, handle: int, offset: int) -> Callable[[], object]:
         address, size = destination.ctypes.data, destination.nbytes

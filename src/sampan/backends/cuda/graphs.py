@@ -4,15 +4,20 @@ A graph holds addresses. State keeps its own, and what comes from the host alway
 place. An argument that has once moved is from then on copied to a *home*. Each result is written
 in a home and lent to the caller, who has usually dropped it by the next run, as with a gradient.
 One that has once been kept, such as a loss, is from then on copied out of its home instead.
+
+External calls stay outside, and cut the program into several graphs. NCCL's could be captured, but
+only by all ranks at once, and each rank captures whenever its own sizes or addresses are new.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 from cuda.bindings import driver as cu
 
@@ -21,29 +26,32 @@ from sampan.backends.cuda.driver import CudaDriver
 from sampan.backends.gpu.array import GpuArray
 from sampan.backends.gpu.memory import Block, Loan
 from sampan.backends.gpu.runner import Prepared, Runner
-from sampan.backends.gpu.schedule import Schedule
+from sampan.backends.gpu.schedule import Command, Loop, Schedule, unrolled
 from sampan.backends.interface import Timing
-from sampan.compiler.program import Program
+from sampan.compiler.program import Program, Start, Wait
 
 if TYPE_CHECKING:
     from sampan.backends.cuda.backend import CudaBackend
 
 REMEMBERED_GRAPHS = 64  # for each program
 
+_Action: TypeAlias = Callable[[], object]
+
 
 class _Graph:
-    """What `launch` would put in the stream."""
+    """What `launches` would put in the stream."""
 
     _executable = None
 
-    def __init__(self, driver: CudaDriver, launch: Callable[[], None]) -> None:
+    def __init__(self, driver: CudaDriver, launches: list[_Action]) -> None:
         self._driver = driver
         # Relaxed, because the garbage collector may run any library's clean-up meanwhile.
         mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         check(cu.cuStreamBeginCapture(driver.stream, mode))
         try:
             try:
-                launch()
+                for launch in launches:
+                    launch()
             finally:
                 code, graph = cu.cuStreamEndCapture(driver.stream)
             self._executable = check(cu.cuGraphInstantiate(check((code, graph)), 0))
@@ -62,11 +70,11 @@ class _Graph:
 class _Replay:
     """The last run at one size: where its inputs, results and scratch memory were."""
 
-    __slots__ = ("addresses", "graph")
+    __slots__ = ("addresses", "pieces")
 
     def __init__(self, addresses: list[int]) -> None:
         self.addresses = addresses
-        self.graph: _Graph | None = None
+        self.pieces: list[_Action] | None = None  # graphs, and the calls between them
 
 
 class GraphRunner(Runner):
@@ -145,20 +153,21 @@ class GraphRunner(Runner):
         return home
 
     def _replay(self, prepared: Prepared, replay: _Replay | None, addresses: list[int]) -> None:
-        def launch() -> None:
+        def places() -> list[tuple[int, int]]:
             count = len(self._program.inputs) + len(prepared.results)
-            self._launch(prepared, [(address, 0) for address in addresses[:count]], None)
+            return [(address, 0) for address in addresses[:count]]
 
         if replay is None:  # libraries set themselves up in this run, which a capture may forbid
-            launch()
+            self._launch(prepared, places(), None)
             self._replays[prepared.schedule] = _Replay(addresses)
             if len(self._replays) > REMEMBERED_GRAPHS:
                 self._replays.popitem(last=False)
             return
         self._replays.move_to_end(prepared.schedule)
-        if replay.graph is None or addresses != replay.addresses:
+        if replay.pieces is None or addresses != replay.addresses:
+            self._bind(prepared.schedule, places())
             try:
-                replay.graph, replay.addresses = _Graph(self._driver, launch), addresses
+                replay.pieces, replay.addresses = self._capture(prepared), addresses
             except RuntimeError as error:  # cuDNN raises nothing more exact
                 self._can_capture = False
                 warnings.warn(
@@ -167,6 +176,22 @@ class GraphRunner(Runner):
                     RuntimeWarning,
                     stacklevel=2,
                 )
-                launch()
+                self._launch(prepared, places(), None)
                 return
-        replay.graph.launch()
+        for piece in replay.pieces:
+            piece()
+
+    def _capture(self, prepared: Prepared) -> list[_Action]:
+        report = [(False, self._backend.status.fetch)] if self._unsafe else []
+        launches = [*_actions(prepared.unsafe), *report, *_actions(prepared.safe)]
+        pieces: list[_Action] = []
+        for are_calls, run in itertools.groupby(launches, key=lambda launch: launch[0]):
+            actions = [action for _, action in run]
+            pieces += actions if are_calls else [_Graph(self._driver, actions).launch]
+        return pieces
+
+
+def _actions(commands: list[Command | Loop]) -> Iterator[tuple[bool, _Action]]:
+    """Each launch, after whether it is part of an external call."""
+    for step, function, arguments, _ in unrolled(commands, {}):
+        yield isinstance(step, Start | Wait), functools.partial(function, *arguments)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sampan.backends.gpu.array import GpuArray
+from sampan.backends.gpu.calls import Calls
 from sampan.backends.gpu.driver import Driver
 from sampan.backends.gpu.eager import Eager
 from sampan.backends.gpu.executable import GpuExecutable
@@ -18,7 +19,7 @@ from sampan.backends.gpu.status import Status
 from sampan.backends.gpu.steps import GPU_TARGET, Planner, planner_for
 from sampan.backends.gpu.transfers import Transfers
 from sampan.backends.interface import Executable
-from sampan.compiler.program import Program, Step
+from sampan.compiler.program import Program, Start, Step, Wait
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 from sampan.ir.node import Node
@@ -33,6 +34,7 @@ class GpuBackend:
         self.lock = threading.RLock()  # held while work is put in the queue
         self.pool = Pool(driver, name)
         self.arrays = Transfers(self)
+        self.calls = Calls(driver)
         self.eager = Eager(self)
 
     def __str__(self) -> str:
@@ -65,6 +67,10 @@ class GpuBackend:
         return Runner(self, program)
 
     def planner_for(self, step: Step, hardware: Hardware, is_general: bool) -> Planner:
+        if isinstance(step, Start):
+            return functools.partial(self.calls.plan_start, step=step)
+        if isinstance(step, Wait):
+            return functools.partial(self.calls.plan_wait, step=step)
         return planner_for(step, self.driver.multiply, hardware, is_general)
 
     def dlpack_device(self) -> tuple[int, int]:

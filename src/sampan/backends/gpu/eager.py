@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from sampan.backends.gpu.array import GpuArray
+from sampan.backends.gpu.calls import Region
 from sampan.backends.gpu.runner import Runner
 from sampan.backends.gpu.steps import GPU_TARGET
 from sampan.compiler.expressions import Access, Buffer, load
@@ -20,6 +21,7 @@ from sampan.ir.layout import Layout
 from sampan.ir.node import Node, Primitive
 from sampan.ir.placement import Contents
 from sampan.ir.primitives.elementwise import TRANSFER
+from sampan.ir.primitives.external import START, WAIT
 from sampan.ir.primitives.sources import LITERAL, placeholder
 from sampan.ir.sizes import numel
 
@@ -45,6 +47,12 @@ class Eager:
             return values[0].viewed(node.op, node.attrs)  # type: ignore[no-any-return]
         if not node.place:
             return np.asarray(values[0])
+        if node.op is START:
+            return self._start(node, values[0].copy())  # type: ignore[no-any-return]
+        if node.op is WAIT:
+            with self._backend.lock, self._backend.driver.active():
+                self._backend.calls.wait(values[0])
+            return values[0][1]  # type: ignore[no-any-return]
         operands = self._backend.arrays.resident(values)
         if node.op is TRANSFER:
             return operands[0] if operands[0].is_contiguous else operands[0].copy()
@@ -56,6 +64,17 @@ class Eager:
         if source.may_overlap(destination):
             source = source.copy()
         self._copy(*_forms([destination, source])).run([destination, source], {})
+
+    def _start(self, node: Node, source: GpuArray) -> Any:
+        """Returns the source and the destination. As the call's key, they last until its wait."""
+        backend, call = self._backend, node.attrs["call"]
+        out = (
+            source if call.works_in_place else backend.arrays.empty(node.attrs["shape"], node.dtype)
+        )
+        regions = (Region(x.block.handle, x.offset, x.shape, x.element) for x in (source, out))
+        with backend.lock, backend.driver.active():
+            backend.calls.start((source, out), call, *regions)
+        return source, out
 
     def _operation_runner(
         self, op: Primitive, attrs: tuple[tuple[str, Any], ...], forms: tuple[Form, ...]

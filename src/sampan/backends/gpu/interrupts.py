@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -22,7 +24,23 @@ class Uninterrupted:
         if callable(self._handler):
             signal.signal(signal.SIGINT, self._handler)
             if self._was_sent:
+                self._was_sent = False
                 signal.raise_signal(signal.SIGINT)
 
     def _hold(self, *signal_and_frame: object) -> None:
         self._was_sent = True
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Lets Ctrl-C through after all, during a wait that may be long and precedes every update."""
+    holder = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (is_main and isinstance(holder, Uninterrupted)):
+        yield
+        return
+    holder.__exit__()
+    try:
+        yield
+    finally:
+        holder.__enter__()

@@ -79,6 +79,9 @@ class Runner:
                 backend.status.clear()
             try:
                 results = self._start(prepared, inputs, timings)
+            except BaseException:
+                backend.calls.abandon()
+                raise
             finally:
                 backend.pool.end_run()
             driver.flush()
@@ -106,18 +109,22 @@ class Runner:
         self, prepared: Prepared, places: list[tuple[Handle, int]], timings: list[Timing] | None
     ) -> None:
         """Start each command in turn. `places` are where the inputs and results are."""
-        backend, schedule = self._backend, prepared.schedule
+        self._bind(prepared.schedule, places)
+        start = _start_each if timings is None else self._timer(prepared.schedule, timings)
+        if self._unsafe:
+            start(prepared.unsafe)
+            self._backend.status.fetch()
+        start(prepared.safe)
+
+    def _bind(self, schedule: Schedule, places: list[tuple[Handle, int]]) -> None:
+        backend = self._backend
         literals = [(x.block.handle, x.offset) for x in self._literals]
         for buffer, place in zip(self._externals, places + literals, strict=True):
             schedule.bind(buffer, *place)
         for slot, size in schedule.scratch.items():
             schedule.bind(slot, backend.pool.scratch(slot, size).handle)
-        start = _start_each if timings is None else self._timer(schedule, timings)
         if self._unsafe:
             schedule.bind(STATUS, backend.status.handle)
-            start(prepared.unsafe)
-            backend.status.fetch()
-        start(prepared.safe)
 
     def _plan(self, size: Callable[[Dim], int], checks: list[Check]) -> dict[Step, Plan]:
         """Plan and build every step, in smaller groups wherever the device asks for that."""

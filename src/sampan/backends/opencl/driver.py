@@ -97,7 +97,7 @@ class OpenClDriver:
     def free(self, handle: cl.Buffer) -> None:
         handle.release()
 
-    def upload(self, handle: cl.Buffer, source: Array) -> None:
+    def upload(self, handle: cl.Buffer, source: Array, offset: int = 0) -> None:
         uploads = self._uploads  # each event keeps its array alive
         while uploads and (
             len(uploads) >= _PENDING_UPLOADS
@@ -107,7 +107,7 @@ class OpenClDriver:
             event, size = uploads.popleft()
             self._pending_bytes -= size
             event.wait()
-        event = cl.enqueue_copy(self._queue, handle, source, is_blocking=False)
+        event = cl.enqueue_copy(self._queue, handle, source, dst_offset=offset, is_blocking=False)
         uploads.append((event, source.nbytes))
         self._pending_bytes += source.nbytes
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,11 +23,14 @@ from sampan.ir.sizes import Shape
 
 _TOKEN: tuple[Shape, DType] = (0,), dtypes.uint8
 
+# (source's address, destination's address, source's shape, source's dtype, CUDA stream)
+Enqueue: TypeAlias = Callable[[int, int, tuple[int, ...], DType, int], None]
+
 
 class ExternalCall(ABC):
     """Its methods run in the middle of a program, and so must not use tensors."""
 
-    works_in_place = False  # whether `start` may be given the same memory twice
+    works_in_place = False  # whether the destination is the source itself
 
     @abstractmethod
     def start(self, source: Array, destination: Array) -> Any:
@@ -39,22 +42,38 @@ class ExternalCall(ABC):
     def wait(self, handle: Any) -> None:
         """Return when the destination is complete."""
 
+    def enqueuer(self) -> Enqueue | None:
+        """A way to do all the work on a CUDA device, which then takes it in place of the host's."""
+        return None
+
     def __str__(self) -> str:
         return type(self).__name__
 
 
+class Flight:
+    """A call that has started on the host. If an error cuts it off, its arrays are kept for good,
+    since it may yet write to them and a wait might never end.
+    """
+
+    def __init__(self, call: ExternalCall, source: Array, destination: Array) -> None:
+        _unfinished.add(self)
+        self._call, self._source, self._destination = call, source, destination
+        self._handle = call.start(source, destination)
+
+    def wait(self) -> Array:
+        self._call.wait(self._handle)
+        _unfinished.discard(self)
+        return self._destination
+
+
+_unfinished: set[Flight] = set()
+
+
 def _start(
     source: Array, *token: Array, call: ExternalCall, shape: tuple[int, ...], dtype: DType
-) -> tuple[Any, Array, Array]:
+) -> tuple[Flight]:
     source = np.array(source, order="C")  # its tensor may be written to before the wait
-    destination = np.empty(shape, dtype.numpy)
-    return call.start(source, destination), source, destination
-
-
-def _wait(started: tuple[Any, Array, Array], *token: Array, call: ExternalCall) -> Array:
-    handle, _, destination = started
-    call.wait(handle)
-    return destination
+    return (Flight(call, source, source if call.works_in_place else np.empty(shape, dtype.numpy)),)
 
 
 # It has the shape and dtype of the result, but only a wait may read it.
@@ -69,7 +88,7 @@ WAIT = Primitive(
     "wait",
     Fusion.OTHER,
     lambda started, *token, call: (started.shape, started.dtype),
-    _wait,
+    lambda started, *token, call: started[0].wait(),
     only_moves=True,
 )
 # The token of a node. It is on the host, so that it draws no later call to a device.
@@ -154,7 +173,9 @@ def wait(started: Node) -> Node:
     """The result of a start, which takes exactly one wait."""
     call = started.attrs["call"]
     if not mode.symbolic and started.value is not None:
-        return WAIT(started, call=call)
+        result = WAIT(started, call=call)
+        started.value = None
+        return result
     if not mode.symbolic or started not in open_chain().in_flight:
         raise _unmatched(started)
     chain = open_chain()
