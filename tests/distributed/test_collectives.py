@@ -1,12 +1,14 @@
 """Collectives on tensors between real ranks, against one process that has all the data."""
 
 import functools
+import time
 
 import numpy as np
 import pytest
 from helpers import assert_close, assert_same
 
 import sampan as sp
+from sampan.core.device import backend_at
 from sampan.distributed import Group, world
 from sampan.distributed.collectives import (
     all_gather,
@@ -19,17 +21,13 @@ from sampan.distributed.collectives import (
 DTYPES = [sp.float16, sp.bfloat16, sp.float32, sp.float64, sp.uint8, sp.int32, sp.int64]
 WIDTHS = {1: [5], 2: [2, 3], 3: [4, 0, 1]}  # of each rank's part of a layer
 
-# With three ranks, the first has no C compiler and the last has an accelerator if there is one.
 JOBS = pytest.mark.parametrize("size", [2, 3])
 
 
-@functools.cache
-def device():
-    from sampan.core.device import backend_at
-
-    if world().size == 3 and world().rank == 0:
+def case_ranks_differ():
+    """Only the second of two ranks builds C kernels. The third has any accelerator."""
+    if (world().rank, world().size) != (1, 2):
         backend_at(None).toolchain, backend_at(None)._has_warned = None, True
-    return sp.devices()[-1] if world().rank == 2 else sp.Device("cpu")
 
 
 def terms(rank, dtype):
@@ -43,7 +41,8 @@ def case_buckets():
         started = [start_sum([x.T if x.ndim else x for x in each], world()) for each in buckets]
         return [[x.float() for x in each.wait()] for each in started]
 
-    buckets = [[x.to(device()) for x in terms(world().rank, dtype)] for dtype in DTYPES[:3]]
+    device = sp.devices()[-1] if world().rank == 2 else "cpu"
+    buckets = [[x.to(device) for x in terms(world().rank, dtype)] for dtype in DTYPES[:3]]
     others = [terms(world().rank, dtype) for dtype in DTYPES]
     return on_host([exchange(others), sp.compile(exchange)(buckets)])
 
@@ -55,6 +54,22 @@ def test_buckets_are_summed(ranks, size):
     for eager, compiled in ranks(size)["buckets"]:
         assert_same(eager, [sums] * len(DTYPES))
         assert_same(compiled, [sums] * 3)
+
+
+def case_background():
+    """Between the start and the look, this thread makes no call to MPI."""
+    started = start_sum([sp.ones(100_000)], world())
+    (flight,) = started._started.value
+    deadline = time.monotonic() + 120
+    while (flight._destination != world().size).any() and time.monotonic() < deadline:
+        time.sleep(0.002)
+    seen = set(flight._destination.tolist())
+    return seen, set(started.wait()[0].tolist())
+
+
+@JOBS
+def test_a_started_sum_goes_on_by_itself(ranks, size):
+    assert ranks(size)["background"] == [({size}, {size})] * size
 
 
 def on_host(tree):
@@ -91,17 +106,17 @@ def gradients(function, group, *inputs, twice=False):
     ]
 
 
-def operands(steps, place="cpu"):
+def operands(steps):
     sp.manual_seed(steps)
-    return [(sp.randn(x) / 2).to(place).requires_grad_() for x in ((steps, 2, 3), (3, 5), (5, 3))]
+    return [(sp.randn(x) / 2).requires_grad_() for x in ((steps, 2, 3), (3, 5), (5, 3))]
 
 
 def case_partitioned():
     compiled = sp.compile(functools.partial(gradients, recurrence, world()))
-    if world().rank == 1:  # so that its next trace has symbolic sizes, and the others' do not
+    if world().rank == 0:  # so that its next trace has symbolic sizes, and the others' do not
         compiled.program(*operands(2))
     eager = functools.partial(gradients, recurrence, world(), *operands(3))
-    results = [eager(), eager(twice=True), *(compiled(*operands(3, device())) for _ in range(2))]
+    results = [eager(), eager(twice=True), *(compiled(*operands(3)) for _ in range(2))]
     return on_host([[x.detach() for x in each] for each in results])
 
 

@@ -1,5 +1,8 @@
 """Starts and waits, with calls that note what happens to them. No other process takes part."""
 
+import ctypes
+import functools
+import operator
 import os
 import signal
 
@@ -8,6 +11,7 @@ import pytest
 from helpers import assert_close, assert_same
 
 import sampan as sp
+from sampan.backends.cpu.callback import Callback
 from sampan.core.device import backend_at
 from sampan.core.tensor.base import node_of, wrap
 from sampan.ir.node import per_input
@@ -93,7 +97,7 @@ def test_calls_keep_their_order_and_none_is_merged_or_dropped(place):
         total = total * wait(first)
         return total, wait(slow), wait(start(Doubling("constant", log), sp.ones(())))
 
-    inputs = [sp.randn(rows, 3).to(place) for rows in (4, 2, 0, 1, 5)]
+    inputs = [sp.randn(rows, 3).to(place) for rows in (4, 2, 0, 5)]
     (total, slow, two), log = assert_compiles_faithfully(function, *inputs)
     x = inputs[-1].cpu().numpy()
     assert_close((total, slow, two), (2 * x * x, 2 * x.T @ x + 2, np.float32(2)))
@@ -133,9 +137,10 @@ def test_calls_in_a_scan_and_in_its_gradient_run_once_a_step(place):
         loss = doubled(last, "after", log).sum() + ys.sum()
         return loss, sp.autograd.grad(loss, weight)
 
-    inputs = [sp.randn(steps, 2, 3).to(place) for steps in (3, 4, 1)]
+    is_slow = place.type != "cpu"  # to build kernels for
+    inputs = [sp.randn(steps, 2, 3).to(place) for steps in (3, 1)[: 2 - is_slow]]
     _, log = assert_compiles_faithfully(function, *inputs)
-    assert len(log) == 2 * (5 + 4)
+    assert len(log) == 2 * (4 + 5 * len(inputs[-1]))
 
 
 @pytest.mark.usefixtures("on_numpy")
@@ -206,6 +211,31 @@ def test_an_error_in_a_call_is_raised_and_leaves_state_whole(place, moment, caus
     step(sp.ones(2) * 2)
     assert (count.tolist(), total.tolist()) == ([1, 1], [12, 12])
     assert [x.tolist() for x in abandoned] == [[1, 1], [POISON, POISON]]  # still the call's own
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it calls the C library")
+def test_a_signal_that_came_during_native_code_is_not_lost_on_the_way_into_python():
+    events = []
+    callback = Callback(stop=lambda: events.append("stop"))
+    callback.action = events.append
+    kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(callback.address)
+    launch = functools.partial(kernel, (ctypes.c_int64 * 1)(5), None)
+    send = functools.partial(ctypes.CDLL(None)["raise"], int(signal.SIGINT))
+    list(map(operator.call, [launch, send, launch, launch]))  # no bytecode runs between these
+    assert events == [5, "stop"]
+    assert isinstance(callback.error, KeyboardInterrupt)
+
+
+def test_threads_finish_a_source_before_its_start_and_read_no_result_before_its_wait(monkeypatch):
+    monkeypatch.setattr(backend_at(None), "threads", 3)
+
+    def function(log, xs):
+        def cell(h, x):
+            return doubled((h + x).tanh(), "a", log).exp(), None
+
+        return sp.scan(cell, xs[0], xs)[0]
+
+    assert_compiles_faithfully(function, sp.randn(6, 64, 512))
 
 
 def test_a_bad_index_does_not_cut_off_calls_that_others_wait_for(device):

@@ -19,6 +19,7 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
 from sampan.distributed.group import Group, Pending
 from sampan.distributed.nccl import communicator_of
+from sampan.distributed.polling import poller
 from sampan.ir import dtypes
 from sampan.ir.node import Array, Node, per_input
 from sampan.ir.placement import Place
@@ -54,6 +55,23 @@ class _Sum(_Collective):
 
     def __str__(self) -> str:
         return "all-reduce"
+
+
+@dataclass(frozen=True)
+class _BackgroundSum(_Sum):
+    """One whose wait comes much later."""
+
+    def start(self, source: Array, destination: Array) -> Pending:
+        pending = super().start(source, destination)
+        if self.group.size > 1 and (thread := poller()):
+            thread.adopt(pending)
+        return pending
+
+    def wait(self, handle: Pending) -> None:
+        if self.group.size > 1 and (thread := poller()):
+            thread.wait(handle)
+        else:
+            handle.wait()
 
 
 @dataclass(frozen=True)
@@ -101,7 +119,9 @@ def start_sum(tensors: Sequence[Tensor], group: Group) -> StartedSum:
         raise TypeError(f"start_sum: needs tensors of one dtype, but got {kinds or 'none'}")
     parts = [views.reshape(x, (numel(x.shape),)) for x in nodes]
     bucket = views.concat(parts, 0) if len(parts) > 1 else parts[0]
-    return StartedSum(_start_sum(bucket, group), [x.shape for x in nodes], bucket.place)
+    return StartedSum(
+        _start_sum(bucket, _BackgroundSum(group)), [x.shape for x in nodes], bucket.place
+    )
 
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:
@@ -140,16 +160,16 @@ def own_part(x: Tensor, group: Group, dim: int, sizes: Sequence[int]) -> Tensor:
     return wrap(_own_part(node, group, axis, tuple(sizes)))
 
 
-def _start_sum(x: Node, group: Group) -> Node:
+def _start_sum(x: Node, call: _Sum) -> Node:
     if x.dtype is dtypes.bool_:
         raise TypeError("booleans cannot be summed over ranks; convert them to integers")
-    return _Sum(group).begin(x, x.shape)
+    return call.begin(x, x.shape)
 
 
 def _summed(x: Node, group: Group) -> Node:
     if group.size == 1:
         return x
-    total = moved(external.wait(_start_sum(views.detach(x), group)), x.place)
+    total = moved(external.wait(_start_sum(views.detach(x), _Sum(group))), x.place)
     return _with_gradient(total, x, lambda grad: _replicated(grad, group))
 
 

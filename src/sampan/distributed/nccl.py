@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import warnings
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from sampan.core.tensor import Tensor
 from sampan.distributed.group import Group
 from sampan.ir.placement import Place
 
@@ -19,13 +21,14 @@ def communicator_of(group: Group) -> Communicator | None:
     return _communicators.get(group)
 
 
-def connect(group: Group, place: Place) -> None:
-    """Have the group's collectives on tensors use NCCL, if each rank's place is a GPU of its own.
+def connect(group: Group, parameters: Iterable[Tensor]) -> None:
+    """Use NCCL for the group's tensors, if each rank has its parameters on a GPU of its own.
 
-    All ranks call this, those on other devices too, before they trace any such collective.
+    All ranks call this, those on other devices too, before they trace a collective.
     """
     if group.size == 1:
         return
+    place = next((x._storage.place for x in parameters), None)
     offers = group.gather_values(_offer(group, place))
     if all(offer and offer["is_connected"] for offer in offers):
         return

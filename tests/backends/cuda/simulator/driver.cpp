@@ -133,6 +133,8 @@ CUresult cuGetErrorString(CUresult, const char **text) OK(*text = "as simulated"
 CUresult cuDeviceGetCount(int *count) OK(*count = 1)
 CUresult cuDeviceGet(CUdevice *device, int ordinal) OK(*device = ordinal)
 CUresult cuDeviceGetName(char *name, int length, CUdevice) OK(strncpy(name, "Simulated", length))
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice)  // each process has a GPU of its own
+    OK(*uuid = {}, *(int *)uuid->bytes = setting("SIMULATED_GPU", getpid()))
 CUresult cuDeviceTotalMem(size_t *size, CUdevice) OK(*size = MEMORY)
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice) {
     switch (attribute) {
