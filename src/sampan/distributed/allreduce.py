@@ -15,6 +15,7 @@ from sampan.core.tensor.sparse import RowGradient
 from sampan.distributed.buckets import COMPRESSIONS, Buckets, StartedRows
 from sampan.distributed.group import Group
 from sampan.distributed.joining import world
+from sampan.distributed.nccl import connect
 from sampan.distributed.state import average_
 from sampan.distributed.strategy import Role, Strategy
 from sampan.nn import Module
@@ -90,6 +91,7 @@ class AllReduce(Strategy):
 
     def start(self, model: Module, optimizer: Optimizer) -> Role:
         self._optimizer, rank = optimizer, self.group.rank
+        connect(self.group, model.parameters())
         self._buckets.forget()
         team = range(rank, rank + 1) if self._every > 1 else None
         return Role(self.group, rank, self._shares, team)

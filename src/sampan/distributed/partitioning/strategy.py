@@ -12,6 +12,7 @@ from sampan.core.tensor.sparse import stored_values
 from sampan.distributed.allreduce import AllReduce
 from sampan.distributed.group import Group
 from sampan.distributed.joining import world
+from sampan.distributed.nccl import connect
 from sampan.distributed.partitioning.layers import SplitLayer, choose_layers
 from sampan.distributed.partitioning.roll_call import call_roll
 from sampan.distributed.partitioning.rows import SplitRows
@@ -70,6 +71,8 @@ class Partition(Strategy):
 
     def start(self, model: Module, optimizer: Optimizer) -> Role:
         self.gather()  # after a run that failed
+        for group in (self._partners, self._twins):
+            connect(group, model.parameters())
         layers = choose_layers(model, self._names, self._partners)
         self._splits: dict[Tensor, Split] = {}
         self._methods: list[tuple[Module, str, Callable[..., Any]]] = []  # to stand in for others
