@@ -32,15 +32,12 @@ class Portion(NamedTuple):
 class Division:
     """No replica gets fewer than `fewest` rows, unless it gets none or the batch has fewer."""
 
-    def __init__(
-        self, role: Role, batch_dim: BatchDim, count: Count, stateful: bool, fewest: int = 1
-    ) -> None:
+    def __init__(self, role: Role, batch_dim: BatchDim, count: Count, fewest: int = 1) -> None:
         self.is_whole = len(role.shares) == 1
         self._role = role
         self._team = role.team or range(len(role.shares))
         self._batch_dim = batch_dim
         self._count = count
-        self._stateful = stateful
         self._fewest = fewest
         self._pieces: dict[int, list[range]] = {}  # by the size of the batch
         self._is_count_checked = False
@@ -54,9 +51,6 @@ class Division:
         if not self._is_count_checked:
             self._require_additive_count(batch, pieces)
         rows, count = self.rows(size), self._counted(batch, pieces[self._role.replica])
-        if not count and not self._stateful:  # a state must stay with its rows
-            # Rows without items will not do either, as a loss of the user's may divide by zero.
-            rows = next((x for x in pieces if self._counted(batch, x)), rows)
         team = [pieces[replica] for replica in self._team]
         team_count = self._counted(batch, range(team[0].start, team[-1].stop))
         most = max(map(len, pieces))

@@ -10,6 +10,7 @@ from typing import Any
 from sampan.distributed.group import Group
 from sampan.distributed.state import gather_states
 from sampan.distributed.strategy import Role
+from sampan.distributed.waiting import note_progress
 from sampan.metrics import Metric
 from sampan.metrics.metric import Tally
 from sampan.training.batches import Batch, Loss, as_tensors, digest, for_metrics, no_batches
@@ -32,13 +33,14 @@ def evaluate(
     workers = role.workers
     if not all(hasattr(metric, "state_dict") for metric in metrics):
         role = Role(Group())  # its totals cannot travel, so each rank must see every row
-    division = Division(role, batch_dim, steps.count, steps.is_stateful)
+    division = Division(role, batch_dim, steps.count)
     mean, state, targets, is_empty = Mean(), None, hashlib.sha256(), True
     for metric in metrics:
         metric.reset()
     with only_rows(batches, division):
         for batch in map(as_tensors, batches):
             is_empty = False
+            note_progress()
             if workers.size > 1:
                 targets.update(digest(batch[-1:]).encode())
             rows = division.own(batch)

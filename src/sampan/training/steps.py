@@ -11,6 +11,7 @@ from sampan.core.compile import Compiled
 from sampan.core.compile import compile as compile_function
 from sampan.core.context import context
 from sampan.core.creation import tensor
+from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
 from sampan.core.tensor.gradients import variables_of
@@ -36,6 +37,7 @@ class _Part(NamedTuple):
 
     share: Tensor  # of the update's items
     earlier_loss: Tensor  # of the batches accumulated so far, each times its share
+    is_empty: bool  # whether this rank has no items, while others may
 
 
 class Steps:
@@ -60,30 +62,28 @@ class Steps:
             output, state = forward(batch[:-1], state)
             return loss(output, batch[-1]), output if keep_output else None, state
 
-        def learning_loss(batch: Batch, state: Any) -> tuple[Tensor, Any]:
-            value, _, state = score(batch, state, keep_output=False)
-            return require_finite(value) if is_alone else value, state
+        def learning_loss(batch: Batch, state: Any, part: _Part | None) -> tuple[Tensor, Any]:
+            output, state = forward(batch[:-1], state)
+            if is_alone:
+                return require_finite(loss(output, batch[-1])), state
+            if part and part.is_empty:
+                return _loss_of_nothing(loss, output, batch[-1]), state
+            return loss(output, batch[-1]), state
 
-        def accumulate(batch: Batch, state: Any, share: Tensor) -> tuple[Tensor, Any]:
-            value, state = learning_loss(batch, state)
-            (value * share.to(value.dtype)).backward()
-            return value, state
+        def accumulate(batch: Batch, state: Any, part: _Part) -> tuple[Tensor, Any]:
+            value, state = learning_loss(batch, state, part)
+            return _backward(value, part), state
 
         def update(
             optimizer: Optimizer, batch: Batch, state: Any, part: _Part | None, keep_grads: bool
         ) -> tuple[Tensor, Any, dict[str, Tensor]]:
             if part is None:
                 _clear_gradients(model, optimizer)
-            value, state = learning_loss(batch, state)
+            value, state = learning_loss(batch, state, part)
             parameters = _in_order_of_backward(optimizer, value)
-            if part is None:
-                value.backward()
-            else:
-                (value * part.share.to(value.dtype)).backward()
-                dtype = float32 if value.dtype.is_half else value.dtype
-                value = value.to(dtype) * part.share.to(dtype) + part.earlier_loss.to(dtype)
+            value = _backward(value, part)
             _require_connected(model, optimizer)
-            value = strategy.exchange(parameters, value.detach())
+            value = strategy.exchange(parameters, value)
             if not is_alone:  # checked after the exchange, so that the whole team stops
                 value = require_finite(value)
             named = model.named_parameters() if keep_grads else ()
@@ -96,7 +96,6 @@ class Steps:
             compile_function(precision=precision) if compile else lambda function: function
         )
         self.count = count
-        self.is_stateful = stateful
         self.forward = wrap(forward)
         self.score = wrap(score)
         self._accumulate = wrap(accumulate)
@@ -114,16 +113,38 @@ class Steps:
         total, part = sum(portion.team_count for portion in portions), None
         if len(portions) > 1 or self._strategy.group.size > 1:
             _clear_gradients(self._model, optimizer)
-            *shares, last_share = (portion.count / (total or 1) for portion in portions)
             earlier = 0.0
-            for portion, share in zip(portions, shares, strict=False):
-                value, state = self._accumulate(portion.batch, state, tensor(share, dtype=float64))
-                earlier += float(value) * share
-            part = _Part(tensor(last_share, dtype=float64), tensor(earlier, dtype=float64))
+            for portion in portions[:-1]:
+                part = self._part(portion, total, earlier)
+                value, state = self._accumulate(portion.batch, state, part)
+                earlier = float(value)
+            part = self._part(portions[-1], total, earlier)
         self._strategy.size_ratio = max(portion.size_ratio for portion in portions)
         value, state, grads = self._update(optimizer, portions[-1].batch, state, part, keep_grads)
         grads = self._strategy.team_gradients(grads)
         return Update(Mean(float(value) * total, total), state, grads)
+
+    def _part(self, portion: Portion, total: float, earlier_loss: float) -> _Part:
+        share = tensor(portion.count / (total or 1), dtype=float64)
+        is_empty = not portion.count and self._strategy.group.size > 1
+        return _Part(share, tensor(earlier_loss, dtype=float64), is_empty)
+
+
+def _backward(loss: Tensor, part: _Part | None) -> Tensor:
+    """Add a batch's gradients to the update's, and return the update's loss so far."""
+    if part is None:
+        loss.backward()
+        return loss.detach()
+    (loss * part.share.to(loss.dtype)).backward()
+    dtype = float32 if loss.dtype.is_half else loss.dtype
+    return loss.detach().to(dtype) * part.share.to(dtype) + part.earlier_loss.to(dtype)
+
+
+def _loss_of_nothing(loss: Loss, output: Any, target: Any) -> Tensor:
+    """Zero, with a gradient of zero for each parameter, even if `loss` divides by its count."""
+    never = tensor(False)
+    cut_off = map_tensors(lambda x: where(never, x, x.detach()) if x.requires_grad else x, output)
+    return where(never, loss(cut_off, target), 0.0)
 
 
 def _in_order_of_backward(optimizer: Optimizer, loss: Tensor) -> list[Tensor]:

@@ -181,4 +181,4 @@ class Trainer:
     def _division(self, role: Role) -> Division:
         # Batch norm may be left with one value a channel by one row.
         fewest = 2 if any(isinstance(x, _BatchNorm) for x in self.model.modules()) else 1
-        return Division(role, self._batch_dim, self._steps.count, self._steps.is_stateful, fewest)
+        return Division(role, self._batch_dim, self._steps.count, fewest)
