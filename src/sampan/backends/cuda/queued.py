@@ -39,8 +39,8 @@ class CudaCalls(Calls):
         event = self._ends[key] = self._spare_events.pop() if self._spare_events else new_event()
         check(cu.cuEventRecord(event, self._driver.stream))
         check(cu.cuStreamWaitEvent(self._stream, event, 0))
-        addresses = (x.handle + x.offset * x.dtype.itemsize for x in (source, out))
-        enqueue(*addresses, source.shape, source.dtype, int(self._stream))
+        sent, received = (x.handle + x.offset * x.dtype.itemsize for x in (source, out))
+        enqueue(sent, received, source.shape, source.dtype, int(self._stream))
         check(cu.cuEventRecord(event, self._stream))
         return None
 

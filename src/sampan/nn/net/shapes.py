@@ -14,6 +14,7 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_node
 from sampan.core.trace import Lessons, Trace
 from sampan.ir.dtypes import DType
+from sampan.ir.primitives.external import chained
 from sampan.ir.primitives.sources import placeholder
 from sampan.nn.module import Module
 from sampan.nn.net.description import Input
@@ -62,7 +63,7 @@ def trace_forms(
     def trial(number: int) -> list[Tensor]:
         trace = Trace(Lessons())
         try:
-            with context.inside(trace.scope, trace), no_grad():
+            with context.inside(trace.scope, trace), chained(in_loop=False), no_grad():
                 module.eval()  # undone with the trace; training may refuse a batch of one
                 shapes = [tuple(sizes[number] for sizes in form.axes) for form in forms]
                 nodes = map(placeholder, shapes, [form.dtype for form in forms])
