@@ -45,7 +45,7 @@ def launch(mpiexec):
     def run(size, *arguments, cwd=None, **variables):
         paths = [str(TESTS), str(TESTS / "distributed"), *filter(None, [os.getenv("PYTHONPATH")])]
         defaults = {"PYTHONPATH": os.pathsep.join(paths), "MPIEXEC_TIMEOUT": str(PATIENCE)}
-        defaults |= {"SAMPAN_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        defaults |= {"SAMPAN_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "UCX_TLS": "self,sm"}
         return subprocess.run(
             [mpiexec, "-n", str(size), sys.executable, *map(str, arguments)],
             cwd=cwd,

@@ -1,10 +1,17 @@
 """Every operation of a `Group`, against what each rank can work out for itself."""
 
+import pickle
+import re
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
 
+import sampan
+from sampan import Trainer, metrics, nn, optim
 from sampan.distributed import Group, world
+from sampan.distributed.strategies import STRATEGIES
 
 VALUE = {"text": "naïve 船", "numbers": [1, 2.5, float("inf"), 2**70], "nothing": None}
 
@@ -53,6 +60,29 @@ def case_messages():
     for rank in received:
         group.send_value(VALUE, to=rank, tag=7)
     return received, left_over
+
+
+def case_training_with_pickle_watched():
+    from mpi4py import MPI
+
+    uses = []
+    MPI.pickle.__init__(lambda x, *_: uses.append(x) or pickle.dumps(x), pickle.loads)
+    for strategy in sorted(STRATEGIES.keys() - {"single"}):
+        model, batches = nn.Linear(2, 3), [(np.eye(2, dtype=np.float32), np.arange(2))] * 3
+        optimizer = optim.Adam(model.parameters())
+        options = {"metrics": [metrics.Accuracy()], "compile": False, "progress": False}
+        trainer = Trainer(model, optimizer, strategy=strategy, **options)
+        for epochs in (1, 2):
+            trainer.fit(batches, batches, epochs=epochs, out=strategy, resume=True)
+    world().communicator.allgather("bait")
+    return uses
+
+
+def test_no_pickle_crosses_the_network(ranks):
+    """mpi4py's pickler sees only the test's own bait, and no part of Sampan has another."""
+    assert ranks(3)["training_with_pickle_watched"] == [["bait"]] * 3
+    for path in Path(sampan.__file__).parent.rglob("*.py"):
+        assert not re.search(r"^\s*(import|from) (pickle|marshal)", path.read_text("utf-8"), re.M)
 
 
 def test_sums(ranks):

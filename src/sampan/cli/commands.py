@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from typer import Argument, BadParameter, Context, Option, Typer
+from typer import Argument, BadParameter, Context, Exit, Option, Typer
 
 import sampan
 from sampan import tasks
 from sampan.cli.options import Assignments, Data, Device, Encoding, Label, Model, Text, settings_of
+from sampan.cli.ranks import launch_if_asked
 from sampan.cli.scores import score_lines
 from sampan.core.device import ACCELERATOR_TYPES, why_unavailable
 from sampan.data import pack_images, read_images
+from sampan.distributed.parameter_server.dedicated import run_server
 from sampan.tasks.job import Job, is_config
 from sampan.tasks.language_model import LanguageModel
 from sampan.tasks.predictions import to_json
@@ -58,15 +60,17 @@ def train(
     assignments: Assignments = None,
     device: Device = None,
     seed: Annotated[int | None, Option(help="Equal seeds give equal runs.")] = None,
+    workers: Annotated[
+        int | None, Option(help="Processes to train with, which divide this machine's cores.")
+    ] = None,
     resume: Annotated[
         bool, Option("--resume", help="Go on from the latest checkpoint in --out, if there is one.")
     ] = False,
 ) -> None:
     """Train a model, and print its scores on the validation data."""
     flags = {"model": model, "epochs": epochs, "steps": steps, "batch_size": batch_size, "lr": lr}
-    flags |= {"device": device, "seed": seed, "encoding": encoding}
+    flags |= {"device": device, "seed": seed, "encoding": encoding, "workers": workers}
     settings = settings_of(assignments, {**flags, "text": text, "label": label})
-    _warn_of_files_after_valid(context.obj or [], data or [])
     job = Job.read(task) if is_config(task) else Job(task)
     job = dataclasses.replace(
         job,
@@ -74,8 +78,11 @@ def train(
         valid=valid or job.valid,
         out=out or job.out,
         resume=resume or job.resume,
-    )
-    _, scores = job.with_settings(settings).run()
+    ).with_settings(settings)
+    if (status := launch_if_asked(job, context.obj)) is not None:
+        raise Exit(status)
+    _warn_of_files_after_valid(context.obj, data or [])
+    _, scores = job.run()
     print(*score_lines(scores), sep="\n")
 
 
@@ -172,6 +179,12 @@ def pack(
     shards = pack_images(images, out, size=size)
     classes = len(images.classes)
     print(f"images {len(images)}", f"classes {classes}", f"shards {len(shards)}", sep="\n")
+
+
+@app.command()
+def pserver() -> None:
+    """Be a parameter server, as in: mpiexec -n 4 COMMAND : -n 2 sampan pserver"""
+    run_server()
 
 
 @app.command()

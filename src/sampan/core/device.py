@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
+from sampan.core.seat import seat
 from sampan.ir.placement import Place
 
 if TYPE_CHECKING:
@@ -96,11 +97,18 @@ def _place_named(name: str) -> Place:
         return None
     match = re.fullmatch(r"(\w+)(?::([0-9]+))?", name)
     if match and match[1] in ACCELERATOR_TYPES:
-        found, index = _accelerators(match[1]), int(match[2] or 0)
+        found = _accelerators(match[1])
+        index = int(match[2]) if match[2] else _own_index(len(found))
         if index < len(found):
             return found[index]
     known = ", ".join(map(str, devices()))
     raise ValueError(f"there is no device {name!r}; the devices are: {known}")
+
+
+def _own_index(count: int) -> int:
+    """The ranks on a machine take its devices in turn."""
+    place = seat()
+    return place.local_rank % count if place and count else 0
 
 
 # Backends load on first use, which keeps `import sampan` quick.

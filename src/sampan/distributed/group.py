@@ -31,7 +31,14 @@ class Pending:
         return self._request is None or bool(self._request.Test())
 
     def wait(self) -> None:
-        wait_for(self.is_done)
+        try:
+            wait_for(self.is_done)
+        except BaseException:
+            _interrupted.append(self)
+            raise
+
+
+_interrupted: list[Pending] = []  # kept for good, since MPI may yet write to their arrays
 
 
 class Message(NamedTuple):
@@ -81,7 +88,7 @@ class Group:
     def broadcast(self, array: Array, root: int = 0) -> None:
         """Overwrite `array` with the root's."""
         if self.size > 1:
-            Pending(self.communicator.Ibcast(_bytes_of(array), root)).wait()
+            Pending(self.communicator.Ibcast(_bytes_of(array), root), array).wait()
 
     def sum(self, array: Array) -> Array:
         """Overwrite `array` with the sum of all ranks' arrays, and return it."""

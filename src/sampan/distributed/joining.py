@@ -2,21 +2,149 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
 import os
+import socket
+import sys
+import time
+import warnings
+from types import TracebackType
+from typing import Any, NoReturn
 
+from sampan.backends.cpu.processors import MAX_THREADS, usable_cores
+from sampan.core.device import get_num_threads, set_num_threads
+from sampan.core.seat import Seat, seat
 from sampan.distributed import waiting
-from sampan.distributed.environment import seat
+from sampan.distributed.failures import MISTAKE, Failure
 from sampan.distributed.group import Group
+from sampan.distributed.launch import INSTALL, take_streams
+from sampan.distributed.sentinel import Sentinel
+from sampan.distributed.watchdog import Watchdog
+
+_USUAL_TIMEOUT = 300.0  # seconds without progress that make a hang
+SHORTEST_TIMEOUT = 2  # a few of the watchdog's ticks
+
+is_server = False  # `sampan pserver` sets this before it joins
+watchdog: Watchdog | None = None  # this process's, once it has joined a job
+
+_USE_THE_SITES_MPI = (
+    "to use the site's MPI, load its module and run: pip uninstall mpich (or set MPI4PY_LIBMPI to "
+    "its libmpi.so); with srun, also give the --mpi=pmix or --mpi=pmi2 that it was built for"
+)
 
 
 @functools.cache
 def world() -> Group:
-    """All ranks of the job. Outside a launcher it is this process alone, and MPI is not loaded."""
-    if seat() is None:
-        return Group()
-    from mpi4py import MPI
+    """All ranks of the job. Outside a launcher it is this process alone, and MPI is not loaded.
 
-    group = Group(MPI.COMM_WORLD)
-    waiting.is_crowded = group.machine.size > (os.cpu_count() or 1)
+    The first call joins the job, and waits for all ranks to do so. From then on an uncaught error,
+    a hang or a death in one rank ends them all. Ranks that run `sampan pserver` are left out.
+    """
+    place = seat()
+    if place is None:
+        return Group()
+    take_streams()
+    timeout = _hang_timeout()
+    sentinel = _announcer_of_death(place)
+    try:
+        mpi = _start_mpi(place)
+    except BaseException:
+        sentinel.dismiss()
+        raise
+    group = Group(mpi.COMM_WORLD)
+    _divide_cores(group.machine)
+    global watchdog
+    watchdog = Watchdog(group, sentinel, timeout, is_server)
+    if mpi.Query_thread() == mpi.THREAD_MULTIPLE:
+        watchdog.start()
+    else:
+        message = (
+            "this MPI does not allow threads (MPI_THREAD_MULTIPLE), so hangs will not be found"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    _report_the_end_to(watchdog)
+    if any(are_servers := group.gather_values(is_server)):
+        from sampan.distributed.parameter_server.dedicated import set_apart
+
+        return set_apart(group, are_servers)
     return group
+
+
+def _hang_timeout() -> float:
+    text = os.environ.get("SAMPAN_HANG_TIMEOUT") or _USUAL_TIMEOUT
+    with contextlib.suppress(ValueError):
+        if float(text) >= SHORTEST_TIMEOUT:
+            return float(text)
+    raise ValueError(
+        f"SAMPAN_HANG_TIMEOUT must be {SHORTEST_TIMEOUT} seconds or more, not {text!r}"
+    )
+
+
+def _announcer_of_death(place: Seat) -> Sentinel:
+    """Launchers name a process id at best, and not always the right one.
+
+    They kill the other ranks as process groups, sentinels included. MPICH's learns of a death when
+    the rank's PMI_FD closes, so holding that open lets the message out first.
+    """
+    message = (
+        f"sampan: rank {place.rank} on {socket.gethostname()}: died without an error; it crashed "
+        "or was killed, perhaps for want of memory"
+    )
+    link = os.environ.get("PMI_FD")
+    holding = [int(link)] if link and os.path.exists(f"/dev/fd/{link}") else []
+    return Sentinel('echo "$1" >&2; sleep 0.2', message, holding=holding)
+
+
+def _start_mpi(place: Seat) -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError):  # the second, if mpi4py finds no library
+        _refuse(place, f"this is one of {place.size} tasks, and joining them {INSTALL}")
+    if (size := MPI.COMM_WORLD.Get_size()) != place.size:
+        library = " ".join(MPI.Get_library_version().strip("\0").splitlines()[0].split())
+        _refuse(
+            place,
+            f"the launcher started {place.size} tasks, but the MPI library ({library}) counts "
+            f"{size}, so they do not belong together; {_USE_THE_SITES_MPI}",
+        )
+    return MPI
+
+
+def _refuse(place: Seat, reason: str) -> NoReturn:
+    """The tasks cannot talk, so the first speaks for all."""
+    if place.rank == 0:
+        raise ImportError(reason)
+    time.sleep(2)  # or the launcher could kill it before it has
+    raise SystemExit(MISTAKE)
+
+
+def _divide_cores(machine: Group) -> None:
+    """Among the ranks that may run on them. A choice of the user's stands."""
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+    sharers = sum(not own.isdisjoint(other) for other in machine.gather_values(list(own)))
+    cores = min(usable_cores(), MAX_THREADS)
+    if not os.environ.get("SAMPAN_NUM_THREADS") and get_num_threads() == cores:
+        set_num_threads(max(1, cores // sharers))
+        os.environ["SAMPAN_NUM_THREADS"] = str(get_num_threads())  # for decoding images
+    waiting.is_crowded = sharers * get_num_threads() > cores
+
+
+def _report_the_end_to(watchdog: Watchdog) -> None:
+    process, usual_hook = os.getpid(), sys.excepthook
+
+    def on_error(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        if os.getpid() != process:  # a forked child is no rank
+            usual_hook(kind, error, traceback)
+        elif not isinstance(error, KeyboardInterrupt):  # then rank 0 may still be saving
+            watchdog.fail(Failure.of(error))
+
+    def on_exit() -> None:
+        if os.getpid() == process:
+            watchdog.finish()
+
+    sys.excepthook = on_error
+    atexit.register(on_exit)

@@ -9,13 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from sampan.data.config import read_config
+from sampan.distributed.joining import SHORTEST_TIMEOUT
 from sampan.tasks import distribution
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.registry import recipe_for
+from sampan.tasks.settings import CheckedSettings, setting
 from sampan.training.directory import SETTINGS
 
 _NAMING_FILES = ("model", "vectors", "network", "provider")  # settings that may be paths
 _ARGUMENTS = ("network_args", "provider_args")  # tables whose values may be
+
+
+@dataclasses.dataclass(frozen=True)
+class Launching(CheckedSettings):
+    """How the `sampan` command starts and watches a job's processes. No task sees these."""
+
+    workers: int | None = setting(None, at_least=1)
+    max_restarts: int = setting(0, at_least=0)
+    hang_timeout: float | None = setting(None, at_least=SHORTEST_TIMEOUT)
+
+
+_LAUNCHING = frozenset(field.name for field in dataclasses.fields(Launching))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +73,7 @@ class Job:
             if isinstance(table := settings.get(name), dict):
                 settings[name] = {key: _located(x, folder) for key, x in table.items()}
         try:
-            recipe_for(task).Settings.require_known(settings, distribution.NAMES)
+            recipe_for(task).Settings.require_known(settings, distribution.NAMES | _LAUNCHING)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         return Job(task, data, valid, out[0] if out else None, settings, resume)
@@ -70,6 +84,9 @@ class Job:
         kept = {name: value for name, value in self.settings.items() if name not in replaced}
         return dataclasses.replace(self, settings={**kept, **settings})
 
+    def launching(self) -> Launching:
+        return Launching(**{name: x for name, x in self.settings.items() if name in _LAUNCHING})
+
     def run(self) -> tuple[TaskModel[Any], Scores]:
         recipe = recipe_for(self.task)
         if not self.data:
@@ -77,9 +94,10 @@ class Job:
         if self.out is None:
             raise ValueError("name a directory for the model with --out")
         # Otherwise one could pass for an argument of `train`.
-        recipe.Settings.require_known(self.settings, distribution.NAMES)
+        recipe.Settings.require_known(self.settings, distribution.NAMES | _LAUNCHING)
+        settings = {name: x for name, x in self.settings.items() if name not in _LAUNCHING}
         result: tuple[TaskModel[Any], Scores] = recipe.train(
-            self.data, self.out, self.valid or None, resume=self.resume, **self.settings
+            self.data, self.out, self.valid or None, resume=self.resume, **settings
         )
         return result
 

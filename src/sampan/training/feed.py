@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from sampan.core.creation import get_rng_state, set_rng_state, tensor
+from sampan.distributed.waiting import note_progress
 from sampan.training.batches import Batch, as_tensors, digest, no_batches
 from sampan.training.division import Division
 
@@ -52,6 +53,7 @@ class Feed:
 
     def take(self, count: int) -> list[Batch]:
         """The next `count` batches, or as many as the pass has left."""
+        note_progress()
         if self._exhausted:
             return []
         before = get_rng_state().tolist()
