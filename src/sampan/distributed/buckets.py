@@ -20,7 +20,7 @@ from sampan.distributed.group import Array, Group, Pending
 from sampan.ir import dtypes
 from sampan.ir.primitives import external
 from sampan.ir.primitives.elementwise import moved
-from sampan.ir.primitives.indexed import scatter
+from sampan.ir.primitives.indexed import check_index, scatter
 from sampan.ir.rows import Rows
 
 COMPRESSIONS = ("none", "fp16", "bf16", "top-k")
@@ -81,9 +81,10 @@ class Buckets:
             owed[chosen] = 0
 
         def wait() -> Sequence[Tensor]:
-            everyones = [node_of(all_gather(cat(x), self._group)) for x in (positions, kept)]
+            places, terms = (node_of(all_gather(cat(x), self._group)) for x in (positions, kept))
+            places = check_index(places, sum(sizes), "a position that a rank sent")
             total = node_of(zeros(sum(sizes), dtype=kept[0].dtype))
-            sums = wrap(scatter(total, *everyones, add=True)).split(sizes)
+            sums = wrap(scatter(total, places, terms, add=True)).split(sizes)
             return [x.reshape(parameter.shape) for x, parameter in zip(sums, values, strict=True)]
 
         return wait

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any, Self
 
@@ -64,7 +64,7 @@ class Tally(Metric):
 
     def state_dict(self) -> dict[str, Any]:
         """The totals as plain values, with a fraction as its numerator and denominator."""
-        items = self._totals.items()
+        items: Iterable[tuple[Any, Any]] = self._totals.items()
         return {"totals": {k: x.as_integer_ratio() if type(x) is Fraction else x for k, x in items}}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

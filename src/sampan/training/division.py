@@ -24,8 +24,8 @@ class Portion(NamedTuple):
     """
 
     batch: Batch
-    count: float  # of its own items
-    team_count: float  # of the items in the update that it goes into
+    items: float  # its own, as `count` finds them
+    team_items: float  # those of the update that it goes into
     size_ratio: int = 1  # the team's rows, stand-ins included, are at most this many times its own
 
 

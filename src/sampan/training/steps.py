@@ -110,7 +110,7 @@ class Steps:
         for function in (self.forward, self.score) if self._strategy.holds_shares else ():
             if isinstance(function, Compiled):
                 function._forget()  # it would keep the whole weights that it last saw
-        total, part = sum(portion.team_count for portion in portions), None
+        total, part = sum(portion.team_items for portion in portions), None
         if len(portions) > 1 or self._strategy.group.size > 1:
             _clear_gradients(self._model, optimizer)
             earlier = 0.0
@@ -125,8 +125,8 @@ class Steps:
         return Update(Mean(float(value) * total, total), state, grads)
 
     def _part(self, portion: Portion, total: float, earlier_loss: float) -> _Part:
-        share = tensor(portion.count / (total or 1), dtype=float64)
-        is_empty = not portion.count and self._strategy.group.size > 1
+        share = tensor(portion.items / (total or 1), dtype=float64)
+        is_empty = not portion.items and self._strategy.group.size > 1
         return _Part(share, tensor(earlier_loss, dtype=float64), is_empty)
 
 
