@@ -264,3 +264,15 @@ def test_a_state_that_does_not_fit_changes_nothing():
 def test_mistakes_are_named(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake(sp.ones(2, requires_grad=True))
+
+
+def test_a_compiled_step_goes_on_after_loading_puts_the_state_in_another_order(without_c):
+    first, second = sp.zeros(2, requires_grad=True), sp.zeros(3, requires_grad=True)
+    optimizer = optim.SGD([first, second], lr=1.0, momentum=0.5)
+    step = sp.compile(optimizer.step)
+    for parameter in (second, first):
+        parameter.grad = sp.ones_like(parameter)
+        step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    step()
+    assert first.tolist() == [-2.5] * 2

@@ -51,12 +51,17 @@ def _matches(value: Any, remembered: Any) -> bool:
             return False
         fields = fields_of(value)
         assert fields is not None
-        return list(fields) == list(remembered.fields) and all(
+        return _keys(fields) == _keys(remembered.fields) and all(
             map(_matches, fields.values(), remembered.fields.values())
         )
     if type(remembered) is _Elements:
         return isinstance(value, np.ndarray) and _remember(value) == remembered
     return type(value) is type(remembered) and isinstance(value, _BY_VALUE) and value == remembered
+
+
+def _keys(fields: dict[Any, Any]) -> list[Any]:
+    """Tensors, by which an optimizer keeps its state, would be compared element by element."""
+    return [(Tensor, id(key)) if isinstance(key, Tensor) else key for key in fields]
 
 
 class Guard:
