@@ -20,6 +20,7 @@ def replicate(group: Group, model: Module, loss: Loss, optimizer: Optimizer | No
     modules = {"model": model} | ({"loss": loss} if isinstance(loss, Module) else {})
     parts: dict[str, Any] = dict(modules)
     if optimizer is not None:
+        _add_missing_groups(group, modules, optimizer)
         parts |= {"optimizer": optimizer, "learners": Learners(modules, optimizer)}
     own = {name: part.state_dict() for name, part in parts.items()} | {"random": random_state()}
     first = broadcast_state(group, own)
@@ -32,3 +33,12 @@ def replicate(group: Group, model: Module, loss: Loss, optimizer: Optimizer | No
                     f"Trainer: the {name} of rank {group.rank} is not built like rank 0's: {error}"
                 ) from None
         set_random_state(first["random"])
+
+
+def _add_missing_groups(group: Group, modules: dict[str, Module], optimizer: Optimizer) -> None:
+    """A callback may have added groups, and a server runs no callbacks."""
+    named = {f"{key}.{k}": x for key, root in modules.items() for k, x in root.named_parameters()}
+    names = {x: name for name, x in named.items()}
+    own = [[names.get(x) for x in each.params] for each in optimizer.param_groups]
+    for added in group.broadcast_value(own)[len(own) :]:
+        optimizer.add_param_group({"params": [named[name] for name in added if name in named]})
