@@ -1,7 +1,4 @@
-"""Collectives between simulated CUDA devices, through a simulated NCCL and through the host.
-
-A simulated stream runs its work as late as it may, so a missing event gives a wrong answer.
-"""
+"""Collectives between simulated CUDA devices, through a simulated NCCL and through the host."""
 
 import importlib.util
 import os
@@ -14,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same
+from helpers import assert_close, assert_same
 
 import sampan as sp
+from sampan import nn, optim
 from sampan.distributed import nccl, world
 from sampan.distributed.collectives import all_gather, all_reduce, start_sum
 
@@ -100,6 +98,26 @@ def test_ranks_with_a_gpu_each_use_nccl_between_their_graphs(outcomes):
         assert calls == each_step * STEPS + ["all_reduce"] * 2
         assert replays >= 3 * (STEPS - 1)
         assert not warned
+
+
+def fit(device):
+    sp.manual_seed(0)
+    model, batch = nn.Linear(3, 2).to(device), (sp.randn(4, 3), sp.tensor([0, 1, 1, 0]))
+    sp.Trainer(model, optim.SGD(model.parameters(), lr=0.1), progress=False).fit([batch] * STEPS)
+    return [x.detach().cpu().numpy() for x in model.parameters()]
+
+
+def case_trainer():
+    import simulated_nccl
+
+    simulated_nccl.calls.clear()
+    return fit("cuda"), simulated_nccl.calls.copy()
+
+
+def test_a_trainer_sums_its_gradients_through_nccl(outcomes):
+    for weights, calls in outcomes["trainer"]:
+        assert_close(weights, fit("cpu"))
+        assert calls == ["all_reduce"] * STEPS
 
 
 def case_gpu_and_cpu():

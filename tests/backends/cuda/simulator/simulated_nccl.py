@@ -82,9 +82,12 @@ def _array(address, count, kind):
 
 
 def _enqueue(name, stream, work):
+    """Most work runs as late as it may, and some as early, to find any missing event."""
     calls.append(name)
     _kept.append(ctypes.CFUNCTYPE(None)(_fatal(work)))
     cuda_simulator.driver.enqueue_function(c_void_p(stream), _kept[-1])
+    if len(calls) % 3 == 0:
+        cuda_simulator.driver.cuStreamSynchronize(c_void_p(stream))
 
 
 def _fatal(function):
