@@ -161,7 +161,8 @@ def _clipped(grad: Tensor, settings: Settings) -> Tensor:
     limit = settings["clip_norm"]
     if limit is None:
         return grad
-    return grad * (limit / whole_norm(grad, settings)).clamp(max=1.0).to(grad.dtype)
+    scale: Tensor = (limit / whole_norm(grad, settings)).clamp(max=1.0)
+    return grad * scale.to(grad.dtype)
 
 
 def _beside(param: Tensor, state: Tensor) -> Tensor:

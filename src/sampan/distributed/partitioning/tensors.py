@@ -61,7 +61,6 @@ class Split(Storage):
         self._node = self._gathered_from = self.tensor._cached = None
 
     def read(self) -> Node:
-        self.share._guard("_storage")
         version = self.share._storage.read()
         if self._node is None or version is not self._gathered_from:
             if not context.trace:
@@ -86,7 +85,8 @@ class SplitParameter(Parameter):
 
     @property
     def requires_grad(self) -> bool:
-        return self._storage.share.requires_grad
+        self._guard("_is_variable")
+        return self._is_variable  # without the gather of a read
 
     @requires_grad.setter
     def requires_grad(self, requires_grad: bool) -> None:
