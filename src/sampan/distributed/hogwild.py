@@ -89,7 +89,7 @@ class Hogwild(Strategy):
         if machine.size == self.group.size or self._leaders is None:
             return
         for array in map(_array_of, self._shared.values()):
-            before = array.astype(np.float64 if array.itemsize == 8 else np.float32)
+            before: Array = array.astype(np.float64 if array.itemsize == 8 else np.float32)
             mean = self._leaders.sum(np.asarray(before * (machine.size / self.group.size)))
             if is_quiet:
                 array[...] = mean

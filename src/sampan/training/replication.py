@@ -38,7 +38,7 @@ def replicate(group: Group, model: Module, loss: Loss, optimizer: Optimizer | No
 def _add_missing_groups(group: Group, modules: dict[str, Module], optimizer: Optimizer) -> None:
     """A callback may have added groups, and a server runs no callbacks."""
     named = {f"{key}.{k}": x for key, root in modules.items() for k, x in root.named_parameters()}
-    names = {x: name for name, x in named.items()}
-    own = [[names.get(x) for x in each.params] for each in optimizer.param_groups]
+    names = {id(x): name for name, x in named.items()}
+    own = [[names.get(id(x)) for x in each.params] for each in optimizer.param_groups]
     for added in group.broadcast_value(own)[len(own) :]:
         optimizer.add_param_group({"params": [named[name] for name in added if name in named]})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import signal
 
 from sampan.distributed import joining
 from sampan.distributed.group import Group
@@ -21,6 +22,8 @@ def run_server() -> None:
     joining.world()
     if link is None:
         raise ValueError(_USAGE)
+    for number in (signal.SIGINT, signal.SIGTERM):  # the workers need the servers to save
+        signal.signal(number, signal.SIG_IGN)
     while serve(link):
         pass
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sampan import optim
@@ -12,7 +12,7 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient, stored_values
 from sampan.distributed.parameter_server.patches import Patch, summed, union
 from sampan.ir.dtypes import float32
-from sampan.optim import Optimizer
+from sampan.optim.optimizer import Optimizer, Params
 
 # Their rules look at one element at a time, so they give the same result on any part of a tensor.
 ELEMENTWISE = (
@@ -24,7 +24,7 @@ ELEMENTWISE = (
     optim.Adamax,
     optim.RMSprop,
 )
-BUILT_IN: dict[str, type[Optimizer]] = {
+BUILT_IN: dict[str, Callable[[Params], Optimizer]] = {
     kind.__name__: kind for kind in (*ELEMENTWISE, optim.LAMB, optim.LARS)
 }
 
