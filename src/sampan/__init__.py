@@ -1,6 +1,7 @@
 """Sampan: a small deep-learning framework that compiles the whole training step."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from sampan import autograd, metrics, nn, optim
@@ -52,6 +53,9 @@ else:
             raise AttributeError(f"module 'sampan' has no attribute {name!r}")
         return getattr(importlib.import_module(_LAZY[name]), name)
 
+
+if "PMI_FD" in os.environ:  # under MPICH's launcher
+    importlib.import_module("sampan.distributed.joining").join_on_error()
 
 __version__ = "0.1.0"
 

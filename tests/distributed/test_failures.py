@@ -31,6 +31,11 @@ def test_an_error_in_one_rank_ends_those_that_wait_for_it_in_a_collective(launch
     assert job.stderr.count("in raise_an_error") == 1
 
 
+def test_a_mistake_of_all_ranks_before_they_have_joined_is_told_once(launch):
+    job = launch(2, "-c", "import sampan; open('absent.txt')")
+    assert (job.returncode, named(job), job.stderr.count("Traceback")) == (MISTAKE, [], 1)
+
+
 def test_a_killed_rank_is_named(launch):
     job = launch(2, SCRIPT, 1, "die")
     assert named(job) == ["1"]

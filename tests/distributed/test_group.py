@@ -3,6 +3,7 @@
 import pickle
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 import sampan
 from sampan import Trainer, metrics, nn, optim
-from sampan.distributed import Group, world
+from sampan.distributed import Group, waiting, world
 from sampan.distributed.strategies import STRATEGIES
 
 VALUE = {"text": "naïve 船", "numbers": [1, 2.5, float("inf"), 2**70], "nothing": None}
@@ -124,6 +125,29 @@ def test_a_process_outside_a_launcher_is_a_group_of_one():
     np.testing.assert_array_equal(group.sum(array), part_of(2))
     np.testing.assert_array_equal(group.gather(array), [part_of(2)])
     assert [group.broadcast_value(VALUE)] == group.gather_values(VALUE) == [VALUE]
+
+
+@pytest.mark.parametrize(("is_crowded", "first_nap"), [(True, 0.0005), (False, 0.05)])
+def test_a_long_wait_sleeps_and_a_short_one_does_not(monkeypatch, is_crowded, first_nap):
+    """On a clock of the test's own, by which a poll takes 10 microseconds."""
+    clock, naps = SimpleNamespace(now=0.0), {}
+
+    def poll():
+        clock.now += 1e-5
+        return clock.now > 10
+
+    def sleep(seconds):
+        naps[clock.now] = seconds
+        clock.now += seconds
+
+    clock.perf_counter, clock.sleep = lambda: clock.now, sleep
+    monkeypatch.setattr(waiting, "time", clock)
+    monkeypatch.setattr(waiting, "_yield_core", lambda: None)
+    monkeypatch.setattr(waiting, "is_crowded", is_crowded)
+    waiting.wait_for(poll)
+    assert min(naps) == pytest.approx(first_nap, abs=2e-5)
+    assert sum(naps.values()) > 9.8
+    assert all(nap <= waited / 20 + 1e-9 for waited, nap in naps.items())
 
 
 def test_arrays_that_mpi_would_get_wrong_are_refused():

@@ -40,8 +40,6 @@ _ALLOWANCES = {
     "sampan.compiler": 20,
     "sampan.backends.cpu.toolchain": 20,
     "sampan.backends.gpu.programs": 20,
-    "sampan.backends.cuda.programs": 20,
-    "sampan.backends.opencl.programs": 20,
     _SAVING: 20,
     "sampan.backends.gpu": 2,
     "sampan.backends.cuda": 2,
@@ -60,7 +58,9 @@ class Condition:
 
     def look(self, elapsed: float, timeout: float) -> Report:
         """`elapsed` seconds have passed since the last look."""
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        if frame is None:  # between the script's end and its exit handlers
+            return Report(State.WORKING)
         modules = {each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)}
 
         def is_in(package: str) -> bool:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import faulthandler
 import functools
 import os
 import socket
+import stat
 import sys
 import time
 import warnings
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -24,6 +27,7 @@ from sampan.distributed.sentinel import Sentinel
 from sampan.distributed.watchdog import Watchdog
 
 _USUAL_TIMEOUT = 300.0  # seconds without progress that make a hang
+_SLOWEST_START = 30.0  # seconds that ranks get to join, however short the timeout
 SHORTEST_TIMEOUT = 2  # a few of the watchdog's ticks
 
 is_server = False  # `sampan pserver` sets this before it joins
@@ -47,12 +51,12 @@ def world() -> Group:
         return Group()
     take_streams()
     timeout = _hang_timeout()
-    sentinel = _announcer_of_death(place)
-    try:
+    with _deadline(place, max(timeout, _SLOWEST_START)):
         mpi = _start_mpi(place)
-    except BaseException:
-        sentinel.dismiss()
-        raise
+    sentinel = _last_words(
+        f"{_prefix(place)} died without an error; it crashed or was killed, perhaps for want of "
+        "memory"
+    )
     group = Group(mpi.COMM_WORLD)
     _divide_cores(group.machine)
     global watchdog
@@ -72,6 +76,52 @@ def world() -> Group:
     return group
 
 
+def join_on_error() -> None:
+    """Make a rank that fails before it has joined do so, in order to end the job.
+
+    MPICH's launcher overlooks such a rank's exit, and would leave the others waiting for it.
+    """
+    process, usual_hook = os.getpid(), sys.excepthook
+
+    def on_error(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        if os.getpid() == process and isinstance(error, Exception) and _link_to_launcher():
+            with contextlib.suppress(ImportError, ValueError, SystemExit):
+                world()
+            if watchdog:
+                watchdog.fail(Failure.of(error))
+        usual_hook(kind, error, traceback)
+
+    sys.excepthook = on_error
+
+
+def _link_to_launcher() -> list[int]:
+    """MPICH's socket, if this is the process that was given it rather than a child."""
+    with contextlib.suppress(KeyError, OSError):
+        link = int(os.environ["PMI_FD"])
+        return [link] if stat.S_ISSOCK(os.fstat(link).st_mode) else []
+    return []
+
+
+@contextlib.contextmanager
+def _deadline(place: Seat, timeout: float) -> Iterator[None]:
+    """Starting MPI waits for all ranks with the GIL held, so only faulthandler's timer can run."""
+    error = getattr(sys, "last_value", None)  # the one that `join_on_error` came to tell
+    sentinel = _last_words(
+        f"{Failure.of(error).details if error else ''}{_prefix(place)} could not join the job. "
+        f"Either another rank has not come in {timeout:g} s (see SAMPAN_HANG_TIMEOUT), or MPI "
+        f"cannot start; {_USE_THE_SITES_MPI}"
+    )
+    with open(os.devnull, "w") as nowhere:
+        faulthandler.dump_traceback_later(min(timeout, 1e6), exit=True, file=nowhere)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            sentinel.dismiss()
+
+
 def _hang_timeout() -> float:
     text = os.environ.get("SAMPAN_HANG_TIMEOUT") or _USUAL_TIMEOUT
     with contextlib.suppress(ValueError):
@@ -82,19 +132,17 @@ def _hang_timeout() -> float:
     )
 
 
-def _announcer_of_death(place: Seat) -> Sentinel:
-    """Launchers name a process id at best, and not always the right one.
+def _last_words(message: str) -> Sentinel:
+    """Printed if this rank dies. Launchers name a process id at best, and not always the right one.
 
     They kill the other ranks as process groups, sentinels included. MPICH's learns of a death when
-    the rank's PMI_FD closes, so holding that open lets the message out first.
+    its socket closes, so holding that open lets the message out first.
     """
-    message = (
-        f"sampan: rank {place.rank} on {socket.gethostname()}: died without an error; it crashed "
-        "or was killed, perhaps for want of memory"
-    )
-    link = os.environ.get("PMI_FD")
-    holding = [int(link)] if link and os.path.exists(f"/dev/fd/{link}") else []
-    return Sentinel('echo "$1" >&2; sleep 0.2', message, holding=holding)
+    return Sentinel('printf "%s\\n" "$1" >&2; sleep 0.2', message, holding=_link_to_launcher())
+
+
+def _prefix(place: Seat) -> str:
+    return f"sampan: rank {place.rank} on {socket.gethostname()}:"
 
 
 def _start_mpi(place: Seat) -> Any:
