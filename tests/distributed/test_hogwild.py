@@ -1,15 +1,15 @@
 """Hogwild on real ranks, with real kernels: it relies on their updating state in place."""
 
 import gc
+import re
 
 import numpy as np
 import pytest
+from helpers import assert_close
 
 import sampan as sp
 from sampan import nn, optim
-from sampan.core.tensor.base import node_of, wrap
 from sampan.distributed import Hogwild, shared_memory, world
-from sampan.ir.primitives import external
 from sampan.training import Callback
 
 SIZE = 4
@@ -81,43 +81,34 @@ def test_a_rank_sees_the_updates_of_others_who_do_not_wait_for_it(ranks):
     assert ranks(SIZE)["unhindered"][0] == [1, 5, 5, 5]
 
 
-class Interloper(external.ExternalCall):
-    """Adds to every weight in the middle of a compiled step, as another rank might."""
+class Interrupted(Hogwild):
+    """Adds to every weight between the gradient and the update, as another rank might."""
 
-    def __init__(self, model):
-        self.model = model
-
-    def start(self, source, destination):
-        destination[...] = source
-        self.model.weight._storage.array[...] += 100
-
-    def wait(self, handle):
-        pass
+    def after_step(self, step):
+        optimizer, (grads, max_grad_norm) = self._optimizer, self._deferred
+        for parameter, grad in zip(optimizer._params(), grads, strict=True):
+            parameter.detach().add_(100)
+            parameter.grad = grad
+        self.program = self._compiled_update.program(optimizer, max_grad_norm)
+        super().after_step(step)
 
 
-class Interrupted(nn.Module):
-    def __init__(self, layer):
-        self.layer, self.interloper = layer, Interloper(layer)
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adam])
+def test_a_step_changes_the_present_weights_in_place(kind):
+    def change_under(strategy, compile):
+        sp.manual_seed(0)
+        model = nn.Sequential(nn.EmbeddingBag(50, 8, sparse=True), nn.Linear(8, 20))
+        before = [x.detach().clone() for x in model.parameters()]
+        options = {"strategy": strategy, "compile": compile, "max_grad_norm": 0.5}
+        trainer = sp.Trainer(model, kind(model.parameters(), lr=0.1), progress=False, **options)
+        trainer.fit([(sp.tensor([[3, 3], [7, 1]]), sp.tensor([0, 1]))])
+        return [x.detach() - y for x, y in zip(model.parameters(), before, strict=True)]
 
-    def forward(self, x):
-        output = self.layer(x)
-        source = node_of(output.detach())
-        started = external.start(self.interloper, source, output.shape, output.dtype)
-        return (output * wrap(external.wait(started))).mean()
-
-
-@pytest.mark.parametrize("is_sparse", [False, True])
-@pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW])
-def test_a_step_changes_the_present_weights_rather_than_those_that_it_began_with(kind, is_sparse):
-    layer = nn.Embedding(50, 8, sparse=True) if is_sparse else nn.Linear(8, 50, bias=False)
-    x = sp.tensor([3, 3, 7]) if is_sparse else sp.randn(3, 8)
-    model, before = Interrupted(layer), layer.weight.detach().numpy()
-    optimizer = kind(model.parameters(), lr=0.01)
-    options = {"strategy": Hogwild(), "progress": False}
-    sp.Trainer(model, optimizer, lambda x, _: x, **options).fit([(x, sp.zeros(3))])
-    change = layer.weight.detach().numpy() - before
-    assert np.abs(change - 100).max() < 0.1
-    assert np.abs(change - 100).max() > 1e-4  # the step's own
+    strategy = Interrupted()
+    own_change = change_under("single", compile=False)
+    assert_close(change_under(strategy, compile=True), [x + 100 for x in own_change], 1e-6)
+    assert "scatter" in strategy.program
+    assert not re.search(r"copy .*-> in", strategy.program)  # no result is written back whole
 
 
 def case_machines():
@@ -129,9 +120,9 @@ def case_machines():
         world().barrier()
 
     class InTurn(Hogwild):
-        def after_step(self, step):
+        def _average_machines(self, is_quiet):
             world().barrier()  # so that an average has all updates of the step
-            super().after_step(step)
+            super()._average_machines(is_quiet)
 
     tally(model, InTurn(two_machines(), exchange_every=2), 3, act)
     return [*seen, model.counts()]
@@ -148,7 +139,7 @@ def case_afterwards():
     model, views = Tally(), []
     earlier = model.state_dict()["table.weight"]
     trainer = tally(model, Hogwild(), 2, lambda run: views.append(model.state_dict()), epochs=3)
-    traces = trainer._steps._update.traces
+    traces = trainer._steps._update.traces, trainer.strategy._compiled_update.traces
     model.table.weight.detach()[world().rank] = -1
     world().barrier()
 
@@ -167,7 +158,7 @@ def case_afterwards():
 def test_parameters_are_private_again_afterwards_and_windows_last_while_in_use(ranks):
     for rank, (counts, earlier, traces, in_view, windows) in enumerate(ranks(SIZE)["afterwards"]):
         assert counts == earlier == [-1 if n == rank else 6 for n in range(SIZE)]
-        assert traces == 1
+        assert traces == (1, 1)
         assert in_view == [6] * SIZE
         assert windows == (2, 1)
 

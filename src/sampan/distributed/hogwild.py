@@ -6,8 +6,11 @@ import functools
 
 import numpy as np
 
+from sampan.core.compile import compile as compile_function
+from sampan.core.context import context
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.sparse import RowGradient
 from sampan.distributed.group import Array, Group
 from sampan.distributed.joining import world
 from sampan.distributed.shared_memory import shared_like
@@ -34,6 +37,8 @@ class Hogwild(Strategy):
         self._parameters: list[Tensor] = []  # those that are shared
         self._own: list[Storage] = []  # where they live outside the steps
         self._shared: dict[Storage, Storage] = {}  # by their own
+        self._deferred: tuple[list[Tensor | RowGradient | None], float | None] | None = None
+        self._compiled_update = compile_function(super().update)
 
     def start(self, model: Module, optimizer: Optimizer) -> Role:
         self._optimizer = optimizer
@@ -62,7 +67,24 @@ class Hogwild(Strategy):
         machine.barrier()
         self._move_to([self._shared[own] for own in self._own])
 
+    def update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+        """Compiled, the update is a program of its own, which writes each element as it reads it.
+
+        Within the step's, new weights may be made by their gradient's product and copied in at
+        the end, over whatever other workers have done meanwhile.
+        """
+        if context.trace:
+            self._deferred = [x.grad for x in optimizer._params()], max_grad_norm
+        else:
+            super().update(optimizer, max_grad_norm)
+
     def after_step(self, step: int) -> None:
+        if self._deferred:
+            (grads, max_grad_norm), self._deferred = self._deferred, None
+            for parameter, grad in zip(self._optimizer._params(), grads, strict=True):
+                parameter.grad = grad
+            self._compiled_update(self._optimizer, max_grad_norm)
+            self._optimizer.zero_grad()
         if self.group.size == 1:
             return
         if len(self._optimizer._params()) > len(self._parameters):  # the optimizer has a new group
