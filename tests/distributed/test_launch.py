@@ -105,6 +105,20 @@ def test_a_launcher_that_mpi_does_not_know_stops_the_job():
     assert not Path("run").exists()
 
 
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [
+        ("--workers 3", 3),
+        ("--set max_restarts=1", 1),
+        ("--set strategy=parameter-server", 2),
+        ("--workers 3 --set strategy=parameter-server --set servers=2", 5),
+    ],
+)
+def test_servers_are_ranks_besides_the_workers(sampan, monkeypatch, flags, ranks):
+    monkeypatch.setattr("sampan.cli.ranks.launch", lambda command, count, *_: 100 + count)
+    assert sampan(f"{TRAIN} {flags}") == (100 + ranks, "", "")
+
+
 def test_a_missing_extra_gives_the_command(sampan, monkeypatch):
     monkeypatch.setattr(importlib.metadata, "files", lambda name: importlib.metadata.version("-"))
     status, _, err = sampan(f"{TRAIN} --workers 2")
