@@ -170,11 +170,8 @@ class Run:
         """A step's batches. Workers compare the first of a pass, and in lock step every target."""
         group, workers = self._feed.take(self._trainer._accumulation), self._crew.workers
         if workers.size > 1 and (is_first or self._crew.in_lock_step):
-            seen = (
-                self._feed.digest(group[0])
-                if is_first and group
-                else digest([x[-1] for x in group])
-            )
+            targets = [batch[-1] for batch in group]
+            seen = self._feed.digest(group[0]) if is_first and group else digest(targets)
             require_same_batches(workers, seen, f"the batch for step {self.step + 1}")
         return group
 
