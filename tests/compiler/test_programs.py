@@ -56,7 +56,10 @@ def test_only_the_recurrent_product_stays_in_a_loop(kind):
     gates = model.weight_hh_l0.shape[0]
     lines = steps(with_gradients(model, lambda x: model(x)[0]), sp.ones(7, 3, 11))
     products = [line.split(", then")[0] for line in in_loops(lines) if "matmul" in line]
-    assert products == [f"matmul (3, 16) @ (16, {gates})", f"matmul (3, {gates}) @ ({gates}, 16)"]
+    assert products == [
+        f"matmul (rows, 16) @ (16, {gates})",
+        f"matmul (rows, {gates}) @ ({gates}, 16)",
+    ]
     assert len(in_loops(lines)) <= 4
     assert sum(line.startswith("for") for line in lines) == 2
     assert sum(line.startswith("pack") for line in lines) == 2
