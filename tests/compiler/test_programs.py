@@ -186,3 +186,18 @@ def test_a_scan_of_one_step_is_its_cell():
     compiled, inputs = sp.compile(step), (sp.randn(1, 2, 8), sp.randn(1, 2, 8))
     assert_close(compiled(*inputs), step(*inputs))
     assert not re.search("for step|pack", compiled.program(*inputs))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_loop_looks_up_its_own_rows(reverse):
+    table = sp.randn(9, 6)
+
+    def function(tokens):
+        return sp.scan(
+            lambda h, x: ((h + x).tanh(),) * 2, table[:4], table[tokens], reverse=reverse
+        )
+
+    tokens = sp.randint(9, (5, 4))
+    assert_close(sp.compile(function)(tokens), function(tokens))
+    lines = steps(function, tokens)
+    assert [line for line in lines if "gather" in line] == ["    gather tanh (rows, 6)"]

@@ -16,15 +16,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sampan.compiler.rewriting import rewrite
-from sampan.ir.graph import Graph
+from sampan.ir.graph import Graph, substitute
 from sampan.ir.layout import Layout
+from sampan.ir.loop import SCAN
 from sampan.ir.node import Node
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import where
 from sampan.ir.primitives.indexed import GATHER, SCATTER, scatter
 from sampan.ir.primitives.reductions import MATMUL
-from sampan.ir.primitives.sources import constant
-from sampan.ir.sizes import Dim, example, numel
+from sampan.ir.primitives.sources import constant, placeholder
+from sampan.ir.sizes import Dim, example, numel, same
 
 # The last two rules change the order of a sum. They go by the table alone, so that a step rounds
 # the same way whatever batch size it was first traced with.
@@ -55,6 +56,38 @@ def _rule(node: Node, inputs: Sequence[Node]) -> Node | None:
     return None
 
 
+def look_up_in_loops(graph: Graph) -> Graph:
+    """A loop that is the only reader of a lookup takes each step's rows from the table itself."""
+    readers = graph.count_readers()
+
+    def is_private_lookup(sequence: Node) -> bool:
+        while sequence.op is views.RESHAPE and readers[sequence] == 1:
+            sequence = sequence.inputs[0]
+        return sequence.op is GATHER and readers[sequence] == 1
+
+    def rule(node: Node, inputs: Sequence[Node]) -> Node | None:
+        if node.op is not SCAN:
+            return None
+        body, first = node.attrs["body"], node.attrs["states"]
+        operands, placeholders, rows = list(inputs), list(body.inputs), {}
+        for position in range(first, first + node.attrs["sequences"]):
+            whole, element = inputs[position], placeholders[position]
+            lookup = _lookup(whole) if is_private_lookup(node.inputs[position]) else None
+            if lookup and element.ndim:
+                table, indices = lookup
+                operands[position] = views.reshape(indices, whole.shape[:-1])
+                placeholders[position] = placeholder(
+                    element.shape[:-1], indices.dtype, place=whole.place
+                )
+                operands.append(table)
+                placeholders.append(placeholder(table.shape, table.dtype, place=table.place))
+                rows[element] = GATHER(placeholders[-1], placeholders[position])
+        body = Graph(placeholders, substitute(body.outputs, rows))
+        return SCAN(*operands, **{**node.attrs, "body": body})
+
+    return rewrite(graph, rule)
+
+
 def _lookup(matrix: Node) -> _Lookup | None:
     """The table and the indices, if each row of `matrix` is a row of a table."""
     source, steps = matrix, []
@@ -66,8 +99,11 @@ def _lookup(matrix: Node) -> _Lookup | None:
     layout: Layout | None = Layout.contiguous(source.shape)
     for step in reversed(steps):
         layout = layout and layout.viewed(step.op, step.attrs)
-    rows = Layout.contiguous((numel(source.shape[:-1]), source.shape[-1]))
-    return _Lookup(*source.inputs) if layout == rows else None
+    has_whole_rows = same(matrix.shape[-1], source.shape[-1])
+    is_plain = layout == Layout.contiguous(matrix.shape) and same(
+        numel(matrix.shape), numel(source.shape)
+    )
+    return _Lookup(*source.inputs) if has_whole_rows and is_plain else None
 
 
 def _is_small(table: Node) -> bool:

@@ -10,7 +10,7 @@ from sampan.compiler.fusion import fuse
 from sampan.compiler.hoisting import hoist
 from sampan.compiler.inlining import inline_single_steps
 from sampan.compiler.inplace import reuse_dying_buffers, update_state_in_place, without_idle_copies
-from sampan.compiler.lookups import multiply_tables
+from sampan.compiler.lookups import look_up_in_loops, multiply_tables
 from sampan.compiler.lowering import lower
 from sampan.compiler.merging import merge_scans
 from sampan.compiler.precision import narrow_products
@@ -53,6 +53,7 @@ def optimise(graph: Graph, mixed: DType | None, half_products: HalfProducts) -> 
         graph = inline_single_steps(merge_scans(graph))
         for graph_pass in (simplify, hoist, simplify, multiply_tables, simplify):
             graph = graph_pass(graph)
+        graph = look_up_in_loops(graph)
         if mixed or (half_products and any(node.dtype.is_half for node in graph.nodes)):
             graph = simplify(narrow_products(graph, mixed, half_products))
             graph = simplify(narrow_early(graph)) if half_products else graph
