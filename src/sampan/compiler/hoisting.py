@@ -123,10 +123,11 @@ class _LateWork:
         results.update(zip((state.current for state in loop.states), finals, strict=True))
         known = loop.sequences | dict(zip(self._to_stack, stacks, strict=True))
         batcher = Batcher(loop.length, self._varying, known)
+        row_totals = {term: results.pop(state.current) for term, state in by_row.items()}
 
         def finish(term: Node) -> Node:
-            if term in by_row:
-                return _rearranged(term, SUM(results.pop(by_row[term].current), axes=(0,)))
+            if term in row_totals:
+                return _rearranged(term, SUM(row_totals[term], axes=(0,)))
             return _rearranged(term, _sum_over_time(_beneath(term), batcher))
 
         for state, terms in self._totals.items():
