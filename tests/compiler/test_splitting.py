@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from helpers import assert_close
 
 import sampan as sp
 from sampan import nn
@@ -75,6 +76,24 @@ def test_results_do_not_depend_on_the_threads(monkeypatch, cell):
         np.testing.assert_allclose(result.numpy(), expected.numpy(), rtol=1e-4, atol=1e-4)
     for backend.threads in (2, 5, 32):
         assert all(map(sp.equal, compiled(*inputs), alone))
+
+
+def test_a_weight_for_each_step_gives_the_same_bits_on_any_threads(monkeypatch):
+    compiled = sp.compile(lambda h, ws: sp.scan(lambda h, w: (h @ w.T, None), h, ws)[0])
+    inputs, backend = (sp.randn(24, 256), sp.randn(3, 256, 256)), backend_at(None)
+    monkeypatch.setattr(backend, "threads", 1)
+    alone = compiled(*inputs)
+    backend.threads = 4  # so that each would have few enough rows for dot products
+    assert sp.equal(compiled(*inputs), alone)
+
+
+def test_two_biases_share_their_totals_by_row():
+    def function(xs, *biases):
+        h, _ = sp.scan(lambda h, x: ((h * x + biases[0] + biases[1]).tanh(), None), xs[0], xs)
+        return sp.autograd.grad(h.sum(), biases)
+
+    inputs = sp.randn(5, 4, 3), *(sp.randn(3, requires_grad=True) for _ in range(2))
+    assert_close(sp.compile(function)(*inputs), function(*inputs))
 
 
 def test_a_padded_batch_of_any_size_is_divided(monkeypatch):

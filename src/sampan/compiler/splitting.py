@@ -32,7 +32,11 @@ def _count_rows(step: Step) -> Dim | None:
     """The size of the axis along which a step can be cut, if it has one."""
     if isinstance(step, Nest):
         return step.shape[0] if step.shape and 0 not in step.reduced else None
-    return step.shape[_row_axis(step)] if isinstance(step, Product) else None
+    if not isinstance(step, Product):
+        return None
+    # Every thread would pack a matrix that changes, or multiply its few rows in another order.
+    axis = _row_axis(step)
+    return step.shape[axis] if axis == 0 or step.is_packed else None
 
 
 def _row_axis(product: Product) -> int:
