@@ -155,7 +155,7 @@ def test_processors_with_the_instruction_get_it(tmp_path, flags, target, instruc
 
     source, assembly = tmp_path / "unit.c", tmp_path / "unit.s"
     source.write_text(matmul_unit(sp.bfloat16, target).source)
-    options = ["-O2", "-Wall", "-Werror", "-Wno-unused-function", "-S"]
+    options = ["-O2", "-Wall", "-Werror", "-S"]
     subprocess.run([*command, *options, f"-I{tools.KERNELS}", source, "-o", assembly], check=True)
     assert assembly.read_text().count(instruction) >= target.tile_rows * target.tile_vectors
     assert not re.search(r"\b(v?fmadd|fmla)", assembly.read_text())

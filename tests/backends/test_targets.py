@@ -8,6 +8,7 @@ import copy
 import itertools
 import platform
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -140,18 +141,29 @@ def test_cross_compiles(backend, tmp_path, triple, processor, target, magic):
         cross.command += ("-c", "-Wno-unused-command-line-argument")
 
     units = []
-    native = backend.toolchain = copy.copy(backend.toolchain)
-    native.target, load = target, native.load
-    native.load = lambda wanted, jobs: load(units.extend(wanted) or wanted, jobs)
-    step, tokens = training_step()
-    sp.compile(step).program(tokens)
 
-    sp.compile(lambda x: F.max_pool2d(F.conv2d(x, x), 1)).program(sp.ones(1, 2, 3, 3))
-    sp.compile(lambda x: F.conv2d(x, x.transpose(0, 1), groups=2)).program(sp.ones(1, 2, 3, 3))
+    def load(wanted, jobs):
+        units.extend(wanted)
+        raise tools.CompilerError("these are not for this machine")
+
+    def in_tiles(x, weight):
+        y = F.conv2d(x, weight, padding=1)
+        return sp.autograd.grad(y, [weight], y.detach())
+
+    backend.toolchain = SimpleNamespace(target=target, load=load)
+    for function, *arguments in [
+        training_step(),
+        (lambda x: F.max_pool2d(F.conv2d(x, x), 1), sp.ones(1, 2, 3, 3)),
+        (lambda x: F.conv2d(x, x.transpose(0, 1), groups=2), sp.ones(1, 2, 3, 3)),
+        (in_tiles, sp.ones(1, 64, 8, 8), sp.ones(64, 64, 3, 3, requires_grad=True)),
+    ]:
+        with pytest.raises(tools.CompilerError, match="not for this machine"):
+            sp.compile(function).program(*arguments)
 
     generated = [unit for unit in dict.fromkeys(units) if unit.flags == tools.GENERATED_FLAGS]
     written = [unit for unit in dict.fromkeys(units) if unit.flags == tools.WRITTEN_FLAGS]
-    assert len(written) == 7  # the runtime, matmul, rows, sorting, convolution, pooling, depthwise
+    # The runtime, matmul, rows, sorting, convolution, pooling, depthwise, and three of Winograd's
+    assert len(written) == 10
     longest = sorted(generated, key=lambda unit: len(unit.source))[-4:]
     for number, unit in enumerate([*written, *longest]):
         library = tmp_path / f"unit{number}.lib"

@@ -8,6 +8,7 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 #define INLINE static inline __attribute__((always_inline, unused))
+#define HELPER static __attribute__((unused))  // in a header, of which a unit may need only part
 #define UNROLL _Pragma("GCC unroll 64")
 
 enum { SCRATCH_BYTES = 12 << 20 };  // of which most kernels touch a small part

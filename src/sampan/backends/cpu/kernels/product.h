@@ -47,7 +47,8 @@ static Matrix pack_rows(real *group, Matrix m, int64_t rows, int64_t depth) {
 // values after them, which the scratch memory always has, come along.
 INLINE Matrix pack_strip(real *strip, Matrix group, int64_t depth) {
     for (int64_t k = 0; k < depth; k++)
-        __builtin_memcpy(strip + k * STRIP_ROWS, group.data + k * GROUP_ROWS, sizeof(real[STRIP_ROWS]));
+        __builtin_memcpy(strip + k * STRIP_ROWS, group.data + k * GROUP_ROWS,
+                         sizeof(real[STRIP_ROWS]));
     return (Matrix){strip, 0, 1, STRIP_ROWS};
 }
 
@@ -84,9 +85,10 @@ INLINE void prefetch_run(const real *run, int64_t length) {
 
 // A group of rows times a block. Tiles have nearly equal heights, since a low one is slow.
 static void multiply_group(const Product *p, Matrix left, Panels right, real *out, Range rows,
-                           Range depth, Range columns, const real *group) {
+                           Range depth, Range columns, const real *scratch) {
     _Alignas(64) real packed[BLOCK_DEPTH * STRIP_ROWS];
-    const int packs = left.data == group && left.column_stride == GROUP_ROWS && length_of(columns) > 4 * PANEL;
+    const int is_gathered = left.data == scratch && left.column_stride == GROUP_ROWS;
+    const int packs = is_gathered && length_of(columns) > 4 * PANEL;  // enough to repay the copy
     const int64_t tiles = divide_up(rows.end - rows.begin, TILE_ROWS);
     for (int64_t number = 0; number < tiles; number++) {
         const Range part = part_of(rows.end - rows.begin, number, tiles);

@@ -1,7 +1,8 @@
 // The thread pool, and the interpreter of the commands that commands.py writes.
 //
 // Every thread walks the whole program, takes its own share of each kernel, and meets the others at
-// a barrier before the next, except in a loop whose rows they divide. The caller is thread 0, and makes one call at a time.
+// a barrier before the next, except in a loop whose rows they divide. The caller is thread 0, and
+// makes one call at a time.
 #include <stdatomic.h>
 #include <stdlib.h>
 

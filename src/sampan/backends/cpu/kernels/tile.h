@@ -55,7 +55,8 @@ INLINE void add_to_tile(Sums sums, const real *const left[], int64_t stride, con
     _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++, panel += pitch) {
         vector right[TILE_VECTORS];
         UNROLL for (int v = 0; v < vectors; v++) right[v] = ((const vector *)panel)[v];
-        UNROLL for (int n = 0; n < vectors * LANES; n += LINE) __builtin_prefetch(panel + ahead + n);
+        UNROLL for (int n = 0; n < vectors * LANES; n += LINE)
+            __builtin_prefetch(panel + ahead + n);
         UNROLL for (int row = 0; row < rows; row++) {
             const real factor = left[row][k * stride];
             UNROLL for (int v = 0; v < vectors; v++)
@@ -139,7 +140,7 @@ static void pack_by_element(real *panel, Matrix m, int64_t first, int64_t depth,
 
 // Copies (depth, columns) of `m` into panels that are `pitch` rows long, reading along whichever
 // way it lies.
-static void pack_panels(real *panels, int64_t pitch, Matrix m, int64_t depth, int64_t columns) {
+HELPER void pack_panels(real *panels, int64_t pitch, Matrix m, int64_t depth, int64_t columns) {
     const int64_t whole = columns / PANEL * PANEL;
     if (m.column_stride == 1) {
         for (int64_t k = 0; k < depth; k++)
@@ -178,7 +179,7 @@ INLINE int is_empty(Share share) {
 // Whole batches if they go round; otherwise the cheapest grid of rows and columns. Beside its
 // arithmetic, a thread pays to fetch each of its rows and columns, as if they were a few longer.
 // Two that write parts of one row pay to pass cache lines back and forth, whatever the depth.
-static Share share_result(int64_t batches, int64_t rows, int64_t depth, int64_t columns,
+HELPER Share share_result(int64_t batches, int64_t rows, int64_t depth, int64_t columns,
                           const Worker *worker) {
     const int64_t threads = worker->count, panels = divide_up(columns, PANEL);
     if (batches % threads == 0 || batches > 4 * threads)

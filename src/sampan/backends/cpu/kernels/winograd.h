@@ -9,8 +9,8 @@
 
 // A value is transformed again for each block that it meets, which at this side costs about 10%.
 enum { POINTS = POINTS_DOWN * POINTS_ACROSS, SIDE = POINTS <= 9 ? 256 : POINTS <= 36 ? 128 : 64 };
-enum { STACKS_BYTES = sizeof(real[3][POINTS][SIDE + LINE + 1][SIDE + 2 * LINE]) };
-_Static_assert(STACKS_BYTES + 0 <= SCRATCH_BYTES, "three blocks share the scratch memory");
+#define STACKS_BYTES sizeof(real[3][POINTS][SIDE + LINE + 1][SIDE + 2 * LINE])
+_Static_assert(STACKS_BYTES <= SCRATCH_BYTES, "three blocks share the scratch memory");
 
 typedef struct {
     Sliding sliding;
@@ -76,20 +76,21 @@ INLINE Grid points_at(Stack stack, int64_t row, int64_t column) {
                   {0, POINTS_DOWN}, {0, POINTS_ACROSS}, 0};
 }
 
-INLINE Grid taps_at(real *first, int64_t down, int64_t across, int64_t stride, int64_t lane_stride) {
+INLINE Grid taps_at(real *first, int64_t down, int64_t across, int64_t stride,
+                    int64_t lane_stride) {
     return (Grid){first, across * stride, stride, lane_stride, {0, down}, {0, across}, 0};
 }
 
 // The tile at a cursor, if tiles begin `first` pixels in and lie `step` apart. It fetches the tile
-// below it, or that of a single row fetches the next but one.
+// below it, or if tiles are one row high, the next but one.
 INLINE Grid pixels_at(const Images *images, Cursor at, int64_t channel, const int first[2],
                       const int step[2]) {
     const int64_t row = first[0] + at.row * step[0], column = first[1] + at.column * step[1];
-    const int64_t ahead = (POINTS_DOWN > 1 ? step[0] * images->width : 2 * step[1]);
+    const int64_t ahead = POINTS_DOWN > 1 ? step[0] * images->width : 2 * step[1];
     return (Grid){pixel_at(images, at.image, row, column) + channel,
                   images->width * images->channels, images->channels, 1,
                   {-row, images->height - row}, {-column, images->width - column},
-                  ahead * images->channels | 1};
+                  ahead * images->channels | 1};  // plainly not zero, so it is never tested
 }
 
 static const int ORIGIN[2] = {0, 0};
@@ -128,7 +129,8 @@ INLINE Blocks blocks_of(Range units, int64_t unit, int64_t side, int64_t channel
 INLINE Range block_at(Blocks blocks, int64_t number) {
     const Range units = piece_of(blocks.units, number, blocks.count);
     const int64_t end = units.end * blocks.unit;
-    return (Range){units.begin * blocks.unit, end + LANES > blocks.channels ? blocks.channels : end};
+    const int is_last = end + LANES > blocks.channels;
+    return (Range){units.begin * blocks.unit, is_last ? blocks.channels : end};
 }
 
 // Takes room from `scratch`. Strides are odd numbers of cache lines, to spread over the cache.

@@ -25,7 +25,7 @@ static void transform_filters(Stack to, const Images *weight, Range depth, Range
             pack_panels(panels, rows * TAPS, piece, rows * TAPS, width);
             for (int64_t row = 0; row < rows; row++)
                 for (int64_t n = 0; n < width; n += LANES) {
-                    const real *ahead = next + row * filter + n * TAPS;  // as much of the next piece
+                    const real *ahead = next + row * filter + n * TAPS;  // in the next piece
                     UNROLL for (int k = 0; k < LANES * TAPS; k += LINE)
                         __builtin_prefetch(ahead + k, 0, 2);
                     real *taps = panels + (n / PANEL * rows + row) * TAPS * PANEL + n % PANEL;
