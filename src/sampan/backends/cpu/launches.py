@@ -158,10 +158,11 @@ def _tiled_unit(name: str, dtype: DType, target: CpuTarget) -> Unit:
 
 
 def _winograd_unit(step: Slide, target: CpuTarget) -> Unit:
+    assert step.tile is not None
     name = "winograd_correlate.c" if step.op is windows.CORRELATE else "winograd_convolve.c"
-    tile = _tiled_unit("tile.h", float32, target)
-    lines = [*define_transforms(step), f'#include "{name}"', ""]
-    return tile._replace(head=tile.head + "\n".join(lines))
+    unit = _tiled_unit("tile.h", float32, target)
+    transforms = define_transforms(step.op, step.attrs["windows"], step.tile)
+    return unit._replace(head=f'{unit.head}{transforms}\n#include "{name}"\n')
 
 
 def matmul_unit(operands: DType, target: CpuTarget) -> Unit:

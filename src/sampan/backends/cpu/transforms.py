@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
-from sampan.compiler.program import Slide
 from sampan.compiler.render import block
 from sampan.compiler.winograd import backward_axis, forward_axis
-from sampan.ir.node import Array
-from sampan.ir.primitives.windows import CONVOLVE_BACK, CORRELATE
+from sampan.ir.node import Array, Primitive
+from sampan.ir.primitives.windows import CONVOLVE_BACK, CORRELATE, Windows
 
 
-def define_transforms(step: Slide) -> list[str]:
+@functools.cache
+def define_transforms(op: Primitive, windows: Windows, tile: tuple[int, int]) -> str:
     """Those of the `source` and the `factor` that it meets, and the one that gives the `result`."""
-    assert step.tile is not None
-    make_axis = backward_axis if step.op is CONVOLVE_BACK else forward_axis
-    lines = [f"enum {{ IS_BACKWARD = {int(step.op is CONVOLVE_BACK)} }};"]
-    for way, window, size in zip(("down", "across"), step.attrs["windows"], step.tile, strict=True):
+    make_axis = backward_axis if op is CONVOLVE_BACK else forward_axis
+    lines = [f"enum {{ IS_BACKWARD = {int(op is CONVOLVE_BACK)} }};"]
+    for way, window, size in zip(("down", "across"), windows, tile, strict=True):
         axis = make_axis(window, size)
-        factor, result = (axis.result, axis.filter) if step.op is CORRELATE else axis[1:3]
+        factor, result = axis.filter, axis.result
+        if op is CORRELATE:  # the windows' gradients go in, and the taps' come out
+            factor, result = result, factor
         constants = {
             "points": len(axis.source),
             "source": axis.source.shape[1],
@@ -32,7 +35,7 @@ def define_transforms(step: Slide) -> list[str]:
         for role, matrix in (("source", axis.source), ("factor", factor), ("result", result.T)):
             header = f"INLINE void {role}_{way}(vector *out, const vector *in)"
             lines += block(header, _multiply(matrix))
-    return lines
+    return "\n".join(lines)
 
 
 def _multiply(matrix: Array) -> list[str]:
