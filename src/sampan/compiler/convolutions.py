@@ -60,7 +60,7 @@ def count_parts(node: Node) -> int:
 
 def _typical_size(images: Node) -> tuple[int, int, int]:
     """The batch, height and width to plan for. The real batch and the length of a sequence play no
-    part, so that results are the same to the last bit whichever sizes happened to be traced.
+    part, so that results are the same to the last bit whichever of those happened to be traced.
     """
     height, width = map(example, images.shape[2:])
     return 32, height, 64 if height == 1 else width
