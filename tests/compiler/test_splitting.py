@@ -78,6 +78,17 @@ def test_results_do_not_depend_on_the_threads(monkeypatch, cell):
         assert all(map(sp.equal, compiled(*inputs), alone))
 
 
+def test_threads_take_their_rows_through_an_inner_loop_too(monkeypatch):
+    def function(xs, weight):
+        return sp.scan(lambda h, x: (nested(h, x, weight, None),) * 2, xs[0], xs)
+
+    monkeypatch.setattr(backend_at(None), "threads", 5)
+    inputs = sp.randn(9, WIDTH, WIDTH), sp.randn(WIDTH, WIDTH) / 9
+    compiled = sp.compile(function)
+    assert "in range(9), on any of 24 rows" in compiled.program(*inputs)
+    assert_close(compiled(*inputs), function(*inputs))
+
+
 def test_a_weight_for_each_step_gives_the_same_bits_on_any_threads(monkeypatch):
     compiled = sp.compile(lambda h, ws: sp.scan(lambda h, w: (h @ w.T, None), h, ws)[0])
     inputs, backend = (sp.randn(24, 256), sp.randn(3, 256, 256)), backend_at(None)
