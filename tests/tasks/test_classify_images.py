@@ -271,6 +271,18 @@ def test_a_continued_run_adds_classes_or_takes_a_new_head(model, run, tmp_path):
         train(more, tmp_path / "other", model=run, size=16)
 
 
+def test_the_rate_of_fine_tuning_follows_the_scale_of_the_weights(run):
+    source, survey = tasks.load(run, "cpu"), Survey(100, 8, True, (0.5,) * 3, (0.2,) * 3)
+    rates = []
+    for _ in range(2):
+        given = source.settings.continued({"new_head": False})
+        rates.append(starting.adapted_model(given, survey, ["top"], source).settings.lr)
+        with sp.no_grad():
+            for parameter in source.network.parameters():
+                parameter.mul_(10)
+    assert rates[1] == pytest.approx(10 * rates[0])
+
+
 def test_a_resumed_run_ends_as_an_unbroken_one(data, tmp_path, monkeypatch):
     settings = {"steps": 8, "save_every": 1, "shift": 1, "flip": True}
     unbroken, _ = train(data, tmp_path / "unbroken", **settings)

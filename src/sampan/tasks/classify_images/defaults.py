@@ -79,13 +79,22 @@ def for_training(settings: Settings, survey: Survey, body: nn.Module, is_new: bo
     settings = filled(settings, flip=not survey.may_be_writing)
     if not is_new:
         batch_size = 16 if survey.images < MANY else 64
-        return filled(
-            settings, batch_size=batch_size, lr=3e-4, weight_decay=0.01, label_smoothing=0.0
-        )
+        lr = _fine_tuning_rate(body)
+        return filled(settings, batch_size=batch_size, lr=lr, weight_decay=0.01, label_smoothing=0)
     batch_size = settings.batch_size or (32 if survey.images < MANY else 64)
     is_normalised = any(isinstance(layer, nn.BatchNorm2d) for layer in body.modules())
     lr = (0.1 if is_normalised else 0.02) * min(batch_size, 256) / 64
     return filled(settings, batch_size=batch_size, lr=lr, weight_decay=5e-4, label_smoothing=0.1)
+
+
+def _fine_tuning_rate(body: nn.Module) -> float:
+    """A hundredth of a typical weight, since AdamW's steps have the size of the rate.
+
+    Recipes leave weights of very different scales, so one rate would crawl for some networks and
+    wreck others.
+    """
+    scales = [float(x.detach().numpy().std()) for x in body.parameters() if x.ndim > 1]
+    return float(f"{np.median(scales) / 100:.1g}")
 
 
 def usual_length(survey: Survey, is_new: bool) -> tuple[int, int]:

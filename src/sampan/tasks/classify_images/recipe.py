@@ -162,7 +162,7 @@ class _FullBatches(ImageLoader):
 
 
 def _optimizer(model: ImageClassifier, is_new: bool) -> Optimizer:
-    """Trained weights get AdamW, whose rate suits them whatever recipe and scale they come from."""
+    """Trained weights get AdamW, whose steps do not depend on the scale of their gradients."""
     settings, network = model.settings, model.network
     lr, decay = settings.lr or 0.0, settings.weight_decay or 0.0
     if is_new:
