@@ -328,7 +328,7 @@ def test_a_frozen_body_stays_as_published_and_the_model_needs_only_its_file(
     published, data, tmp_path
 ):
     source = shutil.copytree(published, tmp_path / "source")
-    tuned, _ = train(data, tmp_path / "run", model=source, freeze=True, steps=2, size=8, keep=1)
+    tuned, _ = train(data, tmp_path / "run", model=source, steps=2, size=8, keep=1)
     shutil.rmtree(source)
     loaded = tasks.load(tmp_path / "run")
     assert (loaded.classes, loaded.network.preprocessing.size) == (("bottom", "left", "top"), 8)

@@ -16,6 +16,7 @@ MANY = 10_000  # images, from which photographs can be learnt without a publishe
 
 _SMALL = 64  # pixels on the longer side. Such images have been cut close around their subject.
 _SURVEYED = 64
+_FEWEST_FOR_BODY = 1000  # on 270 images, the head alone had a validation loss of 0.39, not 0.67
 
 
 class Survey(NamedTuple):
@@ -80,6 +81,7 @@ def for_training(settings: Settings, survey: Survey, body: nn.Module, is_new: bo
     if not is_new:
         batch_size = 16 if survey.images < MANY else 64
         lr = _fine_tuning_rate(body)
+        settings = filled(settings, freeze=survey.images < _FEWEST_FOR_BODY)
         return filled(settings, batch_size=batch_size, lr=lr, weight_decay=0.01, label_smoothing=0)
     batch_size = settings.batch_size or (32 if survey.images < MANY else 64)
     is_normalised = any(isinstance(layer, nn.BatchNorm2d) for layer in body.modules())

@@ -26,7 +26,7 @@ class Settings(TaskSettings):
     crop: str | None = setting(None, "network", choices=("whole", "centre"))
 
     new_head: bool | None = None
-    freeze: bool = False
+    freeze: bool | None = None
     flip: bool | None = None
     shift: int | None = setting(None, at_least=0, below=1024)
     least_area: float | None = setting(None, at_least=0.01)

@@ -31,11 +31,13 @@ def settings_and_source(overrides: Mapping[str, Any]) -> tuple[Settings, ImageCl
         return defaults.filled(given, new_head=True, **frame), published
     given, earlier = settings_and_earlier(ImageClassifier, overrides)
     if earlier:
-        return defaults.filled(given, new_head=False, flip=earlier.settings.flip), earlier
+        flip = earlier.settings.flip
+        return defaults.filled(given, new_head=False, freeze=False, flip=flip), earlier
     if given.model not in (None, *IMAGE_NETWORKS):
         raise ValueError(f"there is no run or published network in {given.model}")
     for name in ("freeze", "new_head"):
-        given.refuse(name, "needs trained weights; name a run or a hub id with --model")
+        if getattr(given, name):
+            given.refuse(name, "needs trained weights; name a run or a hub id with --model")
     return given, None
 
 
