@@ -30,14 +30,19 @@ def test_shift_crop_draws_every_shift_and_mirror_equally_often(flip):
     assert {ShiftCrop(1, flip)(image, rng).tobytes() for _ in range(200)} == cases
 
 
-def test_random_crops_keep_to_their_scale_and_ratio():
+def test_random_crops_keep_to_their_scale_and_ratio(monkeypatch):
     crop, rng = RandomResizedCrop(8, scale=(0.25, 0.5)), np.random.default_rng(0)
-    left, top, right, bottom = np.array([crop._box(600, 500, rng) for _ in range(500)]).T
+    image, boxes, cut = Image.new("L", (600, 500)), [], Image.Image.crop
+    monkeypatch.setattr(Image.Image, "crop", lambda x, box: boxes.append(box) or cut(x, box))
+    for _ in range(500):
+        crop(image, rng)
+    left, top, right, bottom = np.array(boxes).T
     areas, ratios = (right - left) * (bottom - top) / 300_000, (right - left) / (bottom - top)
     np.testing.assert_allclose([areas.min(), areas.max()], [0.25, 0.5], atol=0.01)
     np.testing.assert_allclose([ratios.min(), ratios.max()], [3 / 4, 4 / 3], atol=0.01)
     assert min(left.min(), top.min(), 600 - right.max(), 500 - bottom.max()) in (0, 1)
-    assert crop._box(1000, 3, rng) == (498, 0, 502, 3)
+    crop(Image.new("L", (1000, 3)), rng)
+    assert boxes[-1] == (498, 0, 502, 3)
 
 
 def test_a_random_crop_is_mirrored_only_if_asked():
@@ -76,9 +81,13 @@ def test_pixels_are_those_of_torchvision(interpolation):
         (lambda: CentreCrop(8, interpolation="cubic"), "interpolation is one of"),
         (lambda: RandomResizedCrop(8, scale=(1, 0.5)), "scale must be"),
         (lambda: ShiftCrop(-1), "padding must be"),
-        (lambda: CentreCrop(224)(noise(1, 20_000)), "too narrow"),
     ],
 )
 def test_impossible_crops(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_only_the_middle_of_a_thin_strip_is_enlarged():
+    strip = noise(1, 20_000)
+    assert TenCrop(8)(strip) == TenCrop(8)(strip.crop((0, 9992, 1, 10_008)))

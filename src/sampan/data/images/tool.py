@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
 
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sampan.data.images.decoding import Source, read_image
+from sampan.data.images.transforms import random_part
 
 if TYPE_CHECKING:
     from PIL.Image import Image, Transpose
@@ -18,11 +18,6 @@ T = TypeVar("T")
 
 Size: TypeAlias = tuple[int, int]  # width, height
 Box: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
-
-# The random crops that Inception was trained on
-_AREA_SHARES = (0.08, 1.0)
-_LOG_ASPECTS = (math.log(3 / 4), math.log(4 / 3))
-_TRIES = 10
 
 
 class ImageTool:
@@ -128,7 +123,7 @@ class ImageTool:
     def random_crop_resize(self, patch: int | Size, *, inplace: bool = True) -> Self:
         """A part with 8% to 100% of the area and an aspect from 3/4 to 4/3, resized to `patch`."""
         size = _size_of(patch)
-        return self._vary(lambda x: [_resized(x.crop(self._any_part(x)), size)], inplace)
+        return self._vary(lambda x: [_resized(random_part(x, self._rng) or x, size)], inplace)
 
     def flip(self, num_case: int = 1, *, inplace: bool = True) -> Self:
         """The cases are the image mirrored left to right, and the image as it is."""
@@ -205,19 +200,10 @@ class ImageTool:
             raise ValueError(f"ImageTool: [{low}, {high}) is empty, since a range excludes its end")
         return int(self._rng.integers(low, high))
 
-    def _anywhere(self, image: Image, size: Size, padding: int = 0) -> Box:
+    def _anywhere(self, image: Image, size: Size, padding: int) -> Box:
         across, down = _room_around(size, image, padding)
         left, top = (int(self._rng.integers(room + 1)) - padding for room in (across, down))
         return _box(left, top, size)
-
-    def _any_part(self, image: Image) -> Box:
-        for _ in range(_TRIES):
-            area = image.width * image.height * self._rng.uniform(*_AREA_SHARES)
-            aspect = math.exp(self._rng.uniform(*_LOG_ASPECTS))
-            width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-            if 0 < width <= image.width and 0 < height <= image.height:
-                return self._anywhere(image, (width, height))
-        return _box(0, 0, image.size)
 
 
 def _checked(image: Image) -> Image:

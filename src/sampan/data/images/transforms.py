@@ -22,10 +22,14 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Transform: TypeAlias = "Callable[[Image, np.random.Generator], Views]"
+Bounds: TypeAlias = tuple[float, float]
 
 DRAWS = 4
-_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
-_MOST_PIXELS = 1 << 24  # of an enlarged image; a strip of 1x20,000 would otherwise take gigabytes
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
+
+_SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)  # of the random parts that Inception was trained on
+_TRIES = 10
+_MOST_ASPECT = 16  # of what is enlarged; the whole of a strip of 1x20,000 would take gigabytes
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,8 @@ class RandomResizedCrop:
     """
 
     size: int
-    scale: tuple[float, float] = (0.08, 1.0)
-    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    scale: Bounds = _SCALE
+    ratio: Bounds = _RATIO
     flip: bool = True
     interpolation: str = "bilinear"
 
@@ -82,24 +86,14 @@ class RandomResizedCrop:
                 )
 
     def __call__(self, image: Image, rng: np.random.Generator) -> Image:
-        part = image.crop(self._box(*image.size, rng))
+        part = random_part(image, rng, self.scale, self.ratio) or self._largest_part(image)
         part = _resized(part, (self.size, self.size), self.interpolation)
         return _mirrored(part) if self.flip and rng.random() < 0.5 else part
 
-    def _box(self, width: int, height: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
-        for _ in range(10):
-            area = width * height * rng.uniform(*self.scale)
-            ratio = math.exp(rng.uniform(math.log(self.ratio[0]), math.log(self.ratio[1])))
-            across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-            if 0 < across <= width and 0 < down <= height:
-                left = int(rng.integers(width - across + 1))
-                top = int(rng.integers(height - down + 1))
-                break
-        else:  # the largest central part of an allowed ratio
-            across = max(min(width, round(height * self.ratio[1])), 1)
-            down = max(min(height, round(width / self.ratio[0])), 1)
-            left, top = (width - across) // 2, (height - down) // 2
-        return left, top, left + across, top + down
+    def _largest_part(self, image: Image) -> Image:
+        width = max(min(image.width, round(image.height * self.ratio[1])), 1)
+        height = max(min(image.height, round(image.width / self.ratio[0])), 1)
+        return _part(image, (image.width - width) // 2, (image.height - height) // 2, width, height)
 
 
 @dataclass(frozen=True)
@@ -118,7 +112,8 @@ class CentreCrop:
         _check(self, self.size, self.interpolation, self.shorter)
 
     def __call__(self, image: Image, rng: np.random.Generator | None = None) -> Image:
-        return _centre(_fitted(image, self.shorter or self.size, self.interpolation), self.size)
+        image = _fitted(image, self.shorter or self.size, self.interpolation)
+        return _centre(image, self.size, self.size)
 
 
 @dataclass(frozen=True)
@@ -141,9 +136,25 @@ class TenCrop:
         return [*self._five(image), *self._five(_mirrored(image))]
 
     def _five(self, image: Image) -> list[Image]:
-        lefts, tops = (0, image.width - self.size), (0, image.height - self.size)
-        corners = [_square(image, left, top, self.size) for top in tops for left in lefts]
-        return [*corners, _centre(image, self.size)]
+        side = self.size
+        lefts, tops = (0, image.width - side), (0, image.height - side)
+        corners = [_part(image, left, top, side, side) for top in tops for left in lefts]
+        return [*corners, _centre(image, side, side)]
+
+
+def random_part(
+    image: Image, rng: np.random.Generator, scale: Bounds = _SCALE, ratio: Bounds = _RATIO
+) -> Image | None:
+    """With a share `scale` of the area and a `ratio` of width to height, if a few tries fit one."""
+    for _ in range(_TRIES):
+        area = image.width * image.height * rng.uniform(*scale)
+        aspect = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
+        width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < width <= image.width and 0 < height <= image.height:
+            left = int(rng.integers(image.width - width + 1))
+            top = int(rng.integers(image.height - height + 1))
+            return _part(image, left, top, width, height)
+    return None
 
 
 def shrunk(image: Image, shorter: int) -> Image:
@@ -152,14 +163,11 @@ def shrunk(image: Image, shorter: int) -> Image:
 
 
 def _fitted(image: Image, shorter: int, interpolation: str) -> Image:
-    longer = int(shorter * max(image.size) / min(image.size))
-    if shorter * longer > max(_MOST_PIXELS, image.width * image.height):
-        raise ValueError(
-            f"an image of {image.width}x{image.height} is too narrow to be enlarged to a short "
-            f"side of {shorter}"
-        )
-    size = (shorter, longer) if image.width <= image.height else (longer, shorter)
-    return _resized(image, size, interpolation)
+    short = min(image.size)
+    if short < shorter:
+        image = _centre(image, *(min(side, _MOST_ASPECT * short) for side in image.size))
+    width, height = (shorter * side // short for side in image.size)
+    return _resized(image, (width, height), interpolation)
 
 
 def _resized(image: Image, size: tuple[int, int], interpolation: str) -> Image:
@@ -174,12 +182,13 @@ def _mirrored(image: Image) -> Image:
     return image.transpose(Transpose.FLIP_LEFT_RIGHT)
 
 
-def _centre(image: Image, size: int) -> Image:
-    return _square(image, round((image.width - size) / 2), round((image.height - size) / 2), size)
+def _centre(image: Image, width: int, height: int) -> Image:
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return _part(image, left, top, width, height)
 
 
-def _square(image: Image, left: int, top: int, size: int) -> Image:
-    return image.crop((left, top, left + size, top + size))
+def _part(image: Image, left: int, top: int, width: int, height: int) -> Image:
+    return image.crop((left, top, left + width, top + height))
 
 
 def _check(transform: object, size: int, interpolation: str, shorter: int | None = None) -> None:
@@ -188,7 +197,7 @@ def _check(transform: object, size: int, interpolation: str, shorter: int | None
         raise ValueError(f"{name}: size must be a whole number from 1, not {size!r}")
     if shorter is not None and shorter < size:
         raise ValueError(f"{name}: a crop of {size} does not fit in a short side of {shorter}")
-    if interpolation not in _INTERPOLATIONS:
+    if interpolation not in INTERPOLATIONS:
         raise ValueError(
-            f"{name}: interpolation is one of {', '.join(_INTERPOLATIONS)}, not {interpolation!r}"
+            f"{name}: interpolation is one of {', '.join(INTERPOLATIONS)}, not {interpolation!r}"
         )

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
+from sampan.data.images.pixels import as_pixels
+from sampan.data.images.transforms import INTERPOLATIONS, CentreCrop
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-_INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Preprocessing:
             raise ValueError(f"the image size must be from 1 to 4096, not {self.size}")
         if not 0.25 <= self.crop_share <= 1:
             raise ValueError(f"the crop's share must be from 0.25 to 1, not {self.crop_share}")
-        if self.interpolation not in _INTERPOLATIONS:
+        if self.interpolation not in INTERPOLATIONS:
             raise ValueError(
-                f"the interpolation {self.interpolation!r} is none of {', '.join(_INTERPOLATIONS)}"
+                f"the interpolation {self.interpolation!r} is none of {', '.join(INTERPOLATIONS)}"
             )
         is_usable = all(map(math.isfinite, self.mean + self.std)) and all(x > 0 for x in self.std)
         if not is_usable or (len(self.mean), len(self.std)) not in ((1, 1), (3, 3)):
@@ -51,23 +51,10 @@ class Preprocessing:
 
     def crop(self, image: Image) -> NDArray[np.uint8]:
         """The pixels (channels, size, size), rounded and placed as torchvision and timm do."""
-        from PIL.Image import Resampling
-
         image = image.convert("L" if len(self.mean) == 1 else "RGB")
-        short = min(image.size)
-        # Enlarging the whole of a very thin image could take gigabytes.
-        image = _centre(image, *(min(side, 16 * short) for side in image.size))
-        width, height = (self.shorter * side // short for side in image.size)
-        image = image.resize((width, height), Resampling[self.interpolation.upper()])
-        pixels = np.atleast_3d(np.asarray(_centre(image, self.size, self.size), np.uint8))
-        return pixels.transpose(2, 0, 1).copy()
+        return as_pixels(CentreCrop(self.size, self.shorter, self.interpolation)(image)).copy()
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """The network's input, from values of 0 to 255 in (..., channels, height, width)."""
         mean, std = (tensor(x, device=pixels.device)[:, None, None] for x in (self.mean, self.std))
         return (pixels.float() / 255 - mean) / std
-
-
-def _centre(image: Image, width: int, height: int) -> Image:
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
-    return image.crop((left, top, left + width, top + height))
