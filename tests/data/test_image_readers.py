@@ -57,6 +57,19 @@ def test_hidden_folders_and_clutter_are_neither_classes_nor_images(pictures):
     assert (len(images), images.classes) == (2, ["cat", "dog"])
 
 
+@pytest.mark.parametrize("others", [["cat/a.png", "dog/a.png"], ["extra/a.png"]])
+def test_a_split_that_is_taken_for_a_class_is_warned_of(pictures, others):
+    with pytest.warns(UserWarning, match="train is taken for one class"):
+        read_images(pictures("train/cat/a.png", "train/dog/a.png", *others))
+
+
+def test_an_image_on_standard_input_is_explained(pictures, monkeypatch):
+    content = (pictures("a.png") / "a.png").read_bytes()
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
+    with pytest.raises(ValueError, match="standard input is not text but an image"):
+        read_images("-")
+
+
 def test_other_files_are_counted(pictures):
     with pytest.warns(UserWarning, match=r"left out 2 other files, such as cat.clip\.mov"):
         assert len(read_images(pictures("cat/a.png", "cat/clip.mov", "dog/b.cr2"))) == 1

@@ -1,7 +1,9 @@
 import csv
 import io
 import json
+import os
 import shutil
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -379,6 +381,7 @@ def test_a_damaged_model_gets_one_line(damage, run, data, tmp_path, capsys):
     ("settings", "message"),
     [
         ({"model": "resnet21"}, "no run or network 'resnet21'.*resnet20"),
+        ({"model": "alexnet", "size": 20}, "alexnet needs a size of 63 or more, not 20"),
         ({"freeze": True}, "freeze needs trained weights"),
         ({"least_area": 0.5}, "least_area is for crop=centre"),
         ({"layer": "fc1"}, "layer is for predict"),
@@ -388,6 +391,48 @@ def test_a_damaged_model_gets_one_line(damage, run, data, tmp_path, capsys):
 def test_a_setting_that_cannot_work_is_refused(settings, message, data, tmp_path):
     with pytest.raises(ValueError, match=message):
         train(data, tmp_path, **settings)
+
+
+def test_validating_on_training_images_is_warned_of(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(data)
+    (tmp_path / "valid.txt").write_text("top/1.png top\n./left/2.png left\n")
+    with pytest.warns(UserWarning, match="2 of 2 validation images are also training images"):
+        train(data, tmp_path / "run", tmp_path / "valid.txt", steps=1)
+
+
+def test_numbers_that_become_new_classes_are_warned_of(run, data, tmp_path):
+    (tmp_path / "list.txt").write_text("".join(f"{x} 2\n" for x in data.glob("top/*")))
+    with pytest.warns(UserWarning, match="label 2 becomes a new class; .* model's 'top'"):
+        assert (
+            train(tmp_path / "list.txt", tmp_path / "run", model=run, steps=1)[0].classes[3] == "2"
+        )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_any_name_keeps_to_its_column(tmp_path, capsys):
+    root = folders(tmp_path / "data", ["top", "left"])
+    folder = (root / "top").rename(root / os.fsdecode(b"caf\xe9"))
+    path = (folder / "0.png").rename(folder / "a\tb\nc.png")
+    train(root, tmp_path / "run")
+    assert main(["predict", str(tmp_path / "run"), str(path), "--set", "top_k=1"]) == 0
+    name, label, _ = capsys.readouterr().out.split("\t")
+    assert (name, label) == (rf"{root}/caf\xe9/a\tb\nc.png", r"caf\xe9")
+
+
+def test_damaged_published_weights_are_explained(published, data, tmp_path):
+    folder = shutil.copytree(published, tmp_path / "copy")
+    path = folder / "model.safetensors"
+    arrays = safetensors.numpy.load_file(path)
+    safetensors.numpy.save_file(arrays | {"fc.bias": arrays["fc.bias"] * np.nan}, path)
+    with pytest.raises(FloatingPointError, match="not finite"):
+        tasks.load(folder).predict([picture("top")])
+    os.truncate(path, 1000)
+    with pytest.raises(ValueError, match=r"model\.safetensors is truncated"):
+        train(data, tmp_path / "run", model=folder)
+    pickled = path.rename(folder / "pytorch_model.bin")
+    for name, message in [(pickled, "is a pickle"), (folder, r"has no model\.safetensors")]:
+        with pytest.raises(ValueError, match=message):
+            tasks.load(name)
 
 
 def test_one_class_is_refused(tmp_path):

@@ -52,6 +52,8 @@ def test_from_images_to_features(tmp_path):
     visible = BARS.reshape(40, 24) / np.float32(255)
     hidden = sigmoid(visible @ weight.T + c)
     assert_close(model.predict_files(data).array, hidden)
+    np.savez(tmp_path / "parts.npz", x_train=BARS[2:], x_test=BARS[:2])
+    assert_close(model.predict_files(tmp_path / "parts.npz", split="test").array, hidden[:2])
     error = np.square(sigmoid(hidden @ weight + b) - visible).sum(1).mean()
     assert model.evaluate(data) == pytest.approx(
         {"reconstruction_error": error, "images": 40}, 1e-4
@@ -72,3 +74,12 @@ def test_photographs_are_brought_to_one_size(tmp_path):
     assert model.shape == (3, 32, 32)
     assert model.predict_files(photos).array.shape == (4, 9)
     assert train(photos, tmp_path / "more", steps=1, model=tmp_path / "run")[0].shape == (3, 32, 32)
+
+    whole = model.predict_files(photos).array
+    (photos / "1.jpg").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"1\.jpg is empty.*skip_unreadable"):
+        model.predict_files(photos)
+    whole[1] = np.nan
+    with pytest.warns(UserWarning, match="skipped 1 of 4"):
+        rows = model.predict_files(photos, skip_unreadable=True).array
+    np.testing.assert_allclose(rows, whole, atol=1e-5)

@@ -131,6 +131,11 @@ def test_the_config_gives_the_preprocessing_and_the_classes(configured, names, f
     assert loaded.classes == ["a", "1", "c"]
 
 
+def test_repeated_class_names_are_told_apart(configured):
+    config = {"architecture": "googlenet", "label_names": ["crane", "hen", "crane"]}
+    assert configured(config).classes == ["crane (0)", "hen", "crane (2)"]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -168,7 +168,7 @@ def pack(
 ) -> None:
     """Reduce and shuffle images once, into tar shards that are quicker to train on."""
     images = read_images(data, encoding=encoding or "utf-8")
-    images = images.reduced(size, cache=False).readable() if skip_unreadable else images
+    images = images.readable() if skip_unreadable else images
     shards = pack_images(images, out, size=size)
     classes = len(images.classes)
     print(f"images {len(images)}", f"classes {classes}", f"shards {len(shards)}", sep="\n")

@@ -16,11 +16,14 @@ Files: TypeAlias = str | Path | Sequence[str | Path]
 
 _ADVICE = "name its encoding with --encoding"
 _BYTE_ORDER_MARK = "\ufeff"
+_IMAGE = "an image; only the tasks on images read those, and only from files that are named"
 _SIGNATURES = {
     b"PK\x03\x04": "a workbook (.xlsx, .ods) or a zip archive; save it as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "an Office file (.xls, .doc); save it as CSV or plain text",
     b"PAR1\x15": "a Parquet file; export it as CSV or JSON Lines",
     b"SQLite format 3\0": "a database; export a table as CSV",
+    b"\xff\xd8\xff": _IMAGE,
+    b"\x89PNG\r\n": _IMAGE,
     b"%PDF-1.": "a PDF document; export its text",
     b"\x1f\x8b\x08": "compressed with gzip; unpack it, or give it a name that ends in .gz",
     b"BZh91AY&SY": "compressed with bzip2; unpack it",
@@ -39,6 +42,11 @@ def paths_of(files: Files) -> list[str]:
 def name_of(path: str | Path) -> str:
     """What messages call a file."""
     return "standard input" if path == "-" else str(path)
+
+
+def printable(name: str) -> str:
+    """A file's name may hold bytes that are not text, which are written as escapes."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def suffix_of(path: str | Path) -> str:

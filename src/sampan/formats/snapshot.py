@@ -66,11 +66,11 @@ def read_safetensors(path: str | Path) -> tuple[dict[str, Tensor], dict[str, str
         raise ValueError(f"{path} holds a tensor of an unsupported type ({error})") from None
 
 
-def is_foreign(path: str | Path) -> bool:
-    """Whether `path` is a sound safetensors file that Sampan did not write."""
+def is_snapshot(path: str | Path) -> bool:
+    """Whether `path` is a sound safetensors file that Sampan wrote."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            return _KEY not in (file.metadata() or {})
+            return _KEY in (file.metadata() or {})
     except (OSError, safetensors.SafetensorError):
         return False
 

@@ -13,7 +13,7 @@ from sampan.core.device import Device
 from sampan.data.text import Files
 from sampan.formats import Snapshot
 from sampan.formats.pretrained import Pretrained
-from sampan.formats.snapshot import is_foreign
+from sampan.formats.snapshot import is_snapshot
 from sampan.nn import Module
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.settings import TaskSettings
@@ -96,15 +96,17 @@ class TaskModel(ABC, Generic[S]):
 
 
 def is_published(name: str | Path) -> bool:
-    """Whether `name` is another library's weights, their folder, or a hub id.
+    """Whether `name` may be another library's weights, their folder, or a hub id.
 
     A missing path looks like a hub id, but is taken for a slip if the folder above it exists.
     """
     path = Path(name)
     if path.is_dir():
-        return not (path / SETTINGS).exists() and any(map(is_foreign, path.glob("*.safetensors")))
+        weights = list(path.glob("*.safetensors"))
+        is_ours = (path / SETTINGS).exists() or any(map(is_snapshot, weights))
+        return not is_ours and (bool(weights) or (path / "config.json").exists())
     if path.exists() or path.parent.is_dir() or path.suffix == ".safetensors":
-        return path.is_file() and is_foreign(path)
+        return path.is_file() and not is_snapshot(path)
     return Pretrained.could_be(path.as_posix())
 
 

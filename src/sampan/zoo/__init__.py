@@ -5,7 +5,7 @@ from sampan.zoo.factorization import MatrixFactorization
 from sampan.zoo.images.catalog import IMAGE_NETWORKS, image_network
 from sampan.zoo.images.network import ImageNetwork
 from sampan.zoo.images.preprocessing import Preprocessing
-from sampan.zoo.images.published import PretrainedNetwork, pretrained_network
+from sampan.zoo.images.published import pretrained_network
 from sampan.zoo.language_model import RecurrentLanguageModel
 from sampan.zoo.rbm import RBM
 from sampan.zoo.series import Forecaster, SeriesNetwork
@@ -21,7 +21,6 @@ __all__ = [
     "ImageNetwork",
     "MatrixFactorization",
     "Preprocessing",
-    "PretrainedNetwork",
     "RecurrentLanguageModel",
     "RecurrentTagger",
     "SeriesNetwork",

@@ -6,7 +6,7 @@ import hashlib
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from sampan.data.images.pixels import as_pixels, standardised
 from sampan.data.images.stores import Arrays, Store, numbered
 from sampan.data.images.transforms import Transform
 from sampan.data.images.working import default_workers, mapped, with_progress
+from sampan.data.lazy import Lazy
 from sampan.data.padding import Array
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class Images:
     @property
     def names(self) -> Sequence[str]:
         """A file's path, or `FILE[n]` for an image inside a file."""
-        return _Names(self._store, self._positions)
+        return Lazy(lambda position: self._store.name(int(self._positions[position])), len(self))
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -117,13 +118,11 @@ class Images:
         return replace(self, _shorter=shorter, _copies=copies)
 
     def readable(self) -> Images:
-        """Without those that are damaged or oversized, which a warning counts.
-
-        Every file is decoded, so call `reduced` first if you will call it at all.
-        """
+        """Without those that are damaged or oversized, which a warning counts."""
         if self.size is not None:
             return self
-        faults = mapped(self._fault, range(len(self)), default_workers())
+        smallest = replace(self, _shorter=1)  # which finds the same faults soonest
+        faults = mapped(smallest._fault, range(len(self)), default_workers())
         counted = with_progress(faults, len(self), "checking images")
         failed = {position: fault for position, fault in enumerate(counted) if fault}
         if not failed:
@@ -195,20 +194,3 @@ def images_of(part: Part, grey: bool | None) -> Images:
     if (labels == NO_LABEL).any():
         return Images(None, [], channels, store, positions)
     return Images(labels, classes, channels, store, positions)
-
-
-class _Names(Sequence[str]):
-    def __init__(self, store: Store, positions: Array) -> None:
-        self._store, self._positions = store, positions
-
-    def __len__(self) -> int:
-        return len(self._positions)
-
-    @overload
-    def __getitem__(self, position: int) -> str: ...
-    @overload
-    def __getitem__(self, position: slice) -> list[str]: ...
-    def __getitem__(self, position: int | slice) -> str | list[str]:
-        if isinstance(position, slice):
-            return list(map(self._store.name, self._positions[position].tolist()))
-        return self._store.name(int(self._positions[position]))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from sampan.data.images.decoding import EXTENSIONS
 from sampan.data.images.labelling import Labels, Part
-from sampan.data.images.splits import Split, chosen, split_folders
+from sampan.data.images.splits import Split, chosen, is_split_name, split_folders
 from sampan.data.images.stores import Files, Strings
 
 _EXTENSIONS = tuple(EXTENSIONS)
@@ -70,6 +71,8 @@ class Walk:
                 self.others.append(below + name)
         # Unpacking an archive often gives a folder that holds only its namesake.
         has_classes = not splits and folders != [Path(folder).name]
+        if has_classes and not is_settled and not self._every_split:
+            _warn_of_splits_among(folders, folder)
         for name in folders:
             real = Path(folder, name).resolve()
             if any(visited.is_relative_to(real) for visited in trail):
@@ -77,3 +80,14 @@ class Walk:
             inner = name if has_classes and not is_settled else label
             settles = has_classes or (is_settled and not splits)
             yield from self._images(below + name + os.sep, inner, settles, [*trail, real])
+
+
+def _warn_of_splits_among(classes: list[str], folder: str) -> None:
+    for name in filter(is_split_name, classes):
+        path = os.path.join(folder, name)
+        if len(listed(path)[1]) > 1:
+            warnings.warn(
+                f"{path} is taken for one class, but looks like a split with classes of its own; "
+                f"if so, name it alone, or move it out of {folder}",
+                stacklevel=2,
+            )

@@ -11,6 +11,7 @@ import numpy as np
 
 from sampan.data.images.stores import Store
 from sampan.data.padding import Array
+from sampan.data.text import printable
 
 NO_LABEL = -1
 
@@ -32,7 +33,7 @@ class Labels:
 
     def append(self, name: str | None) -> None:
         known = self._classes
-        name = name and unicodedata.normalize("NFC", name)  # macOS writes accents apart
+        name = name and unicodedata.normalize("NFC", printable(name))  # macOS parts accents
         self._labels.append(NO_LABEL if name is None else known.setdefault(name, len(known)))
 
     def of(self, store: Store) -> Part:

@@ -49,8 +49,8 @@ def _images_key(keys: Sequence[str], split: Split | None, path: str) -> str:
     splits = {key: split_of(key) for key in candidates}
     if split is None and len(set(splits.values())) > 1:
         raise ValueError(
-            f"{path} holds several splits ({', '.join(candidates)}); save the one that you mean "
-            "in a file of its own, or give read_images a split"
+            f"{path} holds several splits ({', '.join(candidates)}); choose one with split, "
+            "or save it in a file of its own"
         )
     first, *others = chosen(splits, split, path)
     if others:

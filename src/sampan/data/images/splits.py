@@ -30,12 +30,16 @@ def split_of(name: str) -> Split | None:
     return next((_WORDS[word] for word in reversed(words) if word in _WORDS), None)
 
 
+def is_split_name(name: str) -> bool:
+    return name.lower() in _WORDS
+
+
 def split_folders(names: Sequence[str]) -> dict[str, Split]:
     """Those among sibling folders that are splits, and none if the folders look like classes.
 
     "train" beside "bus" is a class, and so are "bullet train" and "test tube" among many.
     """
-    exact = {name: _WORDS[name.lower()] for name in names if name.lower() in _WORDS}
+    exact = {name: _WORDS[name.lower()] for name in names if is_split_name(name)}
     loose = {name: split for name in names if (split := split_of(name))}
     if len(set(loose.values())) > 1 and (
         len(set(exact.values())) > 1 or len(names) <= _FEW_FOLDERS

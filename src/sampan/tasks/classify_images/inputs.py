@@ -20,9 +20,6 @@ if TYPE_CHECKING:
 Picture: TypeAlias = "Source | Image | Array | Tensor"
 
 
-HOW_TO_SKIP = "to go on without it, set skip_unreadable=true"
-
-
 def name_of(picture: Picture, number: int) -> str:
     return os.fspath(picture) if isinstance(picture, str | os.PathLike) else f"image {number}"
 
@@ -66,12 +63,17 @@ def _as_if_read(image: Image, name: str) -> Image:
     return read_image(file.getvalue(), name=name)
 
 
+def count_through(names: Sequence[str], classes: Sequence[str]) -> bool:
+    """Whether `names` may be positions in `classes`: they are numbers, and those are all words."""
+    are_positions = all(x.isdecimal() and int(x) < len(classes) for x in names)
+    return are_positions and not any(map(str.isdecimal, classes))
+
+
 def true_labels(images: Images, classes: Sequence[str]) -> list[str]:
-    """Each image's class by name. Numbers count through `classes`, if those are all words."""
+    """Each image's class by name. Numbers may count through `classes`."""
     assert images.labels is not None
     names = images.classes
-    are_positions = all(x.isdecimal() and int(x) < len(classes) for x in names)
-    if are_positions and not any(map(str.isdecimal, classes)):
+    if count_through(names, classes):
         names = [classes[int(name)] for name in names]
     labels = [names[label] for label in images.labels.tolist()]
     if set(labels).isdisjoint(classes):

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 import numpy as np
 
 from sampan.core.device import Device
-from sampan.data import Images, read_images
-from sampan.data.images.splits import Split
+from sampan.data import Images
 from sampan.data.images.working import default_workers, mapped, with_progress
 from sampan.data.text import Files
 from sampan.ir.node import Array
@@ -26,9 +25,10 @@ from sampan.tasks.classify_images import answers
 from sampan.tasks.classify_images.answers import Outcome
 from sampan.tasks.classify_images.confusion import ConfusionPicture
 from sampan.tasks.classify_images.framing import Framing
-from sampan.tasks.classify_images.inputs import HOW_TO_SKIP, Picture, name_of, opened, true_labels
+from sampan.tasks.classify_images.inputs import Picture, name_of, opened, true_labels
 from sampan.tasks.classify_images.network import LAST_FEATURES, Normalised
 from sampan.tasks.classify_images.settings import Settings
+from sampan.tasks.images import HOW_TO_SKIP, feature_predictions, read
 from sampan.tasks.model import Scores, TaskModel, is_published
 from sampan.tasks.predictions import Predictions
 from sampan.training import Trainer
@@ -96,17 +96,17 @@ class ImageClassifier(TaskModel[Settings]):
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
         settings.refuse("confusion", "is for evaluate, as it needs labels")
-        images = read_like(files, settings, None, labelled=False)
+        images = read(files, settings, None, labelled=False)
         album = self._album_in(images)
         if settings.layer is None:
             return answers.label_predictions(images.names, self._answers(album, settings))
         features = self._features(album, settings.layer, settings)
-        return answers.feature_predictions(images.names, features)
+        return feature_predictions(images.names, features)
 
     def _evaluate(self, files: Files, settings: Settings) -> Scores:
         settings.refuse("layer", "is for predict")
         picture = ConfusionPicture(settings.confusion) if settings.confusion else None
-        return self._score(read_like(files, settings, "test"), settings, picture)
+        return self._score(read(files, settings, "test", labelled=True), settings, picture)
 
     def _answers(self, album: _Album, settings: Settings) -> list[dict[str, Any]]:
         outcomes = self._log_probabilities(album, settings)
@@ -160,7 +160,7 @@ class ImageClassifier(TaskModel[Settings]):
 
         def framed(position: int) -> Outcome:
             try:
-                return self._views(album, position, views)
+                return self._framing.views(album.image(position), views)
             except ValueError as error:
                 if settings.skip_unreadable:
                     return error
@@ -180,17 +180,15 @@ class ImageClassifier(TaskModel[Settings]):
                 stacklevel=2,
             )
 
-    def _views(self, album: _Album, position: int, count: int) -> Array:
-        image = album.image(position)
-        try:
-            return self._framing.views(image, count)
-        except ValueError as error:
-            raise ValueError(f"{album.names[position]}: {error}") from None
-
     def _forward(self, framed: Sequence[Array], layer: str) -> Iterator[Array]:
         pixels = np.ascontiguousarray(np.concatenate(framed))
         (output,) = self._runner.predict([(pixels, layer)])
-        yield from np.split(output.numpy(), len(framed))
+        values = output.numpy()
+        if not np.isfinite(values).all():
+            raise FloatingPointError(
+                "the network's outputs are not finite; its weights, mean or std are damaged"
+            )
+        yield from np.split(values, len(framed))
 
     def _album_in(self, images: Images) -> _Album:
         images = dataclasses.replace(images, channels=self._framing.channels)
@@ -225,11 +223,3 @@ class ImageClassifier(TaskModel[Settings]):
         with uninitialized():
             body = image_network(architecture, len(classes), len(rule.mean), rule.size)
         return cls(settings, architecture, Normalised(body, rule), classes)
-
-
-def read_like(
-    files: Files, settings: Settings, usual: Split | None, labelled: bool = True
-) -> Images:
-    """Of data that is divided, the split that `settings` name, or else the `usual` one."""
-    split = cast("Split | None", settings.split) or usual
-    return read_images(files, labelled=labelled, split=split, encoding=settings.encoding)

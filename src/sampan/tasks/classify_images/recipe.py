@@ -6,8 +6,8 @@ import dataclasses
 import os
 import shlex
 import warnings
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 
 from sampan import nn
 from sampan.core.creation import manual_seed
-from sampan.data import Dataset, ImageLoader, Images
+from sampan.data import ImageLoader, Images
 from sampan.data.images.transforms import Transform
 from sampan.data.text import Files, paths_of
 from sampan.metrics import Accuracy
@@ -27,9 +27,9 @@ from sampan.tasks import run
 from sampan.tasks.classify_images import defaults, starting
 from sampan.tasks.classify_images.confusion import ConfusionPicture
 from sampan.tasks.classify_images.defaults import Survey
-from sampan.tasks.classify_images.inputs import HOW_TO_SKIP, true_labels
-from sampan.tasks.classify_images.model import ImageClassifier, read_like
-from sampan.tasks.classify_images.settings import Settings
+from sampan.tasks.classify_images.inputs import true_labels
+from sampan.tasks.classify_images.model import ImageClassifier
+from sampan.tasks.images import decoding, read_for_training
 from sampan.tasks.model import Scores
 
 _WARM_UP = 0.2  # of the steps
@@ -56,8 +56,10 @@ def train(
     if given.confusion and Path(given.confusion).parent == Path(out):
         Path(out).mkdir(parents=True, exist_ok=True)
     picture = ConfusionPicture(given.confusion) if given.confusion else None
-    learnt, held_out = _read(files, valid, given)
-    with _decoding():
+    if valid is not None:
+        given.refuse("held_out", "has no use with --valid")
+    learnt, held_out = read_for_training(files, valid, given, given.held_out, labelled=True)
+    with decoding():
         survey = Survey.of(learnt)
     manual_seed(given.seed)
     if source:
@@ -99,23 +101,6 @@ def train(
     return model, model._score(held_out, settings, picture)
 
 
-def _read(files: Files, valid: Files | None, settings: Settings) -> tuple[Images, Images]:
-    """The images to learn from, and those to be judged on."""
-    parts = [read_like(files, settings, "train")]
-    if valid is not None:
-        settings.refuse("held_out", "has no use with --valid")
-        parts.append(read_like(valid, dataclasses.replace(settings, split=None), "valid"))
-    if settings.skip_unreadable:  # the smallest scale finds the same faults soonest
-        parts = [part.reduced(1, cache=False).readable() for part in parts]
-    images, *others = parts
-    if others:
-        return images, others[0]
-    assert images.labels is not None
-    rows = Dataset({"position": np.arange(len(images)), "label": images.labels.tolist()})
-    rest, held = rows.split(settings.held_out, settings.seed, stratify="label")
-    return images[rest["position"]], images[held["position"]]
-
-
 def _loaders(
     model: ImageClassifier, learnt: Images, held_out: Images
 ) -> tuple[ImageLoader, ImageLoader]:
@@ -125,7 +110,7 @@ def _loaders(
     held_out = dataclasses.replace(held_out, labels=np.array(labels, np.int64))
     vary = framing.augmentation(bool(settings.flip), settings.shift or 0, settings.least_area or 1)
     size = min(settings.batch_size or 1, len(learnt))
-    with _decoding():
+    with decoding():
         learnt, transform = framing.for_epochs(learnt.with_classes(model.classes), vary)
         held_out, frame = framing.for_epochs(held_out, None)
         for images in (learnt, held_out):
@@ -133,14 +118,6 @@ def _loaders(
                 for position in range(len(images)):
                     images.image(position)
     return _FullBatches(learnt, transform, size, settings.seed), ImageLoader(held_out, frame, size)
-
-
-@contextmanager
-def _decoding() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{error}; {HOW_TO_SKIP}") from None
 
 
 class _FullBatches(ImageLoader):

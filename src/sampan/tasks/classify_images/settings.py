@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sampan.data.images.splits import TITLES
-from sampan.tasks.settings import TaskSettings, setting
+from sampan.tasks.images import ImageSettings
+from sampan.tasks.settings import setting
 from sampan.zoo import IMAGE_NETWORKS
 
 
 @dataclass(frozen=True)
-class Settings(TaskSettings):
+class Settings(ImageSettings):
     """Training fills in those that are None, to suit the images and the network."""
 
-    split: str | None = setting(None, "files", choices=tuple(TITLES))
-    skip_unreadable: bool = setting(False, "files")
     confusion: str | None = setting(None, "files")
     layer: str | None = setting(None, "files")
     top_k: int = setting(5, "use", at_least=1)

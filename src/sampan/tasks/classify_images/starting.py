@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +12,7 @@ from typing import Any
 from sampan.nn.parameter import uninitialized
 from sampan.tasks.classify_images import defaults
 from sampan.tasks.classify_images.defaults import Survey
+from sampan.tasks.classify_images.inputs import count_through
 from sampan.tasks.classify_images.model import ImageClassifier
 from sampan.tasks.classify_images.network import Normalised
 from sampan.tasks.classify_images.settings import Settings
@@ -62,6 +64,12 @@ def adapted_model(
         body = image_network(source.architecture, len(source.classes), len(rule.mean), rule.size)
     body.load_state_dict(source.network.body.state_dict())
     if not given.new_head:
+        if count_through(classes, source.classes):
+            warnings.warn(
+                f"the label {classes[0]} becomes a new class; if it stands for the model's "
+                f"{source.classes[int(classes[0])]!r}, label the images by name",
+                stacklevel=3,
+            )
         classes = list(dict.fromkeys([*source.classes, *classes]))
     body.replace_head(len(classes))
     network = Normalised(body, rule)

@@ -13,11 +13,11 @@ from sampan.core.compile import compile
 from sampan.core.tensor import Tensor
 from sampan.data.text import Files
 from sampan.ir.node import Array
-from sampan.tasks.classify_images.answers import feature_predictions
+from sampan.tasks.images import decoding, feature_predictions, read, usable
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.rbm.network import Reconstruction
-from sampan.tasks.rbm.reading import Batches, Shape, read
+from sampan.tasks.rbm.reading import Batches, Shape
 from sampan.tasks.rbm.settings import Settings
 
 
@@ -37,16 +37,22 @@ class RBMModel(TaskModel[Settings]):
         self._hidden = compile(self.network.hidden)
 
     def _evaluate(self, files: Files, settings: Settings) -> Scores:
-        images = read(files, settings, "test", self.shape)
-        return self._scores(Batches(images, self.shape, settings))
+        images = usable(read(files, settings, "test", labelled=False), settings)
+        with decoding():
+            return self._scores(Batches(images, self.shape, settings))
 
     def _scores(self, batches: Batches) -> Scores:
         errors = _joined(self._errors, batches)
         return {"reconstruction_error": float(errors.mean(dtype=np.float64)), "images": len(errors)}
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
-        images = read(files, settings, None, self.shape)
-        hidden = _joined(self._hidden, Batches(images, self.shape, settings))
+        """An image that is skipped keeps its row, which is all NaN."""
+        images = read(files, settings, None, labelled=False)
+        kept = usable(images, settings)
+        hidden = np.full((len(images), settings.hidden), np.nan, np.float32)
+        is_kept = list(map(set(kept.names).__contains__, images.names))
+        with decoding():
+            hidden[is_kept] = _joined(self._hidden, Batches(kept, self.shape, settings))
         return feature_predictions(images.names, hidden)
 
     def _describe(self) -> dict[str, Any]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from sampan.data import ImageLoader, Images, read_images
-from sampan.data.images.splits import Split
-from sampan.data.text import Files
+from sampan.data import ImageLoader, Images
 from sampan.tasks.rbm.settings import Settings
 
 if TYPE_CHECKING:
@@ -41,12 +40,6 @@ class Shape(NamedTuple):
         return fit(image, (self.width, self.height), Resampling.BILINEAR)
 
 
-def read(files: Files, settings: Settings, split: Split | None, shape: Shape | None) -> Images:
-    grey = shape.channels == 1 if shape else settings.grey
-    images = read_images(files, labelled=False, split=split, grey=grey, encoding=settings.encoding)
-    return images.readable() if settings.skip_unreadable else images
-
-
 class Batches(ImageLoader):
     """Of `(pixels, pixels)`, since an image is its own target."""
 
@@ -54,6 +47,7 @@ class Batches(ImageLoader):
         self, images: Images, shape: Shape, settings: Settings, shuffle: bool = False
     ) -> None:
         transform = None if images.size == (shape.width, shape.height) else shape.fit
+        images = replace(images, channels=shape.channels)
         images = images.reduced(max(shape.width, shape.height), cache=False)
         if len(images) * math.prod(shape) <= _MOST_BYTES_HELD:
             images, transform = images.in_memory(transform), None

@@ -5,18 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from sampan.core.creation import manual_seed
-from sampan.data import Dataset, Images
+from sampan.data import Images
 from sampan.data.text import Files
 from sampan.optim import SGD
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
+from sampan.tasks.images import decoding, read_for_training
 from sampan.tasks.model import Scores
 from sampan.tasks.rbm.filters import draw_filters
 from sampan.tasks.rbm.model import RBMModel
-from sampan.tasks.rbm.reading import Batches, Shape, read
+from sampan.tasks.rbm.reading import Batches, Shape
 
 _FILTERS = "filters.png"
 _DEFAULT_EPOCHS = 10
@@ -37,14 +36,13 @@ def train(
     With `resume`, a run that `out` holds is carried on.
     """
     settings, earlier = settings_and_earlier(RBMModel, overrides)
-    images = read(files, settings, "train", earlier.shape if earlier else None)
-    shape = earlier.shape if earlier else Shape.suiting(images, settings.size)
-    if valid is None:
-        images, held_out = _split(images, settings.seed)
-    else:
-        held_out = read(valid, settings, "valid", shape)
-    batches = Batches(images, shape, settings, shuffle=True)
-    held_batches = Batches(held_out, shape, settings)
+    images, held_out = read_for_training(
+        files, valid, settings, run.HELD_OUT_SHARE, labelled=False, grey=settings.grey
+    )
+    with decoding():
+        shape = earlier.shape if earlier else Shape.suiting(images, settings.size)
+        batches = Batches(images, shape, settings, shuffle=True)
+        held_batches = Batches(held_out, shape, settings)
 
     manual_seed(settings.seed)
     model = RBMModel(settings, shape)
@@ -70,11 +68,6 @@ def train(
     )
     draw_filters(network.rbm.weight.detach().numpy().reshape(-1, *shape), Path(out, _FILTERS))
     return model, {"initial_reconstruction_error": initial, **model._scores(held_batches)}
-
-
-def _split(images: Images, seed: int) -> tuple[Images, Images]:
-    rest, held = Dataset({"position": np.arange(len(images))}).split(run.HELD_OUT_SHARE, seed)
-    return images[rest["position"]], images[held["position"]]
 
 
 def _summary(shape: Shape, images: Images, held_out: Images, initial: float) -> str:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sampan.tasks.settings import TaskSettings, setting
+from sampan.tasks.images import ImageSettings
+from sampan.tasks.settings import setting
 
 
 @dataclass(frozen=True)
-class Settings(TaskSettings):
-    skip_unreadable: bool = setting(False, "files")
+class Settings(ImageSettings):
     size: int | None = setting(None, "network", at_least=1)
     grey: bool | None = setting(None, "network")
 

@@ -22,6 +22,7 @@ class Architecture(NamedTuple):
     channels: int
     classes: int
     preprocessing: Preprocessing | None = None  # that its published weights usually expect
+    smallest: int = 1  # side that its pooling leaves anything of
 
 
 def _mnist(layers: Builder) -> Architecture:
@@ -32,9 +33,11 @@ def _cifar(layers: Builder) -> Architecture:
     return Architecture(layers, size=32, channels=3, classes=10)
 
 
-def _imagenet(layers: Builder, preprocessing: Preprocessing | None = None) -> Architecture:
+def _imagenet(
+    layers: Builder, preprocessing: Preprocessing | None = None, smallest: int = 1
+) -> Architecture:
     preprocessing = preprocessing or Preprocessing()
-    return Architecture(layers, preprocessing.size, 3, 1000, preprocessing)
+    return Architecture(layers, preprocessing.size, 3, 1000, preprocessing, smallest)
 
 
 _centred = partial(Preprocessing, mean=(0.5,) * 3, std=(0.5,) * 3)  # pixels from -1 to 1
@@ -57,16 +60,23 @@ IMAGE_NETWORKS: Mapping[str, Architecture] = {
         )
         for n in resnet.STAGES
     },
-    "alexnet": _imagenet(plain.alexnet),
+    "alexnet": _imagenet(plain.alexnet, smallest=63),
     **{
-        f"vgg{n}{suffix}": _imagenet(partial(plain.vgg, depth=n, batch_norm=bool(suffix)))
+        f"vgg{n}{suffix}": _imagenet(
+            partial(plain.vgg, depth=n, batch_norm=bool(suffix)), smallest=32
+        )
         for suffix in ("", "_bn")
         for n in plain.VGG_STAGES
     },
-    **{f"densenet{n}": _imagenet(partial(densenet.densenet, depth=n)) for n in densenet.PLANS},
+    **{
+        f"densenet{n}": _imagenet(partial(densenet.densenet, depth=n), smallest=29)
+        for n in densenet.PLANS
+    },
     # torchvision's GoogLeNet undoes the usual normalisation and applies this one, inside itself.
-    "googlenet": _imagenet(inception.googlenet, _centred()),
-    "inception_v4": _imagenet(inception.inception_v4, _centred(299, interpolation="bicubic")),
+    "googlenet": _imagenet(inception.googlenet, _centred(), smallest=15),
+    "inception_v4": _imagenet(
+        inception.inception_v4, _centred(299, interpolation="bicubic"), smallest=75
+    ),
 }
 
 
@@ -92,6 +102,8 @@ def image_network(
             f"{name}: num_classes {classes}, in_channels {channels} and size {size} "
             "must all be positive"
         )
+    if min(shape.height, shape.width) < architecture.smallest:
+        raise ValueError(f"{name} needs a size of {architecture.smallest} or more, not {size}")
     with uninitialized():
         network = ImageNetwork(architecture.layers(shape, classes), shape)
     network._initialize()

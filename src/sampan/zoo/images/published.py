@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
@@ -57,7 +58,7 @@ def pretrained_network(source: str | Path, architecture: str | None = None) -> P
         if problems := _misfits(weights, network):
             more = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
             raise ValueError(f"the weights do not fit {architecture}: {problems[0]}{more}")
-        classes = _class_names(config, network.num_classes)
+        classes = _distinct(_class_names(config, network.num_classes))
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
     network.load_state_dict(weights, strict=False)
@@ -181,3 +182,9 @@ def _class_names(config: Mapping[str, Any], count: int) -> list[str]:
     if not isinstance(names, list) or len(names) != count:
         raise ValueError(f"label_names in config.json must list the head's {count} classes")
     return [str(name) for name in names]
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Lists of ImageNet's classes often have "crane" twice, as a bird and as a machine."""
+    counts = Counter(names)
+    return [x if counts[x] == 1 else f"{x} ({number})" for number, x in enumerate(names)]
