@@ -34,6 +34,23 @@ def test_processes_race_safely_into_an_empty_cache(backend, start_python, run_py
     assert run_python(SCRIPT, SAMPAN_CACHE_DIR=tmp_path)[0].splitlines() == [EXPECTED, "0"]
 
 
+def test_a_race_between_two_batches_that_begin_alike_loses_no_kernel(
+    backend, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("SAMPAN_CACHE_DIR", str(tmp_path))
+    function = '__attribute__((visibility("default"))) int {}(void) {{ return 7; }}\n'
+    shared, own, theirs = (tools.Unit("", (), function.format(name)) for name in "abc")
+    toolchain, publish = tools.Toolchain(backend.toolchain.command), tools.cache.publish
+
+    def publish_and_be_overtaken(path, build):
+        monkeypatch.setattr(tools.cache, "publish", publish)
+        publish(path, build)
+        toolchain._build_together([shared, theirs])
+
+    monkeypatch.setattr(tools.cache, "publish", publish_and_be_overtaken)
+    assert toolchain.load([shared, own], jobs=1)[own].b() == 7
+
+
 def test_without_a_compiler_programs_run_on_numpy_after_one_warning(run_python):
     output, errors = run_python(SCRIPT, SAMPAN_CC="none", PYTHONWARNINGS="always")
     assert output.splitlines() == [EXPECTED, "None"]

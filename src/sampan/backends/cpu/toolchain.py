@@ -119,9 +119,14 @@ class Toolchain:
         """The cache holds the one library under the name of each unit."""
         joined = units[0]._replace(function="".join(unit.function for unit in units))
         first, *others = map(self._path, units)
-        cache.publish(first, functools.partial(self.build, joined))
-        for path in others:
-            cache.publish(path, functools.partial(_link, first))
+
+        def build_and_link(draft: Path) -> None:
+            # Once it is published, another process may replace `first` with a different batch.
+            self.build(joined, draft)
+            for path in others:
+                cache.publish(path, functools.partial(_link, draft))
+
+        cache.publish(first, build_and_link)
 
     def _path(self, unit: Unit) -> Path:
         flags = shlex.join([*self.command, *self._flags, *unit.flags])
