@@ -34,6 +34,7 @@ def files(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         assert main(shlex.split(f"{TRAIN} text.txt --out run {RUN}")) == 0
+    (folder / "empty").mkdir()
     (folder / "cut.safetensors").write_bytes((folder / "run/model.safetensors").read_bytes()[:-1])
     return folder
 

@@ -47,21 +47,30 @@ INLINE void start_tile(Sums sums, real *const out[], const int rows, const int v
     }
 }
 
+INLINE void add_row_to_tile(Sums sums, const real *const left[], int64_t offset, const real *row,
+                            int64_t ahead, const int rows, const int vectors) {
+    vector right[TILE_VECTORS];
+    UNROLL for (int v = 0; v < vectors; v++) right[v] = ((const vector *)row)[v];
+    UNROLL for (int n = 0; n < vectors * LANES; n += LINE) __builtin_prefetch(row + ahead + n);
+    UNROLL for (int n = 0; n < rows; n++) {
+        const real factor = left[n][offset];
+        UNROLL for (int v = 0; v < vectors; v++)
+            sums[n][v] = MULTIPLY_ADD(sums[n][v], factor, right[v]);
+    }
+}
+
 // Adds the product of `depth` elements, `stride` apart, of each left row with as many panel rows,
-// `pitch` apart. It fetches what lies `ahead` of each of those.
+// `pitch` apart. It fetches what lies `ahead` of each of those. Unrolling takes long to build, so it
+// is kept for the usual tiles of two vectors; a wider one has enough work in each step.
 INLINE void add_to_tile(Sums sums, const real *const left[], int64_t stride, const real *panel,
                         int64_t pitch, int64_t ahead, int64_t depth, const int rows,
                         const int vectors) {
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++, panel += pitch) {
-        vector right[TILE_VECTORS];
-        UNROLL for (int v = 0; v < vectors; v++) right[v] = ((const vector *)panel)[v];
-        UNROLL for (int n = 0; n < vectors * LANES; n += LINE)
-            __builtin_prefetch(panel + ahead + n);
-        UNROLL for (int row = 0; row < rows; row++) {
-            const real factor = left[row][k * stride];
-            UNROLL for (int v = 0; v < vectors; v++)
-                sums[row][v] = MULTIPLY_ADD(sums[row][v], factor, right[v]);
-        }
+    if (rows >= 4 && vectors == 2) {
+        _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++, panel += pitch)
+            add_row_to_tile(sums, left, k * stride, panel, ahead, rows, vectors);
+    } else {
+        for (int64_t k = 0; k < depth; k++, panel += pitch)
+            add_row_to_tile(sums, left, k * stride, panel, ahead, rows, vectors);
     }
 }
 
