@@ -1,7 +1,9 @@
 import csv
 import io
 import json
+import os
 import shutil
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -271,6 +273,18 @@ def test_a_continued_run_adds_classes_or_takes_a_new_head(model, run, tmp_path):
         train(more, tmp_path / "other", model=run, size=16)
 
 
+def test_the_rate_of_fine_tuning_follows_the_scale_of_the_weights(run):
+    source, survey = tasks.load(run, "cpu"), Survey(100, 8, True, (0.5,) * 3, (0.2,) * 3)
+    rates = []
+    for _ in range(2):
+        given = source.settings.continued({"new_head": False})
+        rates.append(starting.adapted_model(given, survey, ["top"], source).settings.lr)
+        with sp.no_grad():
+            for parameter in source.network.parameters():
+                parameter.mul_(10)
+    assert rates[1] == pytest.approx(10 * rates[0])
+
+
 def test_a_resumed_run_ends_as_an_unbroken_one(data, tmp_path, monkeypatch):
     settings = {"steps": 8, "save_every": 1, "shift": 1, "flip": True}
     unbroken, _ = train(data, tmp_path / "unbroken", **settings)
@@ -316,7 +330,7 @@ def test_a_frozen_body_stays_as_published_and_the_model_needs_only_its_file(
     published, data, tmp_path
 ):
     source = shutil.copytree(published, tmp_path / "source")
-    tuned, _ = train(data, tmp_path / "run", model=source, freeze=True, steps=2, size=8, keep=1)
+    tuned, _ = train(data, tmp_path / "run", model=source, steps=2, size=8, keep=1)
     shutil.rmtree(source)
     loaded = tasks.load(tmp_path / "run")
     assert (loaded.classes, loaded.network.preprocessing.size) == (("bottom", "left", "top"), 8)
@@ -367,6 +381,7 @@ def test_a_damaged_model_gets_one_line(damage, run, data, tmp_path, capsys):
     ("settings", "message"),
     [
         ({"model": "resnet21"}, "no run or network 'resnet21'.*resnet20"),
+        ({"model": "alexnet", "size": 20}, "alexnet needs a size of 63 or more, not 20"),
         ({"freeze": True}, "freeze needs trained weights"),
         ({"least_area": 0.5}, "least_area is for crop=centre"),
         ({"layer": "fc1"}, "layer is for predict"),
@@ -376,6 +391,48 @@ def test_a_damaged_model_gets_one_line(damage, run, data, tmp_path, capsys):
 def test_a_setting_that_cannot_work_is_refused(settings, message, data, tmp_path):
     with pytest.raises(ValueError, match=message):
         train(data, tmp_path, **settings)
+
+
+def test_validating_on_training_images_is_warned_of(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(data)
+    (tmp_path / "valid.txt").write_text("top/1.png top\n./left/2.png left\n")
+    with pytest.warns(UserWarning, match="2 of 2 validation images are also training images"):
+        train(data, tmp_path / "run", tmp_path / "valid.txt", steps=1)
+
+
+def test_numbers_that_become_new_classes_are_warned_of(run, data, tmp_path):
+    (tmp_path / "list.txt").write_text("".join(f"{x} 2\n" for x in data.glob("top/*")))
+    with pytest.warns(UserWarning, match="label 2 becomes a new class; .* model's 'top'"):
+        assert (
+            train(tmp_path / "list.txt", tmp_path / "run", model=run, steps=1)[0].classes[3] == "2"
+        )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_any_name_keeps_to_its_column(tmp_path, capsys):
+    root = folders(tmp_path / "data", ["top", "left"])
+    folder = (root / "top").rename(root / os.fsdecode(b"caf\xe9"))
+    path = (folder / "0.png").rename(folder / "a\tb\nc.png")
+    train(root, tmp_path / "run")
+    assert main(["predict", str(tmp_path / "run"), str(path), "--set", "top_k=1"]) == 0
+    name, label, _ = capsys.readouterr().out.split("\t")
+    assert (name, label) == (rf"{root}/caf\xe9/a\tb\nc.png", r"caf\xe9")
+
+
+def test_damaged_published_weights_are_explained(published, data, tmp_path):
+    folder = shutil.copytree(published, tmp_path / "copy")
+    path = folder / "model.safetensors"
+    arrays = safetensors.numpy.load_file(path)
+    safetensors.numpy.save_file(arrays | {"fc.bias": arrays["fc.bias"] * np.nan}, path)
+    with pytest.raises(FloatingPointError, match="not finite"):
+        tasks.load(folder).predict([picture("top")])
+    os.truncate(path, 1000)
+    with pytest.raises(ValueError, match=r"model\.safetensors is truncated"):
+        train(data, tmp_path / "run", model=folder)
+    pickled = path.rename(folder / "pytorch_model.bin")
+    for name, message in [(pickled, "is a pickle"), (folder, r"has no model\.safetensors")]:
+        with pytest.raises(ValueError, match=message):
+            tasks.load(name)
 
 
 def test_one_class_is_refused(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +12,7 @@ from typing import Any
 from sampan.nn.parameter import uninitialized
 from sampan.tasks.classify_images import defaults
 from sampan.tasks.classify_images.defaults import Survey
+from sampan.tasks.classify_images.inputs import count_through
 from sampan.tasks.classify_images.model import ImageClassifier
 from sampan.tasks.classify_images.network import Normalised
 from sampan.tasks.classify_images.settings import Settings
@@ -31,11 +33,13 @@ def settings_and_source(overrides: Mapping[str, Any]) -> tuple[Settings, ImageCl
         return defaults.filled(given, new_head=True, **frame), published
     given, earlier = settings_and_earlier(ImageClassifier, overrides)
     if earlier:
-        return defaults.filled(given, new_head=False, flip=earlier.settings.flip), earlier
+        flip = earlier.settings.flip
+        return defaults.filled(given, new_head=False, freeze=False, flip=flip), earlier
     if given.model not in (None, *IMAGE_NETWORKS):
         raise ValueError(f"there is no run or published network in {given.model}")
     for name in ("freeze", "new_head"):
-        given.refuse(name, "needs trained weights; name a run or a hub id with --model")
+        if getattr(given, name):
+            given.refuse(name, "needs trained weights; name a run or a hub id with --model")
     return given, None
 
 
@@ -60,6 +64,12 @@ def adapted_model(
         body = image_network(source.architecture, len(source.classes), len(rule.mean), rule.size)
     body.load_state_dict(source.network.body.state_dict())
     if not given.new_head:
+        if count_through(classes, source.classes):
+            warnings.warn(
+                f"the label {classes[0]} becomes a new class; if it stands for the model's "
+                f"{source.classes[int(classes[0])]!r}, label the images by name",
+                stacklevel=3,
+            )
         classes = list(dict.fromkeys([*source.classes, *classes]))
     body.replace_head(len(classes))
     network = Normalised(body, rule)
