@@ -29,7 +29,7 @@ def seat() -> Seat | None:
     for rank, size, local_rank in LAUNCHER_VARIABLES:
         if rank in os.environ and size in os.environ:
             # `srun --mpi=pmi2` sets the first two of MPICH's, and the last of its own.
-            local = os.environ.get(local_rank) or os.environ.get("SLURM_LOCALID", 0)
+            local = os.environ.get(local_rank) or os.environ.get("SLURM_LOCALID") or "0"
             found = Seat(int(os.environ[rank]), int(os.environ[size]), int(local))
             return found if found.size > 1 else None
     return None

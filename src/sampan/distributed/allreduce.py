@@ -17,7 +17,7 @@ from sampan.distributed.group import Group
 from sampan.distributed.joining import world
 from sampan.distributed.nccl import connect
 from sampan.distributed.state import average_
-from sampan.distributed.strategy import Role, Strategy
+from sampan.distributed.strategy import Role, Strategy, checked_shares
 from sampan.nn import Module
 from sampan.optim import Optimizer
 
@@ -51,11 +51,6 @@ class AllReduce(Strategy):
         warm_up: int = 0,
     ) -> None:
         super().__init__(group or world())
-        size = self.group.size
-        _require(
-            len(shares) in (0, size) and all(0 < x < math.inf for x in shares),
-            f"shares must be a positive number for each of the {size} ranks, not {tuple(shares)}",
-        )
         for name, value, least in (("exchange_every", exchange_every, 1), ("warm_up", warm_up, 0)):
             _require(
                 isinstance(value, int) and value >= least,
@@ -78,7 +73,7 @@ class AllReduce(Strategy):
                 "scaling needs a positive batch_ratio: the batch size over the one that the "
                 f"learning rate suits, not {batch_ratio}",
             )
-        self._shares = tuple(map(float, shares)) or (1.0,) * size
+        self._shares = checked_shares("allreduce", shares, self.group.size, "ranks")
         self._weight = self._shares[self.group.rank] / sum(self._shares)
         self._every = exchange_every
         self._full_factor: float = (batch_ratio or 1.0) ** SCALINGS[scaling]

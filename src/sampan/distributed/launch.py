@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
 import importlib.util
 import os
 import signal
@@ -109,8 +108,10 @@ def _environment(ranks: int) -> dict[str, str]:
 
 def _mpiexec() -> str:
     """The mpich wheel's, since any other on the PATH may belong to another library."""
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        for file in importlib.metadata.files("mpich") or ():
+    from importlib import metadata  # it would add 30 ms to every import of the Trainer
+
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        for file in metadata.files("mpich") or ():
             if file.name == "mpiexec" and importlib.util.find_spec("mpi4py"):
                 return str(file.locate())
     raise ImportError(f"starting several ranks {INSTALL}; or start them with your own mpiexec")

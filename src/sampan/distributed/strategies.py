@@ -1,31 +1,24 @@
-"""The strategies by name. Each one's module loads on first use."""
+"""The strategies by name."""
 
 from __future__ import annotations
 
-import importlib
-
+from sampan.distributed.allreduce import AllReduce
+from sampan.distributed.hogwild import Hogwild
 from sampan.distributed.joining import world
+from sampan.distributed.parameter_server import ParameterServer
+from sampan.distributed.partitioning import Partition
 from sampan.distributed.partitioning.layers import marked_layers
 from sampan.distributed.strategy import Strategy
 from sampan.nn import Module
 
-# With the module and the class of each. A task gives a class those of its settings that the
-# constructor names; see tasks/distribution.py.
-STRATEGIES = {
-    "single": ("strategy", "Strategy"),
-    "allreduce": ("allreduce", "AllReduce"),
-    "parameter-server": ("parameter_server", "ParameterServer"),
-    "hogwild": ("hogwild", "Hogwild"),
-    "partition": ("partitioning", "Partition"),
+# A task gives a class those of its settings that the constructor names; see tasks/distribution.py.
+STRATEGIES: dict[str, type[Strategy]] = {
+    "single": Strategy,
+    "allreduce": AllReduce,
+    "parameter-server": ParameterServer,
+    "hogwild": Hogwild,
+    "partition": Partition,
 }
-
-
-def strategy_class(name: str) -> type[Strategy]:
-    if name not in STRATEGIES:
-        raise ValueError(f"there is no strategy {name!r}; there are: {', '.join(STRATEGIES)}")
-    module, kind = STRATEGIES[name]
-    found: type[Strategy] = getattr(importlib.import_module(f"sampan.distributed.{module}"), kind)
-    return found
 
 
 def as_strategy(strategy: Strategy | str | None, model: Module) -> Strategy:
@@ -34,7 +27,10 @@ def as_strategy(strategy: Strategy | str | None, model: Module) -> Strategy:
         shared = "partition" if marked_layers(model) else "allreduce"
         strategy = shared if world().size > 1 else "single"
     if isinstance(strategy, str):
-        return strategy_class(strategy)()
+        if strategy not in STRATEGIES:
+            known = ", ".join(STRATEGIES)
+            raise ValueError(f"there is no strategy {strategy!r}; there are: {known}")
+        return STRATEGIES[strategy]()
     if not isinstance(strategy, Strategy):
         raise TypeError(f"strategy must be a Strategy or the name of one, not {strategy!r}")
     return strategy

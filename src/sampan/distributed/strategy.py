@@ -16,6 +16,7 @@ rank 0 gives its weights, optimizer state and records to all others, servers too
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -109,3 +110,13 @@ class Strategy(Watched):
 
     def finish(self) -> None:
         """After the last `gather` of a run that ended or was interrupted, but did not fail."""
+
+
+def checked_shares(owner: str, given: Sequence[float], count: int, unit: str) -> tuple[float, ...]:
+    """A share of the rows for each of `count` replicas. They are equal if none are `given`."""
+    if len(given) not in (0, count) or not all(0 < x < math.inf for x in given):
+        raise ValueError(
+            f"{owner}: shares must be a positive number for each of the {count} {unit}, "
+            f"not {tuple(given)}"
+        )
+    return tuple(map(float, given)) or (1.0,) * count

@@ -18,7 +18,7 @@ from typing import Any, ParamSpec, TypeVar
 from sampan.distributed.allreduce import SCALINGS
 from sampan.distributed.buckets import COMPRESSIONS
 from sampan.distributed.joining import world
-from sampan.distributed.strategies import STRATEGIES, strategy_class
+from sampan.distributed.strategies import STRATEGIES
 from sampan.distributed.strategy import Strategy
 from sampan.tasks.settings import CheckedSettings, Names, Numbers, setting
 
@@ -51,12 +51,11 @@ class Distribution(CheckedSettings):
     split_layers: Names | None = None
 
     def new_strategy(self) -> Strategy:
-        kind = strategy_class(self.strategy)
         options = {k: x for k, x in vars(self).items() if x is not None and k != "strategy"}
         for name in options.keys() - _arguments(self.strategy):
             takers = " or ".join(x for x in STRATEGIES if name in _arguments(x))
             raise ValueError(f"{name} is a setting of strategy={takers}, not of {self.strategy}")
-        return kind(**options)
+        return STRATEGIES[self.strategy](**options)
 
 
 NAMES = frozenset(field.name for field in dataclasses.fields(Distribution))
@@ -95,7 +94,7 @@ def in_turns(count: int, work: Callable[[range], list[Any]]) -> list[Any]:
 
 
 def _arguments(strategy: str) -> set[str]:
-    return set(inspect.signature(strategy_class(strategy)).parameters)
+    return set(inspect.signature(STRATEGIES[strategy]).parameters)
 
 
 @contextlib.contextmanager

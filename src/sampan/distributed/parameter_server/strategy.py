@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -16,7 +15,7 @@ from sampan.distributed.parameter_server.client import Client
 from sampan.distributed.parameter_server.messages import send
 from sampan.distributed.parameter_server.server import serve
 from sampan.distributed.parameter_server.shard import BUILT_IN
-from sampan.distributed.strategy import Role, Strategy
+from sampan.distributed.strategy import Role, Strategy, checked_shares
 from sampan.nn import Module
 from sampan.optim import Optimizer
 
@@ -52,12 +51,7 @@ class ParameterServer(Strategy):
         pservers = dedicated.link if self.group is world() else None
         self._has_pservers = pservers is not None
         workers = _count_workers(self.group, pservers, servers, worker_groups)
-        if len(shares) not in (0, workers) or not all(0 < x < math.inf for x in shares):
-            raise ValueError(
-                f"ParameterServer: shares must be a positive number for each of the {workers} "
-                f"workers, not {tuple(shares)}"
-            )
-        self._shares = tuple(map(float, shares)) or (1.0,) * workers
+        self._shares = checked_shares("ParameterServer", shares, workers, "workers")
         bounds = [workers * n // worker_groups for n in range(worker_groups + 1)]
         self._teams = [range(*pair) for pair in pairwise(bounds)]
         self._link = pservers or self.group.split(0)  # a script's messages cannot get into it

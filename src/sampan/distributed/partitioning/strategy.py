@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from sampan.distributed.partitioning.roll_call import call_roll
 from sampan.distributed.partitioning.rows import SplitRows
 from sampan.distributed.partitioning.tensors import Split, held
 from sampan.distributed.partitioning.updates import ShareUpdater
-from sampan.distributed.strategy import Role, Strategy
+from sampan.distributed.strategy import Role, Strategy, checked_shares
 from sampan.nn import FeedForwardNet, Module
 from sampan.optim import Optimizer
 
@@ -36,11 +35,11 @@ class Partition(Strategy):
 
     def __init__(
         self,
+        group: Group | None = None,
         *,
         group_size: int | None = None,
         split_layers: Sequence[str] = (),
         shares: Sequence[float] = (),
-        group: Group | None = None,
     ) -> None:
         super().__init__(group or world())
         if group_size is not None and (type(group_size) is not int or group_size < 1):
@@ -51,13 +50,7 @@ class Partition(Strategy):
                 f"partition: {self.group.size} ranks do not make groups of {size}; "
                 "choose a group_size that divides their number"
             )
-        groups = self.group.size // size
-        if len(shares) not in (0, groups) or not all(0 < x < math.inf for x in shares):
-            raise ValueError(
-                f"partition: shares must be a positive number for each of the {groups} groups, "
-                f"not {tuple(shares)}"
-            )
-        self._shares = tuple(map(float, shares)) or (1.0,) * groups
+        self._shares = checked_shares("partition", shares, self.group.size // size, "groups")
         self._names = [split_layers] if isinstance(split_layers, str) else list(split_layers)
         self._replica, position = divmod(self.group.rank, size)
         self._partners = self.group.split(self._replica)  # share the layers, and have the same rows
