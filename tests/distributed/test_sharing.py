@@ -7,6 +7,7 @@ import json
 import math
 import os
 import signal
+import warnings
 from pathlib import Path
 
 import ml_dtypes
@@ -371,6 +372,7 @@ def case_refusals():
         "evaluation": lambda: regression().evaluate(batches[: 2 - rank]),
         "axis": lambda: regression(batch_dim=1).fit(batches),
         "count": lambda: regression(count=lambda target: 1).fit(batches),
+        "scoring": lambda: regression(count=lambda target: 1).evaluate(batches),
         "diverged": lambda: diverging.fit(poisoned),
     }
     messages = {name: refusal(action) for name, action in refusals.items()}
@@ -385,6 +387,7 @@ def case_refusals():
         ("evaluation", "ranks 0 and 1 differ in their evaluation batches"),
         ("axis", "cannot divide a batch of shapes (4, 6), (4, 2) among the ranks with batch_dim=1"),
         ("count", "count gives 1 for a batch, but 2 for the ranks' rows together"),
+        ("scoring", "count gives 1 for a batch, but 2 for the ranks' rows together"),
         ("diverged", "FloatingPointError: the loss at step 2 is not finite"),
     ],
 )
@@ -395,6 +398,34 @@ def test_all_ranks_refuse_alike(job, name, message):
 
 def test_a_loss_that_is_not_finite_on_one_rank_updates_none(job):
     assert all(difference < 1e-6 for _, difference in job("2")["refusals"])
+
+
+@on("2")
+def case_wrong_axis():
+    class Stateless(Reader):
+        def forward(self, tokens):
+            return super().forward(tokens, None)[0]
+
+    class Transposing(Stateless):
+        def forward(self, tokens):
+            return super().forward(tokens.T).permute(2, 1, 0)
+
+    def count_warnings(kind, action, **options):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            getattr(trainer_of(kind, compile=False, **options), action)(text()[:2])
+        return sum("give batch_dim=1" in str(x.message) for x in caught)
+
+    return [
+        count_warnings(Stateless, "fit"),
+        count_warnings(Reader, "evaluate", stateful=True),
+        count_warnings(Stateless, "fit", batch_dim=1),
+        count_warnings(Transposing, "fit"),
+    ]
+
+
+def test_rank_0_warns_once_if_batches_are_cut_along_time(job):
+    assert job("2")["wrong_axis"] == [[1, 1, 0, 0], [0, 0, 0, 0]]
 
 
 class Median(Metric):
@@ -508,6 +539,32 @@ def case_images():
 
 def test_an_image_loader_decodes_only_its_ranks_rows(job):
     assert_as_alone(job("2")["images"])
+
+
+@on("2")
+def case_whole_images():
+    class Mixing(ImageLoader):
+        def __iter__(self):
+            return ((x.flip(0), labels.flip(0)) for x, labels in super().__iter__())
+
+    class Looking(Callback):
+        def on_step(self, run, loss):
+            darkest.append(next(iter(plain))[0].amin().item())
+
+    class Network(nn.Linear):
+        def forward(self, pixels):
+            darkest.append(pixels.amin().item())
+            return super().forward(pixels.flatten(1).float())
+
+    darkest, images = [], Images.from_array(np.ones((4, 1, 2, 2), "u1"), np.arange(4) % 2)
+    plain, mixing = (kind(images, None, 4) for kind in (ImageLoader, Mixing))
+    for loader in (plain, mixing):
+        trainer_of(lambda: Network(4, 2), callbacks=[Looking()], compile=False).fit(loader)
+    return darkest
+
+
+def test_no_callback_or_subclass_sees_the_rows_that_a_loader_left_black(job):
+    assert job("2")["whole_images"] == [[1] * 4] * 2
 
 
 OPTIONS = {

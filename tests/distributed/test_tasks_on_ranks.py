@@ -95,8 +95,9 @@ def test_both_ranks_return_the_model_that_one_saved(job, task):
     assert not (job.folder / "rank-1").exists()
 
 
-@pytest.mark.parametrize("task", ["language-model", "translate"])
+@pytest.mark.parametrize("task", sorted(RUNS.keys() - {"classify-images", "rbm"}))
 def test_the_scores_are_those_of_one_process(job, task, monkeypatch, without_c):
+    """The two that are left out normalise by the batch, or draw samples."""
     monkeypatch.chdir(job.folder)
     _, scores = train(task, f"alone/{task}")
     assert json.loads(job["tasks"][0][task][1]) == within_rounding(scores)

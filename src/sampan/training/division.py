@@ -30,9 +30,19 @@ class Portion(NamedTuple):
 
 
 class Division:
-    """No replica gets fewer than `fewest` rows, unless it gets none or the batch has fewer."""
+    """No replica gets fewer than `fewest` rows, unless it gets none or the batch has fewer.
 
-    def __init__(self, role: Role, batch_dim: BatchDim, count: Count, fewest: int = 1) -> None:
+    `check` is shown the first batch that is cut.
+    """
+
+    def __init__(
+        self,
+        role: Role,
+        batch_dim: BatchDim,
+        count: Count,
+        fewest: int = 1,
+        check: Callable[[Batch, Division], None] | None = None,
+    ) -> None:
         self.is_whole = len(role.shares) == 1
         self._role = role
         self._team = role.team or range(len(role.shares))
@@ -40,16 +50,15 @@ class Division:
         self._count = count
         self._fewest = fewest
         self._pieces: dict[int, list[range]] = {}  # by the size of the batch
-        self._is_count_checked = False
+        self._check = check
+        self._is_checked = False
 
     def portion(self, batch: Batch) -> Portion:
         if self.is_whole:
             count = float(self._count(batch[-1]))
             return Portion(batch, count, count)
         size = self.size(batch)
-        pieces = self.pieces(size)
-        if not self._is_count_checked:
-            self._require_additive_count(batch, pieces)
+        pieces = self._checked(batch, self.pieces(size))
         rows, count = self.rows(size), self._counted(batch, pieces[self._role.replica])
         team = [pieces[replica] for replica in self._team]
         team_count = self._counted(batch, range(team[0].start, team[-1].stop))
@@ -61,7 +70,7 @@ class Division:
         """This replica's rows, with none standing in."""
         if self.is_whole:
             return batch
-        rows = self.pieces(self.size(batch))[self._role.replica]
+        rows = self._checked(batch, self.pieces(self.size(batch)))[self._role.replica]
         return self.cut(batch, rows) if rows else None
 
     def rows(self, size: int) -> range:
@@ -117,6 +126,14 @@ class Division:
     def _counted(self, batch: Batch, rows: range) -> float:
         return float(self._count(_cut(batch[-1], self._dims(batch)[-1], rows))) if rows else 0.0
 
+    def _checked(self, batch: Batch, pieces: list[range]) -> list[range]:
+        if not self._is_checked:
+            self._require_additive_count(batch, pieces)
+            if self._check:
+                self._check(batch, self)
+            self._is_checked = True
+        return pieces
+
     def _require_additive_count(self, batch: Batch, pieces: list[range]) -> None:
         whole = float(self._count(batch[-1]))
         parts = sum(self._counted(batch, rows) for rows in pieces)
@@ -125,7 +142,6 @@ class Division:
                 f"Trainer: count gives {whole:g} for a batch, but {parts:g} for the ranks' rows "
                 "together; it must count the items of a target that is cut along batch_dim"
             )
-        self._is_count_checked = True
 
 
 def require_batch_dim(batch_dim: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from sampan.distributed.group import Group
@@ -15,8 +15,8 @@ from sampan.metrics import Metric
 from sampan.metrics.metric import Tally
 from sampan.training.batches import Batch, Loss, as_tensors, digest, for_metrics, no_batches
 from sampan.training.crew import require_same_batches
-from sampan.training.division import BatchDim, Division
-from sampan.training.feed import only_rows
+from sampan.training.division import Division
+from sampan.training.feed import open_pass
 from sampan.training.journal import Mean
 from sampan.training.steps import Steps
 
@@ -27,30 +27,29 @@ def evaluate(
     loss: Loss,
     metrics: Sequence[Metric],
     role: Role,
-    batch_dim: BatchDim,
+    divide: Callable[[Role], Division],
 ) -> dict[str, float]:
     """The same scores on all of `role.workers`, each of which is a replica of its own."""
     workers = role.workers
     if not all(hasattr(metric, "state_dict") for metric in metrics):
         role = Role(Group())  # its totals cannot travel, so each rank must see every row
-    division = Division(role, batch_dim, steps.count)
+    division = divide(role)
     mean, state, targets, is_empty = Mean(), None, hashlib.sha256(), True
     for metric in metrics:
         metric.reset()
-    with only_rows(batches, division):
-        for batch in map(as_tensors, batches):
-            is_empty = False
-            note_progress()
-            if workers.size > 1:
-                targets.update(digest(batch[-1:]).encode())
-            rows = division.own(batch)
-            if rows is None:
-                continue
-            value, output, state = steps.score(rows, state, bool(metrics))
-            if (count := float(steps.count(rows[-1]))) or division.is_whole:
-                mean.add(float(value), count)
-            for metric in metrics:
-                metric.update(*for_metrics(loss, output, rows[-1]))
+    for batch in map(as_tensors, open_pass(batches, division)):
+        is_empty = False
+        note_progress()
+        if workers.size > 1:
+            targets.update(digest(batch[-1:]).encode())
+        rows = division.own(batch)
+        if rows is None:
+            continue
+        value, output, state = steps.score(rows, state, bool(metrics))
+        if (count := float(steps.count(rows[-1]))) or division.is_whole:
+            mean.add(float(value), count)
+        for metric in metrics:
+            metric.update(*for_metrics(loss, output, rows[-1]))
     require_same_batches(workers, targets.hexdigest(), "their evaluation batches")
     if is_empty:
         raise no_batches("evaluation")

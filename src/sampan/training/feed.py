@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from copy import deepcopy
 from itertools import islice
 from typing import Any
@@ -34,6 +33,7 @@ class Feed:
         self._exhausted = False
         self._is_empty = True  # the pass, so far
         self.latest: Batch = ()
+        self.division: Division | None = None  # once the rank knows its role
         self._draws: dict[int, list[int]] = {}  # the generator's state, by the batches taken
 
     def begin_pass(self, skipped: int = 0) -> None:
@@ -43,7 +43,7 @@ class Feed:
         self.close()
         own = self._batches.state_dict() if hasattr(self._batches, "state_dict") else None
         self._beginning = {"random": random_state(), "own": deepcopy(own)}
-        self._iterator = self._batches.iter_from(skipped) if skipped else iter(self._batches)
+        self._iterator = open_pass(self._batches, self.division, skipped)
         self._taken, self._exhausted, self._draws = skipped, False, {}
 
     def close(self) -> None:
@@ -70,7 +70,7 @@ class Feed:
 
     def digest(self, batch: Batch) -> str:
         """Of all that is the same on any rank. Inputs are not, if each rank makes only its rows."""
-        return digest(batch[-1:] if hasattr(self._batches, "only_rows") else batch)
+        return digest(batch[-1:] if hasattr(self._batches, "_only_rows") else batch)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -107,17 +107,18 @@ class Feed:
             take_again()  # a generator may have work to do after its last batch
 
 
-@contextmanager
-def only_rows(batches: Any, division: Division) -> Iterator[None]:
-    """Tell batches that have `only_rows`, as an ImageLoader does, which rows this rank will use."""
-    if division.is_whole or not hasattr(batches, "only_rows"):
-        yield
-        return
-    batches.only_rows(division.rows)
+def open_pass(batches: Any, division: Division | None, skipped: int = 0) -> Iterator[Batch]:
+    """An ImageLoader makes only this rank's rows in this pass.
+
+    Any other pass, such as a callback's, stays whole.
+    """
+    only_rows = getattr(batches, "_only_rows", lambda rows: None)
+    only_rows(None if division is None or division.is_whole else division.rows)
     try:
-        yield
+        iterator: Iterator[Batch] = batches.iter_from(skipped) if skipped else iter(batches)
     finally:
-        batches.only_rows(None)
+        only_rows(None)
+    return iterator
 
 
 def random_state() -> dict[str, Any]:

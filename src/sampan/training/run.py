@@ -17,7 +17,7 @@ from sampan.training import directory
 from sampan.training.batches import Batch, digest
 from sampan.training.carried import CarriedRows
 from sampan.training.crew import Crew, require_same_batches
-from sampan.training.feed import Feed, only_rows
+from sampan.training.feed import Feed
 from sampan.training.journal import Journal, Mean, Record
 from sampan.training.keeper import Keeper
 from sampan.training.plan import Plan
@@ -110,9 +110,8 @@ class Run:
         trainer = self._trainer
         self._crew = trainer._crew = Crew(trainer.strategy, role, self.model)
         stack.callback(setattr, trainer, "_crew", None)
-        self._division = trainer._division(role)
+        self._division = self._feed.division = trainer._division(role)
         self._carried_rows = CarriedRows(self.model, self._crew, self._division)
-        stack.enter_context(only_rows(self._plan.batches, self._division))
         stack.callback(self._feed.close)
         restored = None
         if self._keeper:

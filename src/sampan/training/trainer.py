@@ -15,6 +15,7 @@ from sampan.nn import functional as F
 from sampan.nn.normalization import _BatchNorm
 from sampan.optim import Optimizer
 from sampan.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from sampan.training.batch_axis import BatchAxisCheck
 from sampan.training.batches import Batch, Count, Loss, as_tensors, default_count, option_of
 from sampan.training.callbacks import Callback
 from sampan.training.crew import Crew
@@ -92,6 +93,8 @@ class Trainer:
         self.scheduler = scheduler
         self.strategy = as_strategy(strategy, model)
         self._batch_dim = batch_dim
+        is_guessed = batch_dim == 0 and self.strategy.group.rank == 0
+        self._axis_check = BatchAxisCheck(model, stateful, is_guessed)
         self._crew: Crew | None = None  # during `fit`
         self._loss = loss
         self._metrics = list(metrics)
@@ -165,7 +168,7 @@ class Trainer:
             replicate(group, self.model, self._loss)
             role = Role(group, group.rank, self.strategy.evaluation_shares())
         with mode(self.model, training=False):
-            return evaluate(batches, self._steps, self._loss, self._metrics, role, self._batch_dim)
+            return evaluate(batches, self._steps, self._loss, self._metrics, role, self._division)
 
     @no_grad()
     def predict(self, batches: Iterable[Any]) -> list[Any]:
@@ -181,4 +184,4 @@ class Trainer:
     def _division(self, role: Role) -> Division:
         # Batch norm may be left with one value a channel by one row.
         fewest = 2 if any(isinstance(x, _BatchNorm) for x in self.model.modules()) else 1
-        return Division(role, self._batch_dim, self._steps.count, fewest)
+        return Division(role, self._batch_dim, self._steps.count, fewest, self._axis_check.look_at)

@@ -56,15 +56,16 @@ class ImageLoader(Loader):
         self._workers = workers or default_workers()
         self._rows: Callable[[int], range] = range
 
-    def only_rows(self, rows: Callable[[int], range] | None) -> None:
+    def _only_rows(self, rows: Callable[[int], range] | None) -> None:
         """From the next pass, make only `rows(size)` of a batch's images, and leave the rest black.
 
         On several ranks the `Trainer` asks for this, and with None for whole batches again. Images
-        without labels may be their own targets, and a subclass's `iter_from` may mix the rows, so
-        those stay whole.
+        without labels may be their own targets, and a subclass that iterates in its own way may mix
+        the rows, so those stay whole.
         """
-        is_plain = self._images.labels is not None and type(self).iter_from is ImageLoader.iter_from
-        self._rows = rows if rows and is_plain else range
+        kind = type(self)
+        is_plain = (kind.__iter__, kind.iter_from) == (ImageLoader.__iter__, ImageLoader.iter_from)
+        self._rows = rows if rows and is_plain and self._images.labels is not None else range
 
     def iter_from(self, start: int) -> Generator[tuple[Any, ...], None, None]:
         """The next pass without its first `start` batches, which are never decoded."""
