@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -33,6 +34,10 @@ def ip(words):
     return subprocess.run(["ip", *words.split()], check=True, capture_output=True).stdout
 
 
+def is_running(host):
+    return json.loads(ip(f"-n {host} -json link show cable"))[0]["operstate"] == "UP"
+
+
 @pytest.fixture
 def hosts():
     """Two namespaces that reach each other and nothing else."""
@@ -51,6 +56,8 @@ def hosts():
             ip(f"-n {name} address add 192.0.2.{number}/24 dev cable")
             ip(f"-n {name} link set cable up")
             ip(f"-n {name} link set lo up")
+        while not all(map(is_running, names)):  # UCX would pass over the cable until then
+            time.sleep(0.1)
         yield names
 
 
