@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import EFFORT
+from helpers import examples
 
 import sampan as sp
 from sampan.backends.cpu import toolchain as tools
@@ -96,7 +96,7 @@ def test_other_vectors(backend, target):
     check(backend, with_gradients(1, 1), (9, 147, 8, 7), (50, 147, 3, 3))
 
 
-@pytest.mark.parametrize("seed", range(int(40 * (EFFORT - 1))))
+@pytest.mark.parametrize("seed", range(examples(1)))
 def test_random_tiles(backend, monkeypatch, seed):
     random = np.random.default_rng(seed)
     taps = random.integers(1, 6, 2)
@@ -106,7 +106,7 @@ def test_random_tiles(backend, monkeypatch, seed):
     tile = tuple(map(int, random.integers(1, np.minimum(8 - longest, 4))))
     monkeypatch.setattr(lowering, "choose_tile", lambda node, lanes: tile)
     backend.toolchain = copy.copy(backend.toolchain)
-    backend.toolchain.target = [tools.AVX512, tools.AVX2, tools.NEON][seed % 3]
+    backend.toolchain.target = [tools.AVX2, tools.NEON, tools.AVX512][seed % 3]
     inputs, outputs = random.integers(16, random.choice([40, 300]), 2)
     images = random.integers(1, 9), inputs, *random.integers(taps, 20)
     check(backend, with_gradients(stride, padding), images, (outputs, inputs, *taps))

@@ -189,7 +189,7 @@ def test_what_an_accelerator_cannot_do_is_told_in_one_line(sampan, fresh, weakne
         (f"{TRAIN} text.txt", "--out"),
         ("train poetry text.txt --out new", "language-model"),
         ("evaluate absent text.txt", "absent: No such file"),
-        ("evaluate . text.txt", "model.safetensors: No such file"),
+        ("evaluate empty text.txt", "model.safetensors: No such file"),
         ("evaluate text.txt run", "not a safetensors file"),
         ("evaluate cut.safetensors text.txt", "truncated"),
         ("evaluate run empty.txt", "empty.txt is empty"),
