@@ -12,7 +12,7 @@ from dataclasses import replace
 from sampan.compiler.expressions import Access, Buffer
 from sampan.compiler.program import Nest, Product, Repeat, Rows, Step, walk
 from sampan.ir.layout import Layout
-from sampan.ir.sizes import Dim, Size, Symbol, example, same
+from sampan.ir.sizes import Dim, Size, Symbol, example, never_negative, same
 
 
 def split_loops(steps: list[Step]) -> list[Step]:
@@ -76,11 +76,11 @@ def _accesses(step: Step) -> Iterator[tuple[Buffer, Layout | None]]:
 def _stays_in_its_row(layout: Layout) -> bool:
     """Whether row `i` lies within row `i` of some (rows, width) block of memory, at all sizes."""
     (rows, *sizes), (width, *strides) = layout.shape, layout.strides
-    if same(width, 0) or not all(map(_is_never_negative, layout.strides)):
+    if same(width, 0) or not all(map(never_negative, layout.strides)):
         return False
     start = _within_block(layout.offset, rows * width)
     last = start + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    return _is_never_negative(start) and _is_never_negative(width - 1 - last)
+    return never_negative(start) and never_negative(width - 1 - last)
 
 
 def _within_block(offset: Dim, block: Dim) -> Dim:
@@ -90,10 +90,6 @@ def _within_block(offset: Dim, block: Dim) -> Dim:
     terms = [Size({atoms: factor}) for atoms, factor in offset.terms.items() if atoms]
     rest = sum(term for term in terms if not same(term % block, 0))
     return rest + _within_block(offset.terms.get((), 0), block)
-
-
-def _is_never_negative(size: Dim) -> bool:
-    return min(size.terms.values() if isinstance(size, Size) else [size]) >= 0
 
 
 def _narrowed(step: Step, rows: Rows) -> Step:

@@ -245,7 +245,7 @@ def describe(shape: Sequence[Dim]) -> str:
 def _decide(difference: Dim | float, relation: Callable[[Any, int], bool]) -> bool:
     if not isinstance(difference, Size):
         return relation(difference, 0)
-    if relation is operator.ge and _never_negative(difference):
+    if relation is operator.ge and never_negative(difference):
         return True
     assumptions = symbols_in(difference)[0].assumptions
     if assumptions is None or not assumptions.recording:
@@ -257,10 +257,11 @@ def _decide(difference: Dim | float, relation: Callable[[Any, int], bool]) -> bo
     return outcome
 
 
-def _never_negative(size: Size) -> bool:
+def never_negative(size: Dim) -> bool:
+    """Whether that shows from the terms alone. This records no assumption."""
     return all(
-        coefficient > 0 and all(isinstance(atom, Symbol) for atom in monomial)
-        for monomial, coefficient in size.terms.items()
+        coefficient >= 0 and all(isinstance(atom, Symbol) for atom in monomial)
+        for monomial, coefficient in _terms(size).items()
     )
 
 

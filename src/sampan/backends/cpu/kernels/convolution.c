@@ -86,14 +86,14 @@ static __attribute__((noinline)) void gather_tile(const Gathering *g, const Patc
 
 // Packs the weights of the segments, passes every pixel along them, and empties the list.
 static void gather_segments(Gathering *g, real *panels) {
-    const int64_t width = g->columns.end - g->columns.begin;
+    const int64_t width = length_of(g->columns);
     for (int64_t n = 0, row = 0; n < g->count; row += g->segments[n++].length) {
         const Matrix weights = corner(g->segments[n].weights, 0, g->columns.begin);
         pack_panels(panels + row * PANEL, g->depth, weights, g->segments[n].length, width);
     }
 
     Cursor at = cursor_at(g->pixels.begin, g->down.count, g->across.count);
-    for (int64_t rest = g->pixels.end - g->pixels.begin; rest > 0; rest -= TILE_ROWS) {
+    for (int64_t rest = length_of(g->pixels); rest > 0; rest -= TILE_ROWS) {
         const int64_t rows = smaller(rest, TILE_ROWS);
         PatchTile tile;
         for (int64_t n = 0; n < rows; n++, advance(&at)) {
@@ -124,7 +124,7 @@ static void gather_block(Gathering *g, Matrix weights, int64_t source_channel, i
         if (!reach_of(&g->across, tap % taps_across, &across)) continue;
         for (int64_t piece = 0; piece < pieces; piece++) {
             const Range part = part_of(channels, piece, pieces);
-            const int64_t length = part.end - part.begin;
+            const int64_t length = length_of(part);
             if (g->count == MAX_SEGMENTS || g->depth + length > max_depth)
                 gather_segments(g, panels);
             const int64_t pixel = (down * g->source->width + across) * g->source->channels;
@@ -192,7 +192,7 @@ static Panels supply_patches(const void *source, int64_t group, Range pixels, Ra
                              real *scratch) {
     const Part *part = source;
     const Sliding *s = part->sliding;
-    const int64_t depth = pixels.end - pixels.begin, channels = s->extra.channels;
+    const int64_t depth = length_of(pixels), channels = s->extra.channels;
     Patch patches[BLOCK_DEPTH];
     Cursor at = cursor_at(part->first + pixels.begin, s->y.height, s->y.width);
     for (int64_t k = 0; k < depth; k++, advance(&at)) {
@@ -200,7 +200,7 @@ static Panels supply_patches(const void *source, int64_t group, Range pixels, Ra
         const real *origin = pixel_at(&s->x, at.image, row, column) + group * channels;
         patches[k] = (Patch){origin, row, column};
     }
-    const int64_t width = columns.end - columns.begin;
+    const int64_t width = length_of(columns);
     if (width % PANEL)  // the last panel's spare columns
         __builtin_memset(scratch + width / PANEL * PANEL * depth, 0, depth * sizeof(real[PANEL]));
 

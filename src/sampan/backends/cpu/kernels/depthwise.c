@@ -76,7 +76,7 @@ typedef struct {
 static int64_t list_terms(const Gathering *g, int64_t image, int64_t row, int64_t column,
                           Tile *tile) {
     const Images source = *g->source;
-    const int64_t channels = g->channels.end - g->channels.begin;
+    const int64_t channels = length_of(g->channels);
     int64_t leftmost = 0, rightmost = 0, down, across;
     Term *term = g->space->terms;
     const real *newest = source.data;
@@ -105,7 +105,7 @@ static int64_t list_terms(const Gathering *g, int64_t image, int64_t row, int64_
 
 // The pixels of a row from `column` on, `out_step` apart, which all see the same taps
 static void gather_row(const Gathering *g, int64_t image, int64_t row, int64_t column) {
-    const Range channels = {0, g->channels.end - g->channels.begin};
+    const Range channels = {0, length_of(g->channels)};
     Tile tile = {
         .terms = g->space->terms,
         .in_step = g->in_step * g->source->channels,
@@ -177,7 +177,7 @@ INLINE void correlate_block(const Sliding *s, Task *task, Range lines, int64_t c
     }
 
     reals sums[TAPS][VECTORS] = {0};
-    const int64_t band = lines.end - lines.begin, end = y.width * across.stride;
+    const int64_t band = length_of(lines), end = y.width * across.stride;
     int64_t image = lines.begin / y.height, row = lines.begin % y.height;
     for (int64_t line = lines.begin; line < lines.end; line++, row++) {
         if (row == y.height) row = 0, image++;

@@ -17,8 +17,8 @@ static Panels supply_matrix(const void *source, int64_t batch, Range depth, Rang
         return (Panels){m->right.data + columns.begin * m->depth + depth.begin * PANEL,
                         m->depth * PANEL};
     const Matrix block = corner(batch_of(m->right, batch), depth.begin, columns.begin);
-    const int64_t rows = depth.end - depth.begin;
-    pack_panels(scratch, rows, block, rows, columns.end - columns.begin);
+    const int64_t rows = length_of(depth);
+    pack_panels(scratch, rows, block, rows, length_of(columns));
     return (Panels){scratch, rows * PANEL};
 }
 

@@ -25,8 +25,8 @@ static Panels supply_pairs(const void *source, int64_t batch, Range pairs, Range
                         pitch * PANEL};
     }
     pack_pair_panels(scratch, halves_from(m->right, batch, 2 * pairs.begin, columns.begin),
-                     depth_of(m, pairs), columns.end - columns.begin);
-    return (Panels){scratch, (pairs.end - pairs.begin) * PANEL};
+                     depth_of(m, pairs), length_of(columns));
+    return (Panels){scratch, length_of(pairs) * PANEL};
 }
 
 // Rows that are made of whole, aligned pairs are read where they lie. Others are copied.
@@ -34,11 +34,11 @@ static Matrix gather_pairs(const void *source, int64_t batch, Range rows, Range 
                            real *scratch) {
     const Matmul *m = source;
     const Halves left = halves_from(m->left, batch, rows.begin, 2 * pairs.begin);
-    const int64_t height = rows.end - rows.begin, depth = depth_of(m, pairs);
+    const int64_t height = length_of(rows), depth = depth_of(m, pairs);
     if (left.column_stride == 1) {
         if (depth % 2 == 0 && left.row_stride % 2 == 0 && (uintptr_t)left.data % sizeof(real) == 0)
             return (Matrix){(const real *)left.data, 0, left.row_stride / 2, 1};
-        const int64_t pitch = pairs.end - pairs.begin;
+        const int64_t pitch = length_of(pairs);
         for (int64_t row = 0; row < height; row++) {
             real *to = scratch + row * pitch;
             if (depth % 2) to[pitch - 1] = 0;

@@ -117,10 +117,10 @@ INLINE void unpool_block(Patch p, Taps rows, int64_t channel, const int vectors,
 }
 
 static void clear(const Images *x, int64_t image, Range rows, Range channels) {
-    const int64_t pixels = (rows.end - rows.begin) * x->width;
-    const int64_t bytes = (channels.end - channels.begin) * sizeof(real);
+    const int64_t pixels = length_of(rows) * x->width;
+    const int64_t bytes = length_of(channels) * sizeof(real);
     real *first = pixel_at(x, image, rows.begin, 0) + channels.begin;
-    if (channels.end - channels.begin == x->channels) __builtin_memset(first, 0, pixels * bytes);
+    if (length_of(channels) == x->channels) __builtin_memset(first, 0, pixels * bytes);
     else for (int64_t n = 0; n < pixels; n++) __builtin_memset(first + n * x->channels, 0, bytes);
 }
 

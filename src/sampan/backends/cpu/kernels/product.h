@@ -89,15 +89,15 @@ static void multiply_group(const Product *p, Matrix left, Panels right, real *ou
     _Alignas(64) real packed[BLOCK_DEPTH * STRIP_ROWS];
     const int is_gathered = left.data == scratch && left.column_stride == GROUP_ROWS;
     const int packs = is_gathered && length_of(columns) > 4 * PANEL;  // enough to repay the copy
-    const int64_t tiles = divide_up(rows.end - rows.begin, TILE_ROWS);
+    const int64_t tiles = divide_up(length_of(rows), TILE_ROWS);
     for (int64_t number = 0; number < tiles; number++) {
-        const Range part = part_of(rows.end - rows.begin, number, tiles);
+        const Range part = part_of(length_of(rows), number, tiles);
         const Range strip = {rows.begin + part.begin, rows.begin + part.end};
         Tile tile = {
             .left = corner(left, part.begin, 0),
             .panel = right.data,
-            .depth = depth.end - depth.begin,
-            .columns = columns.end - columns.begin,
+            .depth = length_of(depth),
+            .columns = length_of(columns),
             .out = out + strip.begin * p->columns + columns.begin,
             .out_stride = p->columns,
             .accumulate = depth.begin > 0,
@@ -106,7 +106,7 @@ static void multiply_group(const Product *p, Matrix left, Panels right, real *ou
         for (int64_t n = 0; tile.columns > 0; tile.columns -= PANEL, n++) {
             if (n < TILE_ROWS && left.column_stride == 1)  // a row of the next strip
                 prefetch_run(corner(left, part.end + n, 0).data, tile.depth);
-            multiply_tile(&tile, part.end - part.begin);
+            multiply_tile(&tile, length_of(part));
             tile.panel += right.stride;
             tile.out += PANEL;
         }
@@ -124,7 +124,7 @@ static void multiply_block(const Product *p, int64_t batch, Panels right, Range 
         const Range group = {row, smaller(row + GROUP_ROWS, rows.end)};
         Matrix source = corner(left, row, 0);
         if (is_transposed)
-            source = pack_rows(scratch, source, group.end - row, depth.end - depth.begin);
+            source = pack_rows(scratch, source, group.end - row, length_of(depth));
         if (p->gather) source = p->gather(p->gathered, batch, group, depth, scratch);
         multiply_group(p, source, right, out, group, depth, columns, scratch);
     }

@@ -210,11 +210,10 @@ HELPER Share share_result(int64_t batches, int64_t rows, int64_t depth, int64_t 
 // How many blocks `panels` make at this depth, and the columns of one of them
 INLINE int64_t count_blocks(Range panels, int64_t depth) {
     const int64_t panel_bytes = (depth ? depth : 1) * sizeof(real[PANEL]);
-    return divide_up(panels.end - panels.begin, BLOCK_BYTES / panel_bytes);
+    return divide_up(length_of(panels), BLOCK_BYTES / panel_bytes);
 }
 
 INLINE Range block_columns(Range panels, int64_t number, int64_t blocks, int64_t columns) {
-    const Range part = part_of(panels.end - panels.begin, number, blocks);
-    return (Range){(panels.begin + part.begin) * PANEL,
-                   smaller((panels.begin + part.end) * PANEL, columns)};
+    const Range piece = piece_of(panels, number, blocks);
+    return (Range){piece.begin * PANEL, smaller(piece.end * PANEL, columns)};
 }
