@@ -31,6 +31,7 @@ from sampan.core.creation import (
     zeros_like,
 )
 from sampan.core.device import Device, devices, get_num_threads, set_num_threads
+from sampan.core.einsum import einsum
 from sampan.core.functions import allclose, cat, equal, stack, where
 from sampan.core.profile import Profile
 from sampan.core.scan import scan
@@ -63,6 +64,8 @@ long = int64
 
 # As in PyTorch, these methods are functions too: `sampan.tanh(x)` is `x.tanh()`.
 abs = Tensor.abs
+acos = Tensor.acos
+acosh = Tensor.acosh
 all = Tensor.all
 amax = Tensor.amax
 amin = Tensor.amin
@@ -70,18 +73,27 @@ any = Tensor.any
 argmax = Tensor.argmax
 argmin = Tensor.argmin
 argsort = Tensor.argsort
+asin = Tensor.asin
+asinh = Tensor.asinh
+atan = Tensor.atan
+atanh = Tensor.atanh
 ceil = Tensor.ceil
 chunk = Tensor.chunk
 clamp = Tensor.clamp
 cos = Tensor.cos
+cosh = Tensor.cosh
+cumprod = Tensor.cumprod
+cumsum = Tensor.cumsum
 erf = Tensor.erf
 exp = Tensor.exp
 expm1 = Tensor.expm1
 flatten = Tensor.flatten
 flip = Tensor.flip
 floor = Tensor.floor
+fmod = Tensor.fmod
 gather = Tensor.gather
 isfinite = Tensor.isfinite
+isinf = Tensor.isinf
 isnan = Tensor.isnan
 log = Tensor.log
 log1p = Tensor.log1p
@@ -96,12 +108,15 @@ minimum = Tensor.minimum
 permute = Tensor.permute
 pow = Tensor.pow
 prod = Tensor.prod
+reciprocal = Tensor.reciprocal
 relu = Tensor.relu
 reshape = Tensor.reshape
+round = Tensor.round
 rsqrt = Tensor.rsqrt
 sigmoid = Tensor.sigmoid
 sign = Tensor.sign
 sin = Tensor.sin
+sinh = Tensor.sinh
 softmax = Tensor.softmax
 sort = Tensor.sort
 split = Tensor.split
@@ -110,9 +125,13 @@ square = Tensor.square
 squeeze = Tensor.squeeze
 std = Tensor.std
 sum = Tensor.sum
+tan = Tensor.tan
 tanh = Tensor.tanh
 topk = Tensor.topk
 transpose = Tensor.transpose
+tril = Tensor.tril
+triu = Tensor.triu
+trunc = Tensor.trunc
 unsqueeze = Tensor.unsqueeze
 var = Tensor.var
 
@@ -126,6 +145,8 @@ __all__ = [
     "TraceError",
     "Trainer",
     "abs",
+    "acos",
+    "acosh",
     "all",
     "allclose",
     "amax",
@@ -135,6 +156,10 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
     "autograd",
     "bernoulli",
     "bfloat16",
@@ -145,8 +170,12 @@ __all__ = [
     "clamp",
     "compile",
     "cos",
+    "cosh",
+    "cumprod",
+    "cumsum",
     "devices",
     "dtype",
+    "einsum",
     "enable_grad",
     "equal",
     "erf",
@@ -159,6 +188,7 @@ __all__ = [
     "float32",
     "float64",
     "floor",
+    "fmod",
     "from_dlpack",
     "from_numpy",
     "full",
@@ -170,6 +200,7 @@ __all__ = [
     "int64",
     "is_grad_enabled",
     "isfinite",
+    "isinf",
     "isnan",
     "log",
     "log1p",
@@ -197,8 +228,10 @@ __all__ = [
     "randint",
     "randn",
     "randn_like",
+    "reciprocal",
     "relu",
     "reshape",
+    "round",
     "rsqrt",
     "scan",
     "set_float32_matmul_precision",
@@ -207,6 +240,7 @@ __all__ = [
     "sigmoid",
     "sign",
     "sin",
+    "sinh",
     "softmax",
     "sort",
     "split",
@@ -216,10 +250,14 @@ __all__ = [
     "stack",
     "std",
     "sum",
+    "tan",
     "tanh",
     "tensor",
     "topk",
     "transpose",
+    "tril",
+    "triu",
+    "trunc",
     "uint8",
     "unsqueeze",
     "var",

@@ -7,6 +7,8 @@ from typing import Any
 from sampan.core.tensor.arithmetic import Arithmetic
 from sampan.core.tensor.base import TensorBase
 from sampan.core.tensor.conversion import Conversion
+from sampan.core.tensor.cumulative import Cumulative
+from sampan.core.tensor.elementary import Elementary
 from sampan.core.tensor.exchange import Exchange
 from sampan.core.tensor.gradients import Gradients
 from sampan.core.tensor.indexing import Indexing
@@ -14,7 +16,9 @@ from sampan.core.tensor.inplace import InPlace
 from sampan.core.tensor.reducing import Reducing
 
 
-class Tensor(Arithmetic, Indexing, Reducing, InPlace, Gradients, Exchange, Conversion):
+class Tensor(
+    Arithmetic, Elementary, Indexing, Reducing, Cumulative, InPlace, Gradients, Exchange, Conversion
+):
     """An array with a dtype, on a device, that can record how it was computed."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

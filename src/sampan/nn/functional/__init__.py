@@ -1,11 +1,15 @@
 """Layers and losses as plain functions. Most are compositions, which the compiler fuses."""
 
 from sampan.nn.functional.activations import (
+    celu,
     elu,
     gelu,
+    hardsigmoid,
+    hardswish,
     hardtanh,
     leaky_relu,
     log_softmax,
+    mish,
     prelu,
     relu,
     relu6,
@@ -31,7 +35,14 @@ from sampan.nn.functional.losses import (
     nll_loss,
 )
 from sampan.nn.functional.noise import dropout, dropout2d
-from sampan.nn.functional.normalization import batch_norm, layer_norm, local_response_norm
+from sampan.nn.functional.normalization import (
+    batch_norm,
+    group_norm,
+    layer_norm,
+    local_response_norm,
+    normalize,
+    rms_norm,
+)
 from sampan.nn.functional.padding import pad
 from sampan.nn.functional.pooling import (
     adaptive_avg_pool1d,
@@ -43,6 +54,7 @@ from sampan.nn.functional.pooling import (
     max_pool1d,
     max_pool2d,
 )
+from sampan.nn.functional.resampling import interpolate
 from sampan.nn.functional.sequences import sequence_pool
 
 __all__ = [
@@ -55,6 +67,7 @@ __all__ = [
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "celu",
     "conv1d",
     "conv2d",
     "conv_transpose1d",
@@ -66,7 +79,11 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "gelu",
+    "group_norm",
+    "hardsigmoid",
+    "hardswish",
     "hardtanh",
+    "interpolate",
     "l1_loss",
     "layer_norm",
     "leaky_relu",
@@ -75,13 +92,16 @@ __all__ = [
     "log_softmax",
     "max_pool1d",
     "max_pool2d",
+    "mish",
     "mse_loss",
     "nll_loss",
+    "normalize",
     "one_hot",
     "pad",
     "prelu",
     "relu",
     "relu6",
+    "rms_norm",
     "scaled_dot_product_attention",
     "selu",
     "sequence_pool",

@@ -53,6 +53,12 @@ def elu(input: Tensor, alpha: float = 1.0) -> Tensor:
     return where(input > 0, input, alpha * input.clamp(max=0).expm1())
 
 
+def celu(input: Tensor, alpha: float = 1.0) -> Tensor:
+    if alpha == 0:
+        raise ValueError("celu: alpha cannot be zero")
+    return where(input > 0, input, alpha * (input.clamp(max=0) / alpha).expm1())
+
+
 def selu(input: Tensor) -> Tensor:
     return _SELU_SCALE * elu(input, _SELU_ALPHA)
 
@@ -69,6 +75,18 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
 def silu(input: Tensor) -> Tensor:
     return input * input.sigmoid()
+
+
+def mish(input: Tensor) -> Tensor:
+    return input * log_one_plus_exp(input).tanh()
+
+
+def hardsigmoid(input: Tensor) -> Tensor:
+    return relu6(input + 3) / 6
+
+
+def hardswish(input: Tensor) -> Tensor:
+    return input * hardsigmoid(input)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:

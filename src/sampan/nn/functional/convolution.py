@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
-from sampan.ir.node import Node
+from sampan.ir.node import Node, Primitive
 from sampan.ir.primitives.elementwise import cast
 from sampan.ir.primitives.views import along, reshape
 from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK, Window
-from sampan.ir.sizes import describe, example
+from sampan.ir.sizes import Dim, describe, example
 from sampan.nn.functional.windows import Images, Ints, per_axis, planar, planar_windows
 
 
@@ -79,7 +79,7 @@ def convolve(
     dilation: Ints,
     groups: int,
 ) -> Tensor:
-    filters = _filters(x, weight, groups, is_transposed=False)
+    filters = checked_filters(x, weight, groups, is_transposed=False)
     windows = _windows(x, weight, stride, 0 if isinstance(padding, str) else padding, dilation)
     after = [window.padding for window in windows]
     if isinstance(padding, str):
@@ -87,9 +87,8 @@ def convolve(
     if padding == "same":
         after = [window.span // 2 for window in windows]  # an odd element of padding goes last
         windows = [window._replace(padding=(window.span - 1) // 2) for window in windows]
-    size = planar(list(map(x.count_windows, range(x.axes), windows, after)))
-    y = CONVOLVE(x.node, filters, size=size, windows=planar_windows(windows), groups=groups)
-    return x.restore(_biased(x.operation, y, bias))
+    size = list(map(x.count_windows, range(x.axes), windows, after))
+    return filtered(CONVOLVE, x, filters, bias, windows, size, groups)
 
 
 def convolve_back(
@@ -102,7 +101,7 @@ def convolve_back(
     groups: int,
     dilation: Ints,
 ) -> Tensor:
-    filters = _filters(y, weight, groups, is_transposed=True)
+    filters = checked_filters(y, weight, groups, is_transposed=True)
     windows = _windows(y, weight, stride, padding, dilation)
     extras = per_axis(y.operation, "output_padding", output_padding, y.axes, least=0)
     size = []
@@ -112,10 +111,21 @@ def convolve_back(
         size.append((length - 1) * window.stride + window.span - 2 * window.padding + extra)
         if length == 0 or size[-1] <= 0:
             raise ValueError(f"{y.operation}: input {describe(y.shape)} leaves no output")
-    x = CONVOLVE_BACK(
-        y.node, filters, size=planar(size), windows=planar_windows(windows), groups=groups
-    )
-    return y.restore(_biased(y.operation, x, bias))
+    return filtered(CONVOLVE_BACK, y, filters, bias, windows, size, groups)
+
+
+def filtered(
+    op: Primitive,
+    x: Images,
+    filters: Node,
+    bias: Tensor | None,
+    windows: Sequence[Window],
+    size: Sequence[Dim],
+    groups: int,
+) -> Tensor:
+    """A convolution or its transpose, once the windows and the result's `size` are settled."""
+    y = op(x.node, filters, size=planar(size), windows=planar_windows(windows), groups=groups)
+    return x.restore(_biased(x.operation, y, bias))
 
 
 def check_named_padding(operation: str, padding: str, strides: Sequence[int]) -> None:
@@ -125,7 +135,7 @@ def check_named_padding(operation: str, padding: str, strides: Sequence[int]) ->
         )
 
 
-def _filters(x: Images, weight: Tensor, groups: int, is_transposed: bool) -> Node:
+def checked_filters(x: Images, weight: Tensor, groups: int, is_transposed: bool) -> Node:
     """`weight`, checked against the input, with two spatial axes."""
     node = node_of(weight)
     if node.ndim != x.axes + 2 or groups < 1 or 0 in node.shape or node.shape[0] % groups:

@@ -20,16 +20,60 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    dims = range(-len(normalized_shape), 0)
-    if input.shape[dims.start :] != tuple(normalized_shape):
-        raise ValueError(
-            f"layer_norm: input {describe(input.shape)} must end in {describe(normalized_shape)}"
-        )
-    mean, variance = _moments(input, dims)
+    mean, variance = moments(input, _last_dims("layer_norm", input, normalized_shape))
     output = (input - mean) * (variance + eps).rsqrt()
     if weight is not None:
         output = output * weight
     return output if bias is None else output + bias
+
+
+@in_float32
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """Divide by the root of the mean square. `eps` defaults to the gap above one in the dtype."""
+    dims = _last_dims("rms_norm", input, normalized_shape)
+    eps = 2.0 ** (1 - input.dtype.digits) if eps is None else eps
+    output = input * (input.square().mean(dims, keepdim=True) + eps).rsqrt()
+    return output if weight is None else output * weight
+
+
+@in_float32
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each group of channels in each example of (N, C, ...)."""
+    if input.ndim < 2 or num_groups < 1 or input.shape[1] % num_groups:
+        raise ValueError(
+            f"group_norm: input {describe(input.shape)} must have channels in dimension 1 "
+            f"that {num_groups} groups divide"
+        )
+    batch, channels, *size = input.shape
+    for vector in (weight, bias):
+        if vector is not None and vector.shape != (channels,):
+            raise ValueError(
+                f"group_norm: a parameter of shape {describe(vector.shape)} must have one entry "
+                f"for each channel of input {describe(input.shape)}"
+            )
+    grouped = input.reshape(batch, num_groups, channels // num_groups, *size)
+    output = layer_norm(grouped, grouped.shape[2:], eps=eps).reshape(input.shape)
+    per_channel = (channels, *[1] * len(size))
+    if weight is not None:
+        output = output * weight.reshape(per_channel)
+    return output if bias is None else output + bias.reshape(per_channel)
+
+
+@in_float32
+def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
+    """Divide the vectors along `dim` by their norms, or by `eps` where that is greater."""
+    return input / input.norm(p, dim, keepdim=True).clamp(min=eps)
 
 
 @in_float32
@@ -62,7 +106,7 @@ def batch_norm(
                 f"batch_norm: input {describe(input.shape)} has {example(count)} value a channel, "
                 "too few to train on; drop the last batch or use another batch size"
             )
-        mean, variance = (moment.reshape(per_channel) for moment in _moments(input, dims))
+        mean, variance = (moment.reshape(per_channel) for moment in moments(input, dims))
         with no_grad():
             unbiased = variance * count / (count - 1)
             for running, current in ((running_mean, mean), (running_var, unbiased)):
@@ -96,7 +140,14 @@ def local_response_norm(
     return input * ((k + total * (alpha / size)).log() * -beta).exp()
 
 
-def _moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _last_dims(operation: str, x: Tensor, shape: Sequence[int]) -> range:
+    dims = range(-len(shape), 0)
+    if x.shape[dims.start :] != tuple(shape):
+        raise ValueError(f"{operation}: input {describe(x.shape)} must end in {describe(shape)}")
+    return dims
+
+
+def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The mean and the variance.
 
     The variance is E[(x - c)^2] - (mean - c)^2 for any constant c. Taking the mean's value for c

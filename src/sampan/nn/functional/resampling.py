@@ -1,0 +1,135 @@
+"""Resizing, one axis at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from sampan.core.creation import arange
+from sampan.core.functions import where
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.reducing import in_float32
+from sampan.ir import dtypes
+from sampan.ir.sizes import describe
+from sampan.nn.functional.windows import Ints
+
+
+class Filter(NamedTuple):
+    """How much an element counts at a distance, which is nothing from `radius` on."""
+
+    radius: int
+    weight: Callable[[Tensor], Tensor]
+
+
+LINEAR = Filter(1, lambda distance: (1 - distance).clamp(min=0))
+
+
+def cubic(slope: float) -> Filter:
+    """Keys' filter, which has `slope` at a distance of one."""
+
+    def weight(d: Tensor) -> Tensor:
+        inner = (d - 1) * ((slope + 2) * d * d - d - 1)
+        return where(d < 1, inner, where(d < 2, slope * (d - 1) * (d - 2).square(), 0.0))
+
+    return Filter(2, weight)
+
+
+# How many spatial axes each smooth mode is for
+_SMOOTH_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
+
+
+def interpolate(
+    input: Tensor,
+    size: Ints | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    *,
+    antialias: bool = False,
+) -> Tensor:
+    """Resize the dimensions of (N, C, ...) after the second, to `size` or by `scale_factor`.
+
+    `mode` is "nearest", "nearest-exact", "linear", "bilinear", "bicubic" or "trilinear".
+    """
+    _check_mode(input, mode, align_corners, antialias)
+    smooth = cubic(-0.5 if antialias else -0.75) if mode == "bicubic" else LINEAR
+    for axis, (count, scale) in enumerate(_targets(input, size, scale_factor), start=2):
+        length, steps = input.shape[axis], arange(count, dtype=dtypes.float64)
+        new, old = (count, length) if scale is None else (scale, 1)
+        if mode not in _SMOOTH_MODES:
+            centres = steps + 0.5 if mode == "nearest-exact" else steps
+            input = pick(input, axis, (centres * old / new).floor())
+            continue
+        if align_corners:
+            centres = steps * (length - 1) / (count - 1) if count > 1 else steps
+        else:
+            centres = (steps + 0.5) * old / new - 0.5
+        stretch = max(old / new, 1) if antialias else 1
+        input = blend(input, axis, centres, smooth, stretch, skip_outside=antialias)
+    return input
+
+
+def pick(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    """The elements at whole-numbered `positions` along an axis. Its ends go on for ever."""
+    return x[(*[slice(None)] * axis, positions.long().clamp(0, x.shape[axis] - 1))]
+
+
+@in_float32
+def blend(
+    x: Tensor, axis: int, centres: Tensor, smooth: Filter, stretch: float, skip_outside: bool
+) -> Tensor:
+    """Weighted means around fractional `centres`. A `stretch` above one widens the filter."""
+    reach = math.ceil(smooth.radius * stretch)
+    positions = centres.floor() + arange(1 - reach, 1 + reach)[:, None]  # (taps, centres)
+    weights = smooth.weight((positions - centres).abs() / stretch)
+    if skip_outside:
+        weights = where((positions >= 0) & (positions < x.shape[axis]), weights, 0.0)
+    weights = (weights / weights.sum(0)).to(x.dtype)
+    spread = weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
+    return (pick(x, axis, positions) * spread).sum(axis)
+
+
+def _check_mode(x: Tensor, mode: str, align_corners: bool | None, antialias: bool) -> None:
+    if x.ndim < 3 or 0 in x.shape[2:]:
+        raise ValueError(f"interpolate: input {describe(x.shape)} must be (N, C, ...), not empty")
+    if mode in ("nearest", "nearest-exact"):
+        if align_corners is not None or antialias:
+            raise ValueError(f"interpolate: {mode} mode takes neither align_corners nor antialias")
+    elif _SMOOTH_MODES.get(mode) != x.ndim - 2:
+        fitting = [name for name, axes in _SMOOTH_MODES.items() if axes == x.ndim - 2]
+        raise ValueError(
+            f"interpolate: for input {describe(x.shape)}, mode must be one of "
+            f"{', '.join(['nearest', 'nearest-exact', *fitting])}, not {mode!r}"
+        )
+    elif not x.is_floating_point():
+        raise TypeError(f"interpolate: {mode} mode needs floating-point input, not {x.dtype.name}")
+    elif align_corners and antialias:
+        raise ValueError("interpolate: antialias cannot be combined with align_corners")
+
+
+def _targets(
+    x: Tensor, size: Ints | None, scale_factor: float | Sequence[float] | None
+) -> list[tuple[int, float | None]]:
+    """The new length of each spatial axis, and its scale if that was given."""
+    lengths = x.shape[2:]
+    if (size is None) == (scale_factor is None):
+        raise ValueError("interpolate: give either size or scale_factor")
+    given: Any = scale_factor if size is None else size
+    values = list(given) if isinstance(given, Sequence) else [given] * len(lengths)
+    targets = [
+        (value, None) if scale_factor is None else (_scaled(length, value), value)
+        for length, value in zip(lengths, values, strict=False)
+    ]
+    if len(values) != len(lengths) or any(count < 1 for count, _ in targets):
+        raise ValueError(
+            f"interpolate: {given} must give each of the last {len(lengths)} dimensions "
+            f"of input {describe(x.shape)} a positive size"
+        )
+    return targets
+
+
+def _scaled(length: int, scale: float) -> int:
+    """Where the product is exact, as with 2 or 0.5, it is made in integers and stays symbolic."""
+    numerator, denominator = float(scale).as_integer_ratio()
+    return length * numerator // denominator if denominator <= 1024 else math.floor(length * scale)
