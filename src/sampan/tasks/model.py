@@ -15,6 +15,7 @@ from sampan.formats import Snapshot
 from sampan.formats.pretrained import Pretrained
 from sampan.formats.snapshot import is_snapshot
 from sampan.nn import Module
+from sampan.tasks.example import Example
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.settings import TaskSettings
 from sampan.training.directory import MODEL, SETTINGS
@@ -46,6 +47,10 @@ class TaskModel(ABC, Generic[S]):
     @abstractmethod
     def _rebuild(cls, settings: S, metadata: Mapping[str, Any]) -> Self:
         """An untrained model from what `_describe` gave. The file may have been damaged."""
+
+    @abstractmethod
+    def _example(self) -> Example:
+        """The network as it is exported."""
 
     @abstractmethod
     def _evaluate(self, files: Files, settings: S) -> Scores: ...

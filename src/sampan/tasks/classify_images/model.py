@@ -19,6 +19,7 @@ from sampan.data import Images
 from sampan.data.images.working import default_workers, mapped, with_progress
 from sampan.data.text import Files
 from sampan.distributed import world
+from sampan.ir.dtypes import uint8
 from sampan.ir.node import Array
 from sampan.nn.parameter import uninitialized
 from sampan.tasks.class_scores import score_classes
@@ -30,6 +31,7 @@ from sampan.tasks.classify_images.inputs import Picture, name_of, opened, true_l
 from sampan.tasks.classify_images.network import LAST_FEATURES, Normalised
 from sampan.tasks.classify_images.settings import Settings
 from sampan.tasks.distribution import in_turns
+from sampan.tasks.example import Example
 from sampan.tasks.images import HOW_TO_SKIP, feature_predictions, read
 from sampan.tasks.model import Scores, TaskModel, is_published
 from sampan.tasks.predictions import Predictions
@@ -224,6 +226,11 @@ class ImageClassifier(TaskModel[Settings]):
         grey = framing.channels == 1
         names = [name_of(picture, number) for number, picture in enumerate(listed, 1)]
         return _Album(names, lambda n: opened(listed[n], names[n], grey, framing.detail))
+
+    def _example(self) -> Example:
+        rule = self.network.preprocessing
+        pixels = uint8, ("batch", len(rule.mean), rule.size, rule.size)
+        return Example.of(self.network, {"pixels": pixels}, ["logits"])
 
     def _describe(self) -> dict[str, Any]:
         rule = dataclasses.asdict(self.network.preprocessing)

@@ -10,12 +10,14 @@ import numpy as np
 
 from sampan.core.creation import tensor
 from sampan.data import Dataset
+from sampan.ir.dtypes import int64
 from sampan.ir.node import Array
 from sampan.optim import SGD, Optimizer
 from sampan.tasks.classify_text.labels import Labels
 from sampan.tasks.classify_text.method import Encoded, Method, Texts, tokenised
 from sampan.tasks.classify_text.ngrams import Keys, Kind, keys_of, weights_of
 from sampan.tasks.classify_text.settings import Settings
+from sampan.tasks.example import Form
 from sampan.zoo.text_classifiers import BagClassifier
 
 _MOST_RIVALS = 8
@@ -69,6 +71,9 @@ class Bag(Method):
             bags.append(rows[places[known.take(places, mode="clip") == keys]])
             truncated += is_cut
         return Encoded(Dataset({"features": bags}), ["features"], truncated)
+
+    def input_forms(self, texts: int) -> dict[str, Form]:
+        return {"features": (int64, ("batch", "features"))}
 
     def optimizer(self, settings: Settings) -> Optimizer:
         """Plain descent, since an adaptive step would undo the scales.

@@ -8,10 +8,12 @@ from typing import Any, Self
 from sampan.core.autograd import no_grad
 from sampan.core.creation import tensor
 from sampan.data import Dataset, Lengths, Vocabulary, read_vectors
+from sampan.ir.dtypes import int64
 from sampan.optim import Adam, Optimizer
 from sampan.tasks.classify_text.labels import Labels
 from sampan.tasks.classify_text.method import Encoded, Method, Texts, tokenised
 from sampan.tasks.classify_text.settings import Settings
+from sampan.tasks.example import Form
 from sampan.zoo.text_classifiers import EmbeddingClassifier
 
 
@@ -83,6 +85,13 @@ class Embedded(Method):
         for name in columns:
             inputs += [name, Lengths(name)]
         return Encoded(Dataset(columns), inputs, truncated)
+
+    def input_forms(self, texts: int) -> dict[str, Form]:
+        forms: dict[str, Form] = {}
+        for suffix in ["", *(f"_{number}" for number in range(2, texts + 1))]:
+            forms[f"tokens{suffix}"] = int64, ("batch", f"time{suffix}")
+            forms[f"lengths{suffix}"] = int64, ("batch",)
+        return forms
 
     def optimizer(self, settings: Settings) -> Optimizer:
         return Adam(self.network.parameters(), settings.lr)

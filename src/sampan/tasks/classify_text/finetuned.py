@@ -10,10 +10,12 @@ import numpy as np
 
 from sampan.data import Dataset, Lengths
 from sampan.formats.pretrained import Pretrained, import_hub_extra
+from sampan.ir.dtypes import int64
 from sampan.optim import AdamW, Optimizer
 from sampan.tasks.classify_text.labels import Labels
 from sampan.tasks.classify_text.method import Encoded, Method, Texts
 from sampan.tasks.classify_text.settings import NETWORKS, Settings
+from sampan.tasks.example import Form
 from sampan.zoo.bert import Bert, BertClassifier
 
 
@@ -83,6 +85,10 @@ class FineTuned(Method):
             segments.append(np.array(pieces.type_ids, np.int32))
         arrays = Dataset({"tokens": tokens, "segments": segments})
         return Encoded(arrays, ["tokens", "segments", Lengths("tokens")], truncated)
+
+    def input_forms(self, texts: int) -> dict[str, Form]:
+        ids = int64, ("batch", "time")
+        return {"tokens": ids, "segments": ids, "lengths": (int64, ("batch",))}
 
     def optimizer(self, settings: Settings) -> Optimizer:
         """Biases and norms do not decay, as in BERT's own training."""

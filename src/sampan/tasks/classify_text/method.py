@@ -13,6 +13,7 @@ from sampan.optim import Optimizer
 from sampan.tasks.classify_text.labels import Labels
 from sampan.tasks.classify_text.settings import Settings
 from sampan.tasks.classify_text.tokens import split
+from sampan.tasks.example import Form
 
 Texts: TypeAlias = Sequence[str]  # one example's, one for each column
 
@@ -56,6 +57,10 @@ class Method(ABC):
 
     @abstractmethod
     def encode(self, examples: Sequence[Texts], max_length: int) -> Encoded: ...
+
+    @abstractmethod
+    def input_forms(self, texts: int) -> dict[str, Form]:
+        """The network's arguments, for examples of so many texts."""
 
     @abstractmethod
     def optimizer(self, settings: Settings) -> Optimizer: ...

@@ -20,6 +20,7 @@ from sampan.tasks.classify_text.finetuned import FineTuned
 from sampan.tasks.classify_text.labels import Labels, Rows
 from sampan.tasks.classify_text.method import Encoded, Method, Texts
 from sampan.tasks.classify_text.settings import Settings
+from sampan.tasks.example import Example
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.training import Trainer
@@ -104,6 +105,10 @@ class TextClassifier(TaskModel[Settings]):
         batches = encoded.batches(self.settings.batch_size)
         logits = np.concatenate([x.numpy() for x in self._runner.predict(batches)])
         return tensor(logits[np.argsort(batches.order())])
+
+    def _example(self) -> Example:
+        forms = self._method.input_forms(len(self.settings.text))
+        return Example.of(self.network, forms, ["logits"])
 
     def _describe(self) -> dict[str, Any]:
         labels = self._labels

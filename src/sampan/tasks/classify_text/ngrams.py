@@ -125,7 +125,7 @@ def _keys(grams: dict[Kind, _Hashes], column: int) -> Keys:
     return keys
 
 
-@functools.lru_cache(maxsize=1 << 16)
+@remembered
 def _describe(token: str) -> _Token:
     word = _hash(token.lower())
     if token.isdecimal():

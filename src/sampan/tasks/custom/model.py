@@ -15,6 +15,7 @@ from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.tasks.custom import networks, user_code
 from sampan.tasks.custom.objective import ClassScores, Objective
 from sampan.tasks.custom.settings import Settings
+from sampan.tasks.example import Example
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.predictions import Predictions, to_json
 from sampan.training import Trainer
@@ -59,6 +60,10 @@ class CustomModel(TaskModel[Settings]):
         if settings.network_args:
             raise ValueError("network_args are for a network in Python, not for a description")
         return networks.from_description(settings.network, self._inputs)
+
+    def _example(self) -> Example:
+        network = self._network_for(self.settings)
+        return Example.of(network, networks.input_forms(network, self._inputs), [])
 
     def _describe(self) -> dict[str, Any]:
         return {"input_types": [{"name": name, **vars(x)} for name, x in self.input_types.items()]}

@@ -7,10 +7,12 @@ from typing import Any, Self
 
 from sampan.core.tensor import Tensor
 from sampan.data.input_types import InputType
+from sampan.ir import dtypes
 from sampan.nn import FeedForwardNet, Module
 from sampan.nn.module import LoadReport
 from sampan.nn.net.description import hint
 from sampan.tasks.custom import user_code
+from sampan.tasks.example import Form
 from sampan.tasks.settings import Table
 
 
@@ -37,6 +39,12 @@ def tensor_names(network: object, inputs: Mapping[str, InputType]) -> list[str]:
     if isinstance(network, FeedForwardNet):
         return [entry["name"] for entry in network.to_config()["inputs"]]
     return [key for name, kind in inputs.items() for key in kind.fields(name)]
+
+
+def input_forms(network: object, inputs: Mapping[str, InputType]) -> dict[str, Form]:
+    entries = [entry for name, kind in inputs.items() for entry in _declared(name, kind)]
+    forms = {x["name"]: (dtypes.BY_NAME[x["dtype"]], x["shape"]) for x in entries}
+    return {name: forms[name] for name in tensor_names(network, inputs)}
 
 
 def from_code(named: str, arguments: Table, inputs: Mapping[str, InputType]) -> Module:

@@ -8,8 +8,11 @@ from typing import Any, Self
 
 from sampan.core.autograd import no_grad
 from sampan.core.compile import compile
+from sampan.core.tensor import Tensor
 from sampan.data import Vocabulary, read_lines
 from sampan.data.text import Files
+from sampan.ir.dtypes import float32, int64
+from sampan.tasks.example import Example, WithForward
 from sampan.tasks.language_model import scoring
 from sampan.tasks.language_model.sampling import Sampler
 from sampan.tasks.language_model.settings import Settings
@@ -82,6 +85,17 @@ class LanguageModel(TaskModel[Settings]):
         inputs = read_lines(files, encoding=settings.encoding)
         outputs = self.predict(inputs["text"])
         return Predictions(inputs, outputs, [f"{x['perplexity']:.4f}" for x in outputs])
+
+    def _example(self) -> Example:
+        states = ["h", "c"] if self.settings.model == "lstm" else ["h"]
+        state = float32, (self.settings.layers, "batch", self.settings.hidden)
+
+        def step(tokens: Tensor, *state: Tensor) -> Any:
+            return self.network(tokens, state if len(state) > 1 else state[0])
+
+        inputs = {"tokens": (int64, ("time", "batch")), **dict.fromkeys(states, state)}
+        outputs = ["logits", *(f"next_{name}" for name in states)]
+        return Example.of(WithForward(self.network, step), inputs, outputs)
 
     def _describe(self) -> dict[str, Any]:
         return {"vocabulary": self.vocabulary.tokens}

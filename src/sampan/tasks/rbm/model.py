@@ -12,7 +12,9 @@ from sampan.core.autograd import no_grad
 from sampan.core.compile import compile
 from sampan.core.tensor import Tensor
 from sampan.data.text import Files
+from sampan.ir.dtypes import uint8
 from sampan.ir.node import Array
+from sampan.tasks.example import Example, WithForward
 from sampan.tasks.images import decoding, feature_predictions, read, usable
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.predictions import Predictions
@@ -54,6 +56,10 @@ class RBMModel(TaskModel[Settings]):
         with decoding():
             hidden[is_kept] = _joined(self._hidden, Batches(kept, self.shape, settings))
         return feature_predictions(images.names, hidden)
+
+    def _example(self) -> Example:
+        network = WithForward(self.network, self.network.hidden)
+        return Example.of(network, {"pixels": (uint8, ("batch", *self.shape))}, ["hidden"])
 
     def _describe(self) -> dict[str, Any]:
         return {"shape": self.shape._asdict()}

@@ -13,9 +13,12 @@ from numpy.typing import NDArray
 from sampan.core.autograd import no_grad
 from sampan.core.compile import compile
 from sampan.core.creation import tensor
+from sampan.core.tensor import Tensor
 from sampan.data import Dataset, Vocabulary
 from sampan.data.text import Files
+from sampan.ir.dtypes import int64
 from sampan.ir.node import Array
+from sampan.tasks.example import Example, WithForward
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.recommend.reading import Layout, as_id, read_ratings
@@ -127,6 +130,15 @@ class Recommender(TaskModel[Settings]):
         rows = [best[user] for user in examples["user"]]
         outputs = [{"items": list(row), "ratings": list(row.values())} for row in rows]
         return Predictions(table, outputs, ["\t".join(row) for row in rows])
+
+    def _example(self) -> Example:
+        def ratings(users: Tensor, items: Tensor) -> Tensor:
+            mean, deviation, lowest, highest = self._scale
+            scores: Tensor = self.network(users, items)[0]
+            return (scores * deviation + mean).clamp(lowest, highest)
+
+        inputs = dict.fromkeys(["users", "items"], (int64, ("batch",)))
+        return Example.of(WithForward(self.network, ratings), inputs, ["ratings"])
 
     def _describe(self) -> dict[str, Any]:
         return {

@@ -11,8 +11,10 @@ import numpy as np
 from sampan.data import Dataset
 from sampan.data.table import file_of
 from sampan.data.text import Files
+from sampan.ir.dtypes import float32
 from sampan.ir.node import Array
 from sampan.tasks.class_scores import score_classes
+from sampan.tasks.example import Example
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.series.columns import features_of, read_classes, read_values
@@ -142,6 +144,11 @@ class SeriesModel(TaskModel[Settings]):
             for answer in answers
         ]
         return Predictions(timeline.table, answers, lines)
+
+    def _example(self) -> Example:
+        windows = float32, ("batch", self._window, len(features_of(self.settings)))
+        output = "logits" if self.classes else "forecasts"
+        return Example.of(self.network, {"windows": windows}, [output])
 
     def _describe(self) -> dict[str, Any]:
         scaling = {name: values.tolist() for name, values in self._scaling._asdict().items()}

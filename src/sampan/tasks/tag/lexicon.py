@@ -90,7 +90,7 @@ class Lexicon:
     def encode(self, sentences: Sequence[Columns]) -> dict[str, list[Any]]:
         """The network's inputs after the lengths, in its order, with an array for each sentence."""
         distinct = {token for tokens, *_ in sentences for token in tokens}
-        spelt = {token: self._spelling(token) for token in distinct}
+        spelt = {token: self.spelling(token) for token in distinct}
         fields = {"spellings": [np.array([spelt[x] for x in tokens]) for tokens, *_ in sentences]}
         names = ["words", *(f"feature {number + 1}" for number in range(len(self.features)))]
         columns = zip(*map(self._read, sentences), strict=True)
@@ -130,7 +130,7 @@ class Lexicon:
         derived = (derive(tokens) for derive in _DERIVED[self.unit])
         return [[token.lower() for token in tokens], *features, *derived]
 
-    def _spelling(self, token: str) -> Any:
+    def spelling(self, token: str) -> Any:
         """Of one width for all words, so that no batch changes what the convolution sees."""
         width = 1 if self.unit == "character" else _SPELT
         if len(token) > width:

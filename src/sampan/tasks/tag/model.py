@@ -15,7 +15,9 @@ from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
 from sampan.data import Dataset, Lengths, Loader
 from sampan.data.text import Files
+from sampan.ir.dtypes import int64
 from sampan.nn.functional.losses import IGNORE_INDEX
+from sampan.tasks.example import Example, Form, WithForward
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.tag.lexicon import Columns, Lexicon
@@ -188,6 +190,19 @@ class Tagger(TaskModel[Settings]):
                 for a, b, kind in spans_of(tags)
             ]
         return output
+
+    def _example(self) -> Example:
+        def tagged(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+            emissions = self.network(*inputs)
+            return self._decode(emissions), emissions.scores
+
+        features = [f"feature_{n}" for n, _ in enumerate(self._lexicon.features, 1)]
+        inputs: dict[str, Form] = {
+            "lengths": (int64, ("batch",)),
+            "spellings": (int64, ("batch", "time", len(self._lexicon.spelling("")))),
+            **dict.fromkeys(["words", *features], (int64, ("batch", "time"))),
+        }
+        return Example.of(WithForward(self.network, tagged), inputs, ["tags", "scores"])
 
     def _describe(self) -> dict[str, Any]:
         return {**self._lexicon.to_json(), "tags": self.tags, "rules": self._scheme.rules}

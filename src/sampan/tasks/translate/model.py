@@ -11,9 +11,11 @@ import numpy as np
 from sampan.core.tensor import Tensor
 from sampan.data import Dataset, Lengths, Loader, Vocabulary
 from sampan.data.text import Files
+from sampan.ir.dtypes import int64
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.tasks.distribution import in_turns
+from sampan.tasks.example import Example
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.translate import bleu
@@ -168,6 +170,14 @@ class Translator(TaskModel[Settings]):
             source[place] if token == Vocabulary.UNKNOWN else self.target_vocabulary.tokens[token]
             for token, place in zip(hypothesis.tokens, hypothesis.attended, strict=True)
         )
+
+    def _example(self) -> Example:
+        inputs = {
+            "source": (int64, ("batch", "source_time")),
+            "lengths": (int64, ("batch",)),
+            "previous": (int64, ("batch", "time")),
+        }
+        return Example.of(self.network, inputs, ["logits"])
 
     def _describe(self) -> dict[str, Any]:
         return {
