@@ -33,6 +33,7 @@ from sampan.core.creation import (
 from sampan.core.device import Device, devices, get_num_threads, set_num_threads
 from sampan.core.einsum import einsum
 from sampan.core.functions import allclose, cat, equal, stack, where
+from sampan.core.invariance import batch_invariant
 from sampan.core.profile import Profile
 from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
@@ -161,6 +162,7 @@ __all__ = [
     "atan",
     "atanh",
     "autograd",
+    "batch_invariant",
     "bernoulli",
     "bfloat16",
     "bool",

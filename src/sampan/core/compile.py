@@ -117,7 +117,7 @@ class Compiled(Generic[P, R]):
 
     def _prepare(self, args: Any, kwargs: Any) -> tuple[Specialization, Call]:
         arguments, structure = flatten((*args, *kwargs.values()))
-        key: list[Any] = [structure, mode.grad_enabled, *kwargs]
+        key: list[Any] = [structure, mode.grad_enabled, mode.batch_invariant, *kwargs]
         distinct: dict[int, int] = {}  # numbers the tensors, to tell which are passed twice
         for tensor in arguments:
             key += signature_of(tensor), distinct.setdefault(id(tensor), len(distinct))

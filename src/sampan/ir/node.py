@@ -35,6 +35,7 @@ class Mode(threading.local):
     symbolic = False  # build without evaluating
     grad_enabled = True
     in_backward = False
+    batch_invariant = False  # compile so that no rounding depends on the number of rows
 
     @contextmanager
     def using(self, **settings: bool) -> Iterator[None]:

@@ -20,6 +20,7 @@ from sampan.compiler.pipeline import compile_graph
 from sampan.compiler.program import Repeat, Start, Step, Wait, walk
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
+from sampan.ir.node import mode
 
 _NO_COMPILER = (
     "no C compiler was found, so compiled functions run on NumPy, many times slower; "
@@ -71,7 +72,7 @@ class CpuBackend:
                 self._has_warned = True
                 warnings.warn(_NO_COMPILER, RuntimeWarning, stacklevel=5)
             return NumpyExecutable(graph, captured, written, mixed)
-        target = self.toolchain.target
+        target = self.toolchain.target._replace(uses_dots=not mode.batch_invariant)
         program = compile_graph(graph, written, target.for_compiler(), mixed)
         launches: dict[Step, Launch] = {
             step: plan_launch(step, target)

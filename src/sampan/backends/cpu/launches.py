@@ -168,7 +168,10 @@ def _winograd_unit(step: Slide, target: CpuTarget) -> Unit:
 def matmul_unit(operands: DType, target: CpuTarget) -> Unit:
     if operands.is_half:
         return _tiled_unit("matmul_pairs.c", float32, target)
-    return _tiled_unit("matmul.c", operands, target)
+    if target.uses_dots:
+        return _tiled_unit("matmul.c", operands, target)
+    unit = _tiled_unit("dots.h", operands, target)
+    return unit._replace(head=f'{unit.head}#define suits_dots(...) 0\n#include "matmul.c"\n')
 
 
 def _channels_unit(name: str, dtype: DType, target: CpuTarget, **definitions: int) -> Unit:

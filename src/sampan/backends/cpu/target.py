@@ -16,6 +16,7 @@ class CpuTarget(NamedTuple):
     tile_rows: int
     tile_vectors: int
     has_pairs: bool = False  # whether one instruction multiplies and adds pairs of bfloat16
+    uses_dots: bool = True  # whether products of few rows take `dots.h`, which rounds differently
 
     def for_compiler(self) -> Target:
         return Target(
