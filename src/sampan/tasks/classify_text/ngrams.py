@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import zlib
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
@@ -11,6 +10,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from sampan.tasks.memo import remembered
 
 Keys: TypeAlias = NDArray[np.int32]
 _Hashes: TypeAlias = NDArray[np.uint64]

@@ -12,6 +12,8 @@ import unicodedata
 from collections.abc import Iterable
 from itertools import groupby
 
+from sampan.tasks.memo import remembered
+
 # How Unicode's names for the characters of those scripts begin
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 
@@ -33,7 +35,7 @@ def join(tokens: Iterable[str]) -> str:
     return " ".join("".join(runs).split())
 
 
-@functools.lru_cache(maxsize=2**16)
+@remembered
 def _pieces(chunk: str) -> tuple[str, ...]:
     runs = groupby(chunk, _is_symbol)
     return tuple(piece for symbols, run in runs for piece in (run if symbols else ["".join(run)]))
@@ -43,7 +45,7 @@ def _is_word(token: str) -> bool:
     return not _is_symbol(token.lstrip()[:1] or ".")
 
 
-@functools.cache
+@functools.lru_cache(maxsize=2**16)
 def _is_symbol(character: str) -> bool:
     is_mark = unicodedata.category(character)[0] in "PS"
     return is_mark or unicodedata.name(character, "").startswith(_UNSPACED)
