@@ -1,5 +1,27 @@
-"""Model files."""
+"""Model files: Sampan's own, and those of other systems."""
+
+import importlib
+from typing import TYPE_CHECKING
 
 from sampan.formats.snapshot import Snapshot
 
-__all__ = ["Snapshot"]
+# Names that load on first use, with their modules
+_LAZY = {
+    "load_weights": "sampan.formats.weights.fitting",
+    "read_weights": "sampan.formats.weights.reading",
+}
+
+if TYPE_CHECKING:
+    from sampan.formats.weights.fitting import load_weights
+    from sampan.formats.weights.reading import read_weights
+else:
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'sampan.formats' has no attribute {name!r}")
+        module = importlib.import_module(_LAZY[name])
+        is_submodule = module.__name__ == f"{__name__}.{name}"
+        return module if is_submodule else getattr(module, name)
+
+
+__all__ = ["Snapshot", "load_weights", "read_weights"]

@@ -1,0 +1,1 @@
+"""Other frameworks' weights, read without those frameworks and without running a file's code."""
