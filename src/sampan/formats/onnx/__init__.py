@@ -1,1 +1,6 @@
 """ONNX models, read and written."""
+
+from sampan.formats.onnx.network import OnnxNet, load
+from sampan.formats.onnx.refusals import UnsupportedError
+
+__all__ = ["OnnxNet", "UnsupportedError", "load"]

@@ -40,3 +40,4 @@ class OperatorGraph:
     outputs: list[Port] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
     tensors: dict[str, Array] = field(default_factory=dict)  # weights and constants
+    frozen: set[str] = field(default_factory=set)  # tensors that are not to be learnt

@@ -1,0 +1,175 @@
+"""A graph of ONNX's operators as a module."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sampan.core import creation
+from sampan.core.context import TraceError, context
+from sampan.core.tensor import Tensor
+from sampan.formats.onnx.analysis import Analysis
+from sampan.formats.onnx.config import decode_graph, encode_graph
+from sampan.formats.onnx.graph import OperatorGraph, Port
+from sampan.formats.onnx.known import Known, Value, as_tensor
+from sampan.formats.onnx.reader import read_graph
+from sampan.formats.onnx.refusals import quoted, within
+from sampan.formats.onnx.running import Plan, Run
+from sampan.formats.onnx.wiring import wired
+from sampan.ir import dtypes
+from sampan.ir.sizes import describe
+from sampan.nn.module import Module
+from sampan.nn.net.description import hint
+from sampan.nn.parameter import Parameter
+
+
+def load(path: str | os.PathLike[str]) -> OnnxNet:
+    """The network in an ONNX file, in evaluation mode. A faulty file raises a ValueError."""
+    path = Path(path)
+    graph = read_graph(path.read_bytes(), path, path.parent)
+    try:
+        return OnnxNet(graph).eval()
+    except ValueError as error:
+        raise within(path, error) from None
+
+
+class OnnxNet(Module):
+    """Runs and trains a graph of ONNX's operators. Its weights keep their names."""
+
+    def __init__(self, graph: OperatorGraph) -> None:
+        graph = wired(graph)
+        self._program = program = _Program(graph)
+        stored = {}
+        for name, array in graph.tensors.items():
+            if name not in program.constants:
+                tensor = creation.tensor(array)
+                stored[name] = Parameter(tensor) if name in program.analysis.learnt else tensor
+        self._stored: dict[str, Tensor] = stored
+
+    def forward(
+        self, /, *inputs: Tensor, outputs: str | Sequence[str] | None = None, **named: Tensor
+    ) -> Any:
+        """The graph's one output, or a tuple of them. Inputs go in order or by name.
+
+        `outputs` chooses other values: a name gives one tensor, and a list of names a tuple. Only
+        the operations that they depend on are run, and only their inputs are needed.
+        """
+        program = self._program
+        if context.trace and program.analysis.obstacle:
+            raise TraceError(f"this OnnxNet runs only eagerly: {program.analysis.obstacle}")
+        outputs = program.outputs if outputs is None else outputs
+        names = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+        plan = program.plan(names)
+        given = _bind(program.graph.inputs, inputs, named, plan.needed)
+        values: dict[str, Value] = {**program.constants, **self._stored, **given}
+        Run(program.graph.opset, program.analysis.wanted, self.training).follow(plan, values)
+        results = tuple(as_tensor(values[name]) for name in names)
+        return results[0] if isinstance(outputs, str) else results
+
+    @property
+    def inputs(self) -> list[Port]:
+        return list(self._program.graph.inputs)
+
+    @property
+    def outputs(self) -> list[Port]:
+        return list(self._program.graph.outputs)
+
+    @property
+    def graph(self) -> OperatorGraph:
+        """The graph with the weights as they are now. On the CPU its arrays are not copies."""
+        weights = {name: x._array("OnnxNet.graph") for name, x in self._stored.items()}
+        return replace(self._program.graph, tensors=self._program.graph.tensors | weights)
+
+    @property
+    def can_compile(self) -> bool:
+        """False if a shape, a branch or the length of a loop depends on the data."""
+        return self._program.analysis.obstacle is None
+
+    def to_config(self) -> dict[str, Any]:
+        """The graph in JSON's types, without the elements of what `state_dict()` holds."""
+        return encode_graph(self.graph, self._program.constants)
+
+    @staticmethod
+    def from_config(config: Mapping[str, Any]) -> OnnxNet:
+        """A network in evaluation mode, whose weights are zeros until `load_state_dict`."""
+        try:
+            return OnnxNet(decode_graph(config)).eval()
+        except ValueError as error:
+            raise within("OnnxNet", error) from None
+
+    def extra_repr(self) -> str:
+        graph = self._program.graph
+        inputs, outputs = ([port.name for port in x] for x in (graph.inputs, graph.outputs))
+        return f"inputs={inputs}, outputs={outputs}, operations={len(graph.operations)}"
+
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        # Weights are not attributes, so that they can have any name, "training" included.
+        yield from self._stored.items()
+        yield from super()._members()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and name in self._stored:  # `to` replaces a buffer
+            name, value = "_stored", {**self._stored, name: value}
+        super().__setattr__(name, value)
+
+
+class _Program:
+    """All that never changes, in one object, which is cheap for a compiled function to guard."""
+
+    def __init__(self, graph: OperatorGraph) -> None:
+        self.analysis = Analysis(graph)
+        kept = {name: x for name, x in graph.tensors.items() if name in self.analysis.constants}
+        self.graph = replace(graph, tensors=kept)
+        self.constants = {name: Known.of_array(array) for name, array in kept.items()}
+        names = [port.name for port in graph.outputs]
+        self.outputs = names[0] if len(names) == 1 else names
+        self._names = {*graph.tensors, *(port.name for port in graph.inputs)}
+        self._names.update(name for x in graph.operations for name in x.outputs if name)
+        self._plans: dict[tuple[str, ...], Plan] = {}
+
+    def plan(self, outputs: tuple[str, ...]) -> Plan:
+        if outputs not in self._plans:
+            for name in set(outputs) - self._names:
+                raise ValueError(f"OnnxNet: there is no value {name!r}{hint(name, self._names)}")
+            self._plans[outputs] = Plan.of(self.graph, outputs)
+        return self._plans[outputs]
+
+
+def _bind(
+    ports: Sequence[Port], inputs: Sequence[Tensor], named: Mapping[str, Tensor], needed: set[str]
+) -> dict[str, Tensor]:
+    names = [port.name for port in ports]
+    if len(inputs) > len(names):
+        raise TypeError(f"OnnxNet: got {len(inputs)} inputs, but has only {quoted(names)}")
+    values = dict(zip(names, inputs, strict=False))
+    for name, value in named.items():
+        if name not in names:
+            raise TypeError(f"OnnxNet: there is no input {name!r}; it has {quoted(names)}")
+        if name in values:
+            raise TypeError(f"OnnxNet: input {name!r} was given twice")
+        values[name] = value
+    for port in ports:
+        if port.name in values:
+            _check_input(port, values[port.name])
+        elif port.name in needed:
+            raise TypeError(f"OnnxNet: the input {quoted(port.name)} is missing")
+    return values
+
+
+def _check_input(port: Port, value: Any) -> None:
+    """Any floating-point type will do for another, since a network can be converted."""
+    place = f"OnnxNet: input {quoted(port.name)}"
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{place} must be a tensor, not {type(value).__name__}")
+    dtype = value.dtype if port.dtype is None else dtypes.from_numpy(port.dtype)
+    if value.dtype is not dtype and not (dtype.is_floating_point and value.is_floating_point()):
+        raise TypeError(f"{place} must be {dtype.name}, not {value.dtype.name}")
+    if port.shape is not None:
+        pairs = zip(value.shape, port.shape, strict=True)
+        if value.ndim != len(port.shape) or any(isinstance(m, int) and n != m for n, m in pairs):
+            raise ValueError(
+                f"{place} has the shape {describe(value.shape)}, expected {quoted(port.shape)}"
+            )

@@ -1,0 +1,180 @@
+"""ONNX's protobuf messages as an `OperatorGraph`, with the model's own functions inlined."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sampan.formats.messages import Message
+from sampan.formats.onnx.elements import dtype_numbered
+from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
+from sampan.formats.onnx.refusals import (
+    MAX_NESTING,
+    MAX_OPERATIONS,
+    UnsupportedError,
+    quoted,
+    within,
+)
+from sampan.formats.onnx.schema import SCHEMA
+from sampan.formats.onnx.stored import TensorReader
+
+_STANDARD = ("", "ai.onnx")
+_FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}
+_MAX_GROWTH = 2**26  # bytes of functions' bodies, counted at each call
+
+
+def read_graph(data: bytes, source: object, folder: Path | None = None) -> OperatorGraph:
+    """Errors name `source`. Tensors may keep their elements in files within `folder`."""
+    model = SCHEMA.from_bytes("ModelProto", data, source)
+    try:
+        if not model.HasField("graph") or not model.opset_import:
+            raise ValueError("it is truncated or is not an ONNX model: it lacks a graph or opset")
+        return _Reader(model, folder).graph(model.graph, _Scope({}, "", {}, 0))
+    except ValueError as error:
+        raise within(source, error) from None
+
+
+class _Scope(NamedTuple):
+    """How names and references read within one call of a function."""
+
+    arguments: Mapping[str, str]
+    prefix: str  # of its other names
+    attributes: Mapping[str, Any]
+    depth: int
+
+    def name(self, name: str | bytes) -> str:
+        text = _text(name)
+        return self.arguments.get(text, self.prefix + text) if text else ""
+
+    def deeper(self) -> _Scope:
+        if self.depth >= MAX_NESTING:
+            raise ValueError(f"graphs and functions are nested more than {MAX_NESTING} deep")
+        return self._replace(depth=self.depth + 1)
+
+
+class _Reader:
+    def __init__(self, model: Message, folder: Path | None) -> None:
+        self._tensors = TensorReader(folder)
+        self._functions = {(x.domain, x.name, x.overload): x for x in model.functions}
+        imports = itertools.chain(model.opset_import, *(x.opset_import for x in model.functions))
+        self._opset = next((x.version for x in imports if x.domain in _STANDARD), 1)
+        self._count = 0  # of operations and calls
+        self._growth = 0
+
+    def graph(self, graph: Message, scope: _Scope) -> OperatorGraph:
+        if graph.sparse_initializer:
+            raise UnsupportedError("sparse tensors are not supported")
+        tensors = {scope.name(x.name): self._tensors.read(x) for x in graph.initializer}
+        if len(tensors) < len(graph.initializer):
+            raise ValueError("two stored tensors have the same name")
+        return OperatorGraph(
+            self._opset,
+            # Old files list every weight among the inputs.
+            [_port(x, scope) for x in graph.input if scope.name(x.name) not in tensors],
+            [_port(x, scope) for x in graph.output],
+            self._operations(graph.node, scope),
+            tensors,
+        )
+
+    def _operations(self, nodes: Iterable[Message], scope: _Scope) -> list[Operation]:
+        operations = []
+        for node in nodes:
+            self._count += 1
+            if self._count > MAX_OPERATIONS:
+                raise ValueError(f"it has more than {MAX_OPERATIONS:,} operations")
+            function = self._functions.get((node.domain, node.op_type, node.overload))
+            if function is None and node.domain not in _STANDARD:
+                name = f"{_text(node.domain)}.{_text(node.op_type)}"
+                raise UnsupportedError(f"the operator {quoted(name)} is not supported")
+            operation = Operation(
+                _text(node.op_type),
+                tuple(map(scope.name, node.input)),
+                tuple(map(scope.name, node.output)),
+                self._attributes(node.attribute, scope),
+                _text(node.name),
+            )
+            operations += self._inlined(operation, function, scope) if function else [operation]
+        return operations
+
+    def _inlined(self, call: Operation, function: Message, outer: _Scope) -> list[Operation]:
+        self._growth += function.ByteSize()
+        if self._growth > _MAX_GROWTH:
+            raise ValueError(f"its functions come to more than {_MAX_GROWTH:,} bytes when inlined")
+        defaults = self._attributes(function.attribute_proto, outer)
+        for name in call.attributes.keys() - {*function.attribute, *defaults}:
+            raise ValueError(f"the function {quoted(call.type)} has no attribute {quoted(name)}")
+        if len(call.inputs) > len(function.input) or len(call.outputs) > len(function.output):
+            raise ValueError(f"the function {quoted(call.type)} has too few inputs or outputs")
+        scope = _Scope(
+            dict(itertools.zip_longest(function.input, call.inputs, fillvalue="")),
+            f"{call.type}#{self._count}/",
+            defaults | call.attributes,
+            outer.deeper().depth,
+        )
+        results = zip(function.output, call.outputs, strict=False)
+        return self._operations(function.node, scope) + [
+            Operation("Identity", (scope.name(inner),), (name,)) for inner, name in results if name
+        ]
+
+    def _attributes(self, attributes: Iterable[Message], scope: _Scope) -> dict[str, Any]:
+        found = {}
+        for attribute in attributes:
+            name = _text(attribute.name)
+            if name in found:
+                raise ValueError(f"the attribute {quoted(name)} is given twice")
+            if not attribute.ref_attr_name:
+                found[name] = self._value(attribute, scope)
+            elif attribute.ref_attr_name in scope.attributes:
+                found[name] = scope.attributes[attribute.ref_attr_name]
+        return found
+
+    def _value(self, attribute: Message, scope: _Scope) -> Any:
+        if attribute.type not in _FIELDS:
+            raise UnsupportedError(
+                f"the attribute {quoted(attribute.name)} has type {attribute.type}, "
+                "which is not supported"
+            )
+        field = _FIELDS[attribute.type]
+        value = getattr(attribute, field)
+        match field:
+            case "t":
+                return self._tensors.read(value)
+            case "g":
+                return self.graph(value, scope.deeper())
+            case "s":
+                return _text(value)
+            case "strings":
+                return list(map(_text, value))
+            case "floats" | "ints":
+                return list(value)
+        return value
+
+
+def _port(info: Message, scope: _Scope) -> Port:
+    name, tensor = scope.name(info.name), info.type.tensor_type
+    try:
+        for field, _ in info.type.ListFields():
+            if field.name != "tensor_type":
+                raise UnsupportedError(f"the type {field.name} is not supported")
+        dtype = dtype_numbered(tensor.elem_type).numpy if tensor.elem_type else None
+    except ValueError as error:
+        raise within(quoted(name), error) from None
+    shape = tuple(map(_axis, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return Port(name, dtype, shape)
+
+
+def _axis(dimension: Message) -> int | str | None:
+    """Some exporters write -1 for a size that is open."""
+    if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+        return int(dimension.dim_value)
+    return _text(dimension.dim_param) or None
+
+
+def _text(value: str | bytes) -> str:
+    """Protobuf hands over a string field as bytes if it is not UTF-8."""
+    try:
+        return value if isinstance(value, str) else value.decode()
+    except UnicodeDecodeError:
+        raise ValueError(f"the text {quoted(value)} is not UTF-8") from None

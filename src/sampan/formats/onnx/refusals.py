@@ -1,0 +1,49 @@
+"""What the importer refuses, and the limits that it keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sampan.ir.sizes import Dim, describe, example
+
+NEWEST_OPSET = 29
+MAX_NESTING = 16  # of graphs in graphs, and of functions that call functions
+MAX_OPERATIONS = 200_000  # once functions are inlined
+MAX_RANK = 32
+MAX_ELEMENTS = 2**31  # of any one value
+MAX_CONSTANT = 256  # elements of a stored tensor that shapes may be computed from
+MAX_KNOWN = 2**12  # elements of a value that is used as a shape, as axes or the like
+MAX_ITERATIONS = 100_000  # of all the Loops in one call
+
+_MAX_QUOTED = 80
+
+
+class UnsupportedError(ValueError):
+    """The model may be valid ONNX, but it uses something that Sampan lacks."""
+
+
+def require_room(shape: Sequence[Dim]) -> None:
+    """Call this before making a value whose shape the file chooses."""
+    count = 1
+    for size in shape:
+        if example(size) < 0:
+            raise ValueError(f"the shape {describe(shape)} has a negative size")
+        count *= max(example(size), 1)
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"a value with {len(shape)} axes is beyond the limit of {MAX_RANK}")
+    if count > MAX_ELEMENTS:
+        raise ValueError(
+            f"the shape {describe(shape)} is beyond the limit of {MAX_ELEMENTS:,} elements"
+        )
+
+
+def quoted(value: object) -> str:
+    """Something from a file, short and safe for a terminal."""
+    text = repr(value)
+    return text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}..."
+
+
+def within(place: object, error: Exception) -> ValueError:
+    """`error` with its place in front, as the kind of refusal that it was."""
+    kind = UnsupportedError if isinstance(error, UnsupportedError) else ValueError
+    return kind(f"{place}: {error}")

@@ -1,0 +1,97 @@
+"""Runs a graph's operations on tensors, eagerly or in a trace."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from typing import NamedTuple
+
+from sampan.formats.onnx import registry
+from sampan.formats.onnx.folding import folded
+from sampan.formats.onnx.graph import Operation, OperatorGraph
+from sampan.formats.onnx.known import Value
+from sampan.formats.onnx.refusals import (
+    MAX_ITERATIONS,
+    UnsupportedError,
+    require_room,
+    within,
+)
+from sampan.formats.onnx.wiring import bodies, label, reads
+
+# What tensors raise when a graph gives them operands that do not fit
+_FAULTS = (ValueError, TypeError, LookupError, ArithmeticError, MemoryError)
+
+
+class Plan(NamedTuple):
+    """The operations that some outputs need, each with the values that nothing later reads."""
+
+    steps: list[tuple[Operation, list[str]]]
+    needed: set[str]
+
+    @staticmethod
+    def of(graph: OperatorGraph, outputs: Collection[str]) -> Plan:
+        needed, steps = set(outputs), []
+        for operation in reversed(graph.operations):
+            if not needed.isdisjoint(operation.outputs):
+                steps.append((operation, list(set(reads(operation)) - needed)))
+                needed.update(steps[-1][1])
+        return Plan(steps[::-1], needed)
+
+
+class Run:
+    """One call of a network."""
+
+    def __init__(self, opset: int, wanted: set[str], training: bool) -> None:
+        self._opset, self._wanted, self._training = opset, wanted, training
+        self._iterations = 0
+
+    def follow(self, plan: Plan, values: MutableMapping[str, Value]) -> None:
+        for operation, finished in plan.steps:
+            try:
+                results = self._apply(operation, values)
+            except _FAULTS as error:
+                raise within(label(operation), error) from error
+            values.update(
+                (name, x) for name, x in zip(operation.outputs, results, strict=False) if name
+            )
+            for name in finished:
+                values.pop(name, None)
+
+    def _apply(self, operation: Operation, values: Mapping[str, Value]) -> list[Value]:
+        nested = {key: self._body(operation, x, values) for key, x in bodies(operation).items()}
+        run = functools.partial(
+            registry.find(operation.type, self._opset),
+            attributes=operation.attributes | nested,
+            opset=self._opset,
+            training=self._training,
+            output_count=len(operation.outputs),
+        )
+        inputs = [values[name] if name else None for name in operation.inputs]
+        is_wanted = not self._wanted.isdisjoint(operation.outputs)
+        results = (None if nested else folded(operation, inputs, run, is_wanted)) or run(inputs)
+        if any(operation.outputs[len(results) :]):
+            raise UnsupportedError(f"more than {len(results)} outputs are not supported")
+        for result in results:
+            require_room(result.shape)
+        return results
+
+    def _body(
+        self, owner: Operation, graph: OperatorGraph, outer: Mapping[str, Value]
+    ) -> registry.Body:
+        plan = Plan.of(graph, [port.name for port in graph.outputs])
+
+        def run(arguments: Sequence[Value]) -> list[Value]:
+            if len(arguments) != len(graph.inputs):
+                raise ValueError(
+                    f"its graph takes {len(graph.inputs)} inputs, not {len(arguments)}"
+                )
+            self._iterations += owner.type == "Loop"
+            if self._iterations > MAX_ITERATIONS:
+                raise ValueError(f"loops have run for more than {MAX_ITERATIONS:,} iterations")
+            own = {port.name: x for port, x in zip(graph.inputs, arguments, strict=True)}
+            values = ChainMap(own, outer)  # type: ignore[arg-type]
+            self.follow(plan, values)
+            return [values[port.name] for port in graph.outputs]
+
+        return registry.Body(graph, run)

@@ -1,0 +1,104 @@
+"""ONNX's own backend test cases, run against the importer.
+
+    python tests/onnx_suite.py [--compiled] [PATTERN]
+
+prints the counts by operator, and the reason for each refusal and each failure.
+"""
+
+import functools
+import re
+import sys
+import warnings
+from collections import Counter, defaultdict
+
+import numpy as np
+
+import sampan as sp
+from sampan.formats.onnx import OnnxNet, UnsupportedError
+from sampan.formats.onnx.reader import read_graph
+
+
+@functools.cache
+def node_cases():
+    from onnx.backend.test.loader import load_model_tests
+
+    with warnings.catch_warnings(action="ignore"):
+        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+
+
+def imported(model):
+    """The network of a ModelProto."""
+    return OnnxNet(read_graph(model.SerializeToString(), "model")).eval()
+
+
+def _array(value):
+    from onnx import TensorProto, numpy_helper
+
+    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
+
+
+def _with_constants(case, inputs):
+    """The cases pass shapes and axes as inputs, which a network must hold to be compiled."""
+    from onnx import ModelProto, numpy_helper
+
+    model = ModelProto()
+    model.CopyFrom(case.model)
+    net = imported(model)
+    pending = list(zip(net.inputs, inputs, strict=True))
+    while not net.can_compile and pending:
+        port, value = pending.pop()
+        model.graph.initializer.append(numpy_helper.from_array(value, port.name))
+        net = imported(model)
+    return net, [value for _, value in pending]
+
+
+def check(case, compiled=False):
+    """Raises UnsupportedError if the case is refused, and something else if it is wrong."""
+    net = imported(case.model)
+    for inputs, expected in case.data_sets:
+        inputs, run = list(map(_array, inputs)), net
+        if compiled:
+            run, inputs = _with_constants(case, inputs)
+            run = sp.compile(run) if run.can_compile else run
+        with sp.no_grad():
+            results = run(*map(sp.tensor, inputs))
+        results = results if isinstance(results, tuple) else [results]
+        for result, wanted in zip(results, map(_array, expected), strict=True):
+            got = result.numpy()
+            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+            if result.is_floating_point():
+                rtol = max(case.rtol, 2**-6) if result.dtype is sp.bfloat16 else case.rtol  # theirs
+                np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, case.atol)
+            else:
+                np.testing.assert_array_equal(got, wanted)
+
+
+def main(arguments, cases):
+    compiled = "--compiled" in arguments
+    pattern = next((x for x in arguments if not x.startswith("--")), "")
+    counts, refusals = defaultdict(Counter), Counter()
+    for case in cases:
+        if not re.search(pattern, case.name):
+            continue
+        nodes = case.model.graph.node
+        row = counts[nodes[0].op_type if len(nodes) == 1 else "(several)"]
+        try:
+            check(case, compiled)
+            row["passed"] += 1
+        except UnsupportedError as error:
+            row["refused"] += 1
+            refusals[str(error).rpartition(": ")[2]] += 1
+        except Exception as error:
+            row["FAILED"] += 1
+            print(
+                f"FAILED {case.name}: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            )
+    for name, row in sorted(counts.items()):
+        print(f"{name}: {dict(row)}")
+    for reason, count in refusals.most_common():
+        print(f"refused {count}: {reason}")
+    print(dict(sum(counts.values(), Counter())))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:], node_cases())
