@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 import os
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -46,8 +48,6 @@ def read_image(
     A file that is missing, damaged, too large or not an image is a ValueError that calls it
     `name`, which is its path by default. Threads may call this at the same time.
     """
-    from PIL.Image import DecompressionBombError, DecompressionBombWarning
-
     if shorter is not None and shorter < 1:
         raise ValueError(f"read_image: shorter must be 1 pixel or more, not {shorter}")
     name = name or _name_of(source)
@@ -55,9 +55,28 @@ def read_image(
         file = _as_file(source)
     except OSError as error:
         raise ValueError(f"{name} cannot be read: {error.strerror or error}") from None
+    with _blamed_on(name), file:
+        return _decode(file, "L" if grey else "RGB", shorter)
+
+
+def count_pixels(content: bytes, name: str) -> int:
+    """By the header alone. One that Pillow will not even open counts as Pillow's own limit."""
+    from PIL import Image
+
+    with _blamed_on(name):
+        try:
+            with _read_header(io.BytesIO(content)) as image:
+                return image.width * image.height
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            return Image.MAX_IMAGE_PIXELS or MAX_PIXELS
+
+
+@contextmanager
+def _blamed_on(name: str) -> Iterator[None]:
+    from PIL.Image import DecompressionBombError, DecompressionBombWarning
+
     try:
-        with file:
-            return _decode(file, "L" if grey else "RGB", shorter)
+        yield
     except _UnusableError as error:
         raise ValueError(f"{name} {error}") from None
     except (DecompressionBombError, DecompressionBombWarning):

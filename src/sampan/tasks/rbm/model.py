@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from sampan.core.autograd import no_grad
 from sampan.core.compile import compile
+from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
+from sampan.data.images.pixels import as_pixels
 from sampan.data.text import Files
 from sampan.ir.dtypes import uint8
 from sampan.ir.node import Array
+from sampan.tasks.classify_images.inputs import Picture, name_of, opened
 from sampan.tasks.example import Example, WithForward
 from sampan.tasks.images import decoding, feature_predictions, read, usable
 from sampan.tasks.model import Scores, TaskModel
@@ -37,6 +40,16 @@ class RBMModel(TaskModel[Settings]):
         self.network.eval()
         self._errors = compile(self.network.forward)
         self._hidden = compile(self.network.hidden)
+
+    @no_grad()
+    def features(self, images: Sequence[Picture]) -> Array:
+        """The hidden probabilities (images, hidden), of images as a classifier's `predict` takes."""
+        shape, pixels = self.shape, []
+        for number, picture in enumerate(images, 1):
+            name, is_grey = name_of(picture, number), shape.channels == 1
+            image = opened(picture, name, is_grey, max(shape.width, shape.height))
+            pixels.append(as_pixels(shape.fit(image.convert("L" if is_grey else "RGB"))))
+        return self._hidden(tensor(np.stack(pixels))).numpy()
 
     def _evaluate(self, files: Files, settings: Settings) -> Scores:
         images = usable(read(files, settings, "test", labelled=False), settings)

@@ -32,7 +32,7 @@ class Shape(NamedTuple):
             return Shape(images.channels, own[1], own[0])
         return Shape(images.channels, size or _REDUCED_SIDE, size or _REDUCED_SIDE)
 
-    def fit(self, image: Image, rng: np.random.Generator) -> Image:
+    def fit(self, image: Image, rng: np.random.Generator | None = None) -> Image:
         """The largest central part that has this aspect, at this size."""
         from PIL.Image import Resampling
         from PIL.ImageOps import fit

@@ -62,8 +62,13 @@ class SeriesModel(TaskModel[Settings]):
         table = Dataset(dict(past) if hasattr(past, "keys") else {features[0]: past})
         if not len(table):
             raise ValueError("predict needs one row or more")
-        history = self._history(Timeline.of(table, [np.arange(len(table))]), self.settings)
-        return self._answers(history, np.array([len(table) - 1]))[0]
+        return self._predict_after(table, [len(table)])[0]
+
+    def _predict_after(self, table: Dataset, lengths: Sequence[int]) -> list[dict[str, Any]]:
+        """The answer after each of the series, of these `lengths`, that lie end to end."""
+        ends = np.cumsum(lengths)
+        timeline = Timeline.of(table, np.split(np.arange(len(table)), ends[:-1]))
+        return self._answers(self._history(timeline, self.settings), ends - 1)
 
     def _require_columns(self, settings: Settings) -> None:
         """`settings` may have other names for the model's columns, but not more or fewer."""

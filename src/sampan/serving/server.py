@@ -1,0 +1,73 @@
+"""Listening on a port until a signal says to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import warnings
+from pathlib import Path
+
+import uvicorn
+
+from sampan import tasks
+from sampan.serving.app import build_app
+from sampan.serving.guard import is_loopback, require_usable
+
+_GRACE_SECONDS = 10  # for the requests that are under way at a signal
+_IDLE_SECONDS = 75  # of a connection; a proxy should be the one to close it, and most wait 60
+
+
+def serve(path: Path, host: str, port: int, token: str | None, device: str) -> None:
+    """The port is taken first, so that nobody waits for a model to learn that it is in use."""
+    require_usable(token)
+    # uvicorn handles both signals while it runs, and raises them again when it has finished.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with contextlib.suppress(KeyboardInterrupt), _listening(host, port) as listener:
+            address, port = listener.getsockname()[:2]
+            is_local = is_loopback(address)
+            if not is_local and token is None:
+                warnings.warn(
+                    f"anyone who can reach {address} can use the model; "
+                    "to require a token, set SAMPAN_TOKEN",
+                    stacklevel=1,
+                )
+            model = tasks.load(path, device)
+            config = uvicorn.Config(
+                build_app(model, token, local_only=is_local),
+                ws="none",
+                lifespan="off",
+                log_level="error",
+                access_log=False,
+                timeout_keep_alive=_IDLE_SECONDS,
+                timeout_graceful_shutdown=_GRACE_SECONDS,
+            )
+            name = f"[{address}]" if ":" in address else address
+            print(f"serving a {model.task} model at http://{name}:{port}", file=sys.stderr)
+            uvicorn.Server(config).run([listener])
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    with contextlib.ExitStack() as stack:
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            # IPv4 if the name has both, since more clients try it.
+            family, kind, _, _, address = min(found, key=lambda each: each[0])
+            # Unless the protocol is named, asyncio leaves Nagle's delay of 40 ms on.
+            listener = stack.enter_context(socket.socket(family, kind, socket.IPPROTO_TCP))
+            if os.name == "posix":  # elsewhere this would let two servers share the port
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            listener.listen()
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise OSError(
+                f"cannot listen on {host}, port {port}: {reason}; choose another --port or --host"
+            ) from None
+        stack.pop_all()
+        return listener
