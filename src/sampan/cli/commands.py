@@ -1,6 +1,7 @@
 """The commands: each turns its flags into one call of a task."""
 
 import dataclasses
+import os
 import platform
 import warnings
 from pathlib import Path
@@ -17,6 +18,7 @@ from sampan.cli.scores import score_lines
 from sampan.core.device import ACCELERATOR_TYPES, why_unavailable
 from sampan.data import pack_images, read_images
 from sampan.distributed.parameter_server.dedicated import run_server
+from sampan.serving import require_extra
 from sampan.tasks.job import Job, is_config
 from sampan.tasks.language_model import LanguageModel
 from sampan.tasks.predictions import to_json
@@ -159,6 +161,24 @@ def generate(
     """Print new text from a language model."""
     loaded = LanguageModel.load(model, device or "auto")
     print(loaded.generate(prompt, length, temperature=temperature, top_k=top_k, seed=seed))
+
+
+@app.command()
+def serve(
+    model: Model,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="With 0, any free one.")] = 9999,
+    token: Annotated[
+        str | None, Option(help="Require this bearer token; SAMPAN_TOKEN sets it too.")
+    ] = None,
+    device: Device = None,
+) -> None:
+    """Answer requests over HTTP, with a page to try the model on."""
+    require_extra()
+    from sampan.serving import server
+
+    token = os.environ.get("SAMPAN_TOKEN") if token is None else token
+    server.serve(model, host, port, token, device or "auto")
 
 
 @app.command()

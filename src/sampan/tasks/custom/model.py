@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -39,6 +40,7 @@ class CustomModel(TaskModel[Settings]):
         self.objective = Objective(input_types[self.label], settings.loss, settings.loss_args or {})
         self.settings = dataclasses.replace(settings, label=self.label, loss=self.objective.name)
         self.network = self._build(settings)
+        self._runner_of = functools.lru_cache(1)(Trainer)  # so that `predict` compiles only once
 
     def predict(self, samples: Iterable[Any], **overrides: Any) -> list[dict[str, Any]]:
         """An answer for each sample, which is as a provider would yield it but has no label."""
@@ -132,7 +134,7 @@ class CustomModel(TaskModel[Settings]):
     def _answers(self, stream: Stream, settings: Settings) -> list[dict[str, Any]]:
         network = self._network_for(settings)
         fields = [stream.fields[name] for name in networks.tensor_names(network, self._inputs)]
-        trainer, answers = Trainer(network), []
+        trainer, answers = self._runner_of(network), []
         for batch in Loader(stream, [*fields, *self._answer_lengths()], settings.batch_size):
             (output,) = trainer.predict([batch[: len(fields)]])
             parts = self.objective.answers(output)

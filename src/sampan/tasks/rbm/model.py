@@ -43,7 +43,7 @@ class RBMModel(TaskModel[Settings]):
 
     @no_grad()
     def features(self, images: Sequence[Picture]) -> Array:
-        """The hidden probabilities (images, hidden), of images as a classifier's `predict` takes."""
+        """The hidden probabilities (images, hidden). An image is as for `ImageClassifier`."""
         shape, pixels = self.shape, []
         for number, picture in enumerate(images, 1):
             name, is_grey = name_of(picture, number), shape.channels == 1
