@@ -24,15 +24,18 @@ from sampan.ir.sizes import Dim, Size, same, same_shape
 _SPLIT_REDUCTIONS_FROM = 1 << 15  # elements; below this, one thread is as quick as several
 _PARTS = (64, 16, 4)
 
+Make = Callable[..., Node]
+Rules = dict[Primitive | Fusion, Callable[[Make, Node], Node | None]]
 
-def simplify(graph: Graph) -> Graph:
+
+def simplify(graph: Graph, splits_reductions: bool = True) -> Graph:
     readers = graph.count_readers()
-    builder = _Builder()
+    builder = _Builder(_RULES | {Fusion.REDUCE: _split_reduce} if splits_reductions else _RULES)
 
     def rule(node: Node, inputs: Sequence[Node]) -> Node:
         attrs = node.attrs
         if node.op is SCAN:
-            attrs = {**attrs, "body": simplify(attrs["body"])}
+            attrs = {**attrs, "body": simplify(attrs["body"], splits_reductions)}
         if _is_transpose(node) and inputs[0].op is MATMUL and readers[node.inputs[0]] == 1:
             left, right = (builder.make(views.PERMUTE, x, **attrs) for x in inputs[0].inputs)
             return builder.make(MATMUL, right, left)  # written in the layout that is wanted
@@ -44,14 +47,15 @@ def simplify(graph: Graph) -> Graph:
 class _Builder:
     """Builds each distinct node once, in its simplest form."""
 
-    def __init__(self) -> None:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
         self._built: dict[Any, Node] = {}
 
     def make(self, op: Primitive, *inputs: Node, **attrs: Any) -> Node:
         key = (op, inputs, tuple((name, _attr_key(attrs[name])) for name in sorted(attrs)))
         if key not in self._built:
             node = op.build(*inputs, **attrs)
-            rule = _RULES.get(op) or _RULES.get(op.fusion)
+            rule = self._rules.get(op) or self._rules.get(op.fusion)
             self._built[key] = self._folded(node) or (rule and rule(self.make, node)) or node
         return self._built[key]
 
@@ -67,9 +71,6 @@ class _Builder:
         else:
             return None
         return self.make(CONSTANT, value=value, shape=node.shape, dtype=node.dtype)
-
-
-Make = Callable[..., Node]
 
 
 def _attr_key(value: Any) -> Any:
@@ -135,13 +136,18 @@ def _multiply(make: Make, node: Node) -> Node | None:
 
 
 def _reduce(make: Make, node: Node) -> Node | None:
-    """A large reduction over the outermost axis goes in two stages, for threads to share."""
     (x,) = node.inputs
     axes = tuple(axis for axis in node.attrs["axes"] if not same(x.shape[axis], 1))
     if not axes:
         return x
-    if axes != node.attrs["axes"]:
-        return make(node.op, x, axes=axes)
+    return make(node.op, x, axes=axes) if axes != node.attrs["axes"] else None
+
+
+def _split_reduce(make: Make, node: Node) -> Node | None:
+    """A large reduction over the outermost axis goes in two stages, for threads to share."""
+    if simpler := _reduce(make, node):
+        return simpler
+    (x,), axes = node.inputs, node.attrs["axes"]
     count = sizes.numel(x.shape)
     if sizes.example(count) < _SPLIT_REDUCTIONS_FROM:
         return None
@@ -165,7 +171,7 @@ def _cast(make: Make, node: Node) -> Node | None:
     return node.inputs[0] if node.inputs[0].dtype is node.dtype else None
 
 
-_RULES: dict[Primitive | Fusion, Callable[[Make, Node], Node | None]] = {
+_RULES: Rules = {
     # These matter only to autograd and to in-place writes.
     views.DETACH: _first_input,
     views.ATTACH: _first_input,

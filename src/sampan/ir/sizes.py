@@ -43,21 +43,34 @@ class Quotient(NamedTuple):
         return f"(({self.numerator}) // ({self.denominator}))"
 
 
+class Fact(NamedTuple):
+    """The outcome of comparing a size with zero, by `operator.eq` or `operator.ge`."""
+
+    size: Dim
+    relation: Callable[[int, int], bool]
+    outcome: bool
+
+    def holds_for(self, bindings: Bindings) -> bool:
+        return self.relation(evaluate(self.size, bindings), 0) == self.outcome
+
+    def __str__(self) -> str:
+        signs = ("!=", "==") if self.relation is operator.eq else ("<", ">=")
+        left = _polynomial(term for term in _terms(self.size).items() if term[1] > 0)
+        return f"{left} {signs[self.outcome]} {left - self.size}"
+
+
 class Assumptions:
-    """What a trace took for granted about its symbols, as comparisons of sizes with zero."""
+    """What a trace took for granted about its symbols."""
 
     def __init__(self) -> None:
         self.recording = True
-        self._facts: dict[tuple[Size, Callable[[int, int], bool]], bool] = {}
+        self.facts: dict[Fact, None] = {}  # an ordered set
 
     def hold_for(self, bindings: Bindings) -> bool:
-        return all(
-            relation(evaluate(size, bindings), 0) == outcome
-            for (size, relation), outcome in self._facts.items()
-        )
+        return all(fact.holds_for(bindings) for fact in self.facts)
 
     def record(self, size: Size, relation: Callable[[int, int], bool], outcome: bool) -> None:
-        self._facts[size, relation] = outcome
+        self.facts[Fact(size, relation, outcome)] = None
         if relation is operator.eq and outcome:
             self._eliminate(resolve(size))
 
@@ -73,7 +86,7 @@ class Assumptions:
                 symbol.replacement = -sign * rest
                 return
         for symbol in symbols_in(zero):
-            self._facts[_symbolic(symbol.size - symbol.example), operator.eq] = True
+            self.facts[Fact(symbol.size - symbol.example, operator.eq, True)] = None
             symbol.replacement = symbol.example
 
 

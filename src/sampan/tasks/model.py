@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -67,6 +68,17 @@ class TaskModel(ABC, Generic[S]):
 
     def save(self, path: str | Path) -> None:
         Snapshot(self.network.state_dict(), self._metadata(self.settings)).save(path)
+
+    def export(self, path: str | Path) -> None:
+        """Write the network as an ONNX file, with the vocabularies and classes as its metadata."""
+        from sampan.formats import onnx  # few programs need it, and it is slow to import
+
+        metadata = {"sampan": json.dumps(self._metadata(self.settings))}
+        if isinstance(self.network, onnx.OnnxNet):
+            return onnx.export(self.network, (), path, metadata=metadata)
+        module, inputs, axes, outputs = self._example()
+        arguments = tuple(inputs.values())
+        return onnx.export(module, arguments, path, list(inputs), outputs, axes, metadata=metadata)
 
     @classmethod
     def load(cls, path: str | Path, device: str | Device = "auto") -> Self:

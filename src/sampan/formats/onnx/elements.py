@@ -14,6 +14,10 @@ _NAMES = (
 )
 
 
+def number_of(dtype: DType) -> int:
+    return _NAMES.index(dtype.name)
+
+
 def dtype_numbered(number: int) -> DType:
     name = _NAMES[number] if 0 <= number < len(_NAMES) else f"number {number}"
     if name not in dtypes.BY_NAME:

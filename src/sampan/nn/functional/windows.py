@@ -47,15 +47,15 @@ class Images:
     def count_windows(self, axis: int, window: Window, after: int, ceil: bool = False) -> Dim:
         """How many windows fit along a spatial axis that has `after` more elements of padding."""
         length = self.size[axis]
-        room = length + window.padding + after - window.span + (window.stride - 1) * ceil
+        if ceil:  # a last window may hang over the padding, but must start inside the image
+            after = min(after + window.stride - 1, window.span - 1)
+        room = length + window.padding + after - window.span
         if room < 0 or length == 0:
             raise ValueError(
                 f"{self.operation}: input {describe(self.shape)} is too small for a window that "
                 f"spans {window.span}; pad it, or use a smaller kernel"
             )
-        count = room // window.stride + 1
-        starts_outside = ceil and (count - 1) * window.stride >= length + window.padding
-        return count - 1 if starts_outside else count
+        return room // window.stride + 1
 
     def restore(self, result: Node) -> Tensor:
         """An (N, C, H, W) result with the axes of the input."""

@@ -1,0 +1,97 @@
+"""A module's forward pass in evaluation mode, traced with some axes of its inputs left open."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from sampan.compiler.simplify import simplify
+from sampan.core.autograd import no_grad
+from sampan.core.context import context
+from sampan.core.storage import Storage
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import adopt_node, node_of
+from sampan.core.trace import Lessons, Trace
+from sampan.core.trees import fields_of, flatten, unflatten
+from sampan.ir import sizes
+from sampan.ir.graph import Graph
+from sampan.ir.node import mode
+from sampan.ir.primitives.elementwise import RANDOM_BITS
+from sampan.ir.primitives.external import chained
+from sampan.ir.primitives.sources import placeholder
+from sampan.ir.sizes import Assumptions, Symbol
+from sampan.nn import Module
+
+# For each input, each axis's size, or its name if it is open
+Shapes: TypeAlias = Sequence[Sequence[int | str]]
+
+
+class Capture(NamedTuple):
+    """The graph takes the call's tensors, and then the `weights`."""
+
+    graph: Graph
+    weights: list[Storage]
+    output_names: list[str]
+    symbols: dict[str, Symbol]
+    assumptions: Assumptions
+
+
+class Call:
+    """A module with example arguments, which may be nested and may include Python values."""
+
+    def __init__(self, module: Module, args: Any) -> None:
+        if not isinstance(module, Module):
+            raise TypeError(f"expected an nn.Module, not a {type(module).__name__}")
+        self.module = module
+        self._args = args if type(args) is tuple else (args,)
+        self.tensors, self._structure = flatten(self._args)
+        if not self.tensors:
+            raise TypeError("the example arguments hold no tensor; convert arrays with tensor()")
+
+    def input_names(self) -> list[str]:
+        """After the parameters of `forward`."""
+        parameters = inspect.signature(self.module.forward).parameters.values()
+        named = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+        named += [f"input_{n}" for n in range(len(named), len(self._args))]
+        return [x for pair in zip(named, self._args, strict=False) for x in _names(*pair)]
+
+    def capture(self, shapes: Shapes, trial: Mapping[str, int]) -> Capture:
+        """Trace with the open axes at their `trial` sizes. Nothing is computed or changed."""
+        trace = Trace(Lessons())
+        symbols = {name: Symbol(name, size, trace.assumptions) for name, size in trial.items()}
+        inputs = [
+            placeholder(tuple(n if isinstance(n, int) else symbols[n].size for n in shape), x.dtype)
+            for shape, x in zip(shapes, self.tensors, strict=True)
+        ]
+        try:
+            with context.inside(trace.scope, trace), chained(in_loop=False), no_grad():
+                self.module.eval()  # undone with the trace
+                result = self.module(*unflatten(self._structure, map(adopt_node, inputs)))
+                outputs = [node_of(tensor) for tensor in flatten(result)[0]]
+                changed = [x.read() for x in trace.captured.values()]
+        finally:
+            trace.close()
+        weights = [trace.placeholders[x] for x in trace.captured.values()]
+        graph = Graph([*inputs, *weights], outputs).with_sizes(sizes.resolve)
+        if not outputs:
+            raise ValueError(f"{type(self.module).__name__} returns no tensor")
+        if any(node.op is RANDOM_BITS for node in graph.nodes):
+            raise ValueError("the module draws random numbers in eval mode; pass them as an input")
+        if trace.carried or any(new is not old for new, old in zip(changed, weights, strict=True)):
+            raise ValueError("the module changes its own tensors; take and return them instead")
+        with mode.using(symbolic=True, grad_enabled=False):
+            graph = simplify(graph, splits_reductions=False)
+        fields = result._asdict() if hasattr(result, "_asdict") else result
+        is_named = isinstance(fields, Mapping)
+        parts = fields.items() if is_named else [("output", result)]
+        names = [x for name, part in parts for x in _names(str(name), part)]
+        return Capture(graph, list(trace.captured), names, symbols, trace.assumptions)
+
+
+def _names(name: str, value: Any) -> list[str]:
+    """One for each tensor in `value`."""
+    if isinstance(value, Tensor):
+        return [name]
+    fields = fields_of(value) or {}
+    return [x for key, item in fields.items() for x in _names(f"{name}_{key}", item)]

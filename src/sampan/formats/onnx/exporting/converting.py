@@ -1,0 +1,103 @@
+"""The steps from a call of a module to a whole graph with its names and weights."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from sampan.compiler.hoisting import hoist
+from sampan.compiler.simplify import simplify
+from sampan.core.storage import Storage
+from sampan.formats.onnx.exporting.axes import DynamicAxes, capture_all_free, capture_requested
+from sampan.formats.onnx.exporting.branches import conditions_of, guarded
+from sampan.formats.onnx.exporting.builder import Builder
+from sampan.formats.onnx.exporting.capture import Call
+from sampan.formats.onnx.exporting.decomposing import decompose
+from sampan.formats.onnx.exporting.translating import port_of, translate
+from sampan.formats.onnx.graph import Operation, OperatorGraph
+from sampan.ir import sizes
+from sampan.ir.node import mode
+from sampan.nn import Module
+from sampan.nn.net.description import hint
+
+
+def convert(
+    call: Call,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+    dynamic_axes: DynamicAxes | None,
+) -> OperatorGraph:
+    inputs = _overridden(call.input_names(), input_names, "input")
+    if dynamic_axes is None:
+        capture, shapes = capture_all_free(call, inputs)
+    else:
+        capture, shapes = capture_requested(call, inputs, dynamic_axes)
+    outputs = _overridden(capture.output_names, output_names, "output")
+    for name in set(dynamic_axes or ()) - {*inputs, *outputs}:
+        raise ValueError(f"dynamic_axes names {name!r}{hint(name, [*inputs, *outputs])}")
+    with mode.using(symbolic=True, grad_enabled=False):
+        conditions = conditions_of(call, shapes, capture)
+        graph = simplify(hoist(capture.graph), splits_reductions=False)
+        graph = decompose(guarded(graph, conditions))
+    if conditions:
+        warnings.warn(
+            f"{type(call.module).__name__} computes something else at other sizes, so its graph "
+            f"gives an error unless {' and '.join(map(str, conditions))}",
+            stacklevel=3,
+        )
+
+    own = _names_of_weights(call.module)
+    taken = [*inputs, *outputs, *own.values()]
+    for name in (x for x in [*inputs, *outputs] if taken.count(x) > 1):
+        raise ValueError(f"two values are called {name!r}; give input_names or output_names")
+    builder = Builder(taken)
+    root = builder.root
+    for name, node in zip(inputs, graph.inputs, strict=False):
+        root.inputs.append(port_of(name, node))
+        for axis, size in enumerate(node.shape):
+            for symbol in (x for x in sizes.symbols_in(size) if sizes.same(x.size, size)):
+                builder.axes.setdefault(symbol, (name, axis))
+    weights = [own.get(storage) or builder.fresh("constant") for storage in capture.weights]
+    root.tensors = {
+        name: np.asarray(x.array) for name, x in zip(weights, capture.weights, strict=True)
+    }
+    results = translate(builder, graph, [*inputs, *weights])
+    for name, result, node in zip(outputs, results, graph.outputs, strict=True):
+        root.operations.append(Operation("Identity", (result,), (name,), name=name))
+        root.outputs.append(port_of(name, node))
+    _prune(root)
+    learnt = {name for name, x in call.module.named_parameters() if x.requires_grad}
+    root.frozen = root.tensors.keys() - learnt
+    return root
+
+
+def _overridden(defaults: list[str], given: Sequence[str] | None, role: str) -> list[str]:
+    given = given or []
+    if isinstance(given, str) or len(given) > len(defaults):
+        raise ValueError(f"{role}_names must be a list of at most {len(defaults)}, not {given!r}")
+    return [*given, *defaults[len(given) :]]
+
+
+def _names_of_weights(module: Module) -> dict[Storage, str]:
+    """A tied weight goes by its first name."""
+    tensors = reversed(module.state_dict().items())
+    return {tensor._storage: name for name, tensor in tensors if not tensor._steps}
+
+
+def _prune(graph: OperatorGraph) -> set[str]:
+    """Drop what no output needs, and return the names of all that is read."""
+    needed = {port.name for port in graph.outputs}
+    kept = []
+    for operation in reversed(graph.operations):
+        if not needed.isdisjoint(operation.outputs):
+            kept.append(operation)
+            needed.update(operation.inputs, *map(_prune, _bodies(operation)))
+    graph.operations = kept[::-1]
+    graph.tensors = {name: x for name, x in graph.tensors.items() if name in needed}
+    return needed
+
+
+def _bodies(operation: Operation) -> Iterator[OperatorGraph]:
+    return (x for x in operation.attributes.values() if isinstance(x, OperatorGraph))
