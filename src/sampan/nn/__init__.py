@@ -18,6 +18,7 @@ from sampan.nn.activations import (
     Softsign,
     Tanh,
 )
+from sampan.nn.arithmetic import Affine, Combine, Elementwise, Reduce, Standardize, TopK
 from sampan.nn.attention import AdditiveAttention, MultiheadAttention
 from sampan.nn.cells import GRUCell, LSTMCell, RNNCell
 from sampan.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
@@ -26,7 +27,7 @@ from sampan.nn.crf import CRF
 from sampan.nn.dense import Linear
 from sampan.nn.embeddings import Embedding, EmbeddingBag
 from sampan.nn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss, NLLLoss
-from sampan.nn.merging import Add, Concat, Slice, Split
+from sampan.nn.merging import Add, Concat, Crop, Slice, Split
 from sampan.nn.module import Module
 from sampan.nn.net import FeedForwardNet
 from sampan.nn.noise import Dropout, Dropout2d
@@ -43,7 +44,7 @@ from sampan.nn.pooling import (
     MaxPool2d,
 )
 from sampan.nn.recurrent import GRU, LSTM, RNN
-from sampan.nn.reshaping import Flatten, Identity, Unflatten
+from sampan.nn.reshaping import Flatten, Identity, Repeat, Reshape, Unflatten
 from sampan.nn.sequences import SequencePool
 from sampan.nn.transformer import TransformerEncoder, TransformerEncoderLayer
 
@@ -61,20 +62,24 @@ __all__ = [
     "AdaptiveMaxPool2d",
     "Add",
     "AdditiveAttention",
+    "Affine",
     "AvgPool1d",
     "AvgPool2d",
     "BCELoss",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
+    "Combine",
     "Concat",
     "Conv1d",
     "Conv2d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "Crop",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout2d",
+    "Elementwise",
     "Embedding",
     "EmbeddingBag",
     "FeedForwardNet",
@@ -103,6 +108,9 @@ __all__ = [
     "RNNCell",
     "ReLU",
     "ReLU6",
+    "Reduce",
+    "Repeat",
+    "Reshape",
     "SequencePool",
     "Sequential",
     "SiLU",
@@ -112,7 +120,9 @@ __all__ = [
     "Softplus",
     "Softsign",
     "Split",
+    "Standardize",
     "Tanh",
+    "TopK",
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "Unflatten",

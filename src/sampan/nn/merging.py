@@ -69,3 +69,23 @@ class Split(Module):
 
     def extra_repr(self) -> str:
         return f"{self.split_size}, dim={self.dim}"
+
+
+class Crop(Module):
+    """Its input with the last dimensions cut to the sizes of `like`, each from its offset."""
+
+    def __init__(self, offsets: Sequence[int]) -> None:
+        self.offsets = tuple(offsets)
+
+    def forward(self, input: Tensor, like: Tensor) -> Tensor:
+        for dim, offset in enumerate(self.offsets, -len(self.offsets)):
+            if offset < 0 or offset + like.size(dim) > input.size(dim):
+                raise ValueError(
+                    f"Crop: {describe(like.shape)} at the offsets {self.offsets} "
+                    f"does not lie inside {describe(input.shape)}"
+                )
+            input = input.narrow(dim, offset, like.size(dim))
+        return input
+
+    def extra_repr(self) -> str:
+        return f"{self.offsets}"

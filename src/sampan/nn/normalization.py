@@ -45,7 +45,12 @@ class _BatchNorm(Module):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
+        *,
+        frozen: bool = False,
     ) -> None:
+        if frozen and not track_running_stats:
+            raise ValueError(f"{type(self).__name__}: frozen needs track_running_stats")
+        self.frozen = frozen  # the running statistics are used, unchanged, in training too
         self.num_features = num_features
         self.eps = eps
         self.momentum = momentum
@@ -68,12 +73,13 @@ class _BatchNorm(Module):
                 f"{' or '.join(map(str, self._ranks))} dimensions, and {self.num_features} "
                 "channels in dimension 1"
             )
-        batches = self.num_batches_tracked if self.training else None
+        learns = self.training and not self.frozen
+        batches = self.num_batches_tracked if learns else None
         momentum: float | Tensor = self.momentum or 0.0
         if self.momentum is None and batches is not None:
             momentum = 1 / (batches + 1)  # the plain mean of all batches
         statistics = self.running_mean, self.running_var
-        uses_batch = self.training or self.running_mean is None
+        uses_batch = learns or self.running_mean is None
         output = F.batch_norm(
             input, *statistics, self.weight, self.bias, uses_batch, momentum, self.eps
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
+from sampan.ir.sizes import describe
 from sampan.nn.module import Module
 
 
@@ -42,3 +43,39 @@ class Unflatten(Module):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, unflattened_size={self.unflattened_size}"
+
+
+class Reshape(Module):
+    """Gives the dimensions `start:stop` a new shape. In it, 0 keeps a size, and one may be -1."""
+
+    def __init__(self, shape: Sequence[int], start: int = 0, stop: int | None = None) -> None:
+        self.shape = tuple(shape)
+        self.start = start
+        self.stop = stop
+
+    def forward(self, input: Tensor) -> Tensor:
+        start, stop, _ = slice(self.start, self.stop).indices(input.ndim)
+        if 0 in self.shape[input.ndim - start :]:
+            raise ValueError(
+                f"Reshape: a 0 in {self.shape} has no size to keep in {describe(input.shape)}"
+            )
+        sizes = [size or input.shape[axis] for axis, size in enumerate(self.shape, start)]
+        return input.reshape((*input.shape[:start], *sizes, *input.shape[stop:]))
+
+    def extra_repr(self) -> str:
+        return f"{self.shape}, start={self.start}, stop={self.stop}"
+
+
+class Repeat(Module):
+    """`count` copies of its input, joined along `dim`."""
+
+    def __init__(self, count: int, dim: int = 1) -> None:
+        self.count = count
+        self.dim = dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        axis = axis_of("Repeat", self.dim, input.ndim)
+        return input.repeat([self.count if each == axis else 1 for each in range(input.ndim)])
+
+    def extra_repr(self) -> str:
+        return f"{self.count}, dim={self.dim}"

@@ -14,6 +14,7 @@ from sampan.nn.module import Module
 from sampan.nn.net import building, description
 from sampan.nn.net.description import Input, Layer
 from sampan.nn.net.shapes import Axis, Form, Trials, trace_forms
+from sampan.nn.net.sharing import share
 from sampan.nn.net.wiring import Wiring
 
 
@@ -40,6 +41,8 @@ class FeedForwardNet(Module):
 
     `partition_dim` says what the ranks of a distributed run divide among themselves: 0 is the batch
     and 1 a layer's features. A layer's key of that name overrides it. One process ignores both.
+
+    `shared` ties weights: with {"b.weight": "a.weight"}, layer "b" uses the weight of layer "a".
     """
 
     def __init__(
@@ -48,8 +51,9 @@ class FeedForwardNet(Module):
         layers: Sequence[Mapping[str, Any]],
         outputs: str | Sequence[str] | None = None,
         partition_dim: int = 0,
+        shared: Mapping[str, str] | None = None,
     ) -> None:
-        config = {"inputs": inputs, "layers": layers, "outputs": outputs}
+        config = {"inputs": inputs, "layers": layers, "outputs": outputs, "shared": shared}
         self._config = description.copied({key: x for key, x in config.items() if x is not None})
         if partition_dim:
             self._config["partition_dim"] = partition_dim
@@ -65,6 +69,7 @@ class FeedForwardNet(Module):
             for name, count in Counter(name for name, _ in self._tensors()).items():
                 if count > 1:
                     raise ValueError(f"two layers have a tensor named {name!r}; rename one layer")
+            share(self, self._config.get("shared", {}))
         except ValueError as error:
             raise ValueError(f"FeedForwardNet: {error}") from error.__cause__
 
