@@ -7,11 +7,14 @@ from sampan.formats.snapshot import Snapshot
 
 # Names that load on first use, with their modules
 _LAZY = {
+    "caffe": "sampan.formats.caffe",
     "load_weights": "sampan.formats.weights.fitting",
+    "onnx": "sampan.formats.onnx",
     "read_weights": "sampan.formats.weights.reading",
 }
 
 if TYPE_CHECKING:
+    from sampan.formats import caffe, onnx
     from sampan.formats.weights.fitting import load_weights
     from sampan.formats.weights.reading import read_weights
 else:
@@ -24,4 +27,4 @@ else:
         return module if is_submodule else getattr(module, name)
 
 
-__all__ = ["Snapshot", "load_weights", "read_weights"]
+__all__ = ["Snapshot", "caffe", "load_weights", "onnx", "read_weights"]
