@@ -11,6 +11,7 @@ from sampan.formats.onnx.wiring import bodies, label
 
 # The inputs, from this position on, of which an operator reads only the shape and the type
 FORM_ONLY = {"Shape": 0, "Size": 0, "CastLike": 1}
+_RECURRENT = ("Loop", "Scan")
 _PASSING = ("Identity", "Cast")
 
 
@@ -51,15 +52,15 @@ class Analysis:
         self._dynamic.update(port.name for port in graph.inputs)
         for operation in graph.operations:
             try:
-                registry.find(operation.type, self._opset).check(operation)
+                declared = registry.find(operation.type, self._opset)
+                declared.check(operation)
                 for body in bodies(operation).values():
                     self._look_forward(body)
             except ValueError as error:
                 raise within(label(operation), error) from None
-            if operation.type == "Loop":
-                self.obstacle = self.obstacle or f"{label(operation)} decides its own length"
-            is_recurrent = operation.type in ("Loop", "Scan")
-            if is_recurrent or not self._dynamic.isdisjoint(_sources(operation)):
+            if declared.is_eager:
+                self.obstacle = f"the sizes that {label(operation)} gives depend on the data"
+            if operation.type in _RECURRENT or not self._dynamic.isdisjoint(_sources(operation)):
                 self._dynamic.update(filter(None, operation.outputs))
 
     def _look_back(self, graph: OperatorGraph) -> None:

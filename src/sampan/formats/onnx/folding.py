@@ -6,7 +6,6 @@ Any other operator runs eagerly on plain numbers, so it ties the trace to the si
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -15,13 +14,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from sampan.core.context import untraced
+from sampan.core.tensor import Tensor
 from sampan.formats.onnx.analysis import FORM_ONLY
 from sampan.formats.onnx.elements import dtype_numbered
 from sampan.formats.onnx.graph import Operation
 from sampan.formats.onnx.known import Known, Value, as_known
 from sampan.formats.onnx.refusals import MAX_CONSTANT
 from sampan.ir import dtypes
-from sampan.ir.sizes import Dim
+from sampan.ir.sizes import Dim, Size
 
 Run: TypeAlias = Callable[[Sequence["Value | None"]], list[Value]]
 
@@ -34,7 +34,8 @@ _MOVED = {
     "Concat": slice(None),
     "Where": slice(1, None),
 }
-_GROWING = ("Expand", "Tile")
+_MAX_TERMS = 64
+_MAX_FORMULA = 2000  # characters
 
 
 def _divide(a: Dim, b: Dim) -> Dim:
@@ -74,28 +75,28 @@ def folded(
 
     Unless the results are wanted, only what is cheap and assumes nothing about sizes is folded.
     """
-    count = FORM_ONLY.get(operation.type, len(inputs))
-    known = [x for x in inputs[:count] if isinstance(x, Known)]
-    if not count or len(known) < sum(x is not None for x in inputs[:count]):
+    kind = operation.type
+    count = FORM_ONLY.get(kind, len(inputs))
+    if not count or any(isinstance(x, Tensor) for x in inputs[:count]):
         return None
-    is_cheap = operation.type not in (*_GROWING, *_COMPARISONS, "Min", "Max") and all(
-        len(x.shape) <= 1 and len(x.elements) <= MAX_CONSTANT for x in known
-    )
-    if not (is_wanted or is_cheap):
+    values = [Known((0,), (), x.dtype) if isinstance(x, Tensor) else x for x in inputs]
+    if not (is_wanted or _is_cheap(kind, values)):
         return None
-    forms = [Known((0,), (), x.dtype) for x in inputs[count:] if x is not None]
-    values: list[Known | None] = [x if isinstance(x, Known) else None for x in inputs[:count]]
-    values += forms
-    if operation.type in _MOVED and (is_wanted or not _is_chosen_by_size(operation, values)):
-        return _moved(values, _MOVED[operation.type], run)
-    if all(x.dtype in _INTEGERS for x in known) and (result := _computed(operation, values)):
+    if kind in _MOVED:
+        return _moved(values, _MOVED[kind], run)
+    if result := _computed(operation, [x for x in values if x]):
         return [result]
     return _evaluated(values, run) if is_wanted else None
 
 
-def _is_chosen_by_size(operation: Operation, inputs: Sequence[Known | None]) -> bool:
-    moved = range(len(inputs))[_MOVED[operation.type]]
-    return any(x and x.is_symbolic for n, x in enumerate(inputs) if n not in moved)
+def _is_cheap(kind: str, inputs: Sequence[Known | None]) -> bool:
+    known = {position: x for position, x in enumerate(inputs) if x}
+    moved = range(len(inputs))[_MOVED.get(kind, slice(None))]
+    return (
+        kind not in ("Expand", "Tile", "Min", "Max", *_COMPARISONS)
+        and sum(len(x.elements) for x in known.values()) <= MAX_CONSTANT
+        and all(len(x.shape) <= 1 and (n in moved or not x.is_symbolic) for n, x in known.items())
+    )
 
 
 def _evaluated(inputs: Sequence[Known | None], run: Run) -> list[Value]:
@@ -120,34 +121,41 @@ def _moved(inputs: Sequence[Known | None], moved: slice, run: Run) -> list[Value
     return [Known(tuple(table[n] for n in x.elements), x.shape, *types) for x in results]
 
 
-def _computed(operation: Operation, inputs: Sequence[Known | None]) -> Known | None:
-    """Integer arithmetic on sizes. Plain numbers are left to the operators, which can overflow."""
-    kind, operands = operation.type, [x for x in inputs if x]
-    if not operands:
+def _computed(operation: Operation, operands: Sequence[Known]) -> Known | None:
+    """Arithmetic on symbolic sizes. Plain numbers are left to the operators."""
+    kind, attributes = operation.type, operation.attributes
+    if not any(x.is_symbolic for x in operands) or operands[0].dtype not in _INTEGERS:
         return None
     first = operands[0]
     if kind in ("Cast", "CastLike"):
-        dtype = dtype_numbered(operation.attributes["to"]) if kind == "Cast" else operands[1].dtype
-        return (
-            first._replace(dtype=dtype)
-            if dtype is dtypes.int64 or (dtype in _INTEGERS and first.is_symbolic)
-            else None
-        )
-    if not any(x.is_symbolic for x in operands):
-        return None
-    if (
-        kind == "ReduceProd"
-        and len(first.shape) == 1
-        and not operation.attributes.get("noop_with_empty_axes")
-    ):
-        shape = (1,) if operation.attributes.get("keepdims", 1) else ()
+        dtype = dtype_numbered(attributes["to"]) if kind == "Cast" else operands[1].dtype
+        if dtype is dtypes.bool_:
+            return Known(tuple(map(bool, first.elements)), first.shape, dtype)
+        return first._replace(dtype=dtype) if dtype in _INTEGERS else None
+    if kind == "ReduceProd" and len(operands) == len(first.shape) == 1:
+        if attributes.get("noop_with_empty_axes") or not _are_simple(first.elements):
+            return None
+        shape = (1,) if attributes.get("keepdims", 1) else ()
         return Known((math.prod(first.elements),), shape, first.dtype)
     rule = _ARITHMETIC.get(kind) or _COMPARISONS.get(kind)
-    if rule is None:
+    if (
+        not rule
+        or attributes.keys() - {"fmod"}
+        or any(x.dtype is not first.dtype for x in operands)
+    ):
         return None
-    spread = np.broadcast(*(np.arange(len(x.elements)).reshape(x.shape) for x in operands), 0)
-    apply = functools.partial(rule, **operation.attributes)
-    elements = tuple(
-        apply(*(x.elements[n] for x, n in zip(operands, places, strict=False))) for places in spread
-    )
-    return Known(elements, spread.shape, dtypes.bool_ if kind in _COMPARISONS else first.dtype)
+    places = np.broadcast_arrays(*(np.arange(len(x.elements)).reshape(x.shape) for x in operands))
+    if places[0].size > MAX_CONSTANT:
+        return None
+    spread = [[x.elements[n] for n in own.flat] for x, own in zip(operands, places, strict=True)]
+    groups = list(zip(*spread, strict=True))
+    if not all(map(_are_simple, groups)):
+        return None
+    elements = tuple(rule(*group, **attributes) for group in groups)
+    return Known(elements, places[0].shape, dtypes.bool_ if kind in _COMPARISONS else first.dtype)
+
+
+def _are_simple(sizes: Sequence[Dim]) -> bool:
+    """A file that keeps squaring a size must not build a polynomial without end."""
+    terms = math.prod(len(size.terms) for size in sizes if isinstance(size, Size))
+    return terms <= _MAX_TERMS and len(repr(sizes)) <= _MAX_FORMULA

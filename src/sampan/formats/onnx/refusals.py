@@ -13,7 +13,7 @@ MAX_RANK = 32
 MAX_ELEMENTS = 2**31  # of any one value
 MAX_CONSTANT = 256  # elements of a stored tensor that shapes may be computed from
 MAX_KNOWN = 2**12  # elements of a value that is used as a shape, as axes or the like
-MAX_ITERATIONS = 100_000  # of all the Loops in one call
+MAX_ITERATIONS = 20_000  # of all the Loops in one call
 
 _MAX_QUOTED = 80
 

@@ -11,6 +11,7 @@ parameter before the `*` also serves the opsets in which that input was an attri
 | `Tensor`                    | An input                                                        |
 | `Tensor | float`            | The same, but a number if it is a constant without axes         |
 | `Tensor | Known`            | An input as it is held                                          |
+| `Known`                     | An input's elements, with its shape and type                    |
 | `int`, `float`, `bool`      | An attribute, or the one element of an input                    |
 | `list[int]`, `list[float]`  | An attribute, or an input's elements. Sizes may be symbolic     |
 | `str`, `list[str]`, `Literal[...]`, `np.ndarray`, `Body` | An attribute                       |
@@ -70,7 +71,7 @@ class Slot(NamedTuple):
         if value is None:
             return self.default
         if Known in self.kinds:
-            return value
+            return as_known(value) if self.needs_elements else value
         if not self.needs_elements:
             is_number = isinstance(value, Known) and not value.shape and not value.is_symbolic
             return (
@@ -91,7 +92,10 @@ class Slot(NamedTuple):
 
 
 class Operator:
-    def __init__(self, function: Callable[..., Any], buffers: Iterable[str]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], buffers: Iterable[str], is_eager: bool
+    ) -> None:
+        self.is_eager = is_eager
         self.function = function
         self.buffers = frozenset(buffers)
         self.inputs: list[Slot] = []
@@ -142,15 +146,16 @@ class Operator:
 
 
 def operator(
-    *names: str, since: int = 1, buffers: Iterable[str] = ()
+    *names: str, since: int = 1, buffers: Iterable[str] = (), is_eager: bool = False
 ) -> Callable[[Function], Function]:
     """Declare what operators mean from the opset `since`, until a later declaration takes over.
 
-    `buffers` names the inputs whose stored tensors are not to be learnt.
+    `buffers` names the inputs whose stored tensors are not to be learnt. An operator that
+    `is_eager` reads its tensors, and so cannot be traced.
     """
 
     def declare(function: Function) -> Function:
-        declared = Operator(function, buffers)
+        declared = Operator(function, buffers, is_eager)
         for name in names:
             assert since not in _operators.setdefault(name, {}), f"{name} is declared twice"
             _operators[name][since] = declared

@@ -1,0 +1,216 @@
+"""RNN, GRU and LSTM, each as a cell for `scan`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from sampan.core import creation
+from sampan.core.functions import stack
+from sampan.core.scan import scan
+from sampan.core.tensor import Tensor
+from sampan.formats.onnx.known import as_tensor
+from sampan.formats.onnx.refusals import NEWEST_OPSET, UnsupportedError, quoted
+from sampan.formats.onnx.registry import find, operator
+from sampan.ir.sizes import describe
+
+Activation: TypeAlias = Callable[[Tensor], Tensor]
+Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
+State: TypeAlias = tuple[Tensor, ...]
+# (the number of the direction, the state, the input's share of the gates) -> the next state
+Step: TypeAlias = Callable[[int, State, Tensor], State]
+
+# The operators that can be activations, with the attributes that each takes from the lists
+_ACTIVATIONS = {
+    **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"), ()),
+    **dict.fromkeys(("LeakyRelu", "ThresholdedRelu", "Elu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+}
+
+
+class _Layer(NamedTuple):
+    """What the three have in common. The first axis of each weight is the direction."""
+
+    gates: int
+    x: Tensor
+    w: Tensor
+    r: Tensor
+    b: Tensor | None
+    lengths: Tensor | None
+    direction: Direction
+    hidden_size: int | None
+    is_batch_first: bool
+
+    @property
+    def reversals(self) -> list[bool]:
+        return [False, True] if self.direction == "bidirectional" else [self.direction == "reverse"]
+
+    def from_hidden(self, n: int, hidden: Tensor, rows: slice = slice(None)) -> Tensor:
+        product = hidden @ self.r[n, rows].T
+        return product if self.b is None else product + self.b[n].chunk(2)[1][rows]
+
+    def run(self, step: Step, initial: Sequence[Tensor | None]) -> list[Tensor]:
+        if self.x.ndim != 3 or self.r.ndim != 3:
+            raise ValueError("X and R must have three axes")
+        x = self._swapped(self.x)  # (time, batch, features)
+        count, width = len(self.reversals), self.hidden_size or self.r.shape[2]
+        _require_shape("W", self.w, count, self.gates * width, x.shape[2])
+        _require_shape("R", self.r, count, self.gates * width, width)
+        _require_shape("B", self.b, count, 2 * self.gates * width)
+        shape = count, x.shape[1], width
+        states = [
+            creation.zeros(shape, dtype=x.dtype, device=x.device) if s is None else self._swapped(s)
+            for s in initial
+        ]
+        for state in states:
+            _require_shape("an initial state", state, *shape)
+        runs = [self._one_way(step, n, tuple(s[n] for s in states), x) for n in range(count)]
+        y = stack([y for _, y in runs], 1)  # (time, direction, batch, width)
+        finals = [stack(parts) for parts in zip(*(final for final, _ in runs), strict=True)]
+        if self.lengths is not None:  # as in ONNX Runtime; the standard does not say
+            finals = [final.masked_fill(self.lengths[:, None] == 0, 0) for final in finals]
+        return [y.permute(2, 0, 1, 3) if self.is_batch_first else y, *map(self._swapped, finals)]
+
+    def _one_way(self, step: Step, n: int, state: State, xs: Tensor) -> tuple[State, Tensor]:
+        def cell(state: State, x: Tensor) -> tuple[State, Tensor]:
+            product = x @ self.w[n].T
+            state = step(n, state, product if self.b is None else product + self.b[n].chunk(2)[0])
+            return state, state[0]
+
+        return scan(cell, state, xs, self.lengths, self.reversals[n])
+
+    def _swapped(self, x: Tensor) -> Tensor:
+        return x.transpose(0, 1) if self.is_batch_first else x
+
+    def activations(
+        self, usual: list[str], names: list[str] | None, **settings: list[float] | None
+    ) -> list[list[Activation]]:
+        """Those of each direction."""
+        each, count = len(usual), len(self.reversals)
+        names = names or usual * count
+        if len(names) < each * count:
+            raise ValueError(f"it needs {each * count} activations, not {len(names)}")
+        unused = {key: list(numbers or ()) for key, numbers in settings.items()}
+        functions = [_activation(name, unused) for name in names]
+        return [functions[n * each : (n + 1) * each] for n in range(count)]
+
+
+def _activation(name: str, unused: dict[str, list[float]]) -> Activation:
+    spelled = next((x for x in _ACTIVATIONS if x.lower() == name.lower()), None)
+    if spelled is None:
+        raise UnsupportedError(f"the activation {quoted(name)} is not supported")
+    attributes = {key: unused[key].pop(0) for key in _ACTIVATIONS[spelled] if unused[key]}
+    return lambda x: as_tensor(find(spelled, NEWEST_OPSET)([x], attributes)[0])
+
+
+def _require_shape(name: str, x: Tensor | None, *shape: int) -> None:
+    if x is not None and x.shape != shape:
+        raise ValueError(f"{name} has the shape {describe(x.shape)}, not {describe(shape)}")
+
+
+def _clipped(x: Tensor, bound: float | None) -> Tensor:
+    return x if bound is None else x.clamp(-bound, bound)
+
+
+@operator("RNN", since=7)
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    activation_alpha: list[float] | None = None,
+    activation_beta: list[float] | None = None,
+    activations: list[str] | None = None,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: bool = False,
+) -> list[Tensor]:
+    layer = _Layer(1, x, w, r, b, sequence_lens, direction, hidden_size, layout)
+    chosen = layer.activations(["Tanh"], activations, alpha=activation_alpha, beta=activation_beta)
+
+    def step(n: int, state: State, from_input: Tensor) -> State:
+        return (chosen[n][0](_clipped(from_input + layer.from_hidden(n, state[0]), clip)),)
+
+    return layer.run(step, [initial_h])
+
+
+@operator("GRU", since=7)
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    activation_alpha: list[float] | None = None,
+    activation_beta: list[float] | None = None,
+    activations: list[str] | None = None,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: bool = False,
+    linear_before_reset: bool = False,
+) -> list[Tensor]:
+    layer = _Layer(3, x, w, r, b, sequence_lens, direction, hidden_size, layout)
+    usual = ["Sigmoid", "Tanh"]
+    chosen = layer.activations(usual, activations, alpha=activation_alpha, beta=activation_beta)
+
+    def step(n: int, state: State, from_input: Tensor) -> State:
+        (hidden,), (gate, squash), width = state, chosen[n], r.shape[2]
+        early = layer.from_hidden(n, hidden, slice(None if linear_before_reset else 2 * width))
+        inner, outer = early.split(width, -1), from_input.split(width, -1)
+        update, reset = (gate(_clipped(outer[k] + inner[k], clip)) for k in (0, 1))
+        if linear_before_reset:
+            late = reset * inner[2]
+        else:
+            late = layer.from_hidden(n, reset * hidden, slice(2 * width, None))
+        new = squash(_clipped(outer[2] + late, clip))
+        return (new + update * (hidden - new),)
+
+    return layer.run(step, [initial_h])
+
+
+@operator("LSTM", since=7)
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    activation_alpha: list[float] | None = None,
+    activation_beta: list[float] | None = None,
+    activations: list[str] | None = None,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: bool = False,
+    layout: bool = False,
+) -> list[Tensor]:
+    layer = _Layer(4, x, w, r, b, sequence_lens, direction, hidden_size, layout)
+    usual = ["Sigmoid", "Tanh", "Tanh"]
+    chosen = layer.activations(usual, activations, alpha=activation_alpha, beta=activation_beta)
+    _require_shape("P", peepholes, len(chosen), 3 * r.size(-1))
+
+    def step(n: int, state: State, from_input: Tensor) -> State:
+        (hidden, memory), (activate, squash, finish) = state, chosen[n]
+        totals = (from_input + layer.from_hidden(n, hidden)).chunk(4, -1)
+
+        def gate(k: int, seen: Tensor) -> Tensor:  # 0 admits, 1 puts out and 2 forgets
+            total = totals[k] if peepholes is None else totals[k] + peepholes[n].chunk(3)[k] * seen
+            return activate(_clipped(total, clip))
+
+        admit = gate(0, memory)
+        forget = 1 - admit if input_forget else gate(2, memory)
+        memory = forget * memory + admit * squash(_clipped(totals[3], clip))
+        return gate(1, memory) * finish(memory), memory
+
+    return layer.run(step, [initial_h, initial_c])
