@@ -10,6 +10,8 @@ import pytest
 
 from sampan import tasks
 from sampan.distributed import world
+from sampan.nn import FeedForwardNet
+from sampan.tasks import network
 from sampan.tasks.distribution import Distribution
 from sampan.tasks.job import Job
 from sampan.tasks.registry import TASKS
@@ -34,6 +36,7 @@ RUNS = {
     "series": (["series.csv"], STEADY | {"window": 3}),
     "rbm": (["images.npz"], {"hidden": 4}),
     "custom": (["text.txt"], {"provider": "provider.py:process", "network": LAYERS}),
+    "network": (["rows.npz"], {"model": "imported.safetensors"}),
 }
 
 
@@ -52,6 +55,9 @@ def write_files(folder):
         (folder / name).write_text("\n".join(lines) + "\n")
     pixels = random.integers(256, size=(30, 8, 8), dtype=np.uint8)
     np.savez(folder / "images.npz", images=pixels, labels=np.arange(30) % 2)
+    np.savez(folder / "rows.npz", x=random.random((30, 2)), labels=random.random((30, 2)))
+    body = FeedForwardNet([{"name": "x", "shape": ["batch", 2]}], **LAYERS)
+    network.NetworkModel(network.Settings(), body).save(folder / "imported.safetensors")
 
 
 def train(task, out, resume=False, **settings):

@@ -12,6 +12,7 @@ from typer import Argument, BadParameter, Context, Exit, Option, Typer
 
 import sampan
 from sampan import tasks
+from sampan.cli import exchange
 from sampan.cli.options import Assignments, Data, Device, Encoding, Label, Model, Text, settings_of
 from sampan.cli.ranks import launch_if_asked
 from sampan.cli.scores import score_lines
@@ -179,6 +180,10 @@ def serve(
 
     token = os.environ.get("SAMPAN_TOKEN") if token is None else token
     server.serve(model, host, port, token, device or "auto")
+
+
+app.command("import")(exchange.import_model)
+app.command()(exchange.export)
 
 
 @app.command()

@@ -59,7 +59,10 @@ class Predictions:
     def write_npy(self, path: str | Path) -> None:
         """The `array`, with a row for each example."""
         if self.array is None:
-            raise ValueError("only the features of images can be written as .npy; use .csv")
+            raise ValueError(
+                "only the features of images, or a network's outputs of one shape, can be written "
+                "as .npy; use .csv"
+            )
         content = io.BytesIO()
         np.save(content, self.array)
         write_atomically(Path(path), content.getvalue())

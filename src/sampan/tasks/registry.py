@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import shlex
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,6 +23,14 @@ TASKS = {
     "series": "SeriesModel",
     "rbm": "RBMModel",
     "custom": "CustomModel",
+    "network": "NetworkModel",
+}
+
+# Files that are only a part of a model, with the arguments that make it whole
+_TO_IMPORT = {
+    ".prototxt": "{} WEIGHTS.caffemodel",
+    ".caffemodel": "DEFINITION.prototxt {}",
+    **dict.fromkeys((".pt", ".pth"), "{} --set network=NAME"),
 }
 
 
@@ -34,8 +43,17 @@ def recipe_for(task: str) -> ModuleType:
 def load(path: str | Path, device: str | Device = "auto") -> TaskModel[Any]:
     """Read the model of any task from its file, or from a run's directory.
 
-    A hub id, or a folder of published weights, gives an image classifier.
+    A hub id, or a folder of published weights, gives an image classifier, and an .onnx file a
+    model of the `network` task.
     """
+    suffix = "" if Path(path).is_dir() else Path(path).suffix.lower()
+    if suffix == ".onnx":
+        return _model_class("network").load(path, device)
+    if suffix in _TO_IMPORT:
+        raise ValueError(
+            f"{path} must be imported first, as in: sampan import "
+            f"{_TO_IMPORT[suffix].format(shlex.quote(str(path)))} --out model.safetensors"
+        )
     if is_published(path):
         return _model_class("classify-images").load(path, device)
     path = model_file(path)

@@ -8,6 +8,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Collection, Sequence
+from typing import IO
 
 from numpy.lib import format as npy
 
@@ -72,16 +73,21 @@ def _among(keys: Sequence[str], usual: Collection[str]) -> list[str]:
 
 def _array(archive: zipfile.ZipFile, key: str, path: str) -> Array:
     member = archive.getinfo(f"{key}.npy")
+    with archive.open(member) as file:
+        return read_array(file, member.file_size, f"{path}: cannot read {key!r}")
+
+
+def read_array(file: IO[bytes], size: int, failure: str) -> Array:
+    """The array in the `size` bytes of an .npy file. An error begins with `failure`."""
     try:
-        with archive.open(member) as file:
-            is_first = npy.read_magic(file) == (1, 0)
-            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-            shape, _, dtype = read_header(file)
-            if dtype.hasobject:
-                raise ValueError("it holds pickled objects; save it as numbers or strings")
-            if math.prod(shape) * dtype.itemsize > member.file_size:
-                raise ValueError(f"its {member.file_size:,} bytes cannot hold the shape {shape}")
-            file.seek(0)
-            return npy.read_array(file, allow_pickle=False)
-    except (ValueError, tokenize.TokenError) as error:
-        raise ValueError(f"{path}: cannot read {key!r}: {error}") from None
+        is_first = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+        if dtype.hasobject:
+            raise ValueError("it holds pickled objects; save it as numbers or strings")
+        if math.prod(shape) * dtype.itemsize > size:
+            raise ValueError(f"its {size:,} bytes cannot hold the shape {shape}")
+        file.seek(0)
+        return npy.read_array(file, allow_pickle=False)
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        raise ValueError(f"{failure}: {error}") from None

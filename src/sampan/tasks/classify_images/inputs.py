@@ -24,7 +24,7 @@ def name_of(picture: Picture, number: int) -> str:
     return os.fspath(picture) if isinstance(picture, str | os.PathLike) else f"image {number}"
 
 
-def opened(picture: Picture, name: str, grey: bool, shorter: int) -> Image:
+def opened(picture: Picture, name: str, grey: bool, shorter: int | None) -> Image:
     """Upright and in eight bits. An error calls the image `name`."""
     from PIL.Image import Image
 

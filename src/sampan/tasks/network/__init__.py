@@ -1,0 +1,8 @@
+"""The `network` task: run and train a network that was imported, or traced from a Module."""
+
+from sampan.tasks.network.importing import import_files
+from sampan.tasks.network.model import NetworkModel
+from sampan.tasks.network.recipe import train
+from sampan.tasks.network.settings import Settings
+
+__all__ = ["NetworkModel", "Settings", "import_files", "train"]

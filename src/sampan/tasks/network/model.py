@@ -1,0 +1,205 @@
+"""An imported or traced network as its users meet it."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self
+
+from sampan.core.creation import zeros
+from sampan.core.device import Device
+from sampan.core.tensor import Tensor
+from sampan.data.text import Files
+from sampan.formats import onnx
+from sampan.formats.onnx import OnnxNet
+from sampan.ir.dtypes import float32, from_numpy
+from sampan.nn import FeedForwardNet, Module
+from sampan.nn.parameter import uninitialized
+from sampan.tasks.example import Example
+from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.network import scoring
+from sampan.tasks.network.answers import Meaning
+from sampan.tasks.network.lesson import Lesson
+from sampan.tasks.network.ports import Body, Ports, described
+from sampan.tasks.network.preparation import Preparation
+from sampan.tasks.network.prepared import Prepared
+from sampan.tasks.network.running import Runner
+from sampan.tasks.network.samples import Part, Sampler
+from sampan.tasks.network.settings import OF_IMAGES, Settings
+from sampan.tasks.network.side_files import read_labels, read_mean_image
+from sampan.tasks.predictions import Predictions
+
+_BUILT_IN = (*OF_IMAGES, "labels", "mean_image", "output", "classify", "batched")
+_EXAMPLE_SIDE = 224  # of images of any size, which must survive the network's pooling
+
+
+class NetworkModel(TaskModel[Settings]):
+    """A `FeedForwardNet` or an `OnnxNet`, its `body`, with the way to read images for it.
+
+    Get one from `import_files`, `from_module`, `train` or `load`.
+    """
+
+    task = "network"
+    settings_type = Settings
+
+    network: Prepared
+
+    def __init__(
+        self,
+        settings: Settings,
+        body: Body,
+        classes: Sequence[str] | None = None,
+        mean_image: Tensor | None = None,
+        *,
+        is_trained: bool = True,
+        lesson: Lesson | None = None,
+    ) -> None:
+        """The files that `settings` name are read now, in place of `classes` and `mean_image`."""
+        if settings.labels:
+            classes = read_labels(settings.labels, settings.encoding)
+        if settings.mean_image:
+            mean_image = read_mean_image(settings.mean_image)
+        if classes and (len(set(classes)) < len(classes) or {*map(type, classes)} != {str}):
+            raise ValueError("the classes are not distinct names")
+        self.body = body
+        self.classes = tuple(classes) if classes else None
+        self._is_trained = is_trained
+        self._lesson = lesson or Lesson()
+        self._ports = ports = Ports(body)
+        rule = Preparation.of(settings, ports.inputs)
+        outputs = [settings.output] if settings.output else [x.name for x in ports.outputs]
+        self.network = Prepared(body, outputs, rule, mean_image).eval()
+        settings = rule.filled(settings) if rule else settings
+        self.settings = dataclasses.replace(settings, labels=None, mean_image=None)
+
+        is_batched = (
+            ports.look_batched(bool(rule)) if settings.batched is None else settings.batched
+        )
+        self._meaning = Meaning.of(settings, ports, self.classes, takes_images=bool(rule))
+        self._sampler = Sampler(ports.inputs, rule, is_batched)
+        self._runner = Runner(self.network, ports, is_batched)
+
+    @classmethod
+    def from_module(
+        cls,
+        module: Module,
+        args: Tensor | Sequence[Tensor],
+        input_names: Sequence[str] | None = None,
+        output_names: Sequence[str] | None = None,
+        dynamic_axes: Mapping[str, Any] | None = None,
+        *,
+        classes: Sequence[str] | None = None,
+        **settings: Any,
+    ) -> Self:
+        """The graph that `module` runs on `args` in evaluation mode, and a copy of its weights.
+
+        The arguments are those of `onnx.trace`, but by default each input's first axis is the
+        batch's, and may have any size.
+        """
+        given = Settings.parse(settings)
+        args = (args,) if isinstance(args, Tensor) else tuple(args)
+        if dynamic_axes is None:
+            several = [f"input_{number}" for number in range(len(args))]
+            input_names = input_names or (several if len(args) > 1 else ["input"])
+            dynamic_axes = {
+                x: {0: "batch"} for x, y in zip(input_names, args, strict=False) if y.ndim
+            }
+        body = onnx.trace(module, args, input_names, output_names, dynamic_axes)
+        return cls(given, body, classes)
+
+    @classmethod
+    def load(cls, path: str | Path, device: str | Device = "auto") -> Self:
+        """Read a run, a model file or an .onnx file."""
+        if Path(path).suffix.lower() != ".onnx":
+            return super().load(path, device)
+        model = cls(Settings(), onnx.load(path))
+        model.network.to(device)
+        return model
+
+    def predict(self, examples: Any, **overrides: Any) -> list[dict[str, Any]]:
+        """For each example its "outputs" by name, and for classes a "label" and "probabilities".
+
+        `examples` is a list. Each is an image (a path, a file's bytes, an open file, a PIL image or
+        uint8 pixels), or the input's numbers as an array or lists, or a dict of those by input.
+        An array, or a dict of arrays, is a whole batch.
+        """
+        settings = self.settings.for_use(overrides)
+        model = self._ready_for(settings)
+        each = model._runner.outputs(model._sampler.samples_of(examples))
+        return [model._meaning.answer(outputs, settings.top_k) for outputs in each]
+
+    def _predict_files(self, files: Files, settings: Settings) -> Predictions:
+        model = self._ready_for(settings)
+        sampler = model._sampler
+        parts = sampler.read(files, settings, None, labelled=False)
+        each = list(model._runner.outputs(chain.from_iterable(map(sampler.samples_in, parts))))
+        names = [name for part in parts for name in sampler.names_in(part)]
+        return model._meaning.predictions(names, each, settings.top_k)
+
+    def _evaluate(self, files: Files, settings: Settings) -> Scores:
+        model = self._ready_for(settings)
+        return model._score(model._sampler.read(files, settings, "test", labelled=True), settings)
+
+    def _score(self, parts: Sequence[Part], settings: Settings) -> Scores:
+        each = self._runner.outputs(chain.from_iterable(map(self._sampler.samples_in, parts)))
+        return scoring.score(self._meaning, parts, each, settings.top_k)
+
+    def _ready_for(self, settings: Settings) -> Self:
+        """This model, or one with the same body if `settings` change how it is used."""
+        if not self._is_trained:
+            warnings.warn(
+                "this network was imported without weights, so its answers are random; "
+                "import it together with them, or train it",
+                stacklevel=3,
+            )
+        is_same = all(getattr(settings, x) == getattr(self.settings, x) for x in _BUILT_IN)
+        return self if is_same else self._with(settings, self.body, self.classes)
+
+    def _with(self, settings: Settings, body: Body, classes: Sequence[str] | None) -> Self:
+        mean, is_trained = self.network.mean_image, self._is_trained
+        return type(self)(settings, body, classes, mean, is_trained=is_trained, lesson=self._lesson)
+
+    def _example(self) -> Example:
+        rule, forms = self.network.preparation, {}
+        for port in self._ports.inputs:
+            if port.shape is None:
+                raise ValueError(f"the input {described(port)} does not declare its axes")
+            axes = [f"{port.name}_{n}" if x is None else x for n, x in enumerate(port.shape)]
+            forms[port.name] = float32 if port.dtype is None else from_numpy(port.dtype), axes
+        example = Example.of(self.body, forms, [port.name for port in self._ports.outputs])
+        if rule:
+            ((name, small),) = example.inputs.items()
+            frames = zeros(len(small), rule.channels, *(rule.size or (_EXAMPLE_SIDE,) * 2))
+            example.inputs[name] = rule.numbers(frames, None)
+        return example
+
+    def _describe(self) -> dict[str, Any]:
+        mean = self.network.mean_image
+        return {
+            "kind": "OnnxNet" if isinstance(self.body, OnnxNet) else "FeedForwardNet",
+            "network": self.body.to_config(),
+            "classes": self.classes,
+            "mean_image": None if mean is None else mean.shape,
+            "is_trained": self._is_trained,
+            "lesson": self._lesson.to_json(),
+        }
+
+    @classmethod
+    def _rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
+        """Any files that the settings name are forgotten, so that a model cannot have them read."""
+        kind, config, shape = metadata["kind"], metadata["network"], metadata["mean_image"]
+        if kind not in ("OnnxNet", "FeedForwardNet"):
+            raise ValueError(f"its network is of the unknown kind {kind!r}")
+        with uninitialized():
+            body = OnnxNet.from_config(config) if kind == "OnnxNet" else FeedForwardNet(**config)
+        return cls(
+            dataclasses.replace(settings, labels=None, mean_image=None),
+            body,
+            metadata["classes"],
+            None if shape is None else zeros(shape),
+            is_trained=bool(metadata["is_trained"]),
+            lesson=Lesson.from_json(metadata["lesson"]),
+        )

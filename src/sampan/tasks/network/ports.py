@@ -1,0 +1,128 @@
+"""What a network takes and gives, told alike for a `FeedForwardNet` and an `OnnxNet`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from sampan.formats.onnx.graph import Port
+from sampan.formats.onnx.network import OnnxNet
+from sampan.ir.node import Array
+from sampan.nn import FeedForwardNet
+from sampan.nn.net.description import hint
+
+Body: TypeAlias = FeedForwardNet | OnnxNet
+
+_SOFTMAXES = ("Softmax", "LogSoftmax")
+_RESHAPES = ("Identity", "Flatten", "Reshape", "Squeeze")
+
+
+class Origin(NamedTuple):
+    """The layer or operation that makes a value."""
+
+    type: str
+    source: str  # the first value that it reads
+
+
+class Ports:
+    def __init__(self, body: Body) -> None:
+        self.inputs: list[Port]
+        self.outputs: list[Port]
+        if isinstance(body, OnnxNet):
+            self.inputs, self.outputs = body.inputs, body.outputs
+            self._known = {port.name: port for port in self.outputs}
+            self.origins = {
+                name: Origin(each.type, each.inputs[0] if each.inputs else "")
+                for each in body._program.graph.operations
+                for name in each.outputs
+            }
+        else:
+            shapes, names = body.shapes(), body._outputs
+            declared = body._wiring.inputs.values()
+            self.inputs = [Port(x.name, np.dtype(x.dtype.numpy), x.shape) for x in declared]
+            self._known = {name: Port(name, None, shape) for name, shape in shapes.items()}
+            self.outputs = [self._known[x] for x in ([names] if isinstance(names, str) else names)]
+            self.origins = {
+                name: Origin(type(body[layer.name]).__name__, layer.sources[0])
+                for layer in body._wiring.layers
+                for name in layer.outputs
+            }
+        if not self.inputs:
+            raise ValueError("the network has no input")
+
+    def value(self, name: str) -> Port:
+        """An output, or any value inside the network."""
+        if name not in self._known and name not in self.origins:
+            raise ValueError(f"the network has no value {name!r}{hint(name, self.origins)}")
+        return self._known.get(name, Port(name))
+
+    def before_softmax(self, name: str) -> str | None:
+        """The logits, if the value `name` is a softmax of them or its logarithm."""
+        for _ in self.origins:  # no chain is longer
+            kind, source = self.origins.get(name, Origin("", ""))
+            if kind not in _RESHAPES:
+                return source if kind in _SOFTMAXES else None
+            name = source
+        return None
+
+    def main_output(self) -> Port:
+        """The last that is a softmax, as auxiliary heads come earlier; or else the first."""
+        softmaxes = [port for port in self.outputs if self.before_softmax(port.name)]
+        return softmaxes[-1] if softmaxes else self.outputs[0]
+
+    def look_batched(self, takes_images: bool) -> bool:
+        """Whether the first axis of every input seems to count the examples."""
+        shapes = [port.shape for port in self.inputs]
+        if not all(shapes):
+            return False
+        later = [axis for shape in shapes for axis in (shape or ())[1:] if isinstance(axis, str)]
+        firsts = {(shape or ())[0] for shape in shapes}
+        if any(axis in firsts or axis.lower() in ("batch", "batch_size") for axis in later):
+            return False
+        sizes = {axis for axis in firsts if isinstance(axis, int)}
+        return sizes <= {1} or takes_images
+
+    def declares_batch(self, name: str) -> bool:
+        """Whether the value `name` is declared with the first axis of the inputs."""
+        first = (self.value(name).shape or (None,))[0]
+        return first is not None and any((x.shape or ())[:1] == (first,) for x in self.inputs)
+
+    def fixed_batch(self) -> int | None:
+        firsts = (port.shape[0] for port in self.inputs if port.shape)
+        return next((axis for axis in firsts if isinstance(axis, int)), None)
+
+
+def fits(shape: Sequence[int], wanted: Sequence[int | str | None] | None) -> bool:
+    if wanted is None:
+        return True
+    pairs = zip(shape, wanted, strict=False)
+    return len(shape) == len(wanted) and all(n == m for n, m in pairs if isinstance(m, int))
+
+
+def converted(value: Any, port: Port) -> Array:
+    """Numbers in the port's type. A conversion that would do more than round floats is refused."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"the lists for {port.name!r} are not all equally long") from None
+    dtype = array.dtype if port.dtype is None else port.dtype
+    if array.dtype.kind not in "biuf" and array.dtype != port.dtype:
+        raise ValueError(f"{port.name!r} takes numbers, but is given other values")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype, copy=False)
+    if dtype.kind in "biu" and result is not array and (wrong := array[result != array]).size:
+        raise ValueError(f"{port.name!r} takes {dtype.name}, which cannot hold {wrong.flat[0]}")
+    return result
+
+
+def shown(shape: Sequence[int | str | None] | None) -> str:
+    if shape is None:
+        return "(...)"
+    return f"({', '.join('?' if axis is None else str(axis) for axis in shape)})"
+
+
+def described(port: Port) -> str:
+    dtype = "" if port.dtype is None else f" {port.dtype.name}"
+    return f"{port.name!r}{dtype} {shown(port.shape)}"

@@ -1,0 +1,136 @@
+"""Running a network on examples: in batches and compiled, as far as its graph allows."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from sampan.core.autograd import no_grad
+from sampan.core.compile import compile as compile_function
+from sampan.core.context import TraceError
+from sampan.core.creation import tensor
+from sampan.ir.node import Array
+from sampan.tasks.network.ports import Ports
+from sampan.tasks.network.prepared import Prepared
+from sampan.training.steps import mode
+
+Outputs: TypeAlias = dict[str, Array]  # of one example, by name
+
+_ELEMENTS_A_BATCH = 3 << 19  # ten colour images of 224 x 224
+_LARGEST_BATCH = 100
+_SAME_ANSWER = 1e-3  # of an output's peak; sums in another order differ by far less
+
+
+class Sample(NamedTuple):
+    """One example: an array for each input, without the batch's axis if the network has one."""
+
+    name: str
+    arrays: tuple[Array, ...]
+    is_frame: bool = False  # and so pixels, which are yet to become numbers
+
+    def form(self) -> object:
+        return self.is_frame, [(x.shape, x.dtype) for x in self.arrays]
+
+
+class Runner:
+    def __init__(self, network: Prepared, ports: Ports, is_batched: bool) -> None:
+        self._network = network
+        self._is_batched = is_batched
+        self._rows = ports.fixed_batch() if is_batched else None
+        self._declared_with_rows = set(filter(ports.declares_batch, network.outputs))
+        self._compiled = compile_function(network)
+        self._can_compile = getattr(network.body, "can_compile", True)
+        # Whether a batch gives each example what it would get alone; None until one has been tried
+        self._may_share: bool | None = None if is_batched else False
+
+    def outputs(self, samples: Iterable[Sample]) -> Iterator[Outputs]:
+        """In order. Neighbours of one shape run together."""
+        group: list[Sample] = []
+        for sample in samples:
+            if group and (len(group) >= self._room(sample) or sample.form() != group[0].form()):
+                yield from self._of_group(group)
+                group = []
+            group.append(sample)
+        yield from self._of_group(group) if group else ()
+
+    def _room(self, sample: Sample) -> int:
+        elements = sum(x.size for x in sample.arrays) or 1
+        return self._rows or min(_ELEMENTS_A_BATCH // elements, _LARGEST_BATCH)
+
+    def _of_group(self, group: list[Sample]) -> list[Outputs]:
+        if len(group) > 1 and self._may_share is not False:
+            try:
+                together = self._together(group)
+            except ValueError:  # which is the fault of one example, or of a graph made for one
+                each = [self.alone(sample) for sample in group]
+                self._may_share = False
+                return each
+            if self._may_share is None:
+                self._may_share = bool(together) and self._agrees(group[-1], together[-1])
+            if self._may_share and together:
+                return together
+        return [self.alone(sample) for sample in group]
+
+    def _together(self, group: list[Sample]) -> list[Outputs]:
+        """Nothing, if an output does not have a row for each example."""
+        rows = self._rows or len(group)
+        values = self._run(group + group[-1:] * (rows - len(group)))
+        if not self._have_rows(values, rows):
+            return []
+        return [{name: x[row, ...] for name, x in values.items()} for row in range(len(group))]
+
+    def alone(self, sample: Sample, eagerly: bool = False) -> Outputs:
+        rows = self._rows or 1
+        values = self._run([sample] * rows, eagerly)
+        if self._is_batched and self._have_rows(values, rows):
+            return {name: x[0, ...] for name, x in values.items()}
+        return values
+
+    def _have_rows(self, values: Outputs, rows: int) -> bool:
+        """Where sizes depend on the data, one may equal the batch's by chance."""
+        is_sure = self._can_compile or self._declared_with_rows.issuperset(values)
+        return is_sure and all(x.shape[:1] == (rows,) for x in values.values())
+
+    def _agrees(self, sample: Sample, in_batch: Outputs) -> bool:
+        alone = self.alone(sample, eagerly=True)
+        if all(_are_close(alone[name], x) for name, x in in_batch.items()):
+            return True
+        warnings.warn(
+            "the network's outputs depend on the other rows of a batch, so each example runs "
+            "alone; if the first axis does not count examples, set batched=false",
+            stacklevel=2,
+        )
+        return False
+
+    @no_grad()
+    def _run(self, group: list[Sample], eagerly: bool = False) -> Outputs:
+        first = group[0]
+        arrays = first.arrays
+        if self._is_batched or first.is_frame:
+            arrays = tuple(map(np.stack, zip(*(sample.arrays for sample in group), strict=True)))
+        inputs = tuple(map(tensor, arrays))
+        try:
+            with mode(self._network, training=False):
+                if eagerly or not self._can_compile:
+                    values = self._network(*inputs, are_frames=first.is_frame)
+                else:
+                    try:
+                        values = self._compiled(*inputs, are_frames=first.is_frame)
+                    except TraceError:  # a size or a branch depends on the data
+                        values = self._network(*inputs, are_frames=first.is_frame)
+                        self._can_compile = False
+        except (ValueError, IndexError) as error:
+            reasons = "; ".join([str(error), *getattr(error, "__notes__", ())])
+            raise ValueError(f"{first.name}: {reasons}") from error
+        return {name: x.numpy() for name, x in zip(self._network.outputs, values, strict=True)}
+
+
+def _are_close(first: Array, second: Array) -> bool:
+    if first.shape != second.shape:
+        return False
+    first, second = first.astype(np.float64), second.astype(np.float64)
+    peak = np.abs(first[np.isfinite(first)]).max(initial=0)
+    return bool(np.allclose(first, second, 0, _SAME_ANSWER * peak + 1e-6, equal_nan=True))
