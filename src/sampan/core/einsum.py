@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from sampan.core.creation import arange
@@ -21,6 +21,13 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     `einsum("bij,bjk->bik", a, b)` is `a @ b`. Without "->", the result has the letters that occur
     once, in alphabetical order. "..." stands for any other dimensions.
     """
+    return contract(equation, operands, lambda shape: None)
+
+
+def contract(
+    equation: str, operands: Sequence[Tensor], check: Callable[[Sequence[Dim]], None]
+) -> Tensor:
+    """`einsum`, which shows `check` the shape of each product before making it."""
     inputs, output = _parse(equation, [node_of(x).ndim for x in operands])
     dtype = result_dtype([node_of(x) for x in operands])
     terms = [term.diagonal() for term in map(_Term, (x.to(dtype) for x in operands), inputs)]
@@ -31,7 +38,9 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     product, *rest = (term.expanded(sizes) for term in terms)
     while rest:
         factor = rest.pop(0)
-        product = product.times(factor, {*output, *(n for term in rest for n in term.labels)})
+        kept = {*output, *(label for term in rest for label in term.labels)}
+        check([sizes[label] for label in kept & {*product.labels, *factor.labels}])
+        product = product.times(factor, kept)
     return product.summed_to(output).arranged(*([label] for label in output)).to(dtype)
 
 

@@ -69,7 +69,7 @@ class Reducing(TensorBase):
     @in_float32
     def std(self, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> Tensor:
         """The standard deviation. Its gradient is zero where the values are all equal."""
-        return _root(self.var(dim, correction=correction, keepdim=keepdim), 2)
+        return root(self.var(dim, correction=correction, keepdim=keepdim), 2)
 
     @in_float32
     def norm(self, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -80,7 +80,7 @@ class Reducing(TensorBase):
         if p == math.inf:
             return x.abs().amax(dim, keepdim)
         total = (x * x if p == 2 else x.abs() if p == 1 else x.abs() ** p).sum(dim, keepdim)
-        return _root(total, p)
+        return root(total, p)
 
     def amax(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """The largest values. Ties share the gradient equally."""
@@ -172,7 +172,7 @@ def _finish(reduced: Node, axes: Axes, keepdim: bool) -> Tensor:
     return wrap(reshape(reduced, kept))
 
 
-def _root(x: Tensor, degree: float) -> Tensor:
+def root(x: Tensor, degree: float) -> Tensor:
     """A root whose gradient at zero is zero, not infinite."""
     is_zero = x == 0
     return (x.masked_fill(is_zero, 1) ** (1 / degree)).masked_fill(is_zero, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -59,12 +60,15 @@ def masked_softmax(scores: Tensor, masks: Sequence[Tensor]) -> Tensor:
     """Softmax over the last dimension. A row that the masks hide wholly gives zeros, not NaN."""
     if not masks or scores.shape[-1] == 0:
         return scores.softmax(-1)
-    for mask in masks:
-        scores = _masked(scores, mask)
+    scores = masked(scores, masks)
     peak = scores.detach().amax(-1, keepdim=True)
     is_blind = peak == -math.inf
     weights = (scores - peak.masked_fill(is_blind, 0)).exp()
     return weights * (1 / weights.sum(-1, keepdim=True).masked_fill(is_blind, 1))
+
+
+def masked(scores: Tensor, masks: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(_masked, masks, scores)
 
 
 def _masked(scores: Tensor, mask: Tensor) -> Tensor:

@@ -57,6 +57,9 @@ def interpolate(
     for axis, (count, scale) in enumerate(_targets(input, size, scale_factor), start=2):
         length, steps = input.shape[axis], arange(count, dtype=dtypes.float64)
         new, old = (count, length) if scale is None else (scale, 1)
+        if mode not in _SMOOTH_MODES and scale is not None and scale == int(scale):
+            input = repeat_each(input, axis, int(scale))
+            continue
         if mode not in _SMOOTH_MODES:
             centres = steps + 0.5 if mode == "nearest-exact" else steps
             input = pick(input, axis, (centres * old / new).floor())
@@ -68,6 +71,12 @@ def interpolate(
         stretch = max(old / new, 1) if antialias else 1
         input = blend(input, axis, centres, smooth, stretch, skip_outside=antialias)
     return input
+
+
+def repeat_each(x: Tensor, axis: int, times: int) -> Tensor:
+    """Unlike `pick`, this fuses with its neighbours, and its gradient is a plain sum."""
+    spread = x.unsqueeze(axis + 1).expand(*x.shape[: axis + 1], times, *x.shape[axis + 1 :])
+    return spread.flatten(axis, axis + 1).contiguous()
 
 
 def pick(x: Tensor, axis: int, positions: Tensor) -> Tensor:

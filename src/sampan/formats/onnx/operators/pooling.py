@@ -1,0 +1,141 @@
+"""Pooling, over windows and over whole images."""
+
+from __future__ import annotations
+
+import math
+
+from sampan.core.creation import arange
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.reducing import in_float32, root
+from sampan.formats.onnx.operators.windows import AutoPad, Sliding, images, slide
+from sampan.formats.onnx.refusals import UnsupportedError
+from sampan.formats.onnx.registry import operator
+from sampan.ir import dtypes
+from sampan.ir.primitives.windows import POOL, Window
+from sampan.ir.sizes import Dim, describe
+from sampan.nn.functional.windows import planar, planar_windows
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: list[int] | None = None,
+    kernel_shape: list[int],
+    pads: list[int] | None = None,
+    storage_order: bool = False,
+    strides: list[int] | None = None,
+    output_count: int,
+) -> list[Tensor]:
+    real = x if x.is_floating_point() else x.double()
+    sliding = _slide(real, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    results = [_pool(real, sliding, guide=real).to(x.dtype)]
+    if output_count > 1:  # pool the positions, where the values are largest
+        positions = arange(x.numel(), dtype=dtypes.float64)
+        if storage_order and x.ndim == 4:
+            positions = positions.reshape(x.transpose(2, 3).shape).transpose(2, 3)
+        results.append(_pool(positions.reshape(x.shape), sliding, guide=x.double()).long())
+    return results
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    dilations: list[int] | None = None,
+    kernel_shape: list[int],
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    sliding = _slide(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    return _average(x, sliding, bool(count_include_pad), bool(ceil_mode))
+
+
+@operator("LpPool")
+def norm_pool(
+    x: Tensor,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: list[int] | None = None,
+    kernel_shape: list[int],
+    p: float = 2,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    if not 0 < p < math.inf:
+        raise ValueError(f"p must be positive and finite, not {p}")
+    sliding = _slide(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    return in_float32(lambda wide: root(_pool(wide.abs() ** p, sliding), p))(x)  # type: ignore[no-any-return,no-untyped-call]
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return x.mean(_spatial_axes(x), keepdim=True)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return x.amax(_spatial_axes(x), keepdim=True)
+
+
+@operator("GlobalLpPool")
+def global_norm_pool(x: Tensor, *, p: float = 2) -> Tensor:
+    return x.norm(p, _spatial_axes(x), keepdim=True)
+
+
+def _spatial_axes(x: Tensor) -> range:
+    if x.ndim < 2:
+        raise ValueError(f"the input {describe(x.shape)} must be (batch, channels, ...)")
+    return range(2, x.ndim)
+
+
+def _slide(
+    x: Tensor,
+    kernel_shape: list[int],
+    strides: list[int] | None,
+    dilations: list[int] | None,
+    pads: list[int] | None,
+    auto_pad: AutoPad,
+    ceil_mode: bool,
+) -> Sliding:
+    source = images("pooling", x)
+    sliding = slide(source, x.shape[1], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if any(
+        pad >= window.span for pad, window in zip(pads or (), sliding.windows * 2, strict=False)
+    ):
+        raise UnsupportedError("pads as wide as the window are not supported")
+    return sliding
+
+
+def _pool(x: Tensor, sliding: Sliding, guide: Tensor | None = None) -> Tensor:
+    """The sum of each window, or its element at the place where `guide` is largest."""
+    source = images("pooling", x)
+    guides = [] if guide is None else [images("pooling", guide.detach()).node]
+    windows = planar_windows(sliding.windows)
+    return source.restore(POOL(source.node, *guides, size=planar(sliding.size), windows=windows))
+
+
+@in_float32
+def _average(x: Tensor, sliding: Sliding, counts_padding: bool, may_overhang: bool) -> Tensor:
+    mean = _pool(x, sliding)
+    for axis, (window, after, count) in enumerate(zip(*sliding, strict=True), start=2):
+        if may_overhang or (not counts_padding and (window.padding or after)):
+            first, extra = (-window.padding, after) if counts_padding else (0, 0)
+            taps = _count_taps(window, count, first, x.shape[axis] + extra).to(x.dtype)
+            mean = mean * (1 / taps).reshape(*taps.shape, *[1] * (x.ndim - axis - 1))
+        else:
+            mean = mean * (1 / window.taps)
+    return mean
+
+
+def _count_taps(window: Window, count: Dim, first: int, end: int) -> Tensor:
+    """How many taps of each window lie from `first` up to `end`, or one if none does."""
+    starts = arange(count)[:, None] * window.stride - window.padding
+    positions = starts + arange(window.taps) * window.dilation
+    return ((positions >= first) & (positions < end)).sum(1).clamp(min=1)
