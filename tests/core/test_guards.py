@@ -250,3 +250,16 @@ def test_one_of_two_modules_that_share_a_class_attribute():
 
     model = nn.Sequential(Scaled(), Scaled())
     assert_follows(lambda x: model(x) + 1, lambda: setattr(model[1], "factor", 2))
+
+
+def test_a_failed_trace_leaves_a_replaced_method_to_its_class():
+    layer = nn.ReLU()
+
+    @sp.compile
+    def patch(x):
+        layer.forward = sp.tanh
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        patch(sp.ones(1))
+    assert layer(sp.tensor([-1.0, 2.0])).tolist() == [0, 2]

@@ -161,7 +161,8 @@ class Trace:
         self.restore_afterwards(tensor, "_history")
 
     def restore_afterwards(self, owner: object, name: str) -> None:
-        self._undo.append((Slot(owner, name, None), attribute(owner, name)))
+        own = attribute(owner, "__dict__").get(name, MISSING)  # the class's must stay the class's
+        self._undo.append((Slot(owner, name, None), own))
 
     def close(self) -> None:
         """Put back every attribute that the trace set: the compiled call will set them for real."""
