@@ -31,13 +31,15 @@ def load_weights(
         names[""] = _root(layout, slots, names, path)
 
     state: dict[str, Tensor] = {}
-    used, absent, misfits = set[str](), dict[str, str](), list[str]()
+    absent: dict[str, str] = {}  # each with the end of a sentence about the file
+    used, loaded, misfits = set[str](), list[str](), list[str]()
     for name, slot in slots.items():
         spellings = [names[name]] if name in names else _spellings(layout, slot, name, names)
         if found := next(filter(layout.parts, spellings), None):
             used.update(layout.parts(found))
             try:
                 state[name] = layout.converted(slot, found)
+                loaded.append(name)
             except ValueError as error:
                 misfits.append(f"{name}: the file's {found!r} {error}")
         elif name in names or (default := layout.default(slot)) is None:
@@ -52,13 +54,13 @@ def load_weights(
         [name for name in weights.tensors if name.startswith(root) and name not in used],
     )
     lines = _listed(misfits)
-    if strict or not used:
+    if strict or not used or _has_idle_entry(names, report.missing_keys, loaded):
         lines += _listed(f"{name}: the file{absent[name]}" for name in report.missing_keys)
         shapes = ((name, weights.tensors[name].shape) for name in report.unexpected_keys)
         lines += _listed(f"nothing takes the file's {name!r} {shape}" for name, shape in shapes)
     if lines:
         heading = f"{path} ({weights.format}) does not fit this {type(model).__name__}:"
-        raise ValueError("\n  ".join([heading, *lines]))
+        raise ValueError(f"{heading}\n  " + ";\n  ".join(lines))
     model.load_state_dict(state, strict=False)
     return report
 
@@ -79,6 +81,15 @@ def _check_names(names: Iterable[str], model: Module, slots: Iterable[str]) -> N
             f"load_weights: the model has no layer or tensor {unknown[0]!r}; the nearest are "
             f"{nearest}. The keys of `names` are the model's, and its values the file's"
         )
+
+
+def _has_idle_entry(names: Iterable[str], missing: Iterable[str], loaded: Iterable[str]) -> bool:
+    """Whether an entry of `names` found nothing, as when the file's name is misspelt."""
+
+    def covers(key: str, tensors: Iterable[str]) -> bool:
+        return any(f"{name}.".startswith(f"{key}.") for name in tensors)
+
+    return any(covers(key, missing) and not covers(key, loaded) for key in names)
 
 
 def _spellings(layout: Layout, slot: Slot, name: str, names: Mapping[str, str]) -> list[str]:
