@@ -73,7 +73,7 @@ class Interface(ABC, Generic[M]):
 
     def run(self, inputs: list[Any], **options: Any) -> Sequence[Mapping[str, Any]]:
         with batch_invariant(), np.errstate(all="ignore"):
-            return self.answer(inputs, **options)
+            return self.answer(inputs, **options) if inputs else []
 
     def warm_up(self) -> None:
         """Compile now what the first requests would wait for."""

@@ -1,0 +1,40 @@
+import contextlib
+import functools
+import importlib.util
+
+import pytest
+
+_NEEDED = ("fastapi", "httpx", "python_multipart", "uvicorn")
+if not all(map(importlib.util.find_spec, _NEEDED)):
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(scope="module")
+def serve():
+    """A client for a small model of a task. The server lasts as long as the module's tests."""
+    from served import make, running
+
+    from sampan.serving import create_app
+    from sampan.serving.interfaces.base import Interface
+
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def start(task, token=None, **options):
+            with pytest.MonkeyPatch.context() as patch:  # test_answers.py covers the warming up
+                patch.setattr(Interface, "rehearse", lambda self, body: None)
+                app = create_app(make(task, **options), token=token)
+            return stack.enter_context(running(app))
+
+        yield start
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    from served import Gate
+
+    from sampan.serving.interfaces.base import Interface
+
+    gate = Gate(Interface.run)
+    monkeypatch.setattr(Interface, "run", gate)
+    return gate
