@@ -12,9 +12,12 @@ import warnings
 from collections import Counter, defaultdict
 
 import numpy as np
+import pytest
+from helpers import assert_close
 
 import sampan as sp
-from sampan.formats.onnx import OnnxNet, UnsupportedError
+from sampan.formats.onnx import UnsupportedError
+from sampan.formats.onnx.network import checked_net
 from sampan.formats.onnx.reader import read_graph
 
 
@@ -28,7 +31,38 @@ def node_cases():
 
 def imported(model):
     """The network of a ModelProto."""
-    return OnnxNet(read_graph(model.SerializeToString(), "model")).eval()
+    return checked_net(read_graph(model.SerializeToString(), "model"), "model")
+
+
+def model_of(text, opset=18, functions="", **weights):
+    """A ModelProto from a graph in ONNX's own notation, and its stored tensors."""
+    from onnx import numpy_helper, parser
+
+    imports = f'"": {opset}' + (', "own": 1' if functions else "")
+    model = parser.parse_model(
+        f"<ir_version: 10, opset_import: [{imports}]> net {text} {functions}"
+    )
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    return model
+
+
+def runtime_results(model, *inputs):
+    """What ONNX Runtime gives for a ModelProto or a path."""
+    runtime = pytest.importorskip("onnxruntime", reason="it is the oracle; install the peers extra")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    source = model.SerializeToString() if hasattr(model, "graph") else model
+    session = runtime.InferenceSession(source, options)
+    names = [port.name for port in session.get_inputs()]
+    return session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True)))
+
+
+def assert_like_runtime(run, model, *inputs):
+    assert_close(run(*map(sp.tensor, inputs)), runtime_results(model, *inputs))
+
+
+def floats(*shape):
+    return sp.randn(shape).numpy()
 
 
 def _array(value):

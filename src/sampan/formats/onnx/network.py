@@ -8,18 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sampan.core import creation
 from sampan.core.context import TraceError, context
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import adopt_array
 from sampan.formats.onnx.analysis import Analysis
 from sampan.formats.onnx.config import decode_graph, encode_graph
 from sampan.formats.onnx.graph import OperatorGraph, Port
 from sampan.formats.onnx.known import Known, Value, as_tensor
 from sampan.formats.onnx.reader import read_graph
-from sampan.formats.onnx.refusals import quoted, within
+from sampan.formats.onnx.refusals import quoted, require_total, within
+from sampan.formats.onnx.rehearsal import rehearse
 from sampan.formats.onnx.running import Plan, Run
 from sampan.formats.onnx.wiring import wired
 from sampan.ir import dtypes
+from sampan.ir.node import Array
 from sampan.ir.sizes import describe
 from sampan.nn.module import Module
 from sampan.nn.net.description import hint
@@ -29,11 +34,17 @@ from sampan.nn.parameter import Parameter
 def load(path: str | os.PathLike[str]) -> OnnxNet:
     """The network in an ONNX file, in evaluation mode. A faulty file raises a ValueError."""
     path = Path(path)
-    graph = read_graph(path.read_bytes(), path, path.parent)
+    return checked_net(read_graph(path.read_bytes(), path, path.parent), path)
+
+
+def checked_net(graph: OperatorGraph, source: object) -> OnnxNet:
+    """The network of a graph that came from outside. Errors name `source`."""
     try:
-        return OnnxNet(graph).eval()
-    except ValueError as error:
-        raise within(path, error) from None
+        net = OnnxNet(graph).eval()
+        rehearse(net._run, net.inputs)
+    except (ValueError, MemoryError) as error:
+        raise within(source, error) from None
+    return net
 
 
 class OnnxNet(Module):
@@ -41,11 +52,12 @@ class OnnxNet(Module):
 
     def __init__(self, graph: OperatorGraph) -> None:
         graph = wired(graph)
+        require_total(sum(array.size for array in graph.tensors.values()))
         self._program = program = _Program(graph)
         stored = {}
         for name, array in graph.tensors.items():
             if name not in program.constants:
-                tensor = creation.tensor(array)
+                tensor = _tensor_of(array)
                 stored[name] = Parameter(tensor) if name in program.analysis.learnt else tensor
         self._stored: dict[str, Tensor] = stored
 
@@ -57,17 +69,9 @@ class OnnxNet(Module):
         `outputs` chooses other values: a name gives one tensor, and a list of names a tuple. Only
         the operations that they depend on are run, and only their inputs are needed.
         """
-        program = self._program
-        if context.trace and program.analysis.obstacle:
-            raise TraceError(f"this OnnxNet runs only eagerly: {program.analysis.obstacle}")
-        outputs = program.outputs if outputs is None else outputs
-        names = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-        plan = program.plan(names)
-        given = _bind(program.graph.inputs, inputs, named, plan.needed)
-        values: dict[str, Value] = {**program.constants, **self._stored, **given}
-        Run(program.graph.opset, program.analysis.wanted, self.training).follow(plan, values)
-        results = tuple(as_tensor(values[name]) for name in names)
-        return results[0] if isinstance(outputs, str) else results
+        if context.trace and (obstacle := self._program.analysis.obstacle):
+            raise TraceError(f"this OnnxNet runs only eagerly: {obstacle}")
+        return self._run(*inputs, outputs=outputs, **named)
 
     @property
     def inputs(self) -> list[Port]:
@@ -96,14 +100,28 @@ class OnnxNet(Module):
     def from_config(config: Mapping[str, Any]) -> OnnxNet:
         """A network in evaluation mode, whose weights are zeros until `load_state_dict`."""
         try:
-            return OnnxNet(decode_graph(config)).eval()
+            graph = decode_graph(config)
         except ValueError as error:
             raise within("OnnxNet", error) from None
+        return checked_net(graph, "OnnxNet")
 
     def extra_repr(self) -> str:
         graph = self._program.graph
         inputs, outputs = ([port.name for port in x] for x in (graph.inputs, graph.outputs))
         return f"inputs={inputs}, outputs={outputs}, operations={len(graph.operations)}"
+
+    def _run(
+        self, /, *inputs: Tensor, outputs: str | Sequence[str] | None = None, **named: Tensor
+    ) -> Any:
+        program = self._program
+        outputs = program.outputs if outputs is None else outputs
+        names = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+        plan = program.plan(names)
+        given = _bind(program.graph.inputs, inputs, named, plan.needed)
+        values: dict[str, Value] = {**program.constants, **self._stored, **given}
+        Run(program.graph.opset, program.analysis.wanted, self.training).follow(plan, values)
+        results = tuple(as_tensor(values[name]) for name in names)
+        return results[0] if isinstance(outputs, str) else results
 
     def _members(self) -> Iterator[tuple[str, Any]]:
         # Weights are not attributes, so that they can have any name, "training" included.
@@ -136,6 +154,13 @@ class _Program:
                 raise ValueError(f"OnnxNet: there is no value {name!r}{hint(name, self._names)}")
             self._plans[outputs] = Plan.of(self.graph, outputs)
         return self._plans[outputs]
+
+
+def _tensor_of(array: Array) -> Tensor:
+    """A copy. The zeros that stand in for weights take no memory until they are overwritten."""
+    if array.size > 1 and not any(array.strides) and not array.flat[0]:
+        return adopt_array(np.zeros(array.shape, array.dtype), dtypes.from_numpy(array.dtype))
+    return creation.tensor(array)
 
 
 def _bind(

@@ -11,6 +11,7 @@ MAX_NESTING = 16  # of graphs in graphs, and of functions that call functions
 MAX_OPERATIONS = 200_000  # once functions are inlined
 MAX_RANK = 32
 MAX_ELEMENTS = 2**31  # of any one value
+MAX_TOTAL = 2**34  # elements of the values that are held at one time
 MAX_CONSTANT = 256  # elements of a stored tensor that shapes may be computed from
 MAX_KNOWN = 2**12  # elements of a value that is used as a shape, as axes or the like
 MAX_ITERATIONS = 20_000  # of all the Loops in one call
@@ -20,6 +21,10 @@ _MAX_QUOTED = 80
 
 class UnsupportedError(ValueError):
     """The model may be valid ONNX, but it uses something that Sampan lacks."""
+
+
+class TooLargeError(ValueError):
+    """The model asks for more memory than the limits allow."""
 
 
 def require_room(shape: Sequence[Dim]) -> None:
@@ -32,9 +37,14 @@ def require_room(shape: Sequence[Dim]) -> None:
     if len(shape) > MAX_RANK:
         raise ValueError(f"a value with {len(shape)} axes is beyond the limit of {MAX_RANK}")
     if count > MAX_ELEMENTS:
-        raise ValueError(
+        raise TooLargeError(
             f"the shape {describe(shape)} is beyond the limit of {MAX_ELEMENTS:,} elements"
         )
+
+
+def require_total(elements: int) -> None:
+    if elements > MAX_TOTAL:
+        raise TooLargeError(f"the values come to more than the limit of {MAX_TOTAL:,} elements")
 
 
 def quoted(value: object) -> str:
@@ -45,5 +55,5 @@ def quoted(value: object) -> str:
 
 def within(place: object, error: Exception) -> ValueError:
     """`error` with its place in front, as the kind of refusal that it was."""
-    kind = UnsupportedError if isinstance(error, UnsupportedError) else ValueError
+    kind = type(error) if isinstance(error, UnsupportedError | TooLargeError) else ValueError
     return kind(f"{place}: {error}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import ChainMap
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
@@ -15,9 +16,11 @@ from sampan.formats.onnx.refusals import (
     MAX_ITERATIONS,
     UnsupportedError,
     require_room,
+    require_total,
     within,
 )
 from sampan.formats.onnx.wiring import bodies, label, reads
+from sampan.ir.sizes import example
 
 # What tensors raise when a graph gives them operands that do not fit
 _FAULTS = (ValueError, TypeError, LookupError, ArithmeticError, MemoryError)
@@ -45,18 +48,24 @@ class Run:
     def __init__(self, opset: int, wanted: set[str], training: bool) -> None:
         self._opset, self._wanted, self._training = opset, wanted, training
         self._iterations = 0
+        self._plans: dict[int, Plan] = {}  # of nested graphs, by id
 
     def follow(self, plan: Plan, values: MutableMapping[str, Value]) -> None:
+        held: dict[str, int] = {}  # elements
+        total = 0
         for operation, finished in plan.steps:
             try:
-                results = self._apply(operation, values)
+                pairs = zip(operation.outputs, self._apply(operation, values), strict=False)
+                for name, result in (pair for pair in pairs if pair[0]):
+                    require_room(result.shape)
+                    values[name], held[name] = result, math.prod(map(example, result.shape))
+                    total += held[name]
+                require_total(total)
             except _FAULTS as error:
                 raise within(label(operation), error) from error
-            values.update(
-                (name, x) for name, x in zip(operation.outputs, results, strict=False) if name
-            )
             for name in finished:
                 values.pop(name, None)
+                total -= held.pop(name, 0)
 
     def _apply(self, operation: Operation, values: Mapping[str, Value]) -> list[Value]:
         nested = {key: self._body(operation, x, values) for key, x in bodies(operation).items()}
@@ -72,14 +81,13 @@ class Run:
         results = (None if nested else folded(operation, inputs, run, is_wanted)) or run(inputs)
         if any(operation.outputs[len(results) :]):
             raise UnsupportedError(f"more than {len(results)} outputs are not supported")
-        for result in results:
-            require_room(result.shape)
         return results
 
     def _body(
         self, owner: Operation, graph: OperatorGraph, outer: Mapping[str, Value]
     ) -> registry.Body:
-        plan = Plan.of(graph, [port.name for port in graph.outputs])
+        if id(graph) not in self._plans:
+            self._plans[id(graph)] = Plan.of(graph, [port.name for port in graph.outputs])
 
         def run(arguments: Sequence[Value]) -> list[Value]:
             if len(arguments) != len(graph.inputs):
@@ -91,7 +99,7 @@ class Run:
                 raise ValueError(f"loops have run for more than {MAX_ITERATIONS:,} iterations")
             own = {port.name: x for port, x in zip(graph.inputs, arguments, strict=True)}
             values = ChainMap(own, outer)  # type: ignore[arg-type]
-            self.follow(plan, values)
+            self.follow(self._plans[id(graph)], values)
             return [values[port.name] for port in graph.outputs]
 
         return registry.Body(graph, run)
