@@ -44,8 +44,6 @@ SINGA = """conv/weight conv/bias bn/gamma bn/beta bn/mean bn/var
 STATES = "conv.W conv.b bn.scale bn.bias bn.running_mean bn.running_var square.W square.b fc.W fc.b"
 PADDLE = """_conv.w0 _conv.wbias _bn.w0 _bn.wbias _bn.w1 _bn.w2
     _square.w0 _square.wbias _fc.w0 _fc.wbias"""
-    "_conv.w0 _conv.wbias _bn.w0 _bn.wbias _bn.w1 _bn.w2 _square.w0 _square.wbias _fc.w0 _fc.wbias"
-)
 
 
 def small(names):
