@@ -73,6 +73,8 @@ def _where(condition: Node, a: Node, b: Node) -> Node | None:
 
 def _update(base: Node, part: Node, axis: int, start: Dim, step: int) -> Node:
     count, length = part.shape[axis], base.shape[axis]
+    if same(count, 0):
+        return base
     if step == 1:
         before = views.narrow(base, axis, 0, start)
         after = views.narrow(base, axis, start + count, length - start - count)

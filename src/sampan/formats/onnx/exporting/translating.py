@@ -139,11 +139,11 @@ class _Translation:
                 is_long = node.dtype is dtypes.int64
                 return steps if is_long else builder.add("Cast", steps, to=number_of(node.dtype))
             case "reshape":
-                return self._reshape(*inputs, node.shape)
+                return self._reshape(inputs[0], node.shape)
             case "permute":
                 return builder.add("Transpose", *inputs, perm=list(attrs["order"]))
             case "slice":
-                return self._slice(node, *inputs, **attrs)
+                return self._slice(node, inputs[0], **attrs)
             case "concat":
                 return builder.add("Concat", *inputs, axis=attrs["axis"])
             case "gather":
@@ -201,6 +201,7 @@ class _Translation:
             "Scan",
             passed,
             len(body.outputs),
+            label="",
             body=inner,
             num_scan_inputs=counts["input"],
             **directions,
