@@ -5,10 +5,12 @@ import random
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from helpers import assert_close
 
 import sampan as sp
 from sampan import tasks
@@ -130,7 +132,8 @@ def test_a_network_in_python_is_run_only_when_the_user_names_it(sampan):
     trained = scores_in(sampan(f"train lstm.toml --out cnn {NETWORK} {arguments}"))
     assert trained["accuracy"] == 1
     assert scores_in(sampan(f"evaluate cnn test.list {PROVIDER} {NETWORK}")) == trained
-    assert "--set network=FILE.py:NAME" in sampan(f"evaluate cnn test.list {PROVIDER}")[2]
+    more = f"train lstm.toml --out again --model cnn {NETWORK} --steps 1 --lr 0"
+    assert scores_in(sampan(more)) == trained
     wider = '--set "network_args={vocabulary=9}"'
     assert "do not fit" in sampan(f"evaluate cnn test.list {PROVIDER} {NETWORK} {wider}")[2]
 
@@ -142,6 +145,43 @@ def test_a_network_in_python_is_run_only_when_the_user_names_it(sampan):
     assert "--set provider=FILE.py:NAME" in sampan("predict cnn new.txt")[2]
     assert "needs a network" in sampan("train custom train.list --out more --model cnn")[2]
     assert not Path("ran").exists()
+
+
+def test_a_network_in_python_is_saved_with_its_graph(sampan, without_c, monkeypatch):
+    runtime = pytest.importorskip("onnxruntime")
+    job = Job.read("lstm.toml").with_settings({"steps": 2, "network_args": {"vocabulary": 7}})
+    job = dataclasses.replace(job, out=Path("cnn"))
+    model, scores = job.with_settings({"network": "convolution.py:Network"}).run()
+    Path("convolution.py").unlink()
+    assert (
+        sp.Snapshot.load("cnn/model.safetensors").tensors.keys()
+        == model.network.state_dict().keys()
+    )
+
+    tasks.load("cnn").save("again.safetensors")
+    monkeypatch.setenv("SAMPAN_CC", "none")
+    words = f"-m sampan evaluate again.safetensors test.list --json {PROVIDER}".split()
+    printed = subprocess.run([sys.executable, *words], stdout=subprocess.PIPE, check=True).stdout
+    assert json.loads(printed)["loss"] == pytest.approx(scores["loss"], rel=1e-5)
+
+    assert sampan("export cnn cnn.onnx")[0] == 0
+    words, lengths = sp.tensor([[1, 2, 3, 4, 5]]), sp.tensor([4])
+    inputs = {"words": words.numpy(), "words_lengths": lengths.numpy()}
+    (found,) = runtime.InferenceSession("cnn.onnx").run(None, inputs)
+    assert_close(found, model.network(words, lengths))
+
+
+@pytest.mark.filterwarnings("default::UserWarning")
+def test_a_network_that_cannot_be_traced_keeps_its_weights(sampan, without_c):
+    source = Path("convolution.py").read_text()
+    unrolled = "sum(features[..., t, None] for t in range(words.shape[1])).transpose"
+    source = source.replace("features.transpose", unrolled).replace("), lengths))", ")))")
+    Path("convolution.py").write_text(source)
+    arguments = '--set "network_args={vocabulary=7}" --steps 1'
+    status, _, err = sampan(f"train lstm.toml --out cnn {NETWORK} {arguments}")
+    assert (status, "cannot be traced" in err) == (0, True), err
+    assert "--set network=FILE.py:NAME" in sampan(f"evaluate cnn test.list {PROVIDER}")[2]
+    assert scores_in(sampan(f"evaluate cnn test.list {PROVIDER} {NETWORK}"))["examples"] == 96
 
 
 def test_regression_on_sparse_vectors_holds_out_a_share_and_reports_drops(sampan, caplog):

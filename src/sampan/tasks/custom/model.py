@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from sampan.data import Dataset, Lengths, Loader, Stream, provider
 from sampan.data.input_types import InputType
 from sampan.data.providers import Provider
 from sampan.data.text import Files
+from sampan.formats import Snapshot, onnx
+from sampan.formats.onnx.network import OnnxNet
 from sampan.nn import Module
 from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.tasks.custom import networks, user_code
@@ -23,7 +27,10 @@ from sampan.training import Trainer
 
 
 class CustomModel(TaskModel[Settings]):
-    """`evaluate` and `predict_files` need `provider=`, and for a network in Python `network=`."""
+    """`evaluate` and `predict_files` need `provider=`.
+
+    A network in Python is saved as its traced graph. One that cannot be traced needs `network=`.
+    """
 
     task = "custom"
     settings_type = Settings
@@ -54,6 +61,29 @@ class CustomModel(TaskModel[Settings]):
         with user_code.blamed():
             return self._answers(stream, self.settings.for_use(overrides)) if listed else []
 
+    def save(self, path: str | Path) -> None:
+        tensors, metadata = self.network.state_dict(), self._metadata(self.settings)
+        if (graph := self._graph()) is not None:
+            tensors, metadata["traced"] = networks.with_graph(self.network, graph)
+        Snapshot(tensors, metadata).save(path)
+
+    def _graph(self) -> OnnxNet | None:
+        """What can run in the place of a network in Python."""
+        if isinstance(self.network, networks.Weights):
+            return self.network.graph
+        if not isinstance(self.settings.network, str):
+            return None
+        module, inputs, dynamic_axes, _ = self._example()
+        try:
+            return onnx.trace(module, tuple(inputs.values()), list(inputs), None, dynamic_axes)
+        except Exception as error:  # the user's code may raise anything, and must not cost the run
+            warnings.warn(
+                f"the model holds only the weights of {self.settings.network}, and needs "
+                f"--set network= again, because that cannot be traced: {error}",
+                stacklevel=3,
+            )
+            return None
+
     def _build(self, settings: Settings) -> Module:
         if isinstance(settings.network, str):
             return networks.from_code(settings.network, settings.network_args or {}, self._inputs)
@@ -77,7 +107,10 @@ class CustomModel(TaskModel[Settings]):
         types = {
             x["name"]: InputType(x["kind"], x["dim"], x["depth"]) for x in metadata["input_types"]
         }
-        return cls(dataclasses.replace(settings, network=description, provider=None), types)
+        model = cls(dataclasses.replace(settings, network=description, provider=None), types)
+        if description is None:
+            model.network = networks.Weights(metadata.get("traced"))
+        return model
 
     def _evaluate(self, files: Files, settings: Settings) -> Scores:
         with user_code.blamed():
@@ -99,9 +132,11 @@ class CustomModel(TaskModel[Settings]):
         """The network, or the one that `settings` name with its weights."""
         own = self.settings
         if (settings.network, settings.network_args) == (own.network, own.network_args):
-            if isinstance(self.network, networks.Weights):
+            if not isinstance(self.network, networks.Weights):
+                return self.network
+            if self.network.graph is None:
                 raise missing("network")
-            return self.network
+            return self.network.graph
         if isinstance(own.network, dict):
             raise ValueError("this model holds its own network, which cannot be changed")
         network = self._build(settings)

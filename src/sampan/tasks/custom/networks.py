@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from sampan.core.tensor import Tensor
 from sampan.data.input_types import InputType
+from sampan.formats.onnx.network import OnnxNet
 from sampan.ir import dtypes
 from sampan.nn import FeedForwardNet, Module
 from sampan.nn.module import LoadReport
@@ -17,28 +18,52 @@ from sampan.tasks.settings import Table
 
 
 class Weights(Module):
-    """Stands in for a network whose code has not been named, and keeps its tensors for it."""
+    """Stands in for a network whose code has not been named, and keeps its tensors for it.
 
-    def __init__(self) -> None:
+    With `traced`, as `with_graph` described it, its `graph` runs in the code's place.
+    """
+
+    def __init__(self, traced: Table | None = None) -> None:
+        self.graph = OnnxNet.from_config(traced["graph"]) if traced else None
+        self._constants = list(traced["constants"]) if traced else []
         self._kept: dict[str, Tensor] = {}
 
     def state_dict(self) -> dict[str, Tensor]:
+        """As the code's network names them."""
         return dict(self._kept)
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> LoadReport:
-        self._kept = dict(state_dict)
+        tensors = dict(state_dict)
+        if self.graph is not None:
+            own = self.graph.state_dict()
+            self.graph.load_state_dict({name: tensors[name] for name in own})
+            tensors |= own
+        self._kept = {name: x for name, x in tensors.items() if name not in self._constants}
         return LoadReport([], [])
 
     def to(self, device: Any = None, dtype: Any = None) -> Self:
         self.device = device
+        if self.graph is not None:
+            self.graph.to(device)
         return self
+
+
+def with_graph(network: Module, graph: OnnxNet) -> tuple[dict[str, Tensor], Table]:
+    """The tensors of both, each once, and what else `Weights` needs to restore the graph."""
+    weights = network.state_dict()
+    constants = {name: x for name, x in graph.state_dict().items() if name not in weights}
+    return weights | constants, {"graph": graph.to_config(), "constants": list(constants)}
 
 
 def tensor_names(network: object, inputs: Mapping[str, InputType]) -> list[str]:
     """What a network is called with: the inputs that it declares, or else all, in order."""
     if isinstance(network, FeedForwardNet):
         return [entry["name"] for entry in network.to_config()["inputs"]]
-    return [key for name, kind in inputs.items() for key in kind.fields(name)]
+    provided = [key for name, kind in inputs.items() for key in kind.fields(name)]
+    if isinstance(network, OnnxNet):  # an imported one has names of its own
+        declared = [port.name for port in network.graph.inputs]
+        return declared if set(declared) <= set(provided) else provided
+    return provided
 
 
 def input_forms(network: object, inputs: Mapping[str, InputType]) -> dict[str, Form]:
