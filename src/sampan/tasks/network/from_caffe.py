@@ -144,7 +144,7 @@ def _for_images(given: Settings, model: caffe.Model, transform: caffe.Transform)
     if not is_image:
         return settings
     settings = settings.filled(size=shape[1:], colour="grey" if shape[0] == 1 else "bgr")
-    stored = transform.resize
+    stored: tuple[int, ...] | None = transform.resize  # the size of the images in its database
     if given.mean_image:
         stored = stored or read_mean_image(given.mean_image).shape[1:]
     elif transform.mean_image is not None:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from sampan.core.creation import randn
 from sampan.formats.onnx import OnnxNet
-from sampan.formats.onnx.graph import Operation
-from sampan.ir.node import Array
+from sampan.formats.onnx.graph import OperatorGraph
 from sampan.nn import FeedForwardNet
 from sampan.tasks.network.ports import Body, Ports
 
 _WIDTHS = {"Linear": "out_features", "Conv2d": "out_channels"}
 _PRODUCTS = ("Gemm", "MatMul", "Conv")
+_VIEWS = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose")
 _SPREAD = 0.01  # of new weights, so that every class starts about as likely
 
 
@@ -47,26 +49,40 @@ def _back_from(ports: Ports, value: str, kinds: Sequence[str]) -> Iterator[str]:
 
 
 def _in_graph(body: OnnxNet, chains: list[list[str]], old: int, new: int) -> OnnxNet:
+    """The weights that these values read are drawn again, and their shapes rewritten."""
     graph = body.graph
-    tensors, made = dict(graph.tensors), {name for chain in chains for name in chain}
-    for operation in graph.operations:
-        for name in operation.inputs[1:] if made.intersection(operation.outputs) else ():
-            if name in graph.tensors:
-                tensors[name] = _resized(operation, graph.tensors[name], old, new)
+    tensors, operations = dict(graph.tensors), []
+    made = {name for chain in chains for name in chain}
+    weights = _weights_of(graph, made)
+    for name in sorted(weights.keys() & tensors.keys()):
+        sizes = list(tensors[name].shape)
+        if old in sizes:
+            sizes[-1 if weights[name] and sizes[-1] == old else sizes.index(old)] = new
+            tensors[name] = (randn(sizes) * _SPREAD).numpy().astype(tensors[name].dtype)
+    for each in graph.operations:
+        is_changed = each.type == "Reshape" and each.outputs[0] in made | weights.keys()
+        if is_changed and each.inputs[-1] in tensors:
+            shape, name = tensors[each.inputs[-1]], f"{each.outputs[0]}.shape"  # it may be shared
+            tensors[name] = np.where(shape == old, new, shape)
+            each = replace(each, inputs=(each.inputs[0], name))
+        operations.append(each)
     outputs = [
-        dataclasses.replace(x, shape=x.shape and (*(new if n == old else n for n in x.shape),))
+        replace(x, shape=x.shape and (x.shape[0], *(new if n == old else n for n in x.shape[1:])))
         for x in graph.outputs
     ]
-    return OnnxNet(dataclasses.replace(graph, tensors=tensors, outputs=outputs))
+    return OnnxNet(replace(graph, tensors=tensors, operations=operations, outputs=outputs))
 
 
-def _resized(operation: Operation, array: Array, old: int, new: int) -> Array:
-    """A weight, a bias, or the shape that scores are given."""
-    if operation.type == "Reshape":
-        return array + (array == old) * (new - old)
-    if old not in array.shape:
-        return array
-    is_last = operation.type in ("Gemm", "MatMul") and not operation.attributes.get("transB")
-    shape = list(array.shape)
-    shape[-1 if is_last else shape.index(old)] = new
-    return (randn(shape) * _SPREAD).numpy().astype(array.dtype)
+def _weights_of(graph: OperatorGraph, made: set[str]) -> dict[str, bool]:
+    """What these values are made with beside the data, and if its last axis has the classes."""
+    weights: dict[str, bool] = {}
+    for each in reversed(graph.operations):
+        if each.type in _VIEWS:
+            if each.outputs[0] in weights:
+                weights[each.inputs[0]] = weights[each.outputs[0]] != (each.type == "Transpose")
+        elif made.intersection(each.outputs) and each.type in _PRODUCTS:
+            is_last = each.type != "Conv" and not each.attributes.get("transB")
+            weights |= dict.fromkeys(each.inputs[1:], is_last)
+        elif made.intersection(each.outputs):
+            weights |= dict.fromkeys(set(each.inputs) - made, True)
+    return weights

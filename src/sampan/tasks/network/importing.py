@@ -89,8 +89,8 @@ def summary(imported: TaskModel[Any] | Snapshot) -> Iterator[str]:
         return
     yield from (f"input {described(port)}" for port in imported._ports.inputs)
     yield from (f"output {described(port)}" for port in imported._ports.outputs)
-    if imported.network.preparation:
-        values = {name: getattr(imported.settings, name) for name in OF_IMAGES}
+    if rule := imported.network.preparation:
+        values = {name: getattr(rule, name) for name in OF_IMAGES}
         words = [f"{name}={_spelt(x)}" for name, x in values.items() if x is not None]
         less = ", less a mean image" * (imported.network.mean_image is not None)
         yield f"images are read with {' '.join(words)}{less}"

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from sampan.formats.caffe import Loss, Multipliers, Solver
+from sampan.formats.caffe.losses import KINDS
+from sampan.formats.caffe.solver import _OPTIMIZERS, _POLICIES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +29,18 @@ class Lesson:
 
     @staticmethod
     def from_json(values: Mapping[str, Any]) -> Lesson:
-        solver = values["solver"]
+        """The values may have been damaged."""
+        fields, losses = values["solver"], tuple(Loss(**loss) for loss in values["losses"])
+        solver = Solver(**fields | {"path": Path(fields["path"])}) if fields else None
+        if solver:
+            is_known = solver.type in _OPTIMIZERS and solver.lr_policy in _POLICIES
+            if not is_known or min(solver.max_iter, solver.iter_size) < 1:
+                raise ValueError("its solver is not one that Caffe has")
+        if not all(loss.type in (*KINDS, "Sum") and loss.inputs for loss in losses):
+            raise ValueError("its losses are not ones that Caffe has")
         return Lesson(
-            Solver(**solver | {"path": Path(solver["path"])}) if solver else None,
-            tuple(Loss(**loss) for loss in values["losses"]),
+            solver,
+            losses,
             {name: Multipliers(*map(float, x)) for name, x in values["multipliers"].items()},
             values["batch_size"],
             values["flip"],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -12,6 +13,7 @@ from typing import Any, Self
 from sampan.core.creation import zeros
 from sampan.core.device import Device
 from sampan.core.tensor import Tensor
+from sampan.core.trees import flatten
 from sampan.data.text import Files
 from sampan.formats import onnx
 from sampan.formats.onnx import OnnxNet
@@ -86,7 +88,7 @@ class NetworkModel(TaskModel[Settings]):
     def from_module(
         cls,
         module: Module,
-        args: Tensor | Sequence[Tensor],
+        args: Any,
         input_names: Sequence[str] | None = None,
         output_names: Sequence[str] | None = None,
         dynamic_axes: Mapping[str, Any] | None = None,
@@ -96,18 +98,15 @@ class NetworkModel(TaskModel[Settings]):
     ) -> Self:
         """The graph that `module` runs on `args` in evaluation mode, and a copy of its weights.
 
-        The arguments are those of `onnx.trace`, but by default each input's first axis is the
-        batch's, and may have any size.
+        The first arguments are those of `onnx.trace`, and other keywords are settings. Images get
+        the size of those in `args`, even if the network could take any.
         """
         given = Settings.parse(settings)
-        args = (args,) if isinstance(args, Tensor) else tuple(args)
-        if dynamic_axes is None:
-            several = [f"input_{number}" for number in range(len(args))]
-            input_names = input_names or (several if len(args) > 1 else ["input"])
-            dynamic_axes = {
-                x: {0: "batch"} for x, y in zip(input_names, args, strict=False) if y.ndim
-            }
         body = onnx.trace(module, args, input_names, output_names, dynamic_axes)
+        rule = Preparation.of(dataclasses.replace(given, resize=None), body.inputs)
+        if rule and rule.size is None:
+            shape = flatten(args)[0][0].shape
+            given = given.filled(size=shape[2:] if rule.layout == "nchw" else shape[1:3])
         return cls(given, body, classes)
 
     @classmethod
@@ -130,6 +129,17 @@ class NetworkModel(TaskModel[Settings]):
         model = self._ready_for(settings)
         each = model._runner.outputs(model._sampler.samples_of(examples))
         return [model._meaning.answer(outputs, settings.top_k) for outputs in each]
+
+    def export(self, path: str | Path) -> None:
+        """Write the `body` as an ONNX file. Its metadata has the settings and the classes."""
+        values = self._metadata(self.settings)
+        kept = {key: values[key] for key in ("task", "settings", "classes")}
+        metadata = {"sampan": json.dumps(kept)}
+        if isinstance(self.body, OnnxNet):
+            return onnx.export(self.body, (), path, metadata=metadata)
+        module, inputs, axes, outputs = self._example()
+        arguments = tuple(inputs.values())
+        return onnx.export(module, arguments, path, list(inputs), outputs, axes, metadata=metadata)
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
         model = self._ready_for(settings)

@@ -23,7 +23,7 @@ class Origin(NamedTuple):
     """The layer or operation that makes a value."""
 
     type: str
-    source: str  # the first value that it reads
+    source: str  # the first value that it reads, other than weights
 
 
 class Ports:
@@ -33,11 +33,7 @@ class Ports:
         if isinstance(body, OnnxNet):
             self.inputs, self.outputs = body.inputs, body.outputs
             self._known = {port.name: port for port in self.outputs}
-            self.origins = {
-                name: Origin(each.type, each.inputs[0] if each.inputs else "")
-                for each in body._program.graph.operations
-                for name in each.outputs
-            }
+            self.origins = _origins_in(body)
         else:
             shapes, names = body.shapes(), body._outputs
             declared = body._wiring.inputs.values()
@@ -92,6 +88,16 @@ class Ports:
     def fixed_batch(self) -> int | None:
         firsts = (port.shape[0] for port in self.inputs if port.shape)
         return next((axis for axis in firsts if isinstance(axis, int)), None)
+
+
+def _origins_in(body: OnnxNet) -> dict[str, Origin]:
+    of_data = {port.name for port in body.inputs}
+    origins: dict[str, Origin] = {}
+    for each in body._program.graph.operations:  # `body.graph` would fetch the weights
+        source = next((name for name in each.inputs if name in of_data), "")
+        origins |= dict.fromkeys(each.outputs, Origin(each.type, source))
+        of_data.update(filter(None, each.outputs) if source else ())
+    return origins
 
 
 def fits(shape: Sequence[int], wanted: Sequence[int | str | None] | None) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -102,8 +101,8 @@ class Preparation:
         return 2 * (self.resize or max(self.size)) if self.size else None
 
     def filled(self, settings: Settings) -> Settings:
-        """So that a model file shows all that is done."""
-        return dataclasses.replace(settings, **{name: getattr(self, name) for name in OF_IMAGES})
+        """So that a model file shows what is done. `crop` must still follow a later `resize`."""
+        return settings.filled(**{x: getattr(self, x) for x in OF_IMAGES if x != "crop"})
 
     def frame(self, image: Image, rng: np.random.Generator | None = None) -> Image:
         enlarged = self._enlarged(image)

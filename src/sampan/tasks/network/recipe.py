@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import sys
@@ -21,6 +22,7 @@ from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 from sampan.tasks.network import feeding, scoring
 from sampan.tasks.network.answers import are_probabilities
+from sampan.tasks.network.arrays import Arrays
 from sampan.tasks.network.heads import with_new_heads
 from sampan.tasks.network.model import NetworkModel
 from sampan.tasks.network.objective import AccuracyOfFirst, Objective
@@ -53,6 +55,8 @@ def train(
     if not model._sampler.is_batched:
         raise ValueError("training needs a network whose first axis counts the examples")
     learnt, held_out = feeding.read_for_training(model._sampler, files, valid, settings)
+    if settings.flip and "flip" in overrides and isinstance(learnt, Arrays):
+        raise ValueError("the setting flip is for images, but these are arrays of the inputs")
     manual_seed(settings.seed)
     model, objective, size = _fitted_to(model, learnt)
 
@@ -113,6 +117,8 @@ def _starting_model(overrides: dict[str, Any]) -> NetworkModel:
     if solver and solver.random_seed is not None and "seed" not in overrides:
         settings = dataclasses.replace(settings, seed=solver.random_seed)
     if solver and settings.optimizer is None:
+        if settings.momentum and solver.type in ("AdaGrad", "RMSProp"):
+            raise ValueError(f"the solver's {solver.type} has no momentum; set optimizer too")
         own = {"momentum": solver.momentum, "weight_decay": solver.weight_decay}
         settings = settings.filled(lr=solver.base_lr, **own)
     else:
@@ -124,8 +130,7 @@ def _starting_model(overrides: dict[str, Any]) -> NetworkModel:
 
 def _fitted_to(model: NetworkModel, learnt: Part) -> tuple[NetworkModel, Objective, int]:
     """The model with the data's classes, its loss, and how many numbers its answer has."""
-    meaning, first = model._meaning, model._sampler.samples_in(feeding.rows(learnt, np.arange(1)))
-    answer = model._runner.alone(next(first), eagerly=True)[meaning.output].ravel()
+    meaning, answer = model._meaning, _first_answer(model, learnt)
     is_softmax = meaning.has_classes and are_probabilities(answer.astype(np.float64))
     objective = Objective(meaning, model._ports, model._lesson.losses, is_softmax)
     if not meaning.has_classes:
@@ -135,7 +140,19 @@ def _fitted_to(model: NetworkModel, learnt: Part) -> tuple[NetworkModel, Objecti
         return model, objective, len(answer)
     if len(found) < 2:
         raise ValueError(f"every example has the label {found[0]!r}; there must be two classes")
-    return _with_classes(model, objective, len(answer), found), objective, len(found)
+    model = _with_classes(model, objective, len(answer), found)
+    with contextlib.suppress(ValueError):
+        if len(_first_answer(model, learnt)) == len(found):
+            return model, objective, len(found)
+    raise ValueError(
+        f"the data has {len(found):,} new classes, such as {found[0]!r}, and this network's last "
+        f"layer cannot be replaced; label it with the old {len(known):,}, such as {known[0]!r}"
+    )
+
+
+def _first_answer(model: NetworkModel, part: Part) -> Array:
+    (sample,) = model._sampler.samples_in(feeding.rows(part, np.arange(1)))
+    return model._runner.alone(sample, eagerly=True)[model._meaning.output].ravel()
 
 
 def _with_classes(
@@ -166,8 +183,9 @@ def _optimizer(model: NetworkModel, steps: int) -> tuple[Optimizer, LambdaLR]:
     if not any(rate for rate, _ in groups):
         raise ValueError("the network has no weights to learn")
     if lesson.solver and settings.optimizer is None:
-        changes = {"base_lr": lr, "momentum": momentum, "weight_decay": decay}
-        solver = dataclasses.replace(lesson.solver, max_iter=steps, **changes)
+        solver = dataclasses.replace(
+            lesson.solver, max_iter=steps, base_lr=lr, momentum=momentum, weight_decay=decay
+        )
         optimizer = solver.optimizer(model.body, lesson.multipliers)
         return optimizer, solver.scheduler(optimizer)
     listed = [

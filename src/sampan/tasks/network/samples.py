@@ -79,7 +79,9 @@ class Sampler:
                 inputs = {name: x[None] for name, x in self._of_one(inputs).items()}
                 labels = None if labels is None else labels[None]
             counts = {name: len(x) for name, x in inputs.items()}
-            counts |= {"the labels": len(np.atleast_1d(labels))} if labelled else {}
+            if labelled and labels is not None:
+                labels = np.atleast_1d(labels)
+                counts["the labels"] = len(labels)
             if len(set(counts.values())) > 1:
                 raise ValueError(f"the numbers of examples differ: {counts}")
             if not all(x.size for x in inputs.values()):
