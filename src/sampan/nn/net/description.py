@@ -113,7 +113,8 @@ def hint(wrong: object, choices: Iterable[str]) -> str:
     folded = {name.casefold(): name for name in names}
     if close := difflib.get_close_matches(str(wrong).casefold(), folded, n=1):
         return f"; did you mean {folded[close[0]]!r}?"
-    return f"; choose from {', '.join(names)}" if 0 < len(names) <= _MAX_CHOICES else ""
+    shown = [name if name.isprintable() else repr(name) for name in names]  # for a terminal
+    return f"; choose from {', '.join(shown)}" if 0 < len(names) <= _MAX_CHOICES else ""
 
 
 def _named_entries(kind: str, entries: Any) -> Iterable[tuple[str, dict[str, Any]]]:
