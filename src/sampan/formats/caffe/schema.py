@@ -43,7 +43,8 @@ _GROUPS: dict[str, tuple[int, int | None, str]] = {
         3 eps float = 1e-9"""),
     "pooling_param": (121, 19, """1 pool Pool, 2 kernel_size uint32, 3 stride uint32, 4 pad uint32,
         5 kernel_h uint32, 6 kernel_w uint32, 7 stride_h uint32, 8 stride_w uint32, 9 pad_h uint32,
-        10 pad_w uint32, 11 engine Engine, 12 global_pooling bool, 13 round_mode Rounding"""),
+        10 pad_w uint32, 11 engine Engine, 12 global_pooling bool, 13 round_mode Rounding,
+        1013 ceil_mode bool"""),  # round_mode as forks have it, in text
     "power_param": (122, 21, "1 power float = 1, 2 scale float = 1, 3 shift float"),
     "relu_param": (123, 30, "1 negative_slope float, 2 engine Engine"),
     "sigmoid_param": (124, 38, "1 engine Engine"),

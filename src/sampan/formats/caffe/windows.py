@@ -47,7 +47,8 @@ def _pooling(draft: Draft, given: Fields) -> list[str]:
         if has_kernel or stride != [1, 1] or any(padding):
             raise ValueError("global_pooling takes no kernel, stride or pad")
         return draft.add(f"Adaptive{kind}", draft.bottoms, output_size=1)
-    kernel, rounds_up = _per_axis(given, "kernel_size", 2, None), given.round_mode == "CEIL"
+    kernel = _per_axis(given, "kernel_size", 2, None)
+    rounds_up = given.either("round_mode", "ceil_mode") in ("CEIL", True)
     window = {"kernel_size": kernel, "stride": stride, "padding": padding}
     results = draft.add(kind, draft.bottoms, **window, ceil_mode=rounds_up)
     # Caffe drops a last window that starts outside only if there is padding. Otherwise it keeps
