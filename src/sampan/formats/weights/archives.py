@@ -26,7 +26,6 @@ class Archive:
         with _unzipping():
             self._zip = zipfile.ZipFile(file)
         self.names = self._zip.namelist()
-        allowance.spend(sum(member.file_size for member in self._zip.infolist()))
 
     def read(self, name: str) -> bytes:
         try:
@@ -36,6 +35,7 @@ class Archive:
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             # `zipfile` does not stop the other methods at the size that a member declares.
             raise ValueError(f"{name!r} is compressed, but not with deflate; zip it again")
+        self.allowance.spend(member.file_size)
         with _unzipping(), self._zip.open(member) as file:
             return file.read(member.file_size)
 

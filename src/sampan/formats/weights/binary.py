@@ -63,7 +63,7 @@ class Cursor:
 
     def sized(self, what: str) -> memoryview:
         """The bytes that follow a 64-bit count of them."""
-        return self.take(*self.numbers("Q", f"the length of {what}"), what)
+        return self.take(self.numbers("Q", f"the length of {what}")[0], what)
 
     def array(self, dtype: str, count: int, what: str) -> Array:
         return np.frombuffer(self.take(count * np.dtype(dtype).itemsize, what), dtype)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sampan.formats.weights.binary import Allowance, Arrays, add, check_name, shaped, strided
+from sampan.formats.weights.binary import Allowance, Arrays, add, check_name, shaped, sizes, strided
 from sampan.formats.weights.pickles import DICT, PERSISTENT, Call, Global
 from sampan.ir.dtypes import bfloat16
 from sampan.ir.node import Array
@@ -54,16 +54,16 @@ def find_arrays(root: Any, allowance: Allowance, storages: Storages | None = Non
     return search.arrays
 
 
-def storage_of(persistent_id: Any) -> tuple[str, np.dtype[Any], int]:
+def storage_of(persistent_id: tuple[Any, ...]) -> tuple[str, np.dtype[Any], int]:
     """The key of a PyTorch storage, its elements' type, and where it starts if it is a view."""
-    match persistent_id:
+    match persistent_id[:7]:
         case ("storage", Global(kind), str(key), _, _, *rest) if kind in _STORAGES:
             check_name(key)
             match rest:
                 case [] | [None]:
                     return key, _dtype(_STORAGES[kind]), 0
-                case [(_, int(start), _)] if start >= 0:  # until PyTorch 0.4
-                    return key, _dtype(_STORAGES[kind]), start
+                case [(_, start, _)]:  # until PyTorch 0.4
+                    return key, _dtype(_STORAGES[kind]), sizes([start], "a storage")[0]
     raise ValueError("its pickle refers to something other than a storage")
 
 
@@ -81,7 +81,7 @@ class _Search:
             raise ValueError(f"its pickle holds more than {MAX_VALUES:,} values")
         if depth > MAX_DEPTH:
             raise ValueError(f"its pickle contains itself, or is nested over {MAX_DEPTH} deep")
-        children: Iterable[tuple[Any, Any]] = ()
+        children: Iterable[Any] = ()  # pairs of a key and a value
         match value:
             case list() | tuple():
                 children = enumerate(value)
@@ -97,7 +97,7 @@ class _Search:
                 if (array := read(value, repr(path))) is not None:
                     add(self.arrays, path, array)
         for position, (key, child) in enumerate(children):
-            label = str(key) if type(key) is int and abs(key) < 2**64 else key
+            label = str(key) if type(key) is int and key.bit_length() <= 64 else key
             label = label if type(label) is str else str(position)
             if isinstance(child, list | tuple | Call):  # the text in a vocabulary may be long
                 check_name(label := f"{path}.{label}" if path else label)
@@ -106,7 +106,7 @@ class _Search:
     def _tensor(self, call: Call, what: str) -> Array:
         match call.args[:8]:
             case (Call(name, source), offset, shape, strides, *rest) if name == PERSISTENT:
-                key, dtype, start = storage_of(source[:7])
+                key, dtype, start = storage_of(source)
             case _:
                 raise ValueError(f"the tensor {what} is corrupt")
         if self._storages is None:

@@ -45,7 +45,7 @@ class Unpickler:
 
     def __init__(self, data: bytes, known: Collection[str]) -> None:
         self.file = io.BytesIO(data)
-        self.persistent_ids: list[Any] = []
+        self.persistent_ids: list[tuple[Any, ...]] = []
         self._known = known
         self._stack: list[Any] = []
         self._below_marks: list[list[Any]] = []
@@ -119,8 +119,8 @@ class Unpickler:
                 state = stack.pop()
                 _checked(stack[-1], Call).state = state
             case "BINPERSID":
-                self.persistent_ids.append(stack[-1])
-                stack.append(Call(PERSISTENT, _checked(stack.pop(), tuple)))
+                self.persistent_ids.append(_checked(stack[-1], tuple))
+                stack.append(Call(PERSISTENT, stack.pop()))
             case "POP":
                 stack.pop()
             case "POP_MARK":

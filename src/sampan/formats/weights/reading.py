@@ -136,5 +136,7 @@ def _tensor(array: Array) -> Tensor:
     order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
     if array.flags.c_contiguous or not array.transpose(order).flags.c_contiguous:
         order = sorted(order)
-    tensor = from_numpy(np.require(array.transpose(order), _WIDENED.get(name, name), "CWA"))
+    tensor = from_numpy(
+        np.require(array.transpose(order), _WIDENED.get(name, name), ["C", "W", "A"])
+    )
     return tensor if order == sorted(order) else tensor.permute(np.argsort(order).tolist())
