@@ -12,7 +12,7 @@ from typer import Argument, BadParameter, Context, Exit, Option, Typer
 
 import sampan
 from sampan import tasks
-from sampan.cli import exchange
+from sampan.cli import exchange, viewing
 from sampan.cli.options import Assignments, Data, Device, Encoding, Label, Model, Text, settings_of
 from sampan.cli.ranks import launch_if_asked
 from sampan.cli.scores import score_lines
@@ -184,6 +184,8 @@ def serve(
 
 app.command("import")(exchange.import_model)
 app.command()(exchange.export)
+app.command()(viewing.inspect)
+app.command()(viewing.diagram)
 
 
 @app.command()

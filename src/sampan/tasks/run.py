@@ -8,6 +8,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,25 @@ from sampan.training.journal import Record
 HELD_OUT_SHARE = 0.1  # of the examples, where no validation files are given
 
 _INCIDENTAL = ("device", "encoding", "save_every", "keep", "plot")
+
+_is_rehearsal = ContextVar("is_rehearsal", default=False)
+
+
+class _Ready(BaseException):
+    """Carries a model out of its recipe, past the handlers of errors."""
+
+
+def untrained(train: Callable[[], object]) -> TaskModel[Any]:
+    """The model that `train` builds from its data and settings. It stops where it would `fit`."""
+    token = _is_rehearsal.set(True)
+    try:
+        train()
+    except _Ready as ready:
+        model: TaskModel[Any] = ready.args[0]
+        return model
+    finally:
+        _is_rehearsal.reset(token)
+    raise ValueError("this job trains no network")
 
 
 def fit(
@@ -50,6 +70,8 @@ def fit(
     `data` has the `fingerprint` of each part, which a resumed run must match. With `keep_best`, the
     model ends with the weights that scored best. `options` go to the `Trainer`.
     """
+    if _is_rehearsal.get():
+        raise _Ready(model)
     settings, folder = model.settings, Path(out)
 
     class Files(Callback):
