@@ -141,17 +141,14 @@ def test_interpolate(seed, torch):
 
 
 def test_one_trace_serves_every_length(without_c):
-    traces = []
-
     def function(x):
-        traces.append(x.shape)
         longer = F.interpolate(F.group_norm(x, 2).cumsum(2), scale_factor=1.5, mode="linear")
         return sp.einsum("bct,bcs->bts", longer, x).tril()
 
     compiled = sp.compile(function)
     inputs = [sp.tensor(random(n, 4, length)) for n, length in [(2, 5), (3, 8), (5, 13), (4, 7)]]
     results = [compiled(x) for x in inputs]
-    assert len(traces) == 2
+    assert compiled.traces == 2
     assert_close(results, [function(x) for x in inputs])
 
 

@@ -27,7 +27,7 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
 def contract(
     equation: str, operands: Sequence[Tensor], check: Callable[[Sequence[Dim]], None]
 ) -> Tensor:
-    """`einsum`, which shows `check` the shape of each product before making it."""
+    """`einsum`, which shows `check` the shape of each factor and product before making it."""
     inputs, output = _parse(equation, [node_of(x).ndim for x in operands])
     dtype = result_dtype([node_of(x) for x in operands])
     terms = [term.diagonal() for term in map(_Term, (x.to(dtype) for x in operands), inputs)]
@@ -35,6 +35,8 @@ def contract(
     for term in terms:
         for label, size in zip(term.labels, term.values.shape, strict=True):
             [sizes[label]] = broadcast_shape(f"einsum: {label}", [(sizes.get(label, 1),), (size,)])
+    for term in terms:
+        check([sizes[label] for label in term.labels])
     product, *rest = (term.expanded(sizes) for term in terms)
     while rest:
         factor = rest.pop(0)

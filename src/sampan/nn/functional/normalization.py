@@ -121,6 +121,7 @@ def batch_norm(
     return output if bias is None else output + bias.reshape(per_channel)
 
 
+@in_float32
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:

@@ -96,6 +96,15 @@ def _gated(gate: Tensor, value: Tensor, activation: Callable[[Tensor], Tensor]) 
     return activation(gate) * value
 
 
+@in_float32
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    """The peak's own 1 stays out of the sum, so the logarithm of a near certainty is not zero."""
+    shifted = x - x.detach().amax(axis, keepdim=True)
+    peaks = (shifted == 0).to(x.dtype)
+    others = (shifted.exp() - peaks).sum(axis, keepdim=True) + (peaks.sum(axis, keepdim=True) - 1)
+    return shifted - others.log1p()
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     positions = arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
     return (positions == x.argmax(axis, keepdim=True)).to(x.dtype)
@@ -104,7 +113,8 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
 def _declare_softmax(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
     @operator(name, since=13)
     def along(x: Tensor, *, axis: int = -1) -> Tensor:
-        return function(x, axis_of(name, axis, x.ndim))
+        axis = axis_of(name, axis, x.ndim)
+        return function(x, axis) if x.size(axis) > 0 else x
 
     @operator(name)
     def from_axis_on(x: Tensor, *, axis: int = 1) -> Tensor:
@@ -112,7 +122,7 @@ def _declare_softmax(name: str, function: Callable[[Tensor, int], Tensor]) -> No
 
 
 _declare_softmax("Softmax", F.softmax)
-_declare_softmax("LogSoftmax", F.log_softmax)
+_declare_softmax("LogSoftmax", log_softmax)
 _declare_softmax("Hardmax", _hardmax)
 
 

@@ -10,6 +10,7 @@ from sampan.core.functions import cat, stack
 from sampan.core.tensor import Tensor
 from sampan.formats.onnx.elements import dtype_numbered
 from sampan.formats.onnx.operators.products import matmul
+from sampan.formats.onnx.refusals import require_room
 from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe
@@ -47,6 +48,7 @@ def attention(
         k, v, offset = cat([past_key, k], 2), cat([past_value, v], 2), past_key.shape[2]
     elif past_key is not None or past_value is not None:
         raise ValueError("past_key and past_value go together, and not with nonpad_kv_seqlen")
+    require_room((*q.shape[:3], k.shape[2]))
     keys = arange(k.shape[2])
     masks = [] if attn_mask is None else [_padded(attn_mask, k.shape[2])]
     if key_counts is not None:
@@ -59,16 +61,19 @@ def attention(
     if left_window_size >= 0:
         masks.append(lead >= -left_window_size)
 
-    # Each operand takes the root of the scale, so that a 16-bit product does not overflow.
-    factor = math.sqrt(1 / math.sqrt(q.shape[3]) if scale is None else scale)
-    scores = matmul(q * factor, _shared(k * factor, q.shape[1]).transpose(2, 3))
+    # No step is rounded to 16 bits, so only a precision of float64 changes anything.
+    asked = query.dtype if softmax_precision is None else dtype_numbered(softmax_precision)
+    wide = dtypes.float64 if dtypes.float64 in (asked, query.dtype) else dtypes.float32
+    shared_k, shared_v = (_shared(x.to(wide), q.shape[1]) for x in (k, v))
+    scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
+    scores = matmul(q.to(wide), shared_k.transpose(2, 3)) * scale
     capped = (scores / softcap).tanh() * softcap if softcap > 0 else scores
-    precision = q.dtype if softmax_precision is None else dtype_numbered(softmax_precision)
-    weights = masked_softmax(capped.to(precision), masks).to(q.dtype)
-    y = matmul(weights, _shared(v, q.shape[1]))
+    weights = masked_softmax(capped, masks)
+    y = matmul(weights, shared_v).to(q.dtype)
     results = [_merge_heads(y) if query.ndim == 3 else y, k, v]
     if output_count > 3:
-        results.append([scores, capped, masked(capped, masks), weights][qk_matmul_output_mode])
+        stages = [scores, capped, masked(capped, masks), weights]
+        results.append(stages[qk_matmul_output_mode].to(q.dtype))
     return results
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, TypeAlias
 
 from sampan.core.tensor import Tensor
+from sampan.formats.onnx.operators.activations import log_softmax
 from sampan.formats.onnx.registry import operator
 from sampan.nn import functional as F
 
@@ -34,6 +35,6 @@ def cross_entropy(
     ignore_index: int = _NO_CLASS,
     reduction: Reduction = "mean",
 ) -> tuple[Tensor, Tensor]:
-    logarithms = scores.log_softmax(1)
+    logarithms = log_softmax(scores, 1)
     loss = nll_loss(logarithms, labels, weight, ignore_index=ignore_index, reduction=reduction)
     return loss, logarithms

@@ -41,9 +41,10 @@ def batch_norm(
             (old * momentum + new.reshape(old.shape) * (1 - momentum)).to(old.dtype)
             for old, new in pairs
         ]
-    stored = (None, None) if training_mode and not training else (mean, variance)
-    uses_batch = training or bool(training_mode)
-    y = F.batch_norm(x, *stored, scale, bias, uses_batch, 1 - momentum, epsilon)
+    if training_mode and not training:
+        y = F.batch_norm(x, None, None, scale, bias, training=True, eps=epsilon)
+    else:
+        y = F.batch_norm(x, mean, variance, scale, bias, training, 1 - momentum, epsilon)
     return [y.to(x.dtype), *updated]
 
 

@@ -71,7 +71,7 @@ def norm_pool(
     if not 0 < p < math.inf:
         raise ValueError(f"p must be positive and finite, not {p}")
     sliding = _slide(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return in_float32(lambda wide: root(_pool(wide.abs() ** p, sliding), p))(x)  # type: ignore[no-any-return,no-untyped-call]
+    return _norm(x, sliding, p)
 
 
 @operator("GlobalAveragePool")
@@ -119,6 +119,11 @@ def _pool(x: Tensor, sliding: Sliding, guide: Tensor | None = None) -> Tensor:
     guides = [] if guide is None else [images("pooling", guide.detach()).node]
     windows = planar_windows(sliding.windows)
     return source.restore(POOL(source.node, *guides, size=planar(sliding.size), windows=windows))
+
+
+@in_float32
+def _norm(x: Tensor, sliding: Sliding, p: float) -> Tensor:
+    return root(_pool(x.abs() ** p, sliding), p)
 
 
 @in_float32

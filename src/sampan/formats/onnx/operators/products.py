@@ -29,9 +29,10 @@ def gemm(
     transB: bool = False,
     broadcast: bool = False,  # before opset 7, `c` needed this to broadcast
 ) -> Tensor:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError(f"{describe(a.shape)} and {describe(b.shape)} must both be matrices")
-    y = _scaled(matmul(a.T if transA else a, b.T if transB else b), alpha)
+    if b.ndim != 2:
+        raise ValueError(f"its second input {describe(b.shape)} must be a matrix")
+    left = a.transpose(-2, -1) if transA and a.ndim > 1 else a
+    y = _scaled(matmul(left, b.T if transB else b), alpha)
     if c is not None and beta:
         y = y + _scaled(c, beta).expand(y.shape)
     return y.to(a.dtype)

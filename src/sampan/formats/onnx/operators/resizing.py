@@ -45,9 +45,9 @@ _REPEATING = {
 
 
 class _Change(NamedTuple):
-    """An axis gets `count` elements, at a scale of `new / old`. Integers keep ties exact."""
+    """An axis gets `size` elements, at a scale of `new / old`. Integers keep ties exact."""
 
-    count: int
+    size: int
     new: int
     old: int
 
@@ -78,20 +78,16 @@ def resize(
     if mode != "nearest" and not x.is_floating_point():
         raise UnsupportedError(f"mode = {mode} is not supported for {x.dtype.name}")
     smooth = cubic(cubic_coeff_a) if mode == "cubic" else LINEAR
+    repeats = scales and mode == "nearest" and (coordinates, nearest_mode) in _REPEATING
     outside: list[Tensor] = []
     for number, (axis, change) in enumerate(zip(axes, changes, strict=True)):
         crop, length = crops[number] if crops else (0.0, 1.0), x.shape[axis]
         if change.new == change.old and crop == (0, 1):
             continue
-        if length < 1 or change.count < 1:
+        if length < 1 or change.size < 1:
             raise ValueError(f"axis {axis} of {describe(x.shape)} is empty, or would become so")
-        require_room((*x.shape[:axis], change.count, *x.shape[axis + 1 :]))
-        if (
-            mode == "nearest"
-            and (coordinates, nearest_mode) in _REPEATING
-            and scales
-            and change.old == 1
-        ):
+        require_room((*x.shape[:axis], change.size, *x.shape[axis + 1 :]))
+        if repeats and change.old == 1:
             x = repeat_each(x, axis, change.new)
             continue
         centres = _centres(coordinates, length, change, *crop)
@@ -102,7 +98,7 @@ def resize(
             x = blend(x, axis, centres, smooth, stretch, bool(exclude_outside))
         if crops:
             beyond = (centres < 0) | (centres > length - 1)
-            outside.append(beyond.reshape(change.count, *[1] * (x.ndim - axis - 1)))
+            outside.append(beyond.reshape(change.size, *[1] * (x.ndim - axis - 1)))
     for mask in outside:
         x = where(mask, extrapolation_value, x).to(x.dtype)
     return x
@@ -178,12 +174,10 @@ def _centres(
             return steps
         case "tf_crop_and_resize" if count <= 1:
             return (steps + (start + end) / 2) * (length - 1)
-        case "align_corners" | "tf_crop_and_resize":
-            return (
-                (steps * (end - start) + (steps * 0 + start) * (count - 1))
-                * (length - 1)
-                / (count - 1)
-            )
+        case "align_corners":
+            return steps * (length - 1) / (count - 1)
+        case "tf_crop_and_resize":
+            return (start + steps * (end - start) / (count - 1)) * (length - 1)
         case "half_pixel_symmetric":  # the middles of the two axes meet
             return ((2 * steps - (count - 1)) * old / new + (length - 1)) / 2
     return (steps + 0.5) * old / new - 0.5
