@@ -12,6 +12,7 @@ import sampan as sp
 from sampan import nn, optim
 from sampan.cli import main
 from sampan.distributed import Partition, world
+from sampan.distributed.partitioning.rows import SplitRows
 from sampan.distributed.partitioning.tensors import held
 from sampan.formats import Snapshot
 from sampan.nn import functional as F
@@ -247,6 +248,16 @@ def test_a_partition_dim_of_0_splits_the_batch_within_a_group(job):
     for seen, own in zip(job(3)["rows_of_a_layer"], (3, 2, 2), strict=True):
         split_by_rows = dict.fromkeys(["conv", "sum", "pool", "flat", "scores"], own)
         assert seen == {"stem": 7, "wide": 7, "tanh": 7, **split_by_rows}
+
+
+def test_a_layer_that_works_along_the_batch_keeps_all_rows():
+    layers = [
+        {"name": "over_features", "type": "Softmax", "dim": -1},
+        {"name": "over_examples", "type": "Softmax", "dim": -2},
+        {"name": "over_both", "type": "Standardize", "dim": [0, 1]},
+    ]
+    net = sp.FeedForwardNet([{"name": "x", "shape": ["batch", 3]}], layers)
+    assert SplitRows(net, (), world())._layers == {"over_features"}
 
 
 class Holdings(Callback):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 from sampan.core.context import context
@@ -16,6 +16,7 @@ from sampan.ir.primitives.views import detach
 from sampan.nn import FeedForwardNet, Module
 from sampan.nn.net.building import layer_types
 from sampan.nn.net.description import Layer
+from sampan.nn.net.shapes import Axis
 from sampan.nn.noise import _Noise
 from sampan.nn.normalization import _BatchNorm
 
@@ -41,14 +42,15 @@ class SplitRows:
     def __init__(self, net: FeedForwardNet, split: Container[Tensor], group: Group) -> None:
         self._net = net
         self._group = group
-        shapes = net.shapes().items()
-        self._axes = {name: axes.index(BATCH) for name, axes in shapes if axes.count(BATCH) == 1}
+        shapes = net.shapes()
+        self._axes = {name: x.index(BATCH) for name, x in shapes.items() if x.count(BATCH) == 1}
         self._layers = {
             layer.name
             for layer in net._wiring.layers
             if layer.partition_dim == 0
             and self._axes.keys() >= {*layer.sources, *layer.outputs}
             and all(map(_keeps_rows_apart, net[layer.name].modules()))
+            and not _works_along_rows(net[layer.name], shapes[layer.sources[0]])
             and not any(x in split for x in net[layer.name].parameters())
         }
         # Only weights make work that is worth cutting a whole value for.
@@ -86,6 +88,13 @@ def _keeps_rows_apart(module: Module) -> bool:
         and not getattr(module, "dropout", 0)
         and not getattr(module, "sparse", False)
     )
+
+
+def _works_along_rows(module: Module, shape: Sequence[Axis]) -> bool:
+    """Whether its `dim` is the batch, as that of a softmax over the examples is."""
+    dim = getattr(module, "dim", None)
+    dims = [dim] if isinstance(dim, int) else dim or []
+    return any(shape[each % len(shape)] == BATCH for each in dims)
 
 
 def _whole(value: Tensor | _Own) -> Tensor:
