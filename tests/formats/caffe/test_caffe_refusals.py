@@ -62,7 +62,7 @@ def test_a_faulty_definition(tmp_path, text, message):
             inputs(data=(1, 10**6)) + only("InnerProduct", "inner_product", "num_output: 1000000"),
             "weights",
         ),
-        (inputs(data=(1, 2**30)) + layer("BatchNorm"), "weights"),
+        (inputs(data=(1, 2**28)) + layer("BatchNorm"), "elementwise weights"),
         (
             inputs(data=(1, 2**14))
             + "".join(

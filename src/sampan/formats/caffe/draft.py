@@ -15,6 +15,7 @@ from sampan.nn.net import building
 from sampan.nn.net.shapes import Form, trace_forms
 
 MAX_WEIGHTS = 2**30  # in a network: 4 GiB, or eight times VGG's
+MAX_ELEMENTWISE_WEIGHTS = 2**24  # of those; unlike the others, these take memory once declared
 MAX_ELEMENTS = 2**31 - 1  # in a blob, as in Caffe
 MAX_BLOBS = 1024  # bottoms, or tops, of a layer
 
@@ -31,6 +32,25 @@ class Slot(NamedTuple):
 
 
 @dataclass
+class Tally:
+    """Counts a network's weights, each before it is made."""
+
+    weights: int = 0
+    elementwise: int = 0
+
+    def add(self, kind: str, count: int) -> None:
+        self.weights += count
+        if kind not in ("Convolution", "Deconvolution", "InnerProduct"):
+            self.elementwise += count
+        for total, limit, what in (
+            (self.weights, MAX_WEIGHTS, "weights"),
+            (self.elementwise, MAX_ELEMENTWISE_WEIGHTS, "elementwise weights"),
+        ):
+            if total > limit:
+                raise ValueError(f"the network would have {total:,} {what}; the limit is {limit:,}")
+
+
+@dataclass
 class Draft:
     """A translator adds entries to it, and returns the names of the values for the layer's tops."""
 
@@ -38,6 +58,7 @@ class Draft:
     name: str
     bottoms: list[str]
     forms: dict[str, Form]  # of all the network's values so far
+    tally: Tally  # likewise
     phase: str
     is_trained: bool
     entries: list[dict[str, Any]] = field(default_factory=list)
@@ -61,10 +82,7 @@ class Draft:
     def learn(self, *slots: Slot) -> None:
         """Declare the weights of the entry that is added next."""
         self.slots, self._main = list(slots), len(self.entries)
-        require_few_weights(self.count_weights())
-
-    def count_weights(self) -> int:
-        return sum(math.prod(slot.shape) for slot in self.slots)
+        self.tally.add(self.layer.type, sum(math.prod(slot.shape) for slot in slots))
 
     def add(self, kind: str, inputs: list[str], /, **settings: Any) -> list[str]:
         """Add a layer of `nn`, and return the names of its results."""
@@ -116,8 +134,3 @@ def require_fair_blob(shape: Shape) -> None:
             f"a blob would have the shape {shape[: MAX_AXES + 1]}, but must have "
             f"from 1 to {MAX_ELEMENTS:,} elements on at most {MAX_AXES} axes"
         )
-
-
-def require_few_weights(count: int) -> None:
-    if count > MAX_WEIGHTS:
-        raise ValueError(f"it asks for {count:,} weights, and a network may have {MAX_WEIGHTS:,}")

@@ -16,7 +16,7 @@ from sampan.nn.net.description import hint
 def weight_filler(given: Fields) -> Fields:
     """Definitions for deployment have none, and Caffe's default, zero, could never be trained."""
     default = Fields(SCHEMA.new("Filler", type="xavier"))
-    return given.weight_filler if "weight_filler" in given else default  # type: ignore[no-any-return]
+    return given.weight_filler if "weight_filler" in given else default
 
 
 def filled(filler: Fields, shape: tuple[int, ...]) -> Tensor:

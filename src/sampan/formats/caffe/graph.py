@@ -7,7 +7,7 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
 
 from sampan.formats.caffe import arithmetic, learning, losses, shaping, sources, windows
-from sampan.formats.caffe.draft import MAX_BLOBS, Draft, Shape, form_of, require_few_weights
+from sampan.formats.caffe.draft import MAX_BLOBS, Draft, Shape, Tally, form_of
 from sampan.formats.caffe.fields import Fields, label, within
 from sampan.formats.caffe.losses import Loss
 from sampan.nn import FeedForwardNet
@@ -67,7 +67,7 @@ class Graph:
         }
         self._unread: dict[str, None] = {}  # a set that keeps its order
         self._names: Counter[str] = Counter()
-        self._weight_count = 0
+        self._tally = Tally()
         for layer in layers:
             with within(label(layer)):
                 self._add(layer)
@@ -126,7 +126,8 @@ class Graph:
                 raise ValueError(f"reading {bottom!r}, a loss or an accuracy, is not supported")
         phase = layer.phase if "phase" in layer else self._phase
         name = self._free_name(layer.name or layer.type)
-        draft = Draft(layer, name, bottoms, self._forms, phase, layer.name in self._trained)
+        is_trained = layer.name in self._trained
+        draft = Draft(layer, name, bottoms, self._forms, self._tally, phase, is_trained)
         results = translate(draft, getattr(layer, group) if group else None)
         tops = [self._write(layer, name, position) for position in range(len(layer.top))]
         draft.finish(results, tops)
@@ -134,8 +135,6 @@ class Graph:
             raise ValueError(f"it has {len(layer.param)} params for {len(draft.slots)} blobs")
         if len(layer.loss_weight) not in (0, len(tops)):
             raise ValueError("loss_weight must be given once for each top")
-        self._weight_count += draft.count_weights()
-        require_few_weights(self._weight_count)
         self.drafts.append(draft)
         self._unread |= dict.fromkeys(tops)
         for top, weight in zip(tops, layer.loss_weight, strict=False):

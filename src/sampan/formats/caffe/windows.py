@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from sampan.formats.caffe.draft import Draft, Slot, Translator
 from sampan.formats.caffe.fields import Fields
 from sampan.formats.caffe.fillers import weight_filler
@@ -91,7 +93,7 @@ def _per_axis(given: Fields, name: str, axes: int, default: int | None) -> list[
         return [getattr(given, part) for part in pair]
     if name not in given and default is None:
         raise ValueError(f"it needs {name}")
-    value = getattr(given, name) if name in given else default
+    value: Any = getattr(given, name) if name in given else default
     values = value if isinstance(value, list) else [value]
     if len(values) not in (1, axes):
         raise ValueError(f"{name} is given {len(values)} times for {axes} spatial axes")
