@@ -102,7 +102,8 @@ ARRAY = pickle.dumps(MATRIX, 2)
 ZEROS = {"w.npy": files.npy(np.zeros(2**20, "f4"))}
 REFUSED = {
     "is empty": b"",
-    "none of the formats": b"weights",
+    "none of the formats": b"weights\0",
+    "start with 0,4,COUNT": b"0.5,1.5\n",
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
     "tar or gzip": b"\x1f\x8b\x08",
     "not PyTorch's": files.zipped({"notes.txt": b""}),

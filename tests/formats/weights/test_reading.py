@@ -100,6 +100,12 @@ def test_a_pytorch_dtype_without_a_storage_class(torch, tmp_path):
     assert_holds(read_weights(tmp_path / "a.pt"), {"w": np.int32([1, 65535])})
 
 
+def test_a_view_of_a_storage_from_before_pytorch_1(read):
+    whole = files.torch_pickle([2], [1], offset=1)
+    from_third = whole.replace(b"tQ", b"(Vview\nK\3K\3ttQ")
+    assert_holds(read(files.torch_legacy(from_third)), {"w": np.float32([4, 5])})
+
+
 def test_what_needs_pytorch_is_refused_by_name(torch, through_torch):
     for value, name in [
         (torch.nn.Linear(1, 1), r"'torch.nn.modules.linear.Linear'.*model.state_dict\(\)"),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sampan.core.tensor import Tensor
 from sampan.formats.weights.layouts import LAYOUTS, Layout, Slot
+from sampan.formats.weights.pickled_arrays import MAX_DEPTH
 from sampan.formats.weights.reading import open_weights
 from sampan.nn.module import LoadReport, Module
 
@@ -107,7 +108,7 @@ def _root(
     plain = {**names, "": ""}
     wanted = {x for name, slot in slots.items() for x in _spellings(layout, slot, name, plain)}
     votes = Counter[str]()
-    for parts in (name.split(".") for name in layout.tensors):
+    for parts in (name.split(".", MAX_DEPTH) for name in layout.tensors):
         cuts = (cut for cut in range(len(parts)) if ".".join(parts[cut:]) in wanted)
         votes.update(".".join(parts[:cut]) for cut in cuts)
     most = max(votes.values(), default=0)

@@ -113,7 +113,10 @@ def _what_else(head: bytes) -> str:
             "it is a tar or gzip file; unpack it, or if an early PyTorch wrote it, "
             "load and save it with a later one"
         )
-    return "it is in none of the formats of SINGA, Paddle, PyTorch, safetensors or .npz"
+    unknown = "it is in none of the formats of SINGA, Paddle, PyTorch, safetensors or .npz"
+    if b"\0" in head:
+        return unknown
+    return f"{unknown}; as text, only Paddle's embeddings are read, which start with 0,4,COUNT"
 
 
 def _tensors(arrays: Arrays, allowance: Allowance) -> dict[str, Tensor]:
