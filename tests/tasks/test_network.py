@@ -263,6 +263,14 @@ def test_a_damaged_model_is_refused(key, value, tmp_path):
         tasks.load(path)
 
 
+def test_a_mask_of_infinities_is_no_damage(tmp_path):
+    ports = [Port("x", np.dtype("f"), ("n", 3))], [Port("y")]
+    tensors = {"mask": np.array([0, -np.inf, 0], "f")}
+    graph = OperatorGraph(17, *ports, [Operation("Add", ("x", "mask"), ("y",))], tensors)
+    NetworkModel(Settings(), OnnxNet(graph)).save(tmp_path / "model.safetensors")
+    assert outputs(tasks.load(tmp_path), ROWS[:1]) == [[3, -np.inf, 0]]
+
+
 class Own(nn.Module):
     def __init__(self):
         self.conv = nn.Conv2d(3, 4, 3)

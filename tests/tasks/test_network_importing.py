@@ -96,6 +96,8 @@ def test_caffes_files_say_how_to_read_images_in_any_order(sampan):
     data = np.tile(bgr[:, None, None], (1, 1, 2, 2)).astype("f")
     ((expected,),) = runtime.InferenceSession("a.onnx").run(None, {"data": data})
     assert json.loads(out)["outputs"]["prob"] == pytest.approx(expected, rel=1e-5)
+    again = json.loads(sampan("predict a.onnx photos/red/0.png --json")[0])
+    assert again["outputs"]["prob"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_larger_mean_image_gives_the_size_before_the_crop(sampan):
@@ -103,6 +105,11 @@ def test_a_larger_mean_image_gives_the_size_before_the_crop(sampan):
     err = sampan("import mean.npy deploy.prototxt --out a")[1]
     assert "size=2,2 resize=4 crop=whole" in err
     assert "less a mean image" in err
+    sampan("export a a.onnx")
+    with pytest.warns(UserWarning, match="a mean image, which it does not hold"):
+        assert network.import_files("a.onnx").settings.resize == 4
+    Path("a.onnx").write_bytes(Path("a.onnx").read_bytes().replace(b'"whole"', b'"whale"'))
+    assert "a.onnx: the metadata 'sampan' is damaged" in sampan("import a.onnx --out b", 1)[1]
 
 
 def test_weights_become_a_snapshot_alone_and_a_model_with_a_network(sampan):

@@ -36,6 +36,7 @@ class TaskModel(ABC, Generic[S]):
 
     task: ClassVar[str]
     settings_type: ClassVar[type[Any]]
+    _has_finite_weights: ClassVar[bool] = True  # a foreign graph's masks need not be
 
     settings: S
     network: Module
@@ -103,7 +104,8 @@ class TaskModel(ABC, Generic[S]):
                 model = cls._rebuild(cls.settings_type.parse(values), snapshot.metadata)
             finite = [name for name, x in model.network.state_dict().items() if x.isfinite().all()]
             model.network.load_state_dict(snapshot.tensors)
-            if not all(snapshot.tensors[name].isfinite().all() for name in finite):
+            are_finite = (snapshot.tensors[name].isfinite().all() for name in finite)
+            if cls._has_finite_weights and not all(are_finite):
                 raise ValueError("some of its weights are not finite")
         except (ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error

@@ -9,7 +9,7 @@ from typing import Any
 
 from sampan.core.creation import manual_seed
 from sampan.data.text import Files, paths_of
-from sampan.formats import Snapshot, onnx
+from sampan.formats import Snapshot
 from sampan.formats.snapshot import is_snapshot
 from sampan.formats.weights.fitting import load_weights
 from sampan.formats.weights.reading import open_weights
@@ -57,7 +57,7 @@ def import_files(files: Files, **settings: Any) -> TaskModel[Any] | Snapshot:
         given = dataclasses.replace(given, mean_image=str(mean))
     match sorted(kinds):
         case ["ONNX model"] if fitting == Fitting():
-            return NetworkModel(given, onnx.load(kinds["ONNX model"]))
+            return NetworkModel._from_onnx(kinds["ONNX model"], given)
         case names if from_caffe.KINDS.issuperset(names) and fitting == Fitting():
             return from_caffe.caffe_model(kinds, given)
         case ["weights"] if fitting.network:

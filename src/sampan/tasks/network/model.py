@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -25,6 +24,7 @@ from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.network import scoring
 from sampan.tasks.network.answers import Meaning
 from sampan.tasks.network.lesson import Lesson
+from sampan.tasks.network.note import note_of, with_note
 from sampan.tasks.network.ports import Body, Ports, described
 from sampan.tasks.network.preparation import Preparation
 from sampan.tasks.network.prepared import Prepared
@@ -46,6 +46,7 @@ class NetworkModel(TaskModel[Settings]):
 
     task = "network"
     settings_type = Settings
+    _has_finite_weights = False
 
     network: Prepared
 
@@ -114,9 +115,15 @@ class NetworkModel(TaskModel[Settings]):
         """Read a run, a model file or an .onnx file."""
         if Path(path).suffix.lower() != ".onnx":
             return super().load(path, device)
-        model = cls(Settings(), onnx.load(path))
+        model = cls._from_onnx(Path(path), Settings())
         model.network.to(device)
         return model
+
+    @classmethod
+    def _from_onnx(cls, path: Path, given: Settings) -> Self:
+        body = onnx.load(path)
+        settings, classes = with_note(given, path)
+        return cls(settings, body, classes)
 
     def predict(self, examples: Any, **overrides: Any) -> list[dict[str, Any]]:
         """For each example its "outputs" by name, and for classes a "label" and "probabilities".
@@ -132,9 +139,7 @@ class NetworkModel(TaskModel[Settings]):
 
     def export(self, path: str | Path) -> None:
         """Write the `body` as an ONNX file. Its metadata has the settings and the classes."""
-        values = self._metadata(self.settings)
-        kept = {key: values[key] for key in ("task", "settings", "classes")}
-        metadata = {"sampan": json.dumps(kept)}
+        metadata = note_of(self.settings, self.classes, self.network.mean_image is not None)
         if isinstance(self.body, OnnxNet):
             return onnx.export(self.body, (), path, metadata=metadata)
         module, inputs, axes, outputs = self._example()

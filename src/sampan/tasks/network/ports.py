@@ -126,7 +126,8 @@ def converted(value: Any, port: Port) -> Array:
 def shown(shape: Sequence[int | str | None] | None) -> str:
     if shape is None:
         return "(...)"
-    return f"({', '.join('?' if axis is None else str(axis) for axis in shape)})"
+    axes = ("?" if axis is None else repr(axis).strip("'") for axis in shape)  # with escapes
+    return f"({', '.join(axes)})"
 
 
 def described(port: Port) -> str:

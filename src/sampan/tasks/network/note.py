@@ -1,0 +1,48 @@
+"""What an exported ONNX file notes about using its network, so that importing it loses nothing."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from sampan.tasks.network.settings import Settings
+
+_KEY = "sampan"
+_MESSAGES = {"ModelProto": "14 metadata_props Entry[]", "Entry": "1 key string, 2 value string"}
+_OF_THIS_TASK = b'{"task": "network", '
+
+
+def note_of(settings: Settings, classes: Sequence[str] | None, has_mean: bool) -> dict[str, str]:
+    """As the file's metadata. A mean image is too large for that."""
+    note = {"settings": settings._about("use"), "classes": classes, "mean_image": has_mean}
+    return {_KEY: json.dumps({"task": "network", **note})}
+
+
+def with_note(given: Settings, path: Path) -> tuple[Settings, list[str] | None]:
+    """The settings, with those that were not given from the file's note; and the classes."""
+    from sampan.formats.messages import Schema  # which needs protobuf
+
+    content = path.read_bytes()
+    if _OF_THIS_TASK not in content:  # which spares parsing any other file twice
+        return given, None
+    entries = Schema(_MESSAGES).from_bytes("ModelProto", content, path).metadata_props
+    texts = [entry.value for entry in entries if entry.key == _KEY]
+    if not texts:
+        return given, None
+    try:
+        note = json.loads(texts[0])
+        noted = Settings(
+            **{x: note["settings"].get(x) for x in given._about("use") if x != "top_k"}
+        )
+        classes, has_mean = note["classes"] and list(note["classes"]), note["mean_image"]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path}: the metadata {_KEY!r} is damaged: {error}") from None
+    if has_mean and not given.mean_image:
+        warnings.warn(
+            f"{path} is fed images less a mean image, which it does not hold; "
+            "import it together with that",
+            stacklevel=3,
+        )
+    return given.filled(**noted._about("use")), classes
