@@ -1,5 +1,7 @@
 """Published definitions and trained models. SAMPAN_TEST_DATA names the folder that has them."""
 
+import os
+
 import numpy as np
 import pytest
 from caffe_files import normal, opencv, real, run
@@ -49,8 +51,10 @@ def test_a_caffemodel_holds_its_definition(files, shape):
 
 
 def test_lenet_reads_digits():
-    images = np.fromfile(real("mnist/t10k-images-idx3-ubyte"), np.uint8, 784_000, offset=16)
-    labels = np.fromfile(real("mnist/t10k-labels-idx1-ubyte"), np.uint8, 1000, offset=8)
+    if not (folder := os.environ.get("SAMPAN_TEST_MNIST")):
+        pytest.skip("SAMPAN_TEST_MNIST names no folder of MNIST's files")
+    images = np.fromfile(f"{folder}/t10k-images-idx3-ubyte", np.uint8, 784_000, offset=16)
+    labels = np.fromfile(f"{folder}/t10k-labels-idx1-ubyte", np.uint8, 1000, offset=8)
     pixels = np.float32(images.reshape(-1, 1, 28, 28) / 256)
     assert (run(caffe.load(*paths(LENET)), pixels).argmax(1).numpy() == labels).sum() == 990
 
