@@ -1,12 +1,12 @@
 import contextlib
 import functools
-import importlib.util
 
 import pytest
 
-_NEEDED = ("fastapi", "httpx", "python_multipart", "uvicorn")
-if not all(map(importlib.util.find_spec, _NEEDED)):
-    collect_ignore_glob = ["test_*.py"]
+
+def pytest_collect_file():
+    for module in ("fastapi", "httpx", "python_multipart", "uvicorn"):
+        pytest.importorskip(module, reason="install the serve and dev extras")
 
 
 @pytest.fixture(scope="module")

@@ -73,6 +73,7 @@ def test_a_malformed_body_is_explained(serve, body, status, message):
         ("classify-images", [in_base64(claiming(50_000))], {}, 413, "too many pixels"),
         ("classify-images", [], {"top_k": 0}, 422, "top_k: input should be greater"),
         ("classify-images", [], {"layer": "embedding"}, 422, "there is no field layer"),
+        ("translate", [], dict.fromkeys(map(str, range(999))), 422, "the body: there are 1,000"),
         ("translate", ["a"], {"beam": 999}, 422, "less than or equal to 20"),
         ("tag", [["a", 1]], {}, 422, "inputs[0][1]: input should be a valid string"),
         ("recommend", [{"user": 1}], {}, 422, "give either an item"),
@@ -135,7 +136,7 @@ def test_no_input_is_a_fault_of_the_server(serve, task):
     assert outputs(client) == []
     for _ in range(examples(20)):
         body = mutated({"inputs": [CASES[task][1](draws), CASES[task][1](draws)]}, rng)
-        reply = client.post("/predict", json=body)
+        reply = client.post("/predict", content=json.dumps(body))
         assert reply.status_code in (200, 413, 422), body
         assert reply.status_code != 200 or len(reply.json()["outputs"]) == len(body["inputs"])
 

@@ -124,7 +124,8 @@ class _Routes:
         outputs = asyncio.wrap_future(queued)
         leaving = asyncio.ensure_future(_departure(request))
         try:
-            await asyncio.wait([outputs, leaving], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [outputs, leaving]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not outputs.done():
                 raise RefusalError(408, "the client left")
             return outputs.result()

@@ -82,7 +82,7 @@ def read_json(body: bytes, schema: type[M]) -> M:
 
 
 def _described(fault: ErrorDetails, schema: type[BaseModel]) -> str:
-    place = "".join(_steps(fault["loc"])).removeprefix(".")[:_LONGEST_PLACE]
+    place = "".join(_steps(fault["loc"])).removeprefix(".")[:_LONGEST_PLACE] or "the body"
     if fault["type"] == "missing":
         return f"{place} is missing"
     if fault["type"] == "extra_forbidden":

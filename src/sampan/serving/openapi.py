@@ -47,7 +47,8 @@ def upload() -> dict[str, Any]:
 
 
 def document(app: FastAPI, interface: Interface[Any], has_token: bool) -> bytes:
-    models = [interface.request, Refusal, *([Generation] if interface.generate else [])]
+    models: list[type[BaseModel]] = [interface.request, Refusal]
+    models += [Generation] if interface.generate else []
     _, schemas = models_json_schema([(x, "validation") for x in models], ref_template=_REFERENCE)
     whole = app.openapi()
     whole["components"]["schemas"] |= schemas["$defs"]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, Field, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, WithJsonSchema
 
 from sampan.data.images.decoding import count_pixels
 from sampan.data.input_types import InputType
@@ -111,7 +111,7 @@ class Tensors(Interface["NetworkModel"]):
         read = AfterValidator(lambda x: from_base64(x) if self._rule and isinstance(x, str) else x)
         self.input_type = Annotated[Any, read, WithJsonSchema({"anyOf": forms})]
 
-        fields = {"outputs": Annotated[dict[str, Any], Field(description="Numbers, by name")]}
+        fields: dict[str, Any] = {"outputs": dict[str, Any]}
         if model._meaning.has_classes:
             self.options = {"top_k": (TopK, model.settings.top_k)}
             self.labels_images = self._rule is not None
@@ -179,7 +179,8 @@ def _by_shape(
 
 def _padded_shape(value: Any) -> tuple[int, ...]:
     """The longest list at each depth. Anything but lists of float32's numbers is refused."""
-    shape, level = [], [value]
+    shape: list[int] = []
+    level = [value]
     while any(type(x) is list for x in level):
         if len(shape) == _MOST_AXES or not all(type(x) is list for x in level):
             raise ValueError(f"lists must be nested equally deep, and at most {_MOST_AXES} deep")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, create_model
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, create_model, model_validator
 
 from sampan.core.invariance import batch_invariant
 from sampan.serving import limits
@@ -17,6 +17,7 @@ from sampan.tasks import TaskModel
 M = TypeVar("M", bound=TaskModel[Any])
 
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
+_MOST_UNKNOWN_FIELDS = 100
 
 Text = Annotated[str, Field(max_length=limits.MAX_TEXT_LENGTH)]
 Number = Annotated[float, Field(ge=-LARGEST_NUMBER, le=LARGEST_NUMBER)]
@@ -30,6 +31,14 @@ _REHEARSALS = ((1, 5), (3, 7), (1, 11), (2, 13), (1, 1), (2, 1), (1, 70), (4, 75
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _require_few_fields(cls, given: Any) -> Any:
+        """Reporting each of a million unknown fields would take many seconds."""
+        if isinstance(given, dict) and len(given) > len(cls.model_fields) + _MOST_UNKNOWN_FIELDS:
+            raise ValueError(f"there are {len(given):,} fields, and most are unknown")
+        return given
 
 
 class Labelled(BaseModel):
@@ -91,7 +100,8 @@ class Interface(ABC, Generic[M]):
     @functools.cached_property
     def request(self) -> type[BaseModel]:
         fields: dict[str, Any] = {"inputs": (list_of(self.input_type, limits.MAX_INPUTS), ...)}
-        return create_model("Question", __base__=Strict, **fields, **self.options)
+        fields.update(self.options)
+        return create_model("Question", __base__=Strict, **fields)
 
     def describe(self) -> dict[str, Any]:
         return {

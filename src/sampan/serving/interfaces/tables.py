@@ -96,7 +96,7 @@ class Forecasting(Interface[SeriesModel]):
         settings = model.settings
         self._columns = features_of(settings)
         about = Field(description="Oldest first, with null for a missing value")
-        column = Annotated[list_of(Number | None, least=1), about]
+        column: Any = Annotated[list_of(Number | None, least=1), about]
         rows = record("Rows", dict.fromkeys(self._columns, column))
         self.input_type = list_or(rows, column) if len(self._columns) == 1 else rows
         forecasts = dict.fromkeys(forecast_names(settings.label, settings.horizon), Figure)

@@ -129,7 +129,7 @@ class Tagging(_OfText[Tagger]):
             self.input_type = list_or(Text, list_of(token, limits.MAX_TEXT_LENGTH))
         else:
             about = Field(description="A token, and then each of its features")
-            row = Annotated[list_of(Text, least=self._columns), about]
+            row: Any = Annotated[list_of(Text, least=self._columns), about]
             self.input_type = list_of(row, limits.MAX_TEXT_LENGTH)
             self.form = [Control("tokens, each with its features", "json", self.example)]
 
