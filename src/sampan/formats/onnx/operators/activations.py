@@ -18,6 +18,8 @@ from sampan.ir.sizes import describe
 from sampan.nn import functional as F
 from sampan.nn.functional.activations import log_one_plus_exp
 
+_LARGEST_HALF = 65504
+
 declare_unary("Relu", F.relu)
 declare_unary("Sigmoid", F.sigmoid)
 declare_unary("Tanh", F.tanh)
@@ -105,6 +107,14 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
     return shifted - others.log1p()
 
 
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    """In float16 it rounds where the standard's definition does, unless the sum could overflow."""
+    if x.dtype is not dtypes.float16 or x.shape[axis] > _LARGEST_HALF:
+        return F.softmax(x, axis)
+    powers = (x - x.detach().amax(axis, keepdim=True)).exp()
+    return powers / powers.sum(axis, keepdim=True)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     positions = arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
     return (positions == x.argmax(axis, keepdim=True)).to(x.dtype)
@@ -121,7 +131,7 @@ def _declare_softmax(name: str, function: Callable[[Tensor, int], Tensor]) -> No
         return along(x.flatten(axis)).reshape(x.shape)
 
 
-_declare_softmax("Softmax", F.softmax)
+_declare_softmax("Softmax", _softmax)
 _declare_softmax("LogSoftmax", log_softmax)
 _declare_softmax("Hardmax", _hardmax)
 
