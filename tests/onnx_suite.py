@@ -5,6 +5,7 @@
 prints the counts by operator, and the reason for each refusal and each failure.
 """
 
+import contextlib
 import functools
 import re
 import sys
@@ -13,7 +14,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
-from helpers import assert_close
+from helpers import arrays_in, assert_close
 
 import sampan as sp
 from sampan.formats.onnx import UnsupportedError
@@ -23,10 +24,10 @@ from sampan.formats.onnx.reader import read_graph
 
 @functools.cache
 def node_cases():
-    from onnx.backend.test.loader import load_model_tests
+    from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
-        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+        return sorted(collect_testcases(None), key=lambda case: case.name)
 
 
 def imported(model):
@@ -86,25 +87,43 @@ def _with_constants(case, inputs):
     return net, [value for _, value in pending]
 
 
+def _assert_within_tolerance(case, results, expected):
+    for got, wanted in zip(results, map(_array, expected), strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        if got.dtype.kind in "biu":
+            np.testing.assert_array_equal(got, wanted)
+        else:  # with the tolerance that ONNX's runner has for bfloat16
+            rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
+            np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, case.atol)
+
+
 def check(case, compiled=False):
-    """Raises UnsupportedError if the case is refused, and something else if it is wrong."""
-    net = imported(case.model)
-    for inputs, expected in case.data_sets:
-        inputs, run = list(map(_array, inputs)), net
-        if compiled:
-            run, inputs = _with_constants(case, inputs)
-            run = sp.compile(run) if run.can_compile else run
+    """Raises UnsupportedError if the case is refused, and something else if it is wrong.
+
+    A few cases expect more than their graph computes. Where ONNX's own evaluator misses those
+    values too, the result must match that evaluator's, and the case is "disputed", not "passed".
+    """
+    from onnx.reference import ReferenceEvaluator
+
+    net, outcome = imported(case.model), "passed"
+    for given, expected in case.data_sets:
+        given = list(map(_array, given))
+        run, inputs = _with_constants(case, given) if compiled else (net, given)
         with sp.no_grad():
-            results = run(*map(sp.tensor, inputs))
-        results = results if isinstance(results, tuple) else [results]
-        for result, wanted in zip(results, map(_array, expected), strict=True):
-            got = result.numpy()
-            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-            if result.is_floating_point():
-                rtol = max(case.rtol, 2**-6) if result.dtype is sp.bfloat16 else case.rtol  # theirs
-                np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, case.atol)
-            else:
-                np.testing.assert_array_equal(got, wanted)
+            results = (sp.compile(run) if compiled and run.can_compile else run)(
+                *map(sp.tensor, inputs)
+            )
+        try:
+            _assert_within_tolerance(case, arrays_in(results), expected)
+        except AssertionError:
+            feeds = {port.name: x for port, x in zip(net.inputs, given, strict=True)}
+            theirs = ReferenceEvaluator(case.model).run(None, feeds)
+            with contextlib.suppress(AssertionError):
+                _assert_within_tolerance(case, theirs, expected)
+                theirs = expected
+            _assert_within_tolerance(case, arrays_in(results), theirs)
+            outcome = "disputed"
+    return outcome
 
 
 def main(arguments, cases):
@@ -117,8 +136,7 @@ def main(arguments, cases):
         nodes = case.model.graph.node
         row = counts[nodes[0].op_type if len(nodes) == 1 else "(several)"]
         try:
-            check(case, compiled)
-            row["passed"] += 1
+            row[check(case, compiled)] += 1
         except UnsupportedError as error:
             row["refused"] += 1
             refusals[str(error).rpartition(": ")[2]] += 1

@@ -19,7 +19,7 @@ from sampan.formats.onnx.analysis import FORM_ONLY
 from sampan.formats.onnx.elements import dtype_numbered
 from sampan.formats.onnx.graph import Operation
 from sampan.formats.onnx.known import Known, Value, as_known
-from sampan.formats.onnx.refusals import MAX_CONSTANT
+from sampan.formats.onnx.refusals import MAX_CONSTANT, MAX_KNOWN, room_for
 from sampan.ir import dtypes
 from sampan.ir.sizes import Dim, Size
 
@@ -101,7 +101,7 @@ def _is_cheap(kind: str, inputs: Sequence[Known | None]) -> bool:
 
 def _evaluated(inputs: Sequence[Known | None], run: Run) -> list[Value]:
     numbers = [x and x.fixed() for x in inputs]
-    with untraced():
+    with untraced(), room_for(MAX_KNOWN):
         return [as_known(result) for result in run(numbers)]
 
 

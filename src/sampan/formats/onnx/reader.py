@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from sampan.formats.messages import Message
 from sampan.formats.onnx.elements import dtype_numbered
 from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
 from sampan.formats.onnx.refusals import (
+    MAX_INLINED,
     MAX_NESTING,
     MAX_OPERATIONS,
     UnsupportedError,
@@ -22,7 +26,6 @@ from sampan.formats.onnx.stored import TensorReader
 
 _STANDARD = ("", "ai.onnx")
 _FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}
-_MAX_GROWTH = 2**26  # bytes of functions' bodies, counted at each call
 
 
 def read_graph(data: bytes, source: object, folder: Path | None = None) -> OperatorGraph:
@@ -99,9 +102,7 @@ class _Reader:
         return operations
 
     def _inlined(self, call: Operation, function: Message, outer: _Scope) -> list[Operation]:
-        self._growth += function.ByteSize()
-        if self._growth > _MAX_GROWTH:
-            raise ValueError(f"its functions come to more than {_MAX_GROWTH:,} bytes when inlined")
+        self._grow(function.ByteSize())
         defaults = self._attributes(function.attribute_proto, outer)
         for name in call.attributes.keys() - {*function.attribute, *defaults}:
             raise ValueError(f"the function {quoted(call.type)} has no attribute {quoted(name)}")
@@ -118,6 +119,11 @@ class _Reader:
             Operation("Identity", (scope.name(inner),), (name,)) for inner, name in results if name
         ]
 
+    def _grow(self, size: int) -> None:
+        self._growth += size
+        if self._growth > MAX_INLINED:
+            raise ValueError(f"its functions come to more than {MAX_INLINED:,} bytes when inlined")
+
     def _attributes(self, attributes: Iterable[Message], scope: _Scope) -> dict[str, Any]:
         found = {}
         for attribute in attributes:
@@ -127,7 +133,10 @@ class _Reader:
             if not attribute.ref_attr_name:
                 found[name] = self._value(attribute, scope)
             elif attribute.ref_attr_name in scope.attributes:
-                found[name] = scope.attributes[attribute.ref_attr_name]
+                value = found[name] = scope.attributes[attribute.ref_attr_name]
+                if isinstance(value, OperatorGraph):
+                    raise UnsupportedError("a graph as a function's attribute is not supported")
+                self._grow(value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value))
         return found
 
     def _value(self, attribute: Message, scope: _Scope) -> Any:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from sampan.ir.sizes import Dim, describe, example
 
 NEWEST_OPSET = 29
 MAX_NESTING = 16  # of graphs in graphs, and of functions that call functions
 MAX_OPERATIONS = 200_000  # once functions are inlined
+MAX_INLINED = 2**26  # bytes of functions, counted at each call
 MAX_RANK = 32
 MAX_ELEMENTS = 2**31  # of any one value
 MAX_TOTAL = 2**34  # elements of the values that are held at one time
@@ -16,7 +20,9 @@ MAX_CONSTANT = 256  # elements of a stored tensor that shapes may be computed fr
 MAX_KNOWN = 2**12  # elements of a value that is used as a shape, as axes or the like
 MAX_ITERATIONS = 20_000  # of all the Loops in one call
 
-_MAX_QUOTED = 80
+_room = ContextVar("room", default=MAX_ELEMENTS)
+_brief = reprlib.Repr()
+_brief.maxstring, _brief.maxlevel, _brief.maxlist, _brief.maxtuple = 100, 2, 8, 8
 
 
 class UnsupportedError(ValueError):
@@ -36,10 +42,20 @@ def require_room(shape: Sequence[Dim]) -> None:
         count *= max(example(size), 1)
     if len(shape) > MAX_RANK:
         raise ValueError(f"a value with {len(shape)} axes is beyond the limit of {MAX_RANK}")
-    if count > MAX_ELEMENTS:
+    if count > _room.get():
         raise TooLargeError(
-            f"the shape {describe(shape)} is beyond the limit of {MAX_ELEMENTS:,} elements"
+            f"the shape {describe(shape)} is beyond the limit of {_room.get():,} elements"
         )
+
+
+@contextmanager
+def room_for(elements: int) -> Iterator[None]:
+    """Within this, `require_room` keeps a lower limit."""
+    token = _room.set(elements)
+    try:
+        yield
+    finally:
+        _room.reset(token)
 
 
 def require_total(elements: int) -> None:
@@ -49,8 +65,7 @@ def require_total(elements: int) -> None:
 
 def quoted(value: object) -> str:
     """Something from a file, short and safe for a terminal."""
-    text = repr(value)
-    return text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}..."
+    return _brief.repr(value).replace("\n", " ")
 
 
 def within(place: object, error: Exception) -> ValueError:

@@ -8,6 +8,7 @@ from collections import ChainMap
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
 
+from sampan.core.context import TraceError, context
 from sampan.formats.onnx import registry
 from sampan.formats.onnx.folding import folded
 from sampan.formats.onnx.graph import Operation, OperatorGraph
@@ -68,9 +69,12 @@ class Run:
                 total -= held.pop(name, 0)
 
     def _apply(self, operation: Operation, values: Mapping[str, Value]) -> list[Value]:
+        declared = registry.find(operation.type, self._opset)
+        if declared.is_eager and context.trace:
+            raise TraceError(f"{label(operation)} runs only eagerly")
         nested = {key: self._body(operation, x, values) for key, x in bodies(operation).items()}
         run = functools.partial(
-            registry.find(operation.type, self._opset),
+            declared,
             attributes=operation.attributes | nested,
             opset=self._opset,
             training=self._training,
