@@ -139,6 +139,34 @@ def test_a_branch_on_a_size_becomes_an_error_rather_than_a_wrong_answer(limit, t
             run(sp.randn(other))
 
 
+@pytest.mark.parametrize(
+    ("function", "other"),
+    [
+        (lambda x: x[:, :8], (3, 9)),  # these agree at the size where they part
+        (lambda x: x / max(4, x.shape[1]), (3, 3)),
+        (lambda x: x[:, :500], (3, 501)),
+        (lambda x: x.reshape(3, -1, 2) if x.shape[1] > 10 else x, (3, 12)),  # it raises at 11
+        (lambda x: x * 2 if x.shape[0] > 5 and x.shape[1] > 8 else x, (6, 9)),
+        (lambda x: x * 2 if x.shape[1] % 100 == 0 else x, (3, 200)),
+    ],
+)
+def test_a_branch_that_the_nearest_other_size_does_not_show(function, other, path):
+    with pytest.warns(UserWarning, match="gives an error unless"):
+        onnx.export(Function(function), sp.randn(3, 5), path)
+    run, x = onnx_runtime(path), sp.randn(2, 6)
+    assert_close(run(x), [function(x)])
+    with pytest.raises(Exception, match="the graph needs"):
+        run(sp.randn(other))
+
+
+def test_a_table_of_positions_may_be_used_to_its_end(path):
+    table = nn.Parameter(sp.randn(10))
+    module = Function(lambda x: x + table[: x.shape[1]], table=table)
+    onnx.export(module, sp.randn(3, 5), path)
+    x = sp.randn(1, 10)
+    assert_close(onnx_runtime(path)(x), [module(x)])
+
+
 def counting():
     module = Function(lambda x: x + module.calls.add_(1))
     module.register_buffer("calls", sp.zeros(()))
