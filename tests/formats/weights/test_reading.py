@@ -1,5 +1,6 @@
 import argparse
 import collections
+import datetime
 import pickle
 import zipfile
 
@@ -106,10 +107,24 @@ def test_a_view_of_a_storage_from_before_pytorch_1(read):
     assert_holds(read(files.torch_legacy(from_third)), {"w": np.float32([4, 5])})
 
 
+def test_what_training_scripts_keep_beside_their_weights(torch, tmp_path):
+    checkpoint = {
+        "args": argparse.Namespace(data=tmp_path, weights=torch.ones(2)),
+        "buffer": torch.nn.Buffer(torch.zeros(1)),
+        "version": torch.__version__,
+        "date": datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC),
+        "counts": [collections.defaultdict(kind) for kind in (int, float, str)],
+        "epochs": range(3),
+    }
+    torch.save(checkpoint, tmp_path / "a.pt")
+    expected = {"args.weights": np.float32([1, 1]), "buffer": np.float32([0])}
+    assert_holds(read_weights(tmp_path / "a.pt"), expected)
+
+
 def test_what_needs_pytorch_is_refused_by_name(torch, through_torch):
     for value, name in [
         (torch.nn.Linear(1, 1), r"'torch.nn.modules.linear.Linear'.*model.state_dict\(\)"),
-        ({"w": torch.ones(1), "args": argparse.Namespace()}, "'argparse.Namespace'"),
+        ({"w": torch.ones(1), "args": argparse.FileType()}, "'argparse.FileType'"),
         (torch.eye(2).to_sparse(), "_rebuild_sparse_tensor"),
         (torch.ones(1, dtype=torch.complex64), "ComplexFloatStorage"),
         (torch.ones(1)._neg_view(), "resolve_neg"),

@@ -36,13 +36,24 @@ _TENSORS = {_TENSOR, f"{_TENSOR}_v2", f"{_TENSOR}_v3"}
 _PARAMETERS = {_PARAMETER, f"{_PARAMETER}_with_state", "torch.nn.parameter.Parameter"}
 _ARRAY, _BUFFER = "numpy.core.multiarray._reconstruct", "numpy.core.numeric._frombuffer"
 _MAPPINGS = {"collections.OrderedDict", "collections.defaultdict", "collections.Counter"}
+_NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
+_WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"  # as an nn.Buffer has
 # Plain values that checkpoints hold beside their tensors, and parts of the calls above
 _OTHERS = {
-    *(f"builtins.{x}" for x in ("bytearray", "bytes", "dict", "frozenset", "int", "list", "set")),
-    *("_codecs.encode", "numpy.core.multiarray.scalar", "numpy.dtype", "numpy.ndarray"),
-    *("torch.Size", "torch.device"),
+    f"{module}.{name}"
+    for module, names in {
+        "builtins": "bool bytearray bytes dict float frozenset int list range set slice str tuple "
+        "long unicode xrange",  # as protocol 2 spells int, str and range
+        "_codecs": "encode",
+        "datetime": "date datetime timedelta timezone",
+        "numpy": "core.multiarray.scalar dtype ndarray",
+        "pathlib": "PosixPath WindowsPath _local.PosixPath _local.WindowsPath",
+        "torch": "Size Tensor device torch_version.TorchVersion",
+    }.items()
+    for name in names.split()
 }
-KNOWN = {*_STORAGES, *_DTYPES, *_TENSORS, *_PARAMETERS, _ARRAY, _BUFFER, *_MAPPINGS, *_OTHERS}
+KNOWN = {*_STORAGES, *_DTYPES, *_TENSORS, *_PARAMETERS, _WITH_ATTRIBUTES, _ARRAY, _BUFFER}
+KNOWN |= _MAPPINGS | _NAMESPACES | _OTHERS
 
 Storages = Callable[[str], bytes | memoryview]  # a storage's bytes by its key
 
@@ -89,6 +100,10 @@ class _Search:
                 children = (x if type(x) is list and len(x) == 2 else ("", x) for x in pairs)
             case Call(name) if name == DICT or name in _MAPPINGS:
                 children = value.pairs
+            case Call(name, _, state) if name in _NAMESPACES:
+                self.visit(state, path, depth + 1)
+            case Call(name, (Global(maker), _, tuple(args), _)) if name == _WITH_ATTRIBUTES:
+                self.visit(Call(maker, args), path, depth + 1)
             case Call(name, (data, *_)) if name in _PARAMETERS:
                 self.visit(data, path, depth + 1)
             case Call(name) if name in _TENSORS or name in (_ARRAY, _BUFFER):
