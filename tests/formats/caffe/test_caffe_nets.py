@@ -267,3 +267,29 @@ def test_losses_divide_as_in_caffe(tmp_path, mode, without_c, kind, settings, bl
     source = inputs(**{name: x.shape for name, x in named.items()})
     path = prototxt(tmp_path, source, layer("Power"), layer(kind, settings, bottoms, "loss"))
     assert_close(mode(caffe.read_model(path).loss)(**named), np.float32(expected))
+
+
+def test_blobs_may_be_named_as_the_steps_of_a_layer_are(tmp_path):
+    head = layer("InnerProduct", "inner_product_param { num_output: 4 }", "a:0", "fc:0", "fc")
+    path = prototxt(tmp_path, IMAGE, layer("TanH", "", "data", "a:0", "a"), head)
+    weights = caffemodel(tmp_path, {"fc": [normal(4, 108), normal(4)]})
+    assert_close([run(caffe.load(path, weights), X)], opencv(path, weights, {"data": X}, ["fc"]))
+
+
+def test_weights_from_a_fork_whose_settings_have_other_meanings(tmp_path):
+    path, weights = prototxt(tmp_path, IMAGE, conv()), caffemodel(tmp_path, {"conv": FILTERS})
+    # A layer whose field 143, which is Caffe's input_param, has text where a shape would be
+    weights.write_bytes(weights.read_bytes() + b"\xa2\x06\x08\xfa\x08\x05\x0a\x03a/b")
+    assert_same(caffe.load(path, weights)["conv"].weight, FILTERS[0])
+
+
+def test_rounding_that_a_fork_saves_with_the_other_meaning_needs_the_prototxt(tmp_path):
+    def definition(rounding):
+        pooling = f"pooling_param {{ kernel_size: 3 stride: 2 {rounding} }}"
+        return IMAGE + conv() + layer("Pooling", pooling, "conv")
+
+    weights = caffemodel(tmp_path, {"conv": FILTERS}, definition("round_mode: CEIL"))
+    with pytest.raises(ValueError, match="give the prototxt too"):
+        caffe.load(weights)
+    net = caffe.load(prototxt(tmp_path, definition("ceil_mode: false")), weights)
+    assert run(net, X).shape == (2, 3, 2, 2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -59,6 +59,7 @@ class Draft:
     bottoms: list[str]
     forms: dict[str, Form]  # of all the network's values so far
     tally: Tally  # likewise
+    taken: Container[str]  # the definition's own names for blobs and layers
     phase: str
     is_trained: bool
     entries: list[dict[str, Any]] = field(default_factory=list)
@@ -93,8 +94,8 @@ class Draft:
             results = trace_forms(module, lambda xs: flatten(module(*xs))[0], forms)
         except (IndexError, TypeError) as error:
             raise ValueError(str(error)) from error
-        name = f"{self.name}:{len(self.entries)}"
-        outputs = [name, *(f"{name}:{number}" for number in range(1, len(results)))]
+        name = self._unused(f"{self.name}:{len(self.entries)}")
+        outputs = [name, *(self._unused(f"{name}:{number}") for number in range(1, len(results)))]
         for output, form in zip(outputs, results, strict=True):
             require_fair_blob(_sizes(form))
             self.forms[output] = form
@@ -111,6 +112,12 @@ class Draft:
         for entry in self.entries:
             entry["outputs"] = [names.get(output, output) for output in entry["outputs"]]
         self.entries[self._main]["name"] = self.name
+
+    def _unused(self, name: str) -> str:
+        """Definitions that were converted from TensorFlow have names such as "fc:0" too."""
+        while name in self.taken or name in self.forms:
+            name += "'"
+        return name
 
 
 class Translator(NamedTuple):

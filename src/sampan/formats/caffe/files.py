@@ -37,14 +37,18 @@ def read_text(kind: str, path: Path) -> Message:
         raise ValueError(f"{error}{ending}") from None
 
 
-def read_net(path: Path, is_binary: bool) -> Message:
+def is_binary(path: Path) -> bool:
+    return path.suffix.lower() == ".caffemodel"
+
+
+def read_net(path: Path, only_weights: bool = False) -> Message:
     """A Net message, all of whose layers are in `layer`."""
-    if is_binary:
+    if only_weights or is_binary(path):
         _require_size(path, MAX_BINARY_BYTES)
         data = path.read_bytes()
         # Two bytes make an empty layer, which takes hundreds in memory, so they are counted first.
         _require_few_layers(SCHEMA.from_bytes("Outline", data, path), path)
-        net = SCHEMA.from_bytes("Net", data, path)
+        net = SCHEMA.from_bytes("Weights" if only_weights else "Net", data, path)
     else:
         net = read_text("Net", path)
         _require_few_layers(net, path)
@@ -54,6 +58,8 @@ def read_net(path: Path, is_binary: bool) -> Message:
         if old.HasField("layer"):
             raise ValueError(f"{path} has Caffe's first form of layers, V0, which is not supported")
         _upgrade(old, net.layer.add())
+    if is_binary(path) and not only_weights:
+        _require_plain_rounding(net, path)
     return net
 
 
@@ -103,6 +109,17 @@ def _require_size(path: Path, limit: int) -> None:
 def _require_few_layers(net: Message, path: Path) -> None:
     if (count := len(net.layer) + len(net.layers)) > MAX_LAYERS:
         raise ValueError(f"{path} has {count:,} layers, and at most {MAX_LAYERS:,} are read")
+
+
+def _require_plain_rounding(net: Message, path: Path) -> None:
+    """The `ceil_mode: false` of forks, which DenseNet has, is saved as `round_mode: CEIL` is."""
+    for layer in net.layer:
+        pooling = layer.pooling_param
+        if pooling.HasField("round_mode") and enum_name(pooling, "round_mode") == "CEIL":
+            raise ValueError(
+                f"{path}: layer {layer.name!r} rounds up if Caffe saved it, but down if a fork "
+                "with ceil_mode did; give the prototxt too"
+            )
 
 
 def _upgrade(old: Message, layer: Message) -> None:

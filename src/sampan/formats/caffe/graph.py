@@ -68,6 +68,7 @@ class Graph:
         self._unread: dict[str, None] = {}  # a set that keeps its order
         self._names: Counter[str] = Counter()
         self._tally = Tally()
+        self._taken = {*blobs, *self._last_writers, *(layer.name for layer in layers)}
         for layer in layers:
             with within(label(layer)):
                 self._add(layer)
@@ -127,7 +128,9 @@ class Graph:
         phase = layer.phase if "phase" in layer else self._phase
         name = self._free_name(layer.name or layer.type)
         is_trained = layer.name in self._trained
-        draft = Draft(layer, name, bottoms, self._forms, self._tally, phase, is_trained)
+        draft = Draft(
+            layer, name, bottoms, self._forms, self._tally, self._taken, phase, is_trained
+        )
         results = translate(draft, getattr(layer, group) if group else None)
         tops = [self._write(layer, name, position) for position in range(len(layer.top))]
         draft.finish(results, tops)

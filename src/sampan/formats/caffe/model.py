@@ -12,7 +12,7 @@ from sampan.core.tensor import Tensor
 from sampan.formats.caffe import graph
 from sampan.formats.caffe.draft import Shape
 from sampan.formats.caffe.fields import Fields, within
-from sampan.formats.caffe.files import FilePath, read_net
+from sampan.formats.caffe.files import FilePath, is_binary, read_net
 from sampan.formats.caffe.losses import Loss
 from sampan.formats.caffe.sources import Source, Transform, complete_shape, read_sources
 from sampan.formats.caffe.weights import Multipliers, Saved, Weights, saved_in
@@ -64,7 +64,7 @@ def load(
     model = read_model(
         prototxt, caffemodel, input_shape=input_shape, phase=phase, level=level, stages=stages
     )
-    if model.untrained and (caffemodel or _is_binary(Path(prototxt))):
+    if model.untrained and (caffemodel or is_binary(Path(prototxt))):
         names = ", ".join(map(repr, model.untrained))
         message = f"{caffemodel or prototxt} has no weights for {names}, which are left untrained"
         warnings.warn(message, stacklevel=2)
@@ -90,9 +90,10 @@ def read_model(
     if isinstance(stages, str):
         raise TypeError(f"stages must be a list of names, not {stages!r}")
     path = Path(prototxt)
-    message = read_net(path, _is_binary(path))
+    message = read_net(path)
     saved = saved_in(message, path)
-    offered = saved_in(read_net(Path(caffemodel), True), Path(caffemodel)) if caffemodel else {}
+    trained = Path(caffemodel) if caffemodel else None
+    offered = saved_in(read_net(trained, only_weights=True), trained) if trained else {}
     saved |= offered
     with uninitialized(), within(path):
         definition = Fields(message)
@@ -101,7 +102,7 @@ def read_model(
         layers = list(map(Fields, message.layer))
         for legacy in message.layers:
             Fields(legacy)  # refuses unknown fields, which `layers` no longer have
-        if not _is_binary(path):  # a caffemodel holds just the layers that were in use
+        if not is_binary(path):  # a caffemodel holds just the layers that were in use
             rules = phase, state.level if level is None else level, [*state.stage, *stages]
             layers = [layer for layer in layers if graph.is_included(layer, *rules)]
         for layer in layers:
@@ -130,10 +131,6 @@ def read_model(
         multipliers,
         tuple(untrained),
     )
-
-
-def _is_binary(path: Path) -> bool:
-    return path.suffix.lower() == ".caffemodel"
 
 
 def _input_shapes(

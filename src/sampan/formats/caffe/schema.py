@@ -98,6 +98,10 @@ SCHEMA = Schema(
             5 force_backward bool, 6 state State, 7 debug_info bool, 8 input_shape Shape[],
             100 layer Layer[]""",
         "Outline": "2 layers bytes[], 100 layer bytes[]",  # a Net whose layers are left unread
+        # A Net with only its weights. Forks of Caffe give the numbers of settings other meanings.
+        "Weights": "2 layers LegacyLayerWeights[], 100 layer LayerWeights[]",
+        "LayerWeights": "1 name string, 7 blobs Blob[]",
+        "LegacyLayerWeights": "1 layer bytes, 4 name string, 6 blobs Blob[]",
         "Layer": f"""1 name string, 2 type string, 3 bottom string[], 4 top string[],
             5 loss_weight float[], 6 param Param[], 7 blobs Blob[], 8 include Rule[],
             9 exclude Rule[], 10 phase Phase, 11 propagate_down bool[], {_groups(0)}""",
