@@ -206,3 +206,9 @@ def test_fuzzed_caffemodels(tmp_path):
             damaged[rng.randrange(len(damaged))] = rng.choice([0, 1, 2, 127, rng.randrange(256)])
         path.write_bytes(damaged)
         loads_or_is_refused(path)
+
+
+def test_many_layers_of_many_tops_are_refused_before_they_are_built(tmp_path):
+    splits = [layer("Split", tops=" ".join(f"t{n}_{i}" for i in range(1000))) for n in range(40)]
+    with pytest.raises(ValueError, match="40,040 bottoms and tops; the limit is 40,000"):
+        caffe.load(prototxt(tmp_path, inputs(data=(1, 2)), *splits))

@@ -17,6 +17,7 @@ from sampan.formats.messages import Message, enum_name
 MAX_TEXT_BYTES = 4 * 2**20  # a ResNet of 1,001 layers takes under a quarter of it
 MAX_BINARY_BYTES = 2**31 - 1  # protobuf's own limit
 MAX_LAYERS = 10_000
+MAX_CONNECTIONS = 40_000  # bottoms and tops in all; each takes up to a millisecond to translate
 MAX_AXES = 32  # of a blob, as in Caffe
 
 Array: TypeAlias = NDArray[np.float32]
@@ -58,7 +59,11 @@ def read_net(path: Path, only_weights: bool = False) -> Message:
         if old.HasField("layer"):
             raise ValueError(f"{path} has Caffe's first form of layers, V0, which is not supported")
         _upgrade(old, net.layer.add())
-    if is_binary(path) and not only_weights:
+    if only_weights:
+        return net
+    if (count := sum(len(x.bottom) + len(x.top) for x in net.layer)) > MAX_CONNECTIONS:
+        raise ValueError(f"{path} has {count:,} bottoms and tops; the limit is {MAX_CONNECTIONS:,}")
+    if is_binary(path):
         _require_plain_rounding(net, path)
     return net
 

@@ -125,15 +125,8 @@ def _check(given: Fields, kind: str) -> None:
     for name in _POLICIES[policy][0]:
         if name not in given:
             raise ValueError(f"the lr_policy {policy!r} needs {name}")
-    for name in (
-        "base_lr",
-        "weight_decay",
-        "delta",
-        "power",
-        "test_interval",
-        "display",
-        "snapshot",
-    ):
+    intervals = "test_interval", "display", "snapshot"
+    for name in ("base_lr", "weight_decay", "delta", "power", *intervals):
         _require(given, name, getattr(given, name) >= 0, "at least 0")
     for name in ("momentum", "momentum2", "rms_decay"):
         _require(given, name, 0 <= getattr(given, name) < 1, "from 0 to below 1")
