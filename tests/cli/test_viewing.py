@@ -216,6 +216,12 @@ def test_any_module_is_outlined_from_a_trace():
     assert "forward" not in vars(module.embed)
 
 
+def test_onnx_inputs_whose_open_axes_must_agree_but_have_no_names():
+    inputs = [Port(name, np.dtype("f4"), (None, 3)) for name in "ab"]
+    graph = OperatorGraph(17, inputs, [Port("y")], [Operation("Add", ("a", "b"), ("y",))])
+    assert described.of_onnx_net(OnnxNet(graph)).layers[-1].shapes == [("b_0", 3)]
+
+
 def test_an_onnx_graph():
     def outline(last):
         operations = [Operation("MatMul", ("x", "w"), ("h",), name="dense"), last]

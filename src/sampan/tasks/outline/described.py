@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -79,8 +80,8 @@ def _shapes(net: OnnxNet, graph: OperatorGraph) -> dict[str, Shape | None]:
     if any(port.shape is None for port in graph.inputs):
         return declared
     names = [name for operation in graph.operations for name in operation.outputs if name]
-    for unit in _TRIAL_UNITS:
-        sizes = _trial_sizes(graph.inputs, unit)
+    for is_by_position, unit in itertools.product((False, True), _TRIAL_UNITS):
+        sizes = _trial_sizes(graph.inputs, unit, is_by_position)
         with suppress(ValueError, TypeError, TraceError):
             first, second = (_trial(net, names, sizes, number) for number in (0, 1))
             pairs = zip(names, first, second, strict=True)
@@ -94,13 +95,17 @@ def _axes(port: Port) -> tuple[int | str, ...]:
     return tuple(f"{port.name}_{n}" if axis is None else axis for n, axis in shape)
 
 
-def _trial_sizes(ports: Sequence[Port], unit: int) -> TrialSizes:
-    """An axis that comes first is taken for the batch, and stays small."""
+def _trial_sizes(ports: Sequence[Port], unit: int, is_by_position: bool) -> TrialSizes:
+    """An axis that comes first is taken for the batch, and stays small.
+
+    Files often give different names, or none, to axes that must be equal: hence `is_by_position`.
+    """
     sizes: dict[str, tuple[int, int]] = {}
     for port in ports:
         for position, axis in enumerate(_axes(port)):
             if isinstance(axis, str) and axis not in sizes:
-                size, step = len(sizes) + 6, unit if position else 1
+                size = 6 + (position if is_by_position else len(sizes))
+                step = unit if position else 1
                 sizes[axis] = size * step, (size + 5) * step
     return sizes
 
