@@ -5,7 +5,6 @@
 prints the counts by operator, and the reason for each refusal and each failure.
 """
 
-import contextlib
 import functools
 import re
 import sys
@@ -98,14 +97,8 @@ def _assert_within_tolerance(case, results, expected):
 
 
 def check(case, compiled=False):
-    """Raises UnsupportedError if the case is refused, and something else if it is wrong.
-
-    A few cases expect more than their graph computes. Where ONNX's own evaluator misses those
-    values too, the result must match that evaluator's, and the case is "disputed", not "passed".
-    """
-    from onnx.reference import ReferenceEvaluator
-
-    net, outcome = imported(case.model), "passed"
+    """Raises UnsupportedError if the case is refused, and something else if it is wrong."""
+    net = imported(case.model)
     for given, expected in case.data_sets:
         given = list(map(_array, given))
         run, inputs = _with_constants(case, given) if compiled else (net, given)
@@ -113,17 +106,7 @@ def check(case, compiled=False):
             results = (sp.compile(run) if compiled and run.can_compile else run)(
                 *map(sp.tensor, inputs)
             )
-        try:
-            _assert_within_tolerance(case, arrays_in(results), expected)
-        except AssertionError:
-            feeds = {port.name: x for port, x in zip(net.inputs, given, strict=True)}
-            theirs = ReferenceEvaluator(case.model).run(None, feeds)
-            with contextlib.suppress(AssertionError):
-                _assert_within_tolerance(case, theirs, expected)
-                theirs = expected
-            _assert_within_tolerance(case, arrays_in(results), theirs)
-            outcome = "disputed"
-    return outcome
+        _assert_within_tolerance(case, arrays_in(results), expected)
 
 
 def main(arguments, cases):
@@ -136,7 +119,8 @@ def main(arguments, cases):
         nodes = case.model.graph.node
         row = counts[nodes[0].op_type if len(nodes) == 1 else "(several)"]
         try:
-            row[check(case, compiled)] += 1
+            check(case, compiled)
+            row["passed"] += 1
         except UnsupportedError as error:
             row["refused"] += 1
             refusals[str(error).rpartition(": ")[2]] += 1

@@ -15,7 +15,8 @@ def _passing(cases, compiled=False):
     passed, wrong = [], []
     for case in cases:
         try:
-            passed += [case.name] if check(case, compiled) == "passed" else []
+            check(case, compiled)
+            passed.append(case.name)
         except UnsupportedError:
             continue
         except Exception as error:

@@ -45,6 +45,13 @@ OPEN = {
     "branch": """c = Greater(time, one) y = If(c) <
         then_branch = a () => (float[] u) { u = Neg(x) },
         else_branch = b () => (float[] u) { u = Abs(x) }>""",
+    "scaled in floats": """f = Cast<to = 1>(times) k = Constant<value_floats = [0.75]>()
+        m = Mul(f, k) w = Floor(m) n = Cast<to = 7>(w) s = Slice(x, first, n, ones)
+        y = Add(s, m)""",
+    "rounded up in floats": """f = Cast<to = 1>(times) k = Constant<value_float = 2.0>()
+        a = Add(f, k) m = Div(a, k) w = Ceil(m) n = Cast<to = 7>(w) y = Slice(x, first, n, ones)""",
+    "towards zero in floats": """f = Cast<to = 11>(times) k = Constant<value = double {0.5}>()
+        d = Sub(k, f) m = Mul(d, k) n = Cast<to = 7>(m) y = Slice(x, n, far, ones)""",
     "shape as data": "y = Cast<to = 1>(shape)",
 }
 
@@ -62,11 +69,13 @@ def test_one_trace_serves_all_sizes(name):
     assert compiled.traces == 2
 
 
-def test_a_size_that_goes_through_floats_is_traced_for_each_value():
-    model = model_of(f"""{PREAMBLE} f = Cast<to = 1>(times) r = Sqrt(f) n = Cast<to = 7>(r)
-        y = Slice(x, first, n, ones) }}""")
+@pytest.mark.parametrize("inexact", ["Sqrt(f)", "Mul(f, k)", "Div(f, f)"])
+def test_a_size_that_floats_may_round_is_traced_for_each_value(inexact):
+    """0.7 in float32 is less than 0.7, and yet its product with 10 is 7."""
+    model = model_of(f"""{PREAMBLE} f = Cast<to = 1>(times) k = Constant<value_float = 0.7>()
+        r = {inexact} n = Cast<to = 7>(r) y = Slice(x, first, n, ones) }}""")
     compiled = sp.compile(imported(model))
-    for time in (4, 9, 17):
+    for time in (4, 9, 10, 20):
         assert_like_runtime(compiled, model, floats(2, time, 6))
 
 

@@ -74,6 +74,72 @@ def test_training_matches_pytorch(net, mode, torch):
     assert_same(net.graph.tensors["w"], net.state_dict()["w"])
 
 
+@pytest.mark.parametrize(
+    "sharing",
+    [
+        """var = Identity(ones) mean = Identity(zeros) gain = Identity(ones)
+        b = BatchNormalization(x, ones, zeros, mean, var) y = Mul(b, gain)""",
+        "y = BatchNormalization(x, ones, zeros, zeros, ones)",
+    ],
+    ids=["through Identity", "directly"],
+)
+def test_equal_vectors_that_an_exporter_merged_train_apart(sharing, mode, without_c):
+    text = f"(float[n, 3] x) => (float[] y) {{ {sharing} }}"
+    net = imported(model_of(text, ones=np.ones(3, "f"), zeros=np.zeros(3, "f"))).train()
+    x = sp.randn(8, 3) * 3 + 5
+    assert_close(mode(net)(x), F.batch_norm(x, None, None, training=True))
+    learnt = dict(net.named_parameters())
+    assert learnt.keys() == {"ones", "zeros", *(["gain"] if "gain" in sharing else [])}
+    assert_same([learnt["ones"], learnt["zeros"]], [sp.ones(3), sp.zeros(3)])
+    statistics = sorted((x for _, x in net.named_buffers()), key=lambda x: x.sum().item())
+    assert_close(statistics, [0.1 * x.mean(0), 0.9 + 0.1 * x.var(0)])
+
+
+def test_copies_of_a_vector_are_counted_before_they_are_made():
+    copies = " ".join(f"w{n} = Identity(w)" for n in range(2000))
+    model = model_of(f"() => (float[] w0) {{ {copies} }}", w=floats(10_000))
+    with pytest.raises(ValueError, match="shared vectors come to more than"):
+        imported(model)
+
+
+def test_a_mask_of_infinities_is_not_learnt():
+    mask = np.triu(np.full((20, 20), -np.inf, "f"), 1)
+    text = "(float[20, 20] x) => (float[] y) { s = Add(x, mask) y = Softmax(s) }"
+    net = imported(model_of(text, mask=mask))
+    for each in net, OnnxNet.from_config(net.to_config()):
+        assert (list(each.parameters()), list(each.state_dict())) == ([], ["mask"])
+
+
+def test_the_logarithm_of_a_sum_of_powers_keeps_its_digits(mode, without_c):
+    text = """(float[n, 2] x) => (float[] y, float[] s) <int64[1] axes = {1}> {
+        e = Exp(x) s = ReduceSum<keepdims = 0>(e, axes) y = Log(s) }"""
+    net, rows = imported(model_of(text)), np.array([[0, -30], [200, 200], [-200, -201]], "f")
+    x = sp.tensor(rows, requires_grad=True)
+
+    @mode
+    def run(x):
+        y, total = net(x)
+        return y, total, sp.autograd.grad(y.sum(), [x])[0]
+
+    y, total, slope = run(x)
+    np.testing.assert_allclose(y.detach().numpy(), np.logaddexp(*rows.T), rtol=1e-6)
+    assert_close([total[0], slope], [np.float32(1), x.softmax(1)])
+
+
+def test_an_index_out_of_range_is_an_index_error(mode, without_c):
+    text = "(int64[n] ids) => (float[] y) { y = Gather(table, ids) }"
+    run = mode(imported(model_of(text, table=floats(5, 2))))
+    with pytest.raises(IndexError, match="index 7 is out of range for size 5"):
+        run(sp.tensor([1, 7]))
+
+
+def test_a_choice_that_broadcasts_to_a_vast_result_is_refused_before_it_is_made():
+    text = """(float[n] x) => (float[] y) <int64[1] one = {1}, int64[2] two = {1, 2}> {
+        a = Unsqueeze(x, one) b = Unsqueeze(x, two) c = IsNaN(x) y = Where(c, a, b) }"""
+    with pytest.raises(ValueError, match=r"Where 'y'.*beyond the limit"):
+        imported(model_of(text))(sp.zeros(100_000))
+
+
 def test_gradients_reach_the_weights_of_an_lstm_as_in_pytorch(mode, without_c, torch):
     layer, x = torch.nn.LSTM(2, 3), floats(4, 5, 2)
 
@@ -163,3 +229,8 @@ def test_settings_and_constants_are_not_learnt():
     net = imported(model_of(text, kept=ones, grown=2 * ones, bias=ones[:1]))
     assert list(net.state_dict()) == ["bias"]
     assert net.can_compile
+
+
+def test_the_sign_of_nan_is_nan():
+    net = imported(model_of("(float[n] x) => (float[n] y) { y = Sign(x) }"))
+    np.testing.assert_array_equal(net(sp.tensor([np.nan, -2.0])).numpy(), [np.nan, -1])

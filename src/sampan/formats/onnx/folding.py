@@ -6,6 +6,7 @@ Any other operator runs eagerly on plain numbers, so it ties the trace to the si
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -15,17 +16,21 @@ import numpy as np
 
 from sampan.core.context import untraced
 from sampan.core.tensor import Tensor
+from sampan.formats.onnx import ratios
 from sampan.formats.onnx.analysis import FORM_ONLY
 from sampan.formats.onnx.elements import dtype_numbered
 from sampan.formats.onnx.graph import Operation
 from sampan.formats.onnx.known import Known, Value, as_known
+from sampan.formats.onnx.ratios import Ratio
 from sampan.formats.onnx.refusals import MAX_CONSTANT, MAX_KNOWN, room_for
 from sampan.ir import dtypes
+from sampan.ir.dtypes import DType
 from sampan.ir.sizes import Dim, Size
 
 Run: TypeAlias = Callable[[Sequence["Value | None"]], list[Value]]
 
 _INTEGERS = (dtypes.int32, dtypes.int64)
+_FLOATS = (dtypes.float32, dtypes.float64)
 _FIRST = slice(0, 1)
 # The inputs whose elements are moved
 _MOVED = {
@@ -84,7 +89,8 @@ def folded(
         return None
     if kind in _MOVED:
         return _moved(values, _MOVED[kind], run)
-    if result := _computed(operation, [x for x in values if x]):
+    operands = [x for x in values if x]
+    if result := _computed(operation, operands) or (is_wanted and _scaled(operation, operands)):
         return [result]
     return _evaluated(values, run) if is_wanted else None
 
@@ -144,6 +150,35 @@ def _computed(operation: Operation, operands: Sequence[Known]) -> Known | None:
         or any(x.dtype is not first.dtype for x in operands)
     ):
         return None
+    dtype = dtypes.bool_ if kind in _COMPARISONS else first.dtype
+    return _mapped(functools.partial(rule, **attributes), operands, dtype)
+
+
+def _scaled(operation: Operation, operands: Sequence[Known]) -> Known | None:
+    """Arithmetic on sizes that are, or become, floats."""
+    kind, source = operation.type, operands[0].dtype
+    dtype = dtype_numbered(operation.attributes["to"]) if kind == "Cast" else source
+    if (
+        kind not in ratios.RULES
+        or not any(x.is_symbolic for x in operands)
+        or any(x.dtype is not source for x in operands)
+        or "axis" in operation.attributes
+        or not (dtype in _FLOATS or (dtype in _INTEGERS and source in _FLOATS))
+    ):
+        return None
+
+    def rule(*numbers: Any) -> Any:
+        given = list(map(Ratio.of, numbers))
+        result = ratios.RULES[kind](*given) if all(given) else None
+        if not (result and Ratio.of(result)):
+            return None
+        return result.element if dtype in _FLOATS else ratios.truncated(result)
+
+    return _mapped(rule, operands, dtype)
+
+
+def _mapped(rule: Callable[..., Any], operands: Sequence[Known], dtype: DType) -> Known | None:
+    """A rule for one element, with broadcasting. It gives None for what it cannot compute."""
     places = np.broadcast_arrays(*(np.arange(len(x.elements)).reshape(x.shape) for x in operands))
     if places[0].size > MAX_CONSTANT:
         return None
@@ -151,11 +186,12 @@ def _computed(operation: Operation, operands: Sequence[Known]) -> Known | None:
     groups = list(zip(*spread, strict=True))
     if not all(map(_are_simple, groups)):
         return None
-    elements = tuple(rule(*group, **attributes) for group in groups)
-    return Known(elements, places[0].shape, dtypes.bool_ if kind in _COMPARISONS else first.dtype)
+    elements = tuple(rule(*group) for group in groups)
+    return None if any(x is None for x in elements) else Known(elements, places[0].shape, dtype)
 
 
-def _are_simple(sizes: Sequence[Dim]) -> bool:
+def _are_simple(numbers: Sequence[Dim | Ratio]) -> bool:
     """A file that keeps squaring a size must not build a polynomial without end."""
+    sizes = [x.top if isinstance(x, Ratio) else x for x in numbers]
     terms = math.prod(len(size.terms) for size in sizes if isinstance(size, Size))
     return terms <= _MAX_TERMS and len(repr(sizes)) <= _MAX_FORMULA

@@ -10,6 +10,7 @@ import numpy as np
 from sampan.core import creation
 from sampan.core.functions import stack
 from sampan.core.tensor import Tensor
+from sampan.formats.onnx.ratios import Ratio
 from sampan.formats.onnx.refusals import MAX_KNOWN
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
@@ -20,7 +21,7 @@ Value: TypeAlias = "Tensor | Known"
 
 
 class Known(NamedTuple):
-    """Python numbers in C order. Integers may be symbolic sizes."""
+    """Python numbers in C order. Integers may be symbolic sizes, and floats their `Ratio`s."""
 
     elements: tuple[Any, ...]
     shape: tuple[int, ...]
@@ -36,18 +37,21 @@ class Known(NamedTuple):
 
     @property
     def is_symbolic(self) -> bool:
-        return any(isinstance(x, Size) for x in self.elements)
+        return any(isinstance(x, Size | Ratio) for x in self.elements)
 
     def fixed(self) -> Known:
         """With each size read as an integer, which ties a trace to it."""
-        numbers = tuple(int(x) if isinstance(x, Size) else x for x in self.elements)
+        numbers = tuple(
+            int(x) if isinstance(x, Size) else float(x) if isinstance(x, Ratio) else x
+            for x in self.elements
+        )
         return self._replace(elements=numbers)
 
 
 def as_known(value: Value) -> Known:
     """A tensor can be read only when running eagerly."""
-    if isinstance(value, Known):
-        return value
+    if isinstance(value, Known):  # operators take symbolic integers, but only plain floats
+        return value.fixed() if value.dtype.is_floating_point else value
     array = value._array("a shape or a choice that depends on an ONNX network's data")
     if array.size > MAX_KNOWN:
         raise ValueError(
@@ -62,9 +66,15 @@ def as_tensor(value: Value) -> Tensor:
         return value
     elements, shape, dtype = value
     if len(elements) == 1:  # a kernel holds it as a constant
-        return creation.full(shape, elements[0], dtype=dtype)
+        return _filled(shape, elements[0], dtype)
     if not value.is_symbolic:
         return creation.tensor(np.array(elements, dtype.numpy).reshape(shape))
-    if all(same(x, elements[0]) for x in elements):
+    if not dtype.is_floating_point and all(same(x, elements[0]) for x in elements):
         return creation.full(shape, elements[0], dtype=dtype)
-    return stack([creation.full((), x, dtype=dtype) for x in elements]).reshape(shape)
+    return stack([_filled((), x, dtype) for x in elements]).reshape(shape)
+
+
+def _filled(shape: tuple[int, ...], element: Any, dtype: DType) -> Tensor:
+    top, bottom = element if isinstance(element, Ratio) else (element, 1)
+    filled = creation.full(shape, top, dtype=dtype)  # type: ignore[arg-type]
+    return filled if bottom == 1 else filled / bottom

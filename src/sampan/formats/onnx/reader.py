@@ -23,6 +23,7 @@ from sampan.formats.onnx.refusals import (
 )
 from sampan.formats.onnx.schema import SCHEMA
 from sampan.formats.onnx.stored import TensorReader
+from sampan.formats.onnx.untying import untied
 
 _STANDARD = ("", "ai.onnx")
 _FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}
@@ -34,7 +35,8 @@ def read_graph(data: bytes, source: object, folder: Path | None = None) -> Opera
     try:
         if not model.HasField("graph") or not model.opset_import:
             raise ValueError("it is truncated or is not an ONNX model: it lacks a graph or opset")
-        return _Reader(model, folder).graph(model.graph, _Scope({}, "", {}, 0))
+        reader = _Reader(model, folder)
+        return untied(reader.graph(model.graph, _Scope({}, "", {}, 0)), reader.grow)
     except ValueError as error:
         raise within(source, error) from None
 
@@ -79,6 +81,8 @@ class _Reader:
             [_port(x, scope) for x in graph.output],
             self._operations(graph.node, scope),
             tensors,
+            # Such as a mask that is added to scores, which weight decay would turn to NaN
+            {name for name, array in tensors.items() if np.isinf(array).any()},
         )
 
     def _operations(self, nodes: Iterable[Message], scope: _Scope) -> list[Operation]:
@@ -102,7 +106,7 @@ class _Reader:
         return operations
 
     def _inlined(self, call: Operation, function: Message, outer: _Scope) -> list[Operation]:
-        self._grow(function.ByteSize())
+        self.grow(function.ByteSize())
         defaults = self._attributes(function.attribute_proto, outer)
         for name in call.attributes.keys() - {*function.attribute, *defaults}:
             raise ValueError(f"the function {quoted(call.type)} has no attribute {quoted(name)}")
@@ -119,10 +123,12 @@ class _Reader:
             Operation("Identity", (scope.name(inner),), (name,)) for inner, name in results if name
         ]
 
-    def _grow(self, size: int) -> None:
+    def grow(self, size: int) -> None:
         self._growth += size
         if self._growth > MAX_INLINED:
-            raise ValueError(f"its functions come to more than {MAX_INLINED:,} bytes when inlined")
+            raise ValueError(
+                f"its functions and shared vectors come to more than {MAX_INLINED:,} bytes"
+            )
 
     def _attributes(self, attributes: Iterable[Message], scope: _Scope) -> dict[str, Any]:
         found = {}
@@ -136,7 +142,7 @@ class _Reader:
                 value = found[name] = scope.attributes[attribute.ref_attr_name]
                 if isinstance(value, OperatorGraph):
                     raise UnsupportedError("a graph as a function's attribute is not supported")
-                self._grow(value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value))
+                self.grow(value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value))
         return found
 
     def _value(self, attribute: Message, scope: _Scope) -> Any:

@@ -12,7 +12,7 @@ from sampan.ir.sizes import Dim, describe, example
 NEWEST_OPSET = 29
 MAX_NESTING = 16  # of graphs in graphs, and of functions that call functions
 MAX_OPERATIONS = 200_000  # once functions are inlined
-MAX_INLINED = 2**26  # bytes of functions, counted at each call
+MAX_INLINED = 2**26  # bytes of functions, counted at each call, and of untied vectors
 MAX_RANK = 32
 MAX_ELEMENTS = 2**31  # of any one value
 MAX_TOTAL = 2**34  # elements of the values that are held at one time
@@ -31,6 +31,10 @@ class UnsupportedError(ValueError):
 
 class TooLargeError(ValueError):
     """The model asks for more memory than the limits allow."""
+
+
+class OutOfRangeError(ValueError, IndexError):
+    """Like any fault in a graph it is a ValueError, and as in a compiled call an IndexError."""
 
 
 def require_room(shape: Sequence[Dim]) -> None:
@@ -70,5 +74,7 @@ def quoted(value: object) -> str:
 
 def within(place: object, error: Exception) -> ValueError:
     """`error` with its place in front, as the kind of refusal that it was."""
+    if isinstance(error, IndexError):
+        return OutOfRangeError(f"{place}: {error}")
     kind = type(error) if isinstance(error, UnsupportedError | TooLargeError) else ValueError
     return kind(f"{place}: {error}")

@@ -20,6 +20,7 @@ from sampan.formats.onnx.refusals import (
     require_total,
     within,
 )
+from sampan.formats.onnx.stabilising import stabilised
 from sampan.formats.onnx.wiring import bodies, label, reads
 from sampan.ir.sizes import example
 
@@ -36,7 +37,7 @@ class Plan(NamedTuple):
     @staticmethod
     def of(graph: OperatorGraph, outputs: Collection[str]) -> Plan:
         needed, steps = set(outputs), []
-        for operation in reversed(graph.operations):
+        for operation in reversed(stabilised(graph.operations)):
             if not needed.isdisjoint(operation.outputs):
                 steps.append((operation, list(set(reads(operation)) - needed)))
                 needed.update(steps[-1][1])

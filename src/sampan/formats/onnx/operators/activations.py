@@ -11,6 +11,7 @@ from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.reducing import in_float32
 from sampan.formats.onnx.operators.arithmetic import declare_unary
+from sampan.formats.onnx.operators.reductions import log_sum_exp_below_zero
 from sampan.formats.onnx.refusals import UnsupportedError
 from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
@@ -100,11 +101,9 @@ def _gated(gate: Tensor, value: Tensor, activation: Callable[[Tensor], Tensor]) 
 
 @in_float32
 def log_softmax(x: Tensor, axis: int) -> Tensor:
-    """The peak's own 1 stays out of the sum, so the logarithm of a near certainty is not zero."""
+    """The logarithm of a near certainty is not rounded to zero."""
     shifted = x - x.detach().amax(axis, keepdim=True)
-    peaks = (shifted == 0).to(x.dtype)
-    others = (shifted.exp() - peaks).sum(axis, keepdim=True) + (peaks.sum(axis, keepdim=True) - 1)
-    return shifted - others.log1p()
+    return shifted - log_sum_exp_below_zero(shifted, [axis])
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:

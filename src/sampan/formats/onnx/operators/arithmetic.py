@@ -7,6 +7,7 @@ import math
 import operator as python
 from collections.abc import Callable
 
+from sampan.core.functions import where
 from sampan.core.promotion import broadcast_shape
 from sampan.core.tensor import Tensor
 from sampan.formats.onnx.refusals import require_room
@@ -42,7 +43,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Not": python.invert,
     "Reciprocal": Tensor.reciprocal,
     "Round": Tensor.round,
-    "Sign": Tensor.sign,
+    "Sign": lambda x: where(x.isnan(), x, x.sign()),
     "Sin": Tensor.sin,
     "Sinh": Tensor.sinh,
     "Sqrt": Tensor.sqrt,

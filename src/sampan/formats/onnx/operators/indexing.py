@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from sampan.core import creation, functions
+from sampan.core.promotion import broadcast_shape
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
 from sampan.formats.onnx.refusals import require_room
@@ -21,6 +22,7 @@ Reduction: TypeAlias = Literal["none", "add", "max", "min"]
 
 @operator("Where")
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    require_room(broadcast_shape("Where", [condition.shape, x.shape, y.shape]))
     return functions.where(condition, x, y)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from sampan.core.creation import full
-from sampan.core.functions import cat
+from sampan.core.functions import cat, where
 from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.reducing import in_float32
@@ -38,6 +38,22 @@ def _real(x: Tensor) -> Tensor:
     return x if x.is_floating_point() else x.double()
 
 
+def log_sum_exp_below_zero(shifted: Tensor, axes: list[int]) -> Tensor:
+    """For values less their peak, whose own 1 stays out of the sum so as not to swamp it."""
+    peaks = (shifted == 0).to(shifted.dtype)
+    others = (shifted.exp() - peaks).sum(axes, keepdim=True) + (peaks.sum(axes, keepdim=True) - 1)
+    return others.log1p()
+
+
+@in_float32
+def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    x = _real(x)
+    peak = _extreme(Tensor.amax, 0)(x.detach(), axes, True)
+    peak = where(peak.isinf(), 0.0, peak)  # infinity less itself would be NaN
+    total = log_sum_exp_below_zero(x - peak, axes) + peak
+    return total if keep else total.reshape([n for k, n in enumerate(x.shape) if k not in axes])
+
+
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceSum": Tensor.sum,
     "ReduceProd": Tensor.prod,
@@ -48,7 +64,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceL2": lambda x, axes, keep: _real(x).norm(2, axes, keep),
     "ReduceSumSquare": in_float32(lambda x, axes, keep: x.square().sum(axes, keep)),
     "ReduceLogSum": in_float32(lambda x, axes, keep: _real(x).sum(axes, keep).log()),
-    "ReduceLogSumExp": lambda x, axes, keep: _real(x).logsumexp(axes, keep),
+    "ReduceLogSumExp": _log_sum_exp,
 }
 
 
