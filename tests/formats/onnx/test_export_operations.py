@@ -14,6 +14,8 @@ import sampan as sp
 from sampan.formats import onnx
 from sampan.nn import functional as F
 
+pytest.importorskip("onnx", reason="it checks the files; install the onnx extra")
+
 APART = ("adjoints", "integer power")  # ONNX lacks the one, and lets the other overflow
 SLICES_MAY_BRANCH = pytest.mark.filterwarnings("ignore:.*at other sizes")
 
