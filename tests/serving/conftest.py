@@ -2,6 +2,7 @@ import contextlib
 import functools
 
 import pytest
+from tiny_models import make
 
 
 def pytest_collect_file():
@@ -12,7 +13,7 @@ def pytest_collect_file():
 @pytest.fixture(scope="module")
 def serve():
     """A client for a small model of a task. The server lasts as long as the module's tests."""
-    from served import make, running
+    from served import running
 
     from sampan.serving import create_app
     from sampan.serving.interfaces.base import Interface

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from helpers import examples
 from pydantic import TypeAdapter
-from served import CASES, make, running, wait_for_queue
+from served import running, wait_for_queue
+from tiny_models import CASES, make
 
 import sampan as sp
 from sampan.serving import create_app

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from PIL import Image
-from served import MARKUP, encoded
+from tiny_models import MARKUP, encoded
 
 api = pytest.importorskip("playwright.sync_api", reason="install the peers extra")
 expect = api.expect

@@ -12,9 +12,12 @@ import numpy as np
 import pytest
 from helpers import examples
 from PIL import Image
-from served import CASES, MARKUP, WIDTH, encoded, in_base64, make
+from tiny_models import CASES, MARKUP, WIDTH, encoded, in_base64, make
 
-from sampan.serving import limits
+import sampan as sp
+from sampan.data import dense_vector
+from sampan.serving import create_app, limits
+from sampan.tasks import custom, network
 
 pytestmark = pytest.mark.usefixtures("without_c")
 
@@ -230,3 +233,31 @@ def test_openapi_defines_all_that_it_refers_to(serve, task):
     assert set(re.findall(r'"\$ref": "#/components/schemas/(\w+)"', reply.text)) == schemas.keys()
     assert schemas["Question"]["properties"]["inputs"]["items"]
     assert schemas["Answers"]["properties"]["outputs"]["items"]
+
+
+@pytest.mark.parametrize("task", ["network", "custom"])
+def test_a_flood_of_unknown_inputs_gets_a_short_refusal(serve, task):
+    reply = serve(task).post("/predict", json={"inputs": [dict.fromkeys(range(5000), 0)]})
+    assert (reply.status_code, len(reply.content) < 300) == (422, True)
+
+
+def test_a_networks_answer_has_a_limit(serve, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ANSWERED", 4)
+    client, row = serve("network"), [0] * WIDTH
+    assert len(outputs(client, row, row)) == 2
+    assert_refused(client.post("/predict", json={"inputs": [row] * 3}), 413, "in the answer")
+
+
+@pytest.mark.parametrize("task", ["network", "custom"])
+def test_a_model_that_declares_a_huge_input_is_not_served_or_traced(task, tmp_path):
+    layers, size = [{"name": "y", "type": "ReLU", "inputs": "x"}], 2 * 10**9
+    if task == "network":
+        body = sp.FeedForwardNet([{"name": "x", "shape": ["batch", size]}], layers)
+        model = network.NetworkModel(network.Settings(), body)
+    else:
+        types = dict.fromkeys("xy", dense_vector(size))
+        model = custom.CustomModel(custom.Settings(network={"layers": layers}), types)
+    with pytest.raises(ValueError, match="one input has 2,000,000,000 numbers"):
+        create_app(model)
+    with pytest.raises(ValueError, match="an example of it may have at most"):
+        model.export(tmp_path / "a.onnx")

@@ -8,11 +8,13 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import pytest
 from PIL import Image
-from served import encoded, in_base64, make, wait_for_queue, wait_until
+from served import wait_for_queue, wait_until
+from tiny_models import encoded, in_base64, make
 
 from sampan.cli import main
 from sampan.serving import create_app, limits, server
@@ -161,3 +163,26 @@ def is_closed(client):
     except httpx.TransportError:
         return True
     return False
+
+
+def test_a_request_that_outlasts_the_grace_is_told_so(tmp_path, monkeypatch, capfd):
+    """The client stalls in its body, and then presses Ctrl-C."""
+    make("network").save(tmp_path / "model.safetensors")
+    monkeypatch.setattr(server, "_GRACE_SECONDS", 0.01)
+    listener = server._listening("127.0.0.1", 0)
+    monkeypatch.setattr(server, "_listening", lambda host, port: listener)
+    client = SimpleNamespace(base_url=httpx.URL(host="127.0.0.1", port=listener.getsockname()[1]))
+
+    def stall():
+        with sending(client, b"Content-Length: 9\r\nExpect: 100-continue") as connection:
+            try:
+                assert status_on(connection) == 100
+            finally:
+                signal.raise_signal(signal.SIGINT)
+            return status_on(connection)
+
+    with ThreadPoolExecutor(1) as pool:
+        status = pool.submit(stall)
+        assert main(["serve", str(tmp_path)]) == 0
+    assert status.result() == 503
+    assert "Traceback" not in capfd.readouterr().err

@@ -6,7 +6,7 @@ import pytest
 from exported import onnx_runtime
 from helpers import assert_close
 from published_bert import write_tiny
-from served import CASES, make
+from tiny_models import CASES, make
 
 import sampan as sp
 from sampan import nn

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from exported import Function
 from helpers import examples
 from PIL import Image
 
@@ -107,6 +108,25 @@ def test_a_softmax_is_applied_once(kind):
     assert answers[0]["probabilities"]["a"] == pytest.approx(0.843795, rel=1e-5)
 
 
+def test_a_sigmoids_values_are_its_probabilities():
+    (answer,) = model_of(("n", 3), "Sigmoid", classes=["a", "b", "c"]).predict(ROWS[:1])
+    assert answer["probabilities"] == {"a": 0.952574, "b": 0.731059, "c": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("forward", "has_classes"),
+    [
+        (lambda x: x.softmax(1), True),
+        (lambda x: x.exp() * x.exp().sum(1, keepdim=True), False),
+        (lambda x: x.exp() / x.sum(1, keepdim=True), False),
+    ],
+)
+def test_a_traced_softmax_is_known_for_one(forward, has_classes):
+    module = nn.Sequential(nn.Linear(3, 4), Function(forward))
+    (answer,) = NetworkModel.from_module(module, sp.ones(2, 3)).predict(ROWS[:1])
+    assert ("label" in answer) == has_classes
+
+
 @pytest.mark.parametrize("batch", ["n", None, 1])
 def test_any_form_of_examples_gives_the_same_answers(batch):
     model = model_of((batch, 3), "Neg")
@@ -140,6 +160,23 @@ def test_rows_that_affect_each_other_run_alone():
         assert outputs(model, ROWS) == [[1, 1, 1]] * 4
     (whole,) = outputs(model, ROWS, batched=False)
     np.testing.assert_allclose(whole, np.exp(ROWS) / np.exp(ROWS).sum(0), rtol=1e-5)
+
+
+def test_copies_of_one_example_do_not_show_that_rows_are_independent():
+    ports = [Port("x", np.dtype("f"), ("n", 3))], [Port("y")]
+    operations = [
+        Operation("ReduceMax", ("x",), ("peak",)),
+        Operation("Div", ("x", "peak"), ("y",)),
+    ]
+    model = NetworkModel(Settings(), OnnxNet(OperatorGraph(17, *ports, operations)))
+    assert outputs(model, [[1, 1, 1]] * 3) == [[1, 1, 1]] * 3  # as a server warms up
+    with pytest.warns(UserWarning, match="set batched=false"):  # the last alone would not tell
+        assert outputs(model, [[1, 1, 2], [2, 2, 4]]) == [[0.5, 0.5, 1]] * 2
+
+
+def test_a_fixed_batch_that_is_too_large_to_fill_is_refused():
+    with pytest.raises(ValueError, match="batch of 2,000,000,000 is too large to fill"):
+        model_of((2 * 10**9, 3, 6, 8), "Neg").predict([PIXELS])
 
 
 def test_an_axis_called_batch_that_is_not_first_leaves_the_array_whole():

@@ -1,5 +1,6 @@
 """Importing other frameworks' files, training them further, and exporting them."""
 
+import dataclasses
 import json
 import os
 import shlex
@@ -8,8 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from exported import Function
 from helpers import assert_close
 from PIL import Image
+from tiny_models import make
 
 import sampan as sp
 from sampan import nn, tasks, zoo
@@ -98,6 +101,73 @@ def test_caffes_files_say_how_to_read_images_in_any_order(sampan):
     assert json.loads(out)["outputs"]["prob"] == pytest.approx(expected, rel=1e-5)
     again = json.loads(sampan("predict a.onnx photos/red/0.png --json")[0])
     assert again["outputs"]["prob"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_inner_output_survives_exporting(sampan):
+    Path("deep.toml").write_text(FILES["net.toml"][:-1] + ', { name = "last", type = "Tanh" }]')
+    np.save("x.npy", np.eye(3, dtype="f"))
+    assert "output 'fc'" in sampan("import deep.toml weights.npz --set output=fc --out a")[1]
+    sampan("export a a.onnx")
+    assert sampan("predict a.onnx x.npy")[0] == sampan("predict a x.npy")[0] != ""
+
+
+@pytest.mark.parametrize("crop", ["whole", "centre"])
+def test_an_exported_classifier_keeps_its_classes_and_its_frame(sampan, crop):
+    small = make("classify-images")
+    settings = dataclasses.replace(small.settings, crop=crop)
+    model = type(small)(settings, "mlp", small.network, small.classes)
+    model.export("a.onnx")
+    image = Image.effect_mandelbrot((30, 20), (-2, -1, 1, 1), 50)
+    (found,), (expected,) = tasks.load("a.onnx").predict([image], top_k=3), model.predict([image])
+    assert found["probabilities"] == pytest.approx(expected["probabilities"], rel=1e-4)
+
+
+def test_definitions_of_two_networks_are_refused(sampan):
+    Path("other.prototxt").write_text(FILES["train.prototxt"].replace("output: 2", "output: 3"))
+    assert (
+        "defines another network" in sampan("import deploy.prototxt other.prototxt --out a", 1)[1]
+    )
+
+
+def test_a_name_of_weights_must_be_text(sampan):
+    err = sampan("import net.toml weights.npz --set names={fc=0} --out a", 1)[1]
+    assert "a name in quotes, not 0" in err
+
+
+@pytest.mark.skipif(not CAFFE.is_dir(), reason="set SAMPAN_TEST_DATA")
+def test_a_caffemodel_says_how_its_images_were_scaled():
+    files = [CAFFE / "lenet" / x for x in ("lenet.prototxt", "lenet_iter_10000.caffemodel")]
+    assert network.import_files(files).settings.scale == 1 / 256
+
+
+def test_bytes_that_a_network_takes_itself_are_trained_on_as_they_are(sampan):
+    pixels = np.random.default_rng(0).integers(256, size=(8, 2, 2, 3), dtype=np.uint8)
+    module = Function(lambda x: module.rest(x.float() / 255), rest=small_network())
+    model = NetworkModel.from_module(module, sp.tensor(pixels), colour="bgr")
+    model.save("own.safetensors")
+    np.savez("data.npz", x=pixels, y=np.arange(8) % 5)
+    sampan(
+        "train network data.npz --valid data.npz --model own.safetensors --out r --steps 1 --lr 0"
+    )
+    logged = json.loads(Path("r/metrics.jsonl").read_text().splitlines()[-1])
+    assert logged["valid_loss"] == pytest.approx(model.evaluate("data.npz")["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ({"gamma": 0.5}, {"gamma": "x"}, "gamma is not a number"),
+        ({"stepsize": 1}, {"stepsize": 0}, "its solver is not one"),
+        ({"inputs": ["fc", "label"]}, {"inputs": [0, "label"]}, "its losses are not"),
+        ({"axis": 1}, {"axis": 9}, "the loss 'a' cannot be computed"),
+    ],
+)
+def test_a_damaged_lesson_is_refused(sampan, old, new, message):
+    sampan("import solver.prototxt --set size=2 --set colour=bgr --out a")
+    snapshot = sp.Snapshot.load("a/model.safetensors")
+    text = json.dumps(snapshot.metadata).replace(json.dumps(old)[1:-1], json.dumps(new)[1:-1])
+    sp.Snapshot(snapshot.tensors, json.loads(text)).save("a/model.safetensors")
+    assert message in sampan("train network photos --model a --out run", 1)[1]
 
 
 def test_a_larger_mean_image_gives_the_size_before_the_crop(sampan):

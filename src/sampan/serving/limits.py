@@ -10,6 +10,7 @@ MAX_INPUTS = 256
 MAX_TEXT_LENGTH = 20_000  # characters
 MAX_SEQUENCE_LENGTH = 4096  # along an axis whose size the client chooses
 MAX_PIXELS = 64_000_000  # of all a request's images
+MAX_ANSWERED = 10_000_000  # numbers in the outputs of an imported network
 MAX_GENERATED = 2000  # tokens
 MAX_TOP_K = 1000
 MAX_BEAM = 20

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -11,10 +12,12 @@ import warnings
 from pathlib import Path
 
 import uvicorn
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sampan import tasks
 from sampan.serving.app import build_app
-from sampan.serving.guard import is_loopback, require_usable
+from sampan.serving.guard import is_loopback, reply_to, require_usable
+from sampan.serving.limits import RefusalError
 
 _GRACE_SECONDS = 10  # for the requests that are under way at a signal
 _IDLE_SECONDS = 75  # of a connection; a proxy should be the one to close it, and most wait 60
@@ -37,7 +40,7 @@ def serve(path: Path, host: str, port: int, token: str | None, device: str) -> N
                 )
             model = tasks.load(path, device)
             config = uvicorn.Config(
-                build_app(model, token, local_only=is_local),
+                _stopping_quietly(build_app(model, token, local_only=is_local)),
                 ws="none",
                 lifespan="off",
                 log_level="error",
@@ -50,6 +53,26 @@ def serve(path: Path, host: str, port: int, token: str | None, device: str) -> N
             uvicorn.Server(config).run([listener])
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _stopping_quietly(app: ASGIApp) -> ASGIApp:
+    """uvicorn cancels the requests that outlast the grace, and would call that a crash."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        async def noting(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        try:
+            await app(scope, receive, noting)
+        except asyncio.CancelledError:
+            if not has_begun:
+                await reply_to(RefusalError(503, "the server is stopping"))(scope, receive, send)
+
+    return answer
 
 
 def _listening(host: str, port: int) -> socket.socket:

@@ -74,12 +74,17 @@ class TaskModel(ABC, Generic[S]):
         """Write the network as an ONNX file, with the vocabularies and classes as its metadata."""
         from sampan.formats import onnx  # few programs need it, and it is slow to import
 
-        metadata = {"sampan": json.dumps(self._metadata(self.settings))}
-        if isinstance(self.network, onnx.OnnxNet):
-            return onnx.export(self.network, (), path, metadata=metadata)
-        module, inputs, axes, outputs = self._example()
-        arguments = tuple(inputs.values())
-        return onnx.export(module, arguments, path, list(inputs), outputs, axes, metadata=metadata)
+        module, inputs, axes, outputs = self._exported()
+        arguments, metadata = tuple(inputs.values()), {"sampan": json.dumps(self._note())}
+        onnx.export(module, arguments, path, list(inputs), outputs, axes, metadata=metadata)
+
+    def _exported(self) -> Example:
+        """Without inputs, its module is an `OnnxNet` that is written as it is."""
+        return self._example()
+
+    def _note(self) -> dict[str, Any]:
+        """What an exported file says about using its network."""
+        return self._metadata(self.settings)
 
     @classmethod
     def load(cls, path: str | Path, device: str | Device = "auto") -> Self:

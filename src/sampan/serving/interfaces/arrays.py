@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -24,7 +24,7 @@ from sampan.serving.interfaces.base import (
     values_of,
 )
 from sampan.serving.interfaces.images import IMAGE_SCHEMA, blank_image, from_base64
-from sampan.serving.limits import require_at_most
+from sampan.serving.limits import RefusalError, require_at_most
 from sampan.tasks.custom import CustomModel
 
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ class Samples(Interface[CustomModel]):
     def __init__(self, model: CustomModel) -> None:
         super().__init__(model)
         self._types = model._inputs
+        _require_sendable(sum(x.dim for x in self._types.values() if x.kind == "dense_vector"))
         schemas = {name: _schema_of(kind) for name, kind in self._types.items()}
         fields = {name: Annotated[Any, WithJsonSchema(x)] for name, x in schemas.items()}
         self.input_type = record("Sample", fields)
@@ -103,8 +104,11 @@ class Tensors(Interface["NetworkModel"]):
 
     def __init__(self, model: NetworkModel) -> None:
         super().__init__(model)
+        model._warn_if_untrained()
         self._rule = model.network.preparation
         self._shapes = {x.name: model._sampler._wanted(x) for x in model._ports.inputs}
+        if not self._rule:
+            _require_sendable(sum(math.prod(_sizes(x, 1)) for x in self._shapes.values()))
         arrays = {name: _nested({"type": "number"}, x) for name, x in self._shapes.items()}
         forms = [{"type": "object", "properties": arrays, "required": list(arrays)}]
         forms += [*arrays.values()] * (len(arrays) == 1) + [IMAGE_SCHEMA] * bool(self._rule)
@@ -125,14 +129,10 @@ class Tensors(Interface["NetworkModel"]):
     def sample(self, length: int) -> Any:
         if self._rule:
             return blank_image(8 if self._rule.size else _SIDE_OF_ANY_IMAGE + length - 1)
-        sizes = {
-            name: [x if isinstance(x, int) else length for x in shape or ()]
-            for name, shape in self._shapes.items()
-        }
-        return {name: np.ones(shape, int).tolist() for name, shape in sizes.items()}
+        return {name: np.ones(_sizes(x, length), int).tolist() for name, x in self._shapes.items()}
 
     def rehearse(self, body: dict[str, Any]) -> None:
-        with suppress(ValueError, ArithmeticError):  # a graph need not take every size or value
+        with suppress(ValueError, ArithmeticError, RefusalError):  # a graph need not take them all
             super().rehearse(body)
 
     def check(self, inputs: list[Any], **options: Any) -> list[Checked]:
@@ -149,7 +149,7 @@ class Tensors(Interface["NetworkModel"]):
 
     def _arrays(self, given: Any, number: int) -> Checked:
         try:
-            for value in given.values() if isinstance(given, dict) else [given]:
+            for value in self.model._sampler._by_name(given).values():
                 _padded_shape(value)
         except ValueError as error:
             raise ValueError(f"inputs[{number}]: {error}") from None
@@ -161,11 +161,21 @@ class Tensors(Interface["NetworkModel"]):
         return Checked(arrays, tuple(x.shape for x in sample.arrays))
 
     def answer(self, inputs: list[Checked], **options: Any) -> list[dict[str, Any]]:
-        return _by_shape(lambda examples: self.model.predict(examples, **options), inputs)
+        """Outputs are counted before they become lists, as a small image may get a large one."""
+        model, count = self.model, 0
+
+        def predict(examples: list[Any]) -> Iterator[dict[str, Any]]:
+            nonlocal count
+            for outputs in model._outputs(examples):
+                count += sum(x.size for x in outputs.values())
+                require_at_most(limits.MAX_ANSWERED, count, "numbers in the answer")
+                yield model._meaning.answer(outputs, options.get("top_k", model.settings.top_k))
+
+        return _by_shape(predict, inputs)
 
 
 def _by_shape(
-    predict: Callable[[list[Any]], list[dict[str, Any]]], inputs: Sequence[Checked]
+    predict: Callable[[list[Any]], Iterable[dict[str, Any]]], inputs: Sequence[Checked]
 ) -> list[dict[str, Any]]:
     """Only inputs of one shape share a batch, since nothing says that a network ignores padding."""
     groups = defaultdict(list)
@@ -190,6 +200,19 @@ def _padded_shape(value: Any) -> tuple[int, ...]:
         if type(x) not in (int, float, bool) or abs(x) > LARGEST_NUMBER:
             raise ValueError(f"expected numbers that float32 can hold, not {x!r:.40}")
     return tuple(shape)
+
+
+def _sizes(shape: Sequence[int | str | None] | None, length: int) -> list[int]:
+    """With `length` for the axes that are open."""
+    return [x if isinstance(x, int) else length for x in shape or ()]
+
+
+def _require_sendable(numbers: int) -> None:
+    if numbers > limits.MAX_VALUES:
+        raise ValueError(
+            f"the model cannot be served: one input has {numbers:,} numbers, and a request may "
+            f"hold {limits.MAX_VALUES:,}"
+        )
 
 
 def _require_short(lengths: Sequence[int]) -> None:

@@ -97,6 +97,10 @@ class CustomModel(TaskModel[Settings]):
         network = self._network_for(self.settings)
         return Example.of(network, networks.input_forms(network, self._inputs), [])
 
+    def _exported(self) -> Example:
+        network = self._network_for(self.settings)
+        return Example(network, {}, {}, []) if isinstance(network, OnnxNet) else self._example()
+
     def _describe(self) -> dict[str, Any]:
         return {"input_types": [{"name": name, **vars(x)} for name, x in self.input_types.items()]}
 
@@ -107,6 +111,8 @@ class CustomModel(TaskModel[Settings]):
         types = {
             x["name"]: InputType(x["kind"], x["dim"], x["depth"]) for x in metadata["input_types"]
         }
+        if not all(isinstance(name, str) for name in types):
+            raise ValueError("its inputs do not all have names")
         model = cls(dataclasses.replace(settings, network=description, provider=None), types)
         if description is None:
             model.network = networks.Weights(metadata.get("traced"))

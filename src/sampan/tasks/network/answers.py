@@ -27,7 +27,7 @@ _SUM_OF_ONE = 1e-5  # how far from 1 the float32 probabilities of a softmax may 
 class Meaning:
     output: str  # that answers in brief
     has_classes: bool
-    is_softmax: bool  # by the graph, which may also spell one out in other operators
+    ending: str  # the type of the layer or operator that makes it
     classes: tuple[str, ...] | None
 
     @staticmethod
@@ -43,7 +43,7 @@ class Meaning:
         if has_classes is None:
             is_only = takes_images and (len(ports.outputs) == 1 or bool(settings.output))
             has_classes = is_usual and bool(classes or (count and (is_softmax or is_only)))
-        meaning = Meaning(port.name, has_classes, is_softmax, classes)
+        meaning = Meaning(port.name, has_classes, ports.maker(port.name).type, classes)
         if has_classes and count:
             meaning.class_names(count)
         return meaning
@@ -56,6 +56,11 @@ class Meaning:
         return self.classes or Lazy(str, count)
 
     def log_probabilities(self, outputs: Outputs) -> Array:
+        scores = self._logarithms(outputs)
+        normalised: Array = scores - np.logaddexp.reduce(scores)
+        return normalised
+
+    def _logarithms(self, outputs: Outputs) -> Array:
         """The scores may be logits, probabilities or their logarithms."""
         given = outputs[self.output]
         if given.size != max(given.shape, default=0) or given.size < 2:
@@ -66,10 +71,14 @@ class Meaning:
         scores = given.astype(np.float64).ravel()
         if not np.isfinite(scores.max()):
             raise FloatingPointError(f"{self.output!r} is not finite; check the input's values")
-        if (self.is_softmax and scores.min() >= 0) or are_probabilities(scores):
+        if self.are_probabilities(scores):
             scores = np.log(scores.clip(min=np.finfo(np.float32).tiny))
-        normalised: Array = scores - np.logaddexp.reduce(scores)
-        return normalised
+        return scores
+
+    def are_probabilities(self, scores: Array) -> bool:
+        """By the graph, or else by the numbers."""
+        is_whole = abs(scores.sum(dtype=np.float64) - 1) <= _SUM_OF_ONE
+        return self.ending in ("Softmax", "Sigmoid") or bool(is_whole and scores.min() >= 0)
 
     def answer(self, outputs: Outputs, top_k: int) -> dict[str, Any]:
         values = {name: _as_lists(x) for name, x in outputs.items()}
@@ -101,7 +110,8 @@ class Meaning:
     def _likeliest(self, outputs: Outputs, top_k: int) -> dict[str, Any]:
         if not self.has_classes:
             return {}
-        scores = self.log_probabilities(outputs)
+        is_each_apart = self.ending == "Sigmoid"  # so that they need not sum to 1
+        scores = self._logarithms(outputs) if is_each_apart else self.log_probabilities(outputs)
         return answers.answer(scores, self.class_names(len(scores)), top_k)
 
 
@@ -111,11 +121,6 @@ def class_count(port: Port) -> int | None:
         case [int(count)]:
             return count
     return None
-
-
-def are_probabilities(scores: Array) -> bool:
-    """Along the last axis."""
-    return bool(scores.min() >= 0 and np.abs(scores.sum(-1) - 1).max() <= _SUM_OF_ONE)
 
 
 def _as_lists(array: Array) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 import warnings
@@ -48,17 +49,19 @@ def caffe_model(files: Mapping[str, Path], given: Settings) -> NetworkModel:
     elif definition := deployed or weights:
         model = teacher = _read(definition, weights if deployed else None, given)
         if training:
-            shapes = list(model.input_shapes.values())
-            shape = shapes[0] if len(shapes) == 1 else model.input_shapes
-            teacher = caffe.read_model(training, input_shape=shape, **options)
-            _take_fresh_weights(model, teacher)
+            teacher = caffe.read_model(training, input_shape=_input_shape(model), **options)
+            _take_fresh_weights(model, teacher, training)
     else:
         raise ValueError(f"{files[SOLVER]} names no net; import it together with a definition")
     if weights and model.untrained:
         names = ", ".join(map(repr, model.untrained))
         warnings.warn(f"{weights} has no weights for {names}, which start afresh", stacklevel=2)
 
-    transform = teacher.transform or caffe.Transform()
+    transform = teacher.transform
+    if transform is None and deployed and weights:
+        with contextlib.suppress(ValueError):  # it often holds the definition that trained it
+            transform = caffe.read_model(weights, input_shape=_input_shape(model)).transform
+    transform = transform or caffe.Transform()
     lesson = _lesson(model, teacher, solver)
     if len(lesson.losses) > 1 and model is teacher:  # the others belong to auxiliary heads
         main = max(reversed(lesson.losses), key=lambda loss: loss.weight)
@@ -105,14 +108,23 @@ def _read(definition: Path, weights: Path | None, given: Settings, **options: An
     )
 
 
-def _take_fresh_weights(model: caffe.Model, teacher: caffe.Model) -> None:
+def _input_shape(model: caffe.Model) -> Any:
+    """A single input may have another name in another definition."""
+    shapes = list(model.input_shapes.values())
+    return shapes[0] if len(shapes) == 1 else model.input_shapes
+
+
+def _take_fresh_weights(model: caffe.Model, teacher: caffe.Model, training: Path) -> None:
     """Deployed definitions often leave out the fillers."""
-    own, layers = model.net.state_dict(), set(model.untrained)
-    fresh = {
-        name: x
-        for name, x in teacher.net.state_dict().items()
-        if name.rpartition(".")[0] in layers and name in own and own[name].shape == x.shape
-    }
+    own, fresh = model.net.state_dict(), {}
+    for name, x in teacher.net.state_dict().items():
+        if name in own and own[name].shape != x.shape:
+            raise ValueError(
+                f"{training} defines another network than the deployed one: its {name} is "
+                f"{x.shape}, not {own[name].shape}"
+            )
+        if name in own and name.rpartition(".")[0] in model.untrained:
+            fresh[name] = x
     model.net.load_state_dict(fresh, strict=False)
 
 

@@ -38,6 +38,12 @@ class Fitting(CheckedSettings):
     network: str | None = setting(None, choices=tuple(IMAGE_NETWORKS))
     names: Table | None = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for layer, name in (self.names or {}).items():
+            if not isinstance(name, str):
+                raise ValueError(f"names must give {layer!r} a name in quotes, not {name!r}")
+
 
 def import_files(files: Files, **settings: Any) -> TaskModel[Any] | Snapshot:
     """The model that `files` make together. Weights without a network give a snapshot.
@@ -88,7 +94,7 @@ def summary(imported: TaskModel[Any] | Snapshot) -> Iterator[str]:
     if not isinstance(imported, NetworkModel):
         return
     yield from (f"input {described(port)}" for port in imported._ports.inputs)
-    yield from (f"output {described(port)}" for port in imported._ports.outputs)
+    yield from (f"output {described(imported._ports.value(x))}" for x in imported.network.outputs)
     if rule := imported.network.preparation:
         values = {name: getattr(rule, name) for name in OF_IMAGES}
         words = [f"{name}={_spelt(x)}" for name, x in values.items() if x is not None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +19,7 @@ from sampan.formats.onnx import OnnxNet
 from sampan.ir.dtypes import float32, from_numpy
 from sampan.nn import FeedForwardNet, Module
 from sampan.nn.parameter import uninitialized
-from sampan.tasks.example import Example
+from sampan.tasks.example import Example, WithForward
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.network import scoring
 from sampan.tasks.network.answers import Meaning
@@ -28,7 +28,7 @@ from sampan.tasks.network.note import note_of, with_note
 from sampan.tasks.network.ports import Body, Ports, described
 from sampan.tasks.network.preparation import Preparation
 from sampan.tasks.network.prepared import Prepared
-from sampan.tasks.network.running import Runner
+from sampan.tasks.network.running import Outputs, Runner
 from sampan.tasks.network.samples import Part, Sampler
 from sampan.tasks.network.settings import OF_IMAGES, Settings
 from sampan.tasks.network.side_files import read_labels, read_mean_image
@@ -134,17 +134,10 @@ class NetworkModel(TaskModel[Settings]):
         """
         settings = self.settings.for_use(overrides)
         model = self._ready_for(settings)
-        each = model._runner.outputs(model._sampler.samples_of(examples))
-        return [model._meaning.answer(outputs, settings.top_k) for outputs in each]
+        return [model._meaning.answer(x, settings.top_k) for x in model._outputs(examples)]
 
-    def export(self, path: str | Path) -> None:
-        """Write the `body` as an ONNX file. Its metadata has the settings and the classes."""
-        metadata = note_of(self.settings, self.classes, self.network.mean_image is not None)
-        if isinstance(self.body, OnnxNet):
-            return onnx.export(self.body, (), path, metadata=metadata)
-        module, inputs, axes, outputs = self._example()
-        arguments = tuple(inputs.values())
-        return onnx.export(module, arguments, path, list(inputs), outputs, axes, metadata=metadata)
+    def _outputs(self, examples: Any) -> Iterator[Outputs]:
+        return self._runner.outputs(self._sampler.samples_of(examples))
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
         model = self._ready_for(settings)
@@ -164,14 +157,17 @@ class NetworkModel(TaskModel[Settings]):
 
     def _ready_for(self, settings: Settings) -> Self:
         """This model, or one with the same body if `settings` change how it is used."""
+        self._warn_if_untrained()
+        is_same = all(getattr(settings, x) == getattr(self.settings, x) for x in _BUILT_IN)
+        return self if is_same else self._with(settings, self.body, self.classes)
+
+    def _warn_if_untrained(self) -> None:
         if not self._is_trained:
             warnings.warn(
                 "this network was imported without weights, so its answers are random; "
                 "import it together with them, or train it",
-                stacklevel=3,
+                stacklevel=4,
             )
-        is_same = all(getattr(settings, x) == getattr(self.settings, x) for x in _BUILT_IN)
-        return self if is_same else self._with(settings, self.body, self.classes)
 
     def _with(self, settings: Settings, body: Body, classes: Sequence[str] | None) -> Self:
         mean, is_trained = self.network.mean_image, self._is_trained
@@ -190,6 +186,21 @@ class NetworkModel(TaskModel[Settings]):
             frames = zeros(len(small), rule.channels, *(rule.size or (_EXAMPLE_SIDE,) * 2))
             example.inputs[name] = rule.numbers(frames, None)
         return example
+
+    def _exported(self) -> Example:
+        """With the value that answers, even if that is no output of the body."""
+        if isinstance(self.body, OnnxNet):
+            return Example(self.body, {}, {}, [])
+        example = self._example()
+        names = list(dict.fromkeys([*example.output_names, self._meaning.output]))
+        module = WithForward(self.body, lambda *inputs: self.body(*inputs, outputs=names))
+        return example._replace(module=module, output_names=names)
+
+    def _note(self) -> dict[str, Any]:
+        settings = self.settings
+        if settings.output:  # which becomes an output, and so might then look like classes
+            settings = settings.filled(classify=self._meaning.has_classes)
+        return note_of(settings, self.classes, self.network.mean_image is not None)
 
     def _describe(self) -> dict[str, Any]:
         mean = self.network.mean_image

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from sampan.tasks.network.settings import Settings
+from sampan.zoo import Preprocessing
 
 _KEY = "sampan"
 _MESSAGES = {"ModelProto": "14 metadata_props Entry[]", "Entry": "1 key string, 2 value string"}
-_OF_THIS_TASK = b'{"task": "network", '
+_BEGINNINGS = (b'{"task": "network", ', b'{"task": "classify-images", ')
 
 
-def note_of(settings: Settings, classes: Sequence[str] | None, has_mean: bool) -> dict[str, str]:
-    """As the file's metadata. A mean image is too large for that."""
-    note = {"settings": settings._about("use"), "classes": classes, "mean_image": has_mean}
-    return {_KEY: json.dumps({"task": "network", **note})}
+def note_of(settings: Settings, classes: Sequence[str] | None, has_mean: bool) -> dict[str, Any]:
+    """A mean image is too large for it."""
+    use = settings._about("use")
+    return {"task": "network", "settings": use, "classes": classes, "mean_image": has_mean}
 
 
 def with_note(given: Settings, path: Path) -> tuple[Settings, list[str] | None]:
@@ -25,7 +27,7 @@ def with_note(given: Settings, path: Path) -> tuple[Settings, list[str] | None]:
     from sampan.formats.messages import Schema  # which needs protobuf
 
     content = path.read_bytes()
-    if _OF_THIS_TASK not in content:  # which spares parsing any other file twice
+    if not any(x in content for x in _BEGINNINGS):  # which spares parsing any other file twice
         return given, None
     entries = Schema(_MESSAGES).from_bytes("ModelProto", content, path).metadata_props
     texts = [entry.value for entry in entries if entry.key == _KEY]
@@ -33,6 +35,8 @@ def with_note(given: Settings, path: Path) -> tuple[Settings, list[str] | None]:
         return given, None
     try:
         note = json.loads(texts[0])
+        if note["task"] == "classify-images":
+            note = _of_classifier(note)
         noted = Settings(
             **{x: note["settings"].get(x) for x in given._about("use") if x != "top_k"}
         )
@@ -46,3 +50,11 @@ def with_note(given: Settings, path: Path) -> tuple[Settings, list[str] | None]:
             stacklevel=3,
         )
     return given.filled(**noted._about("use")), classes
+
+
+def _of_classifier(note: Mapping[str, Any]) -> dict[str, Any]:
+    """The graph of a `classify-images` model normalises its pixels, so only the frame is left."""
+    rule, crop = Preprocessing(**note["preprocessing"]), note["settings"]["crop"]
+    resize = None if crop == "whole" else rule.shorter
+    settings = Settings(resize=resize, interpolation=rule.interpolation)
+    return note_of(settings, note["classes"], has_mean=False)

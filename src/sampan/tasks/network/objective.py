@@ -18,8 +18,8 @@ _LEAST_PROBABILITY = 1e-30
 class Objective:
     """A loss on the network's `values`, of which the first gives the answer.
 
-    That one lies before any final softmax. Where the graph spells a softmax out in other
-    operators, `gives_probabilities` says so, and the loss takes the logarithm instead.
+    That one lies before any final softmax. Where the graph makes probabilities in another way,
+    `gives_probabilities` says so, and the loss takes their logarithm instead.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Objective:
     def __call__(self, outputs: Sequence[Tensor], target: Tensor) -> Tensor:
         if self._losses:
             values = dict(zip(self.values, outputs, strict=True))
-            terms = [x(*(values.get(n, target) for n in x.inputs)) * x.weight for x in self._losses]
+            terms = [_term(x, [values.get(n, target) for n in x.inputs]) for x in self._losses]
             return sum(terms[1:], terms[0])
         rows = _rows(outputs[0], target)
         if not self._has_classes:
@@ -59,6 +59,13 @@ class Objective:
 class AccuracyOfFirst(Accuracy):
     def update(self, output: Any, target: Any) -> None:
         super().update(_rows(output[0], target), target)
+
+
+def _term(loss: Loss, inputs: list[Tensor]) -> Tensor:
+    try:
+        return loss(*inputs) * loss.weight
+    except (TypeError, LookupError) as error:  # its options come from a file
+        raise ValueError(f"the loss {loss.name!r} cannot be computed: {error!r}") from error
 
 
 def _rows(value: Tensor, target: Tensor) -> Tensor:

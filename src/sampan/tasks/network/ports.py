@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sampan.formats.onnx.graph import Port
+from sampan.formats.onnx.graph import Operation, Port
 from sampan.formats.onnx.network import OnnxNet
 from sampan.ir.node import Array
 from sampan.nn import FeedForwardNet
@@ -24,6 +24,9 @@ class Origin(NamedTuple):
 
     type: str
     source: str  # the first value that it reads, other than weights
+
+
+_NO_ORIGIN = Origin("", "")  # of an input or a weight
 
 
 class Ports:
@@ -56,12 +59,12 @@ class Ports:
 
     def before_softmax(self, name: str) -> str | None:
         """The logits, if the value `name` is a softmax of them or its logarithm."""
-        for _ in self.origins:  # no chain is longer
-            kind, source = self.origins.get(name, Origin("", ""))
-            if kind not in _RESHAPES:
-                return source if kind in _SOFTMAXES else None
-            name = source
-        return None
+        kind, source = self.maker(name)
+        return source if kind in _SOFTMAXES else None
+
+    def maker(self, name: str) -> Origin:
+        """What last changed the numbers of the value `name`, and not just their shape."""
+        return _maker(name, self.origins)
 
     def main_output(self) -> Port:
         """The last that is a softmax, as auxiliary heads come earlier; or else the first."""
@@ -95,9 +98,30 @@ def _origins_in(body: OnnxNet) -> dict[str, Origin]:
     origins: dict[str, Origin] = {}
     for each in body._program.graph.operations:  # `body.graph` would fetch the weights
         source = next((name for name in each.inputs if name in of_data), "")
-        origins |= dict.fromkeys(each.outputs, Origin(each.type, source))
+        origin = _spelt_softmax(each, origins) or Origin(each.type, source)
+        origins |= dict.fromkeys(each.outputs, origin)
         of_data.update(filter(None, each.outputs) if source else ())
     return origins
+
+
+def _maker(name: str, origins: Mapping[str, Origin]) -> Origin:
+    origin = origins.get(name, _NO_ORIGIN)
+    for _ in origins:  # no chain is longer
+        if origin.type not in _RESHAPES:
+            break
+        origin = origins.get(origin.source, _NO_ORIGIN)
+    return origin
+
+
+def _spelt_softmax(each: Operation, origins: Mapping[str, Origin]) -> Origin | None:
+    """If `each` ends `exp(x) / sum(exp(x))`, or `exp(x) * (1 / sum(exp(x)))` as tracing gives."""
+    if each.type not in ("Div", "Mul") or len(each.inputs) != 2:
+        return None
+    powers, total = origins.get(each.inputs[0], _NO_ORIGIN), _maker(each.inputs[1], origins)
+    if each.type == "Mul":
+        total = _maker(total.source, origins) if total.type in ("Div", "Reciprocal") else _NO_ORIGIN
+    is_softmax = powers.type == "Exp" and total == ("ReduceSum", each.inputs[0])
+    return Origin("Softmax", powers.source) if is_softmax else None
 
 
 def fits(shape: Sequence[int], wanted: Sequence[int | str | None] | None) -> bool:

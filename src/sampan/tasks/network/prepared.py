@@ -30,12 +30,13 @@ class Prepared(nn.Module):
         self.body = body
         self.outputs = tuple(outputs)
         self.preparation = preparation
+        self.bytes_are_frames = preparation is not None  # unless a call says otherwise
         self.register_buffer("mean_image", mean)
 
     def forward(self, *inputs: Tensor, are_frames: bool | None = None) -> tuple[Tensor, ...]:
-        """The values that `outputs` names. By default, bytes are frames if images are taken."""
+        """The values that `outputs` names."""
         if are_frames is None:
-            are_frames = self.preparation is not None and inputs[0].dtype is uint8
+            are_frames = self.bytes_are_frames and inputs[0].dtype is uint8
         if are_frames:
             assert self.preparation is not None
             inputs = (self.preparation.numbers(inputs[0], self.mean_image),)

@@ -21,7 +21,6 @@ from sampan.tasks.classify_images.inputs import count_through
 from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 from sampan.tasks.network import feeding, scoring
-from sampan.tasks.network.answers import are_probabilities
 from sampan.tasks.network.arrays import Arrays
 from sampan.tasks.network.heads import with_new_heads
 from sampan.tasks.network.model import NetworkModel
@@ -79,6 +78,7 @@ def train(
     network = model.network.to(settings.device)
     optimizer, scheduler = _optimizer(model, steps)
     usual_outputs, network.outputs = network.outputs, objective.values
+    network.bytes_are_frames = not isinstance(learnt, Arrays)  # a network may take bytes itself
     model._is_trained = True
     weights = sum(x.numel() for group in optimizer.param_groups for x in group.params)
     run.fit(
@@ -99,7 +99,7 @@ def train(
         max_grad_norm=solver.clip_gradients if solver else None,
         compile=getattr(model.body, "can_compile", True),
     )
-    network.outputs = usual_outputs
+    network.outputs, network.bytes_are_frames = usual_outputs, network.preparation is not None
     return model, model._score([held_out], model.settings)
 
 
@@ -131,8 +131,8 @@ def _starting_model(overrides: dict[str, Any]) -> NetworkModel:
 def _fitted_to(model: NetworkModel, learnt: Part) -> tuple[NetworkModel, Objective, int]:
     """The model with the data's classes, its loss, and how many numbers its answer has."""
     meaning, answer = model._meaning, _first_answer(model, learnt)
-    is_softmax = meaning.has_classes and are_probabilities(answer.astype(np.float64))
-    objective = Objective(meaning, model._ports, model._lesson.losses, is_softmax)
+    gives_probabilities = meaning.has_classes and meaning.are_probabilities(answer)
+    objective = Objective(meaning, model._ports, model._lesson.losses, gives_probabilities)
     if not meaning.has_classes:
         return model, objective, len(answer)
     known, found = meaning.class_names(len(answer)), scoring.classes_in(learnt)

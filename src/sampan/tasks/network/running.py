@@ -13,6 +13,7 @@ from sampan.core.compile import compile as compile_function
 from sampan.core.context import TraceError
 from sampan.core.creation import tensor
 from sampan.ir.node import Array
+from sampan.tasks.example import MOST_MADE_UP
 from sampan.tasks.network.ports import Ports
 from sampan.tasks.network.prepared import Prepared
 from sampan.training.steps import mode
@@ -21,6 +22,7 @@ Outputs: TypeAlias = dict[str, Array]  # of one example, by name
 
 _ELEMENTS_A_BATCH = 3 << 19  # ten colour images of 224 x 224
 _LARGEST_BATCH = 100
+_MOST_COPIES = 1 << 16  # that fill a fixed batch
 _SAME_ANSWER = 1e-3  # of an output's peak; sums in another order differ by far less
 
 
@@ -34,6 +36,9 @@ class Sample(NamedTuple):
     def form(self) -> object:
         return self.is_frame, [(x.shape, x.dtype) for x in self.arrays]
 
+    def is_like(self, other: Sample) -> bool:
+        return all(map(np.array_equal, self.arrays, other.arrays))
+
 
 class Runner:
     def __init__(self, network: Prepared, ports: Ports, is_batched: bool) -> None:
@@ -43,7 +48,7 @@ class Runner:
         self._declared_with_rows = set(filter(ports.declares_batch, network.outputs))
         self._compiled = compile_function(network)
         self._can_compile = getattr(network.body, "can_compile", True)
-        # Whether a batch gives each example what it would get alone; None until one has been tried
+        # Whether a batch gives each example what it would get alone; None until one has shown it
         self._may_share: bool | None = None if is_batched else False
 
     def outputs(self, samples: Iterable[Sample]) -> Iterator[Outputs]:
@@ -69,22 +74,22 @@ class Runner:
                 self._may_share = False
                 return each
             if self._may_share is None:
-                self._may_share = bool(together) and self._agrees(group[-1], together[-1])
-            if self._may_share and together:
+                self._may_share = self._are_independent(group, together) if together else False
+            if self._may_share is not False and together:
                 return together
         return [self.alone(sample) for sample in group]
 
     def _together(self, group: list[Sample]) -> list[Outputs]:
         """Nothing, if an output does not have a row for each example."""
         rows = self._rows or len(group)
-        values = self._run(group + group[-1:] * (rows - len(group)))
+        values = self._run(_filled(group, rows))
         if not self._have_rows(values, rows):
             return []
         return [{name: x[row, ...] for name, x in values.items()} for row in range(len(group))]
 
     def alone(self, sample: Sample, eagerly: bool = False) -> Outputs:
         rows = self._rows or 1
-        values = self._run([sample] * rows, eagerly)
+        values = self._run(_filled([sample], rows), eagerly)
         if self._is_batched and self._have_rows(values, rows):
             return {name: x[0, ...] for name, x in values.items()}
         return values
@@ -94,10 +99,12 @@ class Runner:
         is_sure = self._can_compile or self._declared_with_rows.issuperset(values)
         return is_sure and all(x.shape[:1] == (rows,) for x in values.values())
 
-    def _agrees(self, sample: Sample, in_batch: Outputs) -> bool:
-        alone = self.alone(sample, eagerly=True)
-        if all(_are_close(alone[name], x) for name, x in in_batch.items()):
-            return True
+    def _are_independent(self, group: list[Sample], together: list[Outputs]) -> bool | None:
+        """Copies of one example cannot show that, so two that differ are tried alone."""
+        unlike = (n for n in reversed(range(len(group))) if not group[n].is_like(group[0]))
+        tried = {0, next(unlike, 0)}
+        if all(_are_close(self.alone(group[n], eagerly=True), together[n]) for n in tried):
+            return True if len(tried) > 1 else None
         warnings.warn(
             "the network's outputs depend on the other rows of a batch, so each example runs "
             "alone; if the first axis does not count examples, set batched=false",
@@ -128,9 +135,18 @@ class Runner:
         return {name: x.numpy() for name, x in zip(self._network.outputs, values, strict=True)}
 
 
-def _are_close(first: Array, second: Array) -> bool:
-    if first.shape != second.shape:
-        return False
-    first, second = first.astype(np.float64), second.astype(np.float64)
-    peak = np.abs(first[np.isfinite(first)]).max(initial=0)
-    return bool(np.allclose(first, second, 0, _SAME_ANSWER * peak + 1e-6, equal_nan=True))
+def _filled(group: list[Sample], rows: int) -> list[Sample]:
+    """With copies of the last."""
+    copies, last = rows - len(group), group[-1]
+    if copies > _MOST_COPIES or copies * sum(x.size for x in last.arrays) > MOST_MADE_UP:
+        raise ValueError(f"the network's fixed batch of {rows:,} is too large to fill with copies")
+    return group + [last] * copies
+
+
+def _are_close(alone: Outputs, in_batch: Outputs) -> bool:
+    for name, x in alone.items():
+        first, second = x.astype(np.float64), in_batch[name].astype(np.float64)
+        slack = _SAME_ANSWER * np.abs(first[np.isfinite(first)]).max(initial=0) + 1e-6
+        if first.shape != second.shape or not np.allclose(first, second, 0, slack, equal_nan=True):
+            return False
+    return True

@@ -6,7 +6,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,6 +31,8 @@ from sampan.tasks.network.running import Sample
 from sampan.tasks.network.settings import Settings
 
 Part: TypeAlias = Images | Arrays  # whose first axis counts the examples
+
+_MORE_NAMES_TOLD = 3  # of wrong inputs, than the network has
 
 
 def count_in(part: Part) -> int:
@@ -151,9 +153,11 @@ class Sampler:
 
     def _by_name(self, given: Any) -> dict[str, Any]:
         names = [port.name for port in self.inputs]
-        values = dict(given) if isinstance(given, Mapping) else {names[0]: given}
-        if values.keys() != set(names):
-            found = ", ".join(map(repr, values)) if isinstance(given, Mapping) else "one array"
+        values = given if isinstance(given, Mapping) else {names[0]: given}
+        if len(values) != len(names) or not all(name in values for name in names):
+            keys = [f"{key!r:.80}" for key in islice(values, len(names) + _MORE_NAMES_TOLD)]
+            keys += ["..."] * (len(values) > len(keys))
+            found = ", ".join(keys) if isinstance(given, Mapping) else "one array"
             raise ValueError(f"the network takes {self._described()}, not {found or 'nothing'}")
         return {name: x.numpy() if isinstance(x, Tensor) else x for name, x in values.items()}
 
