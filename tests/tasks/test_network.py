@@ -229,6 +229,13 @@ def test_evaluate_scores_classes_and_numbers(tmp_path):
     assert model_of(("n", 3), "Neg").evaluate(path) == {"loss": 4, "rmse": 2, "examples": 4}
 
 
+def test_a_class_cannot_control_the_terminal(sampan):
+    model_of(("n", 3), "Softmax", classes=["\x1b[2Ja", "b", "c"]).save("m.safetensors")
+    np.savez("in.npz", x=ROWS, y=[0, 1, 2, 0])
+    for command in "predict", "evaluate":
+        assert "\\x1b[2Ja" in sampan(f"{command} m.safetensors in.npz")[1]
+
+
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,11 +24,17 @@ def score_lines(scores: Scores) -> Iterator[str]:
 
 def _table_lines(name: str, table: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
     rows = [[name, *next(iter(table.values()))]]
-    rows += [[" ".join(key.split()), *map(_number, row.values())] for key, row in table.items()]
+    rows += [[_label(key), *map(_number, row.values())] for key, row in table.items()]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for first, *others in rows:
         cells = (cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True))
         yield "  ".join([first + " " * (widths[0] - cell_len(first)), *cells])
+
+
+def _label(text: str) -> str:
+    """On one line, with a terminal's control characters as their escapes."""
+    words = " ".join(text.split())
+    return "".join(ascii(x)[1:-1] if unicodedata.category(x) == "Cc" else x for x in words)
 
 
 def _number(value: Any) -> str:
