@@ -98,7 +98,7 @@ def test_a_row_gets_no_label_only_if_some_had_none():
 
 
 def test_the_docs_list_every_setting_with_its_defaults():
-    page = (Path(__file__).parents[2] / "docs/classify-text.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/tasks/classify-text.md").read_text(encoding="utf-8")
     table = page.split("## Settings")[1].split("\n## ")[0]
     rows = dict(re.findall(r"^\| `(\w+)` \| ?([^|]*?) ?\|", table, re.MULTILINE))
     assert rows.keys() == dataclasses.asdict(Settings()).keys()

@@ -322,7 +322,7 @@ def test_a_damaged_model_is_refused(damage, trained, tmp_path):
 
 
 def test_the_docs_list_every_setting_with_its_default():
-    page = (Path(__file__).parents[2] / "docs/tag.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/tasks/tag.md").read_text(encoding="utf-8")
     section = page.split("## Settings")[1].split("\n## ")[0]
     rows = dict(re.findall(r"^\| `(\w+)` \| ([^\s|]*) ?\|", section, re.MULTILINE))
     assert rows.keys() == dataclasses.asdict(Settings()).keys()

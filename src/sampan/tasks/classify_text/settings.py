@@ -1,4 +1,4 @@
-"""The task's settings. docs/classify-text.md says what each one means."""
+"""The task's settings. docs/tasks/classify-text.md says what each one means."""
 
 from __future__ import annotations
 

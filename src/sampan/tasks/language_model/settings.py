@@ -1,4 +1,4 @@
-"""The task's settings. docs/language-model.md says what each one means."""
+"""The task's settings. docs/tasks/language-model.md says what each one means."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The task's settings. docs/translate.md says what each one means."""
+"""The task's settings. docs/tasks/translate.md says what each one means."""
 
 from __future__ import annotations
 
