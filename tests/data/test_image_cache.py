@@ -65,7 +65,7 @@ def test_a_damaged_copy_is_made_again(photos, decoded, tmp_path):
 
 
 def test_the_copies_used_longest_ago_give_way(photos, decoded, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "LIMIT_BYTES", 10_000)  # two copies of 3,600 bytes
+    monkeypatch.setattr(cache, "MAX_CACHE_BYTES", 10_000)  # two copies of 3,600 bytes
     photos[:2].reduced(30)
     for entry in (tmp_path / "cache/images").iterdir():
         os.utime(entry, (1, 1))

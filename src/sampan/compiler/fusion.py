@@ -16,7 +16,7 @@ from sampan.ir.layout import Layout
 from sampan.ir.primitives.elementwise import CHECK_INDEX
 from sampan.ir.sizes import Size, same
 
-_MAX_PARTS = 192  # of one kernel, beyond which registers spill and builds slow down
+_MOST_PARTS = 192  # of one kernel, beyond which registers spill and builds slow down
 _SIBLINGS_TRIED = 6  # the latest readers of a buffer
 
 
@@ -141,7 +141,7 @@ def _add_epilogue(product: Product, nest: Nest) -> Product | None:
 def _chain(first: Nest, second: Nest) -> Nest | None:
     """Two nests of one shape as one, if `second` reads only the element that `first` just wrote."""
     written = set(first.writes)
-    if sum(len(nest.parts) + len(nest.stores) for nest in (first, second)) > _MAX_PARTS:
+    if sum(len(nest.parts) + len(nest.stores) for nest in (first, second)) > _MOST_PARTS:
         return None
     if any(store.overwrites and store.buffer in written for store in second.stores):
         return None

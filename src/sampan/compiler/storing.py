@@ -19,8 +19,8 @@ from sampan.ir.sizes import Shape, same
 
 C_ORDER, CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)  # in memory, of the axes of (N, C, H, W)
 
-_MAX_PARTS = 48  # of one expression; fusion can join a few of these
-_MAX_REPEATED_PARTS = 8  # of an expression that each of its readers computes for itself
+_MOST_PARTS = 48  # of one expression; fusion can join a few of these
+_MOST_REPEATED_PARTS = 8  # of an expression that each of its readers computes for itself
 
 
 class StoragePolicy:
@@ -43,11 +43,11 @@ class StoragePolicy:
         if not value.arguments:
             return False
         parts = parts_of([value])
-        if node in self._needed_in_memory or value.op is CHECK_INDEX or len(parts) > _MAX_PARTS:
+        if node in self._needed_in_memory or value.op is CHECK_INDEX or len(parts) > _MOST_PARTS:
             return True
         streams = {x.access for x in parts if x.access and not x.access.layout.is_broadcast}
         is_costly = any(part.op.fusion is Fusion.COSTLY or part.op is GATHER for part in parts)
-        is_trivial = not is_costly and len(streams) <= 1 and len(parts) <= _MAX_REPEATED_PARTS
+        is_trivial = not is_costly and len(streams) <= 1 and len(parts) <= _MOST_REPEATED_PARTS
         return self._readers[node] > 1 and not is_trivial
 
     def _memory_operands(self, node: Node) -> tuple[Node, ...]:

@@ -30,7 +30,7 @@ R = TypeVar("R")
 PRECISIONS = {"fp32": None, "bf16": bfloat16}  # with the type of mixed products
 
 _TRACES_BEFORE_WARNING = 10
-_MAX_SPECIALIZATIONS = 32  # for one function; the one that has gone unused longest makes room
+MAX_SPECIALIZATIONS = 32  # for one function; the one that has gone unused longest makes room
 
 
 class _Tracing:
@@ -137,7 +137,7 @@ class Compiled(Generic[P, R]):
                 specialization = Specialization(
                     self._function, structure, list(kwargs), arguments, self._lessons, self._mixed
                 )
-            self._known = [(key, specialization), *self._known][:_MAX_SPECIALIZATIONS]
+            self._known = [(key, specialization), *self._known][:MAX_SPECIALIZATIONS]
             self.traces += 1
         if self.traces == _TRACES_BEFORE_WARNING:
             cause = (

@@ -22,7 +22,7 @@ from sampan.extras import require
 Message: TypeAlias = Any  # its class is made at run time
 
 _FIELD = re.compile(r"(\d+) (\w+) (\w+)(\[\])?(?: = (\S+))?")
-_MAX_QUOTED = 200  # characters of the parser's complaint, which may quote the file
+_MOST_QUOTED = 200  # characters of the parser's complaint, which may quote the file
 
 
 class Schema:
@@ -111,7 +111,7 @@ def _entries(table: str) -> list[str]:
 
 def _complaint(error: Any) -> str:
     """Without the copy of the line, which can be the whole file, and safe for a terminal."""
-    reason = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error), flags=re.DOTALL)[:_MAX_QUOTED]
+    reason = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error), flags=re.DOTALL)[:_MOST_QUOTED]
     printable = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in reason)
     return f", line {error.GetLine()}: {printable}" if error.GetLine() else f": {printable}"
 

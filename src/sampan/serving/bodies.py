@@ -22,7 +22,7 @@ M = TypeVar("M", bound=BaseModel)
 
 _MOST_FAULTS_TOLD = 3
 _LONGEST_PLACE = 80
-_MOST_PARTS = 8
+MAX_FORM_PARTS = 8
 _TOO_LARGE = ("too_long", "string_too_long")  # kinds of pydantic's errors
 _HOW_TO_UPLOAD = "send one file in the multipart field 'image', as in: curl -F image=@photo.jpg"
 
@@ -105,7 +105,7 @@ async def read_upload(headers: Headers, body: bytes) -> bytes:
 
     if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise RefusalError(400, f"the body is not multipart/form-data; {_HOW_TO_UPLOAD}")
-    parser = MultiPartParser(headers, whole(), max_files=_MOST_PARTS, max_fields=_MOST_PARTS)
+    parser = MultiPartParser(headers, whole(), max_files=MAX_FORM_PARTS, max_fields=MAX_FORM_PARTS)
     parser.spool_max_size = len(body)  # so that nothing is written to disk
     try:
         form = await parser.parse()

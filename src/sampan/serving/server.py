@@ -20,7 +20,7 @@ from sampan.serving.guard import is_loopback, reply_to, require_usable
 from sampan.serving.limits import RefusalError
 
 _GRACE_SECONDS = 10  # for the requests that are under way at a signal
-_IDLE_SECONDS = 75  # of a connection; a proxy should be the one to close it, and most wait 60
+MAX_IDLE_SECONDS = 75  # of a connection; a proxy should be the one to close it, and most wait 60
 
 
 def serve(path: Path, host: str, port: int, token: str | None, device: str) -> None:
@@ -45,7 +45,7 @@ def serve(path: Path, host: str, port: int, token: str | None, device: str) -> N
                 lifespan="off",
                 log_level="error",
                 access_log=False,
-                timeout_keep_alive=_IDLE_SECONDS,
+                timeout_keep_alive=MAX_IDLE_SECONDS,
                 timeout_graceful_shutdown=_GRACE_SECONDS,
             )
             name = f"[{address}]" if ":" in address else address

@@ -14,7 +14,7 @@ from sampan.nn import Module
 # A dtype, and for each axis its size, or a name if the size may vary
 Form: TypeAlias = tuple[DType, Sequence[int | str]]
 
-MOST_MADE_UP = 1 << 27  # numbers in an input that only a model's declared sizes ask for
+MAX_MADE_UP = 1 << 27  # numbers in an input that only a model's declared sizes ask for
 
 
 class Example(NamedTuple):
@@ -30,10 +30,10 @@ class Example(NamedTuple):
         tensors, dynamic = {}, {}
         for name, (dtype, axes) in inputs.items():
             shape = [x if isinstance(x, int) else sizes.setdefault(x, len(sizes) + 2) for x in axes]
-            if math.prod(shape) > MOST_MADE_UP:
+            if math.prod(shape) > MAX_MADE_UP:
                 raise ValueError(
                     f"the input {name!r} has the sizes {tuple(axes)}, but an example of it may "
-                    f"have at most {MOST_MADE_UP:,} numbers"
+                    f"have at most {MAX_MADE_UP:,} numbers"
                 )
             tensors[name] = zeros(shape, dtype=dtype)
             dynamic[name] = {n: axis for n, axis in enumerate(axes) if isinstance(axis, str)}

@@ -12,8 +12,8 @@ from sampan.formats.nested import pack, unpack
 
 CHECKPOINT_VERSION = 1
 
-_MAX_CHANGES = 5  # named in one message
-_MAX_VALUE_LENGTH = 60  # of a value that a message quotes
+_MOST_CHANGES = 5  # named in one message
+_LONGEST_VALUE = 60  # of a value that a message quotes
 
 
 def as_checkpoint(identity: Mapping[str, Any], state: Mapping[str, Any]) -> Snapshot:
@@ -44,8 +44,8 @@ def load_checkpoint(path: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
 
 def require_same(saved: dict[str, Any], current: dict[str, Any]) -> None:
     changes = list(_changes(saved, current, ()))
-    if len(changes) > _MAX_CHANGES:
-        changes[_MAX_CHANGES:] = [f"and {len(changes) - _MAX_CHANGES} more"]
+    if len(changes) > _MOST_CHANGES:
+        changes[_MOST_CHANGES:] = [f"and {len(changes) - _MOST_CHANGES} more"]
     if changes:
         raise ValueError(f"{'; '.join(changes)}; undo that, or choose another directory")
 
@@ -57,5 +57,5 @@ def _changes(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[str]:
     elif old != new:
         name = ".".join(path)
         before, after = ("absent" if value is None else str(value) for value in (old, new))
-        is_brief = max(len(before), len(after)) <= _MAX_VALUE_LENGTH
+        is_brief = max(len(before), len(after)) <= _LONGEST_VALUE
         yield f"{name} was {before}, and is now {after}" if is_brief else f"{name} has changed"

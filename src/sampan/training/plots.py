@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _POSITION = ("event", "epoch", "step", "seconds")  # the keys of a record that are not results
 _SECONDS_PER_DRAWING = 30  # a drawing takes longer than the epochs of a small model do
-_MAX_MARKERS = 40  # on one line; more would hide it
+_MOST_MARKERS = 40  # on one line; more would hide it
 
 
 class TensorBoard(Callback):
@@ -81,7 +81,7 @@ class LearningCurve(Callback):
         for number, (title, lines) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(rows, columns, number, title=title, xlabel="step")
             for label, points in lines.items():
-                marker = "o" if len(points) <= _MAX_MARKERS else ""
+                marker = "o" if len(points) <= _MOST_MARKERS else ""
                 color = "C0" if label == "training" else "C1"
                 axes.plot(
                     *zip(*points.items(), strict=True), color + marker + "-", ms=3, label=label

@@ -153,7 +153,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("message", REFUSED)
 def test_refusals(tmp_path, monkeypatch, message):
-    monkeypatch.setattr(binary, "FREE_BYTES", 2**20)
+    monkeypatch.setattr(binary, "MAX_FREE_BYTES", 2**20)
     monkeypatch.setattr(binary, "MAX_TENSORS", 100)
     monkeypatch.setattr(pickled_arrays, "MAX_VALUES", 5000)
     monkeypatch.setattr(pickles, "MAX_INSTRUCTIONS", 10_000)

@@ -15,7 +15,7 @@ from sampan.ir.sizes import Bindings, Dim, Symbol, evaluate, symbols_in
 
 _LAUNCH, _REPEAT, STOP_IF_FAILED = range(3)
 _FIRST_ROW, _ROWS_LACKED = range(2)
-_MAX_ARGUMENTS, _MAX_DEPTH = 1024, 32  # as in runtime.c
+_MOST_ARGUMENTS, MAX_SCAN_DEPTH = 1024, 32  # as in runtime.c
 _PARALLEL_FROM = 50_000  # units of work: about two microseconds, several times a barrier's cost
 # A thread that is alone reads all of a loop's weights at every step. By their bytes, which decide
 # the cache that they come from, it takes so many rows for the arithmetic to hide that.
@@ -55,8 +55,8 @@ class Encoder:
         return words
 
     def _repeat(self, loop: Repeat, depth: int, times: int) -> list[int]:
-        if depth >= _MAX_DEPTH:
-            raise ValueError(f"scans can be nested at most {_MAX_DEPTH} deep")
+        if depth >= MAX_SCAN_DEPTH:
+            raise ValueError(f"scans can be nested at most {MAX_SCAN_DEPTH} deep")
         length, counter = evaluate(loop.length, self._sizes), 2 + 2 * depth
         self._counters |= {loop.step: (counter, 1), loop.parity: (counter + 1, 1)}
         self._sizes |= {loop.step: 0, loop.parity: 0}
@@ -96,7 +96,7 @@ class Encoder:
                 f"{launch.function.name}: a row has {positions} elements, but compiled code "
                 "takes fewer than 2**32; do this outside sp.compile"
             )
-        assert len(launch.arguments) <= _MAX_ARGUMENTS, "fusion keeps kernels far smaller"
+        assert len(launch.arguments) <= _MOST_ARGUMENTS, "fusion keeps kernels far smaller"
         constants: list[int] = []
         terms: list[int] = []
         for position, argument in enumerate(launch.arguments):

@@ -17,7 +17,7 @@ from sampan.ir.primitives import windows
 from sampan.ir.sizes import Dim, numel, same
 
 _COSTLY_OPERATION = 12  # as so many cheap ones
-_MAX_DEPTHWISE_TAPS = 2048  # so that a few channels' filters fit a thread's scratch memory
+_MOST_DEPTHWISE_TAPS = 2048  # so that a few channels' filters fit a thread's scratch memory
 
 
 class Function(NamedTuple):
@@ -124,7 +124,7 @@ def _slide(step: Slide, target: CpuTarget) -> Launch:
         function = Function(_winograd_unit(step, target), "run_tiles")
         arguments.append(Function(_tiled_unit("points.c", dtype, target), "multiply_stacks"))
     elif _is_depthwise(step, x, y):
-        unit = _channels_unit("depthwise.c", dtype, target, MAX_TAPS=_MAX_DEPTHWISE_TAPS)
+        unit = _channels_unit("depthwise.c", dtype, target, MAX_TAPS=_MOST_DEPTHWISE_TAPS)
         function = Function(unit, step.op.name)
     else:
         function = Function(_tiled_unit("convolution.c", dtype, target), step.op.name)
@@ -135,7 +135,7 @@ def _is_depthwise(step: Slide, x: Access, y: Access) -> bool:
     groups, (down, across) = step.attrs["groups"], step.attrs["windows"]
     has_one_channel_each = all(same(images.layout.shape[1], groups) for images in (x, y))
     return (
-        has_one_channel_each and step.parts == 1 and down.taps * across.taps <= _MAX_DEPTHWISE_TAPS
+        has_one_channel_each and step.parts == 1 and down.taps * across.taps <= _MOST_DEPTHWISE_TAPS
     )
 
 

@@ -23,7 +23,7 @@ from sampan.compiler.render import Pointer
 from sampan.ir.node import Array
 
 _GROUP_SIZE = 256  # so few threads fit at any number of registers
-_MAX_PARAMETERS = 512  # of eight bytes each
+_MOST_PARAMETERS = 512  # of eight bytes each
 
 
 class CudaDriver:
@@ -47,9 +47,9 @@ class CudaDriver:
         self.memory_bytes: int = check(cu.cuDeviceTotalMem(self.device))
         self.allocation_bytes = self.memory_bytes
         # A launch copies its parameters at once, so all launches pass them in the same words.
-        self._words = (ctypes.c_int64 * _MAX_PARAMETERS)()
+        self._words = (ctypes.c_int64 * _MOST_PARAMETERS)()
         first = ctypes.addressof(self._words)
-        self._pointers = (ctypes.c_void_p * _MAX_PARAMETERS)(
+        self._pointers = (ctypes.c_void_p * _MOST_PARAMETERS)(
             *range(first, first + ctypes.sizeof(self._words), 8)
         )
 

@@ -17,7 +17,7 @@ from sampan.ir.sizes import Dim, example, numel
 _COALESCED = 32  # items whose loads a GPU serves together
 _POINTS_A_LANE = 8  # at least, to pay for the tree
 _POINTS_A_PART = 32  # for each lane, at least, to pay for a second kernel
-_MAX_PARTS = 256
+_MOST_PARTS = 256
 
 
 class Tiling(NamedTuple):
@@ -72,7 +72,9 @@ def count_parts(tiling: Tiling, hardware: Hardware) -> int:
     """Into how many to split each output's reduction, when the outputs alone leave units idle."""
     groups = tiling.count_groups(example(tiling.rows), example(tiling.columns))
     wanted = divide_up(GROUPS_PER_UNIT * hardware.compute_units, max(groups, 1))
-    return max(1, min(wanted, example(tiling.depth) // (tiling.lanes * _POINTS_A_PART), _MAX_PARTS))
+    return max(
+        1, min(wanted, example(tiling.depth) // (tiling.lanes * _POINTS_A_PART), _MOST_PARTS)
+    )
 
 
 def _power_of_two(count: int, limit: int) -> int:

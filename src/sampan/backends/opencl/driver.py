@@ -22,7 +22,7 @@ from sampan.compiler.render import Pointer
 from sampan.ir.node import Array
 
 _GROUP_SIZE = 256  # enough to hide latency on every GPU, and the most that AMD's allow
-_ALLOCATION_BYTES = 1 << 33  # at most, since CLBlast reaches only 2**31 floats into a buffer
+MAX_ALLOCATION_BYTES = 1 << 33  # at most, since CLBlast reaches only 2**31 floats into a buffer
 # How far the host may run ahead, in uploads and in the bytes that those keep alive
 _PENDING_UPLOADS, _PENDING_BYTES = 256, 1 << 28
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
@@ -46,7 +46,7 @@ class OpenClDriver:
             is_cpu=bool(device.type & cl.device_type.CPU),
         )
         self.memory_bytes = device.global_mem_size
-        self.allocation_bytes = min(device.max_mem_alloc_size, _ALLOCATION_BYTES)
+        self.allocation_bytes = min(device.max_mem_alloc_size, MAX_ALLOCATION_BYTES)
 
     @functools.cached_property
     def _queue(self) -> cl.CommandQueue:

@@ -19,7 +19,7 @@ from sampan.data.images.working import default_workers, mapped, with_progress
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-LIMIT_BYTES = 2 << 30  # about 8,000 photographs at a short side of 256
+MAX_CACHE_BYTES = 2 << 30  # about 8,000 photographs at a short side of 256
 
 _LARGE_BYTES = 300_000  # a smaller file decodes in a few milliseconds, and its copy is no smaller
 _VERSION = 1  # of the copies' pixels
@@ -92,7 +92,7 @@ class ReducedCopies:
             with contextlib.suppress(FileNotFoundError):  # another process is doing the same
                 status = entry.stat()
                 found.append((status.st_mtime_ns, status.st_size, entry))
-        room = LIMIT_BYTES - sum(size for _, size, _ in found)
+        room = MAX_CACHE_BYTES - sum(size for _, size, _ in found)
         for _, size, entry in sorted(found):
             if room < needed and entry not in kept:
                 entry.unlink(missing_ok=True)

@@ -29,7 +29,7 @@ INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)  # of the random parts that Inception was trained on
 _TRIES = 10
-_MOST_ASPECT = 16  # of what is enlarged; the whole of a strip of 1x20,000 would take gigabytes
+MAX_ASPECT = 16  # of what is enlarged; the whole of a strip of 1x20,000 would take gigabytes
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ def shrunk(image: Image, shorter: int) -> Image:
 def _fitted(image: Image, shorter: int, interpolation: str) -> Image:
     short = min(image.size)
     if short < shorter:
-        image = _centre(image, *(min(side, _MOST_ASPECT * short) for side in image.size))
+        image = _centre(image, *(min(side, MAX_ASPECT * short) for side in image.size))
     width, height = (shorter * side // short for side in image.size)
     return _resized(image, (width, height), interpolation)
 

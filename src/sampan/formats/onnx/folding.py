@@ -39,8 +39,8 @@ _MOVED = {
     "Concat": slice(None),
     "Where": slice(1, None),
 }
-_MAX_TERMS = 64
-_MAX_FORMULA = 2000  # characters
+_MOST_TERMS = 64
+_LONGEST_FORMULA = 2000  # characters
 
 
 def _divide(a: Dim, b: Dim) -> Dim:
@@ -194,4 +194,4 @@ def _are_simple(numbers: Sequence[Dim | Ratio]) -> bool:
     """A file that keeps squaring a size must not build a polynomial without end."""
     sizes = [x.top if isinstance(x, Ratio) else x for x in numbers]
     terms = math.prod(len(size.terms) for size in sizes if isinstance(size, Size))
-    return terms <= _MAX_TERMS and len(repr(sizes)) <= _MAX_FORMULA
+    return terms <= _MOST_TERMS and len(repr(sizes)) <= _LONGEST_FORMULA

@@ -17,7 +17,7 @@ from sampan.ir.node import Array
 Arrays: TypeAlias = dict[str, Array]
 
 MAX_EXPANSION = 32  # bytes that may be unpacked for each byte of the file,
-FREE_BYTES = 64 << 20  # beyond these
+MAX_FREE_BYTES = 64 << 20  # beyond these
 MAX_TENSORS = 100_000
 MAX_AXES = 32
 MAX_NAME = 1000  # characters
@@ -28,7 +28,7 @@ class Allowance:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._left = MAX_EXPANSION * size + FREE_BYTES
+        self._left = MAX_EXPANSION * size + MAX_FREE_BYTES
 
     def spend(self, count: int) -> None:
         self._left -= count

@@ -13,7 +13,7 @@ from sampan.formats.weights.pickled_arrays import MAX_DEPTH
 from sampan.formats.weights.reading import open_weights
 from sampan.nn.module import LoadReport, Module
 
-_MAX_LISTED = 12  # lines of each kind in a report
+_MOST_LISTED = 12  # lines of each kind in a report
 
 
 def load_weights(
@@ -123,5 +123,5 @@ def _root(
 
 def _listed(lines: Iterable[str]) -> list[str]:
     listed = list(lines)
-    more = len(listed) - _MAX_LISTED
-    return listed[:_MAX_LISTED] + [f"and {more:,} more like that"] * (more > 0)
+    more = len(listed) - _MOST_LISTED
+    return listed[:_MOST_LISTED] + [f"and {more:,} more like that"] * (more > 0)

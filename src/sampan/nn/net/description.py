@@ -12,7 +12,7 @@ from sampan.ir.dtypes import BY_NAME, DType
 from sampan.nn.module import Module
 
 _LAYER_KEYS = ("name", "type", "inputs", "outputs", "partition_dim")  # all others are its settings
-_MAX_CHOICES = 100  # that a message lists
+_MOST_CHOICES = 100  # that a message lists
 
 
 class Input(NamedTuple):
@@ -114,7 +114,7 @@ def hint(wrong: object, choices: Iterable[str]) -> str:
     if close := difflib.get_close_matches(str(wrong).casefold(), folded, n=1):
         return f"; did you mean {folded[close[0]]!r}?"
     shown = [name if name.isprintable() else repr(name) for name in names]  # for a terminal
-    return f"; choose from {', '.join(shown)}" if 0 < len(names) <= _MAX_CHOICES else ""
+    return f"; choose from {', '.join(shown)}" if 0 < len(names) <= _MOST_CHOICES else ""
 
 
 def _named_entries(kind: str, entries: Any) -> Iterable[tuple[str, dict[str, Any]]]:

@@ -30,7 +30,7 @@ from sampan.tasks.custom import CustomModel
 if TYPE_CHECKING:
     from sampan.tasks.network import NetworkModel
 
-_MOST_AXES = 8
+MAX_AXES = 8
 _LARGEST_EXAMPLE = 1000  # numbers; the page leaves a larger one out
 _SIDE_OF_ANY_IMAGE = 224
 
@@ -192,8 +192,8 @@ def _padded_shape(value: Any) -> tuple[int, ...]:
     shape: list[int] = []
     level = [value]
     while any(type(x) is list for x in level):
-        if len(shape) == _MOST_AXES or not all(type(x) is list for x in level):
-            raise ValueError(f"lists must be nested equally deep, and at most {_MOST_AXES} deep")
+        if len(shape) == MAX_AXES or not all(type(x) is list for x in level):
+            raise ValueError(f"lists must be nested equally deep, and at most {MAX_AXES} deep")
         shape.append(max(map(len, level)))
         level = [item for items in level for item in items]
     for x in level:

@@ -21,7 +21,7 @@ from sampan.tasks.example import Form
 from sampan.zoo.text_classifiers import BagClassifier
 
 _MOST_RIVALS = 8
-_MOST_WEIGHTS = 50_000_000  # with very many classes, fewer n-grams are kept
+MAX_BAG_WEIGHTS = 50_000_000  # with very many classes, fewer n-grams are kept
 
 
 class Bag(Method):
@@ -40,7 +40,7 @@ class Bag(Method):
     ) -> Self:
         bags = [keys_of(tokenised(texts, settings.max_length)[0]) for texts in examples["texts"]]
         old = earlier.network.keys.numpy() if earlier else np.array([Kind.PADDING], np.int32)
-        room = max(_MOST_WEIGHTS // len(labels.classes) - len(old), 0)
+        room = max(MAX_BAG_WEIGHTS // len(labels.classes) - len(old), 0)
         keys, counts = _commonest(bags, old, min(settings.max_vocabulary - 1, room))
         members: list[list[Keys]] = [[] for _ in labels.classes]
         for bag, row in zip(bags, examples["labels"], strict=True):

@@ -20,7 +20,7 @@ from sampan.tasks.language_model.units import LINE_END
 
 # Evaluation reads up to 32 parts of a text side by side, for speed. Each part starts from an empty
 # state, so parts are kept long. No training setting matters here: a text has one score.
-_MAX_ROWS = 32
+_MOST_ROWS = 32
 _MIN_ROW_LENGTH = 2000
 _WINDOW = 64
 
@@ -50,8 +50,8 @@ class LineScorer:
     def __call__(self, lines: Sequence[NDArray[np.int32]]) -> list[float]:
         totals = np.zeros(len(lines))
         order = np.argsort([len(line) for line in lines])
-        for first in range(0, len(lines), _MAX_ROWS):
-            rows = order[first : first + _MAX_ROWS]
+        for first in range(0, len(lines), _MOST_ROWS):
+            rows = order[first : first + _MOST_ROWS]
             table = np.full((len(lines[rows[-1]]), len(rows)), IGNORE_INDEX, np.int32)
             for column, row in enumerate(rows):
                 table[: len(lines[row]), column] = lines[row]
@@ -69,7 +69,7 @@ def windows(tokens: Sequence[str], vocabulary: Vocabulary, rows: int, window: in
 
 
 def evaluation_windows(tokens: Sequence[str], vocabulary: Vocabulary) -> Windows:
-    rows = min(max(len(tokens) // _MIN_ROW_LENGTH, 1), _MAX_ROWS)
+    rows = min(max(len(tokens) // _MIN_ROW_LENGTH, 1), _MOST_ROWS)
     return windows(tokens, vocabulary, rows, _WINDOW)
 
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
-from sampan.data.images.transforms import _MOST_ASPECT, _centre, _mirrored, _part, _resized
+from sampan.data.images.transforms import MAX_ASPECT, _centre, _mirrored, _part, _resized
 from sampan.formats.onnx.graph import Port
 from sampan.ir.dtypes import BY_NAME
 from sampan.tasks.network.ports import described, fits
-from sampan.tasks.network.settings import LARGEST_SIDE, OF_IMAGES, Settings, listed
+from sampan.tasks.network.settings import MAX_SIDE, OF_IMAGES, Settings, listed
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -68,10 +68,7 @@ class Preparation:
 
     def __post_init__(self) -> None:
         height, width = self.size or (1, 1)
-        if (
-            not fits(self._shape(height, width), self._wanted())
-            or max(height, width) > LARGEST_SIDE
-        ):
+        if not fits(self._shape(height, width), self._wanted()) or max(height, width) > MAX_SIDE:
             raise ValueError(
                 f"the input {described(self.port)} cannot take {self.colour} images"
                 + (f" of {height} by {width}" if self.size else "")
@@ -148,7 +145,7 @@ class Preparation:
             return image
         height, width = (self.resize, self.resize) if self.resize else self.size
         if self.crop == "centre":  # the whole of a thin strip would take gigabytes
-            image = _centre(image, *(min(x, _MOST_ASPECT * min(image.size)) for x in image.size))
+            image = _centre(image, *(min(x, MAX_ASPECT * min(image.size)) for x in image.size))
             if image.width * height > width * image.height:
                 width = height * image.width // image.height
             else:
@@ -190,6 +187,6 @@ def _axes(port: Port, settings: Settings) -> tuple[str, int, tuple[int, int] | N
         return None
     channels, height, width = shape[1:] if layout == "nchw" else (shape[3], *shape[1:3])
     sides = (height, width) if isinstance(height, int) and isinstance(width, int) else None
-    if sides and max(sides) > LARGEST_SIDE:
+    if sides and max(sides) > MAX_SIDE:
         return None
     return layout, 1 if channels == 1 else 3, sides

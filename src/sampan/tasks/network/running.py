@@ -13,7 +13,7 @@ from sampan.core.compile import compile as compile_function
 from sampan.core.context import TraceError
 from sampan.core.creation import tensor
 from sampan.ir.node import Array
-from sampan.tasks.example import MOST_MADE_UP
+from sampan.tasks.example import MAX_MADE_UP
 from sampan.tasks.network.ports import Ports
 from sampan.tasks.network.prepared import Prepared
 from sampan.training.steps import mode
@@ -22,7 +22,7 @@ Outputs: TypeAlias = dict[str, Array]  # of one example, by name
 
 _ELEMENTS_A_BATCH = 3 << 19  # ten colour images of 224 x 224
 _LARGEST_BATCH = 100
-_MOST_COPIES = 1 << 16  # that fill a fixed batch
+MAX_COPIES = 1 << 16  # that fill a fixed batch
 _SAME_ANSWER = 1e-3  # of an output's peak; sums in another order differ by far less
 
 
@@ -138,7 +138,7 @@ class Runner:
 def _filled(group: list[Sample], rows: int) -> list[Sample]:
     """With copies of the last."""
     copies, last = rows - len(group), group[-1]
-    if copies > _MOST_COPIES or copies * sum(x.size for x in last.arrays) > MOST_MADE_UP:
+    if copies > MAX_COPIES or copies * sum(x.size for x in last.arrays) > MAX_MADE_UP:
         raise ValueError(f"the network's fixed batch of {rows:,} is too large to fill with copies")
     return group + [last] * copies
 

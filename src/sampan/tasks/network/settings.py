@@ -11,7 +11,7 @@ from sampan.data.images.transforms import INTERPOLATIONS
 from sampan.tasks.images import ImageSettings
 from sampan.tasks.settings import Numbers, setting
 
-LARGEST_SIDE = 4096
+MAX_SIDE = 4096
 
 # Those that say how an image becomes the network's input
 OF_IMAGES = ("size", "resize", "crop", "interpolation", "colour", "layout", "scale", "mean", "std")
@@ -22,7 +22,7 @@ class Settings(ImageSettings):
     """Those that are None follow from the network, or for training from its solver."""
 
     size: Numbers | None = setting(None, "use")
-    resize: int | None = setting(None, "use", at_least=1, below=LARGEST_SIDE + 1)
+    resize: int | None = setting(None, "use", at_least=1, below=MAX_SIDE + 1)
     crop: str | None = setting(None, "use", choices=("whole", "centre"))
     interpolation: str | None = setting(None, "use", choices=INTERPOLATIONS)
     colour: str | None = setting(None, "use", choices=("grey", "rgb", "bgr"))
@@ -53,10 +53,10 @@ class Settings(ImageSettings):
                 object.__setattr__(self, "scale", float(Fraction(scale)))
         super().__post_init__()
         if self.size is not None:
-            are_sides = all(x.is_integer() and 1 <= x <= LARGEST_SIDE for x in self.size)
+            are_sides = all(x.is_integer() and 1 <= x <= MAX_SIDE for x in self.size)
             if len(self.size) not in (1, 2) or not are_sides:
                 raise ValueError(
-                    f"size must be a side or HEIGHT,WIDTH, in whole numbers up to {LARGEST_SIDE}, "
+                    f"size must be a side or HEIGHT,WIDTH, in whole numbers up to {MAX_SIDE}, "
                     f"not {listed(self.size)}"
                 )
         if self.std is not None and 0 in self.std:

@@ -16,7 +16,7 @@ from sampan.tasks.outline.wording import settings_words, shapes_text, visible
 FORMATS = ("svg", "png", "pdf", "dot")
 MAX_BOXES = 2000  # that `dot` is asked to place; its time grows faster than their number
 
-_NAME_WIDTH, _LINE_WIDTH, _SETTINGS_LINES, _MAX_SHAPES = 44, 36, 4, 8
+_NAME_WIDTH, _LINE_WIDTH, _SETTINGS_LINES, _MOST_SHAPES = 44, 36, 4, 8
 _INK, _FAINT, _SHAPE, _EDGE = "#1f2933", "#52606d", "#0b4f9e", "#7b8794"
 _PLAIN = "#eef1f4"
 # By a layer's type; the first that matches counts
@@ -106,7 +106,7 @@ def _looks(box: Sequence[Layer]) -> dict[str, str]:
     lines = textwrap.wrap(settings, _LINE_WIDTH, max_lines=_SETTINGS_LINES, placeholder=" ...")
     rows += [_row(line, 9, _FAINT) for line in lines]
     rows += [_row(f"then {_summary(layer)}", 10, _INK) for layer in trailing]
-    rows += [_row(shapes_text([shape]), 10, _SHAPE) for shape in first.shapes[:_MAX_SHAPES]]
+    rows += [_row(shapes_text([shape]), 10, _SHAPE) for shape in first.shapes[:_MOST_SHAPES]]
     table = f'<table border="0" cellpadding="0" cellspacing="1">{"".join(rows)}</table>'
     border = {"color": _INK, "penwidth": "1.8"} if first.type in (INPUT, OUTPUT) else {}
     return {"label": f"<{table}>", "fillcolor": _fill(first), **border}

@@ -7,10 +7,10 @@ from typing import Any
 
 from sampan.tasks.outline.layers import Shape
 
-MAX_SHOWN = 100  # characters of one name, shape or value
+MOST_SHOWN = 100  # characters of one name, shape or value
 
 
-def visible(text: str, limit: int = MAX_SHOWN) -> str:
+def visible(text: str, limit: int = MOST_SHOWN) -> str:
     """One line, with what a terminal would obey spelt as escapes. A long one loses its middle."""
     if len(text) > limit:
         text = f"{text[: limit // 2 - 3]}...{text[-(limit // 2) :]}"

@@ -11,7 +11,7 @@ from sampan.tasks.series.examples import History
 from sampan.tasks.series.scaling import expected_square, root
 from sampan.zoo.series import Forecaster
 
-_MAX_EXAMPLES = 10_000
+_MOST_EXAMPLES = 10_000
 _EXAMPLES_FOR_A_WEIGHT = 4
 _LEAST_ERROR = 1e-4  # of the values' deviation; below this, a fit would follow float32's rounding
 _CLEAR_GAIN = 2  # in log-likelihood
@@ -53,7 +53,7 @@ def better_as_roots(history: History, examples: Dataset) -> list[bool]:
 
 def _sample(history: History, examples: Dataset) -> tuple[Array, Array]:
     """Windows (examples, window, features) and futures (examples, horizon, targets)."""
-    sample = examples[np.random.default_rng(0).permutation(len(examples))[:_MAX_EXAMPLES]]
+    sample = examples[np.random.default_rng(0).permutation(len(examples))[:_MOST_EXAMPLES]]
     return history.windows(np.asarray(sample["end"])), np.asarray(sample["target"])
 
 
