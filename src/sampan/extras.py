@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import importlib
+import re
 from typing import Any
 
 
 def install_advice(extra: str) -> str:
-    return f"in a clone of Sampan, run: pip install '.[{extra}]'"
+    """The command names the extra's own packages, so it needs no clone and no index with Sampan.
+
+    Call it only when the advice is due: reading the installed metadata takes 30 ms.
+    """
+    from importlib import metadata
+
+    try:
+        requirements = metadata.requires("sampan") or []
+    except metadata.PackageNotFoundError:  # it runs from a clone's source
+        requirements = []
+    marker = re.compile(f"(;| and) extra == '{extra}'$")
+    packages = [marker.sub("", x) for x in requirements if marker.search(x)] or [f".[{extra}]"]
+    return f"install the {extra} extra: pip install " + " ".join(f'"{x}"' for x in packages)
 
 
 def require(module: str, extra: str, purpose: str) -> Any:

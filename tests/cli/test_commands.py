@@ -256,7 +256,7 @@ def test_plots_without_their_extra_get_the_install_command(sampan, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
     status, _, err = sampan(f"{TRAIN} text.txt --out new --set plot=true {SMALL}")
     assert (status, Path("new").exists()) == (1, False)
-    assert "pip install '.[plot]'" in err
+    assert "install the plot extra" in err
 
 
 def python(*arguments):

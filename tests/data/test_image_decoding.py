@@ -210,7 +210,7 @@ def test_heic_that_is_cut_short(heic):
 
 def test_heic_without_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(ImportError, match=r"pip install '\.\[heic\]'"):
+    with pytest.raises(ImportError, match=r"install the heic extra"):
         read_image(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
 
 

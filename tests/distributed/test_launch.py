@@ -122,7 +122,7 @@ def test_servers_are_ranks_besides_the_workers(sampan, monkeypatch, flags, ranks
 def test_a_missing_extra_gives_the_command(sampan, monkeypatch):
     monkeypatch.setattr(importlib.metadata, "files", lambda name: importlib.metadata.version("-"))
     status, _, err = sampan(f"{TRAIN} --workers 2")
-    assert (status, "pip install '.[mpi]'" in err) == (1, True)
+    assert (status, "install the mpi extra" in err) == (1, True)
 
 
 @pytest.mark.parametrize(

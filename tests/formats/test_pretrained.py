@@ -17,7 +17,7 @@ def test_a_folder_needs_no_hub(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert Pretrained(folder).json() == CONFIG
     assert_same(Pretrained(folder).weights(), tiny_weights())
-    with pytest.raises(ImportError, match=r"not a folder, .* pip install '.\[hub\]'"):
+    with pytest.raises(ImportError, match=r"not a folder, .* install the hub extra"):
         Pretrained("owner/name").json()
 
 

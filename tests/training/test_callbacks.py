@@ -95,5 +95,5 @@ def test_the_learning_curve_has_a_panel_for_each_quantity(tmp_path):
 )
 def test_a_missing_extra_gives_the_install_command(monkeypatch, callback, module):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=r"pip install '\.\[plot\]'"):
+    with pytest.raises(ImportError, match=r"install the plot extra"):
         callback()

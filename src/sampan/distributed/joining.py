@@ -22,9 +22,10 @@ from sampan.core.seat import Seat, seat
 from sampan.distributed import waiting
 from sampan.distributed.failures import MISTAKE, Failure
 from sampan.distributed.group import Group
-from sampan.distributed.launch import INSTALL, take_streams
+from sampan.distributed.launch import take_streams
 from sampan.distributed.sentinel import Sentinel
 from sampan.distributed.watchdog import Watchdog
+from sampan.extras import install_advice
 
 _USUAL_TIMEOUT = 300.0  # seconds without progress that make a hang
 _SLOWEST_START = 30.0  # seconds that ranks get to join, however short the timeout
@@ -149,7 +150,8 @@ def _start_mpi(place: Seat) -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError):  # the second, if mpi4py finds no library
-        _refuse(place, f"this is one of {place.size} tasks, and joining them {INSTALL}")
+        advice = install_advice("mpi")
+        _refuse(place, f"this is one of {place.size} tasks, and joining them needs MPI; {advice}")
     if (size := MPI.COMM_WORLD.Get_size()) != place.size:
         library = " ".join(MPI.Get_library_version().strip("\0").splitlines()[0].split())
         _refuse(

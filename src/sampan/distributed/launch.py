@@ -14,8 +14,7 @@ from sampan.backends.cpu.processors import usable_cores
 from sampan.core.seat import LAUNCHER_VARIABLES
 from sampan.distributed.failures import is_worth_a_restart
 from sampan.distributed.sentinel import Sentinel
-
-INSTALL = "needs MPI; run: pip install '.[mpi]'"
+from sampan.extras import install_advice
 
 # The launcher's standard output and error, as descriptors that the ranks inherit. Writing to them
 # keeps the terminal's progress bar, and leaves mpiexec's own banners out of the results.
@@ -114,4 +113,6 @@ def _mpiexec() -> str:
         for file in metadata.files("mpich") or ():
             if file.name == "mpiexec" and importlib.util.find_spec("mpi4py"):
                 return str(file.locate())
-    raise ImportError(f"starting several ranks {INSTALL}; or start them with your own mpiexec")
+    raise ImportError(
+        f"starting several ranks needs MPI; use your own mpiexec, or {install_advice('mpi')}"
+    )

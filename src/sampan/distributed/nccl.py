@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sampan.core.tensor import Tensor
 from sampan.distributed.group import Group
+from sampan.extras import install_advice
 from sampan.ir.placement import Place
 
 if TYPE_CHECKING:
@@ -75,5 +76,5 @@ def _why_unusable() -> str | None:
 
         nccl.version()
     except (ImportError, RuntimeError) as error:
-        return f"cannot load NCCL ({error}); run: pip install '.[nccl]'"
+        return f"cannot load NCCL ({error}); {install_advice('nccl')}"
     return None

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import re
 from pathlib import Path
 from typing import Any
 
 from sampan.core.tensor import Tensor
+from sampan.extras import require
 from sampan.formats.snapshot import read_safetensors
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -51,7 +51,7 @@ class Pretrained:
         return read_safetensors(self.path(file))[0]
 
     def _fetch(self, file: str) -> Path:
-        hub = import_hub_extra("huggingface_hub", f"{self.name} is not a folder, and fetching it")
+        hub = require("huggingface_hub", "hub", f"{self.name} is not a folder, and fetching it")
         try:
             return Path(hub.hf_hub_download(self.name, file))
         except Exception as error:  # its HTTP client's errors have no narrower base in common
@@ -60,12 +60,3 @@ class Pretrained:
                 f"{self.name} is not a folder, and its {file} cannot be fetched from the Hugging "
                 f"Face Hub: {reason}"
             ) from None
-
-
-def import_hub_extra(module: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise ImportError(
-            f"{purpose} needs {module}; in a clone of Sampan, run: pip install '.[hub]'"
-        ) from None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import io
 import math
 import time
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sampan.extras import require
 from sampan.formats.atomic import write_atomically
 from sampan.training.callbacks import Callback
 from sampan.training.journal import Record
@@ -28,7 +28,7 @@ class TensorBoard(Callback):
     on_every_rank = False
 
     def __init__(self) -> None:
-        self._library = import_plot_extra("tensorboardX", "TensorBoard")
+        self._library = require("tensorboardX", "plot", "TensorBoard")
         self._writer: Any = None
 
     def on_start(self, run: Run) -> None:
@@ -58,7 +58,7 @@ class LearningCurve(Callback):
     on_every_rank = False
 
     def __init__(self) -> None:
-        self._library = import_plot_extra("matplotlib.figure", "LearningCurve")
+        self._library = require("matplotlib.figure", "plot", "LearningCurve")
 
     def on_start(self, run: Run) -> None:
         self._path = _directory(run, self) / "curve.png"
@@ -118,13 +118,3 @@ def _directory(run: Run, user: Callback) -> Path:
     if run.out is None:
         raise ValueError(f"{type(user).__name__} writes to the run's directory; give fit an `out`")
     return run.out
-
-
-def import_plot_extra(module: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"{purpose} needs {module.partition('.')[0]} ({error}); "
-            "in a clone of Sampan, run: pip install '.[plot]'"
-        ) from None

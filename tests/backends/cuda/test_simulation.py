@@ -70,7 +70,7 @@ def test_simulated_runs_match_the_cpu_and_nvrtc_builds_their_kernels(folder):
 @pytest.mark.parametrize(
     ("variables", "before", "words"),
     [
-        ({}, "import sys; sys.modules['cuda.bindings'] = None", "pip install '.[cuda]'"),
+        ({}, "import sys; sys.modules['cuda.bindings'] = None", "install the cuda extra"),
         ({"SIMULATED_VERSION": 12080}, "", "is for CUDA 12.8, and Sampan needs CUDA 13"),
         ({"SIMULATED_DEVICES": 0}, "", "offers no GPU (CUDA_ERROR_NO_DEVICE"),
         ({"SIMULATED_MAJOR": 6}, "", "has compute capability 6.0"),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from sampan.backends.gpu.backend import GpuBackend
 from sampan.backends.interface import UnavailableError
+from sampan.extras import install_advice
 
 if TYPE_CHECKING:
     from sampan.backends.cuda.driver import CudaDriver
@@ -53,4 +54,4 @@ def make_backend(name: str, driver: CudaDriver) -> GpuBackend:
 
 
 def _no_package(error: ImportError) -> UnavailableError:
-    return UnavailableError(f"CUDA needs NVIDIA's packages ({error}); run: pip install '.[cuda]'")
+    return UnavailableError(f"CUDA needs NVIDIA's packages ({error}); {install_advice('cuda')}")

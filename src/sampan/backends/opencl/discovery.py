@@ -6,8 +6,8 @@ import contextlib
 
 from sampan.backends.gpu.driver import Driver
 from sampan.backends.interface import UnavailableError
+from sampan.extras import install_advice
 
-_NO_PACKAGE = "OpenCL needs PyOpenCL; run: pip install '.[opencl]'"
 _NO_PLATFORM = (
     "no OpenCL platform with a device was found; install your GPU's OpenCL driver, "
     "of version 1.2 or later, or PoCL to run on the CPU"
@@ -19,7 +19,8 @@ def find_drivers() -> list[Driver]:
     try:
         import pyopencl as cl
     except ImportError as error:  # it is absent, or the library that it links to is
-        raise UnavailableError(f"{_NO_PACKAGE} ({error})") from None
+        advice = install_advice("opencl")
+        raise UnavailableError(f"OpenCL needs PyOpenCL ({error}); {advice}") from None
 
     from sampan.backends.opencl.driver import OpenClDriver
 

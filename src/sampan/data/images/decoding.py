@@ -11,6 +11,8 @@ from typing import IO, TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from sampan.extras import install_advice
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
@@ -140,9 +142,7 @@ def _read_heif_header(file: IO[bytes]) -> Image:
     try:
         from pillow_heif import HeifImageFile
     except ImportError:
-        raise ImportError(
-            "HEIC images need pillow-heif; in a clone of Sampan, run: pip install '.[heic]'"
-        ) from None
+        raise ImportError(f"HEIC images need pillow-heif; {install_advice('heic')}") from None
     # Registering the plugin instead would change Pillow for the whole of the caller's program.
     image: Image = HeifImageFile(file)
     return image

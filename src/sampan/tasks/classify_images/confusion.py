@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from sampan.extras import require
 from sampan.formats.atomic import write_atomically
 from sampan.tasks.class_scores import in_natural_order
-from sampan.training.plots import import_plot_extra
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MOST_CLASSES = 100
@@ -114,4 +114,4 @@ def _fonts_for(text: str) -> tuple[list[str], set[str]]:
 
 
 def _library(module: str) -> Any:
-    return import_plot_extra(module, "a confusion matrix")
+    return require(module, "plot", "a confusion matrix")

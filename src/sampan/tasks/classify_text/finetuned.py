@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from sampan.data import Dataset, Lengths
-from sampan.formats.pretrained import Pretrained, import_hub_extra
+from sampan.extras import install_advice, require
+from sampan.formats.pretrained import Pretrained
 from sampan.ir.dtypes import int64
 from sampan.optim import AdamW, Optimizer
 from sampan.tasks.classify_text.labels import Labels
@@ -30,9 +31,9 @@ class FineTuned(Method):
         self, settings: Settings, classes: int, config: dict[str, Any], tokenizer: dict[str, Any]
     ) -> None:
         self._published = {"config": config, "tokenizer": tokenizer}
-        self._library = import_hub_extra("tokenizers", "a pretrained encoder")
+        self._library = require("tokenizers", "hub", "a pretrained encoder")
         if not hasattr(self._library, "Truncation"):
-            raise ImportError("tokenizers is too old; run: pip install 'tokenizers>=1.0'")
+            raise ImportError(f"tokenizers is too old; {install_advice('hub')}")
         encoder = Bert.from_config(config, dropout=settings.dropout, sparse=True)
         self._tokenizer = self._library.Tokenizer.from_str(json.dumps(tokenizer)).compile()
         if (size := self._tokenizer.get_vocab_size()) > encoder.words.num_embeddings:

@@ -6,11 +6,11 @@ import re
 import sys
 from collections.abc import Sequence
 
+from sampan.extras import install_advice
 from sampan.tasks.model import Scores
 
 TOKENIZERS = ("13a", "intl", "zh", "char", "none")  # those of sacrebleu's that need no download
 
-_ADVICE = "BLEU needs sacrebleu; in a clone of Sampan, run: pip install '.[translate]'"
 _HAN = re.compile("[\u4e00-\u9fff]")
 
 
@@ -19,7 +19,7 @@ def is_available() -> bool:
     try:
         import sacrebleu  # noqa: F401
     except ImportError:
-        print(_ADVICE, file=sys.stderr)
+        print(f"BLEU needs sacrebleu; {install_advice('translate')}", file=sys.stderr)
         return False
     return True
 
