@@ -20,6 +20,7 @@ from sampan.ir.node import Array
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.settings import TaskSettings, setting
 
+MAX_SIDE = 4096  # pixels, of what a network is given
 HOW_TO_SKIP = "to go on without it, set skip_unreadable=true"
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")

@@ -16,6 +16,7 @@ from sampan.ir.sizes import Bindings, Dim, Symbol, evaluate, symbols_in
 _LAUNCH, _REPEAT, STOP_IF_FAILED = range(3)
 _FIRST_ROW, _ROWS_LACKED = range(2)
 _MOST_ARGUMENTS, MAX_SCAN_DEPTH = 1024, 32  # as in runtime.c
+MAX_POSITIONS = 2**32 - 1  # in a row; kernels keep them in 32 bits
 _PARALLEL_FROM = 50_000  # units of work: about two microseconds, several times a barrier's cost
 # A thread that is alone reads all of a loop's weights at every step. By their bytes, which decide
 # the cache that they come from, it takes so many rows for the arithmetic to hide that.
@@ -91,10 +92,10 @@ class Encoder:
         linkage, launch = self._linkage, self._linkage.launches[step]
         if not evaluate(launch.outputs, self._sizes):
             return []
-        if (positions := evaluate(launch.positions, self._sizes)) >= 2**32:
+        if (positions := evaluate(launch.positions, self._sizes)) > MAX_POSITIONS:
             raise ValueError(
                 f"{launch.function.name}: a row has {positions} elements, but compiled code "
-                "takes fewer than 2**32; do this outside sp.compile"
+                f"takes at most {MAX_POSITIONS:,}; do this outside sp.compile"
             )
         assert len(launch.arguments) <= _MOST_ARGUMENTS, "fusion keeps kernels far smaller"
         constants: list[int] = []

@@ -15,7 +15,7 @@ from sampan.backends.interface import DeviceError
 from sampan.backends.opencl.matmul import count_parts, multiply_tiled
 
 _ROW_MAJOR, _AS_STORED, _TRANSPOSED = 101, 111, 112
-_INDEX_LIMIT = 2**31  # its kernels index with `int`
+MAX_CLBLAST_ELEMENTS = 2**31  # its kernels index with `int`
 _OUT_OF_MEMORY = (-4, -6, -61)
 _REASONS = {
     -3: "the device has no OpenCL compiler",
@@ -136,7 +136,7 @@ def _express(matrix: Matrices, rows: int, columns: int) -> _Operand | None:
     row_stride = matrix.row_stride if rows > 1 else columns
     column_stride = matrix.column_stride if columns > 1 else 1
     extent = (rows - 1) * row_stride + (columns - 1) * column_stride + 1
-    if extent >= _INDEX_LIMIT:
+    if extent >= MAX_CLBLAST_ELEMENTS:
         return None
     if column_stride == 1 and row_stride >= columns:
         return _Operand(_AS_STORED, row_stride, extent)
@@ -146,7 +146,7 @@ def _express(matrix: Matrices, rows: int, columns: int) -> _Operand | None:
 
 
 def _arguments(operand: _Operand, memory: pyopencl.Buffer, offset: int) -> tuple[int, int, int]:
-    if offset + operand.extent > _INDEX_LIMIT:
+    if offset + operand.extent > MAX_CLBLAST_ELEMENTS:
         raise MemoryError(f"CLBlast cannot reach past 2**31 elements of memory. {_ADVICE}")
     return memory.int_ptr, offset, operand.pitch
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sampan.tasks.images import ImageSettings
+from sampan.tasks.images import MAX_SIDE, ImageSettings
 from sampan.tasks.settings import setting
 from sampan.zoo import IMAGE_NETWORKS
+
+MAX_SHIFT = 1023
 
 
 @dataclass(frozen=True)
@@ -19,14 +21,14 @@ class Settings(ImageSettings):
     ten_crop: bool = setting(False, "use")
 
     model: str | None = setting(None, "network")
-    size: int | None = setting(None, "network", at_least=1, below=4097)
+    size: int | None = setting(None, "network", at_least=1, below=MAX_SIDE + 1)
     grey: bool | None = setting(None, "network")
     crop: str | None = setting(None, "network", choices=("whole", "centre"))
 
     new_head: bool | None = None
     freeze: bool | None = None
     flip: bool | None = None
-    shift: int | None = setting(None, at_least=0, below=1024)
+    shift: int | None = setting(None, at_least=0, below=MAX_SHIFT + 1)
     least_area: float | None = setting(None, at_least=0.01)
     held_out: float = setting(0.1, at_least=0.0001, below=1)
     batch_size: int | None = setting(None, at_least=1)

@@ -13,8 +13,9 @@ from sampan.core.tensor import Tensor
 from sampan.data.images.transforms import MAX_ASPECT, _centre, _mirrored, _part, _resized
 from sampan.formats.onnx.graph import Port
 from sampan.ir.dtypes import BY_NAME
+from sampan.tasks.images import MAX_SIDE
 from sampan.tasks.network.ports import described, fits
-from sampan.tasks.network.settings import MAX_SIDE, OF_IMAGES, Settings, listed
+from sampan.tasks.network.settings import OF_IMAGES, Settings, listed
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -8,10 +8,8 @@ from fractions import Fraction
 from typing import Any
 
 from sampan.data.images.transforms import INTERPOLATIONS
-from sampan.tasks.images import ImageSettings
+from sampan.tasks.images import MAX_SIDE, ImageSettings
 from sampan.tasks.settings import Numbers, setting
-
-MAX_SIDE = 4096
 
 # Those that say how an image becomes the network's input
 OF_IMAGES = ("size", "resize", "crop", "interpolation", "colour", "layout", "scale", "mean", "std")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from sampan.tasks.settings import Names, TaskSettings, setting
 from sampan.zoo.language_model import CELLS
 
+MAX_WINDOW = 99_999
+
 
 @dataclass(frozen=True)
 class Settings(TaskSettings):
@@ -19,7 +21,7 @@ class Settings(TaskSettings):
     since: str | None = setting(None, "files")
 
     classify: bool | None = setting(None, "network")
-    window: int | None = setting(None, "network", at_least=1, below=100_000)
+    window: int | None = setting(None, "network", at_least=1, below=MAX_WINDOW + 1)
     horizon: int = setting(1, "network", at_least=1)
 
     model: str = setting("gru", "network", choices=CELLS)

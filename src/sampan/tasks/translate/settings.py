@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from sampan.tasks.settings import TaskSettings, setting
 from sampan.tasks.translate.bleu import TOKENIZERS
 
+MAX_BEAM = 999
+
 
 @dataclass(frozen=True)
 class Settings(TaskSettings):
@@ -27,6 +29,6 @@ class Settings(TaskSettings):
     label_smoothing: float = setting(0.1, at_least=0, below=1)
     max_grad_norm: float = setting(1.0, at_least=0)  # 0 turns clipping off
 
-    beam: int = setting(5, "use", at_least=1, below=1000)
+    beam: int = setting(5, "use", at_least=1, below=MAX_BEAM + 1)
     length_penalty: float = setting(1.0, "use", at_least=0, below=10)
     bleu_tokenizer: str = setting("auto", "use", choices=("auto", *TOKENIZERS))
