@@ -1,8 +1,5 @@
 """Small Caffe files for tests, and OpenCV's answers for them."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -59,10 +56,3 @@ def opencv(definition, weights, arrays, outputs):
     for name, array in arrays.items():
         net.setInput(array, name)
     return [net.forward(name) for name in outputs]
-
-
-def real(name):
-    path = Path(os.environ.get("SAMPAN_TEST_DATA", "absent"), name)
-    if not path.exists():
-        pytest.skip(f"SAMPAN_TEST_DATA names no folder with {name}")
-    return path

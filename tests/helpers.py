@@ -1,8 +1,10 @@
 """Comparisons and oracles that tests share."""
 
 import os
+from pathlib import Path
 
 import numpy as np
+import pytest
 
 import sampan as sp
 
@@ -15,6 +17,14 @@ EFFORT = float(os.environ.get("SAMPAN_TEST_EFFORT", "1"))
 def examples(usual):
     """How many random cases to try. SAMPAN_TEST_EFFORT=10 makes it ten times as many."""
     return max(1, round(usual * EFFORT))
+
+
+def real_data(name):
+    """The path of a file or folder in the one that SAMPAN_TEST_DATA names, or else a skip."""
+    folder = os.environ.get("SAMPAN_TEST_DATA")
+    if not folder or not Path(folder, name).exists():
+        pytest.skip(f"SAMPAN_TEST_DATA names no folder with {name}")
+    return Path(folder, name)
 
 
 def arrays_in(tree):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sampan.data import read_labelled
+from sampan.data.labelled import read_with_roles
 
 TEXTS = [
     "good fun , well made",
@@ -27,7 +27,7 @@ def lines(form, header=""):
 
 
 def predicted(path, **options):
-    found = read_labelled(path, need_labels=False, **MODEL | options)
+    found = read_with_roles(path, need_labels=False, **MODEL | options)
     assert len(found.inputs) == len(found.examples)
     return [text for (text,) in found.examples["texts"]]
 
@@ -56,7 +56,7 @@ FILES = {
 @pytest.mark.parametrize("options", [{}, MODEL], ids=["training", "evaluation"])
 @pytest.mark.parametrize("name", FILES)
 def test_every_layout_is_recognised_without_options(write, name, options):
-    found = read_labelled(write(FILES[name], name), **options)
+    found = read_with_roles(write(FILES[name], name), **options)
     assert found.examples["texts"] == [(text,) for text in TEXTS]
     assert found.examples["labels"] == [(label,) for label in LABELS]
 
@@ -133,12 +133,12 @@ def test_a_models_column_numbers_hold_only_in_the_same_layout(write):
 
 def test_pairs_by_their_usual_names_or_as_chosen(write):
     path = write("premise,hypothesis,genre,gold_label\na b,c d,news,yes\ne f,g h,talk,no\n")
-    found = read_labelled(path)
+    found = read_with_roles(path)
     assert (found.text, found.label) == (("premise", "hypothesis"), ("gold_label",))
-    found = read_labelled(path, text=["2", "PREMISE"], label=["genre"])
+    found = read_with_roles(path, text=["2", "PREMISE"], label=["genre"])
     assert found.examples[0] == {"texts": ("c d", "a b"), "labels": ("news",)}
     with pytest.raises(ValueError, match=r"a.txt: expected 2 text columns"):
-        read_labelled(write("a b\n", "a.txt"), need_labels=False, known_text=found.text)
+        read_with_roles(write("a b\n", "a.txt"), need_labels=False, known_text=found.text)
 
 
 @pytest.mark.parametrize(
@@ -153,11 +153,11 @@ def test_pairs_by_their_usual_names_or_as_chosen(write):
     ],
 )
 def test_several_labels_a_row(write, content, options):
-    assert read_labelled(write(content), **options).examples["labels"] == [("a", "b"), ("b",), ()]
+    assert read_with_roles(write(content), **options).examples["labels"] == [("a", "b"), ("b",), ()]
 
 
 def test_fasttext_lines_may_have_several_labels(write):
-    found = read_labelled(write("__label__a __label__b x y\n__label__b z\n", "a.txt"))
+    found = read_with_roles(write("__label__a __label__b x y\n__label__b z\n", "a.txt"))
     assert list(found.examples) == [
         {"texts": ("x y",), "labels": ("a", "b")},
         {"texts": ("z",), "labels": ("b",)},
@@ -165,7 +165,7 @@ def test_fasttext_lines_may_have_several_labels(write):
 
 
 def test_an_empty_text_is_an_example_and_no_word_means_missing(write):
-    found = read_labelled(write("text,label\nnull,NA\n,None\n"))
+    found = read_with_roles(write("text,label\nnull,NA\n,None\n"))
     assert found.examples["texts"] == [("null",), ("",)]
     assert found.examples["labels"] == [("NA",), ("None",)]
 
@@ -192,7 +192,7 @@ def test_an_empty_text_is_an_example_and_no_word_means_missing(write):
 )
 def test_what_is_missing_or_ambiguous_is_refused(write, name, content, options, message):
     with pytest.raises(ValueError, match=message):
-        read_labelled(write(content, name), **options)
+        read_with_roles(write(content, name), **options)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_what_is_missing_or_ambiguous_is_refused(write, name, content, options, 
 def test_a_stray_label_is_kept_and_pointed_at(write, row, message):
     path = write("text,label\n" + "yes yes,1\nno no,0\n" * 10 + row)
     with pytest.warns(UserWarning, match=f"a.csv, line 22: the label {message}"):
-        assert len(read_labelled(path).examples) == 21
+        assert len(read_with_roles(path).examples) == 21
 
 
 def test_a_large_gb18030_export_with_cells_of_several_lines(write):
@@ -211,8 +211,8 @@ def test_a_large_gb18030_export_with_cells_of_several_lines(write):
     csv.writer(text).writerows([("编号", "评论", "标签"), *rows])
     path = write(text.getvalue().encode("gb18030"))
     with pytest.raises(ValueError, match=r"a.csv, line 1: .*--encoding"):
-        read_labelled(path)
-    examples = read_labelled(path, encoding="gb18030").examples
+        read_with_roles(path)
+    examples = read_with_roles(path, encoding="gb18030").examples
     assert examples["texts"] == [(review,) for _, review, _ in rows]
     assert examples["labels"] == [(label,) for *_, label in rows]
     assert examples.where(199_999).endswith("line 400000")
@@ -229,7 +229,7 @@ def test_a_large_gb18030_export_with_cells_of_several_lines(write):
 )
 def test_values_that_are_usual_names_do_not_outdo_the_header(write, content, label):
     rows = [f"{n} {row}\n" for n, row in enumerate(content.splitlines())]
-    found = read_labelled(write("text,kind,channel\n" + "".join(rows)), label=label)
+    found = read_with_roles(write("text,kind,channel\n" + "".join(rows)), label=label)
     assert (found.text, found.label, len(found.examples)) == (("text",), ("kind",), len(rows))
 
 
@@ -255,5 +255,5 @@ def test_lines_that_split_evenly_are_announced_and_can_be_settled(write):
 def test_a_first_row_with_a_label_of_its_own_may_be_a_header(write):
     path = write("Feedback,Mood\n" + "great,pos\nawful,neg\n" * 3 + "hm,odd\nok,pos\n")
     with pytest.warns(UserWarning, match="line 1: the label 'Mood' occurs only here.*header"):
-        assert len(read_labelled(path, text="1", label="2").examples) == 9
-    assert len(read_labelled(path, text="Feedback", label="Mood").examples) == 8
+        assert len(read_with_roles(path, text="1", label="2").examples) == 9
+    assert len(read_with_roles(path, text="Feedback", label="Mood").examples) == 8

@@ -1,22 +1,18 @@
 """Public data sets read with no options, and give their published counts."""
 
-import os
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import real_data
 
 from sampan import data
-
-FOLDER = Path(os.environ.get("SAMPAN_TEST_DATA", ""))
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("SAMPAN_TEST_DATA"), reason="SAMPAN_TEST_DATA names no folder of real data"
-)
+from sampan.data.labelled import read_with_roles
+from sampan.data.numeric import numbers
 
 
 def classes(name, **options):
-    examples = data.read_labelled(FOLDER / name, **options).examples
+    examples = data.read_labelled(real_data(name), **options)
     return Counter(label for (label,) in examples["labels"])
 
 
@@ -47,8 +43,8 @@ def test_trec():
 def test_prose_has_no_labels_and_is_predicted_line_by_line(name):
     with pytest.raises(ValueError, match="no labels"):
         classes(name)
-    found = data.read_labelled(FOLDER / name, need_labels=False, known_classes=["0", "1"])
-    assert found.inputs["text"] == data.read_lines(FOLDER / name)["text"]
+    found = read_with_roles(real_data(name), need_labels=False, known_classes=["0", "1"])
+    assert found.inputs["text"] == data.read_lines(real_data(name))["text"]
 
 
 @pytest.mark.parametrize(
@@ -64,22 +60,22 @@ def test_prose_has_no_labels_and_is_predicted_line_by_line(name):
     ],
 )
 def test_tagged_sentences(name, field, counts):
-    tags = data.read_conll(FOLDER / name)[field]
+    tags = data.read_conll(real_data(name))[field]
     assert (len(tags), sum(map(len, tags))) == counts
 
 
 @pytest.mark.parametrize(("split", "count"), [("train", 29_000), ("val", 1014), ("test", 1000)])
 def test_multi30k(split, count):
-    files = {language: FOLDER / f"multi30k/{split}.{language}.gz" for language in ("de", "en")}
+    files = {language: real_data(f"multi30k/{split}.{language}.gz") for language in ("de", "en")}
     assert len(data.read_aligned(files)) == count
 
 
 def test_movielens():
-    ratings = data.read_table(FOLDER / "movielens-small/ratings.csv.gz")
+    ratings = data.read_table(real_data("movielens-small/ratings.csv.gz"))
     counts = len(ratings), len(set(ratings["userId"])), len(set(ratings["movieId"]))
     assert counts == (100_836, 610, 9724)
-    assert round(data.numbers(ratings, "rating").mean(), 3) == 3.502
-    assert len(data.read_table(FOLDER / "movielens-small/movies.csv")) == 9742
+    assert round(numbers(ratings, "rating").mean(), 3) == 3.502
+    assert len(data.read_table(real_data("movielens-small/movies.csv"))) == 9742
 
 
 def test_the_samples_of_fastnlp():
@@ -87,16 +83,16 @@ def test_the_samples_of_fastnlp():
     assert (news.total(), "entertainment" in news) == (100, True)
     reviews = classes("fastnlp/tutorial_sample_dataset.csv")
     assert (reviews.total(), set(reviews)) == (77, set("01234"))
-    assert data.read_conll(FOLDER / "fastnlp/people.txt")["1"][0][0] == "迈"
+    assert data.read_conll(real_data("fastnlp/people.txt"))["1"][0][0] == "迈"
 
-    segmented = data.read_segmented(FOLDER / "fastnlp/cws_pku_utf_8")
-    daily = data.read_peoples_daily(FOLDER / "fastnlp/people_daily_raw.txt")
+    segmented = data.read_segmented(real_data("fastnlp/cws_pku_utf_8"))
+    daily = data.read_peoples_daily(real_data("fastnlp/people_daily_raw.txt"))
     assert (len(segmented), len(daily)) == (56, 26)
     assert "".join(segmented["characters"][0]) == "".join(daily["words"][0])  # the same article
     opened = sum(tag[0] in "BU" for tags in daily["entities"] for tag in tags)
-    assert opened == (FOLDER / "fastnlp/people_daily_raw.txt").read_bytes().count(b"[")
+    assert opened == real_data("fastnlp/people_daily_raw.txt").read_bytes().count(b"[")
 
-    config = data.read_config(FOLDER / "fastnlp/config")
+    config = data.read_config(real_data("fastnlp/config"))
     assert len(config) == 8
     assert config["text_class"]["learn_rate"] == 0.001
     assert config["text_class"]["model_name"] == "class_model.pkl"
@@ -107,7 +103,7 @@ def test_the_samples_of_fastnlp():
     [("test_glove.txt", 0, (76, 50)), ("word2vec_pre_kv_c", 1, (1750, 10))],
 )
 def test_text_vectors_agree_with_numpy(name, header, shape):
-    path = FOLDER / "vectors" / name
+    path = real_data(f"vectors/{name}")
     expected = np.loadtxt(
         path, "f4", comments=None, skiprows=header, usecols=range(1, shape[1] + 1), encoding="utf-8"
     )
@@ -116,7 +112,7 @@ def test_text_vectors_agree_with_numpy(name, header, shape):
 
 
 def test_binary_vectors():
-    path = FOLDER / "vectors/euclidean_vectors.bin"
+    path = real_data("vectors/euclidean_vectors.bin")
     tokens, array = data.read_vectors(path)
     assert (tokens[:3], array.shape) == (["the", "to", "of"], (2747, 10))
     assert path.read_bytes().endswith(tokens[-1].encode() + b" " + array[-1].tobytes())

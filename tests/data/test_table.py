@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sampan.data import find_column, numbers, read_table
+from sampan.data import read_table
+from sampan.data.numeric import numbers
+from sampan.data.table import find_column
 
 ROWS = [
     ["id", "text", "score"],

@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from sampan.data import read_text
+from sampan.data.text import read_text
 
 TEXT = "café au lait\n\n你好\n"
 

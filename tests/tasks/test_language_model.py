@@ -2,11 +2,10 @@ import gzip
 import json
 import math
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_close
+from helpers import assert_close, real_data
 
 import sampan as sp
 from sampan.data import Vocabulary
@@ -215,18 +214,12 @@ def test_a_model_file_with_weights_that_are_not_numbers_is_refused(tmp_path):
         LanguageModel.load(tmp_path)
 
 
-@pytest.mark.skipif(
-    not os.environ.get("SAMPAN_TEST_DATA"), reason="SAMPAN_TEST_DATA names no folder of real data"
-)
 class TestRealData:
-    def path(self, name):
-        return Path(os.environ["SAMPAN_TEST_DATA"], name)
-
     def test_the_penn_treebank_has_its_published_counts(self):
-        tokens = read_tokens(self.path("ptb/ptb.train.txt.gz"), "word", "utf-8")
+        tokens = read_tokens(real_data("ptb/ptb.train.txt.gz"), "word", "utf-8")
         assert (len(tokens), len(Vocabulary.build(tokens))) == (929_589, 10_000)
 
     def test_a_brief_run_on_shakespeare_beats_any_model_without_context(self, tmp_path):
-        _, scores = train(self.path("tinyshakespeare/input.txt"), tmp_path, steps=300, **SMALL)
+        _, scores = train(real_data("tinyshakespeare/input.txt"), tmp_path, steps=300, **SMALL)
         assert (scores["tokens"], scores["unknown"]) == (111_539, 0)
         assert scores["loss"] < 3.0  # character frequencies alone give 3.3

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import shlex
 import shutil
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from exported import Function
-from helpers import assert_close
+from helpers import assert_close, real_data
 from PIL import Image
 from tiny_models import make
 
@@ -26,7 +25,6 @@ from sampan.tasks.network import NetworkModel
 pytest.importorskip("onnx", reason="install the onnx extra")
 pytestmark = pytest.mark.usefixtures("without_c")
 
-CAFFE = Path(os.environ.get("SAMPAN_TEST_DATA", "absent"), "caffe")
 COLOURS = {"blue": (0, 0, 200), "green": (0, 200, 0), "red": (200, 0, 0)}
 SCORES = """layer { name: "%s" type: "InnerProduct" bottom: "data" top: "%s" %s
   inner_product_param { num_output: 2 weight_filler { type: "gaussian" std: 0.1 } } }
@@ -134,9 +132,10 @@ def test_a_name_of_weights_must_be_text(sampan):
     assert "a name in quotes, not 0" in err
 
 
-@pytest.mark.skipif(not CAFFE.is_dir(), reason="set SAMPAN_TEST_DATA")
 def test_a_caffemodel_says_how_its_images_were_scaled():
-    files = [CAFFE / "lenet" / x for x in ("lenet.prototxt", "lenet_iter_10000.caffemodel")]
+    files = [
+        real_data("caffe/lenet") / x for x in ("lenet.prototxt", "lenet_iter_10000.caffemodel")
+    ]
     assert network.import_files(files).settings.scale == 1 / 256
 
 
@@ -317,10 +316,9 @@ def test_numbers_are_learnt_and_a_finished_run_resumes(sampan):
     assert model.predict([[1, 2, 3]]) == tasks.load("run").predict([[1, 2, 3]])
 
 
-@pytest.mark.skipif(not CAFFE.is_dir(), reason="set SAMPAN_TEST_DATA")
 def test_the_published_lenet_keeps_its_weights_and_its_solver():
     names = ["lenet_iter_10000.caffemodel", "lenet_solver.prototxt", "lenet.prototxt"]
-    weights, *_, definition = paths = [CAFFE / "lenet" / name for name in names]
+    weights, *_, definition = paths = [real_data("caffe/lenet") / name for name in names]
     model = network.import_files(paths)
     assert (model.settings.scale, model.settings.colour) == (1 / 256, "grey")
     assert (model._lesson.batch_size, model._lesson.solver.lr_policy) == (64, "inv")

@@ -3,11 +3,10 @@ import functools
 import gzip
 import json
 import math
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import real_data
 
 import sampan as sp
 from sampan.cli import main
@@ -35,6 +34,16 @@ def write(path, rows, header="userId,movieId,rating", delimiter=","):
     return path
 
 
+def rated(model, users, items):
+    pairs = [{"user": user, "item": item} for user, item in zip(users, items, strict=True)]
+    return [answer["rating"] for answer in model.predict(pairs)]
+
+
+def best_for(model, user, top_k=10):
+    (answer,) = model.predict([{"user": user}], top_k=top_k)
+    return list(zip(answer["items"], answer["ratings"], strict=True))
+
+
 @pytest.fixture(scope="module")
 def ratings(tmp_path_factory):
     return write(tmp_path_factory.mktemp("ratings") / "ratings.csv", ROWS)
@@ -53,18 +62,18 @@ def model(run):
 
 def test_ratings_that_were_never_given_follow_from_those_of_like_users(model):
     pairs = [(u, i) for u in range(20) for i in range(20) if not is_rated(u, i)]
-    predicted = model.predict([f"u{u}" for u, _ in pairs], [f"i{i}" for _, i in pairs])
+    predicted = rated(model, [f"u{u}" for u, _ in pairs], [f"i{i}" for _, i in pairs])
     np.testing.assert_allclose(predicted, [taste(*pair) for pair in pairs], atol=1)
 
 
 def test_recommendations_are_the_unrated_items_by_predicted_rating(model):
     for user in range(20):  # what was held out has been rated too
         unrated = [f"i{i}" for i in range(20) if not is_rated(user, i)]
-        expected = dict(zip(unrated, model.predict([f"u{user}"] * 4, unrated), strict=True))
-        best = model.recommend(f"u{user}", 100)
+        expected = dict(zip(unrated, rated(model, [f"u{user}"] * 4, unrated), strict=True))
+        best = best_for(model, f"u{user}", 100)
         assert dict(best) == pytest.approx(expected, abs=1e-5)
         assert [rating for _, rating in best] == sorted(dict(best).values(), reverse=True)
-        assert model.recommend(f"u{user}", 2) == best[:2]
+        assert best_for(model, f"u{user}", 2) == best[:2]
 
 
 def test_an_unknown_id_leaves_the_mean_and_the_others_bias(model, tmp_path):
@@ -72,8 +81,8 @@ def test_an_unknown_id_leaves_the_mean_and_the_others_bias(model, tmp_path):
     user = model.network.users.weight[model.users.tokens.index("u3"), 0].item()
     item = model.network.items.weight[model.items.tokens.index("i4"), 0].item()
     expected = mean + deviation * np.array([user, item, 0])
-    assert model.predict(["u3", "new", "new"], ["new", "i4", "new"]) == pytest.approx(expected)
-    assert len(model.recommend("new", 100)) == 20
+    assert rated(model, ["u3", "new", "new"], ["new", "i4", "new"]) == pytest.approx(expected)
+    assert len(best_for(model, "new", 100)) == 20
 
     scores = model.evaluate(
         write(tmp_path / "a.csv", [("u3", "x", 1), ("x", "i4", 2), ("x", "x", 5)])
@@ -84,11 +93,16 @@ def test_an_unknown_id_leaves_the_mean_and_the_others_bias(model, tmp_path):
             "rmse": math.sqrt(np.mean(errors**2)),
             "mae": np.abs(errors).mean(),
             "mean_rating_rmse": math.sqrt(np.mean((mean - np.array([1, 2, 5])) ** 2)),
-            "ratings": 3,
+            "examples": 3,
             "unknown_users": 2,
             "unknown_items": 2,
         }
     )
+
+
+def test_an_example_needs_an_item_unless_items_are_asked_for(model):
+    with pytest.raises(ValueError, match="example 1 must be a dict of 'user' and 'item', not"):
+        model.predict([{"user": "u0"}])
 
 
 def ridge_biases(users, items, ratings, priors):
@@ -110,7 +124,7 @@ def test_with_the_factors_held_down_the_biases_are_those_of_ridge_regression(tmp
     model, _ = train(path, tmp_path / "run", path, **settings)
     mean, of_users, of_items = ridge_biases(users, items, stars, (2, 2))
     expected = mean + of_users[users] + of_items[items]
-    np.testing.assert_allclose(model.predict(users, items), expected, atol=0.01)
+    np.testing.assert_allclose(rated(model, users, items), expected, atol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +160,7 @@ def test_predict_needs_no_ratings_and_for_top_k_no_items(model, run, tmp_path, c
     pairs = write(tmp_path / "pairs.csv", [("u0", "i0"), ("u0", "?"), ("u1", "i0")], "user,item")
     assert main(["predict", str(run), str(pairs)]) == 0
     out, err = capsys.readouterr()
-    expected = model.predict(["u0", "u0", "u1"], ["i0", "?", "i0"])
+    expected = rated(model, ["u0", "u0", "u1"], ["i0", "?", "i0"])
     assert list(map(float, out.split())) == pytest.approx(expected, abs=1e-4)
     assert "the item is unknown in 1 of 3 rows" in err
 
@@ -158,7 +172,7 @@ def test_predict_needs_no_ratings_and_for_top_k_no_items(model, run, tmp_path, c
     rows = list(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
     assert [row["user"] for row in rows] == ["u1", "u0", "u1"]
     for row in rows:
-        assert row["items"].split() == [item for item, _ in model.recommend(row["user"], 2)]
+        assert row["items"].split() == [item for item, _ in best_for(model, row["user"], 2)]
 
 
 def test_the_training_columns_are_hints_about_other_files(tmp_path):
@@ -169,9 +183,9 @@ def test_the_training_columns_are_hints_about_other_files(tmp_path):
 
     pairs = write(tmp_path / "pairs.csv", [("i1", "u2"), ("i3", "u4")], "")
     ratings = [row["rating"] for row in model.predict_files(pairs).outputs]
-    assert ratings == model.predict(["u2", "u4"], ["i1", "i3"])
+    assert ratings == rated(model, ["u2", "u4"], ["i1", "i3"])
     users = write(tmp_path / "users.csv", [["u2"], ["u5"]], "")
-    best = [model.recommend(user, 1)[0][0] for user in ("u2", "u5")]
+    best = [best_for(model, user, 1)[0][0] for user in ("u2", "u5")]
     assert model.predict_files(users, top_k=1).lines == best
 
 
@@ -180,9 +194,9 @@ def test_a_continued_run_adds_ids_and_remembers_the_earlier_ratings(model, run, 
     path = write(tmp_path / "a.csv", rows)
     later, _ = train(path, tmp_path / "run", path, model=run, steps=1, lr=0, device="cpu")
     assert later.users.tokens == (*model.users.tokens, "new")
-    assert later.predict(["u5"], ["i6"]) == model.predict(["u5"], ["i6"])
+    assert rated(later, ["u5"], ["i6"]) == rated(model, ["u5"], ["i6"])
     for user, change in [("u0", "i0"), ("u7", "fresh")]:
-        assert dict(later.recommend(user)).keys() == dict(model.recommend(user)).keys() ^ {change}
+        assert dict(best_for(later, user)).keys() == dict(best_for(model, user)).keys() ^ {change}
 
 
 def test_a_run_repeats_and_counts_the_ids_beyond_its_limit(ratings, run, tmp_path, capsys):
@@ -213,11 +227,8 @@ def test_a_damaged_model_file_is_refused(run, tmp_path, changes):
         Recommender.load(tmp_path)
 
 
-@pytest.mark.skipif(
-    not os.environ.get("SAMPAN_TEST_DATA"), reason="SAMPAN_TEST_DATA names no folder of real data"
-)
 def test_movielens_is_predicted_better_than_by_biases_alone(tmp_path):
-    with gzip.open(Path(os.environ["SAMPAN_TEST_DATA"], "movielens-small/ratings.csv.gz")) as file:
+    with gzip.open(real_data("movielens-small/ratings.csv.gz")) as file:
         table = np.loadtxt(file, delimiter=",", skiprows=1, usecols=(0, 1, 2))
     users, items, stars = *table[:, :2].T.astype(int), table[:, 2]
     rows, is_test = (

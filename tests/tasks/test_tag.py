@@ -3,18 +3,19 @@ import functools
 import io
 import itertools
 import json
-import os
 import random
 import re
 import sys
 from pathlib import Path
 
 import pytest
+from helpers import real_data
 
 import sampan as sp
 from sampan import tasks
 from sampan.cli import main
-from sampan.data import Dataset, read_text
+from sampan.data import Dataset
+from sampan.data.text import read_text
 from sampan.tasks import tag
 from sampan.tasks.tag import Settings, Tagger
 from sampan.tasks.tag.reading import read_tagged
@@ -146,10 +147,7 @@ def test_formats_and_columns_are_recognised(text, settings, columns, tags, tmp_p
     ],
 )
 def test_real_files_are_recognised(name, expected):
-    path = Path(os.environ.get("SAMPAN_TEST_DATA", "absent"), name)
-    if not path.exists():
-        pytest.skip(f"SAMPAN_TEST_DATA has no {name}")
-    assert labelled_format(read_text(path), "unnamed") == expected
+    assert labelled_format(read_text(real_data(name)), "unnamed") == expected
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,9 @@
 import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import assert_same
+from helpers import assert_same, real_data
 from PIL import Image
 from published_bert import from_hub
 
@@ -52,9 +50,7 @@ def resnet_logits(torch, file, photos):
 
 @pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
 def test_published_resnets_give_pytorchs_logits(torch, name):
-    photos = [Path(os.environ.get("SAMPAN_TEST_DATA", "absent"), "photos", x) for x in PHOTOS]
-    if not photos[0].exists():
-        pytest.skip("SAMPAN_TEST_DATA has no photos")
+    photos = [real_data(f"photos/{x}") for x in PHOTOS]
     expected = resnet_logits(torch, from_hub(name, "model.safetensors"), photos)
     network, _, preprocessing, classes = zoo.pretrained_network(name)
     pixels = sp.tensor(np.stack([preprocessing.crop(read_image(photo)) for photo in photos]))

@@ -24,20 +24,17 @@ from sampan.data.input_types import (
     sparse_vector_sequence,
     sparse_vector_sub_sequence,
 )
-from sampan.data.labelled import Labelled, read_labelled
+from sampan.data.labelled import read_labelled
 from sampan.data.lines import read_aligned, read_lines
 from sampan.data.loader import Loader
-from sampan.data.numeric import numbers
 from sampan.data.padding import Lengths
 from sampan.data.peoples_daily import read_peoples_daily
 from sampan.data.providers import provider
 from sampan.data.segmented import read_segmented
 from sampan.data.stream import CacheType, Stream
-from sampan.data.table import find_column, read_table
-from sampan.data.text import read_text
+from sampan.data.table import read_table
 from sampan.data.vectors import Vectors, read_vectors
 from sampan.data.vocabulary import Vocabulary
-from sampan.data.windows import Windows
 
 __all__ = [
     "CacheType",
@@ -46,7 +43,6 @@ __all__ = [
     "ImageLoader",
     "ImageTool",
     "Images",
-    "Labelled",
     "Lengths",
     "Loader",
     "RandomResizedCrop",
@@ -55,15 +51,12 @@ __all__ = [
     "TenCrop",
     "Vectors",
     "Vocabulary",
-    "Windows",
     "dense_vector",
     "dense_vector_sequence",
     "dense_vector_sub_sequence",
-    "find_column",
     "integer_value",
     "integer_value_sequence",
     "integer_value_sub_sequence",
-    "numbers",
     "pack_images",
     "provider",
     "read_aligned",
@@ -76,7 +69,6 @@ __all__ = [
     "read_peoples_daily",
     "read_segmented",
     "read_table",
-    "read_text",
     "read_vectors",
     "sparse_binary_vector",
     "sparse_binary_vector_sequence",

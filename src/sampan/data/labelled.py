@@ -37,6 +37,25 @@ def read_labelled(
     *,
     text: Sequence[str] = (),
     label: Sequence[str] = (),
+    format: str | None = None,
+    separator: str | None = None,
+    encoding: str = "utf-8",
+) -> Dataset:
+    """The fields "texts" and "labels", a tuple of strings each, of tables or `label text` lines.
+
+    `text` and `label` name columns, and `format` is "table" or "label-text"; by default they are
+    worked out from the files. `separator` splits a cell into several labels.
+    """
+    return read_with_roles(
+        files, text=text, label=label, format=format, separator=separator, encoding=encoding
+    ).examples
+
+
+def read_with_roles(
+    files: Files,
+    *,
+    text: Sequence[str] = (),
+    label: Sequence[str] = (),
     encoding: str = "utf-8",
     need_labels: bool = True,
     format: str | None = None,
@@ -45,11 +64,10 @@ def read_labelled(
     known_label: Sequence[str] = (),
     known_classes: Collection[str] = (),
 ) -> Labelled:
-    """Read tables or `label text` lines; without `need_labels`, unlabelled ones and plain lines.
+    """As `read_labelled`; without `need_labels`, also unlabelled tables and plain lines.
 
-    `text` and `label` name columns, and `format` is one of `FORMATS`; by default they are worked
-    out from the files. `separator` splits a cell into several labels. The `known_` arguments are
-    the columns and classes that a model was trained with, and are used where they fit.
+    The `known_` arguments are the columns and classes that a model was trained with, and are used
+    where they fit.
     """
     if format and format not in FORMATS:
         raise ValueError(f"the format must be one of {', '.join(FORMATS)}, not {format!r}")

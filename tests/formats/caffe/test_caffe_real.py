@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 import pytest
-from caffe_files import normal, opencv, real, run
-from helpers import EFFORT, assert_close
+from caffe_files import normal, opencv, run
+from helpers import EFFORT, assert_close, real_data
 
 import sampan as sp
 from sampan.formats import caffe
@@ -19,7 +19,7 @@ costly = pytest.mark.skipif(EFFORT < 2, reason="it is costly; set SAMPAN_TEST_EF
 
 
 def paths(names):
-    return [real(f"caffe/{name}") for name in names]
+    return [real_data(f"caffe/{name}") for name in names]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def assert_a_step_helps(net, optimizer, objective):
     ],
 )
 def test_a_solver_takes_a_step(name, shape):
-    solver = caffe.read_solver(real(f"caffe/{name}.prototxt"))
+    solver = caffe.read_solver(real_data(f"caffe/{name}.prototxt"))
     model = solver.read_model(input_shape=shape)
     blobs = {"data": sp.randn(2, *model.input_shapes["data"]), "label": sp.tensor([3, 7])}
     optimizer = solver.optimizer(model.net, model.multipliers)
@@ -99,7 +99,7 @@ def test_a_solver_takes_a_step(name, shape):
 @costly
 @pytest.mark.parametrize("name", ["alexnet", "googlenet"])
 def test_a_deployed_definition_takes_a_step(name):
-    model = caffe.read_model(real(f"caffe/{name}/deploy.prototxt"))
+    model = caffe.read_model(real_data(f"caffe/{name}/deploy.prototxt"))
     net, x, labels = model.net, sp.randn(2, *model.input_shapes["data"]), sp.tensor([3, 7])
     optimizer = sp.optim.SGD(net.parameters(), lr=0.01)
     assert_a_step_helps(net, optimizer, lambda: F.nll_loss(net(x).log(), labels))

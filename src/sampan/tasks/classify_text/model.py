@@ -11,7 +11,7 @@ import numpy as np
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
 from sampan.data import Dataset
-from sampan.data.labelled import Labelled, read_labelled
+from sampan.data.labelled import Labelled, read_with_roles
 from sampan.data.text import Files
 from sampan.tasks.class_scores import score_classes
 from sampan.tasks.classify_text.bag import Bag
@@ -21,17 +21,21 @@ from sampan.tasks.classify_text.labels import Labels, Rows
 from sampan.tasks.classify_text.method import Encoded, Method, Texts
 from sampan.tasks.classify_text.settings import Settings
 from sampan.tasks.example import Example
-from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.model import Answer, Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.training import Trainer
 from sampan.zoo.text_classifiers import SUMMARIES
 
 
 class TextClassifier(TaskModel[Settings]):
-    """Labels texts. Get one from `train` or `TextClassifier.load`."""
+    """Labels texts.
+
+    An example is a text, or a tuple of texts. Its answer has a "label", or "labels" if there may be
+    several, and the "probabilities" by class.
+    """
 
     task = "classify-text"
-    settings_type = Settings
+    _settings_type = Settings
 
     def __init__(self, settings: Settings, labels: Labels, method: Method) -> None:
         self.settings = settings
@@ -42,12 +46,10 @@ class TextClassifier(TaskModel[Settings]):
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The labels, in the order of the network's outputs."""
         return self._labels.classes
 
-    def predict(self, examples: Iterable[str | Texts], **overrides: Any) -> list[dict[str, Any]]:
-        """For each text, or tuple of texts, its "label" (or "labels") and the "probabilities"."""
-        if isinstance(examples, str):
-            raise TypeError("predict takes a list of texts; put a single one in brackets")
+    def _predict(self, examples: Iterable[str | Texts], settings: Settings) -> list[Answer]:
         rows = [(x,) if isinstance(x, str) else x for x in examples]
         count = len(self.settings.text)
         for number, row in enumerate(rows, 1):
@@ -55,7 +57,7 @@ class TextClassifier(TaskModel[Settings]):
             if not are_texts or len(row) != count:
                 wanted = "a text" if count == 1 else f"{count} texts"
                 raise ValueError(f"example {number} must be {wanted}, not {row!r:.80}")
-        return self._answers(rows, self.settings.for_use(overrides))
+        return self._answers(rows, settings)
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
         read = read_like(files, settings, self.settings, self.classes, need_labels=False)
@@ -64,7 +66,7 @@ class TextClassifier(TaskModel[Settings]):
         lines = [separator.join(x["labels"]) if "labels" in x else x["label"] for x in answers]
         return Predictions(read.inputs, answers, lines)
 
-    def _answers(self, examples: Sequence[Texts], settings: Settings) -> list[dict[str, Any]]:
+    def _answers(self, examples: Sequence[Texts], settings: Settings) -> list[Answer]:
         if not examples:
             return []
         encoded = self._method.encode(examples, settings.max_length)
@@ -136,7 +138,7 @@ def read_like(
     need_labels: bool = True,
 ) -> Labelled:
     """Read as `settings` say, and otherwise by any columns and classes that a model has known."""
-    read = read_labelled(
+    read = read_with_roles(
         files,
         text=settings.text,
         label=settings.label,

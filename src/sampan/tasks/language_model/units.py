@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sampan.data import read_text
-from sampan.data.text import Files
+from sampan.data.text import Files, read_text
 
 # A token in both units: it ends each sentence of words, and is the context of a text's first token.
 LINE_END = "\n"

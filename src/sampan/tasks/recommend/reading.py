@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sampan.data import Dataset, find_column, numbers, read_table
+from sampan.data import Dataset, read_table
 from sampan.data.header import plain_name
-from sampan.data.table import file_of, has_header, list_columns, matching_columns
+from sampan.data.numeric import numbers
+from sampan.data.table import file_of, find_column, has_header, list_columns, matching_columns
 from sampan.data.text import Files
 from sampan.tasks.recommend.settings import Settings
 

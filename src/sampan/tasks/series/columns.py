@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sampan.data import Dataset, find_column, numbers
+from sampan.data import Dataset
 from sampan.data.header import is_figure, is_missing, plain_name
-from sampan.data.table import file_of, list_columns
+from sampan.data.numeric import numbers
+from sampan.data.table import file_of, find_column, list_columns
 from sampan.ir.node import Array
 from sampan.tasks.series.settings import Settings
 from sampan.tasks.series.timeline import Timeline

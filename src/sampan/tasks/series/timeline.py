@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from sampan.data import Dataset, find_column, read_table
-from sampan.data.table import join_tables, matching_columns
+from sampan.data import Dataset, read_table
+from sampan.data.table import find_column, join_tables, matching_columns
 from sampan.data.text import Files, paths_of
 from sampan.ir.node import Array
 from sampan.tasks.series.ordering import Ordering

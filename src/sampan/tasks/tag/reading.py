@@ -8,17 +8,10 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from sampan.data import (
-    Dataset,
-    find_column,
-    read_conll,
-    read_labelled,
-    read_lines,
-    read_peoples_daily,
-    read_segmented,
-    read_text,
-)
-from sampan.data.text import Files, name_of, paths_of, suffix_of
+from sampan.data import Dataset, read_conll, read_lines, read_peoples_daily, read_segmented
+from sampan.data.labelled import read_with_roles
+from sampan.data.table import find_column
+from sampan.data.text import Files, name_of, paths_of, read_text, suffix_of
 from sampan.tasks.tag.lexicon import Columns
 from sampan.tasks.tag.recognising import labelled_format
 from sampan.tasks.tag.scheme import nearly_all_mark_spans, spans_of
@@ -61,7 +54,7 @@ def are_tables(files: Files) -> bool:
 
 def read_sentence_table(files: Files, settings: Settings) -> tuple[Dataset, Sequence[str]]:
     """A table's own columns, and the plain sentences in one of them."""
-    read = read_labelled(
+    read = read_with_roles(
         files, text=settings.text[:1], encoding=settings.encoding, need_labels=False, format="table"
     )
     return read.inputs, [texts[0] for texts in read.examples["texts"]]
@@ -70,7 +63,7 @@ def read_sentence_table(files: Files, settings: Settings) -> tuple[Dataset, Sequ
 def read_files(files: Files, settings: Settings, recognise: Callable[[str, str], str]) -> Dataset:
     """All the files' own columns. `recognise(text, name)` gives a format unless settings do."""
     encoding = settings.encoding
-    if settings.format != "auto":
+    if settings.format:
         return _READERS[settings.format](files, encoding=encoding)
     parts = []
     for path in paths_of(files):

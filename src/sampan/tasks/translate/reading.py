@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
-from sampan.data import Dataset, find_column, read_aligned, read_lines, read_table
-from sampan.data.table import has_header
+from sampan.data import Dataset, read_aligned, read_lines, read_table
+from sampan.data.table import find_column, has_header
 from sampan.data.text import Files, name_of, paths_of, suffix_of
 from sampan.tasks.translate.settings import Settings
 
@@ -56,9 +55,9 @@ def read_sources(files: Files, settings: Settings) -> tuple[Dataset, list[str]]:
     return table, list(table.map(_sentence, column)[column])
 
 
-def refuse_idle_columns(given: Collection[str], *groups: Files) -> None:
-    """Columns among the `given` settings would be ignored if no group of files is a table."""
-    if ("text" in given or "label" in given) and all(map(_are_aligned, groups)):
+def refuse_idle_columns(settings: Settings, *groups: Files) -> None:
+    """Columns that were given would be ignored if no group of files is a table."""
+    if (settings.text or settings.label) and all(map(_are_aligned, groups)):
         raise ValueError(
             "two files are read as line-aligned, and have no columns for --text or --label; "
             f"if they are tables, end their names in one of {', '.join(_TABLE_SUFFIXES)}"
