@@ -33,14 +33,13 @@ from sampan.core.creation import (
 from sampan.core.device import Device, devices, get_num_threads, set_num_threads
 from sampan.core.einsum import einsum
 from sampan.core.functions import allclose, cat, equal, stack, where
-from sampan.core.invariance import batch_invariant
 from sampan.core.profile import Profile
 from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
 from sampan.ir.dtypes import DType as dtype
 from sampan.ir.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
 from sampan.ir.dtypes import bool_ as bool
-from sampan.ir.tf32 import set_float32_matmul_precision
+from sampan.ir.rounding import batch_invariant, set_float32_matmul_precision
 from sampan.nn import FeedForwardNet
 
 if TYPE_CHECKING:

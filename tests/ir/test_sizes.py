@@ -7,7 +7,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from sampan.ir import sizes
-from sampan.ir.sizes import Assumptions, Symbol
+from sampan.ir.assumptions import Assumptions
+from sampan.ir.sizes import Symbol
 
 NAMES = ("a", "b", "c")
 ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)

@@ -21,6 +21,8 @@ C_ORDER, CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)  # in memory, of the axes of
 
 _MOST_PARTS = 48  # of one expression; fusion can join a few of these
 _MOST_REPEATED_PARTS = 8  # of an expression that each of its readers computes for itself
+# An expansion could read an expression, but would compute it many times over.
+_READERS_OF_MEMORY = (MATMUL, ARGSORT, *WINDOWED, EXPAND)
 
 
 class StoragePolicy:
@@ -53,12 +55,7 @@ class StoragePolicy:
     def _memory_operands(self, node: Node) -> tuple[Node, ...]:
         if node.op is SCAN:  # initial states are written straight to their slots
             return node.inputs[node.attrs["states"] :]
-        if node.op in (
-            MATMUL,
-            ARGSORT,
-            *WINDOWED,
-            EXPAND,
-        ):  # an expansion would compute it many times over
+        if node.op in _READERS_OF_MEMORY:
             return node.inputs
         if node.op is GATHER or (node.op.is_view and node in self._needed_in_memory):
             return node.inputs[:1]

@@ -20,6 +20,7 @@ from sampan.core.trees import Structure, flatten, unflatten
 from sampan.core.variables import variable_guards
 from sampan.core.watch import Watch
 from sampan.ir import sizes
+from sampan.ir.assumptions import Assumptions
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 from sampan.ir.placement import Accelerator, Contents, common_place, is_dense, may_share_memory
@@ -184,7 +185,7 @@ class Specialization:
 
 
 def _bind(
-    traced: Sequence[sizes.Shape], assumptions: sizes.Assumptions, *shapes: tuple[int, ...]
+    traced: Sequence[sizes.Shape], assumptions: Assumptions, *shapes: tuple[int, ...]
 ) -> Bindings | str:
     """The symbols' values, if the trace holds for tensors of `shapes`; otherwise why not."""
     bindings: dict[Symbol, int] = {}

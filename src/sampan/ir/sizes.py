@@ -10,7 +10,10 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from sampan.ir.assumptions import Assumptions
 
 Dim: TypeAlias = "int | Size"
 Shape: TypeAlias = "tuple[Dim, ...]"
@@ -43,53 +46,6 @@ class Quotient(NamedTuple):
         return f"(({self.numerator}) // ({self.denominator}))"
 
 
-class Fact(NamedTuple):
-    """The outcome of comparing a size with zero, by `operator.eq` or `operator.ge`."""
-
-    size: Dim
-    relation: Callable[[int, int], bool]
-    outcome: bool
-
-    def holds_for(self, bindings: Bindings) -> bool:
-        return self.relation(evaluate(self.size, bindings), 0) == self.outcome
-
-    def __str__(self) -> str:
-        signs = ("!=", "==") if self.relation is operator.eq else ("<", ">=")
-        left = _polynomial(term for term in _terms(self.size).items() if term[1] > 0)
-        return f"{left} {signs[self.outcome]} {left - self.size}"
-
-
-class Assumptions:
-    """What a trace took for granted about its symbols."""
-
-    def __init__(self) -> None:
-        self.recording = True
-        self.facts: dict[Fact, None] = {}  # an ordered set
-
-    def hold_for(self, bindings: Bindings) -> bool:
-        return all(fact.holds_for(bindings) for fact in self.facts)
-
-    def record(self, size: Size, relation: Callable[[int, int], bool], outcome: bool) -> None:
-        self.facts[Fact(size, relation, outcome)] = None
-        if relation is operator.eq and outcome:
-            self._eliminate(resolve(size))
-
-    def _eliminate(self, zero: Dim) -> None:
-        """Replace symbols so that `zero` resolves to 0, and equal sizes are equal expressions."""
-        if isinstance(zero, int):
-            return
-        zero = _symbolic(zero // math.gcd(*zero.terms.values()))
-        for symbol in symbols_in(zero):
-            sign = zero.terms.get((symbol,), 0)
-            rest = zero - sign * symbol.size
-            if abs(sign) == 1 and symbol not in symbols_in(rest):
-                symbol.replacement = -sign * rest
-                return
-        for symbol in symbols_in(zero):
-            self.facts[Fact(symbol.size - symbol.example, operator.eq, True)] = None
-            symbol.replacement = symbol.example
-
-
 def _arithmetic(
     operation: Callable[[Any, Any], Any], exact: Callable[[Dim, Dim], Dim] | None
 ) -> Any:
@@ -106,14 +62,14 @@ def _arithmetic(
 
 
 def _add(left: Dim, right: Dim) -> Dim:
-    return _polynomial([*_terms(left).items(), *_terms(right).items()])
+    return polynomial([*terms_of(left).items(), *terms_of(right).items()])
 
 
 def _multiply(left: Dim, right: Dim) -> Dim:
-    return _polynomial(
+    return polynomial(
         (tuple(sorted(first + second, key=lambda atom: atom.name)), a * b)
-        for first, a in _terms(left).items()
-        for second, b in _terms(right).items()
+        for first, a in terms_of(left).items()
+        for second, b in terms_of(right).items()
     )
 
 
@@ -131,7 +87,7 @@ def _floor_divide(numerator: Dim, denominator: Dim) -> Dim:
             return Size({(Quotient(numerator, denominator),): 1})
         for atom in divisor:
             atoms.remove(atom)
-        term = _polynomial([(tuple(atoms), coefficient // divisor_coefficient)])
+        term = polynomial([(tuple(atoms), coefficient // divisor_coefficient)])
         quotient += term
         remainder -= term * denominator
     return quotient
@@ -244,7 +200,7 @@ def symbols_in(size: Dim) -> list[Symbol]:
 def render(size: Dim, name_of: Callable[[Symbol | Quotient], str]) -> str:
     """`size` as a sum of products, in the syntax that Python and C share."""
     products = []
-    for monomial, coefficient in sorted(_terms(size).items(), key=_term_order, reverse=True):
+    for monomial, coefficient in sorted(terms_of(size).items(), key=_term_order, reverse=True):
         factors = [str(coefficient)] if coefficient != 1 or not monomial else []
         products.append(" * ".join([*factors, *map(name_of, monomial)]))
     return " + ".join(products).replace("+ -", "- ") or "0"
@@ -274,7 +230,7 @@ def never_negative(size: Dim) -> bool:
     """Whether that shows from the terms alone. This records no assumption."""
     return all(
         coefficient >= 0 and all(isinstance(atom, Symbol) for atom in monomial)
-        for monomial, coefficient in _terms(size).items()
+        for monomial, coefficient in terms_of(size).items()
     )
 
 
@@ -295,16 +251,11 @@ def _substitute(size: Dim, value_of: Callable[[Symbol], Dim]) -> Dim:
     return total
 
 
-def _symbolic(size: Dim) -> Size:
-    assert isinstance(size, Size)
-    return size
-
-
-def _terms(size: Dim) -> dict[Monomial, int]:
+def terms_of(size: Dim) -> dict[Monomial, int]:
     return size.terms if isinstance(size, Size) else {(): size}
 
 
-def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     collected: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
         collected[monomial] = collected.get(monomial, 0) + coefficient
@@ -317,4 +268,4 @@ def _term_order(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
 
 
 def _leading_term(size: Dim) -> tuple[Monomial, int]:
-    return max(_terms(size).items(), key=_term_order)
+    return max(terms_of(size).items(), key=_term_order)

@@ -18,8 +18,8 @@ from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Primitive
 from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK, CORRELATE, Window
+from sampan.ir.rounding import allows_tf32
 from sampan.ir.sizes import numel
-from sampan.ir.tf32 import allows_tf32
 
 _ALIGNMENT = 16  # bytes, which a graph's engines take for granted
 _WORKSPACE_ALIGNMENT = 256

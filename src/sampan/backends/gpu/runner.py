@@ -20,8 +20,8 @@ from sampan.compiler.memory import lifetimes
 from sampan.compiler.program import Program, Repeat, Step, count_unsafe, walk
 from sampan.ir.dtypes import DType
 from sampan.ir.layout import Layout
+from sampan.ir.rounding import allows_tf32
 from sampan.ir.sizes import Bindings, Dim, Symbol, evaluate, example
-from sampan.ir.tf32 import allows_tf32
 
 if TYPE_CHECKING:
     from sampan.backends.gpu.backend import GpuBackend

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, TypeV
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, create_model, model_validator
 
-from sampan.core.invariance import batch_invariant
+from sampan.ir.rounding import batch_invariant
 from sampan.serving import limits
 from sampan.tasks import TaskModel
 
@@ -77,8 +77,8 @@ class Interface(ABC, Generic[M]):
         """What `answer` takes. It refuses what it cheaply can, since a failure reruns a batch."""
         return inputs
 
-    @abstractmethod
-    def answer(self, inputs: list[Any], **options: Any) -> Sequence[Mapping[str, Any]]: ...
+    def answer(self, inputs: list[Any], **options: Any) -> Sequence[Mapping[str, Any]]:
+        return self.model.predict(inputs, **options)
 
     def run(self, inputs: list[Any], **options: Any) -> Sequence[Mapping[str, Any]]:
         with batch_invariant(), np.errstate(all="ignore"):

@@ -1,6 +1,10 @@
-"""Whether float32 products may round their operands, on hardware that is faster if they do."""
+"""The two switches that choose between a product's speed and the way that it rounds."""
 
 from __future__ import annotations
+
+from contextlib import AbstractContextManager
+
+from sampan.ir.node import mode
 
 _precision = "highest"
 
@@ -19,3 +23,12 @@ def set_float32_matmul_precision(precision: str) -> None:
 
 def allows_tf32() -> bool:
     return _precision == "high"
+
+
+def batch_invariant() -> AbstractContextManager[None]:
+    """Within this, compiled products on the CPU round a row the same way in a batch of any size.
+
+    Otherwise products of up to eight rows take a quicker method, which sums in another order.
+    It holds for this thread. A compiled function keeps a program for each choice.
+    """
+    return mode.using(batch_invariant=True)
