@@ -23,11 +23,12 @@ import sampan as sp
 from benchmarks import workloads
 from benchmarks.contenders.sampan import LanguageModel
 from benchmarks.cost_model import Network, Step, all_reduce_seconds, fitted_network, step_seconds
-from sampan.distributed import AllReduce, Group, Strategy, world
+from sampan.distributed import AllReduce, Group, world
 from sampan.distributed.group import Pending
+from sampan.distributed.strategy import Strategy
 from sampan.nn import functional as F
 from sampan.training import Callback, Run
-from sampan.zoo import AttentionTranslator
+from sampan.zoo.translator import AttentionTranslator
 
 SIZES = (8, 2**16, 2**18, 2**20, 2**22)  # bytes
 SETTLING_STEPS = 2  # at the start of a turn, which are not timed
@@ -65,10 +66,10 @@ class Weighed(Group):
         super().__init__(group.communicator)
         self.buckets: list[int] = []
 
-    def start_sum(self, source: workloads.Array, destination: workloads.Array) -> Pending:
+    def _start_sum(self, source: workloads.Array, destination: workloads.Array) -> Pending:
         if source.dtype == np.float32:
             self.buckets.append(source.nbytes)
-        return super().start_sum(source, destination)
+        return super()._start_sum(source, destination)
 
 
 class TimedTraining(Callback):
@@ -114,7 +115,7 @@ def measure_network(group: Group, repeats: int) -> tuple[Network, dict[int, floa
         return median_seconds(lambda: work(source, total), group, repeats)
 
     summing = SIZES[-1] / timed(SIZES[-1], lambda x, total: np.add(x, total, out=total))
-    seconds = {n: timed(n, lambda x, total: group.start_sum(x, total).wait()) for n in SIZES}
+    seconds = {n: timed(n, lambda x, total: group._start_sum(x, total).wait()) for n in SIZES}
     return fitted_network(seconds, group.size, summing), seconds
 
 

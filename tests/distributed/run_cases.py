@@ -28,7 +28,7 @@ def run_cases(path):
             error = traceback.format_exc()
             outcome = pickle.dumps((None, error))
         (folder / f"{name}.{everyone.rank}.pickle").write_bytes(outcome)
-        meeting, deadline = everyone.start_barrier(), time.monotonic() + GRACE
+        meeting, deadline = everyone._start_barrier(), time.monotonic() + GRACE
         while error and not meeting.is_done():
             if time.monotonic() > deadline:
                 print(f"{name} failed on rank {everyone.rank}:", error, file=sys.stderr, flush=True)

@@ -12,6 +12,8 @@ import pytest
 import sampan
 from sampan import Trainer, metrics, nn, optim
 from sampan.distributed import Group, waiting, world
+from sampan.distributed.group import encode
+from sampan.distributed.link import Link
 from sampan.distributed.strategies import STRATEGIES
 
 VALUE = {"text": "naïve 船", "numbers": [1, 2.5, float("inf"), 2**70], "nothing": None}
@@ -25,7 +27,7 @@ def part_of(rank, dtype=np.float32):
 def case_sum():
     group = world()
     source, total = np.arange(100_000.0) * (group.rank + 1), np.empty(100_000)
-    started = group.start_sum(source[::-1], total)
+    started = group._start_sum(source[::-1], total)
     count = group.sum(np.array(group.rank + 1))
     started.wait()
     return total, count
@@ -49,17 +51,18 @@ def case_split():
 
 
 def case_messages():
-    group = world()
-    if group.rank:
-        group.send(part_of(group.rank), to=0, tag=group.rank)
-        return group.receive_value(source=0, tag=7)
+    link = Link.among(world())
+    if link.rank:
+        link.start_send(part_of(link.rank), to=0, tag=link.rank).wait()
+        return link.receive_value(tag=7)
     received = {}
-    for _ in range(1, group.size):
-        source, tag, nbytes = group.next_message()
-        received[source] = tag, group.receive(np.empty(nbytes // 4, np.float32), source, tag)
-    left_over = group.probe()
+    for _ in range(1, link.size):
+        source, tag, nbytes = waiting.wait_for(link.probe)
+        received[source] = tag, np.empty(nbytes // 4, np.float32)
+        link.start_receive(received[source][1], source, tag).wait()
+    left_over = link.probe()
     for rank in received:
-        group.send_value(VALUE, to=rank, tag=7)
+        link.start_send(encode(VALUE), to=rank, tag=7).wait()
     return received, left_over
 
 
@@ -111,7 +114,7 @@ def test_splits(ranks):
 
 def test_messages(ranks):
     (received, left_over), *replies = ranks(3)["messages"]
-    assert (left_over, replies) == (None, [VALUE, VALUE])
+    assert (left_over, replies) == (None, [(0, VALUE)] * 2)
     for rank in (1, 2):
         assert received[rank][0] == rank
         np.testing.assert_array_equal(received[rank][1], part_of(rank).ravel())
@@ -154,4 +157,4 @@ def test_arrays_that_mpi_would_get_wrong_are_refused():
     with pytest.raises(TypeError, match="cannot sum bool"):
         Group().sum(np.ones(2, bool))
     with pytest.raises(ValueError, match="give a contiguous one"):
-        Group().start_gather(np.ones(2), np.ones(4)[::2])
+        Group()._start_gather(np.ones(2), np.ones(4)[::2])

@@ -84,13 +84,13 @@ def test_a_rank_sees_the_updates_of_others_who_do_not_wait_for_it(ranks):
 class Interrupted(Hogwild):
     """Adds to every weight between the gradient and the update, as another rank might."""
 
-    def after_step(self, step):
+    def _after_step(self, step):
         optimizer, (grads, max_grad_norm) = self._optimizer, self._deferred
         for parameter, grad in zip(optimizer._params(), grads, strict=True):
             parameter.detach().add_(100)
             parameter.grad = grad
         self.program = self._compiled_update.program(optimizer, max_grad_norm)
-        super().after_step(step)
+        super()._after_step(step)
 
 
 @pytest.mark.parametrize("kind", [optim.SGD, optim.Adam])

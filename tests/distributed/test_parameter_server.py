@@ -20,6 +20,8 @@ from hypothesis import strategies as st
 import sampan as sp
 from sampan import nn, optim
 from sampan.distributed import Group, ParameterServer, world
+from sampan.distributed.group import encode
+from sampan.distributed.link import Link
 from sampan.distributed.parameter_server.pieces import deal
 from sampan.training import Callback
 
@@ -197,7 +199,7 @@ def case_bytes():
     """What each rank sends from the end of the first step to the end of the last."""
     model, sent, marks = Tagger(words=50_000), [], []
     model.requires_grad_(False).embed.requires_grad_()
-    start_send = Group.start_send
+    start_send = Link.start_send
 
     def counted(group, array, to, tag=0):
         if group is strategy._link:
@@ -213,7 +215,7 @@ def case_bytes():
         def on_step(self, run, loss):
             marks.append(len(sent))
 
-    start_receive, strategy = Group.start_receive, half_serving()
+    start_receive, strategy = Link.start_receive, half_serving()
     tokens = np.arange(16).reshape(8, 2).repeat(10, axis=1) * 3000  # 16 rows, ten times each
     optimizer = optim.Adam(model.parameters())
     options = {"callbacks": [Marking()], "compile": False, "progress": False}
@@ -246,7 +248,7 @@ def case_staleness():
     workers = world().size - 1
     if workers < 2:
         return None
-    seen = {}
+    seen, link = {}, Link.among(world())
     for staleness in (0, 2):
         model, views = Tally(2), seen.setdefault(staleness, [])
 
@@ -254,9 +256,9 @@ def case_staleness():
             def on_step(self, run, loss, views=views, staleness=staleness):
                 views.append(run.model.counts.tolist())
                 if (run.rank, run.step) == (workers - 1, 1 + staleness):
-                    world().send_value("as far as the bound allows", 0)
+                    link.start_send(encode("as far as the bound allows"), 0).wait()
                 if (run.rank, run.step) == (0, 1):
-                    world().receive_value(workers - 1)
+                    link.receive_value(workers - 1)
                     time.sleep(0.2)  # time enough for the others to break it
 
         strategy = ParameterServer(worker_groups=2, staleness=staleness)

@@ -17,7 +17,7 @@ from sampan.distributed.partitioning.tensors import held
 from sampan.formats import Snapshot
 from sampan.nn import functional as F
 from sampan.training import Callback
-from sampan.zoo import AttentionTranslator
+from sampan.zoo.translator import AttentionTranslator
 
 SIZES = 7, 5, 1  # of the batches: none divides evenly, and one leaves ranks without rows
 
@@ -463,14 +463,14 @@ def train_tasks(*settings):
 
 @on(4)
 def case_tasks():
-    started, spread = set(), Partition.spread
+    started, spread = set(), Partition._spread
 
     def noted_spread(strategy):
         started.add((len(strategy._splits), strategy._partners.size))
         spread(strategy)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Partition, "spread", noted_spread)
+        patch.setattr(Partition, "_spread", noted_spread)
         train_tasks("--set=strategy=partition", "--set=group_size=2", "--set=split_layers=out")
     return started
 

@@ -242,10 +242,10 @@ def case_buckets():
             return self.last(self.middle(self.first(x)))
 
     class Noting(Group):
-        def start_sum(self, source, destination):
+        def _start_sum(self, source, destination):
             if source.dtype == np.float32:
                 sizes.append(source.size)
-            return super().start_sum(source, destination)
+            return super()._start_sum(source, destination)
 
     sizes, strategy = [], AllReduce(Noting(world().communicator))
     with pytest.MonkeyPatch.context() as patch:

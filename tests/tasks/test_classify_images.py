@@ -21,7 +21,8 @@ from sampan.tasks import classify_images
 from sampan.tasks.classify_images import Settings, starting
 from sampan.tasks.classify_images.confusion import ConfusionPicture
 from sampan.tasks.classify_images.defaults import Survey
-from sampan.training import Run, Trainer
+from sampan.training import Trainer
+from sampan.training.loop import Loop
 
 pytestmark = pytest.mark.usefixtures("without_c")
 
@@ -172,7 +173,7 @@ def test_predict_takes_any_form_of_an_image(model, data):
     assert labels_of(model, np.stack([pixels] * 2)) == ["left", "left"]
     assert model.predict([]) == []
     for single in (path, str(path), image, pixels, np.stack([pixels] * 3, -1)):
-        with pytest.raises(TypeError, match="a list of images"):
+        with pytest.raises(TypeError, match="a list of examples"):
             model.predict(single)
     with pytest.raises(ValueError, match="image 2 is not a readable"):
         model.predict([image, b"not an image"])
@@ -190,11 +191,11 @@ def test_the_command_names_each_file_in_order(run, data, tmp_path, capsys):
 
     assert main([*command, "--json"]) == 0
     first = json.loads(capsys.readouterr().out.splitlines()[0])
-    assert (first["image"], first["label"], len(first["probabilities"])) == (names[0], "top", 3)
+    assert (first["input"], first["label"], len(first["probabilities"])) == (names[0], "top", 3)
 
     assert main([*command, "--set", "top_k=2", "--out", str(tmp_path / "out.csv")]) == 0
     header, *rows = csv.reader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
-    assert header == ["image", "label", "probability", "label_2", "probability_2"]
+    assert header == ["input", "label", "probability", "label_2", "probability_2"]
     assert [(x[0], x[1], x[3]) for x in rows] == [(x[0], x[1], x[3]) for x in lines]
 
 
@@ -288,15 +289,15 @@ def test_the_rate_of_fine_tuning_follows_the_scale_of_the_weights(run):
 def test_a_resumed_run_ends_as_an_unbroken_one(data, tmp_path, monkeypatch):
     settings = {"steps": 8, "save_every": 1, "shift": 1, "flip": True}
     unbroken, _ = train(data, tmp_path / "unbroken", **settings)
-    learn = Run._learn
+    learn = Loop._learn
 
     def fail_within_an_epoch(self, group):
-        if self.step == 5:
+        if self.run.step == 5:
             raise KeyboardInterrupt
         learn(self, group)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Run, "_learn", fail_within_an_epoch)
+        patch.setattr(Loop, "_learn", fail_within_an_epoch)
         with pytest.raises(KeyboardInterrupt):
             train(data, tmp_path / "broken", **settings)
     resumed, _ = train(data, tmp_path / "broken", resume=True, **settings)

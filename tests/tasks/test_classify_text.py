@@ -11,7 +11,7 @@ import sampan as sp
 from sampan import tasks
 from sampan.cli import main
 from sampan.tasks import classify_text
-from sampan.training import Run
+from sampan.training.loop import Loop
 
 pytestmark = pytest.mark.usefixtures("without_c")
 
@@ -134,7 +134,7 @@ def test_a_refit_learns_the_held_out_examples_too(tmp_path):
 
 @pytest.mark.parametrize("stop", [7, 40], ids=["in the first training", "in the refit"])
 def test_a_resumed_run_ends_as_an_unbroken_one(stop, run, data, tmp_path, monkeypatch):
-    steps, learn = iter(range(stop, -1, -1)), Run._learn
+    steps, learn = iter(range(stop, -1, -1)), Loop._learn
 
     def dying(*arguments):
         if not next(steps):
@@ -142,7 +142,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(stop, run, data, tmp_path, monkey
         learn(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Run, "_learn", dying)
+        patch.setattr(Loop, "_learn", dying)
         with pytest.raises(KeyboardInterrupt):
             train(data, tmp_path)
     resumed, _ = train(data, tmp_path, resume=True)

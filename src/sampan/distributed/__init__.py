@@ -6,6 +6,5 @@ from sampan.distributed.hogwild import Hogwild
 from sampan.distributed.joining import world
 from sampan.distributed.parameter_server import ParameterServer
 from sampan.distributed.partitioning import Partition
-from sampan.distributed.strategy import Strategy
 
-__all__ = ["AllReduce", "Group", "Hogwild", "ParameterServer", "Partition", "Strategy", "world"]
+__all__ = ["AllReduce", "Group", "Hogwild", "ParameterServer", "Partition", "world"]

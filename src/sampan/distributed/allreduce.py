@@ -17,7 +17,7 @@ from sampan.distributed.group import Group
 from sampan.distributed.joining import world
 from sampan.distributed.nccl import connect
 from sampan.distributed.state import average_
-from sampan.distributed.strategy import Role, Strategy, checked_shares
+from sampan.distributed.strategy import Role, Strategy, checked_shares, require_whole
 from sampan.nn import Module
 from sampan.optim import Optimizer
 
@@ -51,11 +51,8 @@ class AllReduce(Strategy):
         warm_up: int = 0,
     ) -> None:
         super().__init__(group or world())
-        for name, value, least in (("exchange_every", exchange_every, 1), ("warm_up", warm_up, 0)):
-            _require(
-                isinstance(value, int) and value >= least,
-                f"{name} must be a whole number from {least}, not {value!r}",
-            )
+        require_whole("allreduce", 1, exchange_every=exchange_every)
+        require_whole("allreduce", 0, warm_up=warm_up)
         _require(
             compression in COMPRESSIONS,
             f"compression must be one of {', '.join(COMPRESSIONS)}, not {compression!r}",
@@ -81,25 +78,25 @@ class AllReduce(Strategy):
         self._buckets = Buckets(self.group, compression, density)
         self._common: dict[Tensor, Tensor] = {}  # the weights that ranks last agreed on
 
-    def evaluation_shares(self) -> tuple[float, ...]:
+    def _evaluation_shares(self) -> tuple[float, ...]:
         return self._shares
 
-    def start(self, model: Module, optimizer: Optimizer) -> Role:
+    def _start(self, model: Module, optimizer: Optimizer) -> Role:
         self._optimizer, rank = optimizer, self.group.rank
         connect(self.group, model.parameters())
         self._buckets.forget()
         team = range(rank, rank + 1) if self._every > 1 else None
         return Role(self.group, rank, self._shares, team)
 
-    def spread(self) -> None:
+    def _spread(self) -> None:
         if self._every > 1 and self.group.size > 1:
             self._common = {x: x.detach().clone() for x in self._optimizer._params()}
 
-    def rate_factor(self, step: int) -> float:
+    def _rate_factor(self, step: int) -> float:
         return 1 + (self._full_factor - 1) * min(step / self._warm_up if self._warm_up else 1, 1)
 
     @no_grad()
-    def exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
+    def _exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
         if self.group.size == 1 or self._every > 1:
             return loss
         if not context.trace:
@@ -121,7 +118,7 @@ class AllReduce(Strategy):
         return loss
 
     @no_grad()
-    def after_step(self, step: int) -> None:
+    def _after_step(self, step: int) -> None:
         """Ranks exchange changes rather than weights, since those are what can be compressed."""
         if self._common and step % self._every == 0:
             learnt = [x for x in self._common if x.requires_grad]
@@ -129,7 +126,7 @@ class AllReduce(Strategy):
             for parameter, move in self._buckets.start(moves).wait().items():
                 parameter.copy_(self._common[parameter].add_(move))
 
-    def gather(self) -> None:
+    def _gather(self) -> None:
         """In lock step too, as devices of two kinds round differently and so drift apart."""
         parameters, states = self._optimizer._params(), self._optimizer.state
         moments = [x for each in parameters for _, x in sorted(states.get(each, {}).items())]

@@ -16,8 +16,9 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
 from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of
 from sampan.distributed.collectives import all_gather, start_sum
-from sampan.distributed.group import Array, Group, Pending
+from sampan.distributed.group import Group, Pending
 from sampan.ir import dtypes
+from sampan.ir.node import Array
 from sampan.ir.primitives import external
 from sampan.ir.primitives.elementwise import moved
 from sampan.ir.primitives.indexed import check_index, scatter
@@ -149,7 +150,7 @@ class _Join(external.ExternalCall):
             )
         destination[total:] = source[0] if source.dtype.kind in "iu" else 0
         sizes = (lengths * math.prod(source.shape[1:])).tolist()
-        return self.group.start_gather(source, destination[:total], sizes)
+        return self.group._start_gather(source, destination[:total], sizes)
 
     def wait(self, handle: Pending) -> None:
         handle.wait()

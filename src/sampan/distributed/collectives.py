@@ -47,7 +47,7 @@ class _Sum(_Collective):
     works_in_place = True
 
     def start(self, source: Array, destination: Array) -> Pending:
-        return self.group.start_sum(source, destination)
+        return self.group._start_sum(source, destination)
 
     def enqueuer(self) -> external.Enqueue | None:
         nccl = communicator_of(self.group)
@@ -80,7 +80,7 @@ class _Gather(_Collective):
 
     def start(self, source: Array, destination: Array) -> Pending:
         width = math.prod(source.shape[1:])
-        return self.group.start_gather(source, destination, [n * width for n in self.lengths])
+        return self.group._start_gather(source, destination, [n * width for n in self.lengths])
 
     def enqueuer(self) -> external.Enqueue | None:
         nccl = communicator_of(self.group)

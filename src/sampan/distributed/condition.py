@@ -32,7 +32,7 @@ class Report(NamedTuple):
     failure: Failure | None = None  # if it has failed, or is what a stall would be blamed on
 
 
-_TRAINING = "sampan.training.run"
+_TRAINING = "sampan.training.loop"
 _SAVING = "sampan.formats"
 # Time in these modules counts for less. The ranks that wait for a hung one inside NCCL are in the
 # GPU's backend, so its factor also lets the hung one be found first.

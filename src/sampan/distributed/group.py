@@ -9,14 +9,12 @@ import functools
 import json
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sampan.distributed.waiting import wait_for
-
-Array: TypeAlias = NDArray[Any]
+from sampan.ir.node import Array
 
 
 class Pending:
@@ -41,17 +39,10 @@ class Pending:
 _interrupted: list[Pending] = []  # kept for good, since MPI may yet write to their arrays
 
 
-class Message(NamedTuple):
-    """A message that has arrived, and has yet to be received."""
-
-    source: int
-    tag: int
-    nbytes: int
-
-
 class Group:
-    """Ranks that work together. Without a communicator it is this process alone, and needs no MPI.
+    """Ranks that work together. `world()` gives them all; `rank` is this one's number among `size`.
 
+    Without a communicator of mpi4py's, a group is this process alone and needs no MPI.
     All ranks of a group call its collectives in the same order. Arrays that are written must be
     contiguous. Sums take integers and floats; all else takes any dtype.
     """
@@ -77,25 +68,26 @@ class Group:
         if self.communicator is None:
             return self
         self.barrier()
-        return Group(self.communicator.Split_type(_mpi().COMM_TYPE_SHARED, self.rank))
+        return Group(self.communicator.Split_type(mpi().COMM_TYPE_SHARED, self.rank))
 
     def barrier(self) -> None:
-        self.start_barrier().wait()
+        """Wait until all ranks have come here."""
+        self._start_barrier().wait()
 
-    def start_barrier(self) -> Pending:
+    def _start_barrier(self) -> Pending:
         return Pending(self.communicator.Ibarrier() if self.size > 1 else None)
 
     def broadcast(self, array: Array, root: int = 0) -> None:
         """Overwrite `array` with the root's."""
         if self.size > 1:
-            Pending(self.communicator.Ibcast(_bytes_of(array), root), array).wait()
+            Pending(self.communicator.Ibcast(bytes_of(array), root), array).wait()
 
     def sum(self, array: Array) -> Array:
         """Overwrite `array` with the sum of all ranks' arrays, and return it."""
-        self.start_sum(array, array).wait()
+        self._start_sum(array, array).wait()
         return array
 
-    def start_sum(self, source: Array, destination: Array) -> Pending:
+    def _start_sum(self, source: Array, destination: Array) -> Pending:
         """The two may be the same memory. Each addition of 16-bit floats rounds to 16 bits."""
         is_half = source.dtype.name in ("float16", "bfloat16")
         if source.dtype.kind not in "iuf" and not is_half:
@@ -104,59 +96,30 @@ class Group:
             destination[...] = source.reshape(destination.shape)
             return Pending()
         source, destination = _flat(np.ascontiguousarray(source)), _flat(destination)
-        add = _addition_of(source.dtype) if is_half else _mpi().SUM
+        add = _addition_of(source.dtype) if is_half else mpi().SUM
         if is_half:
             source, destination = source.view(np.uint16), destination.view(np.uint16)
-        sent = _mpi().IN_PLACE if np.may_share_memory(source, destination) else source
+        sent = mpi().IN_PLACE if np.may_share_memory(source, destination) else source
         return Pending(self.communicator.Iallreduce(sent, destination, add), source, destination)
 
     def gather(self, part: Array) -> list[Array]:
         """Every rank's array, on every rank. They may differ in the length of their first axis."""
         lengths = np.empty(self.size, np.int64)
-        self.start_gather(np.array([len(part)], np.int64), lengths).wait()
+        self._start_gather(np.array([len(part)], np.int64), lengths).wait()
         whole = np.empty((lengths.sum(), *part.shape[1:]), part.dtype)
-        self.start_gather(part, whole, (lengths * math.prod(part.shape[1:])).tolist()).wait()
+        self._start_gather(part, whole, (lengths * math.prod(part.shape[1:])).tolist()).wait()
         return np.split(whole, lengths.cumsum()[:-1])
 
-    def start_gather(
+    def _start_gather(
         self, source: Array, destination: Array, sizes: Sequence[int] | None = None
     ) -> Pending:
         """Lay every rank's elements end to end. `sizes` counts each rank's, if they are unequal."""
-        sent, received = _bytes_of(np.ascontiguousarray(source)), _bytes_of(destination)
+        sent, received = bytes_of(np.ascontiguousarray(source)), bytes_of(destination)
         if self.size == 1:
             received[...] = sent
             return Pending()
         nbytes = [size * source.itemsize for size in sizes or [source.size] * self.size]
         return Pending(self.communicator.Iallgatherv(sent, [received, nbytes]), sent, received)
-
-    def send(self, array: Array, to: int, tag: int = 0) -> None:
-        """Messages from one rank to another keep their order. Tags are below 32,768."""
-        self.start_send(array, to, tag).wait()
-
-    def start_send(self, array: Array, to: int, tag: int = 0) -> Pending:
-        sent = _bytes_of(np.ascontiguousarray(array))
-        return Pending(self.communicator.Isend(sent, to, tag), sent)
-
-    def receive(self, array: Array, source: int, tag: int = 0) -> Array:
-        """Overwrite `array` with a message, and return it."""
-        self.start_receive(array, source, tag).wait()
-        return array
-
-    def start_receive(self, array: Array, source: int, tag: int = 0) -> Pending:
-        return Pending(self.communicator.Irecv(_bytes_of(array), source, tag), array)
-
-    def probe(self, source: int | None = None, tag: int | None = None) -> Message | None:
-        """The first message that has arrived from `source` with `tag`; None stands for any."""
-        mpi = _mpi()
-        status = mpi.Status()
-        source = mpi.ANY_SOURCE if source is None else source
-        if not self.communicator.Iprobe(source, mpi.ANY_TAG if tag is None else tag, status):
-            return None
-        return Message(status.Get_source(), status.Get_tag(), status.Get_count(mpi.BYTE))
-
-    def next_message(self, source: int | None = None, tag: int | None = None) -> Message:
-        """Wait until `probe` finds one."""
-        return wait_for(lambda: self.probe(source, tag))
 
     def broadcast_value(self, value: Any, root: int = 0) -> Any:
         """The root's value, as JSON gives it back: tuples become lists, and keys text."""
@@ -170,13 +133,6 @@ class Group:
     def gather_values(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
         return [decode(text) for text in self.gather(encode(value))]
-
-    def send_value(self, value: Any, to: int, tag: int = 0) -> None:
-        self.send(encode(value), to, tag)
-
-    def receive_value(self, source: int, tag: int = 0) -> Any:
-        nbytes = self.next_message(source, tag).nbytes
-        return decode(self.receive(np.empty(nbytes, np.uint8), source, tag))
 
 
 def encode(value: Any) -> Array:
@@ -196,7 +152,7 @@ def _flat(array: Array) -> Array:
     return array.reshape(-1)
 
 
-def _bytes_of(array: Array) -> Array:
+def bytes_of(array: Array) -> Array:
     return _flat(array).view(np.uint8)
 
 
@@ -209,11 +165,11 @@ def _addition_of(dtype: np.dtype[Any]) -> Any:
         with np.errstate(all="ignore"):
             sums += np.frombuffer(terms, dtype)
 
-    return _mpi().Op.Create(add, commute=True)
+    return mpi().Op.Create(add, commute=True)
 
 
 @functools.cache
-def _mpi() -> Any:
+def mpi() -> Any:
     from mpi4py import MPI
 
     return MPI

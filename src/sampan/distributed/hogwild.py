@@ -11,10 +11,11 @@ from sampan.core.context import context
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient
-from sampan.distributed.group import Array, Group
+from sampan.distributed.group import Group
 from sampan.distributed.joining import world
 from sampan.distributed.shared_memory import shared_like
-from sampan.distributed.strategy import Role, Strategy
+from sampan.distributed.strategy import Role, Strategy, require_whole
+from sampan.ir.node import Array
 from sampan.nn import Module
 from sampan.optim import Optimizer
 
@@ -28,30 +29,27 @@ class Hogwild(Strategy):
     """
 
     def __init__(self, group: Group | None = None, *, exchange_every: int = 10) -> None:
-        if not isinstance(exchange_every, int) or exchange_every < 1:
-            raise ValueError(
-                f"Hogwild: exchange_every must be a whole number from 1, not {exchange_every!r}"
-            )
+        require_whole("hogwild", 1, exchange_every=exchange_every)
         super().__init__(group or world())
         self._every = exchange_every
         self._parameters: list[Tensor] = []  # those that are shared
         self._own: list[Storage] = []  # where they live outside the steps
         self._shared: dict[Storage, Storage] = {}  # by their own
         self._deferred: tuple[list[Tensor | RowGradient | None], float | None] | None = None
-        self._compiled_update = compile_function(super().update)
+        self._compiled_update = compile_function(super()._update)
 
-    def start(self, model: Module, optimizer: Optimizer) -> Role:
+    def _start(self, model: Module, optimizer: Optimizer) -> Role:
         self._optimizer = optimizer
         for parameter in self._optimizer._params():
             if parameter.device.type != "cpu":
                 raise ValueError(
-                    f"Hogwild: workers share the host's memory, but a parameter is on "
+                    f"hogwild: workers share the host's memory, but a parameter is on "
                     f"{parameter.device}; use the CPU, or parameter-server with worker_groups"
                 )
         rank = self.group.rank
         return Role(self.group, rank, (1.0,) * self.group.size, team=range(rank, rank + 1))
 
-    def spread(self) -> None:
+    def _spread(self) -> None:
         if self.group.size == 1:
             return
         machine = self.group.machine
@@ -67,7 +65,7 @@ class Hogwild(Strategy):
         machine.barrier()
         self._move_to([self._shared[own] for own in self._own])
 
-    def update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+    def _update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         """Compiled, the update is a program of its own, which writes each element as it reads it.
 
         Within the step's, new weights may be made by their gradient's product and copied in at
@@ -76,9 +74,9 @@ class Hogwild(Strategy):
         if context.trace:
             self._deferred = [x.grad for x in optimizer._params()], max_grad_norm
         else:
-            super().update(optimizer, max_grad_norm)
+            super()._update(optimizer, max_grad_norm)
 
-    def after_step(self, step: int) -> None:
+    def _after_step(self, step: int) -> None:
         if self._deferred:
             (grads, max_grad_norm), self._deferred = self._deferred, None
             for parameter, grad in zip(self._optimizer._params(), grads, strict=True):
@@ -88,12 +86,12 @@ class Hogwild(Strategy):
         if self.group.size == 1:
             return
         if len(self._optimizer._params()) > len(self._parameters):  # the optimizer has a new group
-            self.gather()
-            self.spread()
+            self._gather()
+            self._spread()
         elif step % self._every == 0:
             self._average_machines(is_quiet=False)
 
-    def gather(self) -> None:
+    def _gather(self) -> None:
         if self.group.size == 1:
             return
         self.group.machine.barrier()

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from sampan.distributed.group import Array, Group
+from sampan.distributed.group import Group
+from sampan.ir.node import Array
 
 _CACHE_LINE = 64  # bytes. No two arrays share one, so that writers disturb each other less
 

@@ -11,9 +11,10 @@ import numpy as np
 from sampan.core.autograd import no_grad
 from sampan.core.creation import from_numpy
 from sampan.core.tensor import Tensor
-from sampan.distributed.group import Array, Group
+from sampan.distributed.group import Group
 from sampan.formats.nested import pack, unpack
 from sampan.ir import dtypes
+from sampan.ir.node import Array
 
 
 def broadcast_state(group: Group, state: Any, root: int = 0) -> Any:
@@ -27,7 +28,7 @@ def broadcast_state(group: Group, state: Any, root: int = 0) -> Any:
         if group.rank == root:
             group.broadcast(_values(tensors[name]), root)
         else:
-            array = np.empty(shape, getattr(dtypes, "bool_" if dtype == "bool" else dtype).numpy)
+            array = np.empty(shape, dtypes.BY_NAME[dtype].numpy)
             group.broadcast(array, root)
             tensors[name] = from_numpy(array)
     return state if group.rank == root else unpack(tensors, packed)

@@ -2,16 +2,18 @@
 
 Every rank of `group` calls `fit` with the same batches and rank 0's state. Then:
 
-    role = start(model, optimizer)
-    on a server:   serve()
-    on a worker:   spread()
-                   for each step:  backward, exchange(), update()     one compiled program
-                                   after_step(), before_meeting()
-                   around each validation and checkpoint:  gather(), spread()
-                   gather(), finish()
+    role = _start(model, optimizer)
+    on a server:   _serve()
+    on a worker:   _spread()
+                   for each step:  backward, _exchange(), _update()     one compiled program
+                                   _after_step(), _before_meeting()
+                   around each validation and checkpoint:  _gather(), _spread()
+                   _gather(), _finish()
 
-A run that resumes at its end goes from `start` straight to `finish`. Afterwards
+A run that resumes at its end goes from `_start` straight to `_finish`. Afterwards
 rank 0 gives its weights, optimizer state and records to all others, servers too.
+
+The subclasses are public but these methods are not, and so their names have underscores.
 """
 
 from __future__ import annotations
@@ -43,11 +45,11 @@ class Role:
 class Strategy(Watched):
     """As it stands, this is one process that trains by itself. A subclass overrides what differs.
 
-    `exchange` and `update` are traced, and traced again whenever one rank meets a new shape. So
+    `_exchange` and `_update` are traced, and traced again whenever one rank meets a new shape. So
     they may communicate only through collectives on tensors, and keep their state in tensors.
     """
 
-    holds_shares = False  # whether `spread` frees whole parameters, which nothing else should keep
+    _holds_shares = False  # whether `_spread` frees whole parameters, which nothing else may keep
 
     def __init__(self, group: Group | None = None) -> None:
         self.group = group or Group()  # the ranks that call `fit` and `evaluate` together
@@ -55,28 +57,28 @@ class Strategy(Watched):
         # It bounds what the team can send in a collective whose sizes follow the rows.
         self.size_ratio = 1
 
-    def evaluation_shares(self) -> tuple[float, ...]:
+    def _evaluation_shares(self) -> tuple[float, ...]:
         """Each rank's share of the rows, when `evaluate` is called outside `fit`."""
         return (1.0,) * self.group.size
 
-    def start(self, model: Module, optimizer: Optimizer) -> Role | None:
+    def _start(self, model: Module, optimizer: Optimizer) -> Role | None:
         """Prepare for a call of `fit`. Returns None on a server, which reads no data."""
         return Role(self.group)
 
-    def serve(self) -> None:
-        """A server's whole part in `fit`. Return once the workers have called `finish`."""
+    def _serve(self) -> None:
+        """A server's whole part in `fit`. Return once the workers have called `_finish`."""
 
-    def spread(self) -> None:
+    def _spread(self) -> None:
         """Go on training from the model and optimizer, which are whole and alike on all workers.
 
-        Their values may have changed since `start` or `gather`, as they do on resuming.
+        Their values may have changed since `_start` or `_gather`, as they do on resuming.
         """
 
-    def rate_factor(self, step: int) -> float:
+    def _rate_factor(self, step: int) -> float:
         """What multiplies the learning rates in the update that follows `step` earlier ones."""
         return 1.0
 
-    def exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
+    def _exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
         """Sum each parameter's `grad` over the team, and return the sum of `loss`.
 
         Both are already weighted by this replica's share of the team's items. `parameters` are the
@@ -85,31 +87,37 @@ class Strategy(Watched):
         """
         return loss
 
-    def update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+    def _update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         """Clip the gradients, and change the weights."""
         if max_grad_norm is not None:
-            learnt = [x for group in optimizer.param_groups for x in group.params]
-            clip_grad_norm_(learnt, max_grad_norm)
+            clip_grad_norm_(optimizer._params(), max_grad_norm)
         optimizer.step()
 
-    def team_gradients(self, exchanged: dict[str, Tensor]) -> dict[str, Tensor]:
-        """For statistics, after the step: finish any sums that `exchange` left to others."""
+    def _team_gradients(self, exchanged: dict[str, Tensor]) -> dict[str, Tensor]:
+        """For statistics, after the step: finish any sums that `_exchange` left to others."""
         return exchanged
 
-    def after_step(self, step: int) -> None:
+    def _after_step(self, step: int) -> None:
         """Act outside the compiled step, once this worker has made `step` updates."""
 
-    def before_meeting(self) -> None:
+    def _before_meeting(self) -> None:
         """Act after a step's callbacks, before the workers settle whether to go on."""
 
-    def gather(self) -> None:
-        """Make the model and the optimizer whole and alike on all workers, until `spread`.
+    def _gather(self) -> None:
+        """Make the model and the optimizer whole and alike on all workers, until `_spread`.
 
         The Trainer itself averages the model's buffers, such as batch norm's statistics.
         """
 
-    def finish(self) -> None:
-        """After the last `gather` of a run that ended or was interrupted, but did not fail."""
+    def _finish(self) -> None:
+        """After the last `_gather` of a run that ended or was interrupted, but did not fail."""
+
+
+def require_whole(owner: str, least: int, **values: object) -> None:
+    """None stands for an option that was not given."""
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, int) and value >= least):
+            raise ValueError(f"{owner}: {name} must be a whole number from {least}, not {value!r}")
 
 
 def checked_shares(owner: str, given: Sequence[float], count: int, unit: str) -> tuple[float, ...]:

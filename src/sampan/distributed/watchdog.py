@@ -22,6 +22,7 @@ from sampan.distributed.condition import Condition, Report, State
 from sampan.distributed.failures import Failure, describe
 from sampan.distributed.group import Group, Pending, decode, encode
 from sampan.distributed.judge import Judge
+from sampan.distributed.link import Link
 from sampan.distributed.sentinel import Sentinel
 
 _TICK = 0.25  # seconds between looks
@@ -41,8 +42,8 @@ class Watchdog:
         self._condition = Condition(is_server)
         self._everyone = everyone
         self._sentinel = sentinel
-        self._group = everyone.split(0)  # its messages cannot be taken for the job's
-        self._hosts = self._group.gather_values(socket.gethostname())
+        self._link = Link.among(everyone)
+        self._hosts = self._link.gather_values(socket.gethostname())
         self._peers = [0] if everyone.rank else range(1, everyone.size)
         self._judge = Judge([0] if everyone.rank else range(everyone.size), timeout)
         self._now = 0.0
@@ -63,7 +64,7 @@ class Watchdog:
 
     def fail(self, failure: Failure) -> NoReturn:
         self._end_with(Report(State.FAILED, failure))
-        self._abort({self._group.rank: failure})  # there was no thread to do it
+        self._abort({self._link.rank: failure})  # there was no thread to do it
 
     def _end_with(self, report: Report) -> None:
         for stream in (sys.stdout, sys.stderr):  # the process may be killed from now on
@@ -93,13 +94,13 @@ class Watchdog:
 
     def _last_report(self) -> Report | None:
         """Rank 0 leaves first, and each rank answers in kind. So no message is left in flight."""
-        awaited = State.LEAVING if self._group.rank else State.FINISHED
+        awaited = State.LEAVING if self._link.rank else State.FINISHED
         return Report(State.LEAVING) if self._judge.are_all(awaited) else self._ending
 
     def _listen(self) -> None:
-        while message := self._group.probe():
+        while message := self._link.probe():
             text = np.empty(message.nbytes, np.uint8)
-            arrival = self._group.start_receive(text, message.source)
+            arrival = self._link.start_receive(text, message.source)
             while not arrival.is_done():  # `wait` would pass for the main thread's progress
                 time.sleep(0.001)
             state, failure, timeout = decode(text)
@@ -113,10 +114,10 @@ class Watchdog:
             return
         self._told, self._told_at = (report.state, timeout), self._now
         text = encode([*report, timeout])
-        self._sends += [self._group.start_send(text, peer) for peer in self._peers]
+        self._sends += [self._link.start_send(text, peer) for peer in self._peers]
 
     def _culprits(self, own: Report) -> dict[int, Failure]:
-        rank = self._group.rank
+        rank = self._link.rank
         if rank == 0:
             self._judge.hear(0, own, self._now, self.timeout)
             return self._judge.verdict(self._now, self.timeout)

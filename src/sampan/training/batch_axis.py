@@ -6,14 +6,12 @@ import warnings
 
 import numpy as np
 
-from sampan.core.autograd import no_grad
-from sampan.core.creation import get_rng_state, set_rng_state
 from sampan.core.trees import flatten
 from sampan.ir.node import Array
 from sampan.nn import Module
 from sampan.training.batches import Batch
 from sampan.training.division import Division
-from sampan.training.steps import mode
+from sampan.training.modes import trial
 
 _ROUNDING = 1e-3  # of an output's largest element. The runs that are compared have the same shapes
 
@@ -55,11 +53,8 @@ class BatchAxisCheck:
                     return True
         return False
 
-    @no_grad()
     def _outputs(self, batch: Batch) -> list[Array]:
-        generator = get_rng_state()
-        with mode(self._model, training=False):
+        with trial(self._model):
             output = self._model(*batch[:-1], *self._state)
-        set_rng_state(generator)
         tensors = flatten(output[0] if self._state else output)[0]
         return [np.nan_to_num(x.float().numpy(), posinf=0, neginf=0) for x in tensors]

@@ -41,7 +41,7 @@ def digest(batch: Batch) -> str:
     """A short text that tells batches apart by the values of their tensors."""
     hashed = hashlib.sha256()
     for part in flatten(batch)[0]:
-        hashed.update(repr(part.shape).encode() + part.numpy().tobytes())
+        hashed.update(repr(tuple(part.shape)).encode() + part.numpy().tobytes())
     return hashed.hexdigest()[:16]
 
 

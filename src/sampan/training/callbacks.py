@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sampan.training.journal import Record
-
-if TYPE_CHECKING:
-    from sampan.training.run import Run
+from sampan.training.run import Run
 
 
 class Callback:

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from sampan.core.autograd import no_grad
-from sampan.core.creation import from_numpy, get_rng_state, set_rng_state
+from sampan.core.creation import from_numpy
 from sampan.core.trees import flatten, unflatten
 from sampan.nn import Module
 from sampan.training.batches import Batch
 from sampan.training.crew import Crew
 from sampan.training.division import Division
-from sampan.training.steps import mode
+from sampan.training.modes import trial
 
 
 class CarriedRows:
@@ -52,7 +51,6 @@ class CarriedRows:
                 tensors[position] = tensors[position].narrow(axis, rows.start, len(rows)).clone()
         return unflatten(structure, tensors)
 
-    @no_grad()
     def _row_axes(self, batch: Batch) -> list[int | None]:
         """For each tensor of the state, the axis that grows when the model is given another row.
 
@@ -61,10 +59,8 @@ class CarriedRows:
         if self._axes is None:
             one = self._division.cut(batch, range(1))
             two = self._division.doubled(one)
-            generator = get_rng_state()
-            with mode(self._model, training=False):
+            with trial(self._model):
                 states = [flatten(self._model(*x[:-1], None)[1])[0] for x in (one, two)]
-            set_rng_state(generator)
             self._axes = [
                 next((axis for axis in range(x.ndim) if x.shape[axis] != y.shape[axis]), None)
                 for x, y in zip(*states, strict=True)

@@ -38,7 +38,10 @@ def load_checkpoint(path: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
             )
         case {"checkpoint_version": 1, "identity": dict(saved), "state": dict(packed)}:
             require_same(saved, json.loads(json.dumps(identity)))
-            return dict(unpack(snapshot.tensors, packed))
+            try:
+                return dict(unpack(snapshot.tensors, packed))
+            except (KeyError, TypeError, ValueError, RecursionError):
+                raise ValueError(f"its state is damaged; {advice}") from None
     raise ValueError(f"it is a snapshot, but not a checkpoint; {advice}")
 
 

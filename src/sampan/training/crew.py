@@ -39,7 +39,7 @@ class Crew:
         """Make the model and the optimizer whole and alike on all workers, if they are not."""
         if not self._is_gathered:
             self._is_gathered = True
-            self._strategy.gather()
+            self._strategy._gather()
             shares = self.evaluating.shares
             average_(self.workers, self._model.buffers(), shares[self.workers.rank] / sum(shares))
 
@@ -48,7 +48,7 @@ class Crew:
         """Inside, each replica draws its own dropout. Outside, all draw alike for their data."""
         if self._is_gathered:
             self._is_gathered = False
-            self._strategy.spread()
+            self._strategy._spread()
         key = self.role.replica * _SEED_STRIDE % 2**63
         _toggle_seed(key)
         try:
@@ -67,7 +67,7 @@ class Crew:
         """Whether any worker was asked to stop, and a signal that any has received."""
         if self.workers.size == 1:
             return stop, received
-        self._strategy.before_meeting()
+        self._strategy._before_meeting()
         votes = np.array([stop, received == signal.SIGINT, received == signal.SIGTERM], np.int64)
         stops, interrupts, terminations = self.workers.sum(votes)
         received = signal.SIGINT if interrupts else signal.SIGTERM if terminations else None
@@ -77,7 +77,7 @@ class Crew:
 def require_same_batches(workers: Group, digest: str, what: str) -> None:
     own = np.frombuffer(digest.encode(), np.uint8)
     everyones = np.empty((workers.size, len(own)), np.uint8)
-    workers.start_gather(own, everyones).wait()
+    workers._start_gather(own, everyones).wait()
     for rank in np.flatnonzero((everyones != everyones[0]).any(axis=1)):
         raise ValueError(
             f"Trainer: ranks 0 and {rank} differ in {what}; give every rank the same batches, "

@@ -36,10 +36,10 @@ class Mean:
 
 
 class Journal:
-    """Keeps the records, and a copy of them in a JSON Lines file if it is given a path."""
+    """Adds to `records`, and keeps a copy of them in a JSON Lines file if it is given a path."""
 
-    def __init__(self, path: Path | None) -> None:
-        self.records: list[Record] = []
+    def __init__(self, path: Path | None, records: list[Record]) -> None:
+        self._records = records
         self.recent_loss = Mean()
         self.epoch_loss = Mean()
         self._path = path
@@ -55,14 +55,14 @@ class Journal:
             kept = file.read(self._size)
             kept = kept[: kept.rfind(b"\n") + 1]
             try:
-                self.records = [_parse(line) for line in kept.splitlines()]
-            except ValueError:
+                self._records[:] = map(_parse, kept.splitlines())
+            except (ValueError, TypeError, RecursionError):
                 raise ValueError(f"{self._path} is damaged; remove it, and resume again") from None
             self._size = file.truncate(len(kept))
 
     def add(self, record: Record) -> Record:
         record = record | {"seconds": round(time.monotonic() - self._started, 3)}
-        self.records.append(record)
+        self._records.append(record)
         if self._path is not None:
             with naming(self._path), open(self._path, "ab") as file:
                 self._size += file.write(_line(record))

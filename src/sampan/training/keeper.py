@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sampan.core.tensor import Tensor
+from sampan.distributed.group import Group
 from sampan.distributed.state import broadcast_state
 from sampan.formats import Snapshot
 from sampan.nn import Module
@@ -18,30 +19,33 @@ from sampan.training.feed import random_state, set_random_state
 from sampan.training.journal import Record
 from sampan.training.learners import Learners
 from sampan.training.plan import Plan
+from sampan.training.run import Run
 
 if TYPE_CHECKING:
-    from sampan.training.run import Run
+    from sampan.training.loop import Loop
     from sampan.training.trainer import Trainer
 
 
 class Keeper:
     """Every worker has one and calls it alike, but only rank 0's touches the directory."""
 
-    def __init__(self, out: Path, run: Run, trainer: Trainer, plan: Plan) -> None:
+    def __init__(self, out: Path, loop: Loop, trainer: Trainer, plan: Plan) -> None:
         self.out = out
-        self._run = run
+        self._run = run = loop.run
+        self._journal = loop.journal
         self._plan = plan
         self._modules = {"model": run.model}
         if isinstance(trainer._loss, Module):
             self._modules["loss"] = trainer._loss
         self._learners = Learners(self._modules, run.optimizer)
         self._parts: dict[str, Any] = {
-            "data": run._feed,  # in the order of loading: the data can refuse, so are first
+            "data": loop.feed,  # in the order of loading: the data can refuse, so are first
             **self._modules,
             "optimizer": run.optimizer,
             "learners": self._learners,
-            "journal": run._journal,
+            "journal": loop.journal,
             **_optional_parts(trainer),
+            "run": loop,
         }
         self._identity = _identity(run, trainer, plan, self._learners.loose_parameters())
         self._goal = {"monitor": run.monitor, "maximize": run.maximize}
@@ -50,7 +54,7 @@ class Keeper:
     def capture(self) -> Snapshot:
         """A checkpoint of this moment, which stays good until the next step."""
         state = {name: part.state_dict() for name, part in self._parts.items()}
-        state |= {"run": self._run._state_dict(), "goal": self._goal, "random": random_state()}
+        state |= {"goal": self._goal, "random": random_state()}
         return as_checkpoint(self._identity, state)
 
     def save(self, checkpoint: Snapshot) -> Path:
@@ -59,7 +63,7 @@ class Keeper:
         path = directory.checkpoint_path(self.out, self._run.step)
         if self._run.rank:
             return path
-        self._run._journal.sync()
+        self._journal.sync()
         path.parent.mkdir(exist_ok=True)
         checkpoint.save(path)
         (self.out / directory.UNSAVED).unlink(missing_ok=True)
@@ -75,9 +79,8 @@ class Keeper:
         metadata = {**self._plan.metadata, "best": best}
         Snapshot(self._run.model.state_dict(), metadata).save(self.out / directory.BEST)
 
-    def restore(self) -> Path | None:
+    def restore(self, workers: Group) -> Path | None:
         """Load the latest checkpoint and return its path, if there is one."""
-        workers = self._run._crew.workers
         saved = [] if workers.rank else directory.checkpoints(self.out)
         latest = workers.broadcast_value(str(saved[-1]) if saved else None)
         if latest is None:
@@ -90,7 +93,6 @@ class Keeper:
             for name, part in self._parts.items():
                 if name in state:  # a callback may be new
                     part.load_state_dict(state[name])
-            self._run._load_state_dict(state["run"])
             set_random_state(state["random"])  # last, as finding the place in the data draws too
         except ValueError as error:
             raise ValueError(f"cannot resume from {latest}: {error}") from None
@@ -100,13 +102,21 @@ class Keeper:
         """A finite loss can have a gradient that is not, and its update must not be saved."""
         for name in self._not_finite():
             if name not in self._infinite_by_design:
-                raise self._run._diverged(f"{name} after step {self._run.step}")
+                raise diverged(self._run, f"{name} after step {self._run.step}")
 
     def _not_finite(self) -> list[str]:
         tensors = self._learners.loose_parameters()
         for key, module in self._modules.items():
             tensors |= {f"{key}.{name}": x for name, x in module.state_dict().items()}
         return [name for name, x in tensors.items() if not np.isfinite(x.detach().numpy()).all()]
+
+
+def diverged(run: Run, what: str) -> FloatingPointError:
+    saved = directory.checkpoints(run.out) if run.out and not run.rank else []
+    where = f"; the last good checkpoint is {saved[-1]}" if saved else ""
+    return FloatingPointError(
+        f"{what} is not finite; lower the learning rate, and check the data{where}"
+    )
 
 
 def _optional_parts(trainer: Trainer) -> dict[str, Any]:
@@ -128,7 +138,8 @@ def _identity(run: Run, trainer: Trainer, plan: Plan, loose: dict[str, Tensor]) 
         for name, x in run.model.named_modules()
     }
     tensors = {
-        name: f"{x.dtype.name} {x.shape}" for name, x in (run.model.state_dict() | loose).items()
+        name: f"{x.dtype.name} {tuple(x.shape)}"
+        for name, x in (run.model.state_dict() | loose).items()
     }
     training = {
         "optimizer": type(run.optimizer).__name__,

@@ -20,7 +20,7 @@ class Learners:
 
     def loose_parameters(self) -> dict[str, Tensor]:
         owned = set(self._owned_parameters().values())
-        learnt = [x for group in self._optimizer.param_groups for x in group.params]
+        learnt = self._optimizer._params()
         return {f"optimizer.{number}": x for number, x in enumerate(learnt) if x not in owned}
 
     def state_dict(self) -> dict[str, Any]:

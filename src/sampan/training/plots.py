@@ -7,15 +7,13 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sampan.extras import require
 from sampan.formats.atomic import write_atomically
 from sampan.training.callbacks import Callback
 from sampan.training.journal import Record
-
-if TYPE_CHECKING:
-    from sampan.training.run import Run
+from sampan.training.run import Run
 
 _POSITION = ("event", "epoch", "step", "seconds")  # the keys of a record that are not results
 _SECONDS_PER_DRAWING = 30  # a drawing takes longer than the epochs of a small model do

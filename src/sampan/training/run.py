@@ -1,328 +1,36 @@
-"""`Run`: one call of `fit`, from its first step or its checkpoint to its end."""
+"""`Run`: what callbacks see of one call of `fit`."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from sampan.distributed.state import broadcast_state
-from sampan.distributed.strategy import Role
-from sampan.metrics.metric import Tally
+from sampan.nn import Module
 from sampan.optim import Optimizer
-from sampan.optim.lr_scheduler import ReduceLROnPlateau
-from sampan.training import directory
-from sampan.training.batches import Batch, digest
-from sampan.training.carried import CarriedRows
-from sampan.training.crew import Crew, require_same_batches
-from sampan.training.feed import Feed
-from sampan.training.journal import Journal, Mean, Record
-from sampan.training.keeper import Keeper
-from sampan.training.plan import Plan
-from sampan.training.progress import Progress
-from sampan.training.replication import replicate
-from sampan.training.signals import HeldSignals
-from sampan.training.statistics import statistics
-
-if TYPE_CHECKING:
-    from sampan.training.trainer import Trainer
-
-_STEPS_PER_RECORD = 100
-# With its feed and its journal, these attributes are all that a run is.
-_STATE = ("step", "epoch", "best", "_in_epoch", "_stopped", "_carried")
+from sampan.training.journal import Record
 
 
+@dataclass(eq=False, repr=False)
 class Run:
-    """What callbacks are given. They may read its attributes, and call `stop`."""
+    """What `fit` gives to callbacks. They may read its attributes, and call `stop`.
 
-    def __init__(self, trainer: Trainer, optimizer: Optimizer, plan: Plan) -> None:
-        self.model = trainer.model
-        self.optimizer = optimizer
-        self.out: Path | None = plan.out
-        self.monitor = trainer._monitor or ("loss" if plan.valid is None else "valid_loss")
-        self.maximize = trainer._maximize
-        self.rank = trainer.strategy.group.rank  # only rank 0 should write to `out`, or print
-        self.step = 0  # the updates made
-        self.epoch = 0  # the one under way, counting from 1
-        self.best: float | None = None  # of the monitored quantity
-        self._in_epoch = False
-        self._stopped = False
-        self._is_stop_asked = False  # on this rank; the others have yet to hear of it
-        self._carried: Any = None  # a stateful model's state
-        self._unpooled_loss = Mean()  # of this rank's team, since the workers last met
-        self._trainer = trainer
-        self._plan = plan
-        self._feed = Feed(plan.batches)
-        self._journal = Journal(None if self.rank else plan.out and plan.out / directory.METRICS)
-        self._callbacks = [x for x in trainer._callbacks if x.on_every_rank or not self.rank]
-        self._keeper = plan.out and Keeper(plan.out, self, trainer, plan)
-        self._signals = HeldSignals()
-        self._check_monitor()
+    `step` counts the updates made, and `epoch` is the one under way, from 1. `best` is the best
+    value of `monitor` so far. `records` are the lines of metrics.jsonl, with those from before a
+    resumption. Only the process whose `rank` is 0 should write to `out`, or print.
+    """
 
-    @property
-    def records(self) -> list[Record]:
-        """The lines of metrics.jsonl so far, with those from before a resumption."""
-        return self._journal.records
+    model: Module
+    optimizer: Optimizer
+    out: Path | None
+    monitor: str
+    maximize: bool
+    rank: int
+    step: int = 0
+    epoch: int = 0
+    best: float | None = None
+    records: list[Record] = field(default_factory=list)
+    _is_stop_asked: bool = field(default=False, init=False)  # the other ranks have yet to hear
 
     def stop(self) -> None:
         """Make this step the last. The epoch is still validated, recorded and saved."""
         self._is_stop_asked = True
-
-    def _check_monitor(self) -> None:
-        """Refuse a name that no record will have. A metric of the user's may yet supply any."""
-        names = [] if self._plan.valid_every else ["loss"]
-        if self._plan.valid is not None:
-            metrics = self._trainer._metrics
-            if self.monitor.startswith("valid_") and not all(isinstance(x, Tally) for x in metrics):
-                return
-            names.append("valid_loss")
-            names += [
-                f"valid_{name}" for x in metrics if isinstance(x, Tally) for name in x.compute()
-            ]
-        self._require_monitor_among(names)
-
-    def _require_monitor_among(self, names: list[str]) -> None:
-        if self.monitor not in names:
-            raise ValueError(
-                f"Trainer: cannot monitor {self.monitor!r}; there are: {', '.join(names)}"
-            )
-
-    def _execute(self) -> None:
-        trainer, strategy = self._trainer, self._trainer.strategy
-        replicate(strategy.group, self.model, trainer._loss, self.optimizer)
-        role = strategy.start(self.model, self.optimizer)
-        with ExitStack() as stack:
-            if role is None:
-                if self.out:
-                    stack.enter_context(self._signals)
-                strategy.serve()
-            else:
-                self._work(role, stack)
-                strategy.finish()
-            # A callback may have changed rank 0's model at the end, and servers have none of this.
-            replicate(strategy.group, self.model, trainer._loss, self.optimizer)
-            ending = self.records, self._signals.agreed
-            self._journal.records, self._signals.agreed = broadcast_state(strategy.group, ending)
-
-    def _work(self, role: Role, stack: ExitStack) -> None:
-        trainer = self._trainer
-        self._crew = trainer._crew = Crew(trainer.strategy, role, self.model)
-        stack.callback(setattr, trainer, "_crew", None)
-        self._division = self._feed.division = trainer._division(role)
-        self._carried_rows = CarriedRows(self.model, self._crew, self._division)
-        stack.callback(self._feed.close)
-        restored = None
-        if self._keeper:
-            if not self.rank:
-                stack.enter_context(directory.claim(self._keeper.out, self._plan.resume))
-            restored = self._keeper.restore()
-            stack.enter_context(self._signals)
-        self._journal.open()
-        self._journal.records = broadcast_state(role.workers, self.records)
-        progress = Progress(self.step, self._total_steps(), trainer._progress and not self.rank)
-        self._progress = stack.enter_context(progress)
-        if restored:
-            progress.say(f"resuming after step {self.step}, from {restored}")
-            if self._stopped:
-                progress.say("this run stopped early; to go on, ask for more epochs or steps")
-        for callback in self._callbacks:
-            callback.on_start(self)
-            stack.callback(callback.close, self)
-        self._stopped |= self._crew.agree(self._is_stop_asked, None)[0]
-        if self._train():
-            self._notify("on_end")
-
-    def _train(self) -> bool:
-        """Go on to the end, or until a signal. Returns whether it was the end."""
-        while self._in_epoch or not self._is_over():
-            is_first = not self._in_epoch
-            if is_first:
-                self.epoch += 1
-                self._in_epoch, self._carried = True, None
-                self._feed.begin_pass()
-            if self._has_steps_left() and (group := self._take(is_first)):
-                self._learn(group)
-                if self._keeper and self.step == 1:
-                    self._keeper.capture()  # what cannot be saved should not take an epoch to show
-                if not self._is_meeting():
-                    continue
-                is_due = self._is_due(self._plan.save_every)
-            else:
-                self._pool_losses()
-                self._crew.gather()
-                with self._saved_on_failure():
-                    self._end_epoch()
-                is_due = True
-            stop, signal = self._crew.agree(self._is_stop_asked, self._signals.received)
-            self._stopped, self._signals.agreed = self._stopped or stop, signal
-            if self._keeper and (is_due or signal):
-                self._crew.gather()
-                path = self._keeper.save(self._keeper.capture())
-                if signal:
-                    self._progress.say(f"interrupted after step {self.step}; saved {path}")
-                    return False
-        return True
-
-    def _take(self, is_first: bool) -> list[Batch]:
-        """A step's batches. Workers compare the first of a pass, and in lock step every target."""
-        group, workers = self._feed.take(self._trainer._accumulation), self._crew.workers
-        if workers.size > 1 and (is_first or self._crew.in_lock_step):
-            targets = [batch[-1] for batch in group]
-            seen = self._feed.digest(group[0]) if is_first and group else digest(targets)
-            require_same_batches(workers, seen, f"the batch for step {self.step + 1}")
-        return group
-
-    def _is_meeting(self) -> bool:
-        """Whether all workers come together after the step just made."""
-        plan = self._plan
-        occasions = _STEPS_PER_RECORD, plan.valid_every, plan.statistics_every, plan.save_every
-        return self._crew.in_lock_step or any(map(self._is_due, occasions))
-
-    def _pool_losses(self) -> None:
-        loss, self._unpooled_loss = self._crew.pooled(self._unpooled_loss), Mean()
-        self._journal.recent_loss.merge(loss)
-        self._journal.epoch_loss.merge(loss)
-
-    @contextmanager
-    def _saved_on_failure(self) -> Iterator[None]:
-        """If the block fails, save the run as it was before, so that only the block is repeated."""
-        before = self._keeper and self._keeper.capture()
-        try:
-            yield
-        except Exception as error:
-            if self._keeper and before and not isinstance(error, FloatingPointError):
-                path = self._keeper.save(before)
-                self._progress.say(f"failed after step {self.step}; saved {path}")
-            raise
-
-    def _learn(self, group: list[Batch]) -> None:
-        trainer, portions = self._trainer, [self._division.portion(batch) for batch in group]
-        factor = trainer.strategy.rate_factor(self.step)
-        inspect = self._is_due(self._plan.statistics_every, ahead=1)
-        try:
-            with self._crew.stepping(), _scaled_rates(self.optimizer, factor):
-                update = trainer._steps.learn(self.optimizer, portions, self._carried, inspect)
-        except FloatingPointError:
-            if trainer.strategy.holds_shares:
-                self._crew.gather()  # all ranks fail together, and may go on with the model
-            raise self._diverged(f"the loss at step {self.step + 1}") from None
-        self.step += 1
-        self._carried = update.state
-        trainer.strategy.after_step(self.step)
-        self._unpooled_loss.merge(update.loss)
-        if self._is_meeting():
-            self._pool_losses()
-        shown = self._journal.recent_loss if self._crew.in_lock_step else update.loss
-        self._progress.advance(self.epoch, shown.value)
-        if inspect:
-            self._crew.gather()
-            weights = statistics("parameter", dict(self.model.named_parameters()))
-            self._record("statistics", weights | statistics("gradient", update.gradients))
-        if self._is_due(_STEPS_PER_RECORD):
-            loss, self._journal.recent_loss = self._journal.recent_loss, Mean()
-            rate = self.optimizer.param_groups[0]["lr"] * factor
-            self._record("step", {"loss": loss.value, "lr": rate})
-        self._advance_schedule("step")
-        self._notify("on_step", update.loss.value)
-        if self._is_due(self._plan.valid_every):
-            self._judge(self._record("valid", self._validate()))
-
-    def _end_epoch(self) -> None:
-        every = self._plan.valid_every
-        is_scored = every is None or (self._is_over() and not self._is_due(every))
-        scores = self._validate() if is_scored else {}
-        loss, self._journal.epoch_loss = self._journal.epoch_loss, Mean()
-        record = self._record("epoch", {"loss": loss.value, **scores})
-        self._advance_schedule("epoch")
-        if is_scored:
-            self._judge(record)
-        self._in_epoch = False
-
-    def _validate(self) -> dict[str, float]:
-        if self._plan.valid is None:
-            return {}
-        scores = self._trainer.evaluate(self._plan.valid)
-        if not math.isfinite(scores["loss"]):
-            raise self._diverged(f"the validation loss after step {self.step}")
-        return {f"valid_{name}": value for name, value in scores.items()}
-
-    def _judge(self, record: Record) -> None:
-        """Act on a new value of the monitored quantity."""
-        self._require_monitor_among([x for x in record if x.startswith(("loss", "valid_"))])
-        score, sign = record[self.monitor], -1 if self.maximize else 1
-        if sign * score < (math.inf if self.best is None else sign * self.best):
-            self.best = score
-            if self._keeper:
-                self._keeper.save_best(record)
-        if isinstance(self._trainer.scheduler, ReduceLROnPlateau):
-            self._trainer.scheduler.step(score)
-        self._notify("on_score", score)
-
-    def _advance_schedule(self, unit: str) -> None:
-        scheduler = self._trainer.scheduler
-        if scheduler is None or isinstance(scheduler, ReduceLROnPlateau):
-            return
-        if unit == self._trainer._schedule_by:
-            scheduler.step()
-
-    def _record(self, event: str, values: Mapping[str, float]) -> Record:
-        record = self._journal.add(
-            {"event": event, "epoch": self.epoch, "step": self.step, **values}
-        )
-        self._progress.report(record)
-        self._notify("on_record", record)
-        return record
-
-    def _notify(self, hook: str, *arguments: Any) -> None:
-        for callback in self._callbacks:
-            getattr(callback, hook)(self, *arguments)
-
-    def _diverged(self, what: str) -> FloatingPointError:
-        saved = directory.checkpoints(self.out) if self.out and not self.rank else []
-        where = f"; the last good checkpoint is {saved[-1]}" if saved else ""
-        return FloatingPointError(
-            f"{what} is not finite; lower the learning rate, and check the data{where}"
-        )
-
-    def _is_due(self, every: int | None, ahead: int = 0) -> bool:
-        return every is not None and (self.step + ahead) % every == 0
-
-    def _has_steps_left(self) -> bool:
-        return not self._stopped and self.step < (self._plan.steps or math.inf)
-
-    def _is_over(self) -> bool:
-        """Whether no epoch is to follow this one."""
-        return not self._has_steps_left() or self.epoch >= (self._plan.epochs or math.inf)
-
-    def _total_steps(self) -> int | None:
-        epochs, batches = self._plan.epochs, self._plan.batches_per_epoch
-        if epochs and batches:
-            return epochs * math.ceil(batches / self._trainer._accumulation)
-        return self._plan.steps
-
-    def _state_dict(self) -> dict[str, Any]:
-        state = {name.lstrip("_"): getattr(self, name) for name in _STATE}
-        state["carried"] = self._carried_rows.joined(self._carried, self._feed.latest)
-        return state | {"epochs": self._plan.epochs or 0, "steps": self._plan.steps or 0}
-
-    def _load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name in _STATE:
-            setattr(self, name, state[name.lstrip("_")])
-        self._carried = self._carried_rows.own(self._carried, self._feed.latest)
-        if (self._plan.epochs or 0) > state["epochs"] or (self._plan.steps or 0) > state["steps"]:
-            self._stopped = False  # asking for more overrules an early stop
-
-
-@contextmanager
-def _scaled_rates(optimizer: Optimizer, factor: float) -> Iterator[None]:
-    """Schedules and checkpoints never see the scaled rates, so the scaling suits them all."""
-    rates = [(group, group["lr"]) for group in optimizer.param_groups if factor != 1]
-    for group, rate in rates:
-        group["lr"] = rate * factor
-    try:
-        yield
-    finally:
-        for group, rate in rates:
-            group["lr"] = rate

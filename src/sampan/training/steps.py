@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from sampan.core.checks import require_finite
@@ -83,12 +82,12 @@ class Steps:
             parameters = _in_order_of_backward(optimizer, value)
             value = _backward(value, part)
             _require_connected(model, optimizer)
-            value = strategy.exchange(parameters, value)
+            value = strategy._exchange(parameters, value)
             if not is_alone:  # checked after the exchange, so that the whole team stops
                 value = require_finite(value)
             named = model.named_parameters() if keep_grads else ()
             gradients = {name: _dense_copy(x.grad) for name, x in named if x.grad is not None}
-            strategy.update(optimizer, max_grad_norm)
+            strategy._update(optimizer, max_grad_norm)
             _clear_gradients(model, optimizer)  # so that a compiled step need not hand them back
             return value, state, gradients
 
@@ -107,7 +106,7 @@ class Steps:
         self, optimizer: Optimizer, portions: Sequence[Portion], state: Any, keep_grads: bool
     ) -> Update:
         """Make the one update that the team's `portions` would give if they were joined."""
-        for function in (self.forward, self.score) if self._strategy.holds_shares else ():
+        for function in (self.forward, self.score) if self._strategy._holds_shares else ():
             if isinstance(function, Compiled):
                 function._forget()  # it would keep the whole weights that it last saw
         total, part = sum(portion.team_items for portion in portions), None
@@ -121,7 +120,7 @@ class Steps:
             part = self._part(portions[-1], total, earlier)
         self._strategy.size_ratio = max(portion.size_ratio for portion in portions)
         value, state, grads = self._update(optimizer, portions[-1].batch, state, part, keep_grads)
-        grads = self._strategy.team_gradients(grads)
+        grads = self._strategy._team_gradients(grads)
         return Update(Mean(float(value) * total, total), state, grads)
 
     def _part(self, portion: Portion, total: float, earlier_loss: float) -> _Part:
@@ -152,14 +151,13 @@ def _in_order_of_backward(optimizer: Optimizer, loss: Tensor) -> list[Tensor]:
 
     Only a trace numbers those uses alike on all ranks, and only a trace gains from the order.
     """
-    learnt = [x for group in optimizer.param_groups for x in group.params]
     owners = [x.attrs["owner"] for x in variables_of([node_of(loss)])] if context.trace else []
     first_use = {id(owner()): n for n, owner in reversed(list(enumerate(owners))) if owner}
-    return sorted(learnt, key=lambda x: first_use.get(id(x), -1))[::-1]
+    return sorted(optimizer._params(), key=lambda x: first_use.get(id(x), -1))[::-1]
 
 
 def _require_connected(model: Module, optimizer: Optimizer) -> None:
-    learnt = {x for group in optimizer.param_groups for x in group.params}
+    learnt = set(optimizer._params())
     if learnt.isdisjoint(model.parameters()) and all(x.grad is None for x in learnt):
         raise ValueError(
             "Trainer: none of the optimizer's parameters is in the model or affects the loss; "
@@ -174,21 +172,3 @@ def _dense_copy(grad: Tensor | RowGradient) -> Tensor:
 def _clear_gradients(model: Module, optimizer: Optimizer) -> None:
     model.zero_grad()  # either may have parameters that the other lacks
     optimizer.zero_grad()
-
-
-@contextmanager
-def mode(model: Module, training: bool) -> Iterator[None]:
-    """Put `model` in training or evaluation mode, and afterwards each module back in its own.
-
-    The parts of a training model that were put in evaluation mode are frozen on purpose, and stay.
-    """
-    before = [(module, module.training) for module in model.modules()]
-    frozen = [module for module, was_training in before if model.training and not was_training]
-    model.train(training)
-    for module in frozen:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module, was_training in before:
-            module.training = was_training

@@ -22,10 +22,11 @@ from sampan.training.crew import Crew
 from sampan.training.division import BatchDim, Division, require_batch_dim
 from sampan.training.evaluation import evaluate
 from sampan.training.journal import Record
+from sampan.training.loop import Loop
+from sampan.training.modes import mode
 from sampan.training.plan import Plan, require_count
 from sampan.training.replication import replicate
-from sampan.training.run import Run
-from sampan.training.steps import Steps, mode
+from sampan.training.steps import Steps
 
 
 class Trainer:
@@ -152,10 +153,10 @@ class Trainer:
             keep=keep,
             metadata=metadata or {},
         )
-        run = Run(self, self.optimizer, plan)
+        loop = Loop(self, self.optimizer, plan)
         with mode(self.model, training=True):
-            run._execute()
-        return [record for record in run.records if record["event"] in ("epoch", "valid")]
+            loop.execute()
+        return [record for record in loop.run.records if record["event"] in ("epoch", "valid")]
 
     @no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
@@ -166,7 +167,7 @@ class Trainer:
         else:
             group = self.strategy.group
             replicate(group, self.model, self._loss)
-            role = Role(group, group.rank, self.strategy.evaluation_shares())
+            role = Role(group, group.rank, self.strategy._evaluation_shares())
         with mode(self.model, training=False):
             return evaluate(batches, self._steps, self._loss, self._metrics, role, self._division)
 

@@ -9,7 +9,7 @@ from typing import Any
 from sampan.core.functions import cat
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient
-from sampan.distributed.group import Group
+from sampan.distributed.link import Link
 from sampan.distributed.parameter_server.messages import Outbox, receive, send
 from sampan.distributed.parameter_server.patches import as_patch, within, write
 from sampan.distributed.parameter_server.pieces import Piece, deal
@@ -20,7 +20,7 @@ from sampan.optim import Optimizer
 class Client:
     """Lasts from one "load" to the next "gather". In `link`, the servers follow the workers."""
 
-    def __init__(self, link: Group, teams: list[list[int]], optimizer: Optimizer) -> None:
+    def __init__(self, link: Link, teams: list[list[int]], optimizer: Optimizer) -> None:
         self._link = link
         self._teams = teams
         self._optimizer = optimizer
@@ -107,7 +107,7 @@ class Client:
         for number, version in enumerate(self._current_versions()):
             if version is not self._versions[number]:
                 raise RuntimeError(
-                    f"ParameterServer: a worker wrote to parameter {number}, of shape "
+                    f"parameter-server: a worker wrote to parameter {number}, of shape "
                     f"{self._parameters[number].shape}, while the servers held it, and the change "
                     "would be lost; make it in on_start or after a validation, or use allreduce"
                 )

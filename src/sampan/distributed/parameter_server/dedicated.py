@@ -8,10 +8,11 @@ import signal
 
 from sampan.distributed import joining
 from sampan.distributed.group import Group
+from sampan.distributed.link import Link
 from sampan.distributed.parameter_server.messages import send
 from sampan.distributed.parameter_server.server import serve
 
-link: Group | None = None  # the program's ranks and then these, if the job has any
+link: Link | None = None  # the program's ranks and then these, if the job has any
 
 _USAGE = "pserver is one part of a job, as in: mpiexec -n 4 python train.py : -n 2 sampan pserver"
 
@@ -34,12 +35,12 @@ def set_apart(everyone: Group, are_servers: list[bool]) -> Group:
     if all(are_servers):
         raise ValueError(_USAGE)
     is_server = are_servers[everyone.rank]
-    link = Group(everyone.communicator.Split(0, int(is_server)))
+    link = Link(everyone.communicator.Split(0, int(is_server)))
     if link.rank == 0:
         atexit.register(_dismiss, link, range(are_servers.count(False), link.size), os.getpid())
     return link.split(int(is_server))
 
 
-def _dismiss(link: Group, servers: range, process: int) -> None:
+def _dismiss(link: Link, servers: range, process: int) -> None:
     if os.getpid() == process:  # a forked child is no rank
         send(link, {"kind": "exit"}, *servers)

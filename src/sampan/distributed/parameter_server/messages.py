@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from sampan.core.tensor.base import adopt_array
-from sampan.distributed.group import Group, Pending, encode
+from sampan.distributed.group import Pending, encode
+from sampan.distributed.link import Link
 from sampan.formats.nested import pack, unpack
 from sampan.ir import dtypes
 
@@ -18,7 +19,7 @@ _HEADER, _BUFFER = 1, 2  # tags
 class Outbox:
     """Messages on their way. Their tensors must not change before `flush`."""
 
-    def __init__(self, link: Group) -> None:
+    def __init__(self, link: Link) -> None:
         self._link = link
         self._pending: list[Pending] = []
 
@@ -36,16 +37,15 @@ class Outbox:
             self._pending.pop().wait()
 
 
-def send(link: Group, message: Mapping[str, Any], *ranks: int) -> None:
+def send(link: Link, message: Mapping[str, Any], *ranks: int) -> None:
     outbox = Outbox(link)
     outbox.post(message, *ranks)
     outbox.flush()
 
 
-def receive(link: Group, source: int | None = None) -> tuple[int, dict[str, Any]]:
+def receive(link: Link, source: int | None = None) -> tuple[int, dict[str, Any]]:
     """The sender and the next message, from `source` or else from anyone."""
-    source = link.next_message(source, _HEADER).source
-    header = link.receive_value(source, _HEADER)
+    source, header = link.receive_value(source, _HEADER)
     tensors, pending = {}, []
     for name, (dtype_name, shape) in header["forms"].items():
         dtype = dtypes.BY_NAME[dtype_name]

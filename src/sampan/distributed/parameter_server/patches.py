@@ -13,8 +13,8 @@ from sampan.core.creation import from_numpy
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
 from sampan.core.tensor.sparse import RowGradient
-from sampan.distributed.group import Array
 from sampan.distributed.parameter_server.pieces import Piece
+from sampan.ir.node import Array
 
 # The whole, or ascending indices without repeats and a row for each
 Patch: TypeAlias = Tensor | tuple[Tensor, Tensor]

@@ -19,13 +19,13 @@ from typing import Any
 
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient, stored_values
-from sampan.distributed.group import Group
+from sampan.distributed.link import Link
 from sampan.distributed.parameter_server.messages import receive, send
 from sampan.distributed.parameter_server.shard import Changes, Shard, squared_norm
 from sampan.optim import Optimizer
 
 
-def serve(link: Group, own: Optimizer | None = None) -> bool:
+def serve(link: Link, own: Optimizer | None = None) -> bool:
     """Serve the workers of `link` for one call of `fit`. Returns whether another may follow."""
     shard, layout = None, None
     while (message := receive(link, 0)[1])["kind"] == "load":
@@ -52,7 +52,7 @@ class _Team:
 class _Stretch:
     """The steps between a "load" and the next "gather"."""
 
-    def __init__(self, link: Group, shard: Shard, teams: list[list[int]], staleness: int) -> None:
+    def __init__(self, link: Link, shard: Shard, teams: list[list[int]], staleness: int) -> None:
         self._link = link
         self._shard = shard
         self._teams = [_Team(ranks) for ranks in teams]

@@ -10,12 +10,13 @@ from sampan.core.tensor.sparse import RowGradient
 from sampan.distributed.collectives import all_reduce
 from sampan.distributed.group import Group
 from sampan.distributed.joining import world
+from sampan.distributed.link import Link
 from sampan.distributed.parameter_server import dedicated
 from sampan.distributed.parameter_server.client import Client
 from sampan.distributed.parameter_server.messages import send
 from sampan.distributed.parameter_server.server import serve
 from sampan.distributed.parameter_server.shard import BUILT_IN
-from sampan.distributed.strategy import Role, Strategy, checked_shares
+from sampan.distributed.strategy import Role, Strategy, checked_shares, require_whole
 from sampan.nn import Module
 from sampan.optim import Optimizer
 
@@ -42,28 +43,28 @@ class ParameterServer(Strategy):
         staleness: int | None = None,
         shares: Sequence[float] = (),
     ) -> None:
-        _require_at_least(1, servers=servers, worker_groups=worker_groups)
-        _require_at_least(0, staleness=staleness)
+        require_whole("parameter-server", 1, servers=servers, worker_groups=worker_groups)
+        require_whole("parameter-server", 0, staleness=staleness)
         if staleness is not None and worker_groups == 1:
-            raise ValueError("ParameterServer: staleness needs worker_groups of 2 or more")
+            raise ValueError("parameter-server: staleness needs worker_groups of 2 or more")
         super().__init__(group or world())
         self._staleness = _STALENESS if staleness is None else staleness
         pservers = dedicated.link if self.group is world() else None
         self._has_pservers = pservers is not None
         workers = _count_workers(self.group, pservers, servers, worker_groups)
-        self._shares = checked_shares("ParameterServer", shares, workers, "workers")
+        self._shares = checked_shares("parameter-server", shares, workers, "workers")
         bounds = [workers * n // worker_groups for n in range(worker_groups + 1)]
         self._teams = [range(*pair) for pair in pairwise(bounds)]
-        self._link = pservers or self.group.split(0)  # a script's messages cannot get into it
+        self._link = pservers or Link.among(self.group)
         self._workers = self.group.split(int(self.group.rank >= workers))
         self._team = self.group.split(sum(team.stop <= self.group.rank for team in self._teams))
         self._pushed: tuple[list[Tensor | RowGradient | None], float | None] = [], None
 
-    def start(self, model: Module, optimizer: Optimizer) -> Role | None:
+    def _start(self, model: Module, optimizer: Optimizer) -> Role | None:
         self._optimizer = optimizer
         if self._has_pservers and type(optimizer) not in BUILT_IN.values():
             raise TypeError(
-                f"ParameterServer: a pserver runs none of the program's code, and so cannot apply "
+                f"parameter-server: a pserver runs none of the program's code, and so cannot apply "
                 f"{type(optimizer).__name__}; use an optimizer of sampan.optim, or start the "
                 "program on all ranks and give servers=M"
             )
@@ -73,36 +74,36 @@ class ParameterServer(Strategy):
                 return Role(self._workers, self.group.rank, self._shares, apart)
         return None
 
-    def serve(self) -> None:
+    def _serve(self) -> None:
         serve(self._link, None if type(self._optimizer) in BUILT_IN.values() else self._optimizer)
 
-    def spread(self) -> None:
+    def _spread(self) -> None:
         self._client = Client(self._link, [list(team) for team in self._teams], self._optimizer)
         if self.group.rank == 0:
             self._client.load(self._staleness)
 
-    def exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
+    def _exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
         """The servers sum the gradients."""
         return all_reduce(loss, self._team)
 
-    def update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+    def _update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         """Only keep the gradients: how many rows of a table travel depends on the data."""
         self._pushed = [x.grad for x in optimizer._params()], max_grad_norm
 
-    def team_gradients(self, exchanged: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _team_gradients(self, exchanged: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: all_reduce(grad, self._team) for name, grad in exchanged.items()}
 
-    def after_step(self, step: int) -> None:
+    def _after_step(self, step: int) -> None:
         if self._client.is_outdated():
-            self.gather()
-            self.spread()
+            self._gather()
+            self._spread()
         pushed, self._pushed = self._pushed, ([], None)
         self._client.push(*pushed)
 
-    def gather(self) -> None:
+    def _gather(self) -> None:
         self._client.gather()
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         if self.group.rank == 0:
             send(self._link, {"kind": "finish"}, *range(self._workers.size, self._link.size))
 
@@ -110,22 +111,14 @@ class ParameterServer(Strategy):
 def _count_workers(group: Group, pservers: Group | None, servers: int | None, teams: int) -> int:
     if pservers and servers not in (None, pservers.size - group.size):
         raise ValueError(
-            f"ParameterServer: servers is {servers}, but the job has "
+            f"parameter-server: servers is {servers}, but the job has "
             f"{pservers.size - group.size} pserver ranks; leave servers out"
         )
     serving = 0 if pservers else servers or 1
     if group.size - serving < teams:
         raise ValueError(
-            f"ParameterServer: servers={serving} and worker_groups={teams} need at least "
+            f"parameter-server: servers={serving} and worker_groups={teams} need at least "
             f"{serving + teams} ranks, but there are {group.size}; start more with --workers "
             "or mpiexec -n"
         )
     return group.size - serving
-
-
-def _require_at_least(least: int, **values: object) -> None:
-    for name, value in values.items():
-        if value is not None and not (isinstance(value, int) and value >= least):
-            raise ValueError(
-                f"ParameterServer: {name} must be a whole number from {least}, not {value!r}"
-            )

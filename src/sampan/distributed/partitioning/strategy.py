@@ -17,7 +17,7 @@ from sampan.distributed.partitioning.roll_call import call_roll
 from sampan.distributed.partitioning.rows import SplitRows
 from sampan.distributed.partitioning.tensors import Split, held
 from sampan.distributed.partitioning.updates import ShareUpdater
-from sampan.distributed.strategy import Role, Strategy, checked_shares
+from sampan.distributed.strategy import Role, Strategy, checked_shares, require_whole
 from sampan.nn import FeedForwardNet, Module
 from sampan.optim import Optimizer
 
@@ -31,7 +31,7 @@ class Partition(Strategy):
     `shares` has a number for each group, in proportion to which they take a batch's rows.
     """
 
-    holds_shares = True
+    _holds_shares = True
 
     def __init__(
         self,
@@ -42,8 +42,7 @@ class Partition(Strategy):
         shares: Sequence[float] = (),
     ) -> None:
         super().__init__(group or world())
-        if group_size is not None and (type(group_size) is not int or group_size < 1):
-            raise ValueError(f"partition: group_size must be at least 1, not {group_size!r}")
+        require_whole("partition", 1, group_size=group_size)
         size = 1 if self.group.size == 1 else group_size or self.group.size
         if self.group.size % size:
             raise ValueError(
@@ -59,11 +58,11 @@ class Partition(Strategy):
         self._among_twins = AllReduce(group=self._twins)
         self._is_spread = False
 
-    def evaluation_shares(self) -> tuple[float, ...]:
+    def _evaluation_shares(self) -> tuple[float, ...]:
         return tuple(share for share in self._shares for _ in range(self._partners.size))
 
-    def start(self, model: Module, optimizer: Optimizer) -> Role:
-        self.gather()  # after a run that failed
+    def _start(self, model: Module, optimizer: Optimizer) -> Role:
+        self._gather()  # after a run that failed
         for group in (self._partners, self._twins):
             connect(group, model.parameters())
         layers = choose_layers(model, self._names, self._partners)
@@ -83,10 +82,10 @@ class Partition(Strategy):
                     rows = SplitRows(net, self._splits, self._partners)
                     self._methods += [(net, "forward", rows.forward), (net, "_run", rows.run)]
         self._updater = ShareUpdater(optimizer, self._splits, self._partners)
-        self._among_all.start(model, optimizer)
+        self._among_all._start(model, optimizer)
         return Role(self.group, self._replica, self._shares)
 
-    def spread(self) -> None:
+    def _spread(self) -> None:
         for split in self._splits.values():
             split.spread()
         self._updater.spread()
@@ -95,43 +94,43 @@ class Partition(Strategy):
         self._is_spread = True
 
     @no_grad()
-    def exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
+    def _exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
         """Partners average what they all computed, so that rounding cannot draw them apart."""
         size = self._partners.size
         self._among_all.size_ratio = self.size_ratio * size
         self._among_twins.size_ratio = self.size_ratio
         if self._twins.size > 1:
-            self._among_twins.exchange([held(x) for x in parameters if x in self._splits], loss)
+            self._among_twins._exchange([held(x) for x in parameters if x in self._splits], loss)
         whole = [x for x in parameters if x not in self._splits]
         for x in whole:
             if x.grad is not None:
                 stored_values(x.grad).div_(size)
-        return self._among_all.exchange(whole, loss / size)
+        return self._among_all._exchange(whole, loss / size)
 
-    def update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+    def _update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         if self._splits:
             self._updater.update(max_grad_norm)
         else:
-            super().update(optimizer, max_grad_norm)
+            super()._update(optimizer, max_grad_norm)
 
-    def after_step(self, step: int) -> None:
+    def _after_step(self, step: int) -> None:
         for split in self._all_splits():
             split.forget()
 
-    def before_meeting(self) -> None:
+    def _before_meeting(self) -> None:
         if self._is_spread:
             call_roll(self._partners, is_reading=False)
 
-    def gather(self) -> None:
+    def _gather(self) -> None:
         if not self._is_spread:
             return
-        self.before_meeting()
+        self._before_meeting()
         self._is_spread = False
         for split in self._all_splits():
             split.gather()
         for module, name, _ in self._methods:
             delattr(module, name)
-        self._among_all.gather()
+        self._among_all._gather()
 
     def _all_splits(self) -> list[Split]:
         return [*self._splits.values(), *self._updater.splits.values()]

@@ -16,7 +16,7 @@ from sampan.ir.node import Array
 from sampan.tasks.example import MAX_MADE_UP
 from sampan.tasks.network.ports import Ports
 from sampan.tasks.network.prepared import Prepared
-from sampan.training.steps import mode
+from sampan.training.modes import mode
 
 Outputs: TypeAlias = dict[str, Array]  # of one example, by name
 

@@ -56,13 +56,13 @@ def init_rank(out, size, rank, unique_id):
 def all_reduce(source, out, count, kind, operation, handle, stream):
     assert operation == 0
     arrays = [_array(address, count, kind) for address in (source, out)]
-    _enqueue("all_reduce", stream, lambda: _groups[handle - 1].start_sum(*arrays).wait())
+    _enqueue("all_reduce", stream, lambda: _groups[handle - 1]._start_sum(*arrays).wait())
 
 
 def all_gather(source, out, count, kind, handle, stream):
     group = _groups[handle - 1]
     arrays = _array(source, count, kind), _array(out, count * group.size, kind)
-    _enqueue("all_gather", stream, lambda: group.start_gather(*arrays).wait())
+    _enqueue("all_gather", stream, lambda: group._start_gather(*arrays).wait())
 
 
 def broadcast(source, out, count, kind, root, handle, stream):
