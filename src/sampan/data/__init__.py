@@ -27,11 +27,12 @@ from sampan.data.input_types import (
 from sampan.data.labelled import read_labelled
 from sampan.data.lines import read_aligned, read_lines
 from sampan.data.loader import Loader
+from sampan.data.options import CacheType
 from sampan.data.padding import Lengths
 from sampan.data.peoples_daily import read_peoples_daily
 from sampan.data.providers import provider
 from sampan.data.segmented import read_segmented
-from sampan.data.stream import CacheType, Stream
+from sampan.data.stream import Stream
 from sampan.data.table import read_table
 from sampan.data.vectors import Vectors, read_vectors
 from sampan.data.vocabulary import Vocabulary

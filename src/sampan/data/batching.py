@@ -13,8 +13,9 @@ import numpy as np
 
 from sampan.data.dataset import Dataset
 from sampan.data.grouping import arranged, pooled, sharded, weighed
-from sampan.data.padding import Array, Lengths, Packed
+from sampan.data.padding import Lengths, Packed
 from sampan.data.stream import Sample, Stream
+from sampan.ir.node import Array
 
 _BATCHES_SORTED_TOGETHER = 50  # of a stream; a dataset is sorted whole
 
@@ -82,7 +83,7 @@ class StreamBatches:
 
     def __init__(self, stream: Stream, request: Request) -> None:
         self._stream, self._request = stream, request
-        self._specimens = stream._specimens()
+        self._specimens = stream._form.specimens()
         self._columns = {name: position for position, name in enumerate(self._specimens)}
 
     def groups(self, number: int, cancelled: threading.Event) -> Iterator[list[Sample]]:

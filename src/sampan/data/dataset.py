@@ -55,6 +55,7 @@ class Dataset:
 
     @property
     def names(self) -> list[str]:
+        """Those of the fields."""
         return list(self._fields)
 
     def __len__(self) -> int:
@@ -94,6 +95,7 @@ class Dataset:
         return Dataset(self._fields | fields, self._origins)
 
     def select(self, *names: str) -> Dataset:
+        """With only these fields."""
         return Dataset({name: self[name] for name in names}, self._origins)
 
     def map(self, function: Callable[[Any], Any], source: str, into: str | None = None) -> Dataset:
@@ -106,6 +108,7 @@ class Dataset:
         return self.with_fields(**{into or source: values})
 
     def filter(self, keep: Callable[[dict[str, Any]], bool]) -> Dataset:
+        """The examples for which `keep`, given each as a dict, is true."""
         return self[[position for position, example in enumerate(self) if keep(example)]]
 
     def split(

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from sampan.data.padding import Array
+from sampan.ir.node import Array
 
 T = TypeVar("T")
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from sampan.data.padding import Array, Lengths
+from sampan.data.padding import Lengths
+from sampan.ir.node import Array
 
 _KINDS = ("dense_vector", "sparse_binary_vector", "sparse_vector", "integer_value")
 _SUFFIXES = ("", "_sequence", "_sub_sequence")
@@ -138,10 +139,12 @@ def dense_vector(dim: int) -> InputType:
 
 
 def dense_vector_sequence(dim: int) -> InputType:
+    """A list of `dense_vector`s."""
     return InputType("dense_vector", dim, 1)
 
 
 def dense_vector_sub_sequence(dim: int) -> InputType:
+    """A list of lists of `dense_vector`s."""
     return InputType("dense_vector", dim, 2)
 
 
@@ -151,10 +154,12 @@ def sparse_binary_vector(dim: int) -> InputType:
 
 
 def sparse_binary_vector_sequence(dim: int) -> InputType:
+    """A list of `sparse_binary_vector`s."""
     return InputType("sparse_binary_vector", dim, 1)
 
 
 def sparse_binary_vector_sub_sequence(dim: int) -> InputType:
+    """A list of lists of `sparse_binary_vector`s."""
     return InputType("sparse_binary_vector", dim, 2)
 
 
@@ -164,10 +169,12 @@ def sparse_vector(dim: int) -> InputType:
 
 
 def sparse_vector_sequence(dim: int) -> InputType:
+    """A list of `sparse_vector`s."""
     return InputType("sparse_vector", dim, 1)
 
 
 def sparse_vector_sub_sequence(dim: int) -> InputType:
+    """A list of lists of `sparse_vector`s."""
     return InputType("sparse_vector", dim, 2)
 
 
@@ -177,8 +184,10 @@ def integer_value(dim: int) -> InputType:
 
 
 def integer_value_sequence(dim: int) -> InputType:
+    """A list of `integer_value`s."""
     return InputType("integer_value", dim, 1)
 
 
 def integer_value_sub_sequence(dim: int) -> InputType:
+    """A list of lists of `integer_value`s."""
     return InputType("integer_value", dim, 2)

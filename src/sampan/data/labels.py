@@ -76,7 +76,7 @@ def warn_of_strays(examples: Dataset) -> None:
     lone_is_odd = len(examples) >= 20 and len(rare) <= min(2, len(counts) - 2)
     spellings: dict[str, str] = {}
     for label, count in counts.most_common():
-        usual = spellings.setdefault(_plain(label), label)
+        usual = spellings.setdefault(plain_label(label), label)
         if usual != label or (count == 1 and lone_is_odd):
             position = next(k for k, labels in enumerate(examples["labels"]) if label in labels)
             doubt = "occurs only here" if usual == label else f"is much like {usual!r}"
@@ -88,7 +88,8 @@ def warn_of_strays(examples: Dataset) -> None:
             return
 
 
-def _plain(label: str) -> str:
+def plain_label(label: str) -> str:
+    """Without what respellings of one label differ in."""
     return re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", label).casefold())
 
 

@@ -100,6 +100,7 @@ class Loader:
         return {"passes": self._passes}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Make the next pass the one that followed `state_dict`."""
         self._passes = state["passes"]
 
     def _planned(self, wanted: str) -> list[list[int]]:
@@ -134,7 +135,7 @@ def _check(request: Request, prefetch: int, source: Dataset | Stream) -> None:
     ]:
         if not isinstance(value, int | np.integer) or value < least:
             raise ValueError(f"Loader: {name} must be a whole number from {least}, not {value!r}")
-    names = source.names if isinstance(source, Dataset) else list(source._specimens())
+    names = source.names if isinstance(source, Dataset) else list(source._form.specimens())
     for name in [*request.columns, *request.bucket_by, *request.padding]:
         if name not in names:
             raise ValueError(f"Loader: there is no field {name!r}; there are: {', '.join(names)}")

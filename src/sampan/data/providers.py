@@ -10,7 +10,8 @@ from typing import Any
 
 from sampan.data.file_lists import listed_files
 from sampan.data.input_types import InputType
-from sampan.data.stream import CacheType, Options, Reader, Stream, logger
+from sampan.data.options import CacheType, Options
+from sampan.data.stream import Reader, Stream, logger
 from sampan.data.text import Files
 
 

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import copy
-import enum
 import logging
-import math
 import random
-import reprlib
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count, repeat
 from typing import Any, NamedTuple, TypeAlias
@@ -17,53 +14,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from sampan.data.input_types import InputType
+from sampan.data.options import Options
 from sampan.data.padding import Lengths
+from sampan.data.samples import SampleForm
 
 Reader: TypeAlias = Callable[[Any, str], Iterable[Any]]
 
 logger = logging.getLogger("sampan.provider")
-
-
-class CacheType(enum.IntEnum):
-    NO_CACHE = 0
-    CACHE_PASS_IN_MEM = 1
-
-
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `@provider` that say how its samples are read."""
-
-    should_shuffle: bool | None = None
-    pool_size: int = 10_000
-    min_pool_size: int = -1
-    can_over_batch_size: bool = True
-    calc_batch_size: Callable[[Any], float] | None = None
-    cache: CacheType = CacheType.NO_CACHE
-    check: bool = False
-    check_fail_continue: bool = False
-
-    def __post_init__(self) -> None:
-        for name in ("pool_size", "min_pool_size"):
-            size = getattr(self, name)
-            if not isinstance(size, int) or (size < 1 and size != -1):
-                raise ValueError(f"provider: {name} must be positive or -1, not {size!r}")
-        if self.min_pool_size > self.pool_size > 0:
-            raise ValueError(
-                f"provider: min_pool_size is {self.min_pool_size}, so raise pool_size, which is "
-                f"{self.pool_size}"
-            )
-        if self.cache not in list(CacheType):
-            raise ValueError(f"provider: cache must be a CacheType, not {self.cache!r}")
-        if self.should_shuffle not in (None, True, False):
-            raise ValueError(
-                f"provider: should_shuffle must be True, False or None, not {self.should_shuffle!r}"
-            )
-
-    @property
-    def pool(self) -> tuple[float, float]:
-        """How many samples the pool holds when it gives its first, and at most."""
-        most = math.inf if self.pool_size == -1 else self.pool_size
-        return most if self.min_pool_size == -1 else self.min_pool_size, most
 
 
 class Sample(NamedTuple):
@@ -83,7 +40,10 @@ class Cancelled(Exception):
 
 @dataclass(eq=False, repr=False)
 class Stream:
-    """A source for a `Loader`, made by calling a provider."""
+    """A source for a `Loader`, made by calling a provider.
+
+    After a whole pass, `count` is its samples and `dropped` those that failed their checks.
+    """
 
     name: str
     _read: Reader
@@ -93,8 +53,8 @@ class Stream:
     options: Options
     _ignored: str | None = None  # an input that samples may have or lack
     _splits: tuple[_Split, ...] = ()
-    count: int | None = field(default=None, init=False)  # the samples of the last whole pass
-    dropped: int = field(default=0, init=False)  # and those that failed its checks
+    count: int | None = field(default=None, init=False)
+    dropped: int = field(default=0, init=False)
     _cache: dict[int, tuple[list[Sample], int]] = field(default_factory=dict, init=False)
     _has_warned: bool = field(default=False, init=False)
 
@@ -104,7 +64,7 @@ class Stream:
     @property
     def fields(self) -> dict[str, str | Lengths]:
         """Every tensor that describes the inputs, by name, each as a loader is asked for it."""
-        return {key: x for name, kind in self._types() for key, x in kind.fields(name).items()}
+        return self._form.fields()
 
     def split(self, share: float, seed: int = 0) -> tuple[Stream, Stream]:
         """The rest, and about `share` of the samples, chosen by their places in their files."""
@@ -121,16 +81,9 @@ class Stream:
         options = replace(self.options, should_shuffle=False, check_fail_continue=False)
         return replace(self, options=options, _ignored=label)
 
-    def _types(self) -> list[tuple[str, InputType]]:
-        return [(name, x) for name, x in self.input_types.items() if name != self._ignored]
-
-    def _specimens(self) -> dict[str, Any]:
-        """A value for each column, in the order of a sample's."""
-        return {
-            column: value
-            for name, kind in self._types()
-            for column, value in zip(kind.columns(name), kind.specimen(), strict=True)
-        }
+    @property
+    def _form(self) -> SampleForm:
+        return SampleForm(self.input_types, self._ignored)
 
     def _samples(
         self, order: Iterable[int], seed: int, number: int, cancelled: threading.Event
@@ -161,7 +114,7 @@ class Stream:
 
     def _samples_of(self, index: int, cancelled: threading.Event) -> Iterator[Sample | None]:
         """With None for each that is dropped."""
-        file, types = self.files[index], self._types()
+        file, form = self.files[index], self._form
         choices = self._choices(index)
         for number, raw, line in self._yielded(file):
             if cancelled.is_set():
@@ -169,7 +122,7 @@ class Stream:
             if not next(choices):
                 continue
             try:
-                values = self._convert(raw, types)
+                values = form.convert(raw, self.options.check)
             except ValueError as error:
                 problem = f"{file}, sample {number} (yielded by {line()}): {error}"
                 if not (self.options.check and self.options.check_fail_continue):
@@ -215,32 +168,6 @@ class Stream:
         if not sides:
             return repeat(True)
         return (all((draw() < share) == held for draw, share, held in sides) for _ in count())
-
-    def _convert(self, raw: Any, types: list[tuple[str, InputType]]) -> list[Any]:
-        named, values = self._by_name(raw, types), []
-        for name, kind in types:
-            if name not in named:
-                raise ValueError(f"it lacks {name!r}, and has {', '.join(map(repr, named))}")
-            try:
-                values += kind.convert(named[name], self.options.check)
-            except ValueError as error:
-                raise ValueError(f"input {name!r} is {kind}, and {error}") from None
-        return values
-
-    def _by_name(self, raw: Any, types: list[tuple[str, InputType]]) -> Mapping[str, Any]:
-        if isinstance(raw, Mapping) and isinstance(next(iter(raw), None), str):
-            return raw
-        if len(self.input_types) == 1:
-            return dict.fromkeys(self.input_types, raw)
-        if isinstance(raw, tuple | list):
-            if len(raw) == len(self.input_types):
-                return dict(zip(self.input_types, raw, strict=True))
-            if len(raw) == len(types):
-                return dict(zip(dict(types), raw, strict=True))
-        raise ValueError(
-            f"expected a value for each of {', '.join(self.input_types)}, in a tuple or a dict, "
-            f"not {reprlib.repr(raw)}"
-        )
 
     def _end_pass(self, given: int, dropped: int) -> None:
         if dropped and dropped != self.dropped:

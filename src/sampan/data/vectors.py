@@ -29,6 +29,8 @@ _Entries = Iterator[tuple[int, bytes, bytes]]
 
 
 class Vectors(NamedTuple):
+    """What `read_vectors` returns: tokens, and a row of `array` for each."""
+
     tokens: list[str]
     array: NDArray[np.float32]  # (tokens, width)
 

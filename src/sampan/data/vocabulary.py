@@ -60,10 +60,13 @@ class Vocabulary:
         return token in self._numbers
 
     def encode(self, tokens: Iterable[str]) -> NDArray[np.int32]:
+        """Each token's number, or 0 if it is not listed."""
         return np.fromiter(map(self._numbers.get, tokens, repeat(self.UNKNOWN)), np.int32)
 
     def decode(self, numbers: Iterable[int]) -> list[str]:
+        """Each number's token."""
         return [self.tokens[number] for number in numbers]
 
     def count_unknown(self, tokens: Iterable[str]) -> int:
+        """How many of `tokens` are not listed."""
         return sum(token not in self._numbers for token in tokens)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from sampan.compiler import cache
 from sampan.data.images.decoding import read_image
-from sampan.data.images.transforms import shrunk
+from sampan.data.images.geometry import shrunk
 from sampan.data.images.working import default_workers, mapped, with_progress
 
 if TYPE_CHECKING:

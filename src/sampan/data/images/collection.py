@@ -17,7 +17,7 @@ from sampan.data.images.stores import Arrays, Store, numbered
 from sampan.data.images.transforms import Transform
 from sampan.data.images.working import default_workers, mapped, with_progress
 from sampan.data.lazy import Lazy
-from sampan.data.padding import Array
+from sampan.ir.node import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Image

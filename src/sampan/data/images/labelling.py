@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sampan.data.images.stores import Store
-from sampan.data.padding import Array
 from sampan.data.text import printable
+from sampan.ir.node import Array
 
 NO_LABEL = -1
 

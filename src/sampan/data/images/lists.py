@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from sampan.data.images.folders import is_image_name
 from sampan.data.images.labelling import Labels, Part
 from sampan.data.images.stores import Files, Strings
-from sampan.data.labels import _plain
+from sampan.data.labels import plain_label
 from sampan.data.text import name_of, read_text
 
 _FORM = "each line is an image's path, relative to the list, and then its label"
@@ -49,7 +49,7 @@ def read_list(path: str, encoding: str) -> Part:
 def _warn_of_respellings(classes: list[str], source: str) -> None:
     spellings: dict[str, str] = {}
     for name in classes:
-        if (other := spellings.setdefault(_plain(name), name)) != name:
+        if (other := spellings.setdefault(plain_label(name), name)) != name:
             warnings.warn(
                 f"{source}: the label {name!r} is much like {other!r}; they stay two classes",
                 stacklevel=2,

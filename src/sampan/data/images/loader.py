@@ -16,8 +16,8 @@ from sampan.data.images.collection import Images
 from sampan.data.images.transforms import DRAWS, Transform
 from sampan.data.images.working import default_workers, mapped
 from sampan.data.loader import Loader
-from sampan.data.padding import Array
 from sampan.data.prefetching import prefetched
+from sampan.ir.node import Array
 
 
 class ImageLoader(Loader):

@@ -16,7 +16,7 @@ from sampan.data.images.labelling import Part, labelled_by
 from sampan.data.images.pixels import standardised
 from sampan.data.images.splits import Split, chosen, split_of
 from sampan.data.images.stores import numbered
-from sampan.data.padding import Array
+from sampan.ir.node import Array
 
 _IMAGES = ("images", "x", "image", "imgs", "data", "pixels", "features", "inputs", "arr_0")
 _LABELS = ("labels", "y", "label", "targets", "target", "arr_1")

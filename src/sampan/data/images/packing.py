@@ -17,9 +17,9 @@ import numpy as np
 
 from sampan.data.images.collection import Images
 from sampan.data.images.folders import listed
+from sampan.data.images.geometry import shrunk
 from sampan.data.images.labelling import NO_LABEL
 from sampan.data.images.shards import FORMAT, INDEX
-from sampan.data.images.transforms import shrunk
 from sampan.data.images.working import default_workers, mapped, with_progress
 
 

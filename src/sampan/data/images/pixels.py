@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from sampan.data.padding import Array
+from sampan.ir.node import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Image

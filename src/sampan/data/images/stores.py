@@ -14,7 +14,7 @@ import numpy as np
 
 from sampan.data.images.decoding import read_image
 from sampan.data.images.pixels import as_image
-from sampan.data.padding import Array
+from sampan.ir.node import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -7,7 +7,6 @@ Its `pixels` are uint8 (batch, channels, height, width), and `draws` are (batch,
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
@@ -15,21 +14,27 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from sampan.data.images.geometry import (
+    RATIO,
+    SCALE,
+    Bounds,
+    centre,
+    cropped,
+    fitted,
+    mirrored,
+    random_part,
+    resized,
+)
 from sampan.data.images.pixels import Views, as_image, as_pixels
-from sampan.data.padding import Array
+from sampan.ir.node import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 Transform: TypeAlias = "Callable[[Image, np.random.Generator], Views]"
-Bounds: TypeAlias = tuple[float, float]
 
 DRAWS = 4
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
-
-_SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)  # of the random parts that Inception was trained on
-_TRIES = 10
-MAX_ASPECT = 16  # of what is enlarged; the whole of a strip of 1x20,000 would take gigabytes
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class ShiftCrop:
         return as_image(self.whole_batch(as_pixels(image)[None], rng.random((1, DRAWS)))[0])
 
     def whole_batch(self, pixels: Array, draws: Array) -> Array:
+        """Augment (batch, channels, height, width) at once, by (batch, 4) draws from [0, 1)."""
         (count, channels, height, width), edge = pixels.shape, self.padding
         padded = np.zeros((count, channels, height + 2 * edge, width + 2 * edge), np.uint8)
         padded[:, :, edge : edge + height, edge : edge + width] = pixels
@@ -58,8 +64,8 @@ class ShiftCrop:
         windows = sliding_window_view(padded, (height, width), axis=(2, 3))
         crops: Array = windows[np.arange(count), :, tops, lefts]
         if self.flip:
-            mirrored = draws[:, 2] < 0.5
-            crops[mirrored] = crops[mirrored, :, :, ::-1]
+            flipped = draws[:, 2] < 0.5
+            crops[flipped] = crops[flipped, :, :, ::-1]
         return crops
 
 
@@ -72,8 +78,8 @@ class RandomResizedCrop:
     """
 
     size: int
-    scale: Bounds = _SCALE
-    ratio: Bounds = _RATIO
+    scale: Bounds = SCALE
+    ratio: Bounds = RATIO
     flip: bool = True
     interpolation: str = "bilinear"
 
@@ -87,13 +93,15 @@ class RandomResizedCrop:
 
     def __call__(self, image: Image, rng: np.random.Generator) -> Image:
         part = random_part(image, rng, self.scale, self.ratio) or self._largest_part(image)
-        part = _resized(part, (self.size, self.size), self.interpolation)
-        return _mirrored(part) if self.flip and rng.random() < 0.5 else part
+        part = resized(part, (self.size, self.size), self.interpolation)
+        return mirrored(part) if self.flip and rng.random() < 0.5 else part
 
     def _largest_part(self, image: Image) -> Image:
         width = max(min(image.width, round(image.height * self.ratio[1])), 1)
         height = max(min(image.height, round(image.width / self.ratio[0])), 1)
-        return _part(image, (image.width - width) // 2, (image.height - height) // 2, width, height)
+        return cropped(
+            image, (image.width - width) // 2, (image.height - height) // 2, width, height
+        )
 
 
 @dataclass(frozen=True)
@@ -112,8 +120,8 @@ class CentreCrop:
         _check(self, self.size, self.interpolation, self.shorter)
 
     def __call__(self, image: Image, rng: np.random.Generator | None = None) -> Image:
-        image = _fitted(image, self.shorter or self.size, self.interpolation)
-        return _centre(image, self.size, self.size)
+        image = fitted(image, self.shorter or self.size, self.interpolation)
+        return centre(image, self.size, self.size)
 
 
 @dataclass(frozen=True)
@@ -132,63 +140,14 @@ class TenCrop:
         _check(self, self.size, self.interpolation, self.shorter)
 
     def __call__(self, image: Image, rng: np.random.Generator | None = None) -> list[Image]:
-        image = _fitted(image, self.shorter or self.size, self.interpolation)
-        return [*self._five(image), *self._five(_mirrored(image))]
+        image = fitted(image, self.shorter or self.size, self.interpolation)
+        return [*self._five(image), *self._five(mirrored(image))]
 
     def _five(self, image: Image) -> list[Image]:
         side = self.size
         lefts, tops = (0, image.width - side), (0, image.height - side)
-        corners = [_part(image, left, top, side, side) for top in tops for left in lefts]
-        return [*corners, _centre(image, side, side)]
-
-
-def random_part(
-    image: Image, rng: np.random.Generator, scale: Bounds = _SCALE, ratio: Bounds = _RATIO
-) -> Image | None:
-    """With a share `scale` of the area and a `ratio` of width to height, if a few tries fit one."""
-    for _ in range(_TRIES):
-        area = image.width * image.height * rng.uniform(*scale)
-        aspect = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
-        width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < width <= image.width and 0 < height <= image.height:
-            left = int(rng.integers(image.width - width + 1))
-            top = int(rng.integers(image.height - height + 1))
-            return _part(image, left, top, width, height)
-    return None
-
-
-def shrunk(image: Image, shorter: int) -> Image:
-    """With a short side of at most `shorter`."""
-    return _fitted(image, shorter, "bicubic") if min(image.size) > shorter else image
-
-
-def _fitted(image: Image, shorter: int, interpolation: str) -> Image:
-    short = min(image.size)
-    if short < shorter:
-        image = _centre(image, *(min(side, MAX_ASPECT * short) for side in image.size))
-    width, height = (shorter * side // short for side in image.size)
-    return _resized(image, (width, height), interpolation)
-
-
-def _resized(image: Image, size: tuple[int, int], interpolation: str) -> Image:
-    from PIL.Image import Resampling
-
-    return image.resize(size, Resampling[interpolation.upper()])
-
-
-def _mirrored(image: Image) -> Image:
-    from PIL.Image import Transpose
-
-    return image.transpose(Transpose.FLIP_LEFT_RIGHT)
-
-
-def _centre(image: Image, width: int, height: int) -> Image:
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
-    return _part(image, left, top, width, height)
-
-
-def _part(image: Image, left: int, top: int, width: int, height: int) -> Image:
-    return image.crop((left, top, left + width, top + height))
+        corners = [cropped(image, left, top, side, side) for top in tops for left in lefts]
+        return [*corners, centre(image, side, side)]
 
 
 def _check(transform: object, size: int, interpolation: str, shorter: int | None = None) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
-from sampan.data.images.transforms import MAX_ASPECT, _centre, _mirrored, _part, _resized
+from sampan.data.images import geometry
 from sampan.formats.onnx.graph import Port
 from sampan.ir.dtypes import BY_NAME
 from sampan.tasks.images import MAX_SIDE
@@ -104,15 +104,15 @@ class Preparation:
 
     def frame(self, image: Image, rng: np.random.Generator | None = None) -> Image:
         enlarged = self._enlarged(image)
-        return _centre(enlarged, *self.size[::-1]) if self.size else enlarged
+        return geometry.centre(enlarged, *self.size[::-1]) if self.size else enlarged
 
     def varied(self, image: Image, rng: np.random.Generator, flip: bool) -> Image:
         """For training: the frame is cut at a random place, and perhaps mirrored."""
         image = self._enlarged(image)
         height, width = self.size or image.size[::-1]
         left, top = rng.integers([image.width - width + 1, image.height - height + 1]).tolist()
-        image = _part(image, left, top, width, height)
-        return _mirrored(image) if flip and rng.random() < 0.5 else image
+        image = geometry.cropped(image, left, top, width, height)
+        return geometry.mirrored(image) if flip and rng.random() < 0.5 else image
 
     def require_fit(self, mean_image: tuple[int, ...]) -> None:
         has_room = (
@@ -146,12 +146,14 @@ class Preparation:
             return image
         height, width = (self.resize, self.resize) if self.resize else self.size
         if self.crop == "centre":  # the whole of a thin strip would take gigabytes
-            image = _centre(image, *(min(x, MAX_ASPECT * min(image.size)) for x in image.size))
+            image = geometry.centre(
+                image, *(min(x, geometry.MAX_ASPECT * min(image.size)) for x in image.size)
+            )
             if image.width * height > width * image.height:
                 width = height * image.width // image.height
             else:
                 height = width * image.height // image.width
-        return _resized(image, (width, height), self.interpolation)
+        return geometry.resized(image, (width, height), self.interpolation)
 
     def _shape(self, height: int, width: int) -> tuple[int, ...]:
         """Of one image in the input."""
