@@ -94,7 +94,7 @@ def _number_for(dtype: DType, number: float | Size) -> float | Size:
         return number
     if dtype is dtypes.bool_:
         return bool(number)
-    lowest, highest = dtype.bounds
+    lowest, highest = dtypes.bounds(dtype)
     if not lowest <= number <= highest:
         raise OverflowError(f"{number} does not fit in {dtype.name}; convert the tensor first")
     return int(number)

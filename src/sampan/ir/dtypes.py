@@ -10,7 +10,10 @@ import numpy as np
 
 
 class DType:
-    """The type of a tensor's elements. There is one instance of each."""
+    """The type of a tensor's elements, such as `sampan.float32`. There is one instance of each.
+
+    It has a `name`, an `itemsize` in bytes, and `is_floating_point`.
+    """
 
     def __init__(self, name: str, itemsize: int, digits: int = 0) -> None:
         self.name = name
@@ -21,6 +24,7 @@ class DType:
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
+        """NumPy's type for the same elements."""
         if self.name == "bfloat16":  # this teaches NumPy the name, and can take a second
             importlib.import_module("ml_dtypes")
         return np.dtype(self.name)
@@ -30,16 +34,6 @@ class DType:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_numpy, (self.numpy,)
-
-    @property
-    def bounds(self) -> tuple[float, float]:
-        """The lowest and the highest value, infinities included."""
-        if self.is_floating_point:
-            return -np.inf, np.inf
-        if self is bool_:
-            return False, True
-        limits = np.iinfo(self.numpy)
-        return limits.min, limits.max
 
 
 bool_ = DType("bool", 1)
@@ -55,6 +49,16 @@ float64 = DType("float64", 8, digits=53)
 # that the two of 16 bits give float32.
 DTYPES = (bool_, uint8, int32, int64, float16, bfloat16, float32, float64)
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
+
+
+def bounds(dtype: DType) -> tuple[float, float]:
+    """The lowest and the highest value, infinities included."""
+    if dtype.is_floating_point:
+        return -np.inf, np.inf
+    if dtype is bool_:
+        return False, True
+    limits = np.iinfo(dtype.numpy)
+    return limits.min, limits.max
 
 
 @functools.cache

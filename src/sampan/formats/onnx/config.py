@@ -136,7 +136,7 @@ def _decode_array(config: Any, needs_elements: bool) -> Array:
         return np.broadcast_to(np.zeros((), dtype.numpy), shape)
     elements = [_scalar(x) for x in _typed(config["elements"], list, "a tensor's elements")]
     kind = float if dtype.is_floating_point else int
-    lowest, highest = dtype.bounds
+    lowest, highest = dtypes.bounds(dtype)
     if len(elements) != math.prod(shape) or any(
         not isinstance(x, int | kind) or x < lowest or x > highest for x in elements
     ):

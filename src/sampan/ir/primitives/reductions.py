@@ -21,7 +21,7 @@ def accumulator_dtype(op: Primitive, dtype: DType) -> DType:
 
 
 def identity(op: Primitive, dtype: DType) -> float:
-    lowest, highest = dtype.bounds
+    lowest, highest = dtypes.bounds(dtype)
     return {SUM: 0, PRODUCT: 1, MAX: lowest, MIN: highest}[op]
 
 

@@ -9,6 +9,7 @@ from sampan.core.creation import arange, full, tensor
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
+from sampan.ir.dtypes import bounds
 from sampan.ir.primitives.indexed import check_index
 from sampan.ir.sizes import describe
 
@@ -37,7 +38,7 @@ def sequence_pool(
     axis, steps, ends = steps_and_ends("sequence_pool", input, lengths, batch_first)
     chosen = steps < ends
     if mode == "max" and input.shape[axis] != 0:
-        peak = where(chosen, input, input.dtype.bounds[0]).amax(axis)
+        peak = where(chosen, input, bounds(input.dtype)[0]).amax(axis)
         return peak.masked_fill(ends.squeeze(axis) == 0, 0)
     if mode in ("first", "last"):
         chosen = chosen & (steps == (0 if mode == "first" else ends - 1))

@@ -12,6 +12,7 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.reducing import in_float32
 from sampan.formats.onnx.operators.arithmetic import divide
 from sampan.formats.onnx.registry import operator
+from sampan.ir.dtypes import bounds
 from sampan.ir.sizes import numel
 
 Reduction: TypeAlias = Callable[[Tensor, list[int], bool], Tensor]
@@ -29,7 +30,7 @@ def _extreme(reduce: Reduction, end: int) -> Reduction:
     def apply(x: Tensor, axes: list[int], keep: bool) -> Tensor:
         if all(x.shape[axis] > 0 for axis in axes):
             return reduce(x, axes, keep)
-        return full(x.sum(axes, keep).shape, x.dtype.bounds[end], dtype=x.dtype)
+        return full(x.sum(axes, keep).shape, bounds(x.dtype)[end], dtype=x.dtype)
 
     return apply
 
