@@ -86,7 +86,8 @@ def test_no_pickle_crosses_the_network(ranks):
     """mpi4py's pickler sees only the test's own bait, and no part of Sampan has another."""
     assert ranks(3)["training_with_pickle_watched"] == [["bait"]] * 3
     for path in Path(sampan.__file__).parent.rglob("*.py"):
-        assert not re.search(r"^\s*(import|from) (pickle|marshal)", path.read_text("utf-8"), re.M)
+        source = path.read_text("utf-8")
+        assert not re.search(r"^\s*(import|from) (pickle|marshal)\b", source, re.M)
 
 
 def test_sums(ranks):
