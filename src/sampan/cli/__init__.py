@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,31 +12,59 @@ import typer
 from sampan.backends.interface import DeviceError
 from sampan.cli.commands import app
 from sampan.cli.ranks import one_voice
+from sampan.cli.streams import results
 from sampan.distributed import joining
-from sampan.distributed.failures import Failure, status_for
+from sampan.distributed.failures import MISTAKE, Failure, status_for
 from sampan.distributed.launch import is_launched
 
 __all__ = ["main"]
 
+# What a shell reports of a program that the signal ended
+_INTERRUPTED = 128 + signal.SIGINT
+_READER_LEFT = 128 + 13  # SIGPIPE, which Windows lacks
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. What the user can mend is told in one line."""
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), results():
             warnings.showwarning = _warn
-            words = arguments or ["--help"]
             with one_voice(words[0]):
-                return app(words, prog_name="sampan", standalone_mode=False, obj=words) or 0
+                _run(words)
+    except typer.Exit as ending:
+        return ending.exit_code
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        return _READER_LEFT
     except typer.TyperException as error:
-        return _fail(error.format_message(), error.exit_code)
+        return _fail(_misuse(error), error.exit_code)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         return _fail(message, _status(error))
     except MemoryError as error:
-        return _fail(f"out of memory: {error}", _status(error))
+        cause = str(error) or "the system refused more"
+        advice = "" if ";" in cause else "; use a smaller batch or network, or less data"
+        return _fail(f"out of memory: {cause}{advice}", _status(error))
     except (ValueError, FloatingPointError, ImportError, DeviceError) as error:
         return _fail(str(error), _status(error))
+    return 0
+
+
+def _run(words: list[str]) -> None:
+    """Not by calling `app`, which would replace `sys.excepthook`, and exit at a closed pipe."""
+    command = typer.main.get_command(app)
+    with command.make_context("sampan", list(words), obj=words) as context:
+        command.invoke(context)
+
+
+def _misuse(error: typer.TyperException) -> str:
+    """The parser says what is wrong with a command line, but not what would be right."""
+    message, context = error.format_message(), getattr(error, "ctx", None)
+    if isinstance(error, typer.BadParameter) and error.param is None:  # a command's own refusal
+        return message
+    return f"{message.rstrip('.')}; see {context.command_path if context else 'sampan'} --help"
 
 
 def _warn(message: Warning | str, *_: object, **__: object) -> None:
@@ -45,7 +74,7 @@ def _warn(message: Warning | str, *_: object, **__: object) -> None:
 
 def _status(error: Exception) -> int:
     """In a job, it tells the launcher whether a restart could help."""
-    return status_for(error) if joining.watchdog or is_launched() else 1
+    return status_for(error) if joining.watchdog or is_launched() else MISTAKE
 
 
 def _fail(message: str, status: int) -> int:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from sampan import tasks
-from sampan.cli.options import Assignments, Encoding, Model, settings_of
+from sampan.cli.options import Assignments, Encoding, Model, check_output, refuse_input, settings_of
 from sampan.formats.snapshot import is_snapshot
 from sampan.training.directory import CHECKPOINTS, METRICS, MODEL, SETTINGS
 
@@ -42,7 +42,7 @@ def export(
     """Write a model's network as ONNX."""
     if out.suffix.lower() != ".onnx":
         raise BadParameter(f"its name must end in .onnx, unlike {out}", param_hint="OUT.onnx")
-    _refuse_input(out, [model], "OUT.onnx")
+    check_output(out, [model], "OUT.onnx")
     tasks.load(model, "cpu").export(out)
     print(f"saved {out}", file=sys.stderr)
 
@@ -55,8 +55,8 @@ def _model_path(out: Path, inputs: list[Path]) -> Path:
             f"name a .safetensors file or a directory, not {out}", param_hint="--out"
         )
     target = out if is_file else out / MODEL
-    _refuse_input(out, inputs, "--out")
-    _refuse_input(target, inputs, "--out")
+    refuse_input(out, inputs)
+    refuse_input(target, inputs)
     folder = target.absolute().parent
     folders = [folder, folder.parent] if folder.name == CHECKPOINTS else [folder]
     is_in_run = any((each / name).exists() for each in folders for name in (SETTINGS, METRICS))
@@ -65,8 +65,3 @@ def _model_path(out: Path, inputs: list[Path]) -> Path:
     if target.exists() and not is_snapshot(target):
         raise BadParameter(f"{target} exists, and Sampan did not write it", param_hint="--out")
     return target
-
-
-def _refuse_input(out: Path, inputs: list[Path], flag: str) -> None:
-    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
-        raise BadParameter(f"{out} is an input, and would be overwritten", param_hint=flag)

@@ -1,13 +1,17 @@
 """The arguments and flags that several commands take, and the settings that they stand for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 Model = Annotated[
-    Path, Argument(metavar="MODEL", help="A run's directory or its model.safetensors; or a hub id.")
+    Path,
+    Argument(
+        metavar="MODEL",
+        help="A run's directory or its model.safetensors, an .onnx file, or a hub id.",
+    ),
 ]
 Data = Annotated[
     list[Path],
@@ -18,7 +22,10 @@ Data = Annotated[
 ]
 Device = Annotated[
     str | None,
-    Option(help="Where to compute: cpu, cuda, cuda:N, opencl, opencl:N, or auto (the default)."),
+    Option(
+        metavar="NAME",
+        help="Where to compute: cpu, cuda, cuda:N, opencl, opencl:N, or auto (the default).",
+    ),
 ]
 Text = Annotated[
     list[str] | None,
@@ -27,13 +34,16 @@ Text = Annotated[
 Label = Annotated[
     list[str] | None, Option(metavar="COLUMN", help="The column to learn, by name or number.")
 ]
-Encoding = Annotated[str | None, Option(help="The encoding of the files; UTF-8 unless given.")]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="The encoding of the files; UTF-8 unless given.")
+]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; repeat it for more.")
 ]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
-def settings_of(assignments: list[str] | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+def settings_of(assignments: list[str] | None, flags: dict[str, Any]) -> dict[str, Any]:
     """Only the settings that were given, so that a task can tell them from its defaults."""
     settings = {name: value for name, value in flags.items() if value not in (None, [])}
     for assignment in assignments or ():
@@ -45,3 +55,17 @@ def settings_of(assignments: list[str] | None, flags: Mapping[str, Any]) -> dict
             raise BadParameter(f"{name} is given twice", param_hint="--set")
         settings[name] = value.strip() or value  # a space or a tab may be the value
     return settings
+
+
+def check_output(out: Path, inputs: Iterable[Path], flag: str = "--out") -> None:
+    """Refuse a file that cannot or must not be written, before the work that would fill it."""
+    refuse_input(out, inputs, flag)
+    if out.is_dir():
+        raise BadParameter(f"{out} is a directory; name a file", param_hint=flag)
+    if not out.parent.is_dir():
+        raise BadParameter(f"there is no directory {out.parent}; make it first", param_hint=flag)
+
+
+def refuse_input(out: Path, inputs: Iterable[Path], flag: str = "--out") -> None:
+    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
+        raise BadParameter(f"{out} is an input, and would be overwritten", param_hint=flag)

@@ -1,13 +1,17 @@
-"""The commands that show a network."""
+"""The commands that show a network, or this installation."""
 
 import json
+import platform
 import sys
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 from typer import Argument, BadParameter, Option
 
-from sampan.cli.options import Assignments, settings_of
+import sampan
+from sampan.cli.options import AsJson, Assignments, check_output, settings_of
+from sampan.core.device import ACCELERATOR_TYPES, why_unavailable
 from sampan.formats.atomic import write_atomically
 from sampan.tasks.predictions import to_json
 
@@ -21,12 +25,8 @@ Subject = Annotated[
 ]
 
 
-def inspect(
-    path: Subject,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    assignments: Assignments = None,
-) -> None:
-    """Print a network's layers, shapes, sizes and settings, or the tensors in a file of weights."""
+def inspect(path: Subject, as_json: AsJson = False, assignments: Assignments = None) -> None:
+    """Print a network's layers and settings, or a file's tensors."""
     from sampan.tasks.outline.listing import as_lines, as_values
     from sampan.tasks.outline.subject import open_subject
 
@@ -50,6 +50,7 @@ def diagram(
     if kind not in FORMATS:
         endings = ", ".join(f".{x}" for x in FORMATS)
         raise BadParameter(f"its name must end in one of {endings}", param_hint="--out")
+    check_output(out, [path])
     subject = open_subject(path, settings_of(assignments, {}))
     if subject.outline is None:
         raise ValueError(
@@ -58,3 +59,16 @@ def diagram(
         )
     write_atomically(out, draw(subject.outline.layers, kind))
     print(f"saved {out}", file=sys.stderr)
+
+
+def version() -> None:
+    """Print the version, the devices and their compilers."""
+    print(f"sampan {sampan.__version__}")
+    print(f"Python {platform.python_version()}, NumPy {np.__version__}")
+    for device in sampan.devices():
+        print(f"device {device}")
+        for name, fact in device.describe().items():
+            print(f"  {name}: {fact}")
+    for kind in ACCELERATOR_TYPES:
+        if reason := why_unavailable(kind):
+            print(f"no {kind} device: {reason}")

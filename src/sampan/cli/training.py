@@ -1,0 +1,119 @@
+"""The commands that train a model, and those that prepare or assist a run."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Exit, Option
+
+from sampan.cli.options import Assignments, Device, Encoding, Label, Text, settings_of
+from sampan.cli.ranks import launch_if_asked
+from sampan.cli.scores import score_lines
+from sampan.data import pack_images, read_images
+from sampan.distributed.parameter_server.dedicated import run_server
+from sampan.tasks.job import Job, is_config
+from sampan.tasks.registry import TASKS
+
+
+def train(
+    context: Context,
+    task: Annotated[
+        str, Argument(metavar="TASK", help=f"One of {', '.join(TASKS)}; or a CONFIG.toml.")
+    ],
+    data: Annotated[
+        list[Path] | None,
+        Argument(metavar="FILE...", help="Data files, plain or .gz, or folders of images."),
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Where the model, metrics and checkpoints go.")
+    ] = None,
+    valid: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE",
+            help="Validation data; repeat it for more. Otherwise a part is held out.",
+        ),
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="NAME", help="A network, published weights, or a run to continue from."),
+    ] = None,
+    epochs: Annotated[int | None, Option(metavar="N", help="Passes over the data.")] = None,
+    steps: Annotated[
+        int | None, Option(metavar="N", help="Batches to train on, instead of --epochs.")
+    ] = None,
+    batch_size: Annotated[int | None, Option(metavar="N", help="Examples in a batch.")] = None,
+    lr: Annotated[float | None, Option(metavar="X", help="The peak learning rate.")] = None,
+    text: Text = None,
+    label: Label = None,
+    encoding: Encoding = None,
+    assignments: Assignments = None,
+    device: Device = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Equal seeds give equal runs.")] = None,
+    workers: Annotated[
+        int | None,
+        Option(metavar="N", help="Processes to train with, which divide this machine's cores."),
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the latest checkpoint in --out, if there is one.")
+    ] = False,
+) -> None:
+    """Train a model, and print its scores on the validation data."""
+    flags = {"model": model, "epochs": epochs, "steps": steps, "batch_size": batch_size, "lr": lr}
+    flags |= {"device": device, "seed": seed, "encoding": encoding, "workers": workers}
+    settings = settings_of(assignments, {**flags, "text": text, "label": label})
+    job = Job.read(task) if is_config(task) else Job(task)
+    job = dataclasses.replace(
+        job,
+        data=data or job.data,
+        valid=valid or job.valid,
+        out=out or job.out,
+        resume=resume or job.resume,
+    ).with_settings(settings)
+    if (status := launch_if_asked(job, context.obj)) is not None:
+        raise Exit(status)
+    _warn_of_files_after_valid(context.obj, data or [])
+    _, scores = job.run()
+    print(*score_lines(scores), sep="\n")
+
+
+def _warn_of_files_after_valid(words: list[str], data: list[Path]) -> None:
+    """In `a.de a.en --valid b.de b.en`, the last is an argument like the first two."""
+    for flag, following in zip(words, words[2:], strict=False):
+        if flag == "--valid" and Path(following) in data[1:]:
+            warnings.warn(
+                f"{following} is taken for training data; --valid takes one file, "
+                "so repeat it before each",
+                stacklevel=2,
+            )
+
+
+def pack(
+    data: Annotated[
+        list[Path], Argument(metavar="FILE...", help="Folders of images, or files that list them.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder for the shards.")],
+    size: Annotated[
+        int, Option(metavar="N", min=1, help="Larger images are reduced to this short side.")
+    ] = 256,
+    skip_unreadable: Annotated[
+        bool, Option("--skip-unreadable", help="Leave out damaged or oversized images.")
+    ] = False,
+    encoding: Encoding = None,
+) -> None:
+    """Pack images into tar shards that are quicker to train on."""
+    images = read_images(data, encoding=encoding or "utf-8")
+    images = images.readable() if skip_unreadable else images
+    shards = pack_images(images, out, size=size)
+    classes = len(images.classes)
+    print(f"images {len(images)}", f"classes {classes}", f"shards {len(shards)}", sep="\n")
+
+
+def pserver() -> None:
+    """Be a parameter server in a job that another launcher starts.
+
+    \b
+      mpiexec -n 4 sampan train ... : -n 2 sampan pserver
+    """
+    run_server()

@@ -1,0 +1,112 @@
+"""The commands that use a trained model."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from sampan import tasks
+from sampan.cli.options import (
+    AsJson,
+    Assignments,
+    Data,
+    Device,
+    Encoding,
+    Label,
+    Model,
+    Text,
+    check_output,
+    settings_of,
+)
+from sampan.cli.scores import score_lines
+from sampan.serving import require_extra
+from sampan.tasks.language_model import LanguageModel
+from sampan.tasks.predictions import to_json
+
+
+def evaluate(
+    model: Model,
+    data: Data,
+    as_json: AsJson = False,
+    text: Text = None,
+    label: Label = None,
+    encoding: Encoding = None,
+    assignments: Assignments = None,
+    device: Device = None,
+) -> None:
+    """Print a model's scores on labelled data."""
+    settings = settings_of(assignments, {"text": text, "label": label, "encoding": encoding})
+    scores = tasks.load(model, device or "auto").evaluate(data, **settings)
+    print(*[to_json(scores)] if as_json else score_lines(scores), sep="\n")
+
+
+def predict(
+    model: Model,
+    data: Data,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON object for each.")] = False,
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write the inputs and answers as .csv, or features as .npy."),
+    ] = None,
+    text: Text = None,
+    label: Label = None,
+    encoding: Encoding = None,
+    assignments: Assignments = None,
+    device: Device = None,
+) -> None:
+    """Print a model's answers, one line for each example."""
+    if out and (as_json or out.suffix.lower() not in (".csv", ".npy")):
+        raise BadParameter(
+            "it writes a .csv file, or features as .npy; for JSON, redirect --json",
+            param_hint="--out",
+        )
+    if out:
+        check_output(out, data)
+    settings = settings_of(assignments, {"text": text, "label": label, "encoding": encoding})
+    predictions = tasks.load(model, device or "auto").predict_files(data, **settings)
+    if out:
+        (predictions.write_npy if out.suffix.lower() == ".npy" else predictions.write_csv)(out)
+        return
+    for line in predictions.json_lines() if as_json else predictions.lines:
+        print(line if as_json else " ".join(line.splitlines()))
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[
+        str, Option(metavar="TEXT", help="The text to continue.", show_default=False)
+    ] = "",
+    length: Annotated[int, Option(metavar="N", help="How many characters or words to add.")] = 500,
+    temperature: Annotated[
+        float, Option(metavar="X", help="Lower is safer; 0 takes the likeliest.")
+    ] = 1.0,
+    top_k: Annotated[
+        int | None, Option(metavar="N", help="Draw from only this many candidates.")
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Equal seeds give equal texts.")] = None,
+    device: Device = None,
+) -> None:
+    """Print new text from a language model."""
+    loaded = LanguageModel.load(model, device or "auto")
+    print(loaded.generate(prompt, length, temperature=temperature, top_k=top_k, seed=seed))
+
+
+def serve(
+    model: Model,
+    host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, Option(metavar="N", min=0, max=65535, help="0 takes any free port.")
+    ] = 9999,
+    token: Annotated[
+        str | None,
+        Option(metavar="TEXT", help="Require this bearer token; SAMPAN_TOKEN sets it too."),
+    ] = None,
+    device: Device = None,
+) -> None:
+    """Answer requests over HTTP, with a page to try the model on."""
+    require_extra()
+    from sampan.serving import server
+
+    token = os.environ.get("SAMPAN_TOKEN") if token is None else token
+    server.serve(model, host, port, token, device or "auto")
