@@ -10,8 +10,12 @@ from sampan.core.context import TraceError, context
 from sampan.core.creation import untouched_zeros
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient
+from sampan.ir.sizes import Shape, describe, example, numel
+
+MAX_WEIGHTS = 2**30  # of a network that settings or a file describe; with Adam it trains in 16 GiB
 
 initializes = ContextVar("initializes", default=True)
+_weights_made: ContextVar[int | None] = ContextVar("weights_made", default=None)
 
 
 class Parameter(Tensor):
@@ -24,6 +28,8 @@ class Parameter(Tensor):
             raise TypeError(f"Parameter: expected a tensor, not {type(data).__name__}")
         self._hold(data)
         self.requires_grad_(requires_grad)
+        if (made := _weights_made.get()) is not None:
+            _weights_made.set(made + data.numel())
 
     def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Change the device or dtype of the value and of the gradient."""
@@ -53,6 +59,29 @@ def uninitialized() -> Iterator[None]:
         yield
     finally:
         initializes.reset(token)
+
+
+@contextmanager
+def weight_limit() -> Iterator[None]:
+    """Within this, a tensor that would take the new parameters past `MAX_WEIGHTS` is not made.
+
+    The system would grant the memory piece by piece, and end the process when it was used.
+    """
+
+    def check(shape: Shape) -> None:
+        if (_weights_made.get() or 0) + example(numel(shape)) > MAX_WEIGHTS:
+            raise ValueError(
+                f"a tensor of the shape {describe(shape)} would take the network past "
+                f"{MAX_WEIGHTS:,} weights; make its layers smaller"
+            )
+
+    token = _weights_made.set(0)
+    previous, context.before_creating = context.before_creating, check
+    try:
+        yield
+    finally:
+        context.before_creating = previous
+        _weights_made.reset(token)
 
 
 def uniform_parameter(*shape: int, bound: float) -> Parameter:

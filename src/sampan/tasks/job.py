@@ -10,10 +10,11 @@ from typing import Any
 
 from sampan.data.config import read_config
 from sampan.distributed.joining import SHORTEST_TIMEOUT
+from sampan.nn.parameter import weight_limit
 from sampan.tasks import distribution
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.registry import recipe_for
-from sampan.tasks.settings import CheckedSettings, setting
+from sampan.tasks.settings import CheckedSettings, overridden, setting
 from sampan.training.directory import SETTINGS
 
 _NAMING_FILES = ("model", "vectors", "network", "provider")  # settings that may be paths
@@ -79,14 +80,12 @@ class Job:
         return Job(task, data, valid, out[0] if out else None, settings, resume)
 
     def with_settings(self, settings: Mapping[str, Any]) -> Job:
-        """Either of `epochs` and `steps` replaces both."""
-        replaced = ("epochs", "steps") if settings.keys() & {"epochs", "steps"} else ()
-        kept = {name: value for name, value in self.settings.items() if name not in replaced}
-        return dataclasses.replace(self, settings={**kept, **settings})
+        return dataclasses.replace(self, settings=overridden(self.settings, settings))
 
     def launching(self) -> Launching:
         return Launching(**{name: x for name, x in self.settings.items() if name in _LAUNCHING})
 
+    @weight_limit()
     def run(self) -> tuple[TaskModel[Any], Scores]:
         recipe = recipe_for(self.task)
         if not self.data:

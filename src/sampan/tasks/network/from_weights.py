@@ -16,7 +16,7 @@ from sampan.formats.onnx.graph import Port
 from sampan.formats.weights.fitting import load_weights
 from sampan.formats.weights.reading import read_weights
 from sampan.nn import FeedForwardNet
-from sampan.nn.parameter import uninitialized
+from sampan.nn.parameter import uninitialized, weight_limit
 from sampan.tasks import classify_images
 from sampan.tasks.classify_images.network import Normalised
 from sampan.tasks.network.preparation import Preparation
@@ -28,6 +28,7 @@ from sampan.zoo.images import published
 _KEYS = tuple(inspect.signature(FeedForwardNet).parameters)
 
 
+@weight_limit()
 def described_network(path: Path) -> FeedForwardNet:
     """From a TOML file of a FeedForwardNet's arguments, or a config with those as [network]."""
     values = read_config(path)
@@ -48,15 +49,15 @@ def zoo_classifier(
     """A model of the task that knows these networks best."""
     rule = _preprocessing(architecture, given)
     labels = read_labels(given.labels, given.encoding) if given.labels else None
-    weights = published._in_our_names(read_weights(path))
+    weights = published.in_our_names(read_weights(path))
     with uninitialized():
         body = image_network(architecture, None, len(rule.mean), rule.size)
         body.replace_head(_head_size(body, weights) or len(labels or ()) or body.num_classes)
-    if names or published._misfits(weights, body):
+    if names or published.misfits(weights, body):
         load_weights(body, path, names)
     else:  # as torchvision or timm published them, whose names differ a little
         body.load_state_dict(weights, strict=False)
-    classes = labels or published._distinct(published._class_names({}, body.num_classes))
+    classes = labels or published.made_distinct(published.class_names({}, body.num_classes))
     if len(classes) != body.num_classes:
         raise ValueError(
             f"there are {len(classes):,} labels, but {path} has {body.num_classes:,} classes"
