@@ -104,6 +104,7 @@ def test_other_sites_are_refused(serve):
     client = serve("classify-text")
     for host in ["localhost:9999", "LOCALHOST", "127.0.0.1", "[::1]:80"]:
         assert client.get("/health", headers={"Host": host}).status_code == 200
+        assert client.head("/health", headers={"Host": host}).status_code == 200
     for host in ["other.test", "localhost.other.test", "127.0.0.1.test", "localhost:1@x", "[", ""]:
         assert client.get("/health", headers={"Host": host}).status_code == 403
     reply = client.post("/predict", json=BODY, headers={"Sec-Fetch-Site": "cross-site"})

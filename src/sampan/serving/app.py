@@ -53,6 +53,7 @@ def build_app(model: TaskModel[Any], token: str | None, local_only: bool) -> Fas
     if interface.labels_images:
         app.post("/api", response_class=HTMLResponse, **openapi.upload())(routes.label_upload)
     app.get("/health", openapi_extra={"security": []})(routes.health)
+    app.head("/health", include_in_schema=False)(routes.health)
     app.get("/model")(routes.describe)
 
     files = {"/openapi.json": (openapi.document(app, interface, bool(token)), "application/json")}
