@@ -141,6 +141,7 @@ def test_a_doubtful_header_is_announced_and_can_be_settled(write):
     with pytest.warns(UserWarning, match="a.csv, line 1 is taken for the header"):
         assert read_table(path).names == ["english", "german"]
     assert len(read_table(path, columns=["English"])) == 1
+    assert len(read_table(path, header=True)) == 1
     assert len(read_table(path, header=False)) == 2
     assert read_table(write("2019,2020\n1,2\n"), header=True).names == ["2019", "2020"]
 

@@ -73,9 +73,12 @@ def named_header(
 
 
 def find_header(
-    rows: Sequence[Row], names: Collection[str], path: str, chosen: Collection[str] = ()
+    rows: Sequence[Row], names: Collection[str], path: str, chosen: Collection[str], is_sure: bool
 ) -> int | None:
-    """The header's position among rows that are not blank, by `names` or else by contents."""
+    """The header's position among rows that are not blank, by `names` or else by contents.
+
+    A guess gets a warning, unless the user `is_sure` that there is a header.
+    """
     named = named_header(rows, names, chosen)
     start = _first_full_row(rows) if named is None else named
     head, body = rows[start], rows[start + 1 :]
@@ -87,11 +90,12 @@ def find_header(
         return start
     distinct = not any(column.top in column.below for column in columns)
     if named is not None or (like_names and distinct and any(map(_stands_out, columns))):
-        warnings.warn(
-            f"{path}, line {head.line} is taken for the header, starting {columns[0].top[:40]!r}; "
-            "if it is an example, add a header above it",
-            stacklevel=2,
-        )
+        if not is_sure:
+            warnings.warn(
+                f"{path}, line {head.line} is taken for the header, starting "
+                f"{columns[0].top[:40]!r}; if it is an example, add a header above it",
+                stacklevel=2,
+            )
         return start
     return None
 

@@ -128,7 +128,7 @@ def parse_table(
     rows = [row for row in every_row if "".join(row.cells).strip()]
     if not rows or not text.strip(DELIMITERS + "\n"):
         raise ValueError(f"{name} holds only empty cells")
-    position = None if header is False else find_header(rows, names, name, chosen)
+    position = None if header is False else find_header(rows, names, name, chosen, bool(header))
     if position is None and header:
         position = 0
     if delimiter == NO_DELIMITER:  # "" is a cell, even at an end, where a blank line is none
