@@ -265,6 +265,10 @@ def test_integers_wrap_as_they_do_on_the_cpu(accelerator):
     assert_same(sp.compile(function)(x.to(accelerator)), function(x))
 
 
+def test_negative_floats_wrap_into_bytes_as_they_do_on_the_cpu(accelerator):
+    assert sp.tensor([-1.5, 257.0], device=accelerator).to(sp.uint8).tolist() == [255, 1]
+
+
 def test_ctrl_c_between_two_launches_leaves_the_whole_update(fresh):
     driver, launches = (simulated := fresh()).driver, itertools.count()
     launcher = driver.launcher

@@ -189,6 +189,9 @@ def test_clblast_adds_up_the_chunks_of_a_convolution(declined, monkeypatch):
 def test_clblast_can_be_turned_off(opencl, monkeypatch):
     monkeypatch.setenv("SAMPAN_CLBLAST", "0")
     assert clblast.multiplier(opencl.driver._queue) is None
+    monkeypatch.setenv("SAMPAN_CLBLAST", "off")
+    with pytest.raises(ValueError, match="SAMPAN_CLBLAST must be 0 or 1, not 'off'"):
+        clblast.multiplier(opencl.driver._queue)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 import sampan as sp
 from sampan import nn
 from sampan.backends.cpu import toolchain as tools
+from sampan.backends.interface import DeviceError
 
 SCRIPT = """
     from sampan.core.device import backend_at
@@ -74,7 +75,7 @@ def test_an_unwritable_cache_warns_and_still_works(backend, run_python, tmp_path
 
 def test_a_compiler_that_is_not_there_is_named(monkeypatch):
     monkeypatch.setenv("SAMPAN_CC", "no-such-compiler -O1")
-    with pytest.raises(tools.CompilerError, match="cannot run no-such-compiler"):
+    with pytest.raises(DeviceError, match="cannot run no-such-compiler"):
         tools.find_toolchain()
 
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -71,6 +72,16 @@ def test_training_matches_the_cpu(cuda, model):
     assert_close(run(cuda), run("cpu"), 1e-4)
 
 
+def test_each_call_may_come_from_a_new_thread(cuda):
+    def run(device):
+        step = learner(device)[2]
+        for _ in range(4):  # launched, captured, and replayed
+            with ThreadPoolExecutor(1) as pool:
+                yield pool.submit(lambda: step(*batch()).numpy()).result()
+
+    assert_close(list(run(cuda)), list(run("cpu")))
+
+
 def test_a_warm_step_is_one_graph_and_returns_before_it_ends(cuda, simulator):
     step = learner(cuda)[2]
     for _ in range(3):
@@ -131,8 +142,9 @@ def test_only_so_many_graphs_are_kept(cuda, simulator, monkeypatch):
     assert (captured, captured - destroyed) == (10, 1 + 3)  # the first length has its own program
 
 
-def test_without_graphs_kernels_are_launched_directly(cuda, simulator, monkeypatch):
-    monkeypatch.setenv("SIMULATED_NO_GRAPHS", "1")
+@pytest.mark.parametrize("code", ["801", "2"], ids=["not supported", "out of memory"])
+def test_without_graphs_kernels_are_launched_directly(cuda, simulator, monkeypatch, code):
+    monkeypatch.setenv("SIMULATED_GRAPH_ERROR", code)
     double, x = sp.compile(lambda x: 2 * x), sp.ones(19).to(cuda)
     double(x)
     with pytest.warns(RuntimeWarning, match="one by one"):

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from sampan.backends.cpu.allocator import Allocator
 from sampan.backends.cpu.callback import Callback
 from sampan.backends.cpu.toolchain import written_unit
+from sampan.backends.interface import DeviceError
 
 RUNTIME_UNIT = written_unit("runtime.c")
 
@@ -53,7 +54,7 @@ class Runtime:
         if error is not None:
             raise error
         if not has_run:
-            raise RuntimeError(f"cannot start {threads} threads; set SAMPAN_NUM_THREADS lower")
+            raise DeviceError(f"cannot start {threads} threads; set SAMPAN_NUM_THREADS lower")
         return status[0], status[1]
 
     def _stop(self) -> None:

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sampan.backends.cpu.target import CpuTarget
+from sampan.backends.interface import DeviceError
 from sampan.compiler import cache
 
 KERNELS = Path(__file__).with_name("kernels")
@@ -69,7 +70,7 @@ def written_unit(name: str, **definitions: object) -> Unit:
     return Unit("\n".join([*lines, f'#include "{name}"', ""]), WRITTEN_FLAGS)
 
 
-class CompilerError(RuntimeError):
+class CompilerError(DeviceError):
     """The C compiler could not be run, or refused a kernel."""
 
 

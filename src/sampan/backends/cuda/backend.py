@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from sampan.backends.cuda.driver import CudaDriver
@@ -50,8 +51,8 @@ class CudaBackend(GpuBackend):
 
         return Convolver(self.driver)
 
-    def runner_for(self, program: Program) -> Runner:
-        return GraphRunner(self, program)
+    def runner_for(self, program: Program, fixed: Sequence[GpuArray]) -> Runner:
+        return GraphRunner(self, program, fixed)
 
     def planner_for(self, step: Step, hardware: Hardware, is_general: bool) -> Planner:
         shared = super().planner_for(step, hardware, is_general)

@@ -38,3 +38,8 @@ def is_done(returned: tuple[Any, ...]) -> bool:
 
 def new_event() -> Any:
     return check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+
+def new_independent_stream() -> Any:
+    """One that does not take turns with the default stream."""
+    return check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))

@@ -9,7 +9,6 @@ import cudnn
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from sampan.backends.cuda.driver import CudaDriver
-from sampan.backends.cuda.elements import ELEMENTS
 from sampan.backends.gpu.plan import Plan
 from sampan.compiler.expressions import Access
 from sampan.compiler.program import Slide
@@ -26,6 +25,11 @@ _WORKSPACE_ALIGNMENT = 256
 _WORKSPACE_LIMIT = 256 << 20
 _REMEMBERED_GRAPHS = 4096
 _OPERATIONS = {CONVOLVE: "conv_fprop", CONVOLVE_BACK: "conv_dgrad", CORRELATE: "conv_wgrad"}
+_TYPES = {
+    dtypes.float16: cudnn.data_type.HALF,
+    dtypes.bfloat16: cudnn.data_type.BFLOAT16,
+    dtypes.float32: cudnn.data_type.FLOAT,
+}
 
 
 class Problem(NamedTuple):
@@ -41,7 +45,6 @@ class Convolver:
         self._driver = driver
         load_nvidia_dynamic_lib("cudart")  # the frontend asks for it by name alone
         self._handle = cudnn.create_handle()
-        cudnn.set_stream(self._handle, int(driver.stream))
         self._graph = functools.lru_cache(_REMEMBERED_GRAPHS)(
             functools.partial(build_graph, handle=self._handle)
         )
@@ -69,7 +72,8 @@ class Convolver:
     def _run(self, graph: Any, kinds: tuple[DType, ...], sizes: list[int], *pointers: int) -> None:
         """`pointers` are the memory and offset of the three tensors and of the four rooms."""
         places = list(zip(pointers[::2], pointers[1::2], strict=True))
-        given = [x + offset * kind.itemsize for (x, offset), kind in zip(places, kinds)]  # noqa: B905
+        tensors = zip(places[:3], kinds, strict=True)
+        given = [start + offset * kind.itemsize for (start, offset), kind in tensors]
         workspace, *rooms = (
             sum(place) + -sum(place) % _WORKSPACE_ALIGNMENT for place in places[3:]
         )
@@ -77,6 +81,7 @@ class Convolver:
         for operand in (0, 1):
             if used[operand] != given[operand]:
                 self._driver.copy(used[operand], given[operand], sizes[operand])
+        cudnn.set_stream(self._handle, int(self._driver.stream))
         graph.execute(dict(enumerate(used, 1)), workspace, handle=self._handle)
         if used[2] != given[2]:
             self._driver.copy(given[2], used[2], sizes[2])
@@ -106,18 +111,14 @@ def build_graph(problem: Problem, **target: Any) -> Any | None:
 
 def describe_graph(problem: Problem, **target: Any) -> Any | None:
     """None for a problem that cuDNN has no words for."""
-    names = [ELEMENTS[dtype.name].cudnn for dtype in problem.dtypes]
+    kinds = [_TYPES.get(dtype) for dtype in problem.dtypes]
     x, y, _ = _roles(problem)
     after = list(map(_padding_after, problem.windows, x[2:], y[2:]))
-    if None in after or None in names or not all(map(all, problem.shapes)):
+    if None in after or None in kinds or not all(map(all, problem.shapes)):
         return None
     first, second, result = (
-        {
-            "dim": list(shape),
-            "stride": _channels_last(shape),
-            "data_type": getattr(cudnn.data_type, str(name)),
-        }
-        for shape, name in zip(problem.shapes, names, strict=True)
+        {"dim": list(shape), "stride": _channels_last(shape), "data_type": kind}
+        for shape, kind in zip(problem.shapes, kinds, strict=True)
     )
     graph = cudnn.pygraph(compute_data_type=cudnn.data_type.FLOAT, **target)
     out = getattr(graph, _OPERATIONS[problem.op])(

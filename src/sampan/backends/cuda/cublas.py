@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cuda.bindings import driver as cu
@@ -10,7 +11,6 @@ from nvmath import CudaDataType
 from nvmath.bindings import cublas
 
 from sampan.backends.cuda.calls import CudaError, check
-from sampan.backends.cuda.elements import ELEMENTS
 from sampan.backends.gpu.kernel import written_kernel
 from sampan.backends.gpu.plan import Matrices, Multiplication, Plan, divide_up
 from sampan.ir import dtypes
@@ -21,6 +21,12 @@ from sampan.ir.rounding import allows_tf32
 _WORKSPACE_BYTES = 32 << 20
 _PITCH_LIMIT = 2**31
 _WORDS = {2: "unsigned short", 4: "u32", 8: "u64"}
+_TYPES = {
+    dtypes.float16: CudaDataType.CUDA_R_16F,
+    dtypes.bfloat16: CudaDataType.CUDA_R_16BF,
+    dtypes.float32: CudaDataType.CUDA_R_32F,
+    dtypes.float64: CudaDataType.CUDA_R_64F,
+}
 _FLOATS, _DOUBLES = ((real * 2)(0, 1) for real in (ctypes.c_float, ctypes.c_double))
 
 
@@ -42,14 +48,14 @@ class _Call(NamedTuple):
 
 
 class Cublas:
-    def __init__(self, stream: int) -> None:
+    def __init__(self, current_stream: Callable[[], int]) -> None:
         try:
             self._handle = cublas.create()
         except cublas.cuBLASError as error:
             raise _explained(error) from None
-        cublas.set_stream(self._handle, stream)  # which resets the workspace, so it comes first
-        workspace = int(check(cu.cuMemAlloc(_WORKSPACE_BYTES)))
-        cublas.set_workspace(self._handle, workspace, _WORKSPACE_BYTES)
+        self._current_stream = current_stream
+        self._stream: int | None = None  # the handle's
+        self._workspace = int(check(cu.cuMemAlloc(_WORKSPACE_BYTES)))
         cublas.set_math_mode(self._handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
 
     def multiply(self, plan: Plan, product: Multiplication) -> None:
@@ -84,6 +90,10 @@ class Cublas:
         head = self._handle, first.operation, second.operation, *call.sizes, call.alpha
         tail = call.compute, cublas.GemmAlgo.DEFAULT
         try:
+            if (stream := self._current_stream()) != self._stream:
+                cublas.set_stream(self._handle, stream)  # which resets the workspace
+                cublas.set_workspace(self._handle, self._workspace, _WORKSPACE_BYTES)
+                self._stream = stream
             if call.batch == 1:
                 cublas.gemm_ex(*head, *a[:3], *b[:3], call.beta, *c[:3], *tail)
             else:
@@ -112,8 +122,7 @@ def _expressed(
 
 def _operand(matrices: Matrices, batch: int, operation: int, pitch: int) -> _Operand:
     dtype, batch_stride = _dtype(matrices), matrices.batch_stride if batch > 1 else 0
-    kind = CudaDataType[ELEMENTS[dtype.name].cublas]
-    return _Operand(operation, kind, pitch, batch_stride, dtype.itemsize)
+    return _Operand(operation, _TYPES[dtype], pitch, batch_stride, dtype.itemsize)
 
 
 def _launch(

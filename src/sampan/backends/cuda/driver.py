@@ -7,17 +7,18 @@ import functools
 import os
 import struct
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from sampan.backends.cuda.calls import check, is_done, new_event
+from sampan.backends.cuda.calls import check, is_done, new_event, new_independent_stream
 from sampan.backends.cuda.cublas import Cublas
 from sampan.backends.cuda.programs import Programs, compiler_name
 from sampan.backends.cuda.uploads import Uploader
 from sampan.backends.gpu.kernel import Hardware, Kernel
 from sampan.backends.gpu.plan import Launch, Multiplication, Plan
+from sampan.backends.interface import DeviceError
 from sampan.compiler import cache
 from sampan.compiler.render import Pointer
 from sampan.ir.node import Array
@@ -63,6 +64,11 @@ class CudaDriver:
         return check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_DEFAULT))
 
     @functools.cached_property
+    def _capturing_stream(self) -> Any:
+        """A capture of `stream` would make the default stream unusable, for every thread."""
+        return new_independent_stream()
+
+    @functools.cached_property
     def _programs(self) -> Programs:
         return Programs(self.capability)
 
@@ -72,7 +78,7 @@ class CudaDriver:
 
     @functools.cached_property
     def _cublas(self) -> Cublas:
-        return Cublas(int(self.stream))
+        return Cublas(lambda: int(self.stream))
 
     @property
     def is_forked(self) -> bool:
@@ -99,7 +105,7 @@ class CudaDriver:
 
     def __enter__(self) -> None:
         if self.is_forked:
-            raise RuntimeError(
+            raise DeviceError(
                 "CUDA cannot be used in a process that was forked after it started; "
                 "use multiprocessing's 'spawn' method"
             )
@@ -135,14 +141,33 @@ class CudaDriver:
     def launcher(self, kernel: Kernel, launch: Launch) -> Callable[..., object]:
         count = sum(1 + isinstance(argument, Pointer) for argument in launch.arguments)
         pack, words = struct.Struct(f"{count}q").pack_into, self._words
-        shape = *launch.groups, *kernel.group, 1
-        call = self._programs[kernel], *shape, 0, self.stream, ctypes.addressof(self._pointers), 0
+        head = self._programs[kernel], *launch.groups, *kernel.group, 1, 0
+        pointers = ctypes.addressof(self._pointers)
 
         def start(*arguments: int) -> None:
             pack(words, 0, *arguments)
-            check(cu.cuLaunchKernel(*call))
+            check(cu.cuLaunchKernel(*head, self.stream, pointers, 0))
 
         return start
+
+    def capture(self, launches: Iterable[Callable[[], object]]) -> Any:
+        """An executable graph of the work that `launches` would put in the stream."""
+        # Relaxed, because the garbage collector may run any library's clean-up meanwhile.
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        usual, graph = self.stream, None
+        check(cu.cuStreamBeginCapture(self._capturing_stream, mode))
+        try:
+            try:
+                self.stream = self._capturing_stream
+                for launch in launches:
+                    launch()
+            finally:
+                self.stream = usual
+                code, graph = cu.cuStreamEndCapture(self._capturing_stream)
+            return check(cu.cuGraphInstantiate(check((code, graph)), 0))
+        finally:
+            if graph is not None:
+                cu.cuGraphDestroy(graph)
 
     def multiply(self, plan: Plan, product: Multiplication) -> None:
         self._cublas.multiply(plan, product)

@@ -45,26 +45,14 @@ class _Graph:
 
     def __init__(self, driver: CudaDriver, launches: list[_Action]) -> None:
         self._driver = driver
-        # Relaxed, because the garbage collector may run any library's clean-up meanwhile.
-        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        check(cu.cuStreamBeginCapture(driver.stream, mode))
-        try:
-            try:
-                for launch in launches:
-                    launch()
-            finally:
-                code, graph = cu.cuStreamEndCapture(driver.stream)
-            self._executable = check(cu.cuGraphInstantiate(check((code, graph)), 0))
-        finally:
-            if graph is not None:
-                cu.cuGraphDestroy(graph)
+        self._executable = driver.capture(launches)
 
     def launch(self) -> None:
         check(cu.cuGraphLaunch(self._executable, self._driver.stream))
 
     def __del__(self, destroy: Callable[[object], object] = cu.cuGraphExecDestroy) -> None:
         if self._executable is not None and not self._driver.is_forked:
-            destroy(self._executable)  # the driver waits for any launch of it
+            destroy(self._executable)  # a launch that is under way still ends
 
 
 class _Replay:
@@ -78,14 +66,14 @@ class _Replay:
 
 
 class GraphRunner(Runner):
-    def __init__(self, backend: CudaBackend, program: Program) -> None:
-        super().__init__(backend, program)
+    def __init__(self, backend: CudaBackend, program: Program, fixed: Sequence[GpuArray]) -> None:
+        super().__init__(backend, program, fixed)
         self._driver = backend.driver
         self._pool = backend.pool
         self._written = {n for n, buffer in enumerate(program.inputs) if buffer in program.updates}
         self._replays: OrderedDict[Schedule, _Replay] = OrderedDict()
         self._can_capture = True
-        # These are by position among the inputs and then the results.
+        # These are by position among the inputs that a run is given, and then the results.
         self._homes: dict[int, Block] = {}
         self._loans: dict[int, weakref.ref[Loan]] = {}
         self._moved: set[int] = set()
@@ -154,8 +142,7 @@ class GraphRunner(Runner):
 
     def _replay(self, prepared: Prepared, replay: _Replay | None, addresses: list[int]) -> None:
         def places() -> list[tuple[int, int]]:
-            count = len(self._program.inputs) + len(prepared.results)
-            return [(address, 0) for address in addresses[:count]]
+            return [(address, 0) for address in addresses[: len(self._moving)]]
 
         if replay is None:  # libraries set themselves up in this run, which a capture may forbid
             self._launch(prepared, places(), None)
@@ -168,7 +155,7 @@ class GraphRunner(Runner):
             self._bind(prepared.schedule, places())
             try:
                 replay.pieces, replay.addresses = self._capture(prepared), addresses
-            except RuntimeError as error:  # cuDNN raises nothing more exact
+            except (RuntimeError, MemoryError) as error:  # cuDNN raises nothing more exact
                 self._can_capture = False
                 warnings.warn(
                     f"{self._backend} could not make a graph of a compiled function ({error}), "

@@ -12,8 +12,15 @@ from sampan.backends.cuda.backend import CudaBackend
 from sampan.ir.dtypes import DType
 
 _SUM = 0  # as in nccl.h, and so are the types
-_TYPES = {"uint8": 1, "int32": 2, "int64": 4, "float16": 6, "float32": 7, "float64": 8}
-_TYPES["bfloat16"] = 9
+_TYPES = {
+    "uint8": 1,
+    "int32": 2,
+    "int64": 4,
+    "float16": 6,
+    "float32": 7,
+    "float64": 8,
+    "bfloat16": 9,
+}
 _BYTE = _TYPES["uint8"]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from sampan.backends.cuda.calls import check, new_event
+from sampan.backends.cuda.calls import check, new_event, new_independent_stream
 from sampan.backends.cuda.driver import CudaDriver
 from sampan.backends.gpu.calls import Calls, Region
 from sampan.compiler.program import Start
@@ -29,7 +29,7 @@ class CudaCalls(Calls):
 
     @functools.cached_property
     def _stream(self) -> Any:
-        return check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        return new_independent_stream()
 
     def start(self, key: Hashable, call: ExternalCall, source: Region, out: Region) -> None:
         enqueue = call.enqueuer()

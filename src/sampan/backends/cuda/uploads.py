@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from sampan.backends.cuda.calls import check, new_event
+from sampan.backends.cuda.calls import check, new_event, new_independent_stream
 from sampan.ir.node import Array
 
 SMALL_BYTES = 1 << 16  # these cross the bus in less time than two streams take to meet
@@ -57,7 +57,7 @@ class _Slot:
 class Uploader:
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self._bus = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._bus = new_independent_stream()
         self._landed = new_event()
         self._small = itertools.cycle([_Slot() for _ in range(_SMALL_SLOTS)])
         self._large = itertools.cycle([_Slot() for _ in range(_LARGE_SLOTS)])

@@ -62,9 +62,9 @@ class GpuBackend:
     ) -> Executable:
         return GpuExecutable(self, graph, captured, written, mixed)
 
-    def runner_for(self, program: Program) -> Runner:
+    def runner_for(self, program: Program, fixed: Sequence[GpuArray]) -> Runner:
         """What runs a compiled function's program."""
-        return Runner(self, program)
+        return Runner(self, program, fixed)
 
     def planner_for(self, step: Step, hardware: Hardware, is_general: bool) -> Planner:
         if isinstance(step, Start):

@@ -41,6 +41,7 @@ SCALAR_C = Dialect(
         "check_index": "check_index({0}, {1}, {2}, {3}, status + status_offset)",
         "check_one_index": "check_index({0}, {1}, {2}, {3}, status + status_offset)",
         "cast": "({T}){0}",
+        "cast_u8": "(u8)(i32){0}",  # a negative float then wraps, as on a CPU; a GPU would clamp it
         "from_bool": "({T}){0}",
         "to_bool": "{0} != 0",
         "where": "{0} ? {1} : {2}",

@@ -33,19 +33,27 @@ class GpuExecutable:
     ) -> None:
         for node in _nodes_within(graph):
             backend.arrays.require_supported(node.shape, node.dtype)
+        # State on the device keeps its address, so a call deals only with the other inputs.
+        arguments = len(graph.inputs) - len(captured)
+        held = dict(zip(graph.inputs[arguments:], captured, strict=True))
+        fixed = {node: array for node, array in held.items() if node.place}
+        passed = [node for node in graph.inputs if node not in fixed]
+        position = {node: n for n, node in enumerate([*passed, *fixed])}
         results = graph.outputs[: len(graph.outputs) - len(written)]
-        updates = dict(zip(written, graph.outputs[len(results) :], strict=True))
+        values = zip(written, graph.outputs[len(results) :], strict=True)
+        updates = {graph.inputs[n]: value for n, value in values}
+
         # The host advances its own counters, that of random draws above all, and waits for nothing.
-        counters = {n: updates.pop(n) for n in written if _is_host_arithmetic(updates[n])}
+        counters = [x for x, value in updates.items() if not x.place and _is_host_arithmetic(value)]
         self._counters = None
         if counters:
-            advance = Graph(graph.inputs, counters.values())
-            self._counters = NumpyExecutable(advance, (), list(counters), None)
+            advance = Graph(passed, map(updates.pop, counters))
+            self._counters = NumpyExecutable(advance, (), [position[x] for x in counters], None)
 
         self._backend = backend
-        self._captured = captured
+        self._on_host = [array for node, array in held.items() if not node.place]
         self._stays = [node.place is not None for node in results]
-        self._fetched = [position for position in updates if not graph.inputs[position].place]
+        self._fetched = [position[node] for node in updates if not node.place]
         if self._fetched:
             warnings.warn(
                 f"a function compiled for {backend} writes to {len(self._fetched)} tensors on the "
@@ -53,16 +61,15 @@ class GpuExecutable:
                 RuntimeWarning,
                 stacklevel=6,
             )
-        on_device = Graph(graph.inputs, [*results, *updates.values()])
-        self._runner = backend.runner_for(
-            compile_graph(on_device, list(updates), backend.target, mixed)
-        )
+        on_device = Graph(position, [*results, *updates.values()])
+        program = compile_graph(on_device, [position[x] for x in updates], backend.target, mixed)
+        self._runner = backend.runner_for(program, list(fixed.values()))
         self._runner.build()
 
     def run(
         self, inputs: Sequence[Any], sizes: Bindings, timings: list[Timing] | None = None
     ) -> list[Contents]:
-        inputs = [*inputs, *self._captured]
+        inputs = [*inputs, *self._on_host]
         with self._backend.lock, Uninterrupted():
             resident = self._backend.arrays.resident(inputs, for_one_run=True)
             results = self._runner.run(resident, sizes, timings)

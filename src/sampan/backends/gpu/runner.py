@@ -45,13 +45,22 @@ class Prepared(NamedTuple):
 
 
 class Runner:
-    def __init__(self, backend: GpuBackend, program: Program, is_general: bool = False) -> None:
+    def __init__(
+        self,
+        backend: GpuBackend,
+        program: Program,
+        fixed: Sequence[GpuArray] = (),
+        is_general: bool = False,
+    ) -> None:
+        """The `fixed` arrays are the last inputs of every run, which is given only the others."""
         self._backend = backend
         self._program = program
         self._lifetimes = lifetimes(program.steps)
         self._unsafe = count_unsafe(program.steps)
-        self._literals = backend.arrays.resident(list(program.literals.values()))
-        self._externals = [*program.inputs, *(x.buffer for x in program.results), *program.literals]
+        passed = len(program.inputs) - len(fixed)
+        self._moving = [*program.inputs[:passed], *(result.buffer for result in program.results)]
+        arrays = [*fixed, *backend.arrays.resident(list(program.literals.values()))]
+        self._fixed = dict(zip([*program.inputs[passed:], *program.literals], arrays, strict=True))
         self._prepare = functools.lru_cache(_REMEMBERED_SIZES)(self._schedule)
 
         steps: list[Step] = [step for step in walk(program.steps) if not isinstance(step, Repeat)]
@@ -118,8 +127,7 @@ class Runner:
 
     def _bind(self, schedule: Schedule, places: list[tuple[Handle, int]]) -> None:
         backend = self._backend
-        literals = [(x.block.handle, x.offset) for x in self._literals]
-        for buffer, place in zip(self._externals, places + literals, strict=True):
+        for buffer, place in zip(self._moving, places, strict=True):
             schedule.bind(buffer, *place)
         for slot, size in schedule.scratch.items():
             schedule.bind(slot, backend.pool.scratch(slot, size).handle)
@@ -151,6 +159,8 @@ class Runner:
         plans = self._plan(lambda size: evaluate(size, sizes), checks)
         schedule = Schedule(self._backend.driver, plans, self._lifetimes, sizes)
         unsafe, safe = map(schedule.commands, (steps[: self._unsafe], steps[self._unsafe :]))
+        for buffer, array in self._fixed.items():
+            schedule.bind(buffer, array.block.handle, array.offset)
         results = []
         for buffer, layout in self._program.results:
             shape = tuple(evaluate(size, sizes) for size in layout.shape)

@@ -37,6 +37,8 @@ def path_for(device: pyopencl.Device) -> str | None:
     by turns: on PoCL they took 4 to 14 times as long as the tiled one, and 8 s to build.
     """
     setting = os.environ.get("SAMPAN_CLBLAST")
+    if setting not in (None, "", "0", "1"):
+        raise ValueError(f"SAMPAN_CLBLAST must be 0 or 1, not {setting!r}")
     is_cpu = device.type & pyopencl.device_type.CPU
     is_wanted = setting == "1" or (setting != "0" and not is_cpu)
     return ctypes.util.find_library("clblast") if is_wanted else None

@@ -25,6 +25,7 @@ struct CUstream_st {
     std::deque<Work> queue;
     size_t done = 0;
     CUgraph capture = nullptr;
+    bool is_blocking = true;  // it takes turns with the default stream
 
     size_t end() { return done + queue.size(); }
     void run_to(size_t position) {
@@ -69,6 +70,7 @@ void enqueue(CUstream stream, Work work) {
     require_context();
     stream = resolved(stream);
     if (stream->capture) return stream->capture->nodes.push_back(work);
+    require(!captures, "work in another stream would be missing from the graph");
     count("direct");
     stream->queue.push_back(work);
 }
@@ -181,8 +183,9 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstre
     }))
 }
 
-CUresult cuStreamCreate(CUstream *stream, unsigned) OK(require_context(), *stream = new CUstream_st)
-CUresult cuStreamQuery(CUstream stream) { return query(stream, stream->end()); }
+CUresult cuStreamCreate(CUstream *stream, unsigned flags)
+    OK(require_context(), *stream = new CUstream_st{.is_blocking = !flags})
+CUresult cuStreamQuery(CUstream stream) { return require_context(), query(stream, stream->end()); }
 CUresult cuStreamSynchronize(CUstream stream) {
     return run_to(resolved(stream), resolved(stream)->end());
 }
@@ -193,16 +196,19 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned)
 CUresult cuEventCreate(CUevent *event, unsigned) OK(require_context(), *event = new CUevent_st)
 CUresult cuEventDestroy(CUevent event) OK(delete event)
 CUresult cuEventRecord(CUevent event, CUstream stream)
-    OK(require_no_capture(), *event = {resolved(stream), resolved(stream)->end()})
+    OK(require_context(), require_no_capture(),
+        *event = {resolved(stream), resolved(stream)->end()})
 CUresult cuEventQuery(CUevent event) { return query(event->stream, event->position); }
 CUresult cuEventSynchronize(CUevent event) { return run_to(event->stream, event->position); }
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode)
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+    require(!stream->is_blocking, "capturing this would bar all threads from the default stream");
     OK(require_no_capture(), captures++, stream->capture = new CUgraph_st)
+}
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph)
     OK(captures--, *graph = stream->capture, stream->capture = nullptr)
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long) {
-    if (setting("SIMULATED_NO_GRAPHS", 0)) return CUDA_ERROR_NOT_SUPPORTED;
+    if (const int error = setting("SIMULATED_GRAPH_ERROR", 0)) return (CUresult)error;
     OK(count("capture"), *executable = new CUgraphExec_st{graph->nodes})
 }
 CUresult cuGraphDestroy(CUgraph graph) OK(delete graph)

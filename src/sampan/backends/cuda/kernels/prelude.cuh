@@ -26,5 +26,3 @@ typedef unsigned long long u64;
 #define as_float __uint_as_float
 #define as_uint __float_as_uint
 #define atomic_cmpxchg atomicCAS
-#define as_float __uint_as_float
-#define as_uint __float_as_uint

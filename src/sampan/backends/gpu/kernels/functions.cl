@@ -59,7 +59,7 @@ DEFINE_INTEGER_FUNCTIONS(u8)
 DEFINE_INTEGER_FUNCTIONS(i32)
 DEFINE_INTEGER_FUNCTIONS(i64)
 
-// The 16-bit floats, rounded to the nearest and ties to even. The CPU's halves.h explains the steps.
+// The 16-bit floats, rounded to the nearest and ties to even. halves.h explains the steps.
 FUNCTION f32 widen_bf16(bf16 x) { return as_float((u32)x << 16); }
 
 FUNCTION bf16 narrow_bf16(f32 x) {
@@ -88,7 +88,8 @@ FUNCTION i64 check_index(i64 index, i64 bound, bool wrap, i64 number, __global i
 }
 
 // Threefry-2x32 with 20 rounds, as in ir/primitives/threefry.py
-#define MIX(rotation) first += second, second = (second << rotation | second >> (32 - rotation)) ^ first
+#define MIX(rotation) \
+    first += second, second = (second << rotation | second >> (32 - rotation)) ^ first
 #define MIX_AND_INJECT(a, b, c, d, n) \
     MIX(a), MIX(b), MIX(c), MIX(d), first += keys[n % 3], second += keys[(n + 1) % 3] + n
 
