@@ -1,5 +1,6 @@
 """Small stand-ins for the files that the manual's examples take their reader to have."""
 
+import functools
 import gzip
 import json
 import re
@@ -11,7 +12,7 @@ import tiny_models
 from foreign_weights import paddle_pass, torch_pickle, torch_zip
 from helpers import real_data
 from PIL import Image
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from sampan import zoo
 
@@ -51,10 +52,15 @@ def photos(path):
 def published_resnet(path):
     """A folder of that name is read in place of the hub. Its images are small, to be quick."""
     path.mkdir()
-    weights = zoo.image_network("resnet18", num_classes=3).state_dict()
-    save_file({name: x.numpy() for name, x in weights.items()}, path / "model.safetensors")
+    (path / "model.safetensors").write_bytes(_resnet_weights())
     config = {"architecture": "resnet18", "pretrained_cfg": {"input_size": [3, 32, 32]}}
     (path / "config.json").write_text(json.dumps(config))
+
+
+@functools.cache
+def _resnet_weights():
+    weights = zoo.image_network("resnet18", num_classes=3).state_dict()
+    return save({name: x.numpy() for name, x in weights.items()})
 
 
 def glove(path):

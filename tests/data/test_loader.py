@@ -1,12 +1,10 @@
 import gc
 import random
-import re
 import signal
 import subprocess
 import sys
 import threading
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -320,12 +318,3 @@ def test_a_run_that_ends_within_a_pass_leaves_no_thread(tmp_path):
         assert not workers()
     finally:
         gc.enable()
-
-
-def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/loading.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert len(examples) == 2
-    for example in examples:
-        exec(example, {})

@@ -3,9 +3,7 @@
 import copy
 import json
 import re
-import tomllib
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -351,16 +349,6 @@ def test_layers_can_have_any_name():
     assert not net["train"].training
     with pytest.raises(KeyError, match="did you mean 'train'"):
         net["trian"]
-
-
-def test_the_manuals_examples_run(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "feed-forward-net.md").read_text()
-    [toml] = re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)
-    monkeypatch.chdir(tmp_path)
-    Path("net.toml").write_text(toml)
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
-    assert names["net"].to_config() == tomllib.loads(toml)
 
 
 RELU = layer("a", "ReLU")
