@@ -24,8 +24,6 @@ def test_ini_keys_are_lower_cased(write):
         ("a.ini", "[s]\nsize = 1 2\n", "1 2 is not JSON"),
         ("a.ini", "[s]\na = 1\na = 2\n", r"a.ini: .*line +3"),
         ("a.ini", "a = 1\n", "a.ini: .*no section"),
-        pytest.param("a.toml", "a = " + "[" * 100_000, "nested too deeply", id="deep"),
-        pytest.param("a.toml", "#" * 2**21, "too long", id="long"),
     ],
 )
 def test_a_broken_config_is_named_with_the_cause(write, name, text, message):

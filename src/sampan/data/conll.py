@@ -7,7 +7,7 @@ from collections import Counter
 from itertools import groupby
 
 from sampan.data.dataset import Dataset, Origin
-from sampan.data.delimited import Row
+from sampan.data.delimited import Row, require_narrow
 from sampan.data.text import Files, name_of, paths_of, read_text, split_lines, suffix_of
 
 CONLLU_FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -34,6 +34,7 @@ def _parse(text: str, name: str) -> Dataset:
     if not sentences:
         raise ValueError(f"{name} holds no sentences")
     [(usual, _)] = Counter(len(row.cells) for row in rows if row.cells).most_common(1)
+    require_narrow(usual, name)
     fields = CONLLU_FIELDS if universal else [str(column + 1) for column in range(usual)]
     for line, cells in rows:
         if cells and len(cells) != len(fields):

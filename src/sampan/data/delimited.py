@@ -17,6 +17,8 @@ from sampan.data.text import split_lines
 DELIMITERS = "\t;,|"
 DECLARATION = re.compile(r'"?sep=(.)"?[\t;,]*\n', re.IGNORECASE)  # as Excel reads it
 
+MAX_COLUMNS = 16_384  # as in a spreadsheet
+
 _SAMPLE_ROWS = 200
 _SAMPLE_CHARACTERS = 1 << 20
 
@@ -29,6 +31,11 @@ class Row(NamedTuple):
     def filled(self) -> int:
         """How many cells are not blank."""
         return sum(1 for cell in self.cells if cell.strip())
+
+
+def require_narrow(columns: int, where: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise ValueError(f"{where}: there are {columns:,} columns; the limit is {MAX_COLUMNS:,}")
 
 
 def sample_rows(text: str, delimiter: str) -> list[Row]:
@@ -52,11 +59,11 @@ def split_rows(text: str, delimiter: str, name: str) -> list[Row]:
     """Every row, the blank ones too."""
     try:
         with _unlimited_cells():
-            rows = list(_quoted_rows(text, delimiter, strict=True))
+            rows = _narrow(_quoted_rows(text, delimiter, strict=True), name)
     except csv.Error as error:
         if delimiter != "\t":
             raise ValueError(f"{name}, {error}") from None
-        return list(_tabbed_rows(text))
+        return _narrow(_tabbed_rows(text), name)
     if delimiter == "\t" and len(rows) < len(split_lines(text)):
         # Many TSV files know no quoting: two stray quotes must not join lines that are whole rows.
         plain = list(_tabbed_rows(text))
@@ -67,6 +74,16 @@ def split_rows(text: str, delimiter: str, name: str) -> list[Row]:
         if width > 1 and all(len(line.cells) == width for line in joined):
             return plain
     return rows
+
+
+def _narrow(rows: Iterable[Row], name: str) -> list[Row]:
+    kept, widest = [], 0
+    for row in rows:
+        if len(row.cells) > widest:
+            widest = len(row.cells)
+            require_narrow(widest, f"{name}, line {row.line}")
+        kept.append(row)
+    return kept
 
 
 def _tabbed_rows(text: str) -> Iterator[Row]:

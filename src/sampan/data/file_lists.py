@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from sampan.data.text import Files, read_text
+from sampan.data.text import MAX_LISTED_BYTES, Files, read_text
 
 
 def listed_files(files: Files, encoding: str = "utf-8") -> list[str]:
@@ -22,12 +23,13 @@ def listed_files(files: Files, encoding: str = "utf-8") -> list[str]:
 
 def _entries(path: Path, encoding: str) -> Iterator[str]:
     """A path is relative to the list, or failing that, as in Paddle, to the working directory."""
-    for number, line in enumerate(read_text(path, encoding).split("\n"), 1):
+    text = read_text(path, encoding, longest_line=MAX_LISTED_BYTES)
+    for number, line in enumerate(text.split("\n"), 1):
         name = line.strip()
         if not name or name.startswith("#"):
             continue
         spellings = [name, name.strip("\"'").replace("\\", "/")]  # as Windows copies a path
-        places = [x / Path(y).expanduser() for x in (path.parent, Path()) for y in spellings]
+        places = [x / os.path.expanduser(y) for x in (path.parent, Path()) for y in spellings]
         found = next((place for place in places if place.exists()), None)
         if found is None:
             raise ValueError(f"{path}, line {number}: there is no file {places[0]}")

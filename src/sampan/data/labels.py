@@ -99,7 +99,7 @@ def _answer(value: Any) -> bool | None:
 
 def _split(cell: Any, separator: str | None) -> list[str]:
     if isinstance(cell, str) and cell.strip().startswith("[") and cell.strip().endswith("]"):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             cell = [str(item) for item in ast.literal_eval(cell.strip())]  # JSON's or pandas' list
     if not isinstance(cell, list):
         cell = as_text(cell).split(separator) if separator else [cell]

@@ -14,6 +14,7 @@ from sampan.data.text import Files, name_of, paths_of, read_text
 
 NO_DELIMITER = "\0"  # which no text holds, so that each row is one cell
 
+_MOST_LISTED = 50  # columns, in a message
 _TITLE_ROWS = 3  # of one cell each, that are skipped without a warning
 
 
@@ -68,10 +69,12 @@ def has_header(dataset: Dataset) -> bool:
 
 
 def list_columns(dataset: Dataset) -> str:
+    names, others = dataset.names[:_MOST_LISTED], len(dataset.names) - _MOST_LISTED
+    more = f" and {others:,} more" if others > 0 else ""
     if has_header(dataset) or not len(dataset):
-        return f"its columns are {', '.join(map(repr, dataset.names))}"
-    cells = ", ".join(f"{name} ({str(cell)[:30]!r})" for name, cell in dataset[0].items())
-    return f"it has no header, so its columns go by number: {cells}"
+        return f"its columns are {', '.join(map(repr, names))}{more}"
+    cells = ", ".join(f"{name} ({str(dataset[name][0])[:30]!r})" for name in names)
+    return f"it has no header, so its columns go by number: {cells}{more}"
 
 
 def file_of(dataset: Dataset) -> str:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import gzip
 import io
 import os
 import sys
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, TypeAlias, cast
+from typing import IO, TypeAlias
+
+from sampan.data.unpacking import unpacked
 
 Files: TypeAlias = str | Path | Sequence[str | Path]
 
+MAX_TEXT_BYTES = 2 << 30  # as examples, a file takes many times its size
+MAX_LINE_BYTES = 16 << 20
+MAX_LISTED_BYTES = 8 << 10  # in a line that names a file; a path has 4,096 at most
+
+_CHUNK = 1 << 20
 _ADVICE = "name its encoding with --encoding"
 _BYTE_ORDER_MARK = "\ufeff"
 _IMAGE = "an image; only the tasks on images read those, and only from files that are named"
@@ -60,12 +65,12 @@ def open_bytes(path: str | Path) -> Iterator[IO[bytes]]:
     if path == "-":
         yield sys.stdin.buffer
         return
-    opener = gzip.open if Path(path).suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rb") as file:
-            yield cast("IO[bytes]", file)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is not a whole gzip file ({error})") from None
+    with open(path, "rb") as file:
+        yield unpacked(file, str(path)) if is_gzipped(path) else file
+
+
+def is_gzipped(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".gz"
 
 
 def refuse_other_formats(start: bytes, name: str) -> None:
@@ -75,16 +80,43 @@ def refuse_other_formats(start: bytes, name: str) -> None:
             raise ValueError(f"{name} is not text but {kind}")
 
 
-def read_text(path: str | Path, encoding: str = "utf-8") -> str:
+def read_text_bytes(
+    path: str | Path, most: int = MAX_TEXT_BYTES, longest_line: int = MAX_LINE_BYTES
+) -> bytes:
+    """A text file's bytes. It is read only as far as it takes to refuse it."""
+    name, content, unended = name_of(path), io.BytesIO(), 0  # the last line's bytes so far
+    is_plain = path != "-" and not is_gzipped(path)
+    with open_bytes(path) as file:
+        size = os.path.getsize(path) if is_plain else 0
+        while chunk := file.read(min(_CHUNK, longest_line)):  # so any longer line spans two
+            if not content.tell():
+                refuse_other_formats(chunk, name)
+            if max(size, content.tell() + len(chunk)) > most:
+                raise ValueError(f"{name} is too long; such a file may have {most:,} bytes")
+            ends = [at for x in b"\n\r" for at in (chunk.find(x), chunk.rfind(x)) if at >= 0]
+            if unended + min(ends, default=len(chunk)) > longest_line:
+                line = content.getvalue().count(b"\n") + 1
+                raise ValueError(
+                    f"{name}, line {line} is too long; a line may have {longest_line:,} bytes"
+                )
+            unended = len(chunk) - 1 - max(ends) if ends else unended + len(chunk)
+            content.write(chunk)
+    return content.getvalue()
+
+
+def read_text(
+    path: str | Path,
+    encoding: str = "utf-8",
+    *,
+    most: int = MAX_TEXT_BYTES,
+    longest_line: int = MAX_LINE_BYTES,
+) -> str:
     """A file's text, without a byte-order mark and with "\\n" as every line's end.
 
     A name that ends in ".gz" is decompressed, and "-" is standard input.
-    A file that holds no text is a ValueError.
+    A file that holds no text, or more than so many bytes in all or in a line, is a ValueError.
     """
-    name = name_of(path)
-    with open_bytes(path) as file:
-        content = file.read()
-    refuse_other_formats(content, name)
+    name, content = name_of(path), read_text_bytes(path, most, longest_line)
     try:
         text = _decode(content, encoding).removeprefix(_BYTE_ORDER_MARK)
     except LookupError:

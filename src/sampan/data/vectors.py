@@ -15,10 +15,13 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sampan.data.text import name_of, open_bytes, refuse_other_formats
+from sampan.data.text import is_gzipped, name_of, open_bytes, refuse_other_formats
+from sampan.data.unpacking import most_unpacked
 from sampan.data.vocabulary import Vocabulary
 
-_BLOCK = 1 << 20  # bytes read at a time, and the most that one entry may take
+MAX_VECTOR_BYTES = 1 << 20  # with its token
+
+_BLOCK = MAX_VECTOR_BYTES  # read at a time
 _HEADER = re.compile(rb"\s*(\d{1,18})[ \t]+(\d{1,18})[ \t\r]*\n")
 _NUMBER = re.compile(rb"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 _FRACTION = re.compile(rb"[-+]?\d*\.\d+(e[-+]?\d+)?", re.IGNORECASE)
@@ -124,11 +127,13 @@ def _open(file: IO[bytes], start: bytes, name: str) -> tuple[int | None, int, bo
     is_text = _final_numbers(start.lstrip().partition(b"\n")[0]) >= min(width, 2)
     binary = not is_text and bool(_UNPRINTABLE.search(start, 0, 1024))
     least = count * width * (4 if binary else 2)
-    if not 0 < 4 * width < _BLOCK or least > _most_bytes(name):
+    if not width or least > _most_bytes(name):
         raise ValueError(
             f"{name}, line 1: the header claims {count:,} vectors of {width:,} numbers, which the "
             "file cannot hold; it may have been cut short"
         )
+    if 4 * width >= MAX_VECTOR_BYTES:
+        raise _too_long(name, 1)
     if binary:
         return count, width, True, _binary_entries(file, start, width, name)
     return count, width, False, _text_entries(file, start, width, name, header[0].count(b"\n") + 1)
@@ -137,7 +142,15 @@ def _open(file: IO[bytes], start: bytes, name: str) -> tuple[int | None, int, bo
 def _most_bytes(name: str) -> float:
     if not os.path.isfile(name):
         return float("inf")
-    return os.path.getsize(name) * (1032 if name.lower().endswith(".gz") else 1)  # deflate's best
+    size = os.path.getsize(name)
+    return most_unpacked(size) if is_gzipped(name) else size
+
+
+def _too_long(name: str, line: int) -> ValueError:
+    return ValueError(
+        f"{name}, line {line}: a vector is too long; with its token it may have "
+        f"{MAX_VECTOR_BYTES:,} bytes"
+    )
 
 
 def _final_numbers(line: bytes) -> int:
@@ -146,8 +159,10 @@ def _final_numbers(line: bytes) -> int:
 
 
 def _text_entries(file: IO[bytes], start: bytes, width: int, name: str, first: int) -> _Entries:
-    rest = iter(lambda: file.readline(_BLOCK), b"")
+    rest = iter(lambda: file.readline(MAX_VECTOR_BYTES + 1), b"")
     for number, line in enumerate(chain(io.BytesIO(start + next(rest, b"")), rest), first):
+        if len(line) > MAX_VECTOR_BYTES:
+            raise _too_long(name, number)
         line = line.rstrip()
         token, _, written = line.partition(b" ")
         if line.count(b" ") != width or b"  " in line:  # seldom, so most lines are never split

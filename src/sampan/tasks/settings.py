@@ -9,15 +9,28 @@ import difflib
 import json
 import math
 import os
-import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar, get_args, get_type_hints
+from typing import (
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Self,
+    TypeAlias,
+    TypeVar,
+    get_args,
+    get_type_hints,
+)
 
 from sampan.core.compile import PRECISIONS
+from sampan.data.config import parse_toml
 
 T = TypeVar("T")
+S = TypeVar("S", bound="TaskSettings")
+
+MAX_LAYERS = 100  # that a setting may ask for
 
 Names: TypeAlias = tuple[str, ...]  # as text, they are separated by commas
 Numbers: TypeAlias = tuple[float, ...]  # and so are these
@@ -95,8 +108,12 @@ class CheckedSettings:
 class TaskSettings(CheckedSettings):
     """The settings that every task has. A task's own subclass adds the rest."""
 
+    # Settings that would have code run, and so are never taken from a file of a model or a run
+    _naming_code: ClassVar[tuple[str, ...]] = ()
+
     epochs: int | None = setting(None, at_least=1)
     steps: int | None = setting(None, at_least=1)
+    held_out: float = setting(0.1, at_least=1e-9, below=1)
     seed: int = setting(0, at_least=0)
     device: str = "auto"
     precision: str = setting("fp32", choices=tuple(PRECISIONS))
@@ -110,6 +127,16 @@ class TaskSettings(CheckedSettings):
         super().__post_init__()
         if self.epochs is not None and self.steps is not None:
             raise ValueError("give either epochs or steps, not both")
+
+    def filled(self, **defaults: Any) -> Self:
+        """With `defaults` for those that are None."""
+        missing = {name: x for name, x in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **missing)
+
+    def refuse(self, name: str, reason: str) -> None:
+        """Raise if the setting `name`, which would have no effect, was given."""
+        if getattr(self, name) != getattr(type(self), name):
+            raise ValueError(f"the setting {name} {reason}")
 
     def for_use(self, overrides: Mapping[str, Any]) -> Self:
         """A trained model's settings, for reading other files."""
@@ -135,6 +162,18 @@ class TaskSettings(CheckedSettings):
         return {field.name: getattr(self, field.name) for field in fields}
 
 
+def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Either of `epochs` and `steps` replaces both."""
+    replaced = ("epochs", "steps") if overrides.keys() & {"epochs", "steps"} else ()
+    return {**{name: x for name, x in settings.items() if name not in replaced}, **overrides}
+
+
+def with_columns_of(trained: S, settings: S) -> S:
+    """For a task that has `text` and `label`: whichever is not given is the one that was learnt."""
+    columns = {x: getattr(settings, x) or getattr(trained, x) for x in ("text", "label")}
+    return dataclasses.replace(settings, **columns)
+
+
 def _suggest(name: str, names: list[str]) -> str:
     close = difflib.get_close_matches(name, names, n=1)
     return f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(sorted(names))}"
@@ -150,7 +189,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         return value
     if kind == Table:
         with contextlib.suppress(TypeError, ValueError):
-            table = tomllib.loads(f"table = {value}")["table"] if isinstance(value, str) else value
+            table = parse_toml(f"table = {value}")["table"] if isinstance(value, str) else value
             if isinstance(table, Mapping):
                 return json.loads(json.dumps(dict(table), default=os.fspath, allow_nan=False))
         raise ValueError(f"{name} must be {_KINDS[kind]}, not {value!r}")

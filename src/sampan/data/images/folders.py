@@ -12,6 +12,8 @@ from sampan.data.images.labelling import Labels, Part
 from sampan.data.images.splits import Split, chosen, is_split_name, split_folders
 from sampan.data.images.stores import Files, Strings
 
+MAX_FOLDER_DEPTH = 64
+
 _EXTENSIONS = tuple(EXTENSIONS)
 _CLUTTER = {"thumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir"}
 
@@ -57,6 +59,8 @@ class Walk:
         self, below: str, label: str | None, is_settled: bool, trail: list[Path]
     ) -> Iterator[tuple[str, str | None]]:
         folder = os.path.join(self._root, below)
+        if len(trail) - 1 > MAX_FOLDER_DEPTH:
+            raise ValueError(f"{self._root} has folders nested over {MAX_FOLDER_DEPTH} deep")
         files, folders = listed(folder)
         splits = {} if self._every_split else split_folders(folders)
         if splits:

@@ -14,7 +14,7 @@ from sampan.data.images.folders import is_image_name
 from sampan.data.images.labelling import Labels, Part
 from sampan.data.images.stores import Files, Strings
 from sampan.data.labels import plain_label
-from sampan.data.text import name_of, read_text
+from sampan.data.text import MAX_LISTED_BYTES, name_of, read_text
 
 _FORM = "each line is an image's path, relative to the list, and then its label"
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
@@ -24,7 +24,8 @@ def read_list(path: str, encoding: str) -> Part:
     """A path is relative to the list, or failing that to the working directory."""
     folder = "" if path == "-" else os.path.dirname(path)
     paths, labels = Strings(), Labels()
-    for number, line in enumerate(map(str.strip, io.StringIO(read_text(path, encoding))), 1):
+    text = read_text(path, encoding, longest_line=MAX_LISTED_BYTES)
+    for number, line in enumerate(map(str.strip, io.StringIO(text)), 1):
         if not line.strip(",;"):
             continue
         readings = list(_readings(line))

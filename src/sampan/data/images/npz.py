@@ -16,6 +16,7 @@ from sampan.data.images.labelling import Part, labelled_by
 from sampan.data.images.pixels import standardised
 from sampan.data.images.splits import Split, chosen, split_of
 from sampan.data.images.stores import numbered
+from sampan.data.unpacking import MAX_EXPANSION, most_unpacked
 from sampan.ir.node import Array
 
 _IMAGES = ("images", "x", "image", "imgs", "data", "pixels", "features", "inputs", "arr_0")
@@ -72,9 +73,18 @@ def _among(keys: Sequence[str], usual: Collection[str]) -> list[str]:
 
 
 def _array(archive: zipfile.ZipFile, key: str, path: str) -> Array:
-    member = archive.getinfo(f"{key}.npy")
+    return read_member(archive, archive.getinfo(f"{key}.npy"), f"{path}: cannot read {key!r}")
+
+
+def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, failure: str) -> Array:
+    """The array in a member of an .npz file. An error begins with `failure`."""
+    if member.file_size > most_unpacked(member.compress_size):
+        raise ValueError(
+            f"{failure}: it unpacks to over {MAX_EXPANSION} times its size; if you trust it, "
+            "save it again with numpy.savez"
+        )
     with archive.open(member) as file:
-        return read_array(file, member.file_size, f"{path}: cannot read {key!r}")
+        return read_array(file, member.file_size, failure)
 
 
 def read_array(file: IO[bytes], size: int, failure: str) -> Array:

@@ -9,6 +9,7 @@ shard's `file`, its `bytes`, and its examples' `names`, `labels` and `spans` (of
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import tarfile
@@ -23,6 +24,7 @@ from sampan.data.images.stores import Members, Strings
 
 INDEX = "index.jsonl"
 FORMAT = "sampan-shards-1"
+MAX_TAR_HEADER_BYTES = 1 << 20  # with a long name and extended attributes
 
 
 def has_index(folder: str) -> bool:
@@ -55,7 +57,7 @@ def read_indexed(folder: str, files: Sequence[str] | None = None) -> dict[str, P
                     parts[shard["file"]] = Part(store, labels, head["classes"])
             if shards != head["shards"]:
                 raise ValueError(f"it lists {shards} of {head['shards']} shards")
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise ValueError(f"{path} does not fit its shards ({error}); pack them again") from None
     return parts
 
@@ -64,7 +66,7 @@ def read_shard(path: str) -> Part:
     """A shard without an index, whose headers are read one by one."""
     names, spans, labels = Strings(), [], Labels()
     try:
-        with open(path, "rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
+        with _ForHeaders(io.FileIO(path)) as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for _, group in groupby(_members(archive), _key):
                 members = list(group)
                 images, label = (
@@ -89,6 +91,15 @@ def read_shard(path: str) -> Part:
     if not spans:
         raise ValueError(f"{path} holds no images")
     return labels.of(Members(path, names, np.array(spans, np.int64)))
+
+
+class _ForHeaders(io.BufferedReader):
+    """tarfile asks in one call for as much as a header says that it holds."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size and size > MAX_TAR_HEADER_BYTES:
+            raise tarfile.ReadError(f"a header claims over {MAX_TAR_HEADER_BYTES:,} bytes")
+        return super().read(size)
 
 
 def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:

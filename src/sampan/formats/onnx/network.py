@@ -19,7 +19,7 @@ from sampan.formats.onnx.config import decode_graph, encode_graph
 from sampan.formats.onnx.graph import OperatorGraph, Port
 from sampan.formats.onnx.known import Known, Value, as_tensor
 from sampan.formats.onnx.reader import read_graph
-from sampan.formats.onnx.refusals import quoted, require_total, within
+from sampan.formats.onnx.refusals import quoted, read_file, require_total, within
 from sampan.formats.onnx.rehearsal import rehearse
 from sampan.formats.onnx.running import Plan, Run
 from sampan.formats.onnx.wiring import wired
@@ -34,7 +34,7 @@ from sampan.nn.parameter import Parameter
 def load(path: str | os.PathLike[str]) -> OnnxNet:
     """The network in an ONNX file, in evaluation mode. A faulty file raises a ValueError."""
     path = Path(path)
-    return checked_net(read_graph(path.read_bytes(), path, path.parent), path)
+    return checked_net(read_graph(read_file(path), path, path.parent), path)
 
 
 def checked_net(graph: OperatorGraph, source: object) -> OnnxNet:

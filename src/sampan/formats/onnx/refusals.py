@@ -6,10 +6,12 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 from sampan.ir.sizes import Dim, describe, example
 
 NEWEST_OPSET = 29
+MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 MAX_NESTING = 16  # of graphs in graphs, and of functions that call functions
 MAX_OPERATIONS = 200_000  # once functions are inlined
 MAX_INLINED = 2**26  # bytes of functions, counted at each call, and of untied vectors
@@ -78,3 +80,12 @@ def within(place: object, error: Exception) -> ValueError:
         return OutOfRangeError(f"{place}: {error}")
     kind = type(error) if isinstance(error, UnsupportedError | TooLargeError) else ValueError
     return kind(f"{place}: {error}")
+
+
+def read_file(path: Path) -> bytes:
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise ValueError(
+            f"{path} has {size:,} bytes, and an ONNX file may have {MAX_FILE_BYTES:,}; "
+            "a larger model keeps its weights as external data"
+        )
+    return path.read_bytes()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sampan.data.text import Files, read_text
+from sampan.data.text import MAX_TEXT_BYTES, Files, read_text
 
 # A token in both units: it ends each sentence of words, and is the context of a text's first token.
 LINE_END = "\n"
@@ -39,7 +39,8 @@ def read_tokens(files: Files, unit: str, encoding: str) -> Sequence[str]:
     paths = [files] if isinstance(files, str | Path) else files
     if not paths:
         raise ValueError("no text files were given")
-    texts = [read_text(path, encoding) for path in paths]
+    # Some corpora are one line.
+    texts = [read_text(path, encoding, longest_line=MAX_TEXT_BYTES) for path in paths]
     if unit == "word":  # a file's last line is a sentence too, whether or not it was ended
         texts = [text.removesuffix(LINE_END) + LINE_END for text in texts]
     return UNITS[unit].split("".join(texts))

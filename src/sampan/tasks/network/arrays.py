@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sampan.data.images.npz import read_array
+from sampan.data.images.npz import read_array, read_member
 from sampan.data.text import suffix_of
 from sampan.ir.node import Array
 
@@ -52,8 +52,7 @@ def _read_archive(path: str, names: Sequence[str], takes_images: bool) -> Arrays
             members = {x.filename.removesuffix(".npy"): x for x in archive.infolist()}
 
             def read(key: str) -> Array:
-                with archive.open(members[key]) as member:
-                    return read_array(member, members[key].file_size, f"cannot read {key!r}")
+                return read_member(archive, members[key], f"cannot read {key!r}")
 
             keys = list(names)
             if not members.keys() >= set(names):

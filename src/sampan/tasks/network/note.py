@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sampan.formats.onnx.refusals import read_file
 from sampan.tasks.network.settings import Settings
 from sampan.zoo import Preprocessing
 
@@ -22,39 +23,40 @@ def note_of(settings: Settings, classes: Sequence[str] | None, has_mean: bool) -
     return {"task": "network", "settings": use, "classes": classes, "mean_image": has_mean}
 
 
-def with_note(given: Settings, path: Path) -> tuple[Settings, list[str] | None]:
+def with_note(given: Mapping[str, Any], path: Path) -> tuple[Settings, list[str] | None]:
     """The settings, with those that were not given from the file's note; and the classes."""
     from sampan.formats.messages import Schema  # which needs protobuf
 
-    content = path.read_bytes()
+    content = read_file(path)
     if not any(x in content for x in _BEGINNINGS):  # which spares parsing any other file twice
-        return given, None
+        return Settings.parse(given), None
     entries = Schema(_MESSAGES).from_bytes("ModelProto", content, path).metadata_props
     texts = [entry.value for entry in entries if entry.key == _KEY]
     if not texts:
-        return given, None
+        return Settings.parse(given), None
     try:
         note = json.loads(texts[0])
         if note["task"] == "classify-images":
             note = _of_classifier(note)
-        noted = Settings(
-            **{x: note["settings"].get(x) for x in given._about("use") if x != "top_k"}
-        )
+        noted = {x: note["settings"][x] for x in Settings()._about("use") if x in note["settings"]}
+        Settings.parse(noted)
         classes, has_mean = note["classes"] and list(note["classes"]), note["mean_image"]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path}: the metadata {_KEY!r} is damaged: {error}") from None
-    if has_mean and not given.mean_image:
+    if has_mean and not given.get("mean_image"):
         warnings.warn(
             f"{path} is fed images less a mean image, which it does not hold; "
             "import it together with that",
             stacklevel=3,
         )
-    return given.filled(**noted._about("use")), classes
+    return Settings.parse({**noted, **given}), classes
 
 
 def _of_classifier(note: Mapping[str, Any]) -> dict[str, Any]:
     """The graph of a `classify-images` model normalises its pixels, so only the frame is left."""
     rule, crop = Preprocessing(**note["preprocessing"]), note["settings"]["crop"]
     resize = None if crop == "whole" else rule.shorter
-    settings = Settings(resize=resize, interpolation=rule.interpolation)
+    settings = Settings(
+        resize=resize, interpolation=rule.interpolation, top_k=note["settings"]["top_k"]
+    )
     return note_of(settings, note["classes"], has_mean=False)

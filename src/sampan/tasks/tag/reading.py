@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 from sampan.data import Dataset, read_conll, read_lines, read_peoples_daily, read_segmented
 from sampan.data.labelled import read_with_roles
 from sampan.data.table import find_column
-from sampan.data.text import Files, name_of, paths_of, read_text, suffix_of
+from sampan.data.text import Files, name_of, paths_of, read_text, read_text_bytes, suffix_of
 from sampan.tasks.tag.lexicon import Columns
 from sampan.tasks.tag.recognising import labelled_format
 from sampan.tasks.tag.scheme import nearly_all_mark_spans, spans_of
@@ -94,5 +93,5 @@ def _rereadable(path: str) -> Iterator[str | Path]:
         return
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, name_of(path))
-        copy.write_bytes(sys.stdin.buffer.read())
+        copy.write_bytes(read_text_bytes(path))
         yield copy
