@@ -152,8 +152,7 @@ def test_a_byte_order_mark_and_wrapped_base64_are_read(serve):
 
 def test_the_other_forms_of_input(serve):
     model, client = make("recommend"), serve("recommend")
-    (best,) = outputs(client, {"user": 2}, top_k=3)
-    assert list(zip(best["items"], best["ratings"], strict=True)) == model.recommend("2", 3)
+    assert outputs(client, {"user": 2}, top_k=3) == model.predict([{"user": "2"}], top_k=3)
 
     pair = {"columns": ("premise", "claim"), "several": True}
     model, client = make("classify-text", **pair), serve("classify-text", **pair)
@@ -167,7 +166,7 @@ def test_the_other_forms_of_input(serve):
     assert outputs(serve("tag", columns=2), rows) == make("tag", columns=2).predict([rows])
 
     past = [1, None, 3]
-    assert outputs(serve("series", inputs=()), past) == [make("series", inputs=()).predict(past)]
+    assert outputs(serve("series", inputs=()), past) == make("series", inputs=()).predict([past])
 
     model, client = make("network", **OF_IMAGES), serve("network", **OF_IMAGES)
     zeros = np.zeros((3, 4, 4)).tolist()

@@ -248,7 +248,7 @@ def test_a_fine_tuned_encoder_needs_only_its_model_file(tiny, data, tmp_path, mo
     ]
     assert (encoded.arrays["segments"][0].tolist(), encoded.truncated) == ([0, 0, 0, 0, 1, 1], 1)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(ImportError, match=r"needs tokenizers; .* install the hub extra"):
+    with pytest.raises(ImportError, match=r"needs tokenizers; install the hub extra"):
         tasks.load(tmp_path / "out", "cpu")
 
 

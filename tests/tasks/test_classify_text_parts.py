@@ -1,9 +1,5 @@
 """Tokens, n-grams, labels and scores, without training."""
 
-import dataclasses
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 from helpers import assert_close
@@ -95,13 +91,3 @@ def test_a_row_gets_no_label_only_if_some_had_none():
     assert Labels(()).extended([("a", "b")]).choose(low, 0.5) == ["b"]
     assert Labels(()).extended([("a", "b"), ()]).choose(low, 0.5) == []
     assert Labels(()).extended([("a", "b"), ()]).choose(low, 0.1) == ["b", "a"]
-
-
-def test_the_docs_list_every_setting_with_its_defaults():
-    page = (Path(__file__).parents[2] / "docs/tasks/classify-text.md").read_text(encoding="utf-8")
-    table = page.split("## Settings")[1].split("\n## ")[0]
-    rows = dict(re.findall(r"^\| `(\w+)` \| ?([^|]*?) ?\|", table, re.MULTILINE))
-    assert rows.keys() == dataclasses.asdict(Settings()).keys()
-    for column, model in enumerate(["bow", "cnn", "owner/name"]):
-        listed = {name: (text.split(" / ") * 3)[column] for name, text in rows.items() if text}
-        assert Settings.parse(listed | {"model": model}) == Settings.parse({"model": model})

@@ -16,9 +16,7 @@ import sampan as sp
 from sampan import tasks
 from sampan.cli import main
 from sampan.data import read_config
-from sampan.tasks import custom
 from sampan.tasks.job import Job
-from sampan.tasks.settings import TaskSettings
 
 PAGE = (Path(__file__).parents[2] / "docs/config.md").read_text(encoding="utf-8")
 PROVIDER = "--set provider=reviews.py:process"
@@ -112,11 +110,11 @@ def scores_in(result):
 
 def test_the_quick_start_learns_and_answers(sampan):
     scores = scores_in(sampan(f"evaluate runs/lstm test.list {PROVIDER}"))
-    assert scores | {"loss": 0} == {"loss": 0, "accuracy": 1, "f1": 1, "examples": 96, "dropped": 0}
+    assert scores | {"loss": 0} == {"loss": 0, "accuracy": 1, "f1": 1, "examples": 96, "skipped": 0}
     assert sampan(f"predict runs/lstm new.txt {PROVIDER}")[:2] == (0, "1\n0\n1\n")
     assert sampan(f"predict runs/lstm new.txt --out a.csv {PROVIDER}")[0] == 0
     rows = list(csv.reader(Path("a.csv").read_text("utf-8-sig").splitlines()))
-    assert [row[:2] for row in rows] == [["sample", "label"], ["1", "1"], ["2", "0"], ["3", "1"]]
+    assert [row[:2] for row in rows] == [["input", "label"], ["1", "1"], ["2", "0"], ["3", "1"]]
 
     Path("reviews.py").unlink()
     model = tasks.load("runs/lstm")
@@ -333,13 +331,3 @@ def test_ini_values_are_json(tmp_path):
     path.write_text("[train]\nname = bare\n")
     with pytest.raises(ValueError, match=r"\[train\] name: bare is not JSON"):
         read_config(path)
-
-
-def test_the_page_lists_every_setting():
-    table = PAGE.partition("## Settings")[2].partition("\n## ")[0]
-    rows = dict(re.findall(r"^\| `(\w+)` \|([^|]*)\|", table, re.MULTILINE))
-    own = dataclasses.fields(custom.Settings)[len(dataclasses.fields(TaskSettings)) :]
-    assert list(rows) == [field.name for field in own]
-    for field in own:
-        if isinstance(field.default, str | int | float):
-            assert type(field.default)(rows[field.name].strip(" `")) == field.default

@@ -190,7 +190,7 @@ def test_a_word_model_with_tied_weights_and_a_validation_file(corpus, tmp_path):
     ("changes", "message"),
     [
         ({"settings": {"hidden": 10**9}}, "describes more than it holds"),
-        ({"settings": {"layers": 10**12}}, "describes more than it holds"),
+        ({"settings": {"layers": 100}}, "describes more than it holds"),
         ({"settings": {"model": "os.system"}}, "model must be one of"),
         ({"settings": None}, "missing"),
         ({"vocabulary": ["<unk>", "\n", ["a"]]}, "all of them strings"),

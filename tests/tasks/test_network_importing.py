@@ -116,7 +116,7 @@ def test_an_exported_classifier_keeps_its_classes_and_its_frame(sampan, crop):
     model = type(small)(settings, "mlp", small.network, small.classes)
     model.export("a.onnx")
     image = Image.effect_mandelbrot((30, 20), (-2, -1, 1, 1), 50)
-    (found,), (expected,) = tasks.load("a.onnx").predict([image], top_k=3), model.predict([image])
+    (found,), (expected,) = tasks.load("a.onnx").predict([image]), model.predict([image])
     assert found["probabilities"] == pytest.approx(expected["probabilities"], rel=1e-4)
 
 

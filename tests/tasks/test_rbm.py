@@ -52,11 +52,12 @@ def test_from_images_to_features(tmp_path):
     visible = BARS.reshape(40, 24) / np.float32(255)
     hidden = sigmoid(visible @ weight.T + c)
     assert_close(model.predict_files(data).array, hidden)
+    assert model.predict(BARS[:2]) == [{"features": pytest.approx(x, 1e-5)} for x in hidden[:2]]
     np.savez(tmp_path / "parts.npz", x_train=BARS[2:], x_test=BARS[:2])
     assert_close(model.predict_files(tmp_path / "parts.npz", split="test").array, hidden[:2])
     error = np.square(sigmoid(hidden @ weight + b) - visible).sum(1).mean()
     assert model.evaluate(data) == pytest.approx(
-        {"reconstruction_error": error, "images": 40}, 1e-4
+        {"reconstruction_error": error, "examples": 40}, 1e-4
     )
 
     with Image.open(run / "filters.png") as picture:

@@ -72,7 +72,7 @@ def test_the_reported_scores_are_the_saved_models_on_the_last_tenth(trained, mod
 
 def test_scores_are_those_of_the_predictions_and_of_the_last_value(model, table):
     scores, predicted = model.evaluate(table), forecasts(model, table)
-    assert (scores["rows"], scores["unscored"], scores["forecasts"]) == (396, 4, 396 + 395)
+    assert (scores["examples"], scores["skipped"], scores["forecasts"]) == (396, 4, 396 + 395)
     for step in (1, 2):
         errors = predicted[3:-step, step - 1] - LEVEL[3 + step :]
         changes = LEVEL[3:-step] - LEVEL[3 + step :]
@@ -85,8 +85,16 @@ def test_an_answer_depends_on_neither_later_rows_nor_other_files(model, table, t
     together = forecasts(model, table, write(tmp_path / "gaps.csv", rows[:12]))[400:]
     for count, expected in enumerate(together, 1):
         levels = [None if row[1] == "" else row[1] for row in rows[:count]]
-        answer = model.predict({"level": levels, "push": PUSH[:count]})
+        (answer,) = model.predict([{"level": levels, "push": PUSH[:count]}])
         assert answer == pytest.approx({"level+1": expected[0], "level+2": expected[1]}, abs=1e-3)
+
+
+def test_each_example_is_a_series_of_its_own(model):
+    pasts = [{"level": LEVEL[a:b], "push": PUSH[a:b]} for a, b in [(0, 9), (20, 21), (30, 33)]]
+    assert model.predict(pasts) == [pytest.approx(model.predict([x])[0], abs=1e-3) for x in pasts]
+    for slip in (pasts[0], [1, 2, 3], [[]]):
+        with pytest.raises(ValueError, match="example 1 must be one row or more"):
+            model.predict(slip)
 
 
 def test_the_held_out_rows_have_no_say_in_the_model(tmp_path):
@@ -107,7 +115,7 @@ def test_a_missing_value_repeats_the_last_as_an_input_and_is_no_target(model, tm
     paths = write(tmp_path / "gaps.csv", gaps), write(tmp_path / "filled.csv", filled)
     np.testing.assert_array_equal(*(forecasts(model, path) for path in paths))
     scores = model.evaluate(paths[0])
-    assert (scores["rows"], scores["unscored"], scores["missing"]) == (15, 5, 2)
+    assert (scores["examples"], scores["skipped"], scores["missing"]) == (15, 5, 2)
 
 
 def test_several_series_with_gaps_train_and_each_gives_its_last_tenth(tmp_path, capsys):
@@ -116,7 +124,7 @@ def test_several_series_with_gaps_train_and_each_gives_its_last_tenth(tmp_path, 
     settings = SMALL | {"label": "level", "horizon": 2, "group": "site", "epochs": 2}
     _, scores = train([path, path], tmp_path / "run", **settings)
     assert "360 rows of 4 series to learn from" in capsys.readouterr().err
-    assert scores["rows"] + scores["unscored"] == 40
+    assert scores["examples"] + scores["skipped"] == 40
     assert math.isfinite(scores["rmse"])
 
 
@@ -240,7 +248,7 @@ def test_trends_are_followed_beyond_the_training_range_and_constants_stay(tmp_pa
     rows = [(n, 1e9 - 3 * n, 7) for n in range(100)]
     path = write(tmp_path / "a.csv", rows, "t,falling,flat")
     model, _ = train(path, tmp_path / "run", **UNTRAINED)
-    answer = model.predict({"falling": 1e9 - 3 * np.arange(500, 504), "flat": [7] * 4})
+    (answer,) = model.predict([{"falling": 1e9 - 3 * np.arange(500, 504), "flat": [7] * 4}])
     assert answer == pytest.approx({"falling+1": 1e9 - 3 * 504, "flat+1": 7}, abs=0.01)
 
 

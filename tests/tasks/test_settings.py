@@ -10,7 +10,7 @@ from sampan.tasks import series
 from sampan.tasks.classify_text import TextClassifier
 from sampan.tasks.continuing import settings_and_earlier
 from sampan.tasks.language_model import Settings
-from sampan.tasks.registry import recipe_for
+from sampan.tasks.registry import TASKS, recipe_for
 
 
 def test_text_is_converted_to_each_settings_type():
@@ -48,16 +48,24 @@ def test_a_recipe_gives_defaults_that_other_settings_override():
     assert Settings.parse({"recipe": "zaremba-small", "steps": 5}).epochs is None
 
 
-@pytest.mark.parametrize(
-    "task", ["classify-images", "language-model", "rbm", "recommend", "series"]
-)
+def documented(page):
+    text = (Path(__file__).parents[2] / f"docs/{page}.md").read_text(encoding="utf-8")
+    table = text.split("## Settings")[1].split("\n## ")[0]
+    return dict(re.findall(r"^\| `(\w+)` \| ?`?([^|]*?)`? ?\|", table, re.MULTILINE))
+
+
+@pytest.mark.parametrize("task", [task for task in TASKS if task != "network"])
 def test_the_docs_list_every_setting_with_its_default(task):
     kind = recipe_for(task).Settings
-    page = (Path(__file__).parents[2] / f"docs/{task}.md").read_text(encoding="utf-8")
-    table = page.split("## Settings")[1].split("\n## ")[0]
-    rows = dict(re.findall(r"^\| `(\w+)` \| ([^\s|]*) ?\|", table, re.MULTILINE))
+    rows = documented("tasks") | documented("config" if task == "custom" else f"tasks/{task}")
     assert rows.keys() == dataclasses.asdict(kind()).keys()
-    assert kind.parse({name: text for name, text in rows.items() if text}) == kind()
+    rows = {name: text for name, text in rows.items() if text and not text[0].isupper()}
+    models = (
+        [{"model": x} for x in ("bow", "cnn", "owner/name")] if task == "classify-text" else [{}]
+    )
+    for column, model in enumerate(models):
+        listed = {name: (text.split(" / ") * 3)[column] for name, text in rows.items()}
+        assert kind.parse(listed | model) == kind.parse(model)
 
 
 @pytest.mark.parametrize("since", ["1980", "1980.5", "2024-01-31", "2024-01-31 09:30:00"])

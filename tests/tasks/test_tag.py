@@ -1,12 +1,9 @@
-import dataclasses
 import functools
 import io
 import itertools
 import json
 import random
-import re
 import sys
-from pathlib import Path
 
 import pytest
 from helpers import real_data
@@ -317,11 +314,3 @@ def test_a_damaged_model_is_refused(damage, trained, tmp_path):
     sp.Snapshot(snapshot.tensors, {**snapshot.metadata, **damage}).save(tmp_path / "bad")
     with pytest.raises(ValueError, match="is a damaged model"):
         Tagger.load(tmp_path / "bad")
-
-
-def test_the_docs_list_every_setting_with_its_default():
-    page = (Path(__file__).parents[2] / "docs/tasks/tag.md").read_text(encoding="utf-8")
-    section = page.split("## Settings")[1].split("\n## ")[0]
-    rows = dict(re.findall(r"^\| `(\w+)` \| ([^\s|]*) ?\|", section, re.MULTILINE))
-    assert rows.keys() == dataclasses.asdict(Settings()).keys()
-    assert Settings.parse({name: text for name, text in rows.items() if text}) == Settings()

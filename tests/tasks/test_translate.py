@@ -1,13 +1,10 @@
 import csv
-import dataclasses
 import io
 import itertools
 import json
 import math
 import random
-import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +19,7 @@ from sampan.tasks.translate import Settings, Translator, bleu
 from sampan.tasks.translate.reading import read_pairs, read_sources
 from sampan.tasks.translate.search import END, BeamSearch
 from sampan.tasks.translate.tokens import join, split
-from sampan.zoo import AttentionTranslator
+from sampan.zoo.translator import AttentionTranslator
 
 pytestmark = pytest.mark.usefixtures("without_c")
 
@@ -77,6 +74,10 @@ def test_a_word_is_one_token_wherever_it_stands():
     assert join(["a ", " ,", "b", "c", " "]) == "a ,b c"  # a model may give spaces twice
 
 
+def translated(model, sentences, **settings):
+    return [answer["translation"] for answer in model.predict(sentences, **settings)]
+
+
 def tiny_problem():
     network = AttentionTranslator(6, 4, 8).eval()
     for weight in network.parameters():
@@ -129,15 +130,15 @@ def test_a_narrow_beam_matches_a_plain_search_of_one_sentence(beam):
 
 def test_it_translates_raw_text_and_copies_unknown_names(model):
     sources, targets = zip(*pairs(60, 1), strict=True)
-    right = [a == b for a, b in zip(model.predict(sources), targets, strict=True)]
+    right = [a == b for a, b in zip(translated(model, sources), targets, strict=True)]
     assert sum(right) >= 57
     assert "Name1x0" not in model.target_vocabulary
 
 
 def test_answers_keep_their_order_whatever_the_batch_and_need_few_traces(model):
     sources = ["", *(source for source, _ in pairs(6, 2)), " ", "猫"]
-    together = model.predict(sources)
-    assert together == [model.predict([source])[0] for source in sources]
+    together = translated(model, sources)
+    assert together == [translated(model, [source])[0] for source in sources]
     assert together[0] == together[-2] == ""
     assert model._search._step.traces <= 6
 
@@ -153,7 +154,7 @@ def test_a_model_remembers_the_columns_that_it_found(tmp_path):
 
 def test_predict_reads_lines_and_tables(trained, model, tmp_path, capsys, monkeypatch):
     rows = list(pairs(3, 3))
-    expected = model.predict([source for source, _ in rows])
+    expected = translated(model, [source for source, _ in rows])
     lines = f"{rows[0][0]}\n\n{rows[1][0]}\n"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
     assert main(["predict", str(trained), "-", "--json"]) == 0
@@ -173,8 +174,10 @@ def test_long_sentences_and_unknown_words_are_counted(model, tmp_path, capsys):
         tmp_path, [("猫狗红大", "cat"), ("猫", "cat dog red big"), ("鸟", ""), ("", "a")]
     )
     scores = model.evaluate(files, max_length=3)
-    assert (scores["sentences"], scores["truncated"], scores["unknown"]) == (4, 2, 1)
-    assert model.predict(["猫狗红大"], max_length=3) == model.predict(["猫狗红"], max_length=3)
+    assert (scores["examples"], scores["truncated"], scores["unknown"]) == (4, 2, 1)
+    assert translated(model, ["猫狗红大"], max_length=3) == translated(
+        model, ["猫狗红"], max_length=3
+    )
     assert "1 of the sentences had more than max_length" in capsys.readouterr().err
 
 
@@ -195,9 +198,14 @@ def test_bleu_is_sacrebleus(model, tmp_path):
     rows = [(source, target.replace("red", "pink")) for source, target in pairs(20, 5)]
     sources, targets = zip(*rows, strict=True)
     scores = model.evaluate(aligned(tmp_path, rows))
-    assert 0 < scores["bleu"] == sacrebleu.corpus_bleu(model.predict(sources), [targets]).score < 99
-    assert "tok:13a" in scores["signature"]
-    assert "tok:zh" in bleu.scores(sources, sources, "auto")["signature"]
+    assert (
+        0
+        < scores["bleu"]
+        == sacrebleu.corpus_bleu(translated(model, sources), [targets]).score
+        < 99
+    )
+    assert "tok:13a" in scores["bleu_signature"]
+    assert "tok:zh" in bleu.scores(sources, sources, "auto")["bleu_signature"]
 
 
 def test_without_sacrebleu_evaluate_says_how_to_get_it(model, tmp_path, capsys, monkeypatch):
@@ -253,11 +261,3 @@ def test_a_damaged_model_is_refused(damage, trained, tmp_path):
     sp.Snapshot(snapshot.tensors, {**snapshot.metadata, **damage}).save(tmp_path / "bad")
     with pytest.raises(ValueError, match="is a damaged model"):
         Translator.load(tmp_path / "bad")
-
-
-def test_the_docs_list_every_setting_with_its_default():
-    page = (Path(__file__).parents[2] / "docs/tasks/translate.md").read_text(encoding="utf-8")
-    section = page.split("## Settings")[1].split("\n## ")[0]
-    rows = dict(re.findall(r"^\| `(\w+)` \| ([^\s|]*) ?\|", section, re.MULTILINE))
-    assert rows.keys() == dataclasses.asdict(Settings()).keys()
-    assert Settings.parse({name: text for name, text in rows.items() if text}) == Settings()

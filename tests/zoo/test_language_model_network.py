@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import sampan as sp
-from sampan.zoo import RecurrentLanguageModel
+from sampan.zoo.language_model import RecurrentLanguageModel
 
 CELLS = ["lstm", "gru", "rnn"]
 

@@ -11,7 +11,7 @@ import sampan as sp
 from sampan import zoo
 from sampan.data import read_image
 from sampan.nn.parameter import uninitialized
-from sampan.zoo.images.published import _in_our_names
+from sampan.zoo.images.published import in_our_names
 
 PHOTOS = ["chelsea.png", "coffee.jpg", "camera.png", "rocket.jpg", "astronaut.jpg"]
 
@@ -181,11 +181,11 @@ def test_other_files_are_explained(tmp_path):
 
 def test_other_spellings_of_names_are_read():
     filters = sp.randn(2, 3, 7, 7)
-    vgg = _in_our_names({"pre_logits.fc1.weight": filters, "head.fc.bias": sp.ones(2)})
+    vgg = in_our_names({"pre_logits.fc1.weight": filters, "head.fc.bias": sp.ones(2)})
     assert list(vgg) == ["classifier.0.weight", "classifier.6.bias"]
     assert_same(vgg["classifier.0.weight"], filters.reshape(2, 147))
-    assert list(_in_our_names({"head.fc.weight": filters})) == ["head.fc.weight"]  # resnetv2's
-    assert list(_in_our_names({"denselayer12.conv.2.weight": filters})) == [
+    assert list(in_our_names({"head.fc.weight": filters})) == ["head.fc.weight"]  # resnetv2's
+    assert list(in_our_names({"denselayer12.conv.2.weight": filters})) == [
         "denselayer12.conv2.weight"
     ]
 

@@ -3,7 +3,8 @@
 from helpers import assert_close
 
 import sampan as sp
-from sampan.zoo import AttentionTranslator, RecurrentTagger
+from sampan.zoo.tagger import RecurrentTagger
+from sampan.zoo.translator import AttentionTranslator
 
 
 def loaded(torch, peer, module):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -52,18 +53,21 @@ class Snapshot:
 
 def read_safetensors(path: str | Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the table of strings of a safetensors file, whoever wrote it."""
-    Path(path).open("rb").close()  # Python names the path and the cause; safetensors does not
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            names = file.keys()
+    with _opened(path) as file:
+        names = file.keys()
+        try:
             if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
                 importlib.import_module("ml_dtypes")
             tensors = {name: from_numpy(file.get_tensor(name)) for name in names}
-            return tensors, file.metadata() or {}
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated, or not a safetensors file ({error})") from None
-    except (TypeError, AttributeError) as error:  # NumPy or Sampan lacks the dtype
-        raise ValueError(f"{path} holds a tensor of an unsupported type ({error})") from None
+        except (TypeError, AttributeError) as error:  # NumPy or Sampan lacks the dtype
+            raise ValueError(f"{path} holds a tensor of an unsupported type ({error})") from None
+        return tensors, file.metadata() or {}
+
+
+def read_metadata(path: str | Path) -> dict[str, Any]:
+    """That of a snapshot, without reading its tensors."""
+    with _opened(path) as file:
+        return _read_header(path, file.metadata() or {}, set(file.keys()))[1]
 
 
 def is_snapshot(path: str | Path) -> bool:
@@ -73,6 +77,16 @@ def is_snapshot(path: str | Path) -> bool:
             return _KEY in (file.metadata() or {})
     except (OSError, safetensors.SafetensorError):
         return False
+
+
+@contextmanager
+def _opened(path: str | Path) -> Iterator[Any]:
+    Path(path).open("rb").close()  # Python names the path and the cause; safetensors does not
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or not a safetensors file ({error})") from None
 
 
 def _read_header(

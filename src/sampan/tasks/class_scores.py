@@ -1,7 +1,8 @@
-"""The scores that classifiers report."""
+"""Classes by name, and the scores that classifiers report."""
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Collection, Sequence
 from statistics import fmean
@@ -29,6 +30,17 @@ def score_classes(
     return scores
 
 
+def score_rankings(
+    ranked: Sequence[Sequence[str]], true: Sequence[str], top_k: int, classes: int
+) -> Scores:
+    """As `score_classes`, from each example's `top_k` likeliest labels, and with their accuracy."""
+    by_class = score_classes([labels[:1] for labels in ranked], [(label,) for label in true])
+    scores = {"accuracy": by_class.pop("accuracy")}
+    if 1 < top_k <= classes / 2:  # or else guessing would do as well
+        scores[f"top{top_k}_accuracy"] = fmean(map(operator.contains, ranked, true))
+    return scores | by_class | {"examples": len(true)}
+
+
 def score_counts(correct: Counter[str], claimed: Counter[str], support: Counter[str]) -> Scores:
     """The macro "f1" and the "classes", from how often each was right, predicted and true."""
     table = {
@@ -39,6 +51,11 @@ def score_counts(correct: Counter[str], claimed: Counter[str], support: Counter[
         for label in in_natural_order({*claimed, *support})
     }
     return {"f1": fmean(row["f1"] for row in table.values()) if table else 0.0, "classes": table}
+
+
+def require_distinct(classes: Collection[object]) -> None:
+    if not all(isinstance(name, str) for name in classes) or len(set(classes)) < len(classes):
+        raise ValueError("the classes are not distinct names")
 
 
 def in_natural_order(labels: Collection[str]) -> list[str]:

@@ -17,13 +17,13 @@ M = TypeVar("M", bound=TaskModel[Any])
 
 def settings_and_earlier(kind: type[M], overrides: Mapping[str, Any]) -> tuple[Any, M | None]:
     """The settings of a new run, and the earlier model if the setting "model" names one."""
-    named, networks = overrides.get("model"), kind.settings_type.choices("model")
+    named, networks = overrides.get("model"), kind._settings_type.choices("model")
     if not isinstance(named, str | Path) or named in networks:
-        return kind.settings_type.parse(overrides), None
+        return kind._settings_type.parse(overrides), None
     path = Path(named)
     if not (path.is_file() or (path / SETTINGS).is_file()):
-        if _may_be_pretrained(path, kind.settings_type):
-            return kind.settings_type.parse(overrides), None
+        if _may_be_pretrained(path, kind._settings_type):
+            return kind._settings_type.parse(overrides), None
         others = f", or one of {', '.join(networks)}" if networks else ""
         raise ValueError(
             f"there is no run or network {str(named)!r}; model must name an earlier run{others}"

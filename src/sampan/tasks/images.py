@@ -43,22 +43,28 @@ def usable(images: Images, settings: ImageSettings) -> Images:
 
 
 def read_for_training(
-    files: Files, valid: Files | None, settings: ImageSettings, share: float, **options: Any
+    files: Files, valid: Files | None, settings: ImageSettings, **options: Any
 ) -> tuple[Images, Images]:
-    """The images to learn from, and those of `valid` or else a `share` of each class."""
+    """The images to learn from, and those of `valid` or else a share of each class."""
     learnt = usable(read(files, settings, "train", **options), settings)
     if valid is None:
         labels = [0] * len(learnt) if learnt.labels is None else learnt.labels.tolist()
-        rows = Dataset({"position": np.arange(len(learnt)), "label": labels})
-        rest, held = rows.split(share, settings.seed, stratify="label")
-        learnt, held_out = learnt[rest["position"]], learnt[held["position"]]
+        rest, held = split_by_class(labels, settings)
+        learnt, held_out = learnt[rest], learnt[held]
     else:
         held_out = usable(read(valid, replace(settings, split=None), "valid", **options), settings)
-    _warn_of_overlap(learnt, held_out)
+    warn_of_overlap(learnt, held_out)
     return learnt, held_out
 
 
-def _warn_of_overlap(learnt: Images, held_out: Images) -> None:
+def split_by_class(classes: Sequence[Any], settings: TaskSettings) -> tuple[Array, Array]:
+    """The positions to learn from, and those of the share of each class that is held out."""
+    rows = Dataset({"position": np.arange(len(classes)), "class": classes})
+    rest, held = rows.split(settings.held_out, settings.seed, stratify="class")
+    return np.array(rest["position"]), np.array(held["position"])
+
+
+def warn_of_overlap(learnt: Images, held_out: Images) -> None:
     held = set(map(os.path.abspath, held_out.names))
     if both := {name for name in learnt.names if os.path.abspath(name) in held}:
         warnings.warn(
@@ -87,7 +93,7 @@ def feature_predictions(paths: Sequence[str], features: Array) -> Predictions:
     names = list(map(printable, paths))
 
     def output(n: int) -> dict[str, Any]:
-        return {"image": names[n], "features": features[n].tolist()}
+        return {"input": names[n], "features": features[n].tolist()}
 
     def line(n: int) -> str:
         return tabbed(names[n], " ".join(map(str, features[n].flat)))
@@ -97,4 +103,4 @@ def feature_predictions(paths: Sequence[str], features: Array) -> Predictions:
 
     count = len(names)
     outputs, lines, table = Lazy(output, count), Lazy(line, count), Lazy(row, count)
-    return Predictions(Dataset({"image": names}), outputs, lines, table, features)
+    return Predictions(Dataset({"input": names}), outputs, lines, table, features)

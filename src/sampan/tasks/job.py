@@ -52,7 +52,7 @@ class Job:
             named = [named] if isinstance(named, str) else named
             if not isinstance(named, list) or not all(isinstance(name, str) for name in named):
                 raise ValueError(f"{path}: {key} must be a path in quotes, or a list of them")
-            return [folder / Path(name).expanduser() for name in named]
+            return [folder / os.path.expanduser(name) for name in named]
 
         task = values.pop("task", "custom" if values.keys() & {"network", "provider"} else None)
         if not isinstance(task, str):

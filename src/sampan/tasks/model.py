@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 
@@ -19,23 +20,26 @@ from sampan.nn import Module
 from sampan.tasks.example import Example
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.settings import TaskSettings
-from sampan.training.directory import MODEL, SETTINGS
+from sampan.tasks.stored import MODEL_VERSION, upgraded
+from sampan.training.directory import BEST, MODEL, SETTINGS, checkpoints
 
 S = TypeVar("S", bound=TaskSettings)
 
 # Numbers by name. A value may also be a table, as {row: {column: number}}.
 Scores: TypeAlias = dict[str, Any]
+Answer: TypeAlias = dict[str, Any]  # for one example: JSON values by name
 
 
 class TaskModel(ABC, Generic[S]):
     """A network with all that it needs to read its inputs and name its outputs.
 
-    Keywords of `evaluate` and `predict_files` override the settings that are about use, such as
-    the columns to read.
+    Models come from a task's `train` and from `load`; their constructors are private. `network` is
+    an ordinary module, and `settings` has the run's settings as attributes. Keywords of `evaluate`,
+    `predict` and `predict_files` override those that are about use, such as the columns to read.
     """
 
     task: ClassVar[str]
-    settings_type: ClassVar[type[Any]]
+    _settings_type: ClassVar[type[Any]]
     _has_finite_weights: ClassVar[bool] = True  # a foreign graph's masks need not be
 
     settings: S
@@ -58,17 +62,27 @@ class TaskModel(ABC, Generic[S]):
     def _evaluate(self, files: Files, settings: S) -> Scores: ...
 
     @abstractmethod
+    def _predict(self, examples: Any, settings: S) -> list[Answer]: ...
+
+    @abstractmethod
     def _predict_files(self, files: Files, settings: S) -> Predictions: ...
 
-    def evaluate(self, files: Files, **overrides: Any) -> Scores:
+    def evaluate(self, files: Files, /, **overrides: Any) -> Scores:
+        """The task's scores by name, on files like those that it learns from."""
         return self._evaluate(files, self.settings.for_use(overrides))
 
-    def predict_files(self, files: Files, **overrides: Any) -> Predictions:
+    def predict(self, examples: Iterable[Any], **overrides: Any) -> list[Answer]:
+        """A dict of JSON values for each example, in order. The task's class says what both are."""
+        require_several(examples)
+        return self._predict(examples, self.settings.for_use(overrides))
+
+    def predict_files(self, files: Files, /, **overrides: Any) -> Predictions:
         """One prediction for each example, in order. The files need no labels."""
         return self._predict_files(files, self.settings.for_use(overrides))
 
     def save(self, path: str | Path) -> None:
-        Snapshot(self.network.state_dict(), self._metadata(self.settings)).save(path)
+        """Write the one safetensors file that `load` needs."""
+        Snapshot(self.network.state_dict(), self._metadata()).save(path)
 
     def export(self, path: str | Path) -> None:
         """Write the network as an ONNX file, with the vocabularies and classes as its metadata."""
@@ -84,7 +98,7 @@ class TaskModel(ABC, Generic[S]):
 
     def _note(self) -> dict[str, Any]:
         """What an exported file says about using its network."""
-        return self._metadata(self.settings)
+        return self._metadata()
 
     @classmethod
     def load(cls, path: str | Path, device: str | Device = "auto") -> Self:
@@ -92,21 +106,22 @@ class TaskModel(ABC, Generic[S]):
         path = model_file(path)
         return cls._from_snapshot(Snapshot.load(path), path, device)
 
-    def _metadata(self, settings: S) -> dict[str, Any]:
-        return {"task": self.task, "settings": dataclasses.asdict(settings), **self._describe()}
+    def _metadata(self) -> dict[str, Any]:
+        head = {"task": self.task, "model_version": MODEL_VERSION}
+        return {**head, "settings": dataclasses.asdict(self.settings), **self._describe()}
 
     @classmethod
     def _from_snapshot(cls, snapshot: Snapshot, path: Path, device: str | Device) -> Self:
-        task, values = snapshot.metadata.get("task"), snapshot.metadata.get("settings")
-        if task != cls.task:
+        if (task := snapshot.metadata.get("task")) != cls.task:
             found = f"a {task} model" if task else "a snapshot of no task"
             raise ValueError(f"{path} is {found}, not a {cls.task} model")
+        metadata = upgraded(snapshot.metadata, cls._settings_type, path)
         try:
-            if not isinstance(values, dict):
+            if not isinstance(values := metadata.get("settings"), dict):
                 raise ValueError("its settings are missing")
             # A small file must not be able to ask for a large network.
             with element_limit(set(snapshot.tensors.values()), "it describes more than it holds"):
-                model = cls._rebuild(cls.settings_type.parse(values), snapshot.metadata)
+                model = cls._rebuild(cls._settings_type.parse(values), metadata)
             finite = [name for name, x in model.network.state_dict().items() if x.isfinite().all()]
             model.network.load_state_dict(snapshot.tensors)
             are_finite = (snapshot.tensors[name].isfinite().all() for name in finite)
@@ -117,6 +132,13 @@ class TaskModel(ABC, Generic[S]):
             raise ValueError(f"{path} is a damaged model: {reason}") from None
         model.network.to(device).eval()
         return model
+
+
+def require_several(examples: object) -> None:
+    """A single text or file can be iterated too, and would be taken apart."""
+    is_one = isinstance(examples, str | bytes | os.PathLike) or hasattr(examples, "read")
+    if is_one or not (hasattr(examples, "__iter__") or hasattr(examples, "__getitem__")):
+        raise TypeError("expected a list of examples; put a single one in brackets")
 
 
 def is_published(name: str | Path) -> bool:
@@ -136,4 +158,12 @@ def is_published(name: str | Path) -> bool:
 
 def model_file(path: str | Path) -> Path:
     """The model that `path` means: the file itself, or the one in a run's directory."""
-    return Path(path, MODEL) if Path(path).is_dir() else Path(path)
+    path = Path(path)
+    if not path.is_dir():
+        return path
+    if (path / MODEL).exists():
+        return path / MODEL
+    cures = [f"use {path / BEST}, the best model so far"] if (path / BEST).exists() else []
+    cures += ["finish the run with --resume"] if checkpoints(path) else []
+    cure = ", or ".join(cures) or "name the directory that `sampan train` had as --out"
+    raise FileNotFoundError(f"{path} has no {MODEL}; {cure}")

@@ -24,15 +24,20 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 @dataclass(frozen=True)
 class Predictions:
-    """One entry in each sequence for each example, in the order of the input."""
+    """What `predict_files` returns, with an entry for each example in the order of the files.
 
-    inputs: Dataset  # the files' own columns, as they were written
-    outputs: Sequence[Mapping[str, Any]]  # JSON values by name
-    lines: Sequence[str]  # each answer in brief, for people and for shell tools
+    `inputs` are the files' own columns, `outputs` the answers as `predict` gives them, and `lines`
+    each answer in brief. `array` has the answers where they are numbers of one shape.
+    """
+
+    inputs: Dataset
+    outputs: Sequence[Mapping[str, Any]]
+    lines: Sequence[str]
     table: Sequence[Mapping[str, Any]] | None = None  # for a spreadsheet, if not the `outputs`
-    array: Array | None = None  # the answers, where they are numbers of one shape
+    array: Array | None = None
 
     def json_lines(self) -> Iterator[str]:
+        """Each of the `outputs` as one line of JSON."""
         return (to_json(output) for output in self.outputs)
 
     def write_csv(self, path: str | Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -10,29 +11,65 @@ import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from sampan.data import Dataset
+from sampan.data.text import Files
+from sampan.distributed import world
 from sampan.formats import Snapshot
 from sampan.formats.atomic import write_atomically
+from sampan.nn import Module
 from sampan.optim import Optimizer
-from sampan.tasks import distribution
+from sampan.tasks import distribution, stored
 from sampan.tasks.model import TaskModel
-from sampan.tasks.settings import TaskSettings
+from sampan.tasks.settings import TaskSettings, overridden
 from sampan.training import Callback, EarlyStopping, LearningCurve, Run, TensorBoard, Trainer
 from sampan.training.batches import Batch, Loss
 from sampan.training.directory import BEST, MODEL, SETTINGS
 from sampan.training.journal import Record
 
-HELD_OUT_SHARE = 0.1  # of the examples, where no validation files are given
+Train = TypeVar("Train", bound=Callable[..., Any])
 
-_INCIDENTAL = ("device", "encoding", "save_every", "keep", "plot")
+_FEWEST_TO_RANK = 200  # with fewer held out, accuracies tie, so the loss picks the best epoch
 
 _is_rehearsal = ContextVar("is_rehearsal", default=False)
 
 
 class _Ready(BaseException):
     """Carries a model out of its recipe, past the handlers of errors."""
+
+
+def recipe(kind: type[TaskModel[Any]]) -> Callable[[Train], Train]:
+    """Makes a task's `train` take the settings of distributed training, and resume as it began.
+
+    What a resumed run is not told again, it takes from its checkpoint and not from the defaults.
+    """
+
+    def decorate(train: Train) -> Train:
+        @functools.wraps(train)
+        def prepared(
+            files: Files,
+            out: str | Path,
+            valid: Files | None = None,
+            *,
+            resume: bool = False,
+            **overrides: Any,
+        ) -> Any:
+            if valid is not None and "held_out" in overrides:
+                raise ValueError("the setting held_out has no use with --valid")
+            settings = overridden(_begun_with(Path(out), kind), overrides) if resume else overrides
+            return train(files, out, valid, resume=resume, **settings)
+
+        return cast(Train, distribution.distributed(prepared))
+
+    return decorate
+
+
+def _begun_with(out: Path, kind: type[TaskModel[Any]]) -> dict[str, Any]:
+    """Only rank 0 need see the directory."""
+    group = world()
+    settings = {} if group.rank else stored.settings_to_resume(out, kind.task, kind._settings_type)
+    return dict(group.broadcast_value(settings)) if group.size > 1 else settings
 
 
 def untrained(train: Callable[[], object]) -> TaskModel[Any]:
@@ -72,9 +109,12 @@ def fit(
     """
     if _is_rehearsal.get():
         raise _Ready(model)
+    if model.settings.epochs is None:  # so that a resumed run is as long, whatever the rule is then
+        model.settings = model.settings.filled(steps=steps)
     settings, folder = model.settings, Path(out)
+    identity = stored.identity({"data": data, **model._metadata()})
 
-    class Files(Callback):
+    class Saving(Callback):
         """A callback, because those run while the directory is locked."""
 
         on_every_rank = False  # `fit` ends by giving the others rank 0's weights
@@ -91,12 +131,11 @@ def fit(
             model.save(path)
             print(f"saved {path}", file=sys.stderr)
 
-    callbacks: list[Callback] = [*options.pop("callbacks", ()), Files()]
+    callbacks: list[Callback] = [*options.pop("callbacks", ()), Saving()]
     if settings.patience is not None:
         callbacks.append(EarlyStopping(settings.patience))
     if settings.plot:
         callbacks += [TensorBoard(), LearningCurve()]
-    essentials = dataclasses.replace(settings, **{x: getattr(TaskSettings, x) for x in _INCIDENTAL})
     options |= {"precision": settings.precision, "strategy": distribution.current_strategy()}
     trainer = Trainer(model.network, optimizer, loss, callbacks=callbacks, **options)
     return trainer.fit(
@@ -108,7 +147,7 @@ def fit(
         resume=resume,
         save_every=settings.save_every,
         keep=settings.keep,
-        metadata={"data": data, **model._metadata(essentials)},
+        metadata=stored.as_begun(identity, folder, type(settings)) if resume else identity,
     )
 
 
@@ -119,6 +158,15 @@ def count_steps(
     if settings.epochs is not None:
         return settings.epochs * batches
     return settings.steps or int(min(max(epochs, math.ceil(at_least / batches)) * batches, at_most))
+
+
+def best_by(score: str, held_out: int) -> dict[str, Any]:
+    """The Trainer's options that keep the epoch with the highest `score`, if it can tell."""
+    return {"monitor": f"valid_{score}", "maximize": True} if held_out >= _FEWEST_TO_RANK else {}
+
+
+def count_weights(network: Module) -> int:
+    return sum(x.numel() for x in network.parameters() if x.requires_grad)
 
 
 def rise_and_fall(steps: int, warm_up: float) -> Callable[[int], float]:

@@ -11,6 +11,7 @@ import sampan as sp
 from sampan import nn, zoo
 from sampan.formats import onnx
 from sampan.nn import functional as F
+from sampan.zoo.language_model import RecurrentLanguageModel
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def test_a_recurrence_runs_elsewhere_at_any_batch_and_length(kind, path):
 
 
 def test_a_traced_network_compiles_once_more_for_all_sizes_and_keeps_its_weights_names():
-    model = zoo.RecurrentLanguageModel(11, 8, 8, tied=True).eval()
+    model = RecurrentLanguageModel(11, 8, 8, tied=True).eval()
     traced = onnx.trace(model, sp.randint(11, (5, 3)))
     assert set(traced.state_dict()) == set(model.state_dict()) - {"out.weight"}
     twin = onnx.OnnxNet.from_config(json.loads(json.dumps(traced.to_config())))

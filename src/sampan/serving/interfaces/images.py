@@ -72,6 +72,3 @@ class Classifying(OfImages[ImageClassifier]):
 
 class Encoding(OfImages[RBMModel]):
     output_type = Features
-
-    def answer(self, inputs: list[Any], **options: Any) -> list[dict[str, Any]]:
-        return [{"features": row} for row in self.model.features(inputs).tolist()]

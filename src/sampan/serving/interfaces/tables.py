@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field, WithJsonSchema
 
-from sampan.data import Dataset
 from sampan.serving import limits
 from sampan.serving.interfaces.base import (
     Control,
@@ -72,14 +71,7 @@ class Recommending(Interface[Recommender]):
                     f"inputs[{number}]: give either an item, for its rating, "
                     "or top_k, for the user's best items"
                 )
-        return inputs
-
-    def answer(self, inputs: list[Any], **options: Any) -> list[dict[str, Any]]:
-        users = [pair.user for pair in inputs]
-        if options["top_k"] is None:
-            return [{"rating": x} for x in self.model.predict(users, [x.item for x in inputs])]
-        best = (dict(self.model.recommend(user, options["top_k"])) for user in users)
-        return [{"items": list(row), "ratings": list(row.values())} for row in best]
+        return list(map(dict, inputs))
 
     def warm_up(self) -> None:
         super().warm_up()
@@ -112,11 +104,4 @@ class Forecasting(Interface[SeriesModel]):
             if len(set(map(len, columns))) > 1:
                 lengths = ", ".join(str(len(column)) for column in columns)
                 raise ValueError(f"inputs[{number}]: the columns' lengths differ: {lengths}")
-        return pasts
-
-    def answer(self, inputs: list[Any], **options: Any) -> list[dict[str, Any]]:
-        columns = {
-            name: [x for past in inputs for x in past[number]]
-            for number, name in enumerate(self._columns)
-        }
-        return self.model._predict_after(Dataset(columns), [len(past[0]) for past in inputs])
+        return [dict(zip(self._columns, columns, strict=True)) for columns in pasts]

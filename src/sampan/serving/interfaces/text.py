@@ -84,9 +84,6 @@ class Scoring(_OfText[LanguageModel]):
         super().__init__(model)
         self.generate = model.generate  # never batched, so it keeps the products for one row
 
-    def answer(self, inputs: list[Any], **options: Any) -> list[dict[str, Any]]:
-        return self.model.predict(inputs)
-
     def warm_up(self) -> None:
         super().warm_up()
         window = [" ".join("a" * words) for words in (0, 64, 65)] + ["a" * 64]
@@ -114,9 +111,6 @@ class Classifying(_OfText[TextClassifier]):
         texts = [one(length + n * (length - 1)) for n in range(len(self._columns))]
         return texts if len(texts) > 1 else texts[0]
 
-    def answer(self, inputs: list[Any], **options: Any) -> list[dict[str, Any]]:
-        return self.model.predict(inputs, **options)
-
 
 class Tagging(_OfText[Tagger]):
     output_type = Tagged
@@ -143,9 +137,6 @@ class Tagging(_OfText[Tagger]):
                 raise ValueError(f"inputs[{number}]: each token must be {self._columns} strings")
         return inputs
 
-    def answer(self, inputs: list[Any], **options: Any) -> list[dict[str, Any]]:
-        return self.model.predict(inputs)
-
 
 class Translating(_OfText[Translator]):
     output_type = Translation
@@ -154,6 +145,3 @@ class Translating(_OfText[Translator]):
         super().__init__(model)
         beam = Annotated[int, Field(ge=1, le=max(limits.MAX_BEAM, model.settings.beam))]
         self.options = {"beam": (beam, model.settings.beam)}
-
-    def answer(self, inputs: list[Any], **options: Any) -> list[dict[str, Any]]:
-        return self.model._translate(inputs, self.model.settings.for_use(options))

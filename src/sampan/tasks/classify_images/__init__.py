@@ -2,6 +2,6 @@
 
 from sampan.tasks.classify_images.model import ImageClassifier
 from sampan.tasks.classify_images.recipe import train
-from sampan.tasks.classify_images.settings import Settings
+from sampan.tasks.classify_images.settings import Settings as Settings
 
-__all__ = ["ImageClassifier", "Settings", "train"]
+__all__ = ["ImageClassifier", "train"]

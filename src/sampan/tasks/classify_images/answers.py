@@ -42,7 +42,7 @@ def label_predictions(paths: Sequence[str], answers: Sequence[Mapping[str, Any]]
     names = list(map(printable, paths))
     outputs, lines, table = [], [], []
     for name, said in zip(names, answers, strict=True):
-        outputs.append({"image": name, **said})
+        outputs.append({"input": name, **said})
         top = said["probabilities"].items()
         lines.append(
             tabbed(name, *(cell for label, share in top for cell in (label, f"{share:.4f}")))
@@ -52,4 +52,4 @@ def label_predictions(paths: Sequence[str], answers: Sequence[Mapping[str, Any]]
             ending = f"_{rank}" if rank > 1 else ""
             row |= {f"label{ending}": label, f"probability{ending}": share}
         table.append(row or {"label": None, "probability": None, "error": said["error"]})
-    return Predictions(Dataset({"image": names}), outputs, lines, table)
+    return Predictions(Dataset({"input": names}), outputs, lines, table)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -65,7 +64,7 @@ def for_new_network(given: Settings, survey: Survey) -> Settings:
         size = 128  # a third of the work, and so few images cannot teach finer detail
     is_whole = survey.are_small or (given.size or size) <= _SMALL
     crop = "whole" if is_whole else "centre"
-    return filled(given, model=model, size=size, grey=survey.is_grey, crop=crop)
+    return given.filled(model=model, size=size, grey=survey.is_grey, crop=crop)
 
 
 def for_training(settings: Settings, survey: Survey, body: nn.Module, is_new: bool) -> Settings:
@@ -73,20 +72,20 @@ def for_training(settings: Settings, survey: Survey, body: nn.Module, is_new: bo
     assert settings.size is not None
     if settings.crop == "whole":
         settings.refuse("least_area", "is for crop=centre; whole images are varied by shift")
-        settings = filled(settings, shift=settings.size // (24 if survey.may_be_writing else 8))
+        settings = settings.filled(shift=settings.size // (24 if survey.may_be_writing else 8))
     else:
         settings.refuse("shift", "is for crop=whole; crops are varied by least_area")
-        settings = filled(settings, least_area=0.4 if survey.images < MANY else 0.08)
-    settings = filled(settings, flip=not survey.may_be_writing)
+        settings = settings.filled(least_area=0.4 if survey.images < MANY else 0.08)
+    settings = settings.filled(flip=not survey.may_be_writing)
     if not is_new:
         batch_size = 16 if survey.images < MANY else 64
         lr = _fine_tuning_rate(body)
-        settings = filled(settings, freeze=survey.images < _FEWEST_FOR_BODY)
-        return filled(settings, batch_size=batch_size, lr=lr, weight_decay=0.01, label_smoothing=0)
+        settings = settings.filled(freeze=survey.images < _FEWEST_FOR_BODY)
+        return settings.filled(batch_size=batch_size, lr=lr, weight_decay=0.01, label_smoothing=0)
     batch_size = settings.batch_size or (32 if survey.images < MANY else 64)
     is_normalised = any(isinstance(layer, nn.BatchNorm2d) for layer in body.modules())
     lr = (0.1 if is_normalised else 0.02) * min(batch_size, 256) / 64
-    return filled(settings, batch_size=batch_size, lr=lr, weight_decay=5e-4, label_smoothing=0.1)
+    return settings.filled(batch_size=batch_size, lr=lr, weight_decay=5e-4, label_smoothing=0.1)
 
 
 def _fine_tuning_rate(body: nn.Module) -> float:
@@ -104,8 +103,3 @@ def usual_length(survey: Survey, is_new: bool) -> tuple[int, int]:
     if not is_new:
         return 4, 60
     return (8 if survey.may_be_writing else 20), 400
-
-
-def filled(settings: Settings, **defaults: Any) -> Settings:
-    missing = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
-    return dataclasses.replace(settings, **missing)

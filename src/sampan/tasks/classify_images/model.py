@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -22,7 +21,7 @@ from sampan.distributed import world
 from sampan.ir.dtypes import uint8
 from sampan.ir.node import Array
 from sampan.nn.parameter import uninitialized
-from sampan.tasks.class_scores import score_classes
+from sampan.tasks.class_scores import require_distinct, score_rankings
 from sampan.tasks.classify_images import answers
 from sampan.tasks.classify_images.answers import Outcome
 from sampan.tasks.classify_images.confusion import ConfusionPicture
@@ -33,7 +32,7 @@ from sampan.tasks.classify_images.settings import Settings
 from sampan.tasks.distribution import in_turns
 from sampan.tasks.example import Example
 from sampan.tasks.images import HOW_TO_SKIP, feature_predictions, read
-from sampan.tasks.model import Scores, TaskModel, is_published
+from sampan.tasks.model import Answer, Scores, TaskModel, is_published, require_several
 from sampan.tasks.predictions import Predictions
 from sampan.training import Trainer
 from sampan.zoo import Preprocessing, image_network, pretrained_network
@@ -53,18 +52,21 @@ class _Album(NamedTuple):
 
 
 class ImageClassifier(TaskModel[Settings]):
-    """Labels images. Get one from `train` or `ImageClassifier.load`."""
+    """Labels images with its `classes`.
+
+    An example is a path, a file's bytes, an open file, a PIL image or an array of pixels. Its
+    answer has a "label", and the "probabilities" of the `top_k` likeliest classes.
+    """
 
     task = "classify-images"
-    settings_type = Settings
+    _settings_type = Settings
 
     network: Normalised
 
     def __init__(
         self, settings: Settings, architecture: str, network: Normalised, classes: Sequence[str]
     ) -> None:
-        if not all(isinstance(name, str) for name in classes) or len(set(classes)) < len(classes):
-            raise ValueError("the classes are not distinct names")
+        require_distinct(classes)
         self.settings = settings
         self.architecture = architecture
         self.network = network.eval()
@@ -83,20 +85,16 @@ class ImageClassifier(TaskModel[Settings]):
         )
         return cls(settings, architecture, Normalised(body, rule).to(device), classes)
 
-    def predict(self, images: Iterable[Picture], **overrides: Any) -> list[dict[str, Any]]:
-        """For each image its "label", and the "probabilities" of the `top_k` likeliest classes.
-
-        An image is a path, a file's bytes, an open file, a PIL image or an array of pixels.
-        """
-        settings = self.settings.for_use(overrides)
-        settings.refuse("layer", "is not for predict in Python; call features")
-        return self._answers(self._album_of(images), settings)
-
     def features(
         self, images: Iterable[Picture], layer: str = LAST_FEATURES, **overrides: Any
     ) -> Array:
         """A layer's output, with a row for each image. By default it is what the head reads."""
+        require_several(images)
         return self._features(self._album_of(images), layer, self.settings.for_use(overrides))
+
+    def _predict(self, examples: Iterable[Picture], settings: Settings) -> list[Answer]:
+        settings.refuse("layer", "is not for predict in Python; call features")
+        return self._answers(self._album_of(examples), settings)
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
         settings.refuse("confusion", "is for evaluate, as it needs labels")
@@ -112,7 +110,7 @@ class ImageClassifier(TaskModel[Settings]):
         picture = ConfusionPicture(settings.confusion) if settings.confusion else None
         return self._score(read(files, settings, "test", labelled=True), settings, picture)
 
-    def _answers(self, album: _Album, settings: Settings) -> list[dict[str, Any]]:
+    def _answers(self, album: _Album, settings: Settings) -> list[Answer]:
         outcomes = self._log_probabilities(album, settings)
         return [answers.answer(outcome, self.classes, settings.top_k) for outcome in outcomes]
 
@@ -139,25 +137,21 @@ class ImageClassifier(TaskModel[Settings]):
                 for n, x in outcomes
             ]
 
-        true, predicted, losses, hits = [], [], [], 0
-        for label, verdict in zip(labels, in_turns(len(labels), judged), strict=True):
-            if verdict:
-                top, loss = verdict
-                true.append(label)
-                predicted.append(self.classes[top[0]])
-                if label in numbers:
-                    losses.append(loss)
-                    hits += numbers[label] in top
+        verdicts = zip(labels, in_turns(len(labels), judged), strict=True)
+        scored = [(label, *verdict) for label, verdict in verdicts if verdict]
+        true = [label for label, _, _ in scored]
+        ranked = [[self.classes[n] for n in top] for _, top, _ in scored]
+        losses = [loss for label, _, loss in scored if label in numbers]
         if not losses:
             raise ValueError("no image of the model's classes can be read")
         if picture and not world().rank:
-            picture.draw(predicted, true)
-        by_class = score_classes([(x,) for x in predicted], [(x,) for x in true])
-        scores = {"loss": fmean(losses), "accuracy": by_class.pop("accuracy")}
-        if 1 < settings.top_k <= len(self.classes) / 2:  # or else guessing would do as well
-            scores[f"top{settings.top_k}_accuracy"] = hits / len(true)
-        counts = {"unseen": len(true) - len(losses), "skipped": len(labels) - len(true)}
-        return scores | by_class | {"examples": len(true)} | counts
+            picture.draw([top[0] for top in ranked], true)
+        return {
+            "loss": fmean(losses),
+            **score_rankings(ranked, true, settings.top_k, len(self.classes)),
+            "unseen": len(true) - len(losses),
+            "skipped": len(labels) - len(true),
+        }
 
     def _log_probabilities(self, album: _Album, settings: Settings) -> Iterator[Outcome]:
         """Of the mean of the views' probabilities."""
@@ -213,14 +207,12 @@ class ImageClassifier(TaskModel[Settings]):
     def _album_of(self, pictures: Iterable[Picture]) -> _Album:
         if isinstance(pictures, Images):
             return self._album_in(pictures)
-        is_one_array = getattr(pictures, "ndim", 0) == 2
-        is_file = isinstance(pictures, str | bytes | os.PathLike) or hasattr(pictures, "read")
-        if is_one_array or is_file or not isinstance(pictures, Iterable):
-            raise TypeError("expected a list of images; put a single one in brackets")
+        if getattr(pictures, "ndim", 0) == 2:
+            raise TypeError("expected a list of examples; put a single one in brackets")
         if getattr(pictures, "ndim", 0) == 3 and 3 in cast(Array, pictures).shape[::2]:
             raise TypeError(
                 "an array of this shape may be one colour image or several grey ones; "
-                "give a list of images"
+                "give a list of examples"
             )
         listed, framing = list(pictures), self._framing
         grey = framing.channels == 1

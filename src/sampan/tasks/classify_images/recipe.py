@@ -26,17 +26,15 @@ from sampan.tasks.classify_images.confusion import ConfusionPicture
 from sampan.tasks.classify_images.defaults import Survey
 from sampan.tasks.classify_images.inputs import true_labels
 from sampan.tasks.classify_images.model import ImageClassifier
-from sampan.tasks.distribution import distributed
 from sampan.tasks.images import decoding, read_for_training
 from sampan.tasks.model import Scores
 
 _WARM_UP = 0.2  # of the steps
 _HEAD_HASTE = 10  # a trained network's head learns at this many times the body's rate
-_FEWEST_TO_RANK = 200  # with fewer held out, accuracies tie, so the loss picks the best epoch
 _RECOMMENDED = "timm/resnet18.a1_in1k"
 
 
-@distributed
+@run.recipe(ImageClassifier)
 def train(
     files: Files,
     out: str | Path,
@@ -55,9 +53,7 @@ def train(
     if given.confusion and Path(given.confusion).parent == Path(out):
         Path(out).mkdir(parents=True, exist_ok=True)
     picture = ConfusionPicture(given.confusion) if given.confusion else None
-    if valid is not None:
-        given.refuse("held_out", "has no use with --valid")
-    learnt, held_out = read_for_training(files, valid, given, given.held_out, labelled=True)
+    learnt, held_out = read_for_training(files, valid, given, labelled=True)
     with decoding():
         survey = Survey.of(learnt)
     manual_seed(given.seed)
@@ -79,8 +75,6 @@ def train(
     steps = run.count_steps(settings, len(batches), epochs, min(fewest, 5 * epochs * len(batches)))
     model.network.to(settings.device)
     optimizer = _optimizer(model, is_new)
-    by_accuracy = {"monitor": "valid_accuracy", "maximize": True}
-    judging: dict[str, Any] = by_accuracy if len(held_out) >= _FEWEST_TO_RANK else {}
     run.fit(
         model,
         optimizer,
@@ -94,7 +88,7 @@ def train(
         data={"training": learnt.fingerprint(), "validation": held_out.fingerprint()},
         scheduler=LambdaLR(optimizer, run.rise_and_fall(steps, _WARM_UP)),
         metrics=[Accuracy()],
-        **judging,
+        **run.best_by("accuracy", len(held_out)),
     )
     model.network.requires_grad_().eval()
     return model, model._score(held_out, settings, picture)
@@ -153,13 +147,12 @@ def _optimizer(model: ImageClassifier, is_new: bool) -> Optimizer:
 
 def _summary(model: ImageClassifier, learnt: Images, held_out: Images) -> str:
     settings = model.settings
-    weights = sum(x.numel() for x in model.network.parameters() if x.requires_grad)
     return (
         f"{len(learnt):,} images to learn from, {len(held_out):,} held out; "
         f"{len(model.classes):,} classes; {settings.model} on {settings.size}x{settings.size} "
         f"{'grey' if settings.grey else 'colour'} pixels, "
         f"{'mirrored at random' if settings.flip else 'never mirrored'}; "
-        f"{weights:,} weights to learn"
+        f"{run.count_weights(model.network):,} weights to learn"
     )
 
 

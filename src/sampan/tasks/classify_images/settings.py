@@ -30,7 +30,6 @@ class Settings(ImageSettings):
     flip: bool | None = None
     shift: int | None = setting(None, at_least=0, below=MAX_SHIFT + 1)
     least_area: float | None = setting(None, at_least=0.01)
-    held_out: float = setting(0.1, at_least=0.0001, below=1)
     batch_size: int | None = setting(None, at_least=1)
     lr: float | None = setting(None, at_least=0)
     weight_decay: float | None = setting(None, at_least=0)
@@ -45,8 +44,3 @@ class Settings(ImageSettings):
     def choices(cls, name: str) -> tuple[str, ...]:
         """Any other "model" is a run or a published network."""
         return tuple(IMAGE_NETWORKS) if name == "model" else super().choices(name)
-
-    def refuse(self, name: str, reason: str) -> None:
-        """Raise if the setting `name`, which would have no effect, was given."""
-        if getattr(self, name) != getattr(Settings, name):
-            raise ValueError(f"the setting {name} {reason}")

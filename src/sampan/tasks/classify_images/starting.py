@@ -30,11 +30,11 @@ def settings_and_source(overrides: Mapping[str, Any]) -> tuple[Settings, ImageCl
         if given.grey not in (None, own.grey):
             raise ValueError(f"grey cannot change from the published network's, {own.grey}")
         frame = {"size": own.size, "grey": own.grey, "crop": own.crop}
-        return defaults.filled(given, new_head=True, **frame), published
+        return given.filled(new_head=True, **frame), published
     given, earlier = settings_and_earlier(ImageClassifier, overrides)
     if earlier:
         flip = earlier.settings.flip
-        return defaults.filled(given, new_head=False, freeze=False, flip=flip), earlier
+        return given.filled(new_head=False, freeze=False, flip=flip), earlier
     if given.model not in (None, *IMAGE_NETWORKS):
         raise ValueError(f"there is no run or published network in {given.model}")
     for name in ("freeze", "new_head"):

@@ -2,6 +2,6 @@
 
 from sampan.tasks.classify_text.model import TextClassifier
 from sampan.tasks.classify_text.recipe import train
-from sampan.tasks.classify_text.settings import Settings
+from sampan.tasks.classify_text.settings import Settings as Settings
 
-__all__ = ["Settings", "TextClassifier", "train"]
+__all__ = ["TextClassifier", "train"]

@@ -17,7 +17,7 @@ from sampan.core.tensor import Tensor
 from sampan.ir.node import Array
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX
-from sampan.tasks.class_scores import in_natural_order
+from sampan.tasks.class_scores import in_natural_order, require_distinct
 
 Rows = Sequence[tuple[str, ...]]  # each example's labels
 
@@ -33,9 +33,7 @@ class Labels:
     optional: bool = False
 
     def __post_init__(self) -> None:
-        are_names = all(isinstance(name, str) for name in self.classes)
-        if not are_names or len(set(self.classes)) < len(self.classes):
-            raise ValueError("its classes are not distinct names")
+        require_distinct(self.classes)
 
     def extended(self, rows: Rows) -> Labels:
         """With what `rows` add. The classes keep their numbers."""

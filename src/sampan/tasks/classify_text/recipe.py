@@ -17,17 +17,15 @@ from sampan.tasks.classify_text.method import Method
 from sampan.tasks.classify_text.model import TextClassifier, method_for, read_like, require_fitting
 from sampan.tasks.classify_text.settings import Settings
 from sampan.tasks.continuing import carry_over, settings_and_earlier
-from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 from sampan.training.directory import MODEL
 
 _WARM_UP = 0.1  # of the steps
-_FEWEST_TO_RANK = 200  # with fewer held out, accuracies tie, so the loss picks the best epoch
 _MOST_TO_REFIT = 50_000  # with more examples, another tenth is not worth twice the time
 _REFIT = "refit"  # the folder, within a run's, of its second training
 
 
-@distributed
+@run.recipe(TextClassifier)
 def train(
     files: Files,
     out: str | Path,
@@ -52,7 +50,7 @@ def train(
     _require_classes(examples, labels, read.label)
     if valid is None:
         by = None if labels.several else "labels"  # most combinations are too rare to stratify
-        learnt, held_out = examples.split(run.HELD_OUT_SHARE, settings.seed, stratify=by)
+        learnt, held_out = examples.split(settings.held_out, settings.seed, stratify=by)
     else:
         learnt, held_out = examples, read_like(valid, given, settings, labels.classes).examples
         require_fitting(held_out, labels)
@@ -60,6 +58,7 @@ def train(
     training = _Training(settings, labels, earlier, Path(out, MODEL), resume)
     model, scores, epochs = training.fit(learnt, held_out, Path(out))
     if settings.refit:
+        training = dataclasses.replace(training, settings=model.settings)  # with their steps
         model, _, _ = training.fit(examples, None, Path(out, _REFIT), epochs)
     return model, scores
 
@@ -95,7 +94,7 @@ class _Training:
             f"{f'{len(held_out):,}' if held_out else 'none'} held out; "
             f"text from {', '.join(map(repr, settings.text))}; {len(labels.classes):,} classes "
             f"from {', '.join(map(repr, settings.label))}; {method.summary}; "
-            f"{sum(x.numel() for x in model.network.parameters()):,} weights"
+            f"{run.count_weights(model.network):,} weights"
         )
         optimizer = method.optimizer(settings)
         records = run.fit(
@@ -132,12 +131,9 @@ class _Training:
         """The Trainer's options that say what counts, and which epoch is best."""
         if self.labels.several:
             return {"count": len}
-        options: dict[str, Any] = {"metrics": [Accuracy(), F1()]}
-        if held_out >= _FEWEST_TO_RANK:
-            # Those who weigh their classes care about the small ones.
-            monitor = "valid_f1" if self.settings.class_weights else "valid_accuracy"
-            options |= {"monitor": monitor, "maximize": True}
-        return options
+        # Those who weigh their classes care about the small ones.
+        score = "f1" if self.settings.class_weights else "accuracy"
+        return {"metrics": [Accuracy(), F1()], **run.best_by(score, held_out)}
 
 
 def _count_steps(settings: Settings, method: Method, batches: int) -> int:

@@ -41,12 +41,8 @@ class Settings(TaskSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("embedding", "hidden", "vectors"):
-            if self.model not in SUMMARIES and getattr(self, name) != getattr(Settings, name):
-                raise ValueError(
-                    f"the setting {name} is not for {self.model}; "
-                    f"choose --model {' or '.join(SUMMARIES)}"
-                )
+        for name in () if self.model in SUMMARIES else ("embedding", "hidden", "vectors"):
+            self.refuse(name, f"is not for {self.model}; choose --model {' or '.join(SUMMARIES)}")
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

@@ -2,6 +2,6 @@
 
 from sampan.tasks.custom.model import CustomModel
 from sampan.tasks.custom.recipe import train
-from sampan.tasks.custom.settings import Settings
+from sampan.tasks.custom.settings import Settings as Settings
 
-__all__ = ["CustomModel", "Settings", "train"]
+__all__ = ["CustomModel", "train"]

@@ -21,19 +21,22 @@ from sampan.tasks.custom import networks, user_code
 from sampan.tasks.custom.objective import ClassScores, Objective
 from sampan.tasks.custom.settings import Settings
 from sampan.tasks.example import Example
-from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.model import Answer, Scores, TaskModel
 from sampan.tasks.predictions import Predictions, to_json
 from sampan.training import Trainer
 
 
 class CustomModel(TaskModel[Settings]):
-    """`evaluate` and `predict_files` need `provider=`.
+    """The user's own network. `evaluate` and `predict_files` need `provider=`.
+
+    An example is a sample as the provider would yield it, without its label. Its answer has a
+    "label" and "probabilities", or "labels", or "values", as the type of the label has it.
 
     A network in Python is saved as its traced graph. One that cannot be traced needs `network=`.
     """
 
     task = "custom"
-    settings_type = Settings
+    _settings_type = Settings
 
     def __init__(self, settings: Settings, input_types: Mapping[str, InputType]) -> None:
         self.input_types = dict(input_types)
@@ -49,9 +52,8 @@ class CustomModel(TaskModel[Settings]):
         self.network = self._build(settings)
         self._runner_of = functools.lru_cache(1)(Trainer)  # so that `predict` compiles only once
 
-    def predict(self, samples: Iterable[Any], **overrides: Any) -> list[dict[str, Any]]:
-        """An answer for each sample, which is as a provider would yield it but has no label."""
-        listed = list(samples)
+    def _predict(self, examples: Iterable[Any], settings: Settings) -> list[Answer]:
+        listed = list(examples)
 
         def given(settings: Any, filename: str) -> list[Any]:
             return listed
@@ -59,10 +61,11 @@ class CustomModel(TaskModel[Settings]):
         stream = provider(self._inputs, check=True)(given)([], is_train=False)
         stream.files = ["the samples"]
         with user_code.blamed():
-            return self._answers(stream, self.settings.for_use(overrides)) if listed else []
+            return self._answers(stream, settings) if listed else []
 
     def save(self, path: str | Path) -> None:
-        tensors, metadata = self.network.state_dict(), self._metadata(self.settings)
+        """Write the model file, with the traced graph of a network in Python."""
+        tensors, metadata = self.network.state_dict(), self._metadata()
         if (graph := self._graph()) is not None:
             tensors, metadata["traced"] = networks.with_graph(self.network, graph)
         Snapshot(tensors, metadata).save(path)
@@ -127,7 +130,7 @@ class CustomModel(TaskModel[Settings]):
             stream = self._open(files, settings, self._inputs).unlabelled(self.label)
             answers = self._answers(stream, settings)
         lines = [_in_brief(next(iter(answer.values()))) for answer in answers]
-        return Predictions(Dataset({"sample": range(1, len(answers) + 1)}), answers, lines)
+        return Predictions(Dataset({"input": range(1, len(answers) + 1)}), answers, lines)
 
     def _open(self, files: Files, settings: Settings, needed: Mapping[str, InputType]) -> Stream:
         stream = open_stream(files, settings, is_train=False)
@@ -170,9 +173,9 @@ class CustomModel(TaskModel[Settings]):
         scores: Scores = trainer.evaluate(self._batches(stream, network, settings.batch_size))
         if objective.has_classes:
             scores |= by_class.scores()
-        return scores | {"examples": stream.count, "dropped": stream.dropped}
+        return scores | {"examples": stream.count, "skipped": stream.dropped}
 
-    def _answers(self, stream: Stream, settings: Settings) -> list[dict[str, Any]]:
+    def _answers(self, stream: Stream, settings: Settings) -> list[Answer]:
         network = self._network_for(settings)
         fields = [stream.fields[name] for name in networks.tensor_names(network, self._inputs)]
         trainer, answers = self._runner_of(network), []

@@ -10,19 +10,20 @@ from typing import Any
 from sampan.core.creation import manual_seed
 from sampan.data import Stream
 from sampan.data.text import Files
+from sampan.nn.parameter import uninitialized, weight_limit
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
 from sampan.tasks.custom import user_code
 from sampan.tasks.custom.model import CustomModel, open_stream, require_types
+from sampan.tasks.custom.networks import from_description
 from sampan.tasks.custom.settings import OPTIMIZERS, Settings
-from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 
 _DEFAULT_EPOCHS = 10
 _BYTES_HASHED = 1 << 16  # of each file, since a stream may be too long to read twice
 
 
-@distributed
+@run.recipe(CustomModel)
 @user_code.blamed()
 def train(
     files: Files,
@@ -48,6 +49,9 @@ def train(
     manual_seed(settings.seed)
     training, held_out = _streams(files, valid, settings)
 
+    if isinstance(settings.network, dict):
+        with uninitialized(), weight_limit():  # drawing the weights up to the limit takes minutes
+            from_description(settings.network, training.input_types)
     model = CustomModel(settings, training.input_types)
     network, objective = model.network, model.objective
     if earlier:

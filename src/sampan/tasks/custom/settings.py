@@ -1,4 +1,4 @@
-"""The settings of the `custom` task."""
+"""The task's settings. docs/config.md says what each one means."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ OPTIMIZERS = {
 
 @dataclass(frozen=True)
 class Settings(TaskSettings):
+    _naming_code = ("network", "provider")
+
     network: str | Table | None = setting(None, "use")
     network_args: Table | None = setting(None, "use")
     provider: str | None = setting(None, "use")
@@ -31,4 +33,3 @@ class Settings(TaskSettings):
     max_grad_norm: float = setting(0.0, at_least=0)
     batch_size: int = setting(32, "use", at_least=1)
     bucket_by: Names = ()
-    held_out: float = setting(0.1, at_least=1e-9, below=1)

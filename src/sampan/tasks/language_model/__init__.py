@@ -2,6 +2,6 @@
 
 from sampan.tasks.language_model.model import LanguageModel
 from sampan.tasks.language_model.recipe import train
-from sampan.tasks.language_model.settings import Settings
+from sampan.tasks.language_model.settings import Settings as Settings
 
-__all__ = ["LanguageModel", "Settings", "train"]
+__all__ = ["LanguageModel", "train"]

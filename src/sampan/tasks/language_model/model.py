@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, Self
 
@@ -17,17 +18,21 @@ from sampan.tasks.language_model import scoring
 from sampan.tasks.language_model.sampling import Sampler
 from sampan.tasks.language_model.settings import Settings
 from sampan.tasks.language_model.units import LINE_END, UNITS, read_tokens
-from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.model import Answer, Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.training import Trainer
-from sampan.zoo import RecurrentLanguageModel
+from sampan.zoo.language_model import RecurrentLanguageModel
 
 
 class LanguageModel(TaskModel[Settings]):
-    """Scores and continues text. Get one from `train` or `LanguageModel.load`."""
+    """Scores and continues text.
+
+    An example is a line, which is read by itself and with its end. Its answer has the scores of
+    `evaluate`, and the line's "log_probability".
+    """
 
     task = "language-model"
-    settings_type = Settings
+    _settings_type = Settings
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
         self.settings = settings
@@ -37,12 +42,9 @@ class LanguageModel(TaskModel[Settings]):
         self._line_scorer = scoring.LineScorer(self.network)
         self._step = compile(self.network.forward)
 
-    def predict(self, lines: Sequence[str]) -> list[Scores]:
-        """The scores of each line with its end, read by itself, and its "log_probability"."""
-        if isinstance(lines, str):
-            raise TypeError("predict takes a list of lines; for one, give [line]")
+    def _predict(self, examples: Iterable[str], settings: Settings) -> list[Answer]:
         split = UNITS[self.settings.unit].split
-        texts = [split(line.removesuffix(LINE_END) + LINE_END) for line in lines]
+        texts = [split(line.removesuffix(LINE_END) + LINE_END) for line in examples]
         totals = self._line_scorer([self.vocabulary.encode([LINE_END, *text]) for text in texts])
         return [
             {"log_probability": total, **scoring.scores(-total / len(text), text, self.vocabulary)}
@@ -60,8 +62,9 @@ class LanguageModel(TaskModel[Settings]):
         seed: int | None = None,
     ) -> str:
         """`prompt` followed by `length` new tokens. A temperature of 0 takes the likeliest."""
-        if length < 0:
-            raise ValueError(f"the length must be at least 0, not {length}")
+        if not 0 <= length <= sys.maxsize:
+            bound = "at least 0" if length < 0 else f"at most {sys.maxsize}"
+            raise ValueError(f"the length must be {bound}, not {length}")
         sampler = Sampler(temperature, top_k, seed)
         unit = UNITS[self.settings.unit]
         tokens = unit.split(prompt)
@@ -83,7 +86,7 @@ class LanguageModel(TaskModel[Settings]):
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
         inputs = read_lines(files, encoding=settings.encoding)
-        outputs = self.predict(inputs["text"])
+        outputs = self._predict(inputs["text"], settings)
         return Predictions(inputs, outputs, [f"{x['perplexity']:.4f}" for x in outputs])
 
     def _example(self) -> Example:

@@ -17,7 +17,6 @@ from sampan.optim import SGD, Adam, Optimizer
 from sampan.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
-from sampan.tasks.distribution import distributed
 from sampan.tasks.language_model import scoring
 from sampan.tasks.language_model.model import LanguageModel, count_weights
 from sampan.tasks.language_model.settings import Settings
@@ -28,10 +27,8 @@ from sampan.tasks.model import Scores
 _DEFAULT_STEPS = 3000
 _DEFAULT_EPOCHS = 20
 
-_HELD_OUT_PARTS = 10  # the last of this many is held out
 
-
-@distributed
+@run.recipe(LanguageModel)
 def train(
     files: Files,
     out: str | Path,
@@ -42,7 +39,7 @@ def train(
 ) -> tuple[LanguageModel, Scores]:
     """Train on `files`, and leave the run in the directory `out`. Keywords override settings.
 
-    Returns the model and its scores on `valid`, or without that on the last tenth of the text,
+    Returns the model and its scores on `valid`, or without that on the end of the text,
     which is then left out of training. With `resume`, a run that `out` holds is carried on.
     """
     settings, earlier = settings_and_earlier(LanguageModel, overrides)
@@ -95,7 +92,7 @@ def _read(
 ) -> tuple[Sequence[str], Sequence[str]]:
     """The tokens to train on, and those to validate on."""
     tokens = read_tokens(files, settings.unit, settings.encoding)
-    needed = max(2 * settings.batch_size, _HELD_OUT_PARTS)
+    needed = 2 * settings.batch_size
     if len(tokens) < needed:
         names = files if isinstance(files, str | Path) else ", ".join(map(str, files))
         raise ValueError(
@@ -104,7 +101,7 @@ def _read(
         )
     if valid is not None:
         return tokens, read_tokens(valid, settings.unit, settings.encoding)
-    cut = len(tokens) - len(tokens) // _HELD_OUT_PARTS
+    cut = len(tokens) - max(int(len(tokens) * settings.held_out), 1)
     return tokens[:cut], tokens[cut:]
 
 

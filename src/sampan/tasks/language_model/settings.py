@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from sampan.tasks.language_model.units import UNITS
-from sampan.tasks.settings import TaskSettings, setting
+from sampan.tasks.settings import MAX_LAYERS, TaskSettings, overridden, setting
 from sampan.zoo.language_model import CELLS
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -40,7 +40,7 @@ class Settings(TaskSettings):
     model: str = setting("lstm", "network", choices=CELLS)
     embedding: int = setting(128, "network", at_least=1)
     hidden: int = setting(256, "network", at_least=1)
-    layers: int = setting(2, "network", at_least=1)
+    layers: int = setting(2, "network", at_least=1, below=MAX_LAYERS + 1)
     tied: bool = setting(False, "network")
     dropout: float = setting(0.1, at_least=0, below=1)
     init_range: float | None = setting(None, at_least=0)
@@ -56,7 +56,4 @@ class Settings(TaskSettings):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """A recipe stands between the defaults and `values`."""
         recipe = cls(recipe=values.get("recipe")).recipe
-        named = dict(RECIPES[recipe]) if recipe else {}
-        if values.get("steps") is not None:
-            named.pop("epochs", None)
-        return super().parse({**named, **values})
+        return super().parse(overridden(RECIPES[recipe] if recipe else {}, values))

@@ -3,6 +3,6 @@
 from sampan.tasks.network.importing import import_files
 from sampan.tasks.network.model import NetworkModel
 from sampan.tasks.network.recipe import train
-from sampan.tasks.network.settings import Settings
+from sampan.tasks.network.settings import Settings as Settings
 
-__all__ = ["NetworkModel", "Settings", "import_files", "train"]
+__all__ = ["NetworkModel", "import_files", "train"]

@@ -12,7 +12,7 @@ import numpy as np
 from sampan.data import Dataset, ImageLoader, Images, Loader
 from sampan.data.text import Files
 from sampan.ir.node import Array
-from sampan.tasks.images import _warn_of_overlap, decoding
+from sampan.tasks.images import decoding, split_by_class, warn_of_overlap
 from sampan.tasks.network.arrays import Arrays
 from sampan.tasks.network.samples import Part, Sampler, count_in
 from sampan.tasks.network.settings import Settings
@@ -29,16 +29,13 @@ def read_for_training(
         if type(held_out) is not type(whole):
             raise ValueError("the training and validation data must both be images, or both arrays")
         if isinstance(whole, Images) and isinstance(held_out, Images):
-            _warn_of_overlap(whole, held_out)
+            warn_of_overlap(whole, held_out)
         return whole, held_out
     labels, count = whole.labels, count_in(whole)
     assert labels is not None
     are_classes = labels.ndim == 1 and labels.dtype.kind != "f"
-    table = Dataset(
-        {"row": np.arange(count), "class": labels.tolist() if are_classes else [0] * count}
-    )
-    rest, held = table.split(settings.held_out, settings.seed, stratify="class")
-    return rows(whole, np.array(rest["row"])), rows(whole, np.array(held["row"]))
+    rest, held = split_by_class(labels.tolist() if are_classes else [0] * count, settings)
+    return rows(whole, rest), rows(whole, held)
 
 
 def loader(

@@ -28,7 +28,6 @@ from sampan.zoo.images import published
 _KEYS = tuple(inspect.signature(FeedForwardNet).parameters)
 
 
-@weight_limit()
 def described_network(path: Path) -> FeedForwardNet:
     """From a TOML file of a FeedForwardNet's arguments, or a config with those as [network]."""
     values = read_config(path)
@@ -38,6 +37,8 @@ def described_network(path: Path) -> FeedForwardNet:
     for key in sorted(description.keys() - set(_KEYS)):
         raise ValueError(f"{path} has the key {key!r}, but a network takes {', '.join(_KEYS)}")
     try:
+        with uninitialized(), weight_limit():  # drawing the weights up to the limit takes minutes
+            FeedForwardNet(**description)
         return FeedForwardNet(**description)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

@@ -45,7 +45,7 @@ class Fitting(CheckedSettings):
                 raise ValueError(f"names must give {layer!r} a name in quotes, not {name!r}")
 
 
-def import_files(files: Files, **settings: Any) -> TaskModel[Any] | Snapshot:
+def import_files(files: Files, /, **settings: Any) -> TaskModel[Any] | Snapshot:
     """The model that `files` make together. Weights without a network give a snapshot.
 
     Keywords are settings of the `network` task, and for such weights `network` and `names`.
@@ -53,17 +53,18 @@ def import_files(files: Files, **settings: Any) -> TaskModel[Any] | Snapshot:
     own = [field.name for field in dataclasses.fields(Fitting)]
     Settings.require_known(settings, own)
     fitting = Fitting(**{name: x for name, x in settings.items() if name in own})
-    given = Settings.parse({name: x for name, x in settings.items() if name not in own})
+    chosen = {name: x for name, x in settings.items() if name not in own}
     for name in OF_TRAINING & settings.keys():
         raise ValueError(f"{name} is a setting of training; give it to `sampan train network`")
     kinds = _sorted(files)
     if mean := kinds.pop("mean image", None):
-        if given.mean_image or not kinds:
+        if chosen.get("mean_image") or not kinds:
             raise ValueError(f"{mean} is taken for a mean image; give one, and a network with it")
-        given = dataclasses.replace(given, mean_image=str(mean))
+        chosen["mean_image"] = mean
+    given = Settings.parse(chosen)
     match sorted(kinds):
         case ["ONNX model"] if fitting == Fitting():
-            return NetworkModel._from_onnx(kinds["ONNX model"], given)
+            return NetworkModel._from_onnx(kinds["ONNX model"], chosen)
         case names if from_caffe.KINDS.issuperset(names) and fitting == Fitting():
             return from_caffe.caffe_model(kinds, given)
         case ["weights"] if fitting.network:

@@ -19,8 +19,9 @@ from sampan.formats.onnx import OnnxNet
 from sampan.ir.dtypes import float32, from_numpy
 from sampan.nn import FeedForwardNet, Module
 from sampan.nn.parameter import uninitialized
+from sampan.tasks.class_scores import require_distinct
 from sampan.tasks.example import Example, WithForward
-from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.model import Answer, Scores, TaskModel
 from sampan.tasks.network import scoring
 from sampan.tasks.network.answers import Meaning
 from sampan.tasks.network.lesson import Lesson
@@ -41,11 +42,14 @@ _EXAMPLE_SIDE = 224  # of images of any size, which must survive the network's p
 class NetworkModel(TaskModel[Settings]):
     """A `FeedForwardNet` or an `OnnxNet`, its `body`, with the way to read images for it.
 
-    Get one from `import_files`, `from_module`, `train` or `load`.
+    An example is an image (a path, a file's bytes, an open file, a PIL image or uint8 pixels), or
+    the input's numbers as an array or lists, or a dict of those by input. In place of the list of
+    examples, an array or a dict of arrays is a whole batch. An answer has the "outputs" by name,
+    and for classes a "label" and "probabilities".
     """
 
     task = "network"
-    settings_type = Settings
+    _settings_type = Settings
     _has_finite_weights = False
 
     network: Prepared
@@ -65,8 +69,7 @@ class NetworkModel(TaskModel[Settings]):
             classes = read_labels(settings.labels, settings.encoding)
         if settings.mean_image:
             mean_image = read_mean_image(settings.mean_image)
-        if classes and (len(set(classes)) < len(classes) or {*map(type, classes)} != {str}):
-            raise ValueError("the classes are not distinct names")
+        require_distinct(classes or ())
         self.body = body
         self.classes = tuple(classes) if classes else None
         self._is_trained = is_trained
@@ -115,24 +118,17 @@ class NetworkModel(TaskModel[Settings]):
         """Read a run, a model file or an .onnx file."""
         if Path(path).suffix.lower() != ".onnx":
             return super().load(path, device)
-        model = cls._from_onnx(Path(path), Settings())
+        model = cls._from_onnx(Path(path), {})
         model.network.to(device)
         return model
 
     @classmethod
-    def _from_onnx(cls, path: Path, given: Settings) -> Self:
+    def _from_onnx(cls, path: Path, given: Mapping[str, Any]) -> Self:
         body = onnx.load(path)
         settings, classes = with_note(given, path)
         return cls(settings, body, classes)
 
-    def predict(self, examples: Any, **overrides: Any) -> list[dict[str, Any]]:
-        """For each example its "outputs" by name, and for classes a "label" and "probabilities".
-
-        `examples` is a list. Each is an image (a path, a file's bytes, an open file, a PIL image or
-        uint8 pixels), or the input's numbers as an array or lists, or a dict of those by input.
-        An array, or a dict of arrays, is a whole batch.
-        """
-        settings = self.settings.for_use(overrides)
+    def _predict(self, examples: Any, settings: Settings) -> list[Answer]:
         model = self._ready_for(settings)
         return [model._meaning.answer(x, settings.top_k) for x in model._outputs(examples)]
 

@@ -18,7 +18,6 @@ from sampan.optim import SGD, AdamW, Optimizer
 from sampan.optim.lr_scheduler import LambdaLR
 from sampan.tasks import run
 from sampan.tasks.classify_images.inputs import count_through
-from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 from sampan.tasks.network import feeding, scoring
 from sampan.tasks.network.arrays import Arrays
@@ -35,7 +34,7 @@ _BATCH_SIZE = 32
 _RATES = {"adamw": (1e-3, 3e-4), "sgd": (1e-2, 1e-3)}
 
 
-@distributed
+@run.recipe(NetworkModel)
 def train(
     files: Files,
     out: str | Path,
@@ -54,7 +53,7 @@ def train(
     if not model._sampler.is_batched:
         raise ValueError("training needs a network whose first axis counts the examples")
     learnt, held_out = feeding.read_for_training(model._sampler, files, valid, settings)
-    if settings.flip and "flip" in overrides and isinstance(learnt, Arrays):
+    if settings.flip and not model._lesson.flip and isinstance(learnt, Arrays):
         raise ValueError("the setting flip is for images, but these are arrays of the inputs")
     manual_seed(settings.seed)
     model, objective, size = _fitted_to(model, learnt)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import groupby, islice
 from typing import Any, TypeAlias
@@ -125,9 +124,6 @@ class Sampler:
             examples = self.checked(Arrays("the examples", self._by_name(examples)))
         if isinstance(examples, Images | Arrays):
             return self.samples_in(examples)
-        is_file = isinstance(examples, str | bytes | os.PathLike) or hasattr(examples, "read")
-        if is_file or not isinstance(examples, Iterable):
-            raise TypeError("expected a list of examples; put a single one in brackets")
         return (self.sample(example, number) for number, example in enumerate(examples, 1))
 
     def sample(self, example: Any, number: int) -> Sample:

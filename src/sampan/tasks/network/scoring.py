@@ -13,7 +13,7 @@ from sampan.data import Images
 from sampan.data.images.labelling import NO_LABEL, labelled_by, renumbered
 from sampan.data.images.stores import numbered
 from sampan.ir.node import Array
-from sampan.tasks.class_scores import score_classes
+from sampan.tasks.class_scores import score_rankings
 from sampan.tasks.classify_images.answers import ranking
 from sampan.tasks.classify_images.inputs import count_through
 from sampan.tasks.model import Scores
@@ -82,14 +82,11 @@ def score(meaning: Meaning, parts: Sequence[Part], each: Iterable[Outputs], top_
 
     classes = meaning.class_names(len(meaning.log_probabilities(first)))
     true = np.concatenate([class_numbers(part, classes) for part in parts]).tolist()
-    predicted, losses, hits = [], [], 0
+    ranked, losses = [], []
     for scores, label in zip(map(meaning.log_probabilities, each), true, strict=True):
-        top = ranking(scores, top_k)
-        predicted.append((classes[top[0]],))
+        ranked.append([classes[n] for n in ranking(scores, top_k)])
         losses.append(-float(scores[label]))
-        hits += label in top
-    by_class = score_classes(predicted, [(classes[label],) for label in true])
-    result = {"loss": fmean(losses), "accuracy": by_class.pop("accuracy")}
-    if 1 < top_k <= size / 2:  # or else guessing would do as well
-        result[f"top{top_k}_accuracy"] = hits / len(true)
-    return result | by_class | {"examples": len(true)}
+    return {
+        "loss": fmean(losses),
+        **score_rankings(ranked, [classes[n] for n in true], top_k, size),
+    }

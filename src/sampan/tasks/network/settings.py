@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from fractions import Fraction
-from typing import Any
 
 from sampan.data.images.transforms import INTERPOLATIONS
 from sampan.tasks.images import MAX_SIDE, ImageSettings
@@ -43,7 +42,6 @@ class Settings(ImageSettings):
     weight_decay: float | None = setting(None, at_least=0)
     batch_size: int | None = setting(None, at_least=1)
     flip: bool | None = None
-    held_out: float = setting(0.1, at_least=0.0001, below=1)
 
     def __post_init__(self) -> None:
         if isinstance(scale := vars(self)["scale"], str) and "/" in scale:  # as in 1/255
@@ -59,10 +57,6 @@ class Settings(ImageSettings):
                 )
         if self.std is not None and 0 in self.std:
             raise ValueError(f"std must not be 0, but is {listed(self.std)}")
-
-    def filled(self, **defaults: Any) -> Settings:
-        """With `defaults` for those that are None."""
-        return replace(self, **{k: x for k, x in defaults.items() if getattr(self, k) is None})
 
 
 OF_TRAINING = {

@@ -9,7 +9,7 @@ from sampan.core.tensor import Tensor
 from sampan.data.text import read_text, split_lines, suffix_of
 from sampan.formats.caffe import read_mean
 from sampan.tasks.network.arrays import read_npy
-from sampan.zoo.images.published import _distinct
+from sampan.zoo.images.published import made_distinct
 
 
 def read_labels(path: str, encoding: str) -> list[str]:
@@ -19,7 +19,7 @@ def read_labels(path: str, encoding: str) -> list[str]:
         raise ValueError(
             f"{path}, line {names.index('') + 1} is blank; each line must name the next class"
         )
-    return _distinct(names)
+    return made_distinct(names)
 
 
 def read_mean_image(path: str) -> Tensor:

@@ -2,6 +2,6 @@
 
 from sampan.tasks.rbm.model import RBMModel
 from sampan.tasks.rbm.recipe import train
-from sampan.tasks.rbm.settings import Settings
+from sampan.tasks.rbm.settings import Settings as Settings
 
-__all__ = ["RBMModel", "Settings", "train"]
+__all__ = ["RBMModel", "train"]

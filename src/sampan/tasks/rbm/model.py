@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -19,7 +19,7 @@ from sampan.ir.node import Array
 from sampan.tasks.classify_images.inputs import Picture, name_of, opened
 from sampan.tasks.example import Example, WithForward
 from sampan.tasks.images import decoding, feature_predictions, read, usable
-from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.model import Answer, Scores, TaskModel, require_several
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.rbm.network import Reconstruction
 from sampan.tasks.rbm.reading import Batches, Shape
@@ -27,10 +27,13 @@ from sampan.tasks.rbm.settings import Settings
 
 
 class RBMModel(TaskModel[Settings]):
-    """Turns images into hidden probabilities. Get one from `train` or `RBMModel.load`."""
+    """Turns images into the probabilities of its hidden units.
+
+    An example is an image, as for `ImageClassifier`. Its answer has those as "features".
+    """
 
     task = "rbm"
-    settings_type = Settings
+    _settings_type = Settings
     network: Reconstruction
 
     def __init__(self, settings: Settings, shape: Shape) -> None:
@@ -42,14 +45,20 @@ class RBMModel(TaskModel[Settings]):
         self._hidden = compile(self.network.hidden)
 
     @no_grad()
-    def features(self, images: Sequence[Picture]) -> Array:
-        """The hidden probabilities (images, hidden). An image is as for `ImageClassifier`."""
+    def features(self, images: Iterable[Picture]) -> Array:
+        """The answers as one array, with a row for each image."""
+        require_several(images)
         shape, pixels = self.shape, []
         for number, picture in enumerate(images, 1):
             name, is_grey = name_of(picture, number), shape.channels == 1
             image = opened(picture, name, is_grey, max(shape.width, shape.height))
             pixels.append(as_pixels(shape.fit(image.convert("L" if is_grey else "RGB"))))
+        if not pixels:
+            return np.zeros((0, self.settings.hidden), np.float32)
         return self._hidden(tensor(np.stack(pixels))).numpy()
+
+    def _predict(self, examples: Iterable[Picture], settings: Settings) -> list[Answer]:
+        return [{"features": row} for row in self.features(examples).tolist()]
 
     def _evaluate(self, files: Files, settings: Settings) -> Scores:
         images = usable(read(files, settings, "test", labelled=False), settings)
@@ -58,7 +67,10 @@ class RBMModel(TaskModel[Settings]):
 
     def _scores(self, batches: Batches) -> Scores:
         errors = _joined(self._errors, batches)
-        return {"reconstruction_error": float(errors.mean(dtype=np.float64)), "images": len(errors)}
+        return {
+            "reconstruction_error": float(errors.mean(dtype=np.float64)),
+            "examples": len(errors),
+        }
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
         """An image that is skipped keeps its row, which is all NaN."""

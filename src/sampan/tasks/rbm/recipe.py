@@ -12,7 +12,6 @@ from sampan.distributed import world
 from sampan.optim import SGD
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
-from sampan.tasks.distribution import distributed
 from sampan.tasks.images import decoding, read_for_training
 from sampan.tasks.model import Scores
 from sampan.tasks.rbm.filters import draw_filters
@@ -24,7 +23,7 @@ _DEFAULT_EPOCHS = 10
 _AT_LEAST_STEPS = 500
 
 
-@distributed
+@run.recipe(RBMModel)
 def train(
     files: Files,
     out: str | Path,
@@ -39,9 +38,7 @@ def train(
     With `resume`, a run that `out` holds is carried on.
     """
     settings, earlier = settings_and_earlier(RBMModel, overrides)
-    images, held_out = read_for_training(
-        files, valid, settings, run.HELD_OUT_SHARE, labelled=False, grey=settings.grey
-    )
+    images, held_out = read_for_training(files, valid, settings, labelled=False, grey=settings.grey)
     with decoding():
         shape = earlier.shape if earlier else Shape.suiting(images, settings.size)
         batches = Batches(images, shape, settings, shuffle=True)

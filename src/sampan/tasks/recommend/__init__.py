@@ -2,6 +2,6 @@
 
 from sampan.tasks.recommend.model import Recommender
 from sampan.tasks.recommend.recipe import train
-from sampan.tasks.recommend.settings import Settings
+from sampan.tasks.recommend.settings import Settings as Settings
 
-__all__ = ["Recommender", "Settings", "train"]
+__all__ = ["Recommender", "train"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,7 +19,7 @@ from sampan.data.text import Files
 from sampan.ir.dtypes import int64
 from sampan.ir.node import Array
 from sampan.tasks.example import Example, WithForward
-from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.model import Answer, Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.recommend.reading import Layout, as_id, read_ratings
 from sampan.tasks.recommend.settings import Settings
@@ -45,10 +45,14 @@ class Scale(NamedTuple):
 
 
 class Recommender(TaskModel[Settings]):
-    """Predicts ratings and ranks items. Get one from `train` or `Recommender.load`."""
+    """Predicts ratings and ranks items. An unknown id counts as an average one.
+
+    An example is a dict of a "user" and an "item", and its answer has the "rating". With `top_k`
+    it needs only the user, and gets the best unrated "items" and their "ratings", best first.
+    """
 
     task = "recommend"
-    settings_type = Settings
+    _settings_type = Settings
     network: MatrixFactorization
 
     def __init__(
@@ -69,24 +73,40 @@ class Recommender(TaskModel[Settings]):
         self._score = compile(lambda users, items: self.network(users, items)[0])
         self._score_all = compile(self.network.score_all)
 
+    def _predict(self, examples: Iterable[Any], settings: Settings) -> list[Answer]:
+        ids: dict[str, list[str]] = {role: [] for role in self._known(settings)}
+        for number, example in enumerate(examples, 1):
+            if not (isinstance(example, Mapping) and ids.keys() <= example.keys()):
+                wanted = " and ".join(map(repr, ids))
+                raise ValueError(
+                    f"example {number} must be a dict of {wanted}, not {example!r:.80}"
+                )
+            for role, column in ids.items():
+                column.append(as_id(example[role]))
+        return self._answers(ids, settings.top_k)
+
+    def _known(self, settings: Settings) -> dict[str, Vocabulary]:
+        """The ids of each role that an example must have."""
+        return {"user": self.users} | ({} if settings.top_k else {"item": self.items})
+
+    def _answers(self, ids: Mapping[str, Sequence[str]], top_k: int | None) -> list[Answer]:
+        if not top_k:
+            return [{"rating": x} for x in self._ratings(ids["user"], ids["item"]).tolist()]
+        best = {user: self._best(user, top_k) for user in set(ids["user"])}
+        return [best[user] for user in ids["user"]]
+
     @no_grad()
-    def predict(self, users: Sequence[object], items: Sequence[object]) -> list[float]:
-        """Each user's rating of the item beside it. An unknown id counts as an average one."""
-        if isinstance(users, str) or isinstance(items, str) or len(users) != len(items):
-            raise ValueError("predict takes a list of users and an equally long list of items")
-        pairs = self.users.encode(map(as_id, users)), self.items.encode(map(as_id, items))
+    def _ratings(self, users: Sequence[str], items: Sequence[str]) -> Array:
+        pairs = self.users.encode(users), self.items.encode(items)
         scores = np.empty(len(users), np.float32)
         for start in range(0, len(users), _SCORES_AT_ONCE):
             part = slice(start, start + _SCORES_AT_ONCE)
             scores[part] = self._score(*(tensor(x[part]) for x in pairs)).numpy()
-        return [float(rating) for rating in self._scale.ratings(scores)]
+        return self._scale.ratings(scores)
 
     @no_grad()
-    def recommend(self, user: object, top_k: int = 10) -> list[tuple[str, float]]:
-        """The best items that `user` has not rated, with their predicted ratings, best first."""
-        if top_k < 1:
-            raise ValueError(f"top_k must be at least 1, not {top_k}")
-        number = self.users.encode([as_id(user)])
+    def _best(self, user: str, top_k: int) -> Answer:
+        number = self.users.encode([user])
         scores = self._score_all(tensor(number)).numpy()[0]
         first = int(number[0]) * len(self.items)
         pairs = self.network.rated.numpy()
@@ -94,7 +114,7 @@ class Recommender(TaskModel[Settings]):
         unrated = np.delete(np.arange(len(scores)), [Vocabulary.UNKNOWN, *own % len(self.items)])
         best = unrated[np.argsort(-scores[unrated], kind="stable")[:top_k]]
         ratings = self._scale.ratings(scores[best]).tolist()
-        return list(zip(self.items.decode(best), ratings, strict=True))
+        return {"items": list(self.items.decode(best)), "ratings": ratings}
 
     def _rated_pairs(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         return np.divmod(self.network.rated.numpy(), len(self.items))
@@ -104,32 +124,26 @@ class Recommender(TaskModel[Settings]):
 
     def _scores(self, examples: Dataset) -> Scores:
         ratings = np.asarray(examples["label"])
-        errors = self.predict(examples["user"], examples["item"]) - ratings
+        errors = self._ratings(examples["user"], examples["item"]) - ratings
         return {
             "rmse": math.sqrt(np.mean(errors**2)),
             "mae": float(np.mean(np.abs(errors))),
             "mean_rating_rmse": math.sqrt(np.mean((ratings - self._scale.mean) ** 2)),
-            "ratings": len(examples),
+            "examples": len(examples),
             "unknown_users": self.users.count_unknown(examples["user"]),
             "unknown_items": self.items.count_unknown(examples["item"]),
         }
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
-        known = {"user": self.users} | ({} if settings.top_k else {"item": self.items})
+        known = self._known(settings)
         table, examples, _ = read_ratings(files, settings, self._layout, list(known))
         for role, ids in known.items():
             if count := ids.count_unknown(examples[role]):
                 note = f"the {role} is unknown in {count:,} of {len(table):,} rows"
                 print(f"{note}, and is taken for an average one", file=sys.stderr)
-        if not settings.top_k:
-            ratings = self.predict(examples["user"], examples["item"])
-            return Predictions(
-                table, [{"rating": x} for x in ratings], [f"{x:.4f}" for x in ratings]
-            )
-        best = {user: dict(self.recommend(user, settings.top_k)) for user in set(examples["user"])}
-        rows = [best[user] for user in examples["user"]]
-        outputs = [{"items": list(row), "ratings": list(row.values())} for row in rows]
-        return Predictions(table, outputs, ["\t".join(row) for row in rows])
+        answers = self._answers({role: examples[role] for role in known}, settings.top_k)
+        lines = ["\t".join(x["items"]) if settings.top_k else f"{x['rating']:.4f}" for x in answers]
+        return Predictions(table, answers, lines)
 
     def _example(self) -> Example:
         def ratings(users: Tensor, items: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from sampan.optim import Adam
 from sampan.optim.lr_scheduler import OneCycleLR
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
-from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 from sampan.tasks.recommend.model import Recommender, Scale
 from sampan.tasks.recommend.reading import Layout, read_ratings
@@ -28,7 +27,7 @@ _AT_LEAST_STEPS = 300
 _AT_MOST_STEPS = 100_000
 
 
-@distributed
+@run.recipe(Recommender)
 def train(
     files: Files,
     out: str | Path,
@@ -45,7 +44,7 @@ def train(
     settings, earlier = settings_and_earlier(Recommender, overrides)
     _, given, layout = read_ratings(files, settings, earlier._layout if earlier else None)
     if valid is None:
-        examples, held_out = given.split(run.HELD_OUT_SHARE, settings.seed, stratify="user")
+        examples, held_out = given.split(settings.held_out, settings.seed, stratify="user")
     else:
         examples, held_out = given, read_ratings(valid, settings, layout).examples
 

@@ -2,6 +2,6 @@
 
 from sampan.tasks.series.model import SeriesModel
 from sampan.tasks.series.recipe import train
-from sampan.tasks.series.settings import Settings
+from sampan.tasks.series.settings import Settings as Settings
 
-__all__ = ["SeriesModel", "Settings", "train"]
+__all__ = ["SeriesModel", "train"]

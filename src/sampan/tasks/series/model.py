@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from sampan.data import Dataset
-from sampan.data.table import file_of
+from sampan.data.table import file_of, find_column
 from sampan.data.text import Files
 from sampan.ir.dtypes import float32
 from sampan.ir.node import Array
-from sampan.tasks.class_scores import score_classes
+from sampan.tasks.class_scores import require_distinct, score_classes
 from sampan.tasks.example import Example
-from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.model import Answer, Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.series.columns import features_of, read_classes, read_values
 from sampan.tasks.series.examples import History
@@ -30,10 +30,15 @@ _ROWS_AT_ONCE = 256
 
 
 class SeriesModel(TaskModel[Settings]):
-    """Forecasts or classifies. Get one from `train` or `SeriesModel.load`."""
+    """Forecasts, or classifies, what follows the last of some rows.
+
+    An example is the latest rows of one series, oldest first, as a dict of columns; a model that
+    reads one column also takes a plain list. None and NaN are missing values. Its answer has each
+    forecast under a name such as "sales+1", or a "label" and the "probabilities" by class.
+    """
 
     task = "series"
-    settings_type = Settings
+    _settings_type = Settings
 
     def __init__(self, settings: Settings, scaling: Scaling, classes: Sequence[str]) -> None:
         features, targets = len(features_of(settings)), len(settings.label)
@@ -53,22 +58,18 @@ class SeriesModel(TaskModel[Settings]):
         self.network = (network if classes else Forecaster(network, *shape)).eval()
         self._runner = Trainer(self.network)
 
-    def predict(self, past: Mapping[str, Sequence[Any]] | Sequence[Any]) -> dict[str, Any]:
-        """The answer after the last of some rows, oldest first, which are given by column.
-
-        A model that reads one column also takes a plain list. None and NaN are missing values.
-        """
-        features = features_of(self.settings)
-        table = Dataset(dict(past) if hasattr(past, "keys") else {features[0]: past})
-        if not len(table):
-            raise ValueError("predict needs one row or more")
-        return self._predict_after(table, [len(table)])[0]
-
-    def _predict_after(self, table: Dataset, lengths: Sequence[int]) -> list[dict[str, Any]]:
-        """The answer after each of the series, of these `lengths`, that lie end to end."""
-        ends = np.cumsum(lengths)
+    def _predict(self, examples: Iterable[Any], settings: Settings) -> list[Answer]:
+        self._require_columns(settings)
+        names = features_of(settings)
+        pasts = [_as_table(past, names[0], number) for number, past in enumerate(examples, 1)]
+        if not pasts:
+            return []
+        table = Dataset(
+            {x: [y for past in pasts for y in past[find_column(past, x)]] for x in names}
+        )
+        ends = np.cumsum([len(past) for past in pasts])
         timeline = Timeline.of(table, np.split(np.arange(len(table)), ends[:-1]))
-        return self._answers(self._history(timeline, self.settings), ends - 1)
+        return self._answers(self._history(timeline, settings), ends - 1)
 
     def _require_columns(self, settings: Settings) -> None:
         """`settings` may have other names for the model's columns, but not more or fewer."""
@@ -104,7 +105,7 @@ class SeriesModel(TaskModel[Settings]):
             return self._scaling.undone(raw, self.network.spread.numpy())
         return np.asarray(np.exp(raw - np.logaddexp.reduce(raw, 1, keepdims=True)))
 
-    def _answers(self, history: History, ends: Array) -> list[dict[str, Any]]:
+    def _answers(self, history: History, ends: Array) -> list[Answer]:
         names = self.classes or forecast_names(self.settings.label, self.settings.horizon)
         rows = self._outputs(history, ends).reshape(len(ends), -1).tolist()
         named = [dict(zip(names, row, strict=True)) for row in rows]
@@ -132,7 +133,8 @@ class SeriesModel(TaskModel[Settings]):
             example, step = np.nonzero(~np.isnan(true).all(2))
             scored = len(np.unique(ends[example] + step))
         missing = int(np.isnan(history.values[wanted]).sum())
-        return scores | {"rows": scored, "unscored": int(wanted.sum()) - scored, "missing": missing}
+        skipped = int(wanted.sum()) - scored
+        return scores | {"examples": scored, "skipped": skipped, "missing": missing}
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
         if settings.since is not None:
@@ -165,7 +167,17 @@ class SeriesModel(TaskModel[Settings]):
         fits = table.shape == (3, len(features_of(settings))) and np.isfinite(table).all()
         if not (fits and (table[2] > 0).all()):
             raise ValueError("its scaling does not suit its columns")
-        classes = metadata["classes"]
-        if not all(isinstance(x, str) for x in classes) or len(set(classes)) < len(classes):
-            raise ValueError("its classes are not distinct names")
+        require_distinct(classes := metadata["classes"])
         return cls(settings, Scaling(table[0] > 0, *table[1:]), classes)
+
+
+def _as_table(past: Any, only: str, number: int) -> Dataset:
+    """A plain list is the column `only`."""
+    if hasattr(past, "keys") or np.ndim(past) == 1:
+        table = Dataset(dict(past) if hasattr(past, "keys") else {only: past})
+        if len(table):
+            return table
+    raise ValueError(
+        f"example {number} must be one row or more of a series, not {past!r:.80}; "
+        "put a single series in brackets"
+    )

@@ -23,7 +23,6 @@ from sampan.optim.lr_scheduler import OneCycleLR
 from sampan.tasks import run
 from sampan.tasks.class_scores import in_natural_order
 from sampan.tasks.continuing import carry_over, settings_and_earlier
-from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
 from sampan.tasks.series.autoregression import better_as_roots, fit_linear_part
 from sampan.tasks.series.columns import features_of, read_classes, read_values, with_columns
@@ -49,7 +48,7 @@ class _Part(NamedTuple):
     examples: Dataset
 
 
-@distributed
+@run.recipe(SeriesModel)
 def train(
     files: Files,
     out: str | Path,
@@ -60,14 +59,18 @@ def train(
 ) -> tuple[SeriesModel, Scores]:
     """Train on `files`, and leave the run in the directory `out`. Keywords override settings.
 
-    Returns the model and its scores on `valid`, or without that on the last tenth of each series,
+    Returns the model and its scores on `valid`, or without that on the end of each series,
     which is then left out of training. With `resume`, a run that `out` holds is carried on.
     """
     settings, earlier = settings_and_earlier(SeriesModel, overrides)
+    if settings.since:
+        settings.refuse("held_out", "has no use with since")
     timeline = Timeline.read(files, settings)
     if valid is None:
         valid_timeline = timeline
-        held = timeline.since(settings.since) if settings.since else timeline.last_tenth()
+        held = (
+            timeline.since(settings.since) if settings.since else timeline.last(settings.held_out)
+        )
         learnt = ~held
     else:
         valid_timeline = Timeline.read(valid, settings)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sampan.tasks.settings import Names, TaskSettings, setting
+from sampan.tasks.settings import MAX_LAYERS, Names, TaskSettings, setting
 from sampan.zoo.language_model import CELLS
 
 MAX_WINDOW = 99_999
@@ -26,7 +26,7 @@ class Settings(TaskSettings):
 
     model: str = setting("gru", "network", choices=CELLS)
     hidden: int | None = setting(None, "network", at_least=1)
-    layers: int = setting(1, "network", at_least=1)
+    layers: int = setting(1, "network", at_least=1, below=MAX_LAYERS + 1)
     dropout: float = setting(0.1, at_least=0, below=1)
 
     batch_size: int = setting(32, at_least=1)

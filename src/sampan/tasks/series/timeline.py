@@ -87,10 +87,10 @@ class Timeline:
         """How many rows of its series come before each row."""
         return np.arange(len(self)) - self.first
 
-    def last_tenth(self) -> Array:
-        """Which rows are among the last tenth of their series."""
+    def last(self, share: float) -> Array:
+        """Which rows are among the last `share` of their series."""
         length = self.end - self.first
-        return np.asarray(self.age >= length - np.round(length / 10))
+        return np.asarray(self.age >= length - np.round(length * share))
 
     def since(self, start: str | None) -> Array:
         """Which rows are not before `start`: a time, or without times a row's number from 1."""

@@ -2,6 +2,6 @@
 
 from sampan.tasks.tag.model import Tagger
 from sampan.tasks.tag.recipe import train
-from sampan.tasks.tag.settings import Settings
+from sampan.tasks.tag.settings import Settings as Settings
 
-__all__ = ["Settings", "Tagger", "train"]
+__all__ = ["Tagger", "train"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, islice, pairwise
 from typing import Any, Self, TypeAlias, TypeVar
 
@@ -18,8 +18,9 @@ from sampan.data.text import Files
 from sampan.ir.dtypes import int64
 from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.tasks.example import Example, Form, WithForward
-from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.model import Answer, Scores, TaskModel
 from sampan.tasks.predictions import Predictions
+from sampan.tasks.settings import with_columns_of
 from sampan.tasks.tag.lexicon import Columns, Lexicon
 from sampan.tasks.tag.reading import (
     are_tables,
@@ -42,10 +43,14 @@ Sentence: TypeAlias = str | Sequence[str] | Sequence[Sequence[str]]
 
 
 class Tagger(TaskModel[Settings]):
-    """Gives each token a tag. Get one from `train` or `Tagger.load`."""
+    """Gives each token a tag.
+
+    An example is a plain sentence, or a list of its tokens; for a model with features, each token
+    is a tuple. Its answer has "tokens" and "tags", and the "spans" or "words" that those mark.
+    """
 
     task = "tag"
-    settings_type = Settings
+    _settings_type = Settings
     network: RecurrentTagger
 
     def __init__(self, settings: Settings, lexicon: Lexicon, scheme: Scheme) -> None:
@@ -70,21 +75,13 @@ class Tagger(TaskModel[Settings]):
 
     @property
     def tags(self) -> tuple[str, ...]:
+        """In the order of the network's outputs."""
         return self._scheme.tags
 
-    def predict(self, sentences: Sequence[Sentence], **overrides: Any) -> list[dict[str, Any]]:
-        """Each sentence's "tokens" and "tags", and the "spans" or "words" that those mark."""
-        if isinstance(sentences, str):
-            raise TypeError("predict takes a list of sentences, not one string")
+    def _predict(self, examples: Iterable[Sentence], settings: Settings) -> list[Answer]:
+        sentences = list(examples)
         columns = list(map(self._columns, sentences))
-        tags = self._tag(columns, self.settings.for_use(overrides))
-        return list(map(self._output, sentences, columns, tags))
-
-    def predict_files(self, files: Files, **overrides: Any) -> Predictions:
-        """The columns that the model learnt from are not those of a table of sentences."""
-        return super().predict_files(
-            files, **({"text": ()} if are_tables(files) else {}) | overrides
-        )
+        return list(map(self._output, sentences, columns, self._tag(columns, settings)))
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
         def recognise(text: str, name: str) -> str:
@@ -92,17 +89,18 @@ class Tagger(TaskModel[Settings]):
             return "conll" if found == "text" and self._lexicon.num_columns > 1 else found
 
         sentences: Sequence[Sentence]
-        if settings.format == "auto" and are_tables(files):
+        if settings.format is None and are_tables(files):  # whose columns are not the model's
             inputs, sentences = read_sentence_table(files, settings)
         elif (inputs := read_files(files, settings, recognise)).names == ["text"]:
             sentences = inputs["text"]
         else:
-            sentences = [list(zip(*each, strict=True)) for each in columns_of(inputs, settings)]
-        outputs = self.predict(sentences, max_length=settings.max_length)
+            columns = columns_of(inputs, with_columns_of(self.settings, settings))
+            sentences = [list(zip(*each, strict=True)) for each in columns]
+        outputs = self._predict(sentences, settings)
         return Predictions(inputs, outputs, list(map(_line, outputs)))
 
     def _evaluate(self, files: Files, settings: Settings) -> Scores:
-        return self._scores(read_tagged(files, settings), settings)
+        return self._scores(read_tagged(files, with_columns_of(self.settings, settings)), settings)
 
     def _scores(self, sentences: Dataset, settings: Settings) -> Scores:
         columns = sentences["columns"]
@@ -111,7 +109,7 @@ class Tagger(TaskModel[Settings]):
         tokens = [token for each, *_ in columns for token in each]
         return scores | {
             "loss": loss,
-            "sentences": len(sentences),
+            "examples": len(sentences),
             "tokens": len(tokens),
             "unknown": sum(not self._lexicon.knows(token) for token in tokens),
             "truncated": count_cut(columns, settings),

@@ -17,8 +17,8 @@ from sampan.optim import AdamW
 from sampan.optim.lr_scheduler import OneCycleLR
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
-from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
+from sampan.tasks.settings import with_columns_of
 from sampan.tasks.tag.lexicon import Lexicon
 from sampan.tasks.tag.model import Tagger, count_cut, require_columns
 from sampan.tasks.tag.reading import read_tagged
@@ -32,7 +32,7 @@ _FEWEST_STEPS = 1500
 _WARM_UP_SHARE = 0.1
 
 
-@distributed
+@run.recipe(Tagger)
 def train(
     files: Files,
     out: str | Path,
@@ -46,9 +46,10 @@ def train(
     Returns the model and its scores on `valid`, or without that on a tenth that is held out.
     """
     settings, earlier = settings_and_earlier(Tagger, overrides)
+    settings = with_columns_of(earlier.settings, settings) if earlier else settings
     sentences = read_tagged(files, settings)
     if valid is None:
-        sentences, held_out = sentences.split(run.HELD_OUT_SHARE, settings.seed)
+        sentences, held_out = sentences.split(settings.held_out, settings.seed)
     else:
         held_out = read_tagged(valid, settings)
 
@@ -66,7 +67,7 @@ def train(
         f"{len(sentences):,} sentences to learn from, {cut:,} of them cut into parts of "
         f"{settings.max_length} tokens; {len(held_out):,} held out; "
         f"{len(model.tags):,} tags; a vocabulary of {len(lexicon.words):,} {lexicon.unit}s{notes}; "
-        f"{sum(x.numel() for x in network.parameters()):,} weights"
+        f"{run.count_weights(network):,} weights"
     )
     run.fit(
         model,

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import TypeAlias
 
 from sampan.metrics.spans import find_spans, split_tag
+from sampan.tasks.class_scores import require_distinct
 
 Span: TypeAlias = tuple[int, int, str]  # its first position, its last, and its type
 _Part: TypeAlias = tuple[str, str]  # a tag's role in BIOES, and its type
@@ -36,8 +37,7 @@ class Scheme:
     rules: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if not all(isinstance(x, str) for x in self.tags) or len({*self.tags}) < len(self.tags):
-            raise ValueError("the tags must be distinct strings")
+        require_distinct(self.tags)
         if self.rules and not (self.has_spans and {*self.rules} <= {*_RULES}):
             raise ValueError(f"the rules {self.rules} do not fit the tags")
 

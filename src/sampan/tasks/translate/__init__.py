@@ -2,6 +2,6 @@
 
 from sampan.tasks.translate.model import Translator
 from sampan.tasks.translate.recipe import train
-from sampan.tasks.translate.settings import Settings
+from sampan.tasks.translate.settings import Settings as Settings
 
-__all__ = ["Settings", "Translator", "train"]
+__all__ = ["Translator", "train"]

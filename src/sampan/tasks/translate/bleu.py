@@ -25,7 +25,7 @@ def is_available() -> bool:
 
 
 def scores(translations: Sequence[str], references: Sequence[str], tokenizer: str) -> Scores:
-    """The "bleu" of a corpus, from 0 to 100, and the "signature" that says how it was counted."""
+    """The "bleu" of a corpus, from 0 to 100, and a signature that says how it was counted."""
     from sacrebleu.metrics.bleu import BLEU
 
     if tokenizer == "auto":
@@ -33,4 +33,4 @@ def scores(translations: Sequence[str], references: Sequence[str], tokenizer: st
         tokenizer = "zh" if is_chinese else "13a"
     metric = BLEU(tokenize=tokenizer, force=True)  # or it warns of text that came tokenised
     bleu = metric.corpus_score(list(translations), [list(references)]).score
-    return {"bleu": bleu, "signature": str(metric.get_signature())}
+    return {"bleu": bleu, "bleu_signature": str(metric.get_signature())}

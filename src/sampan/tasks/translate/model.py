@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -16,8 +16,9 @@ from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.tasks.distribution import in_turns
 from sampan.tasks.example import Example
-from sampan.tasks.model import Scores, TaskModel
+from sampan.tasks.model import Answer, Scores, TaskModel
 from sampan.tasks.predictions import Predictions
+from sampan.tasks.settings import with_columns_of
 from sampan.tasks.translate import bleu
 from sampan.tasks.translate.reading import are_tables, read_pairs, read_sources, refuse_idle_columns
 from sampan.tasks.translate.search import END, BeamSearch, Hypothesis
@@ -33,13 +34,13 @@ _EXTRA_TOKENS = 10  # a translation may be this much longer than `length_ratio` 
 
 
 class Translator(TaskModel[Settings]):
-    """Translates sentences. Get one from `train` or `Translator.load`.
+    """Translates sentences.
 
-    `length_ratio` is how many target tokens the training data has for each source token.
+    An example is a sentence. Its answer has the "translation", and the search's "score" for it.
     """
 
     task = "translate"
-    settings_type = Settings
+    _settings_type = Settings
     network: AttentionTranslator
 
     def __init__(
@@ -52,36 +53,27 @@ class Translator(TaskModel[Settings]):
         self.settings = settings
         self.source_vocabulary = source
         self.target_vocabulary = target
-        self.length_ratio = length_ratio
+        self._length_ratio = length_ratio  # target tokens for each source token, in training
         self.network = AttentionTranslator(
             len(source), len(target), settings.hidden, settings.layers, settings.dropout
         ).eval()
         self._scorer = Trainer(self.network, loss=self._loss)
         self._search = BeamSearch(self.network)
 
-    def predict(self, sentences: Sequence[str], **overrides: Any) -> list[str]:
-        """The translation of each sentence. Keywords such as `beam` override settings."""
-        if isinstance(sentences, str):
-            raise TypeError("predict takes a list of sentences, not one string")
-        outputs = self._translate(sentences, self.settings.for_use(overrides))
-        return [output["translation"] for output in outputs]
-
-    def evaluate(self, files: Files, **overrides: Any) -> Scores:
-        refuse_idle_columns(overrides, files)
-        return super().evaluate(files, **overrides)
-
-    def predict_files(self, files: Files, **overrides: Any) -> Predictions:
-        """The column that the model learnt from does not apply to plain lines."""
-        defaults = {} if are_tables(files) else {"text": None}
-        return super().predict_files(files, **defaults | overrides)
+    def _predict(self, examples: Iterable[str], settings: Settings) -> list[Answer]:
+        return self._translate(list(examples), settings)
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
+        if are_tables(files):  # the column that the model learnt from would make lines a table
+            settings = with_columns_of(self.settings, settings)
         inputs, sentences = read_sources(files, settings)
         outputs = self._translate(sentences, settings)
         return Predictions(inputs, outputs, [output["translation"] for output in outputs])
 
     def _evaluate(self, files: Files, settings: Settings) -> Scores:
-        return self._scores(tokenized(read_pairs(files, settings)), settings)
+        refuse_idle_columns(settings, files)
+        pairs = read_pairs(files, with_columns_of(self.settings, settings))
+        return self._scores(tokenized(pairs), settings)
 
     def _scores(self, pairs: Dataset, settings: Settings) -> Scores:
         loss = self._scorer.evaluate(self._batches(pairs, settings))["loss"]
@@ -93,7 +85,7 @@ class Translator(TaskModel[Settings]):
             scores = bleu.scores(translations, pairs["target"], settings.bleu_tokenizer) | scores
         words = (token for tokens in pairs["source_tokens"] for token in tokens)
         return scores | {
-            "sentences": len(pairs),
+            "examples": len(pairs),
             "truncated": count_truncated(pairs, settings),
             "unknown": self.source_vocabulary.count_unknown(words),
         }
@@ -130,7 +122,7 @@ class Translator(TaskModel[Settings]):
 
     def _translate(
         self, sentences: Sequence[str], settings: Settings, together: bool = False
-    ) -> list[dict[str, Any]]:
+    ) -> list[Answer]:
         """A blank sentence stays blank. `together`, all ranks call this and share the search."""
         outputs = [{"translation": "", "score": 0.0} for _ in sentences]
         tokens = list(map(split, sentences))
@@ -142,7 +134,7 @@ class Translator(TaskModel[Settings]):
         filled = [position for position, each in enumerate(tokens) if each]
         filled.sort(key=lambda position: len(tokens[position]))
 
-        def search(numbers: range) -> list[dict[str, Any]]:
+        def search(numbers: range) -> list[Answer]:
             return self._searched([tokens[filled[number]] for number in numbers], settings)
 
         found = in_turns(len(filled), search) if together else search(range(len(filled)))
@@ -150,13 +142,13 @@ class Translator(TaskModel[Settings]):
             outputs[position] = output
         return outputs
 
-    def _searched(self, tokens: Sequence[list[str]], settings: Settings) -> list[dict[str, Any]]:
+    def _searched(self, tokens: Sequence[list[str]], settings: Settings) -> list[Answer]:
         sources = [self._source(_bare(each), settings.max_length) for each in tokens]
         size = max(_SEARCH_ROWS // settings.beam, 1)
         batches = Loader(Dataset({"x": sources}), ["x", Lengths("x")], size) if tokens else ()
         found: list[Hypothesis] = []
         for source, lengths in batches:
-            expected = (lengths.numpy() - 1) * self.length_ratio
+            expected = (lengths.numpy() - 1) * self._length_ratio
             limits = np.minimum(2 * expected + _EXTRA_TOKENS, settings.max_length).astype(np.int64)
             found += self._search(source, lengths, limits, settings.beam, settings.length_penalty)
         return [
@@ -183,7 +175,7 @@ class Translator(TaskModel[Settings]):
         return {
             "source_vocabulary": self.source_vocabulary.tokens,
             "target_vocabulary": self.target_vocabulary.tokens,
-            "length_ratio": self.length_ratio,
+            "length_ratio": self._length_ratio,
         }
 
     @classmethod

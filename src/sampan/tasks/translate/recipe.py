@@ -13,8 +13,8 @@ from sampan.optim import AdamW
 from sampan.optim.lr_scheduler import OneCycleLR
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
-from sampan.tasks.distribution import distributed
 from sampan.tasks.model import Scores
+from sampan.tasks.settings import with_columns_of
 from sampan.tasks.translate.model import END_TOKEN, Translator, count_truncated, tokenized
 from sampan.tasks.translate.reading import read_pairs, read_pairs_and_columns, refuse_idle_columns
 from sampan.tasks.translate.settings import Settings
@@ -27,7 +27,7 @@ _MOST_HELD_OUT = 3000  # enough for a steady score, and all of them are translat
 _WARM_UP_SHARE = 0.15
 
 
-@distributed
+@run.recipe(Translator)
 def train(
     files: Files,
     out: str | Path,
@@ -42,11 +42,12 @@ def train(
     scores on `valid`, or without that on pairs that are held out.
     """
     settings, earlier = settings_and_earlier(Translator, overrides)
-    refuse_idle_columns(overrides, files, valid or files)
+    refuse_idle_columns(settings, files, valid or files)
+    settings = with_columns_of(earlier.settings, settings) if earlier else settings
     pairs, settings = read_pairs_and_columns(files, settings)
     pairs = tokenized(pairs)
     if valid is None:
-        share = min(run.HELD_OUT_SHARE, _MOST_HELD_OUT / len(pairs))
+        share = min(settings.held_out, _MOST_HELD_OUT / len(pairs))
         pairs, held_out = pairs.split(share, settings.seed)
     else:
         held_out = tokenized(read_pairs(valid, settings))
@@ -62,7 +63,7 @@ def train(
         f"{len(pairs):,} pairs to learn from, {count_truncated(pairs, settings):,} of them cut to "
         f"{settings.max_length} tokens; {len(held_out):,} held out; vocabularies of "
         f"{len(model.source_vocabulary):,} and {len(model.target_vocabulary):,}; "
-        f"{sum(x.numel() for x in network.parameters()):,} weights"
+        f"{run.count_weights(network):,} weights"
     )
     run.fit(
         model,

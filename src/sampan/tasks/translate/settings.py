@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sampan.tasks.settings import TaskSettings, setting
+from sampan.tasks.settings import MAX_LAYERS, TaskSettings, setting
 from sampan.tasks.translate.bleu import TOKENIZERS
 
 MAX_BEAM = 999
@@ -12,15 +12,15 @@ MAX_BEAM = 999
 
 @dataclass(frozen=True)
 class Settings(TaskSettings):
-    text: str | None = setting(None, "use")
-    label: str | None = setting(None, "use")
+    text: str | None = setting(None, "files")
+    label: str | None = setting(None, "files")
     max_vocabulary: int = setting(20_000, at_least=3)
     min_count: int = setting(2, at_least=1)
     max_length: int = setting(100, "use", at_least=1)
 
     model: str = setting("lstm", "network", choices=("lstm",))
     hidden: int = setting(256, "network", at_least=2)
-    layers: int = setting(1, "network", at_least=1)
+    layers: int = setting(1, "network", at_least=1, below=MAX_LAYERS + 1)
     dropout: float = setting(0.2, at_least=0, below=1)
 
     batch_size: int = setting(64, at_least=1)

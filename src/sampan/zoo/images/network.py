@@ -32,6 +32,7 @@ class ImageNetwork(nn.Sequential):
 
     @property
     def num_classes(self) -> int:
+        """The width of the head."""
         return self._weighted_layers()[self.head_name].weight.shape[0]
 
     def replace_head(self, num_classes: int) -> None:

@@ -50,15 +50,15 @@ def pretrained_network(source: str | Path, architecture: str | None = None) -> P
             f"{source}: the architecture {architecture!r} is not one whose weights Sampan loads: "
             + ", ".join(_PUBLISHED)
         )
-    weights = _in_our_names(read_safetensors(_weights_file(Path(source)))[0])
+    weights = in_our_names(read_safetensors(_weights_file(Path(source)))[0])
     architecture = architecture or _recognise(weights, source)
     try:
         preprocessing = _preprocessing(config, _PUBLISHED[architecture])
         network = _shaped_for(weights, architecture, preprocessing)
-        if problems := _misfits(weights, network):
+        if problems := misfits(weights, network):
             more = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
             raise ValueError(f"the weights do not fit {architecture}: {problems[0]}{more}")
-        classes = _distinct(_class_names(config, network.num_classes))
+        classes = made_distinct(class_names(config, network.num_classes))
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
     network.load_state_dict(weights, strict=False)
@@ -97,7 +97,7 @@ def _architecture_in(config: Mapping[str, Any], source: str | Path) -> str | Non
     return None
 
 
-def _in_our_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def in_our_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     renamed = _TIMM_VGG if "pre_logits.fc1.weight" in weights else {}
     ours = {}
     for name, value in weights.items():
@@ -112,7 +112,7 @@ def _in_our_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _recognise(weights: Mapping[str, Tensor], source: str | Path) -> str:
     for architecture, preprocessing in _PUBLISHED.items():
-        if not _misfits(weights, _shaped_for(weights, architecture, preprocessing)):
+        if not misfits(weights, _shaped_for(weights, architecture, preprocessing)):
             return architecture
     raise ValueError(
         f"{source}: the weights' names and shapes fit none of these: {', '.join(_PUBLISHED)}"
@@ -131,7 +131,7 @@ def _shaped_for(
     return network
 
 
-def _misfits(weights: Mapping[str, Tensor], network: ImageNetwork) -> list[str]:
+def misfits(weights: Mapping[str, Tensor], network: ImageNetwork) -> list[str]:
     own = network.state_dict()
     problems = []
     for name, value in own.items():
@@ -170,7 +170,7 @@ def _preprocessing(config: Mapping[str, Any], usual: Preprocessing) -> Preproces
         raise ValueError(f"cannot use config.json: {error}") from None
 
 
-def _class_names(config: Mapping[str, Any], count: int) -> list[str]:
+def class_names(config: Mapping[str, Any], count: int) -> list[str]:
     """Those of the config. Without any, 1,000 classes are taken for ImageNet's, as timm does."""
     names = config.get("label_names", config.get("labels"))
     if names is None and count == 1000:
@@ -184,7 +184,7 @@ def _class_names(config: Mapping[str, Any], count: int) -> list[str]:
     return [str(name) for name in names]
 
 
-def _distinct(names: list[str]) -> list[str]:
+def made_distinct(names: list[str]) -> list[str]:
     """Lists of ImageNet's classes often have "crane" twice, as a bird and as a machine."""
     counts = Counter(names)
     return [x if counts[x] == 1 else f"{x} ({number})" for number, x in enumerate(names)]

@@ -1,0 +1,80 @@
+"""What an earlier release stored of a model or a run, as this one understands it.
+
+A file holds the value of every setting, so a default may change without changing the file's
+meaning. One that is added later is absent, and has its default: that must be the old behaviour.
+Any other change to a task's metadata takes a new `MODEL_VERSION`, and a step in `upgraded`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from sampan.formats.snapshot import read_metadata
+from sampan.tasks.settings import TaskSettings
+from sampan.training.directory import checkpoints
+
+MODEL_VERSION = 1
+
+# Settings that do not change what is learnt, and so may differ when a run is resumed
+_INCIDENTAL = ("device", "encoding", "save_every", "keep", "plot")
+
+
+def upgraded(metadata: Mapping[str, Any], kind: type[TaskSettings], path: Path) -> dict[str, Any]:
+    """A model's or a run's metadata as of `MODEL_VERSION`. A later release's is refused."""
+    version, settings = metadata.get("model_version", 1), metadata.get("settings")
+    if not isinstance(version, int) or version > MODEL_VERSION:
+        raise ValueError(
+            f"{path} has model version {version!r:.20}, but this Sampan reads only up to "
+            f"version {MODEL_VERSION}; upgrade it"
+        )
+    known = {field.name for field in dataclasses.fields(kind)}
+    for name in sorted(settings.keys() - known) if isinstance(settings, dict) else ():
+        raise ValueError(
+            f"{path} has the setting {name!r:.40}, which this Sampan lacks; upgrade it"
+        )
+    return {**metadata, "model_version": MODEL_VERSION}
+
+
+def settings_to_resume(out: Path, task: str, kind: type[TaskSettings]) -> dict[str, Any]:
+    """Those that the run in `out` began with, less any that only the user can give again."""
+    begun = _identity_in(out, task)
+    if not begun:
+        return {}
+    settings: dict[str, Any] = upgraded(begun, kind, out)["settings"]
+    left_out = {*kind()._about("files"), *kind._naming_code}
+    return {name: value for name, value in settings.items() if name not in left_out}
+
+
+def identity(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a run's metadata, what must stay the same to resume it, as JSON gives that back."""
+    settings = {name: x for name, x in metadata["settings"].items() if name not in _INCIDENTAL}
+    return dict(json.loads(json.dumps({**metadata, "settings": settings})))
+
+
+def as_begun(now: dict[str, Any], out: Path, kind: type[TaskSettings]) -> dict[str, Any]:
+    """The identity of the run in `out` as it was written then, if that means the same as `now`.
+
+    The Trainer compares identities to the letter, and would refuse one for lacking a new setting.
+    """
+    if begun := _identity_in(out, now["task"]):
+        meant = upgraded(begun, kind, out)
+        with suppress(ValueError):
+            meant["settings"] = dataclasses.asdict(kind.parse(meant["settings"]))
+            if identity(meant) == now:
+                return begun
+    return now
+
+
+def _identity_in(out: Path, task: str) -> dict[str, Any]:
+    """Empty unless `out` has a sound checkpoint of this task. The Trainer tells of any other."""
+    for path in checkpoints(out)[-1:]:
+        with suppress(ValueError):
+            match read_metadata(path):
+                case {"identity": {"task": found, "settings": dict()} as begun} if found == task:
+                    return {key: x for key, x in begun.items() if key not in ("model", "trainer")}
+    return {}
