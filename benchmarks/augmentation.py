@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 
 import sampan as sp
-from benchmarks.results import Ratio
+from benchmarks.results import Ratio, in_turn
 from benchmarks.workloads import BATCHES
 from sampan import Tensor, nn
 from sampan.data import ImageLoader, Images, ShiftCrop, read_images
@@ -75,13 +75,13 @@ def main() -> None:
     for turn in turns.values():
         turn()
     for number in range(options.rounds):
-        for name in reversed(turns) if number % 2 else turns:
+        for name in in_turn(turns, number):
             start = time.perf_counter()
             turns[name]()
             seconds[name].append(time.perf_counter() - start)
             print(f"{name}: {seconds[name][-1]:.2f} s", file=sys.stderr)
-    median, lowest, highest = Ratio.of(seconds["epoch"], seconds["bare steps"])
-    print(f"epoch over its {steps} bare steps: {median:.2f} ({lowest:.2f} to {highest:.2f})")
+    ratio = Ratio.of(seconds["epoch"], seconds["bare steps"])
+    print(f"epoch over its {steps} bare steps: {ratio}")
 
 
 if __name__ == "__main__":

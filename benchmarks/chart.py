@@ -12,24 +12,11 @@ import json
 from pathlib import Path
 from typing import TypeAlias
 
+from benchmarks.drawing import INK, LOSS, WIN, figure_in, reading
 from benchmarks.results import Speedup
 
 Group: TypeAlias = dict[str, Speedup]  # by workload
 
-# Mid tones, each with a contrast of about 4 against both white and near-black.
-INK, WIN, LOSS = "#757d87", "#2f81d6", "#d1591c"
-STYLE = {
-    "font.size": 10,
-    "font.sans-serif": ["DejaVu Sans", "Verdana"],  # equally wide, so the layout holds with either
-    "svg.fonttype": "none",  # text stays text
-    "svg.hashsalt": "sampan",  # or the names of elements would be random
-    "lines.solid_capstyle": "butt",  # or a range would look wider than it is
-    "figure.constrained_layout.w_pad": 0.12,
-    "text.color": INK,
-    "axes.labelcolor": INK,
-    "xtick.color": INK,
-    "ytick.color": INK,
-}
 TICKS = (0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 7, 10, 20, 50, 100)
 GROUP_GAP = 0.7  # in rows
 ROW_INCHES = 0.25
@@ -43,9 +30,6 @@ def read(file: Path) -> Group:
 
 
 def draw(groups: list[Group], file: Path) -> None:
-    import matplotlib.style
-    from matplotlib.figure import Figure
-
     rows: list[tuple[float, str, Speedup]] = []
     for number, group in enumerate(groups):
         rows += [(y + number * GROUP_GAP, *row) for y, row in enumerate(group.items(), len(rows))]
@@ -54,8 +38,7 @@ def draw(groups: list[Group], file: Path) -> None:
     right = max(1, *(speedup.highest for speedup in speedups))
     margin = 1.03 * (right / left) ** 0.04
 
-    with matplotlib.style.context(STYLE, after_reset=True):
-        figure = Figure((7.5, 0.8 + ROW_INCHES * (places[-1] + 1)), layout="constrained")
+    with figure_in(file, (7.5, 0.8 + ROW_INCHES * (places[-1] + 1))) as figure:
         axes = figure.subplots()
         beside = axes.get_yaxis_transform()
         for y, _, (peer, median, lowest, highest) in rows:
@@ -71,10 +54,6 @@ def draw(groups: list[Group], file: Path) -> None:
         axes.set(xlim=(left / margin, right * margin), ylim=(places[-1] + 0.7, -0.7))
         axes.set_xlabel("Speed-up over the fastest peer: median and range of the rounds")
         axes.grid(axis="x", color=INK, alpha=0.25, linewidth=0.6)
-        axes.minorticks_off()
-        axes.tick_params(length=0)
-        axes.spines[:].set_visible(False)
-        figure.savefig(file, transparent=True, metadata={"Date": None})
 
 
 def main() -> None:
@@ -84,16 +63,12 @@ def main() -> None:
     options = parser.parse_args()
     groups = []
     for file in options.files:
-        try:
+        with reading(file, "benchmarks", parser):
             groups.append(read(file))
-        except (OSError, ValueError) as error:
-            parser.error(f"{file}: {error}")
-        except (KeyError, TypeError):
-            parser.error(f"{file} was not written by `python -m benchmarks --json`")
     try:
         draw(groups, options.out)
-    except ModuleNotFoundError:
-        parser.error('drawing needs matplotlib: pip install ".[plot]"')
+    except (ImportError, OSError) as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import machine, workloads
+from benchmarks.results import Ratio, in_turn
 
 PROCESSES = 2
 WARM_UP = 10  # steps
@@ -143,6 +144,8 @@ def main() -> None:
     parser.add_argument("--rank", type=int, default=0, help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if min(options.rounds, options.steps) < 1:
+        parser.error("--rounds and --steps must be at least 1")
     if options.only:
         run_process(options.only, options.steps, options.rank, options.folder)
         return
@@ -150,7 +153,7 @@ def main() -> None:
     rates: dict[str, list[float]] = {name: [] for name in entrants}  # tokens a second
     tokens, losses = options.steps * WORKLOAD.batch * WORKLOAD.steps, {}
     for number in range(options.rounds):
-        for name in reversed(entrants) if number % 2 else entrants:
+        for name in in_turn(entrants, number):
             timings = run_entrant(name, options.steps)
             rates[name].append(sum(tokens / timing.seconds for timing in timings))
             losses[name] = timings[0].loss
@@ -160,9 +163,7 @@ def main() -> None:
     for name in entrants:
         print(f"{name}: {statistics.median(rates[name]):,.0f} tokens/s")
     for name in ("independent", "ddp"):
-        ratios = [ours / theirs for ours, theirs in zip(rates["workers"], rates[name], strict=True)]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"workers over {name}: {statistics.median(ratios):.2f} ({spread})")
+        print(f"workers over {name}: {Ratio.of(rates['workers'], rates[name])}")
     if not math.isclose(losses["workers"], losses["ddp"], rel_tol=0.01):
         raise SystemExit(f"the workers and DDP did not learn alike: their losses are {losses}")
 

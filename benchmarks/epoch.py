@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from typing import Any
 
 import sampan as sp
 from benchmarks import machine
+from benchmarks.results import Ratio, in_turn
 from sampan.tasks.translate import Settings, Translator, recipe
 
 RATE = 1e-3
@@ -94,22 +94,22 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--only", choices=CONTENDERS, help="run it once, in this process")
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
     if options.only:
         print(json.dumps(run_epoch(options.only, options.files)))
         return
 
-    ratios = []
+    seconds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
     for number in range(options.rounds):
-        seconds = {}
-        for name in reversed(CONTENDERS) if number % 2 else CONTENDERS:
+        for name in in_turn(CONTENDERS, number):
             with tempfile.TemporaryDirectory() as cache:  # so every kernel is built anew
                 command = [sys.executable, "-m", __spec__.name, *options.files, "--only", name]
                 environment = machine.environment() | {"SAMPAN_CACHE_DIR": cache}
                 result = json.loads(subprocess.check_output(command, env=environment))
-            seconds[name] = result["seconds"]
+            seconds[name].append(result["seconds"])
             print(f"{name}: {result['seconds']:.1f} s, loss {result['loss']:.3f}", file=sys.stderr)
-        ratios.append(seconds["torch"] / seconds["sampan"])
-    print(f"speed-up {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+    print(f"speed-up {Ratio.of(seconds['torch'], seconds['sampan'])}")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ from benchmarks.contenders import PEERS, REFERENCE, SUBJECT
 from benchmarks.contenders.runner import Output
 from benchmarks.entrants import Entrant, Variant, line_up
 from benchmarks.peak import Peak
-from benchmarks.results import Entry, Result
+from benchmarks.results import Entry, Result, in_turn
 from benchmarks.target import CPU, Target
 from benchmarks.worker import Worker, WorkerError
 from benchmarks.workloads import BATCHES, ResNet, Workload
@@ -156,8 +156,7 @@ def _run_rounds(
             result.peak_rates.append(peak.measure(settings.turn_seconds / 2, machine.cores()))
             if Variant.ONE_THREAD in settings.variants:
                 result.one_thread_peak_rates.append(peak.measure(settings.turn_seconds / 2, 1))
-        order = _competing(result)
-        for name, entry in order if number % 2 else reversed(order):  # nobody always goes first
+        for name, entry in in_turn(_competing(result), number - 1):
             with _noting_failure(name, entry):
                 entry.step_seconds.append(workers[name].ask("take_turn"))
         times = [f"{name} {e.step_seconds[-1] * 1e3:.3f} ms" for name, e in _competing(result)]

@@ -14,8 +14,8 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.chart import INK, LOSS, STYLE, WIN
 from benchmarks.cost_model import ALGORITHMS, Network, Step, efficiency
+from benchmarks.drawing import INK, LOSS, WIN, figure_in, reading
 
 NODES = (2, 8, 32, 128, 512, 800)
 # Gigabits a second, and microseconds of latency between MPI ranks
@@ -57,13 +57,8 @@ def table(projection: Projection) -> str:
 
 
 def draw(projection: Projection, file: Path) -> None:
-    import matplotlib.style
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter
-
     counts = [*(2**n for n in range(NODES[-1].bit_length())), NODES[-1]]
-    with matplotlib.style.context(STYLE, after_reset=True):
-        figure = Figure((7.5, 3.0), layout="constrained")
+    with figure_in(file, (7.5, 3.0)) as figure:
         [panels] = figure.subplots(1, len(projection.steps), sharey=True, squeeze=False)
         for axes, workload in zip(panels, projection.steps, strict=True):
             for network, color in zip(projection.networks, itertools.cycle((LOSS, WIN, INK))):
@@ -73,14 +68,10 @@ def draw(projection: Projection, file: Path) -> None:
             axes.set_xscale("log")
             axes.set_xticks(NODES[:-2] + NODES[-1:], map(str, NODES[:-2] + NODES[-1:]))
             axes.set(title=workload, xlabel="Nodes", ylim=(0, 1.03))
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
+            axes.yaxis.set_major_formatter("{x:.0%}")
             axes.grid(color=INK, alpha=0.25, linewidth=0.6)
-            axes.minorticks_off()
-            axes.tick_params(length=0)
-            axes.spines[:].set_visible(False)
         panels[0].set_ylabel("Projected efficiency")
         panels[0].legend(frameon=False, loc="lower left", title="Dotted: without overlap")
-        figure.savefig(file, transparent=True, metadata={"Date": None})
 
 
 def main() -> None:
@@ -100,18 +91,14 @@ def main() -> None:
     given = {f"{rate:g} Gb/s, {delay:g} µs": (rate, delay) for rate, delay in options.network or ()}
     if not all(rate > 0 and delay >= 0 for rate, delay in given.values()):
         parser.error("a network needs a positive bandwidth, and a latency that is not negative")
-    try:
+    with reading(options.file, "benchmarks.calibration", parser):
         projection = read(options.file, given or NETWORKS, options.algorithm)
-    except (OSError, ValueError) as error:
-        parser.error(f"{options.file}: {error}")
-    except (KeyError, TypeError):
-        parser.error(f"{options.file} was not written by `python -m benchmarks.calibration --json`")
     print(f"Projected, not measured:\n\n{table(projection)}")
     if options.out:
         try:
             draw(projection, options.out)
-        except ModuleNotFoundError:
-            parser.error('drawing needs matplotlib: pip install ".[plot]"')
+        except (ImportError, OSError) as error:
+            parser.error(str(error))
 
 
 if __name__ == "__main__":

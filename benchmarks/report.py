@@ -111,9 +111,7 @@ def _comparison_table(comparison: Comparison, run: Run) -> str:
 
 
 def _ratio(figure: Figure | None) -> str:
-    if isinstance(figure, Ratio):
-        return f"{figure.median:.2f} ({figure.lowest:.2f} to {figure.highest:.2f})"
-    return _figure(figure, ".2f")
+    return str(figure) if isinstance(figure, Ratio) else _figure(figure, ".2f")
 
 
 def _figure(value: float | None, style: str, scale: float = 1) -> str:

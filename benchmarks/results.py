@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from benchmarks.contenders import REFERENCE, SUBJECT
 from benchmarks.contenders.runner import Output
+
+T = TypeVar("T")
+
+
+def in_turn(entrants: Iterable[T], round_number: int) -> list[T]:
+    """Their order in a round. It is reversed in every other one, so nobody always goes first."""
+    return list(entrants)[:: -1 if round_number % 2 else 1]
 
 
 @dataclass
@@ -54,6 +61,9 @@ class Ratio(NamedTuple):
             return None
         ratios = [top / bottom for top, bottom in zip(tops, bottoms, strict=True)]
         return cls(statistics.median(ratios), min(ratios), max(ratios))
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ({self.lowest:.2f} to {self.highest:.2f})"
 
 
 class Speedup(NamedTuple):

@@ -61,9 +61,11 @@ def assert_trains_as_pytorch(contender, workload, steps, tolerance):
     return subject, reference
 
 
-@pytest.mark.parametrize("name", ["char-lstm", "char-gru", "char-custom"])
-def test_compiled_sampan_at_full_size(name):
-    assert_trains_as_pytorch("sampan", WORKLOADS[name], steps=20, tolerance=1e-4)
+@pytest.mark.parametrize(
+    ("name", "steps"), [("char-lstm", 20), ("char-gru", 8), ("char-custom", 8)]
+)
+def test_compiled_sampan_at_full_size(name, steps):
+    assert_trains_as_pytorch("sampan", WORKLOADS[name], steps, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(

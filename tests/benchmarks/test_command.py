@@ -40,7 +40,7 @@ def warm_cache(tmp_path):
 @pytest.fixture
 def benchmark(monkeypatch, tmp_path):
     """Runs the command in this process, and returns its exit status."""
-    monkeypatch.setattr(command, "CACHE", tmp_path)
+    monkeypatch.setattr("benchmarks.options.CACHE", tmp_path)
     monkeypatch.setitem(WORKLOADS, "tiny", TINY)
 
     def run(*arguments):
@@ -155,7 +155,8 @@ def test_profile(benchmark, capsys):
 
 
 def test_running_out_of_time_is_reported_and_fails_the_run(tmp_path):
-    run = python("-m", "benchmarks", "mlp", "--peers", "--limit=0.001", f"--cache={tmp_path}")
+    options = ["--peers", "--quick", "--rounds=1", "--seconds=0.01", f"--cache={tmp_path}"]
+    run = python("-m", "benchmarks", "mlp", "--limit=0.001", *options)
     assert run.returncode == 1
     assert "sampan on mlp: timed out after 0.001 s" in run.stdout
 

@@ -14,6 +14,7 @@ from benchmarks.workloads import LanguageModel, ResNet, TextCnn, Transformer
 tinygrad = pytest.importorskip("tinygrad", reason="tinygrad is not installed")
 
 RECURRENT = LanguageModel("lstm", vocabulary=3, embedding=2, width=3, layers=1, batch=2, steps=2)
+STEPS = 3  # a plain one, the one that is captured, and a replay
 TINY = {
     "lstm": RECURRENT,
     "gru": replace(RECURRENT, cell="gru"),
@@ -33,8 +34,8 @@ def emulated(monkeypatch):
 @pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize("name", TINY)
 def test_losses(emulated, name):
-    expected = CONTENDERS["torch"].load(TINY[name])(TINY[name], CPU).outputs(5)
-    assert emulated(TINY[name]).outputs(5) == pytest.approx(expected, rel=0, abs=1e-5)
+    expected = CONTENDERS["torch"].load(TINY[name])(TINY[name], CPU).outputs(STEPS)
+    assert emulated(TINY[name]).outputs(STEPS) == pytest.approx(expected, rel=0, abs=1e-5)
     assert abs(expected[0] - expected[-1]) > 1e-4, "too little was learnt to tell"
 
 
