@@ -1,6 +1,8 @@
 import csv
+import io
 import itertools
 import json
+import os
 import shlex
 import shutil
 import signal
@@ -20,6 +22,30 @@ SMALL = "--set embedding=16 --set hidden=16 --set layers=1 --set window=8 --batc
 TRAIN = "train language-model"
 RUN = f"--steps 200 --lr 0.05 {SMALL}"
 RESUME = f"--out run --resume {RUN}"
+CUSTOM = "train custom text.txt --out new --set provider=own.py:pairs --set network=own.py:"
+OWN_CODE = """
+from sampan import nn
+from sampan.data import dense_vector, integer_value, provider
+
+@provider(input_types={"x": dense_vector(1), "label": integer_value(2)})
+def pairs(settings, filename):
+    yield from [([0.5], 1)] * 40
+
+number, nn_module = 3, nn.Module
+
+def frozen():
+    return nn.Linear(1, 2).requires_grad_(False)
+"""
+# Each layer is within the limit, and drawing the second's weights would take minutes.
+HUGE = """
+[network]
+inputs = [{ name = "x", shape = ["batch", 1] }]
+layers = [
+    { name = "a", type = "Linear", out_features = 30000 },
+    { name = "b", type = "Linear", out_features = 30000 },
+    { name = "c", type = "Linear", out_features = 30000 },
+]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +61,13 @@ def files(tmp_path_factory):
         patch.chdir(folder)
         assert main(shlex.split(f"{TRAIN} text.txt --out run {RUN}")) == 0
     (folder / "empty").mkdir()
+    shutil.copytree(folder / "run", folder / "unfinished", ignore=lambda *_: ["model.safetensors"])
+    (folder / "tags.txt").write_text("the O\ncat B-X\n\n" * 20)
+    (folder / "own.py").write_text(OWN_CODE)
+    (folder / "net.toml").write_text(HUGE)
+    job = 'data = "text.txt"\nout = "new"\n'
+    (folder / "huge.toml").write_text(f'{job}provider = "own.py:pairs"{HUGE}')
+    (folder / "nobody.toml").write_text(f'{job}task = "tag"'.replace("text", "~nobody-at-all/text"))
     (folder / "cut.safetensors").write_bytes((folder / "run/model.safetensors").read_bytes()[:-1])
     return folder
 
@@ -204,6 +237,24 @@ def test_what_an_accelerator_cannot_do_is_told_in_one_line(sampan, fresh, weakne
         ("generate run --top-k 0", "top-k"),
         ("generate run --length -1", "length"),
         ("generate run --seed -1", "seed"),
+        ("trian", "Did you mean 'train'?"),
+        ("predict run", "Missing argument 'FILE...'; see sampan predict --help"),
+        ("predict run text.txt --out absent/a.csv", "there is no directory absent; make it"),
+        ("predict run text.txt --set files=a", "no setting 'files'"),
+        ("evaluate run text.txt --set self=a", "no setting 'self'"),
+        ("evaluate unfinished text.txt", "best.safetensors, the best model so far, or finish"),
+        ("predict run/checkpoints/step-00000200.safetensors text.txt", "only --resume reads"),
+        ("inspect unfinished", "finish the run with --resume"),
+        ("export run absent/a.onnx", "there is no directory absent"),
+        ("import net.toml --out new --set files=a", "no setting 'files'"),
+        ("import net.toml --out new", "layer 'c' (Linear), given 'b' (batch, 30000): a tensor"),
+        ("train huge.toml", "past 1,073,741,824 weights"),
+        ("train nobody.toml", "~nobody-at-all/text.txt: No such file"),
+        (f"{TRAIN} text.txt --out new --set hidden={10**9}", "weights are too many"),
+        (f"train tag tags.txt --out new --set embedding={10**30}", "make its layers smaller"),
+        (f"{CUSTOM}number", "must be a Module's class"),
+        (f"{CUSTOM}nn_module", "has no `forward` method"),
+        (f"generate run --length {10**30}", "the length must be at most"),
     ],
 )
 def test_a_mistake_gets_one_line_and_changes_nothing(sampan, command, message):
@@ -215,6 +266,17 @@ def test_a_mistake_gets_one_line_and_changes_nothing(sampan, command, message):
     assert line.startswith("sampan: ")
     assert message in line
     assert contents() == before
+
+
+def test_a_network_that_cannot_learn_is_a_mistake(sampan):
+    status, _, err = sampan(f"{CUSTOM}frozen")
+    assert (status, "depends on no parameter that requires a gradient" in err) == (1, True)
+
+
+def test_a_network_of_countless_tensors_is_refused(sampan, monkeypatch):
+    monkeypatch.setattr("sampan.nn.parameter.MAX_PARAMETERS", 20)
+    status, _, err = sampan(f"{TRAIN} text.txt --out new --set hidden=2 --set layers=9")
+    assert (status, err) == (1, "sampan: the network has 20 tensors or more; use fewer layers\n")
 
 
 def test_a_run_that_diverges_names_the_step_and_saves_no_model(sampan):
@@ -266,6 +328,28 @@ def python(*arguments):
 def test_the_process_exits_with_the_commands_status(tmp_path):
     result = python("-m", "sampan", "generate", str(tmp_path))
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows has another error for a closed pipe")
+@pytest.mark.parametrize("lines", [1, 5000], ids=["at the end", "midway"])
+def test_a_reader_that_has_left_ends_the_command_quietly(sampan, monkeypatch, lines):
+    Path("lines.txt").write_text("a\n" * lines)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert sampan("predict run lines.txt") == (141, "", "")
+
+
+@pytest.mark.parametrize(("is_terminal", "shown"), [(False, "é".encode()), (True, rb"\xe9")])
+def test_results_survive_an_ascii_locale(sampan, monkeypatch, is_terminal, shown):
+    sp.Snapshot({"é": sp.ones(1)}).save("accent.safetensors")
+    stream = io.TextIOWrapper(io.BytesIO(), "ascii")
+    stream.isatty = lambda: is_terminal
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stream)
+        assert sampan("inspect accent.safetensors")[0] == 0
+    assert shown in stream.buffer.getvalue()
 
 
 def test_importing_the_library_loads_nothing_that_only_the_commands_need():

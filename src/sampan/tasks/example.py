@@ -46,4 +46,4 @@ class WithForward(Module):
     def __init__(self, network: Module, forward: Callable[..., Any]) -> None:
         self.forward = forward
         for name, member in network._members():
-            self.register_buffer(name, member)
+            self._add_member(name, member, object)

@@ -59,6 +59,8 @@ def load(path: str | Path, device: str | Device = "auto") -> TaskModel[Any]:
     path = model_file(path)
     snapshot = Snapshot.load(path)
     task = snapshot.metadata.get("task")
+    if "checkpoint_version" in snapshot.metadata:
+        raise ValueError(f"{path} is a checkpoint, which only --resume reads; name its run instead")
     if not isinstance(task, str):
         raise ValueError(f"{path} is a snapshot, but not the model of a task")
     if task not in TASKS:

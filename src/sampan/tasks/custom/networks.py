@@ -73,9 +73,14 @@ def input_forms(network: object, inputs: Mapping[str, InputType]) -> dict[str, F
 
 
 def from_code(named: str, arguments: Table, inputs: Mapping[str, InputType]) -> Module:
-    network = user_code.call(user_code.load(named, "network"), "network_args", arguments)
+    make = user_code.load(named, "network")
+    if isinstance(make, Module) or not callable(make):
+        raise ValueError(f"{named} must be a Module's class, or a function that makes a module")
+    network = user_code.call(make, "network_args", arguments)
     if not isinstance(network, Module):
         raise ValueError(f"{named} must make an nn.Module, not a {type(network).__name__}")
+    if not hasattr(network, "forward"):
+        raise ValueError(f"{named} makes a module that has no `forward` method")
     if isinstance(network, FeedForwardNet):
         _require_provided(network, inputs)
     user_code.require_arguments(network.forward, tensor_names(network, inputs), f"{named}.forward")

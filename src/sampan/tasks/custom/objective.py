@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sampan import nn
+from sampan.core.autograd import is_grad_enabled
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
 from sampan.data.input_types import InputType
@@ -69,6 +70,11 @@ class Objective(nn.Module):
             raise ValueError(
                 f"the label is {self.label}, so the network must return one tensor of shape "
                 f"{describe(wanted)}, not {found}"
+            )
+        if is_grad_enabled() and not output.requires_grad:
+            raise ValueError(
+                "the network's result depends on no parameter that requires a gradient, so it "
+                "cannot learn; look for detach, no_grad, a cast to integers or frozen weights"
             )
         if self.has_classes:
             output, target = output.flatten(0, -2), target.flatten()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 import traceback
 import types
@@ -19,8 +20,10 @@ def load(named: str, setting: str) -> Any:
     file, _, name = named.rpartition(":")
     if not file or not name.isidentifier():
         raise ValueError(f"{setting} must have the form FILE.py:NAME, not {named!r}")
-    path = Path(file).expanduser()
+    path = Path(os.path.expanduser(file))
     source = path.read_bytes()
+    if b"\0" in source:
+        raise ValueError(f"{path} is not Python source in UTF-8")
     if (folder := str(path.absolute().parent)) not in sys.path:
         sys.path.append(folder)
     module = types.ModuleType(_PREFIX + path.stem)

@@ -23,7 +23,7 @@ from sampan.tasks.network.from_weights import described_network
 from sampan.tasks.network.importing import import_files
 from sampan.tasks.outline import described, recorded
 from sampan.tasks.outline.layers import Outline
-from sampan.training.directory import SETTINGS
+from sampan.training.directory import MODEL, SETTINGS
 
 _IMPORTED = {".onnx": "ONNX", ".prototxt": "Caffe", ".caffemodel": "Caffe"}
 
@@ -51,10 +51,10 @@ def open_subject(path: Path, settings: Mapping[str, Any]) -> Subject:
         raise ValueError(f"--set is for a training config or a file to import, unlike {path}")
     if is_config(path.name):
         return _of_description(path)
-    if is_snapshot(model_file(path)) or (path / SETTINGS).exists():
-        return _of_snapshot(model_file(path))
     if is_published(path) and not path.is_file():
         return _of_model(registry.load(path, "cpu"), {"format": "published model"})
+    if is_snapshot(path) or any((path / name).exists() for name in (MODEL, SETTINGS)):
+        return _of_snapshot(model_file(path))
     weights = open_weights(path)
     return Subject({"format": weights.format}, tensors=weights.tensors)
 
