@@ -149,9 +149,24 @@ def test_a_resumed_run_ends_as_an_unbroken_one(stop, run, data, tmp_path, monkey
     assert resumed.network.weight.tolist() == tasks.load(run, "cpu").network.weight.tolist()
 
 
+def test_a_resumed_run_keeps_the_settings_that_it_is_not_told(data, tmp_path):
+    classify_text.train(data, tmp_path, epochs=1, lr=3, max_length=4)
+    saved = (tmp_path / "model.safetensors").read_bytes()
+    classify_text.train(data, tmp_path, resume=True)
+    assert (tmp_path / "model.safetensors").read_bytes() == saved
+    with pytest.raises(ValueError, match=r"settings\.lr was 3\.0, and is now 15\.0"):
+        classify_text.train(data, tmp_path, resume=True, lr=15)
+
+
+def test_any_share_is_held_out_unless_there_are_validation_files(data, tmp_path):
+    assert train(data, tmp_path / "a", held_out=0.3, steps=1)[1]["examples"] == 30
+    with pytest.raises(ValueError, match="held_out has no use with --valid"):
+        train(data, tmp_path / "b", data, held_out=0.3)
+
+
 @pytest.mark.parametrize("settings", [{}, {"model": "average", **SMALL}], ids=["bow", "average"])
 def test_a_run_is_continued_with_new_words_and_classes(settings, data, tmp_path):
-    train(data, tmp_path / "old", **settings)
+    train(data, tmp_path / "old", refit=False, **settings)
     path = table(tmp_path / "new.csv", reviews(40, cues={"ask": ["why"], "neg": ["bad"]}))
     frozen, _ = train(path, tmp_path / "frozen", model=tmp_path / "old", lr=0, steps=1)
     assert frozen.classes == ("neg", "pos", "ask")
@@ -175,7 +190,7 @@ def test_a_pair_of_texts_is_compared(settings, tmp_path):
 
 
 def test_a_full_bag_still_learns_new_words(data, tmp_path):
-    train(data, tmp_path / "old", max_vocabulary=50)
+    train(data, tmp_path / "old", max_vocabulary=50, steps=1)
     rows = [("退款", "refund"), ("发票", "invoice")] * 20
     path = table(tmp_path / "new.csv", rows)
     model, _ = train(path, tmp_path / "new", model=tmp_path / "old", max_vocabulary=50)
@@ -262,7 +277,7 @@ def test_a_published_encoder_brings_its_knowledge(tmp_path):
         [("sheep", "animal"), ("rabbit", "animal"), ("berlin", "city"), ("lisbon", "city")],
     )
     path = table(tmp_path / "train.csv", rows)
-    _, scores = train(path, tmp_path / "out", valid, model=MINI_LM, steps=2, lr=3e-4, keep=1)
+    _, scores = train(path, tmp_path / "out", valid, model=MINI_LM, epochs=1, batch_size=4, lr=3e-4)
     assert scores["accuracy"] == 1
 
 

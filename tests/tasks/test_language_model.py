@@ -81,7 +81,8 @@ def test_evaluation_scores_every_token_once_as_one_unbroken_pass_would(model, tm
 
 @pytest.mark.parametrize("count", [1, 40])
 def test_each_line_is_scored_as_if_it_were_alone(model, count):
-    lines = [(LINE[:-1] * 9)[: 150 - 31 * n % 151] for n in range(count)] + ["", "cat?"]
+    lengths = [150 - 31 * n if n < 5 else n % 9 for n in range(count)]  # of up to three windows
+    lines = [(LINE[:-1] * 9)[:length] for length in lengths] + ["", "cat?"]
     for line, scores in zip(lines, model.predict(lines), strict=True):
         numbers = sp.tensor(model.vocabulary.encode(f"\n{line}\n"))
         logits, _ = model.network(numbers[:-1, None])
@@ -131,8 +132,8 @@ def test_zarembas_recipe_makes_the_published_updates(torch, tmp_path):
 
 
 def test_the_held_out_tail_is_unseen_in_training(tmp_path):
-    text = write(tmp_path / "a.txt", LINE * 90 + "z" * len(LINE) * 10)
-    model, scores = train(text, tmp_path / "run", steps=1, **SMALL)
+    text = write(tmp_path / "a.txt", LINE * 40 + "z" * len(LINE) * 10)
+    model, scores = train(text, tmp_path / "run", steps=1, held_out=0.2, **SMALL)
     assert "z" not in model.vocabulary
     assert scores["unknown"] == scores["tokens"] == 230
 

@@ -181,7 +181,7 @@ def test_hours_do_not_sort_the_rows_of_dates_that_cannot_be_read(tmp_path, capsy
     rows = [(f"1/{1 + n // 4}/2020", n % 4, LEVEL[n]) for n in range(40)]
     path = write(tmp_path / "a.csv", rows, "date,hour,level")
     with pytest.warns(UserWarning, match="so the rows are taken to be in order"):
-        train(path, tmp_path / "run", **UNTRAINED)
+        assert train(path, tmp_path / "run", held_out=0.25, **UNTRAINED)[1]["examples"] == 10
     assert "in the order of the rows; not reading date, hour" in capsys.readouterr().err
 
 

@@ -85,26 +85,27 @@ def tiny_problem():
     return network, sp.randint(2, 6, (6, 4)), sp.tensor([4, 2, 3, 4, 2, 3])
 
 
+@sp.no_grad()
 def log_probabilities(network, source, tokens):
     """Of what follows each prefix of `tokens`, from the pass that training uses."""
     logits = network(source[None], sp.tensor([len(source)]), sp.tensor([[END, *tokens]]))
     return logits[0].log_softmax(1).numpy().astype(float)
 
 
-@pytest.mark.parametrize("length_penalty", [0, 1, 2.5])
-def test_a_wide_beam_finds_what_brute_force_finds(length_penalty):
+def test_a_wide_beam_finds_what_brute_force_finds():
     network, source, lengths = tiny_problem()
-    limits = np.array([3, 2, 3, 1, 3, 2])
-    found = BeamSearch(network)(source, lengths, limits, 40, length_penalty)
+    limits, search = np.array([3, 2, 3, 1, 3, 2]), BeamSearch(network)
+    found = {penalty: search(source, lengths, limits, 40, penalty) for penalty in (0, 1, 2.5)}
     for row, limit in enumerate(limits):
-        scores = {}
+        totals = {}
         for longest in itertools.product([0, 2, 3], repeat=limit):
             steps = log_probabilities(network, source[row, : lengths[row].item()], longest)
             for n in range(1, limit + 1):
-                total = steps[range(n + 1), [*longest[:n], END]].sum()
-                scores[longest[:n]] = total / (n + 1) ** length_penalty
-        assert tuple(found[row].tokens) == max(scores, key=scores.get)
-        assert found[row].score == pytest.approx(max(scores.values()), rel=1e-4)
+                totals[longest[:n]] = steps[range(n + 1), [*longest[:n], END]].sum()
+        for penalty, best in found.items():
+            scores = {x: total / (len(x) + 1) ** penalty for x, total in totals.items()}
+            assert tuple(best[row].tokens) == max(scores, key=scores.get)
+            assert best[row].score == pytest.approx(max(scores.values()), rel=1e-4)
 
 
 @pytest.mark.parametrize("beam", [1, 2])

@@ -13,7 +13,7 @@ from sampan.data import read_image
 from sampan.nn.parameter import uninitialized
 from sampan.zoo.images.published import in_our_names
 
-PHOTOS = ["chelsea.png", "coffee.jpg", "camera.png", "rocket.jpg", "astronaut.jpg"]
+PHOTOS = ["chelsea.png", "coffee.jpg", "camera.png"]  # in colour, compressed, and grey
 
 
 def resnet_logits(torch, file, photos):

@@ -12,6 +12,8 @@ import numpy as np
 
 from sampan.core.tensor import Tensor
 
+_RESERVED = ("", "__metadata__")  # names that a stored tensor cannot have
+
 
 def pack(state: Any) -> tuple[dict[str, Tensor], Any]:
     """The tensors in `state`, each named by its path, and the rest as JSON values."""
@@ -19,11 +21,15 @@ def pack(state: Any) -> tuple[dict[str, Tensor], Any]:
 
     def visit(value: Any, path: str) -> Any:
         def items(pairs: Any) -> list[Any]:
-            return [visit(item, f"{path}/{key}" if path else str(key)) for key, item in pairs]
+            folder = path and f"{path}/"
+            # Most are the words of random generators, which need no path.
+            return [x if type(x) is int else visit(x, f"{folder}{key}") for key, x in pairs]
 
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, Tensor):
+            while path in tensors or path in _RESERVED:  # the keys 1 and "1" give one path
+                path += "'"
             tensors[path] = value.detach()
             return {"$tensor": path}
         if isinstance(value, np.generic):
@@ -39,8 +45,8 @@ def pack(state: Any) -> tuple[dict[str, Tensor], Any]:
                 return dict(zip(value, items(value.items()), strict=True))
             return {"$dict": [items(enumerate(value)), items(value.items())]}
         raise TypeError(
-            f"cannot save {path}, a {type(value).__name__}; use tensors, arrays, numbers and "
-            "text, in plain tuples, lists and dicts"
+            f"cannot save {path or 'this'}, a {type(value).__name__}; use tensors, arrays, "
+            "numbers and text, in plain tuples, lists and dicts, as a state_dict() does"
         )
 
     return tensors, visit(state, "")

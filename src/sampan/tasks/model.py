@@ -17,6 +17,7 @@ from sampan.formats import Snapshot
 from sampan.formats.pretrained import Pretrained
 from sampan.formats.snapshot import is_snapshot
 from sampan.nn import Module
+from sampan.nn.parameter import uninitialized
 from sampan.tasks.example import Example
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.settings import TaskSettings
@@ -120,7 +121,8 @@ class TaskModel(ABC, Generic[S]):
             if not isinstance(values := metadata.get("settings"), dict):
                 raise ValueError("its settings are missing")
             # A small file must not be able to ask for a large network.
-            with element_limit(set(snapshot.tensors.values()), "it describes more than it holds"):
+            limit = element_limit(set(snapshot.tensors.values()), "it describes more than it holds")
+            with limit, uninitialized():
                 model = cls._rebuild(cls._settings_type.parse(values), metadata)
             finite = [name for name, x in model.network.state_dict().items() if x.isfinite().all()]
             model.network.load_state_dict(snapshot.tensors)

@@ -20,7 +20,6 @@ from sampan.data.text import Files
 from sampan.distributed import world
 from sampan.ir.dtypes import uint8
 from sampan.ir.node import Array
-from sampan.nn.parameter import uninitialized
 from sampan.tasks.class_scores import require_distinct, score_rankings
 from sampan.tasks.classify_images import answers
 from sampan.tasks.classify_images.answers import Outcome
@@ -138,7 +137,7 @@ class ImageClassifier(TaskModel[Settings]):
             ]
 
         verdicts = zip(labels, in_turns(len(labels), judged), strict=True)
-        scored = [(label, *verdict) for label, verdict in verdicts if verdict]
+        scored = [(label, x[0], x[1]) for label, x in verdicts if x]
         true = [label for label, _, _ in scored]
         ranked = [[self.classes[n] for n in top] for _, top, _ in scored]
         losses = [loss for label, _, loss in scored if label in numbers]
@@ -233,6 +232,5 @@ class ImageClassifier(TaskModel[Settings]):
         architecture, classes = metadata["architecture"], metadata["classes"]
         values = metadata["preprocessing"]
         rule = Preprocessing(**{**values, "mean": (*values["mean"],), "std": (*values["std"],)})
-        with uninitialized():
-            body = image_network(architecture, len(classes), len(rule.mean), rule.size)
+        body = image_network(architecture, len(classes), len(rule.mean), rule.size)
         return cls(settings, architecture, Normalised(body, rule), classes)

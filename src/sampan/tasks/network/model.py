@@ -18,7 +18,6 @@ from sampan.formats import onnx
 from sampan.formats.onnx import OnnxNet
 from sampan.ir.dtypes import float32, from_numpy
 from sampan.nn import FeedForwardNet, Module
-from sampan.nn.parameter import uninitialized
 from sampan.tasks.class_scores import require_distinct
 from sampan.tasks.example import Example, WithForward
 from sampan.tasks.model import Answer, Scores, TaskModel
@@ -215,8 +214,7 @@ class NetworkModel(TaskModel[Settings]):
         kind, config, shape = metadata["kind"], metadata["network"], metadata["mean_image"]
         if kind not in ("OnnxNet", "FeedForwardNet"):
             raise ValueError(f"its network is of the unknown kind {kind!r}")
-        with uninitialized():
-            body = OnnxNet.from_config(config) if kind == "OnnxNet" else FeedForwardNet(**config)
+        body = OnnxNet.from_config(config) if kind == "OnnxNet" else FeedForwardNet(**config)
         return cls(
             dataclasses.replace(settings, labels=None, mean_image=None),
             body,
