@@ -2,14 +2,22 @@
 
 import importlib
 import os
+from math import inf, nan, pi
 from typing import TYPE_CHECKING
 
-from sampan import autograd, metrics, nn, optim
-from sampan.core.autograd import enable_grad, is_grad_enabled, no_grad
+from sampan import autograd, cuda, distributions, metrics, nn, optim, utils
+from sampan.core.autograd import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    no_grad,
+    set_grad_enabled,
+)
 from sampan.core.compile import Compiled, compile
 from sampan.core.context import TraceError
 from sampan.core.creation import (
     arange,
+    as_tensor,
     bernoulli,
     eye,
     from_dlpack,
@@ -17,6 +25,7 @@ from sampan.core.creation import (
     full,
     full_like,
     get_rng_state,
+    linspace,
     manual_seed,
     ones,
     ones_like,
@@ -31,11 +40,15 @@ from sampan.core.creation import (
     zeros_like,
 )
 from sampan.core.device import Device, devices, get_num_threads, set_num_threads
+from sampan.core.draws import Generator
 from sampan.core.einsum import einsum
-from sampan.core.functions import allclose, cat, equal, stack, where
+from sampan.core.finfo import finfo
+from sampan.core.functions import allclose, cat, equal, is_tensor, meshgrid, stack, where
 from sampan.core.profile import Profile
+from sampan.core.sampling import multinomial, normal, randint_like, randperm
 from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
+from sampan.counterparts import missing_name
 from sampan.ir.dtypes import DType as dtype
 from sampan.ir.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
 from sampan.ir.dtypes import bool_ as bool
@@ -44,14 +57,20 @@ from sampan.nn import FeedForwardNet
 
 if TYPE_CHECKING:
     from sampan.formats import Snapshot
+    from sampan.formats.saving import load, save
     from sampan.training import Trainer
 else:
     # These load safetensors and rich on first use, which keeps `import sampan` quick.
-    _LAZY = {"Snapshot": "sampan.formats", "Trainer": "sampan.training"}
+    _LAZY = {
+        "Snapshot": "sampan.formats",
+        "Trainer": "sampan.training",
+        "load": "sampan.formats.saving",
+        "save": "sampan.formats.saving",
+    }
 
     def __getattr__(name):
         if name not in _LAZY:
-            raise AttributeError(f"module 'sampan' has no attribute {name!r}")
+            raise missing_name(name)
         return getattr(importlib.import_module(_LAZY[name]), name)
 
 
@@ -60,12 +79,19 @@ if "PMI_FD" in os.environ:  # under MPICH's launcher
 
 __version__ = "0.1.0"
 
-long = int64
+# PyTorch's other names
+Size = tuple
+concat = cat
+device = Device
+empty, empty_like = zeros, zeros_like
+half, float, double = float16, float32, float64
+int, long = int32, int64
 
 # As in PyTorch, these methods are functions too: `sampan.tanh(x)` is `x.tanh()`.
 abs = Tensor.abs
 acos = Tensor.acos
 acosh = Tensor.acosh
+add = Tensor.add
 all = Tensor.all
 amax = Tensor.amax
 amin = Tensor.amin
@@ -77,13 +103,19 @@ asin = Tensor.asin
 asinh = Tensor.asinh
 atan = Tensor.atan
 atanh = Tensor.atanh
+bmm = Tensor.bmm
 ceil = Tensor.ceil
 chunk = Tensor.chunk
 clamp = Tensor.clamp
+clip = Tensor.clip
+clone = Tensor.clone
 cos = Tensor.cos
 cosh = Tensor.cosh
 cumprod = Tensor.cumprod
 cumsum = Tensor.cumsum
+div = Tensor.div
+dot = Tensor.dot
+eq = Tensor.eq
 erf = Tensor.erf
 exp = Tensor.exp
 expm1 = Tensor.expm1
@@ -92,27 +124,52 @@ flip = Tensor.flip
 floor = Tensor.floor
 fmod = Tensor.fmod
 gather = Tensor.gather
+ge = Tensor.ge
+gt = Tensor.gt
+index_select = Tensor.index_select
 isfinite = Tensor.isfinite
 isinf = Tensor.isinf
 isnan = Tensor.isnan
+le = Tensor.le
+lerp = Tensor.lerp
 log = Tensor.log
+log10 = Tensor.log10
 log1p = Tensor.log1p
+log2 = Tensor.log2
 log_softmax = Tensor.log_softmax
+logical_and = Tensor.logical_and
+logical_not = Tensor.logical_not
+logical_or = Tensor.logical_or
 logsumexp = Tensor.logsumexp
+lt = Tensor.lt
+masked_fill = Tensor.masked_fill
 matmul = Tensor.matmul
 max = Tensor.max
 maximum = Tensor.maximum
 mean = Tensor.mean
 min = Tensor.min
 minimum = Tensor.minimum
+mm = Tensor.mm
+mul = Tensor.mul
+nan_to_num = Tensor.nan_to_num
+ne = Tensor.ne
+neg = Tensor.neg
+nonzero = Tensor.nonzero
+norm = Tensor.norm
+numel = Tensor.numel
+outer = Tensor.outer
 permute = Tensor.permute
 pow = Tensor.pow
 prod = Tensor.prod
 reciprocal = Tensor.reciprocal
 relu = Tensor.relu
+repeat_interleave = Tensor.repeat_interleave
 reshape = Tensor.reshape
+roll = Tensor.roll
 round = Tensor.round
 rsqrt = Tensor.rsqrt
+scatter = Tensor.scatter
+scatter_add = Tensor.scatter_add
 sigmoid = Tensor.sigmoid
 sign = Tensor.sign
 sin = Tensor.sin
@@ -124,6 +181,7 @@ sqrt = Tensor.sqrt
 square = Tensor.square
 squeeze = Tensor.squeeze
 std = Tensor.std
+sub = Tensor.sub
 sum = Tensor.sum
 tan = Tensor.tan
 tanh = Tensor.tanh
@@ -132,6 +190,7 @@ transpose = Tensor.transpose
 tril = Tensor.tril
 triu = Tensor.triu
 trunc = Tensor.trunc
+unbind = Tensor.unbind
 unsqueeze = Tensor.unsqueeze
 var = Tensor.var
 
@@ -139,7 +198,9 @@ __all__ = [
     "Compiled",
     "Device",
     "FeedForwardNet",
+    "Generator",
     "Profile",
+    "Size",
     "Snapshot",
     "Tensor",
     "TraceError",
@@ -147,6 +208,7 @@ __all__ = [
     "abs",
     "acos",
     "acosh",
+    "add",
     "all",
     "allclose",
     "amax",
@@ -156,6 +218,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "as_tensor",
     "asin",
     "asinh",
     "atan",
@@ -164,27 +227,42 @@ __all__ = [
     "batch_invariant",
     "bernoulli",
     "bfloat16",
+    "bmm",
     "bool",
     "cat",
     "ceil",
     "chunk",
     "clamp",
+    "clip",
+    "clone",
     "compile",
+    "concat",
     "cos",
     "cosh",
+    "cuda",
     "cumprod",
     "cumsum",
+    "device",
     "devices",
+    "distributions",
+    "div",
+    "dot",
+    "double",
     "dtype",
     "einsum",
+    "empty",
+    "empty_like",
     "enable_grad",
+    "eq",
     "equal",
     "erf",
     "exp",
     "expm1",
     "eye",
+    "finfo",
     "flatten",
     "flip",
+    "float",
     "float16",
     "float32",
     "float64",
@@ -195,47 +273,88 @@ __all__ = [
     "full",
     "full_like",
     "gather",
+    "ge",
     "get_num_threads",
     "get_rng_state",
+    "gt",
+    "half",
+    "index_select",
+    "inf",
+    "inference_mode",
+    "int",
     "int32",
     "int64",
     "is_grad_enabled",
+    "is_tensor",
     "isfinite",
     "isinf",
     "isnan",
+    "le",
+    "lerp",
+    "linspace",
+    "load",
     "log",
     "log1p",
+    "log2",
+    "log10",
     "log_softmax",
+    "logical_and",
+    "logical_not",
+    "logical_or",
     "logsumexp",
     "long",
+    "lt",
     "manual_seed",
+    "masked_fill",
     "matmul",
     "max",
     "maximum",
     "mean",
+    "meshgrid",
     "metrics",
     "min",
     "minimum",
+    "mm",
+    "mul",
+    "multinomial",
+    "nan",
+    "nan_to_num",
+    "ne",
+    "neg",
     "nn",
     "no_grad",
+    "nonzero",
+    "norm",
+    "normal",
+    "numel",
     "ones",
     "ones_like",
     "optim",
+    "outer",
     "permute",
+    "pi",
     "pow",
     "prod",
     "rand",
     "rand_like",
     "randint",
+    "randint_like",
     "randn",
     "randn_like",
+    "randperm",
     "reciprocal",
     "relu",
+    "repeat_interleave",
     "reshape",
+    "roll",
     "round",
     "rsqrt",
+    "save",
     "scan",
+    "scatter",
+    "scatter_add",
     "set_float32_matmul_precision",
+    "set_grad_enabled",
     "set_num_threads",
     "set_rng_state",
     "sigmoid",
@@ -250,6 +369,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "sub",
     "sum",
     "tan",
     "tanh",
@@ -260,7 +380,9 @@ __all__ = [
     "triu",
     "trunc",
     "uint8",
+    "unbind",
     "unsqueeze",
+    "utils",
     "var",
     "where",
     "zeros",

@@ -154,7 +154,6 @@ def test_a_shape_mismatch_names_the_operation_and_both_shapes(name, operation, m
         (lambda x: x.sum(2), IndexError, "sum: dimension 2 is out of range"),
         (lambda x: x.sum((0, -2)), ValueError, "names a dimension twice"),
         (lambda x: x[:0].amax(0), ValueError, "has no elements"),
-        (lambda x: sp.max(x, sp.tensor(0)), TypeError, "use maximum"),
         (lambda x: x.permute(0, 0), ValueError, "permute"),
         (lambda x: x.reshape(-1, -1), ValueError, "reshape"),
         (lambda x: x[:1].expand(-2, 3), ValueError, "expand"),

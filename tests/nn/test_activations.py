@@ -63,7 +63,7 @@ def test_dropout2d_drops_whole_channels(mode):
 @pytest.mark.parametrize(
     ("mistake", "error", "message"),
     [
-        (lambda x: nn.ReLU(inplace=True), TypeError, "inplace"),
+        (lambda x: nn.Tanh(inplace=True), TypeError, "inplace"),
         (lambda x: nn.PReLU(2)(x), ValueError, r"prelu: weight \(2,\).*\(2, 3\)"),
         (lambda x: F.pad(x, (1,)), ValueError, "must hold pairs"),
         (lambda x: F.pad(x, (-2, -2)), ValueError, "crops more than the 3"),

@@ -230,7 +230,7 @@ NEEDS = [
     ("MaxPool2d AvgPool2d", [[2, 5, 5]], {"kernel_size": 2}),
     ("AdaptiveMaxPool1d AdaptiveAvgPool1d", [[2, 5]], {"output_size": 1}),
     ("AdaptiveMaxPool2d AdaptiveAvgPool2d", [[2, 5, 5]], {"output_size": 1}),
-    ("BatchNorm2d Dropout2d SequencePool", [[2, 5, 5]], {}),
+    ("BatchNorm2d InstanceNorm2d Dropout2d SequencePool", [[2, 5, 5]], {}),
     ("LocalResponseNorm", [[2, 5, 5]], {"size": 3}),
     ("MultiheadAttention", [[2, 6]] * 3, {"num_heads": 2}),
     ("AdditiveAttention", [[2, 6], [2, 4], [2, 3]], {"hidden_size": 2}),
@@ -240,9 +240,18 @@ NEEDS = [
         [[2, 6]],
         {"num_layers": 1, "encoder_layer": {"type": "TransformerEncoderLayer", "nhead": 2}},
     ),
+    ("TransformerDecoderLayer", [[2, 6]] * 2, {"nhead": 2, "dim_feedforward": 4}),
+    (
+        "TransformerDecoder",
+        [[2, 6]] * 2,
+        {"num_layers": 1, "decoder_layer": {"type": "TransformerDecoderLayer", "nhead": 2}},
+    ),
+    ("Transformer", [[2, 8]] * 2, {"d_model": 8, "num_encoder_layers": 1, "num_decoder_layers": 1}),
+    ("GroupNorm", [[4, 5]], {"num_groups": 2}),
+    ("Upsample", [[4, 5]], {"scale_factor": 2}),
     ("CRF", [[2, 6], ([2], "int64")], {}),
     ("CrossEntropyLoss NLLLoss", [[6], ([], "int64")], {}),
-    ("BCELoss BCEWithLogitsLoss L1Loss MSELoss", [[6], [6]], {}),
+    ("BCELoss BCEWithLogitsLoss L1Loss MSELoss SmoothL1Loss KLDivLoss", [[6], [6]], {}),
 ]
 CONTAINERS = {"FeedForwardNet", "Module", "ModuleDict", "ModuleList", "ParameterList", "Sequential"}
 PUBLIC = {name: getattr(nn, name) for name in nn.__all__ if name not in CONTAINERS}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import ParamSpec, TypeVar
 
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
 from sampan.core.tensor.gradients import seed, variables_of
+from sampan.core.tensor.sparse import RowGradient
 from sampan.ir.autodiff import differentiate
 from sampan.ir.node import mode
 from sampan.ir.rows import dense
@@ -40,6 +41,21 @@ class _GradMode:
         return in_mode
 
 
+class set_grad_enabled(_GradMode):
+    """Switch autograd on or off: from now on, or as a context manager or decorator."""
+
+    def __init__(self, mode: bool) -> None:
+        super().__init__(bool(mode))
+        super().__enter__()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        self.__exit__()
+        return super().__call__(function)
+
+
 def no_grad() -> _GradMode:
     """A context manager or decorator within which results do not require gradients."""
     return _GradMode(False)
@@ -50,8 +66,22 @@ def enable_grad() -> _GradMode:
     return _GradMode(True)
 
 
+def inference_mode() -> _GradMode:
+    """`no_grad`, under PyTorch's other name for it."""
+    return no_grad()
+
+
 def is_grad_enabled() -> bool:
+    """Whether results now record how to compute their gradients."""
     return mode.grad_enabled
+
+
+def clear_gradients(leaves: Iterable[Tensor], set_to_none: bool) -> None:
+    for leaf in leaves:
+        if set_to_none or isinstance(leaf.grad, RowGradient):
+            leaf.grad = None
+        elif leaf.grad is not None:
+            leaf.grad.detach().zero_()
 
 
 def grad(
@@ -60,13 +90,15 @@ def grad(
     grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    *,
+    only_inputs: bool = True,
     allow_unused: bool = False,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of `outputs` with respect to `inputs`, leaving every `grad` as it is.
 
     With `create_graph`, the results can be differentiated again.
     """
+    if not only_inputs:
+        raise ValueError("grad: only_inputs must be True; backward() reaches every leaf")
     outputs = [outputs] if isinstance(outputs, Tensor) else outputs
     inputs = [inputs] if isinstance(inputs, Tensor) else inputs
     if grad_outputs is None or isinstance(grad_outputs, Tensor):

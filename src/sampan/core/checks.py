@@ -10,7 +10,11 @@ _NOT_FINITE = Failure(FloatingPointError, "the value is not finite")
 
 
 def require_finite(x: Tensor) -> Tensor:
-    """`x`, or FloatingPointError. A compiled step makes the check only if it uses the result."""
-    faults = node_of((~x.detach().isfinite()).sum())
-    zero = wrap(CHECK_INDEX(faults, bound=1, wrap=False, failure=_NOT_FINITE))
-    return x + zero
+    """`x`, or FloatingPointError."""
+    return require(x.detach().isfinite(), _NOT_FINITE, x)
+
+
+def require(condition: Tensor, failure: Failure, result: Tensor) -> Tensor:
+    """`result`, if `condition` holds everywhere. A compiled step checks only if it uses that."""
+    faults = node_of((~condition).sum())
+    return result + wrap(CHECK_INDEX(faults, bound=1, wrap=False, failure=failure))

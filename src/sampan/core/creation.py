@@ -13,9 +13,10 @@ import numpy as np
 from sampan.core import draws
 from sampan.core.context import TraceError, context
 from sampan.core.device import Device, place_for
+from sampan.core.draws import Generator
 from sampan.core.promotion import as_shape, as_size, conform, dtype_of
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import adopt_array, node_of, operand, to_array, wrap
+from sampan.core.tensor.base import TensorBase, adopt_array, node_of, operand, to_array, wrap
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array, Node
@@ -75,13 +76,19 @@ def element_limit(tensors: Iterable[Tensor], message: str) -> Iterator[None]:
         context.before_creating = previous
 
 
-def _like(model: Tensor, options: Options) -> Options:
+def like(model: TensorBase, options: Options) -> Options:
+    """`options`, with the dtype and device of `model` where they name none."""
     dtype, device = options.get("dtype") or model.dtype, options.get("device") or model.device
     return {**options, "dtype": dtype, "device": device}
 
 
 def _place(options: Options) -> Place:
     return place_for(options.get("device") or "cpu")
+
+
+def _can_share(array: Array) -> bool:
+    flags = array.flags
+    return flags.c_contiguous and flags.writeable and flags.aligned and array.dtype.isnative
 
 
 def _borrowing(array: Contents) -> Tensor:
@@ -104,10 +111,19 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     return adopt_array(array, dtypes.from_numpy(array.dtype))
 
 
+def as_tensor(data: Any, dtype: DType | None = None, device: str | Device | None = None) -> Tensor:
+    """`data` as a tensor, with no copy of a tensor or an array unless one is needed."""
+    is_fitting = isinstance(data, np.ndarray) and (dtype is None or dtype.numpy == data.dtype)
+    if is_fitting and _can_share(data) and not context.trace:
+        data = from_numpy(data)
+    if isinstance(data, Tensor):
+        return data.to(device, dtype)
+    return tensor(data, dtype=dtype, device=device)
+
+
 def from_numpy(array: Array) -> Tensor:
     """A tensor that shares the memory of `array`, which must be writable and in C order."""
-    flags = array.flags
-    if not (flags.c_contiguous and flags.writeable and flags.aligned and array.dtype.isnative):
+    if not _can_share(array):
         raise ValueError(
             "only a writable, aligned array in C order and native byte order can be shared; "
             "sampan.tensor() copies any other"
@@ -124,12 +140,14 @@ def from_dlpack(source: Any) -> Tensor:
 
 
 def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:
+    """A tensor of one value."""
     value = operand(fill_value)
     dtype = options.get("dtype") or dtype_of(value)
     return _finish(conform(value, _shape([size]), dtype), **options)
 
 
 def zeros(*size: int | Sequence[int], **options: Unpack[Options]) -> Tensor:
+    """A tensor of zeros. It also serves as `empty`."""
     return full(_shape(size), 0.0, **options)  # type: ignore[arg-type]
 
 
@@ -139,18 +157,22 @@ def untouched_zeros(shape: Sequence[int]) -> Tensor:
 
 
 def ones(*size: int | Sequence[int], **options: Unpack[Options]) -> Tensor:
+    """A tensor of ones."""
     return full(_shape(size), 1.0, **options)  # type: ignore[arg-type]
 
 
 def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:
-    return full(input.shape, fill_value, **_like(input, options))
+    """`full` in the shape and dtype of `input`, on its device."""
+    return full(input.shape, fill_value, **like(input, options))
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """Zeros in the shape and dtype of `input`, on its device."""
     return full_like(input, 0, **options)
 
 
 def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """Ones in the shape and dtype of `input`, on its device."""
     return full_like(input, 1, **options)
 
 
@@ -170,64 +192,91 @@ def arange(start: Any, end: Any = None, step: Any = 1, **options: Unpack[Options
     return _finish(sources.arange(length, dtype, _place(options)) * step + start, **options)
 
 
+def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
+    """`steps` evenly spaced values, from `start` to `end` inclusive."""
+    [count] = _shape([steps])
+    places = wrap(sources.arange(count, dtypes.float64))
+    values = places * (end - start) / max(count - 1, 1) + start
+    options["dtype"] = options.get("dtype") or dtypes.float32
+    return _finish(
+        node_of(values.masked_fill((places > 0) & (places == count - 1), end)), **options
+    )
+
+
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
+    """A matrix with ones on its diagonal."""
     diagonal = arange(n)[:, None] == arange(n if m is None else m)
     return _finish(ew.cast(node_of(diagonal), dtypes.float32), **options)
 
 
-def rand(*size: int | Sequence[int], **options: Unpack[Options]) -> Tensor:
+def rand(
+    *size: int | Sequence[int], generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
     """Uniform draws from [0, 1)."""
     dtype = options.get("dtype") or dtypes.float32
-    return _finish(draws.uniform(_shape(size), dtype, _place(options)), **options)
+    return _finish(draws.uniform(_shape(size), dtype, _place(options), generator), **options)
 
 
-def randn(*size: int | Sequence[int], **options: Unpack[Options]) -> Tensor:
+def randn(
+    *size: int | Sequence[int], generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
     """Standard normal draws."""
     dtype = options.get("dtype") or dtypes.float32
-    return _finish(draws.normal(_shape(size), dtype, _place(options)), **options)
+    return _finish(draws.normal(_shape(size), dtype, _place(options), generator), **options)
 
 
 def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return rand(input.shape, **_like(input, options))
+    """`rand` in the shape and dtype of `input`, on its device."""
+    return rand(input.shape, **like(input, options))
 
 
 def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return randn(input.shape, **_like(input, options))
+    """`randn` in the shape and dtype of `input`, on its device."""
+    return randn(input.shape, **like(input, options))
 
 
-def randint(low: int, high: Any = None, size: Any = None, **options: Unpack[Options]) -> Tensor:
+def randint(
+    low: int = 0,
+    high: Any = None,
+    size: Any = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
     """Uniform integers from [low, high). `randint(high, size)` starts from 0."""
     if size is None:
-        low, high, size = 0, low, high
-    elif high is None:
+        high, size = None, high
+    if high is None:
         low, high = 0, low
+    if not isinstance(size, Sequence):
+        raise TypeError("randint: give a shape, as in randint(0, 10, (3,)) or randint(10, (3,))")
     span = as_size(high) - as_size(low)
     if not 0 < example(span) <= 2**62:
         raise ValueError(f"randint: the range from {low} to {high} must hold 1 to 2**62 integers")
-    offsets = draws.integers(_shape([size]), _place(options))
+    offsets = draws.integers(_shape([size]), _place(options), generator)
     return _finish(ew.REMAINDER(offsets, offsets.like(span)) + as_size(low), **options)
 
 
-def bernoulli(input: Tensor) -> Tensor:
+def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
     """Ones and zeros, with the probability of a one given for each element."""
-    probability = node_of(input)
-    return _finish(draws.bernoulli(probability, input.shape, probability.place), input.dtype)
+    chances = node_of(input)
+    return _finish(draws.bernoulli(chances, input.shape, chances.place, generator), input.dtype)
 
 
-def manual_seed(seed: int) -> None:
-    """Restart the random draws, in eager and compiled code alike."""
-    set_rng_state(tensor([(operator.index(seed) + 2**63) % 2**64 - 2**63, 0]))
+def manual_seed(seed: int) -> Generator:
+    """Restart the random draws, in eager and compiled code alike. Returns the global generator."""
+    return draws.default.manual_seed(seed)
 
 
 def get_rng_state() -> Tensor:
     """The seed and the number of draws made, as two int64 values."""
-    return wrap(
-        views.concat([views.reshape(x.read(), (1,)) for x in (draws.seed, draws.counter)], 0)
-    )
+    parts = draws.default._seed, draws.default._counter
+    return wrap(views.concat([views.reshape(x.read(), (1,)) for x in parts], 0))
 
 
 def set_rng_state(state: Tensor) -> None:
+    """Go back to what `get_rng_state` returned."""
     if state.shape != (2,) or state.dtype is not dtypes.int64:
         raise ValueError("set_rng_state: expected the two int64 values from get_rng_state()")
-    draws.seed.write((), node_of(state[0]))
-    draws.counter.write((), node_of(state[1]))
+    draws.default._seed.write((), node_of(state[0]))
+    draws.default._counter.write((), node_of(state[1]))

@@ -6,7 +6,7 @@ import functools
 import importlib
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from sampan.core.seat import seat
 from sampan.ir.placement import Place
@@ -27,8 +27,20 @@ class Device:
 
     def __init__(self, name: str | Device, index: int | None = None) -> None:
         self._place = place_for(name if index is None else f"{name}:{index}")
-        self.type, _, number = str(self).partition(":")
-        self.index = int(number) if number else None
+
+    @classmethod
+    def _at(cls, place: Place) -> Device:
+        device = object.__new__(cls)
+        device._place = place
+        return device
+
+    @property
+    def type(self) -> str:
+        return str(self).partition(":")[0]
+
+    @property
+    def index(self) -> int | None:
+        return int(str(self).partition(":")[2]) if self._place else None
 
     def __str__(self) -> str:
         return str(self._place or "cpu")
@@ -42,7 +54,7 @@ class Device:
     def __hash__(self) -> int:
         return hash(str(self))
 
-    def __reduce__(self) -> tuple[type[Device], tuple[str]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return Device, (str(self),)
 
     def describe(self) -> dict[str, str]:
@@ -61,7 +73,11 @@ class Device:
 def devices() -> list[Device]:
     """The devices that this machine offers."""
     usable = [kind for kind in ACCELERATOR_TYPES if not why_unavailable(kind)]
-    return [Device("cpu"), *(Device(str(x)) for kind in usable for x in _accelerators(kind))]
+    return [Device("cpu"), *(Device._at(x) for kind in usable for x in _accelerators(kind))]
+
+
+def count_of(kind: str) -> int:
+    return 0 if why_unavailable(kind) else len(_accelerators(kind))
 
 
 def why_unavailable(kind: str) -> str | None:

@@ -10,7 +10,8 @@ from sampan.core import operations
 from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, operand, wrap
-from sampan.ir.primitives.views import concat
+from sampan.core.trees import flatten
+from sampan.ir.primitives.views import along, concat
 from sampan.ir.sizes import describe
 
 
@@ -37,10 +38,28 @@ def where(condition: Tensor, input: Tensor | float, other: Tensor | float) -> Te
     return wrap(operations.select(node_of(condition), operand(input), operand(other)))
 
 
+def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str = "ij") -> tuple[Tensor, ...]:
+    """Each vector spread over the grid of them all. "xy" exchanges the first two dimensions."""
+    vectors = flatten(tensors)[0]
+    if indexing not in ("ij", "xy"):
+        raise ValueError(f"meshgrid: indexing must be 'ij' or 'xy', not {indexing!r}")
+    if any(vector.ndim != 1 for vector in vectors):
+        raise ValueError("meshgrid: takes vectors")
+    shape = tuple(vector.shape[0] for vector in vectors)
+    grids = [wrap(along(node_of(vector), axis, shape)) for axis, vector in enumerate(vectors)]
+    return tuple(x.transpose(0, 1) if indexing == "xy" and x.ndim > 1 else x for x in grids)
+
+
+def is_tensor(obj: object) -> bool:
+    """Whether `obj` is a `Tensor`."""
+    return isinstance(obj, Tensor)
+
+
 def equal(input: Tensor, other: Tensor) -> bool:
     """Whether two tensors have the same shape and elements."""
     return np.array_equal(input._array("equal()"), other._array("equal()"))
 
 
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8) -> bool:
+    """Whether each difference is at most `atol + rtol * abs(other)`."""
     return np.allclose(input._array("allclose()"), other._array("allclose()"), rtol, atol)

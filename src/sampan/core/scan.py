@@ -102,9 +102,9 @@ def _trace(cell: Cell, state: Any, xs: Any, length: int, reverse: bool) -> tuple
         assert scope.first_draw is not None
         steps = (length - 1) - arange(length) if reverse else arange(length)
         loop.sequences[scope.first_draw] = steps * scope.draws + broadcast(
-            draws.next_number(), (length,)
+            draws.default._next_number(), (length,)
         )
-        draws.advance(scope.draws * length)
+        draws.default._advance(scope.draws * length)
     loop.states = list(map(State, current, map(node_of, initial), following))
     finals, stacks = loop.close_with_calls(stacked, calls)
     return (

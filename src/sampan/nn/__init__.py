@@ -26,12 +26,29 @@ from sampan.nn.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose
 from sampan.nn.crf import CRF
 from sampan.nn.dense import Linear
 from sampan.nn.embeddings import Embedding, EmbeddingBag
-from sampan.nn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss, NLLLoss
+from sampan.nn.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    KLDivLoss,
+    L1Loss,
+    MSELoss,
+    NLLLoss,
+    SmoothL1Loss,
+)
 from sampan.nn.merging import Add, Concat, Crop, Slice, Split
 from sampan.nn.module import Module
-from sampan.nn.net import FeedForwardNet
+from sampan.nn.net.network import FeedForwardNet
 from sampan.nn.noise import Dropout, Dropout2d
-from sampan.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, LocalResponseNorm
+from sampan.nn.normalization import (
+    BatchNorm1d,
+    BatchNorm2d,
+    GroupNorm,
+    InstanceNorm2d,
+    LayerNorm,
+    LocalResponseNorm,
+    RMSNorm,
+)
 from sampan.nn.parameter import Parameter
 from sampan.nn.pooling import (
     AdaptiveAvgPool1d,
@@ -44,9 +61,16 @@ from sampan.nn.pooling import (
     MaxPool2d,
 )
 from sampan.nn.recurrent import GRU, LSTM, RNN
+from sampan.nn.resampling import Upsample
 from sampan.nn.reshaping import Flatten, Identity, Repeat, Reshape, Unflatten
 from sampan.nn.sequences import SequencePool
-from sampan.nn.transformer import TransformerEncoder, TransformerEncoderLayer
+from sampan.nn.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 
 __all__ = [
     "CRF",
@@ -85,8 +109,11 @@ __all__ = [
     "FeedForwardNet",
     "Flatten",
     "GRUCell",
+    "GroupNorm",
     "Hardtanh",
     "Identity",
+    "InstanceNorm2d",
+    "KLDivLoss",
     "L1Loss",
     "LSTMCell",
     "LayerNorm",
@@ -105,6 +132,7 @@ __all__ = [
     "PReLU",
     "Parameter",
     "ParameterList",
+    "RMSNorm",
     "RNNCell",
     "ReLU",
     "ReLU6",
@@ -116,6 +144,7 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "Slice",
+    "SmoothL1Loss",
     "Softmax",
     "Softplus",
     "Softsign",
@@ -123,9 +152,13 @@ __all__ = [
     "Standardize",
     "Tanh",
     "TopK",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "Unflatten",
+    "Upsample",
     "functional",
     "init",
     "utils",

@@ -2,29 +2,43 @@
 
 from __future__ import annotations
 
+from typing import Unpack
+
 from sampan.core.creation import full
 from sampan.core.tensor import Tensor
 from sampan.nn import functional as F
-from sampan.nn.module import Module
+from sampan.nn.module import Module, Placement
 from sampan.nn.parameter import Parameter
 
 
-class ReLU(Module):
-    def forward(self, input: Tensor) -> Tensor:
-        return input.relu()
+class _Overwriting(Module):
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
 
 
-class ReLU6(Module):
+class ReLU(_Overwriting):
+    """`F.relu` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
-        return F.relu6(input)
+        return F.relu(input, self.inplace)
+
+
+class ReLU6(_Overwriting):
+    """`F.relu6` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.relu6(input, self.inplace)
 
 
 class LeakyReLU(Module):
-    def __init__(self, negative_slope: float = 0.01) -> None:
+    """`F.leaky_relu` as a layer."""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = negative_slope
+        self.inplace = inplace
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.leaky_relu(input, self.negative_slope)
+        return F.leaky_relu(input, self.negative_slope, self.inplace)
 
     def extra_repr(self) -> str:
         return f"negative_slope={self.negative_slope}"
@@ -33,9 +47,12 @@ class LeakyReLU(Module):
 class PReLU(Module):
     """A leaky ReLU that learns one slope, or one for each channel."""
 
-    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, **placement: Unpack[Placement]
+    ) -> None:
         self.num_parameters = num_parameters
         self.weight = Parameter(full((num_parameters,), float(init)))
+        self._place(placement)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.prelu(input, self.weight)
@@ -45,22 +62,29 @@ class PReLU(Module):
 
 
 class ELU(Module):
-    def __init__(self, alpha: float = 1.0) -> None:
+    """`F.elu` as a layer."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = alpha
+        self.inplace = inplace
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.elu(input, self.alpha)
+        return F.elu(input, self.alpha, self.inplace)
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha}"
 
 
-class SELU(Module):
+class SELU(_Overwriting):
+    """`F.selu` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
-        return F.selu(input)
+        return F.selu(input, self.inplace)
 
 
 class GELU(Module):
+    """`F.gelu` as a layer."""
+
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
 
@@ -71,12 +95,16 @@ class GELU(Module):
         return f"approximate={self.approximate!r}"
 
 
-class SiLU(Module):
+class SiLU(_Overwriting):
+    """`F.silu` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
-        return F.silu(input)
+        return F.silu(input, self.inplace)
 
 
 class Softplus(Module):
+    """`F.softplus` as a layer."""
+
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         self.beta = beta
         self.threshold = threshold
@@ -89,33 +117,44 @@ class Softplus(Module):
 
 
 class Softsign(Module):
+    """`F.softsign` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.softsign(input)
 
 
 class Hardtanh(Module):
-    def __init__(self, min_val: float = -1.0, max_val: float = 1.0) -> None:
+    """`F.hardtanh` as a layer."""
+
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         self.min_val = min_val
         self.max_val = max_val
+        self.inplace = inplace
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.hardtanh(input, self.min_val, self.max_val)
+        return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
 
     def extra_repr(self) -> str:
         return f"min_val={self.min_val}, max_val={self.max_val}"
 
 
 class Tanh(Module):
+    """`F.tanh` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return input.tanh()
 
 
 class Sigmoid(Module):
+    """`F.sigmoid` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return input.sigmoid()
 
 
 class Softmax(Module):
+    """`F.softmax` as a layer."""
+
     def __init__(self, dim: int) -> None:
         self.dim = dim
 
@@ -127,6 +166,8 @@ class Softmax(Module):
 
 
 class LogSoftmax(Module):
+    """`F.log_softmax` as a layer."""
+
     def __init__(self, dim: int) -> None:
         self.dim = dim
 

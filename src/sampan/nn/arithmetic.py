@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from sampan.core.creation import ones, zeros
-from sampan.core.functions import where
 from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.reducing import root
 from sampan.ir.sizes import describe
 from sampan.nn.module import Module
 from sampan.nn.parameter import Parameter
@@ -118,9 +118,7 @@ class Standardize(Module):
         centred = input - input.mean(self.dim, keepdim=True)
         if not self.divide:
             return centred
-        variance = centred.square().mean(self.dim, keepdim=True)
-        is_flat = variance == 0  # where the root's slope is infinite
-        return centred / (where(is_flat, 0.0, variance.masked_fill(is_flat, 1).sqrt()) + self.eps)
+        return centred / (root(centred.square().mean(self.dim, keepdim=True), 2) + self.eps)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, divide={self.divide}, eps={self.eps}"

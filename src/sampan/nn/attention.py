@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Unpack
 
 from sampan.core.creation import zeros
 from sampan.core.functions import where
@@ -16,7 +17,7 @@ from sampan.nn.dense import Linear
 from sampan.nn.functional.attention import dot_product_weights, masked_softmax
 from sampan.nn.functional.noise import check_probability
 from sampan.nn.functional.sequences import Lengths, steps_and_ends
-from sampan.nn.module import Module
+from sampan.nn.module import Module, Placement
 from sampan.nn.parameter import Parameter, uniform_parameter
 
 
@@ -33,6 +34,7 @@ class MultiheadAttention(Module):
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool = False,
+        **placement: Unpack[Placement],
     ) -> None:
         if min(embed_dim, num_heads) < 1 or embed_dim % num_heads:
             raise ValueError(
@@ -58,6 +60,7 @@ class MultiheadAttention(Module):
         self.out_proj = Linear(embed_dim, embed_dim, bias)
         if self.out_proj.bias is not None:
             init.zeros_(self.out_proj.bias)
+        self._place(placement)
 
     def forward(
         self,
@@ -155,7 +158,12 @@ class AdditiveAttention(Module):
     """Bahdanau's attention: a key's score is `v . tanh(W query + U key + b)`."""
 
     def __init__(
-        self, query_size: int, key_size: int, hidden_size: int, batch_first: bool = False
+        self,
+        query_size: int,
+        key_size: int,
+        hidden_size: int,
+        batch_first: bool = False,
+        **placement: Unpack[Placement],
     ) -> None:
         if min(query_size, key_size, hidden_size) < 1:
             raise ValueError(
@@ -165,6 +173,7 @@ class AdditiveAttention(Module):
         self.query_proj = Linear(query_size, hidden_size, bias=False)
         self.key_proj = Linear(key_size, hidden_size)
         self.score_weight = uniform_parameter(hidden_size, bound=1 / math.sqrt(hidden_size))
+        self._place(placement)
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, lengths: Lengths | None = None

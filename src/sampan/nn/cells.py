@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, Unpack
 
 from sampan.core.creation import zeros
 from sampan.core.tensor import Tensor
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
-from sampan.nn.module import Module
+from sampan.nn.module import Module, Placement
 from sampan.nn.parameter import uniform_parameter
 
 State: TypeAlias = tuple[Tensor, ...]  # the hidden state first; each is (batch, hidden)
@@ -112,9 +112,12 @@ class LstmStep(Recurrence):
 
 
 class _Cell(Recurrence):
-    def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, **placement: Unpack[Placement]
+    ) -> None:
         super().__init__(input_size, hidden_size, bias)
         self._add_weights("", input_size)
+        self._place(placement)
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """The state after `input`, which is (batch, features) or (features,)."""
@@ -135,10 +138,15 @@ class RNNCell(ElmanStep, _Cell):
     """One step of `RNN`."""
 
     def __init__(
-        self, input_size: int, hidden_size: int, bias: bool = True, nonlinearity: str = "tanh"
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        **placement: Unpack[Placement],
     ) -> None:
         self._choose(nonlinearity)
-        super().__init__(input_size, hidden_size, bias)
+        super().__init__(input_size, hidden_size, bias, **placement)
 
 
 class GRUCell(GruStep, _Cell):

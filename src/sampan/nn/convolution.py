@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
+from typing import ClassVar, Unpack
 
 from sampan.core.tensor import Tensor
 from sampan.nn.functional.convolution import check_named_padding, convolve, convolve_back
 from sampan.nn.functional.windows import Images, Ints, per_axis
-from sampan.nn.module import Module
+from sampan.nn.module import Module, Placement
 from sampan.nn.parameter import uniform_parameter
 
 
@@ -26,6 +26,7 @@ class _Filters(Module):
         dilation: Ints = 1,
         groups: int = 1,
         bias: bool = True,
+        **placement: Unpack[Placement],
     ) -> None:
         name = type(self).__name__
         if (
@@ -55,6 +56,7 @@ class _Filters(Module):
         bound = 1 / math.sqrt(math.prod(shape[1:]))
         self.weight = uniform_parameter(*shape, bound=bound)
         self.bias = uniform_parameter(out_channels, bound=bound) if bias else None
+        self._place(placement)
 
     def forward(self, input: Tensor) -> Tensor:
         x = Images(type(self).__name__, input, self._axes)
@@ -84,9 +86,18 @@ class _TransposedFilters(_Filters):
         groups: int = 1,
         bias: bool = True,
         dilation: Ints = 1,
+        **placement: Unpack[Placement],
     ) -> None:
         super().__init__(
-            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            groups,
+            bias,
+            **placement,
         )
         self.output_padding = output_padding
 
@@ -99,16 +110,24 @@ class _TransposedFilters(_Filters):
 
 
 class Conv1d(_Filters):
+    """`F.conv1d` as a layer, which learns the weight and the bias."""
+
     _axes = 1
 
 
 class Conv2d(_Filters):
+    """`F.conv2d` as a layer, which learns the weight and the bias."""
+
     _axes = 2
 
 
 class ConvTranspose1d(_TransposedFilters):
+    """`F.conv_transpose1d` as a layer, which learns the weight and the bias."""
+
     _axes = 1
 
 
 class ConvTranspose2d(_TransposedFilters):
+    """`F.conv_transpose2d` as a layer, which learns the weight and the bias."""
+
     _axes = 2

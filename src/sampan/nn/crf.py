@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 from sampan.core.creation import full, ones, zeros
 from sampan.core.functions import cat, where
@@ -15,7 +15,7 @@ from sampan.ir.primitives.indexed import check_index
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX
-from sampan.nn.module import Module
+from sampan.nn.module import Module, Placement
 from sampan.nn.parameter import uniform_parameter
 
 # A score of -inf becomes this, so that a tag which no path reaches has a gradient of 0, not NaN.
@@ -32,7 +32,9 @@ class CRF(Module):
     where the boolean `mask` is true, across any holes; the other steps may hold anything.
     """
 
-    def __init__(self, num_tags: int, batch_first: bool = False) -> None:
+    def __init__(
+        self, num_tags: int, batch_first: bool = False, **placement: Unpack[Placement]
+    ) -> None:
         if num_tags < 1:
             raise ValueError(f"CRF: num_tags must be positive, not {num_tags}")
         self.num_tags = num_tags
@@ -40,6 +42,7 @@ class CRF(Module):
         self.start_transitions = uniform_parameter(num_tags, bound=0.1)
         self.end_transitions = uniform_parameter(num_tags, bound=0.1)
         self.transitions = uniform_parameter(num_tags, num_tags, bound=0.1)
+        self._place(placement)
 
     def forward(self, emissions: Tensor, tags: Tensor, mask: Tensor | None = None) -> Tensor:
         """The log-likelihood of each row's tags, (batch,). That of an empty row is zero."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Unpack
+
 from sampan.core.creation import randn
 from sampan.core.tensor import Tensor
 from sampan.nn.functional.embeddings import check_bag_mode, embedding, embedding_bag, padding_row
-from sampan.nn.module import Module
+from sampan.nn.module import Module, Placement
 from sampan.nn.parameter import Parameter
 
 
@@ -17,6 +19,7 @@ class _Table(Module):
         padding_idx: int | None = None,
         *,
         sparse: bool = False,
+        **placement: Unpack[Placement],
     ) -> None:
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
@@ -26,6 +29,7 @@ class _Table(Module):
         if padding_idx is not None:
             table[padding_row(padding_idx, num_embeddings)] = 0
         self.weight = Parameter(table)
+        self._place(placement)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}" + ", sparse=True" * self.sparse
@@ -53,9 +57,10 @@ class EmbeddingBag(_Table):
         mode: str = "mean",
         sparse: bool = False,
         padding_idx: int | None = None,
+        **placement: Unpack[Placement],
     ) -> None:
         check_bag_mode(mode)
-        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse)
+        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, **placement)
         self.mode = mode
 
     def forward(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 
 import numpy as np
 
@@ -20,6 +21,7 @@ __all__ = [
     "normal_",
     "ones_",
     "orthogonal_",
+    "trunc_normal_",
     "uniform_",
     "xavier_normal_",
     "xavier_uniform_",
@@ -47,19 +49,23 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
+    """Fill with `val`."""
     with no_grad():
         return tensor.fill_(val)
 
 
 def zeros_(tensor: Tensor) -> Tensor:
+    """Fill with zeros."""
     return constant_(tensor, 0)
 
 
 def ones_(tensor: Tensor) -> Tensor:
+    """Fill with ones."""
     return constant_(tensor, 1)
 
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
+    """Uniform draws from [a, b)."""
     if a > b:
         raise ValueError(f"uniform_: the lower bound {a} is above the upper bound {b}")
     with no_grad():
@@ -67,10 +73,29 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
 
 
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    """Normal draws."""
     if std < 0:
         raise ValueError(f"normal_: the standard deviation {std} is negative")
     with no_grad():
         return tensor.normal_(mean, std) if initializes.get() else tensor
+
+
+def trunc_normal_(
+    tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
+) -> Tensor:
+    """Normal draws, held to the values from `a` to `b` by drawing again."""
+    if not (a < b and std > 0):
+        raise ValueError(f"trunc_normal_: needs a < b and a positive std, not {a}, {b} and {std}")
+    values = normal_(tensor, mean, std).detach()
+    is_outside = (values < a) | (values > b)
+    curve = statistics.NormalDist(mean, std)
+    lowest, highest = curve.cdf(a), curve.cdf(b)
+    shares = (
+        creation.rand(int(is_outside.sum()), dtype=dtypes.float64) * (highest - lowest) + lowest
+    )
+    inside = map(curve.inv_cdf, shares.clamp(1e-300, 1 - 2**-53).tolist())
+    values[is_outside] = creation.tensor(list(inside), dtype=dtypes.float64).clamp(a, b)
+    return tensor
 
 
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
@@ -79,6 +104,7 @@ def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
 
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Normal, with the standard deviation of `xavier_uniform_`."""
     return normal_(tensor, std=_xavier_std("xavier_normal_", tensor, gain))
 
 
@@ -93,6 +119,7 @@ def kaiming_uniform_(
 def kaiming_normal_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> Tensor:
+    """Normal, with the standard deviation of `kaiming_uniform_`."""
     gain = calculate_gain(nonlinearity, a)
     return normal_(tensor, std=_kaiming_std("kaiming_normal_", tensor, gain, mode))
 

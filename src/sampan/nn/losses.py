@@ -24,6 +24,8 @@ class _WeightedLoss(_Loss):
 
 
 class CrossEntropyLoss(_WeightedLoss):
+    """`F.cross_entropy` as a module."""
+
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -49,6 +51,8 @@ class CrossEntropyLoss(_WeightedLoss):
 
 
 class NLLLoss(_WeightedLoss):
+    """`F.nll_loss` as a module."""
+
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -66,11 +70,15 @@ class NLLLoss(_WeightedLoss):
 
 
 class BCELoss(_WeightedLoss):
+    """`F.binary_cross_entropy` as a module."""
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
+    """`F.binary_cross_entropy_with_logits` as a module."""
+
     pos_weight: Tensor | None
 
     def __init__(
@@ -90,10 +98,37 @@ class BCEWithLogitsLoss(_WeightedLoss):
 
 
 class MSELoss(_Loss):
+    """`F.mse_loss` as a module."""
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(input, target, reduction=self.reduction)
 
 
 class L1Loss(_Loss):
+    """`F.l1_loss` as a module."""
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.l1_loss(input, target, reduction=self.reduction)
+
+
+class SmoothL1Loss(_Loss):
+    """`F.smooth_l1_loss` as a module."""
+
+    def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
+        super().__init__(reduction=reduction)
+        self.beta = beta
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return F.smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
+
+
+class KLDivLoss(Module):
+    """`F.kl_div` as a module."""
+
+    def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
+        check_reduction("KLDivLoss", reduction, "batchmean")
+        self.reduction = reduction
+        self.log_target = log_target
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return F.kl_div(input, target, reduction=self.reduction, log_target=self.log_target)

@@ -6,9 +6,9 @@ import difflib
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypedDict
 
-from sampan.core.autograd import no_grad
+from sampan.core.autograd import clear_gradients, no_grad
 from sampan.core.context import Watched
 from sampan.core.device import Device
 from sampan.core.guards import attribute
@@ -26,6 +26,13 @@ class LoadReport(NamedTuple):
     unexpected_keys: list[str]
 
 
+class Placement(TypedDict, total=False):
+    """The last keyword arguments of every layer that has parameters."""
+
+    device: str | Device | None
+    dtype: DType | None
+
+
 class Module(Watched):
     """Parameters, buffers and other modules as attributes, and a `forward` method."""
 
@@ -33,6 +40,7 @@ class Module(Watched):
     # The attributes that hold parameters, buffers and modules. Walking these, rather than all of
     # `vars(self)`, keeps a trace from depending on attributes that it never uses.
     _member_names: tuple[str, ...] = ()
+    _transient_names: tuple[str, ...] = ()  # of the buffers that are not saved
     forward: Callable[..., Any]
 
     def __init__(self) -> None:
@@ -57,12 +65,25 @@ class Module(Watched):
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        self._member_names = tuple(other for other in self._member_names if other != name)
+        self._member_names = _without(self._member_names, name)
+        if name in self._transient_names:
+            self._transient_names = _without(self._transient_names, name)
 
-    def register_buffer(self, name: str, tensor: Tensor | None) -> None:
-        """Add a tensor that is saved and loaded with the parameters, but is not learnt."""
-        setattr(self, name, tensor)
-        self._register(name)
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Add a tensor that moves with the parameters but is not learnt.
+
+        It is saved and loaded with them too, if it is `persistent`.
+        """
+        self._add_member(name, tensor, Tensor)
+        if persistent == (name in self._transient_names):
+            others = _without(self._transient_names, name)
+            self._transient_names = others if persistent else (*others, name)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._add_member(name, param, Parameter)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._add_member(name, module, Module)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         return ((name, value) for name, value in self._members() if isinstance(value, Module))
@@ -87,12 +108,13 @@ class Module(Watched):
             raise AttributeError(f"{type(self).__name__} has no layer {target!r}; {hint} {names}")
         return modules[target]
 
-    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """Every parameter once: a shared one goes by its first name."""
-        return _distinct((name, x) for name, x in self._tensors() if isinstance(x, Parameter))
+    def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
+        """Every parameter once, or only this module's own. A shared one goes by its first name."""
+        tensors = self._tensors() if recurse else self._own_tensors()
+        return _distinct((name, x) for name, x in tensors if isinstance(x, Parameter))
 
-    def parameters(self) -> Iterator[Parameter]:
-        return (parameter for _, parameter in self.named_parameters())
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
         return _distinct((name, x) for name, x in self._tensors() if not isinstance(x, Parameter))
@@ -101,12 +123,12 @@ class Module(Watched):
         return (buffer for _, buffer in self.named_buffers())
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Every parameter and buffer under each of its names, detached but not copied."""
-        return {name: tensor.detach() for name, tensor in self._tensors()}
+        """Each parameter and persistent buffer under all of its names, detached but not copied."""
+        return {name: tensor.detach() for name, tensor in self._saved_tensors().items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> LoadReport:
         """Copy values in by name. If anything does not fit, nothing changes."""
-        own = dict(self._tensors())
+        own = self._saved_tensors()
         report = LoadReport(
             [name for name in own if name not in state_dict],
             [name for name in state_dict if name not in own],
@@ -141,15 +163,14 @@ class Module(Watched):
             parameter.requires_grad_(requires_grad)
         return self
 
-    def zero_grad(self) -> None:
-        for parameter in self.parameters():
-            parameter.grad = None
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        clear_gradients(self.parameters(), set_to_none)
 
-    def apply(self, function: Callable[[Module], object]) -> Self:
-        """Call `function` on every module below this one, and then on this one."""
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on every module below this one, and then on this one."""
         for child in self.children():
-            child.apply(function)
-        function(self)
+            child.apply(fn)
+        fn(self)
         return self
 
     def to(self, device: str | Device | DType | None = None, dtype: DType | None = None) -> Self:
@@ -202,6 +223,22 @@ class Module(Watched):
         inside = "\n" + textwrap.indent(children, "  ") if children else ""
         return f"{type(self).__name__}({self.extra_repr()}{inside})"
 
+    def _place(self, placement: Placement) -> None:
+        """A constructor's last step."""
+        for name in placement.keys() - Placement.__optional_keys__:
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {name!r}")
+        if placement:
+            self.to(**placement)
+
+    def _add_member(self, name: str, value: object, kind: type) -> None:
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(
+                f"{type(self).__name__}.{name} must be a {kind.__name__} or None, "
+                f"not a {type(value).__name__}"
+            )
+        setattr(self, name, value)
+        self._register(name)
+
     def _register(self, name: str) -> None:
         if name not in self._member_names:
             self._member_names += (name,)
@@ -222,6 +259,18 @@ class Module(Watched):
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for prefix, module in self._walk(""):
             yield from ((prefix + name, tensor) for name, tensor in module._own_tensors())
+
+    def _saved_tensors(self) -> dict[str, Tensor]:
+        return {
+            prefix + name: tensor
+            for prefix, module in self._walk("")
+            for name, tensor in module._own_tensors()
+            if name not in module._transient_names
+        }
+
+
+def _without(names: tuple[str, ...], name: str) -> tuple[str, ...]:
+    return tuple(other for other in names if other != name)
 
 
 def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

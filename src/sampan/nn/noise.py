@@ -9,21 +9,24 @@ from sampan.nn.module import Module
 
 
 class _Noise(Module):
-    def __init__(self, p: float = 0.5) -> None:
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         check_probability(type(self).__name__, p)
         self.p = p
+        self.inplace = inplace
 
     def extra_repr(self) -> str:
         return f"p={self.p}"
 
 
 class Dropout(_Noise):
+    """`F.dropout` as a layer, which does nothing in evaluation mode."""
+
     def forward(self, input: Tensor) -> Tensor:
-        return F.dropout(input, self.p, self.training)
+        return F.dropout(input, self.p, self.training, self.inplace)
 
 
 class Dropout2d(_Noise):
     """Drops whole channels of each image."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.dropout2d(input, self.p, self.training)
+        return F.dropout2d(input, self.p, self.training, self.inplace)

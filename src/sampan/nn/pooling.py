@@ -69,32 +69,48 @@ class _AdaptivePool(_Pool):
 
 
 class MaxPool1d(_MaxPool):
+    """`F.max_pool1d` as a layer."""
+
     _function = F.max_pool1d
 
 
 class MaxPool2d(_MaxPool):
+    """`F.max_pool2d` as a layer."""
+
     _function = F.max_pool2d
 
 
 class AvgPool1d(_AvgPool):
+    """`F.avg_pool1d` as a layer."""
+
     _function = F.avg_pool1d
 
 
 class AvgPool2d(_AvgPool):
+    """`F.avg_pool2d` as a layer."""
+
     _function = F.avg_pool2d
 
 
 class AdaptiveMaxPool1d(_AdaptivePool):
+    """`F.adaptive_max_pool1d` as a layer."""
+
     _function = F.adaptive_max_pool1d
 
 
 class AdaptiveMaxPool2d(_AdaptivePool):
+    """`F.adaptive_max_pool2d` as a layer."""
+
     _function = F.adaptive_max_pool2d
 
 
 class AdaptiveAvgPool1d(_AdaptivePool):
+    """`F.adaptive_avg_pool1d` as a layer."""
+
     _function = F.adaptive_avg_pool1d
 
 
 class AdaptiveAvgPool2d(_AdaptivePool):
+    """`F.adaptive_avg_pool2d` as a layer."""
+
     _function = F.adaptive_avg_pool2d

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from sampan.core.creation import ones_like
 from sampan.core.functions import cat, stack
@@ -13,6 +13,7 @@ from sampan.ir.sizes import describe
 from sampan.nn import functional as F
 from sampan.nn.cells import ElmanStep, GruStep, LstmStep, Recurrence, State
 from sampan.nn.functional.noise import check_probability
+from sampan.nn.module import Placement
 
 
 class Recurrent(Recurrence):
@@ -33,6 +34,7 @@ class Recurrent(Recurrence):
         bidirectional: bool = False,
         *,
         recurrent_dropout: float = 0.0,
+        **placement: Unpack[Placement],
     ) -> None:
         super().__init__(input_size, hidden_size, bias)
         name = type(self).__name__
@@ -50,6 +52,7 @@ class Recurrent(Recurrence):
             width = hidden_size * len(self._directions()) if layer else input_size
             for direction in self._directions():
                 self._add_weights(f"_l{layer}{direction}", width)
+        self._place(placement)
 
     def forward(
         self, input: Tensor, hx: Any = None, lengths: Tensor | Sequence[int] | None = None
@@ -123,6 +126,7 @@ class RNN(ElmanStep, Recurrent):
         bidirectional: bool = False,
         *,
         recurrent_dropout: float = 0.0,
+        **placement: Unpack[Placement],
     ) -> None:
         self._choose(nonlinearity)
         super().__init__(
@@ -134,6 +138,7 @@ class RNN(ElmanStep, Recurrent):
             dropout,
             bidirectional,
             recurrent_dropout=recurrent_dropout,
+            **placement,
         )
 
 

@@ -12,6 +12,8 @@ from sampan.nn.module import Module
 
 
 class Identity(Module):
+    """Returns its input."""
+
     def forward(self, input: Any) -> Any:
         return input
 
@@ -38,8 +40,7 @@ class Unflatten(Module):
         self.unflattened_size = tuple(unflattened_size)
 
     def forward(self, input: Tensor) -> Tensor:
-        axis = axis_of("Unflatten", self.dim, input.ndim)
-        return input.reshape(*input.shape[:axis], *self.unflattened_size, *input.shape[axis + 1 :])
+        return input.unflatten(self.dim, self.unflattened_size)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, unflattened_size={self.unflattened_size}"

@@ -10,7 +10,7 @@ from sampan.core.creation import zeros
 from sampan.core.functions import stack
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import stored_values
-from sampan.core.trees import flatten, unflatten
+from sampan.core.trees import map_tensors
 from sampan.nn.module import Module, observer
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_", "layer_outputs"]
@@ -59,8 +59,7 @@ def layer_outputs(
     def keep(called: Module, output: Any) -> None:
         for name, layer in layers.items():
             if layer is called:
-                tensors, structure = flatten(output)  # copied, since later layers may overwrite
-                outputs[name] = unflatten(structure, [x.clone() for x in tensors])
+                outputs[name] = map_tensors(Tensor.clone, output)  # later layers may overwrite it
         if outer:
             outer(called, output)
 

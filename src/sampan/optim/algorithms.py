@@ -10,6 +10,8 @@ from sampan.optim.optimizer import Optimizer, Params, Settings, State, whole_nor
 
 
 class SGD(Optimizer):
+    """Stochastic gradient descent, with plain or Nesterov's momentum."""
+
     def __init__(
         self,
         params: Params,
@@ -42,6 +44,8 @@ class SGD(Optimizer):
 
 
 class Adagrad(Optimizer):
+    """Divides each step by the root of the sum of all squared gradients."""
+
     def __init__(
         self,
         params: Params,
@@ -68,6 +72,8 @@ class Adagrad(Optimizer):
 
 
 class RMSprop(Optimizer):
+    """Divides each step by the root of a moving average of the squared gradient."""
+
     def __init__(
         self,
         params: Params,
@@ -102,6 +108,8 @@ class RMSprop(Optimizer):
 
 
 class Adadelta(Optimizer):
+    """Scales each step by the ratio of the sizes of recent steps and of recent gradients."""
+
     def __init__(
         self,
         params: Params,
@@ -125,6 +133,8 @@ class Adadelta(Optimizer):
 
 
 class Adam(Optimizer):
+    """Steps by a moving average of the gradient, over the root of one of its square."""
+
     def __init__(
         self,
         params: Params,
@@ -166,6 +176,8 @@ class AdamW(Adam):
 
 
 class Adamax(Optimizer):
+    """Adam, with a decaying maximum of the gradient's size in place of its second moment."""
+
     def __init__(
         self,
         params: Params,

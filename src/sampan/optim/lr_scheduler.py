@@ -231,7 +231,9 @@ class OneCycleLR(LRScheduler):
         self,
         optimizer: Optimizer,
         max_lr: float | Sequence[float],
-        total_steps: int,
+        total_steps: int | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
         *,
         pct_start: float = 0.3,
         anneal_strategy: str = "cos",
@@ -242,6 +244,10 @@ class OneCycleLR(LRScheduler):
         final_div_factor: float = 1e4,
     ) -> None:
         self.max_lrs = _per_group("OneCycleLR", "rates", max_lr, optimizer)
+        if total_steps is None and epochs is not None and steps_per_epoch is not None:
+            total_steps = epochs * steps_per_epoch
+        elif total_steps is None or (epochs, steps_per_epoch) != (None, None):
+            raise TypeError("OneCycleLR: give either total_steps, or epochs and steps_per_epoch")
         if total_steps < 1:
             raise ValueError(f"OneCycleLR: total_steps must be positive, not {total_steps}")
         if not 0 <= pct_start <= 1:

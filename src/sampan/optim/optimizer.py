@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from sampan.core.autograd import no_grad
+from sampan.core.autograd import clear_gradients, no_grad
 from sampan.core.context import Watched, untraced
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient
@@ -62,11 +62,7 @@ class Optimizer(Watched):
         self.param_groups.append(ParameterGroup(params, self.defaults | settings))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for param in self._params():
-            if set_to_none or isinstance(param.grad, RowGradient):
-                param.grad = None
-            elif param.grad is not None:
-                param.grad.detach().zero_()
+        clear_gradients(self._params(), set_to_none)
 
     @no_grad()
     def step(self) -> None:

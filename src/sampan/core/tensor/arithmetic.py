@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from sampan.core.tensor.base import TensorBase, node_of, operand, wrap
 from sampan.ir import dtypes
 from sampan.ir.node import Node, Primitive
 from sampan.ir.primitives import elementwise as ew
-from sampan.ir.sizes import Size
+from sampan.ir.sizes import Size, describe
 
 if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
@@ -84,27 +84,80 @@ class Arithmetic(TensorBase):
     cos = _function(ew.COS)
 
     def add(self, other: Other, *, alpha: Other = 1) -> Tensor:
+        """`self + alpha * other`."""
         return wrap(arithmetic(ew.ADD, self._read(), scaled(other, alpha)))
 
     def sub(self, other: Other, *, alpha: Other = 1) -> Tensor:
+        """`self - alpha * other`."""
         return wrap(arithmetic(ew.SUBTRACT, self._read(), scaled(other, alpha)))
 
     def mul(self, other: Other) -> Tensor:
+        """`self * other`."""
         return self * other
 
-    def div(self, other: Other) -> Tensor:
-        return self / other
+    def div(self, other: Other, *, rounding_mode: str | None = None) -> Tensor:
+        """`self / other`, or that rounded down ("floor") or towards zero ("trunc")."""
+        if rounding_mode is None:
+            return self / other
+        if rounding_mode == "floor":
+            return self // other
+        if rounding_mode != "trunc":
+            raise ValueError(
+                f"div: rounding_mode must be 'floor' or 'trunc', not {rounding_mode!r}"
+            )
+        x, floored = cast("Tensor", self), self // other
+        return (x / other).trunc() if floored.is_floating_point() else (x - x.fmod(other)) // other
 
     def pow(self, exponent: Other) -> Tensor:
+        """`self ** exponent`."""
         return self**exponent
 
     def eq(self, other: Other) -> Tensor:
+        """`self == other`."""
         return wrap(compare(ew.EQUAL, self._read(), operand(other)))
 
+    def ne(self, other: Other) -> Tensor:
+        """`self != other`."""
+        return ~self.eq(other)
+
+    def lt(self, other: Other) -> Tensor:
+        """`self < other`."""
+        return self < other
+
+    def le(self, other: Other) -> Tensor:
+        """`self <= other`."""
+        return self <= other
+
+    def gt(self, other: Other) -> Tensor:
+        """`self > other`."""
+        return self > other
+
+    def ge(self, other: Other) -> Tensor:
+        """`self >= other`."""
+        return self >= other
+
+    def logical_not(self) -> Tensor:
+        """Where the elements are zero or false."""
+        return self.eq(0)
+
+    def logical_and(self, other: Tensor) -> Tensor:
+        """Where neither is zero or false."""
+        return self.ne(0) & other.ne(0)
+
+    def logical_or(self, other: Tensor) -> Tensor:
+        """Where not both are zero or false."""
+        return self.ne(0) | other.ne(0)
+
+    def lerp(self, end: Tensor, weight: Other) -> Tensor:
+        """`self + weight * (end - self)`."""
+        return self + (end - self) * weight
+
     def neg(self) -> Tensor:
+        """`-self`."""
         return wrap(arithmetic(ew.NEGATE, self._read()))
 
     def abs(self) -> Tensor:
+        """The magnitudes."""
         return wrap(arithmetic(ew.ABS, self._read()))
 
     __neg__ = neg
@@ -114,49 +167,90 @@ class Arithmetic(TensorBase):
         return wrap(arithmetic(ew.NOT, self._read()))
 
     def matmul(self, other: TensorBase) -> Tensor:
+        """`self @ other`. A vector gains and loses an axis, and leading axes broadcast."""
         return wrap(operations.matmul(self._read(), node_of(other)))
 
     __matmul__ = matmul
 
+    def mm(self, mat2: TensorBase) -> Tensor:
+        """`matmul` of two matrices."""
+        _require_ranks("mm", 2, self, mat2)
+        return self @ mat2
+
+    def bmm(self, mat2: TensorBase) -> Tensor:
+        """`matmul` of two batches of matrices."""
+        _require_ranks("bmm", 3, self, mat2)
+        return self @ mat2
+
+    def dot(self, other: TensorBase) -> Tensor:
+        """The sum of the products of two vectors' elements."""
+        _require_ranks("dot", 1, self, other)
+        return self @ other
+
+    def outer(self, vec2: TensorBase) -> Tensor:
+        """The matrix of the products of each element of this vector with each of `vec2`."""
+        _require_ranks("outer", 1, self, vec2)
+        return cast("Tensor", self).unsqueeze(1) * vec2
+
     def square(self) -> Tensor:
+        """`self * self`."""
         return self * self
 
     def rsqrt(self) -> Tensor:
+        """One over the square root."""
         return 1 / wrap(real(ew.SQRT, self._read()))
 
     def floor(self) -> Tensor:
+        """The elements rounded down."""
         x = self._read()
         return wrap(ew.FLOOR(x) if x.dtype.is_floating_point else x)
 
     def ceil(self) -> Tensor:
+        """The elements rounded up."""
         x = self._read()
         return wrap(-ew.FLOOR(-x) if x.dtype.is_floating_point else x)
 
     def sign(self) -> Tensor:
+        """-1, 0 or 1 for each element."""
         x = self._read()
         if x.dtype is dtypes.bool_:
             return wrap(x)
         return wrap(ew.cast(x > 0, x.dtype) - ew.cast(x < 0, x.dtype))
 
     def relu(self) -> Tensor:
+        """Zeros in place of the negative elements."""
         return wrap(arithmetic(ew.RELU, self._read()))
 
     def maximum(self, other: Other) -> Tensor:
+        """The larger of each pair. A tie shares the gradient."""
         return wrap(arithmetic(ew.MAXIMUM, self._read(), operand(other)))
 
     def minimum(self, other: Other) -> Tensor:
+        """The smaller of each pair."""
         return wrap(arithmetic(ew.MINIMUM, self._read(), operand(other)))
 
     def clamp(self, min: Other | None = None, max: Other | None = None) -> Tensor:
+        """The elements held between two bounds, of which one may be left out."""
         return wrap(clamped(self._read(), min, max))
 
+    clip = clamp
+
+    def clamp_min(self, min: Other) -> Tensor:
+        return self.clamp(min=min)
+
+    def clamp_max(self, max: Other) -> Tensor:
+        return self.clamp(max=max)
+
     def isnan(self) -> Tensor:
+        """Where the elements are NaN."""
         return wrap(ew.NOT(compare(ew.EQUAL, self._read(), self._read())))
 
     def isfinite(self) -> Tensor:
+        """Where the elements are neither infinite nor NaN."""
         return wrap(real(ew.ABS, self._read()) < float("inf"))
 
     def masked_fill(self, mask: TensorBase, value: Other) -> Tensor:
+        """A copy with `value` where the boolean `mask` holds."""
         return wrap(masked(self._read(), mask, value))
 
 
@@ -177,3 +271,11 @@ def masked(x: Node, mask: TensorBase, value: Other) -> Node:
         raise TypeError(f"masked_fill: the mask must be boolean, not {condition.dtype.name}")
     condition = fit("masked_fill", condition, x.shape, dtypes.bool_)
     return ew.WHERE(condition, fit("masked_fill", operand(value), x.shape, x.dtype), x)
+
+
+def _require_ranks(operation: str, ndim: int, left: TensorBase, right: TensorBase) -> None:
+    if not left.ndim == node_of(right).ndim == ndim:
+        raise ValueError(
+            f"{operation}: shapes {describe(left.shape)} and {describe(right.shape)} must both be "
+            f"{ndim}-D; matmul takes any"
+        )

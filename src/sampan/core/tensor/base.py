@@ -9,13 +9,14 @@ import numpy as np
 
 from sampan.core.context import TraceError, context
 from sampan.core.device import Device
-from sampan.core.promotion import Value, axis_of
+from sampan.core.promotion import Value, axis_of, floating
 from sampan.core.storage import Storage, View, exclusive, overwritten, viewed
 from sampan.ir import dtypes, sizes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array, Node, Primitive, mode
 from sampan.ir.placement import Contents
 from sampan.ir.primitives import views
+from sampan.ir.primitives.elementwise import cast
 from sampan.ir.primitives.indexed import scatter
 from sampan.ir.primitives.sources import literal
 from sampan.ir.sizes import Size
@@ -55,6 +56,9 @@ class TensorBase:
             with mode.using(grad_enabled=True):
                 self._cached = data, self._derive(data)
         return self._cached[1]
+
+    def _real(self) -> Node:
+        return cast(self._read(), floating(self.dtype))
 
     def _derive(self, data: Node) -> Node:
         self._guard("_storage", "_is_variable")
@@ -139,7 +143,11 @@ class TensorBase:
     @property
     def device(self) -> Device:
         self._guard("_storage")
-        return Device(str(self._storage.place or "cpu"))
+        return Device._at(self._storage.place)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
 
     @property
     def ndim(self) -> int:
@@ -153,7 +161,10 @@ class TensorBase:
         return self.shape if dim is None else self.shape[axis_of("size", dim, self.ndim)]
 
     def numel(self) -> int:
+        """The number of elements."""
         return sizes.numel(self.shape)  # type: ignore[return-value]
+
+    nelement = numel
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point

@@ -30,6 +30,8 @@ class Conversion(TensorBase):
             device, dtype = None, device
         elif isinstance(device, TensorBase):
             dtype, device = dtype or device.dtype, device.device
+        if not isinstance(dtype, DType | None):
+            raise TypeError(f"expected a dtype, such as sampan.float32, not {dtype!r}")
         node = self._read()
         place, dtype = node.place if device is None else place_for(device), dtype or self.dtype
         if place is node.place and dtype is self.dtype:
@@ -37,6 +39,12 @@ class Conversion(TensorBase):
         if dtype.itemsize < self.dtype.itemsize:  # it travels in the narrower type
             return wrap(ew.moved(ew.cast(node, dtype), place))
         return wrap(ew.cast(ew.moved(node, place), dtype))
+
+    def type(self, dtype: DType) -> Tensor:
+        return self.to(dtype=dtype)
+
+    def type_as(self, other: TensorBase) -> Tensor:
+        return self.to(other)
 
     def cpu(self) -> Tensor:
         return self.to("cpu")

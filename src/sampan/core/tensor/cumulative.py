@@ -22,9 +22,11 @@ if TYPE_CHECKING:
 
 class Cumulative(TensorBase):
     def cumsum(self, dim: int) -> Tensor:
+        """The running sums along `dim`."""
         return self._running("cumsum", operator.add, 0, dim)
 
     def cumprod(self, dim: int) -> Tensor:
+        """The running products along `dim`."""
         return self._running("cumprod", operator.mul, 1, dim)
 
     def tril(self, diagonal: int = 0) -> Tensor:
@@ -32,6 +34,7 @@ class Cumulative(TensorBase):
         return self._triangle("tril", operator.le, diagonal)
 
     def triu(self, diagonal: int = 0) -> Tensor:
+        """The last two dimensions with zeros below a diagonal."""
         return self._triangle("triu", operator.ge, diagonal)
 
     def _running(

@@ -6,7 +6,8 @@ import math
 from typing import TYPE_CHECKING
 
 from sampan.core import operations
-from sampan.core.promotion import align, floating
+from sampan.core.finfo import finfo
+from sampan.core.promotion import align
 from sampan.core.tensor.base import TensorBase, operand, wrap
 from sampan.core.tensor.reducing import in_float32
 from sampan.ir.node import Node
@@ -22,12 +23,37 @@ _STEEP = 2.0**60  # the arctangent of this is a right angle, even in float64
 
 class Elementary(TensorBase):
     def reciprocal(self) -> Tensor:
-        return wrap(1 / _real(self))
+        """One over each element."""
+        return wrap(1 / self._real())
+
+    @in_float32
+    def log2(self) -> Tensor:
+        """The elementwise logarithm to base 2."""
+        return wrap(ew.LOG(self._real()) / math.log(2))
+
+    @in_float32
+    def log10(self) -> Tensor:
+        """The elementwise logarithm to base 10."""
+        return wrap(ew.LOG(self._real()) / math.log(10))
+
+    def nan_to_num(
+        self, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+    ) -> Tensor:
+        """With `nan` for each NaN, and by default the extreme finite values for the infinities."""
+        x = self._read()
+        if not x.dtype.is_floating_point:
+            return wrap(x)
+        largest = finfo(x.dtype).max
+        y = ew.where(ew.equal(x, x), x, nan)
+        y = ew.where(ew.equal(x, math.inf), largest if posinf is None else posinf, y)
+        return wrap(ew.where(ew.equal(x, -math.inf), -largest if neginf is None else neginf, y))
 
     def isinf(self) -> Tensor:
-        return wrap(ew.equal(ew.ABS(_real(self)), math.inf))
+        """Where the elements are infinite."""
+        return wrap(ew.equal(ew.ABS(self._real()), math.inf))
 
     def trunc(self) -> Tensor:
+        """The elements rounded towards zero."""
         x = self._read()
         if not x.dtype.is_floating_point:
             return wrap(x)
@@ -55,40 +81,47 @@ class Elementary(TensorBase):
 
     @in_float32
     def tan(self) -> Tensor:
-        x = _real(self)
+        """The elementwise tangent."""
+        x = self._real()
         return wrap(ew.SIN(x) / ew.COS(x))
 
     @in_float32
     def asin(self) -> Tensor:
-        x = _real(self)
+        """The elementwise arcsine."""
+        x = self._real()
         return wrap(_angle(x, ew.SQRT((1 - x) * (1 + x))))
 
     @in_float32
     def acos(self) -> Tensor:
-        x = _real(self)
+        """The elementwise arccosine."""
+        x = self._real()
         return wrap(_angle(ew.SQRT((1 - x) * (1 + x)), x))
 
     @in_float32
     def atan(self) -> Tensor:
-        x = _real(self)
+        """The elementwise arctangent."""
+        x = self._real()
         finite = ew.where(x > _STEEP, _STEEP, ew.where(x < -_STEEP, -_STEEP, x))
         return wrap(_angle(finite, x.like(1)))
 
     @in_float32
     def sinh(self) -> Tensor:
-        half = _real(self) * 0.5  # so that nothing overflows before the result does
+        """The elementwise hyperbolic sine."""
+        half = self._real() * 0.5  # so that nothing overflows before the result does
         up, down = ew.EXPM1(half), ew.EXPM1(-half)
         return wrap((up - down) * (1 + (up + down) * 0.5))
 
     @in_float32
     def cosh(self) -> Tensor:
-        half = _real(self) * 0.5
+        """The elementwise hyperbolic cosine."""
+        half = self._real() * 0.5
         twice_sinh = ew.EXPM1(half) - ew.EXPM1(-half)
         return wrap(1 + twice_sinh * (twice_sinh * 0.5))
 
     @in_float32
     def asinh(self) -> Tensor:
-        x = _real(self)
+        """The inverse of `sinh`."""
+        x = self._real()
         near, beyond = _split_large(ew.where(x < 0, -x, x))  # `abs` would lose the slope at zero
         square = near * near
         magnitude = ew.LOG1P(near + square / (1 + ew.SQRT(1 + square))) + beyond
@@ -96,17 +129,15 @@ class Elementary(TensorBase):
 
     @in_float32
     def acosh(self) -> Tensor:
-        near, beyond = _split_large(_real(self))
+        """The inverse of `cosh`."""
+        near, beyond = _split_large(self._real())
         return wrap(ew.LOG1P((near - 1) + ew.SQRT(near - 1) * ew.SQRT(near + 1)) + beyond)
 
     @in_float32
     def atanh(self) -> Tensor:
-        x = _real(self)
+        """The inverse of `tanh`."""
+        x = self._real()
         return wrap((ew.LOG1P(x) - ew.LOG1P(-x)) * 0.5)
-
-
-def _real(x: TensorBase) -> Node:
-    return ew.cast(x._read(), floating(x.dtype))
 
 
 def _split_large(x: Node) -> tuple[Node, Node]:

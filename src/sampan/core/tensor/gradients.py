@@ -80,6 +80,7 @@ class Gradients(TensorBase):
         self.detach().copy_(values.detach())
 
     def clone(self) -> Tensor:
+        """A copy, through which gradients flow."""
         return wrap(COPY(self._read()))
 
     def backward(

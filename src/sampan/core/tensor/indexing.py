@@ -17,7 +17,7 @@ from sampan.ir.node import Node
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import Failure
 from sampan.ir.primitives.indexed import GATHER, check_index, scatter
-from sampan.ir.primitives.sources import arange, literal
+from sampan.ir.primitives.sources import literal
 from sampan.ir.sizes import Dim, Shape, Size, describe, example, numel, same
 
 if TYPE_CHECKING:
@@ -58,17 +58,19 @@ class Indexing(Shaping):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
 
-    def gather(self, dim: int, index: TensorBase) -> Tensor:
-        """Along `dim`, the element that `index` names, for each position of `index`."""
-        x, indices = self._read(), node_of(index)
-        axis = axis_of("gather", dim, x.ndim)
-        pairs = enumerate(zip(indices.shape, x.shape, strict=False))
-        if indices.ndim != x.ndim or any(n != axis and own > size for n, (own, size) in pairs):
-            raise ValueError(
-                f"gather: an index of shape {describe(indices.shape)} does not fit "
-                f"shape {describe(x.shape)} outside dimension {dim}"
-            )
-        return wrap(take_along(x, axis, check_index(indices, x.shape[axis], "gather: index")))
+    def index_select(self, dim: int, index: TensorBase) -> Tensor:
+        """A copy of the slices along `dim` that the vector `index` names."""
+        axis = axis_of("index_select", dim, self.ndim)
+        if node_of(index).ndim > 1:
+            raise ValueError(f"index_select: the index {describe(index.shape)} must be a vector")
+        checked = check_index(node_of(index), self.shape[axis], "index_select: index")
+        return self[(*[slice(None)] * axis, wrap(checked).flatten())]
+
+    def nonzero(self, *, as_tuple: bool = False) -> Any:
+        """Where elements are not zero: as (found, dimensions), or a vector for each dimension."""
+        found = np.argwhere(self._array("nonzero(), whose result has no fixed shape,"))
+        positions = wrap(literal(to_array(found, dtypes.int64))).to(self.device)
+        return positions.unbind(1) if as_tuple else positions
 
     def _locate(self, key: Any) -> tuple[Tensor, _Lookup | None]:
         """Apply the integers and slices of `key`, and describe what its index tensors select."""
@@ -170,19 +172,6 @@ class _Lookup(NamedTuple):
     def result_order(self, ndim: int) -> tuple[int, ...]:
         own, others = range(self.rows.ndim), range(self.rows.ndim, ndim)
         return (*others[: self.place], *own, *others[self.place :])
-
-
-def take_along(x: Node, axis: int, indices: Node) -> Node:
-    """`Tensor.gather`, for int64 indices that are known to be in range."""
-    flat = indices.like(0)
-    for each, size in enumerate(x.shape):
-        own = (
-            indices
-            if each == axis
-            else views.along(arange(indices.shape[each]), each, indices.shape)
-        )
-        flat = flat * size + own
-    return GATHER(views.reshape(x, (numel(x.shape),)), flat)
 
 
 def _takes_an_axis(item: Any) -> bool:

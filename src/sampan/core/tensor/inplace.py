@@ -11,6 +11,7 @@ from sampan.core.operations import arithmetic, power, real
 from sampan.core.promotion import Value, fit, kind_of
 from sampan.core.tensor.arithmetic import Other, clamped, masked, scaled
 from sampan.core.tensor.base import TensorBase, node_of, operand
+from sampan.core.tensor.gathering import scattered, src_or_value
 from sampan.ir.node import Node, mode
 from sampan.ir.primitives import elementwise as ew
 
@@ -31,18 +32,32 @@ class InPlace(TensorBase):
         return self._assign("zero_", 0)
 
     def add_(self, other: Other, *, alpha: Other = 1) -> Self:
-        return self._update("add_", lambda x, y: arithmetic(ew.ADD, x, y), scaled(other, alpha))
+        return self._update("add_", partial(arithmetic, ew.ADD), scaled(other, alpha))
 
     def sub_(self, other: Other, *, alpha: Other = 1) -> Self:
-        return self._update(
-            "sub_", lambda x, y: arithmetic(ew.SUBTRACT, x, y), scaled(other, alpha)
-        )
+        return self._update("sub_", partial(arithmetic, ew.SUBTRACT), scaled(other, alpha))
 
     def mul_(self, other: Other) -> Self:
-        return self._update("mul_", lambda x, y: arithmetic(ew.MULTIPLY, x, y), operand(other))
+        return self._update("mul_", partial(arithmetic, ew.MULTIPLY), operand(other))
 
     def div_(self, other: Other) -> Self:
-        return self._update("div_", lambda x, y: real(ew.DIVIDE, x, y), operand(other))
+        return self._update("div_", partial(real, ew.DIVIDE), operand(other))
+
+    def pow_(self, exponent: Other) -> Self:
+        return self._update("pow_", power, operand(exponent))
+
+    def exp_(self) -> Self:
+        return self._update("exp_", partial(real, ew.EXP))
+
+    def sqrt_(self) -> Self:
+        return self._update("sqrt_", partial(real, ew.SQRT))
+
+    def lerp_(self, end: TensorBase, weight: Other) -> Self:
+        def moved(x: Node, end: Node, weight: Value) -> Node:
+            gap = arithmetic(ew.SUBTRACT, end, x)
+            return arithmetic(ew.ADD, x, arithmetic(ew.MULTIPLY, gap, weight))
+
+        return self._update("lerp_", moved, node_of(end), operand(weight))
 
     def clamp_(self, min: Other | None = None, max: Other | None = None) -> Self:
         return self._update("clamp_", lambda x: clamped(x, min, max))
@@ -50,13 +65,22 @@ class InPlace(TensorBase):
     def masked_fill_(self, mask: TensorBase, value: Other) -> Self:
         return self._update("masked_fill_", lambda x: masked(x, mask, value))
 
+    def scatter_(
+        self, dim: int, index: TensorBase, src: Other | None = None, *, value: float | None = None
+    ) -> Self:
+        source = src_or_value(src, value)
+        return self._update("scatter_", lambda x: scattered(x, dim, index, source, add=False))
+
+    def scatter_add_(self, dim: int, index: TensorBase, src: TensorBase) -> Self:
+        return self._update("scatter_add_", lambda x: scattered(x, dim, index, src, add=True))
+
     __iadd__ = add_
     __isub__ = sub_
     __imul__ = mul_
     __itruediv__ = div_
+    __ipow__ = pow_
     __ifloordiv__ = _augmented("//=", partial(arithmetic, ew.FLOOR_DIVIDE))
     __imod__ = _augmented("%=", partial(arithmetic, ew.REMAINDER))
-    __ipow__ = _augmented("**=", power)
     __iand__ = _augmented("&=", partial(arithmetic, ew.AND))
     __ior__ = _augmented("|=", partial(arithmetic, ew.OR))
     __ixor__ = _augmented("^=", partial(arithmetic, ew.XOR))

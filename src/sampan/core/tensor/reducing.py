@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
-from sampan.core.promotion import axis_of, floating
+from sampan.core.promotion import axis_of
 from sampan.core.tensor.base import TensorBase, node_of, wrap
-from sampan.core.tensor.indexing import take_along
+from sampan.core.tensor.gathering import take_along
 from sampan.ir import dtypes
 from sampan.ir.node import Node, Primitive
 from sampan.ir.primitives import elementwise as ew
@@ -48,28 +48,52 @@ def in_float32(function: Function) -> Function:
 
 class Reducing(TensorBase):
     def sum(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        """The sum over `dim`, or over all elements."""
         axes = self._axes("sum", dim)
         return _finish(SUM(_widened(self._read()), axes=axes), axes, keepdim)
 
     def prod(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        """The product over `dim`, or over all elements."""
         axes = self._axes("prod", dim)
         return _finish(PRODUCT(_widened(self._read()), axes=axes), axes, keepdim)
 
     @in_float32
     def mean(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        """The mean over `dim`, or over all elements."""
         axes = self._axes("mean", dim)
         return _finish(_mean(self._real(), axes), axes, keepdim)
 
     @in_float32
-    def var(self, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> Tensor:
+    def var(
+        self,
+        dim: Dims = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: int | None = None,
+    ) -> Tensor:
+        """The variance, over the count less `correction`: by default 1, or 0 if not `unbiased`."""
+        if isinstance(dim, bool):
+            raise TypeError("var: give unbiased by its name")
+        if correction is None:
+            correction = int(unbiased)
+        elif not unbiased:
+            raise ValueError("var: give unbiased or correction, not both")
         axes, x = self._axes("var", dim), self._real()
         deviation = x - broadcast(_mean(x, axes), x.shape)  # two passes, so nothing cancels
         return _finish(_mean(deviation * deviation, axes, correction), axes, keepdim)
 
     @in_float32
-    def std(self, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> Tensor:
+    def std(
+        self,
+        dim: Dims = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: int | None = None,
+    ) -> Tensor:
         """The standard deviation. Its gradient is zero where the values are all equal."""
-        return root(self.var(dim, correction=correction, keepdim=keepdim), 2)
+        return root(self.var(dim, unbiased, keepdim, correction=correction), 2)
 
     @in_float32
     def norm(self, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -88,32 +112,46 @@ class Reducing(TensorBase):
         return _finish(_extreme(MAX, self._read(), axes), axes, keepdim)
 
     def amin(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        """The smallest values. Ties share the gradient equally."""
         axes = self._axes("amin", dim)
         return _finish(_extreme(MIN, self._read(), axes), axes, keepdim)
 
-    def max(self, dim: int | None = None, keepdim: bool = False) -> Any:
-        """The largest value; or along `dim`, the first largest values and their indices."""
+    def max(self, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+        """The largest value; or along `dim`, the first largest values and their indices.
+
+        With a tensor in place of `dim`, it is `maximum`.
+        """
+        if isinstance(dim, TensorBase):
+            return dim.maximum(self)
         return self.amax(None, keepdim) if dim is None else self._select(MAX, dim, keepdim)
 
-    def min(self, dim: int | None = None, keepdim: bool = False) -> Any:
+    def min(self, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+        """As `max`, for the smallest."""
+        if isinstance(dim, TensorBase):
+            return dim.minimum(self)
         return self.amin(None, keepdim) if dim is None else self._select(MIN, dim, keepdim)
 
     def argmax(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        """Where the first largest value is, along `dim` or in the flattened tensor."""
         axes = self._axes("argmax", dim)
         return _finish(_first_extreme(MAX, self._read(), axes), axes, keepdim)
 
     def argmin(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        """As `argmax`, for the smallest."""
         axes = self._axes("argmin", dim)
         return _finish(_first_extreme(MIN, self._read(), axes), axes, keepdim)
 
     def any(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        """Whether any element is true."""
         return wrap(ew.cast(self._read(), dtypes.bool_)).sum(dim, keepdim) > 0
 
     def all(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        """Whether every element is true."""
         return ~wrap(ew.NOT(ew.cast(self._read(), dtypes.bool_))).any(dim, keepdim)
 
     @in_float32
     def logsumexp(self, dim: Dims, keepdim: bool = False) -> Tensor:
+        """`exp().sum(dim).log()`, without overflow."""
         axes, x = self._axes("logsumexp", dim), self._real()
         peak = MAX(detach(x), axes=axes)
         peak = ew.where(ew.ABS(peak) < math.inf, peak, 0)  # infinity less itself would be NaN
@@ -122,17 +160,20 @@ class Reducing(TensorBase):
 
     @in_float32
     def softmax(self, dim: int) -> Tensor:
+        """The exponentials, scaled to sum to one along `dim`."""
         axes = self._axes("softmax", dim)
         weights = ew.EXP(_shifted(self._real(), axes))
         return wrap(weights * broadcast(1 / SUM(weights, axes=axes), weights.shape))
 
     @in_float32
     def log_softmax(self, dim: int) -> Tensor:
+        """The logarithm of `softmax`, without underflow."""
         axes = self._axes("log_softmax", dim)
         shifted = _shifted(self._real(), axes)
         return wrap(shifted - broadcast(ew.LOG(SUM(ew.EXP(shifted), axes=axes)), shifted.shape))
 
     def argsort(self, dim: int = -1, descending: bool = False) -> Tensor:
+        """The indices of `sort`."""
         return self.sort(dim, descending).indices
 
     def sort(self, dim: int = -1, descending: bool = False) -> Selection:
@@ -144,7 +185,8 @@ class Reducing(TensorBase):
         indices = _sorted_order(detach(x), axis, descending)
         return Selection(wrap(take_along(x, axis, indices)), wrap(indices))
 
-    def topk(self, k: int, dim: int = -1, largest: bool = True) -> Selection:
+    def topk(self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Selection:
+        """The `k` largest values along `dim`, and their indices: in order, even if not `sorted`."""
         values, indices = self.sort(dim, descending=largest)
         return Selection(values.narrow(dim, 0, k), indices.narrow(dim, 0, k))
 
@@ -155,12 +197,7 @@ class Reducing(TensorBase):
             raise ValueError(f"{operation}: {dim} names a dimension twice")
         return tuple(axes) if self.ndim else ()
 
-    def _real(self) -> Node:
-        return ew.cast(self._read(), floating(self.dtype))
-
     def _select(self, op: Primitive, dim: int, keepdim: bool) -> Selection:
-        if isinstance(dim, TensorBase):
-            raise TypeError(f"{op}: takes a dimension; to compare two tensors, use {op}imum")
         axes, x = self._axes(op.name, dim), self._read()
         indices = _first_extreme(op, x, axes)
         values = take_along(x, axes[0], indices) if axes else x

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
+import numpy as np
+
 from sampan.core.promotion import as_shape, as_size, axis_of, broadcast_shape
 from sampan.core.tensor.base import TensorBase, wrap
 from sampan.ir.layout import Layout
@@ -31,7 +33,13 @@ class Shaping(TensorBase):
 
     view = reshape
 
+    def view_as(self, other: TensorBase) -> Tensor:
+        return self.reshape(other.shape)
+
+    reshape_as = view_as
+
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+        """With the dimensions from `start_dim` to `end_dim` merged into one."""
         start = axis_of("flatten", start_dim, self.ndim)
         end = axis_of("flatten", end_dim, self.ndim) + 1
         if start >= end:
@@ -39,23 +47,33 @@ class Shaping(TensorBase):
         merged = cast(int, numel(self.shape[start:end]))
         return self.reshape(*self.shape[:start], merged, *self.shape[end:])
 
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> Tensor:
+        """With `dim` split into several, of which one may have the size -1."""
+        axis = axis_of("unflatten", dim, self.ndim)
+        parts = _complete(self.shape[axis : axis + 1], as_shape([sizes]))
+        return self.reshape(*self.shape[:axis], *parts, *self.shape[axis + 1 :])  # type: ignore[arg-type]
+
     def unsqueeze(self, dim: int) -> Tensor:
+        """With a new dimension of size one."""
         axis = axis_of("unsqueeze", dim, self.ndim + 1)
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
     def squeeze(self, dim: int | None = None) -> Tensor:
+        """Without the dimensions of size one, or without `dim` if it is one."""
         chosen = range(self.ndim) if dim is None else [axis_of("squeeze", dim, self.ndim)]
         return self.reshape(
             [n for axis, n in enumerate(self.shape) if axis not in chosen or n != 1]
         )
 
     def permute(self, *dims: int | Sequence[int]) -> Tensor:
+        """The dimensions in the order `dims`."""
         order = tuple(axis_of("permute", int(dim), self.ndim) for dim in as_shape(dims))
         if sorted(order) != list(range(self.ndim)):
             raise ValueError(f"permute: {order} is not an order for shape {describe(self.shape)}")
         return self._view(views.PERMUTE, order=order)
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
+        """Two dimensions exchanged."""
         first, second = (axis_of("transpose", dim, self.ndim) for dim in (dim0, dim1))
         swap = {first: second, second: first}
         return self.permute([swap.get(axis, axis) for axis in range(self.ndim)])
@@ -64,6 +82,11 @@ class Shaping(TensorBase):
     def T(self) -> Tensor:
         """The dimensions in reverse order."""
         return self.permute(range(self.ndim)[::-1])
+
+    @property
+    def mT(self) -> Tensor:
+        """The last two dimensions exchanged."""
+        return self.transpose(-2, -1)
 
     def t(self) -> Tensor:
         if self.ndim > 2:
@@ -103,6 +126,28 @@ class Shaping(TensorBase):
         tiled = views.broadcast(spaced, tuple(n for pair in pairs for n in pair))
         return wrap(views.reshape(tiled, tuple(count * size for count, size in pairs)))
 
+    def repeat_interleave(self, repeats: int | Tensor, dim: int | None = None) -> Tensor:
+        """Each element along `dim`, or of the flattened tensor, `repeats` times in a row.
+
+        Outside compiled code, `repeats` may be a vector with a count for each.
+        """
+        if dim is None:
+            return self.flatten().repeat_interleave(repeats, 0)
+        x, axis = self._read(), axis_of("repeat_interleave", dim, self.ndim)
+        if isinstance(repeats, TensorBase):
+            counts = repeats._array("repeat_interleave with a tensor of counts")
+            positions = np.arange(self.shape[axis]).repeat(counts)
+            return cast("Tensor", self)[(*[slice(None)] * axis, positions)]
+        if as_size(repeats) < 0:
+            raise ValueError(f"repeat_interleave: the count {repeats} is negative")
+        # Unlike a gather, this fuses with its neighbours, and its gradient is a plain sum.
+        leading, trailing = x.shape[: axis + 1], x.shape[axis + 1 :]
+        spaced = views.reshape(x, (*leading, 1, *trailing))
+        spread = views.broadcast(spaced, (*leading, as_size(repeats), *trailing))
+        return wrap(
+            views.reshape(spread, views.with_size(x.shape, axis, x.shape[axis] * as_size(repeats)))
+        )
+
     def narrow(self, dim: int, start: int, length: int) -> Tensor:
         axis = axis_of("narrow", dim, self.ndim)
         first: Dim = as_size(start + self.shape[axis] if start < 0 else start)
@@ -128,11 +173,13 @@ class Shaping(TensorBase):
         return tuple(self.narrow(dim, sum(lengths[:n]), size) for n, size in enumerate(lengths))
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+        """Up to `chunks` views of equal size, but for the last."""
         if chunks <= 0:
             raise ValueError(f"chunk: the number of chunks must be positive, not {chunks}")
         return self.split(-(-self.size(dim) // chunks) or [0] * chunks, dim)
 
     def unbind(self, dim: int = 0) -> tuple[Tensor, ...]:
+        """A view for each position along `dim`, without that dimension."""
         return tuple(self.narrow(dim, n, 1).squeeze(dim) for n in range(self.size(dim)))
 
     def flip(self, *dims: int | Sequence[int]) -> Tensor:
@@ -141,6 +188,21 @@ class Shaping(TensorBase):
         for dim in as_shape(dims):
             axis = axis_of("flip", int(dim), self.ndim)
             node = views.narrow(node, axis, node.shape[axis] - 1, node.shape[axis], step=-1)
+        return wrap(node)
+
+    def roll(self, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
+        """A copy moved on by `shifts` along `dims`, or as if flat. What falls off comes round."""
+        if dims is None:
+            return self.flatten().roll(shifts, 0).reshape(self.shape)
+        node, amounts, axes = self._read(), as_shape([shifts]), as_shape([dims])
+        if len(amounts) != len(axes):
+            raise ValueError(f"roll: the shifts {shifts} do not pair with the dimensions {dims}")
+        for amount, dim in zip(amounts, axes, strict=True):
+            axis = axis_of("roll", int(dim), self.ndim)
+            if size := node.shape[axis]:
+                cut = -amount % size
+                parts = views.narrow(node, axis, cut, size - cut), views.narrow(node, axis, 0, cut)
+                node = views.concat(parts, axis)
         return wrap(node)
 
     def is_contiguous(self) -> bool:

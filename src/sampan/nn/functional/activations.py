@@ -7,8 +7,8 @@ import math
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.ir.sizes import describe
+from sampan.nn.functional.overwriting import applied
 
-relu = Tensor.relu
 sigmoid = Tensor.sigmoid
 tanh = Tensor.tanh
 softmax = Tensor.softmax
@@ -19,19 +19,30 @@ _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805
 
 
-def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """Zeros in place of the negative elements."""
+    return applied(Tensor.relu, input, inplace)
+
+
+def hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
     """`input` held between two bounds. Unlike `clamp`, it has no gradient on a bound."""
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val {min_val} is greater than max_val {max_val}")
-    return where(input <= min_val, min_val, where(input >= max_val, max_val, input))
+    return applied(
+        lambda x: where(x <= min_val, min_val, where(x >= max_val, max_val, x)), input, inplace
+    )
 
 
-def relu6(input: Tensor) -> Tensor:
-    return hardtanh(input, 0.0, 6.0)
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input` held between 0 and 6."""
+    return hardtanh(input, 0.0, 6.0, inplace)
 
 
-def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Tensor:
-    return where(input > 0, input, input * negative_slope)
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """`input`, times `negative_slope` where it is negative."""
+    return applied(lambda x: where(x > 0, x, x * negative_slope), input, inplace)
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
@@ -48,22 +59,26 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     return where(input > 0, input, input * slope)
 
 
-def elu(input: Tensor, alpha: float = 1.0) -> Tensor:
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`input`, or `alpha * (exp(input) - 1)` where it is negative."""
     # An overflow in the branch that is not taken would reach the gradient as 0 * inf.
-    return where(input > 0, input, alpha * input.clamp(max=0).expm1())
+    return applied(lambda x: where(x > 0, x, alpha * x.clamp(max=0).expm1()), input, inplace)
 
 
 def celu(input: Tensor, alpha: float = 1.0) -> Tensor:
+    """`input`, or `alpha * (exp(input / alpha) - 1)` where it is negative."""
     if alpha == 0:
         raise ValueError("celu: alpha cannot be zero")
     return where(input > 0, input, alpha * (input.clamp(max=0) / alpha).expm1())
 
 
-def selu(input: Tensor) -> Tensor:
-    return _SELU_SCALE * elu(input, _SELU_ALPHA)
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """The scaled ELU of self-normalising networks."""
+    return applied(lambda x: _SELU_SCALE * elu(x, _SELU_ALPHA), input, inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """`input` times the normal distribution function of it, exactly or by "tanh"."""
     if approximate == "none":
         gate = (input * math.sqrt(0.5)).erf()
     elif approximate == "tanh":
@@ -73,19 +88,23 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return 0.5 * input * (1 + gate)
 
 
-def silu(input: Tensor) -> Tensor:
-    return input * input.sigmoid()
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input * sigmoid(input)`."""
+    return applied(lambda x: x * x.sigmoid(), input, inplace)
 
 
 def mish(input: Tensor) -> Tensor:
+    """`input * tanh(softplus(input))`."""
     return input * log_one_plus_exp(input).tanh()
 
 
 def hardsigmoid(input: Tensor) -> Tensor:
+    """`relu6(input + 3) / 6`."""
     return relu6(input + 3) / 6
 
 
 def hardswish(input: Tensor) -> Tensor:
+    """`input * hardsigmoid(input)`."""
     return input * hardsigmoid(input)
 
 
@@ -97,7 +116,13 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     return where(scaled > threshold, input, log_one_plus_exp(scaled) / beta)
 
 
+def logsigmoid(input: Tensor) -> Tensor:
+    """The logarithm of the sigmoid, without underflow."""
+    return -log_one_plus_exp(-input)
+
+
 def softsign(input: Tensor) -> Tensor:
+    """`input / (1 + abs(input))`."""
     return input / (1 + input.abs())
 
 

@@ -101,16 +101,51 @@ def binary_cross_entropy_with_logits(
 
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """The squared error."""
     return _reduced((input - _paired("mse_loss", input, target, reduction)).square(), reduction)
 
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """The absolute error."""
     return _reduced((input - _paired("l1_loss", input, target, reduction)).abs(), reduction)
 
 
-def check_reduction(name: str, reduction: str) -> None:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"{name}: reduction must be mean, sum or none, not {reduction!r}")
+def smooth_l1_loss(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
+) -> Tensor:
+    """The absolute error less `beta / 2`, joined to a parabola where it is under `beta`."""
+    if beta < 0:
+        raise ValueError(f"smooth_l1_loss: beta {beta} is negative")
+    error = (input - _paired("smooth_l1_loss", input, target, reduction)).abs()
+    if beta:
+        error = where(error < beta, error.clamp(max=beta).square() / (2 * beta), error - beta / 2)
+    return _reduced(error, reduction)
+
+
+def kl_div(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False
+) -> Tensor:
+    """The terms `target * (log(target) - input)`, where `input` holds log-probabilities.
+
+    The reduction "batchmean" divides their sum by the batch, which gives the mean divergence.
+    """
+    check_reduction("kl_div", reduction, "batchmean")
+    target = _paired("kl_div", input, target, "none")
+    if log_target:
+        terms = target.exp() * (target - input)
+    else:
+        terms = target * (target.masked_fill(target == 0, 1).log() - input)
+    if reduction == "batchmean":
+        return terms.sum() / (max(terms.shape[0], 1) if terms.ndim else 1)
+    return _reduced(terms, reduction)
+
+
+def check_reduction(name: str, reduction: str, *others: str) -> None:
+    choices = (*others, "mean", "sum")
+    if reduction not in (*choices, "none"):
+        raise ValueError(
+            f"{name}: reduction must be {', '.join(choices)} or none, not {reduction!r}"
+        )
 
 
 class _Labels:

@@ -6,15 +6,18 @@ from sampan.core.creation import rand
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.ir.sizes import describe
+from sampan.nn.functional.overwriting import applied
 
 
-def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability `p`, and scale the rest to keep the expected value."""
     check_probability("dropout", p)
-    return _dropped(input, p, input.shape) if training and p else input
+    return _dropped(input, p, input.shape, inplace) if training and p else input
 
 
-def dropout2d(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+def dropout2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
     """Dropout of whole channels, in a batch of images."""
     check_probability("dropout2d", p)
     if input.ndim != 4:
@@ -22,7 +25,7 @@ def dropout2d(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
             f"dropout2d: input {describe(input.shape)} must have the shape "
             "(batch, channels, height, width)"
         )
-    return _dropped(input, p, (*input.shape[:2], 1, 1)) if training and p else input
+    return _dropped(input, p, (*input.shape[:2], 1, 1), inplace) if training and p else input
 
 
 def check_probability(owner: str, p: float, name: str = "the probability") -> None:
@@ -30,6 +33,7 @@ def check_probability(owner: str, p: float, name: str = "the probability") -> No
         raise ValueError(f"{owner}: {name} {p} is not between 0 and 1")
 
 
-def _dropped(input: Tensor, p: float, mask_shape: tuple[int, ...]) -> Tensor:
+def _dropped(input: Tensor, p: float, mask_shape: tuple[int, ...], inplace: bool) -> Tensor:
     is_kept = rand(mask_shape, device=input.device) >= p
-    return where(is_kept, input * (1 / (1 - p) if p < 1 else 0.0), 0.0)
+    scale = 1 / (1 - p) if p < 1 else 0.0
+    return applied(lambda x: where(is_kept, x * scale, 0.0), input, inplace)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from sampan.core.autograd import no_grad
 from sampan.core.creation import zeros
+from sampan.core.finfo import finfo
 from sampan.core.functions import cat
+from sampan.core.promotion import broadcast_shape
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.reducing import in_float32
 from sampan.ir.sizes import describe, example, numel
@@ -20,6 +23,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Give the last dimensions a mean of zero and a variance of one; then scale and shift."""
     mean, variance = moments(input, _last_dims("layer_norm", input, normalized_shape))
     output = (input - mean) * (variance + eps).rsqrt()
     if weight is not None:
@@ -36,7 +40,7 @@ def rms_norm(
 ) -> Tensor:
     """Divide by the root of the mean square. `eps` defaults to the gap above one in the dtype."""
     dims = _last_dims("rms_norm", input, normalized_shape)
-    eps = 2.0 ** (1 - input.dtype.digits) if eps is None else eps
+    eps = finfo(input.dtype).eps if eps is None else eps
     output = input * (input.square().mean(dims, keepdim=True) + eps).rsqrt()
     return output if weight is None else output * weight
 
@@ -74,6 +78,13 @@ def group_norm(
 def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
     """Divide the vectors along `dim` by their norms, or by `eps` where that is greater."""
     return input / input.norm(p, dim, keepdim=True).clamp(min=eps)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosines between the vectors along `dim`, after broadcasting."""
+    shape: Any = broadcast_shape("cosine_similarity", [x1.shape, x2.shape])
+    first, second = (normalize(x.expand(shape), 2, dim, eps) for x in (x1, x2))
+    return (first * second).sum(dim)
 
 
 @in_float32

@@ -36,6 +36,7 @@ def max_pool2d(
     dilation: Ints = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
+    """`max_pool1d` for images."""
     x = Images("max_pool2d", input, 2)
     return _largest(x, *_windows(x, kernel_size, stride, padding, dilation, ceil_mode))
 
@@ -48,6 +49,7 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
+    """The mean of each window."""
     x = Images("avg_pool1d", input, 1)
     return _average(x, *_windows(x, kernel_size, stride, padding, 1, ceil_mode), count_include_pad)
 
@@ -60,21 +62,25 @@ def avg_pool2d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
+    """`avg_pool1d` for images."""
     x = Images("avg_pool2d", input, 2)
     return _average(x, *_windows(x, kernel_size, stride, padding, 1, ceil_mode), count_include_pad)
 
 
 def adaptive_max_pool1d(input: Tensor, output_size: Ints) -> Tensor:
+    """The largest element of each of `output_size` windows."""
     x = Images("adaptive_max_pool1d", input, 1)
     return _largest(x, *_adaptive(x, output_size))
 
 
 def adaptive_max_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+    """`adaptive_max_pool1d` for images. A size of None stays as it is."""
     x = Images("adaptive_max_pool2d", input, 2)
     return _largest(x, *_adaptive(x, output_size))
 
 
 def adaptive_avg_pool1d(input: Tensor, output_size: Ints) -> Tensor:
+    """The mean of each of `output_size` windows."""
     x = Images("adaptive_avg_pool1d", input, 1)
     return _average(x, *_adaptive(x, output_size), count_padding=False)
 

@@ -58,7 +58,7 @@ def interpolate(
         length, steps = input.shape[axis], arange(count, dtype=dtypes.float64)
         new, old = (count, length) if scale is None else (scale, 1)
         if mode not in _SMOOTH_MODES and scale is not None and scale == int(scale):
-            input = repeat_each(input, axis, int(scale))
+            input = input.repeat_interleave(int(scale), axis)
             continue
         if mode not in _SMOOTH_MODES:
             centres = steps + 0.5 if mode == "nearest-exact" else steps
@@ -71,12 +71,6 @@ def interpolate(
         stretch = max(old / new, 1) if antialias else 1
         input = blend(input, axis, centres, smooth, stretch, skip_outside=antialias)
     return input
-
-
-def repeat_each(x: Tensor, axis: int, times: int) -> Tensor:
-    """Unlike `pick`, this fuses with its neighbours, and its gradient is a plain sum."""
-    spread = x.unsqueeze(axis + 1).expand(*x.shape[: axis + 1], times, *x.shape[axis + 1 :])
-    return spread.flatten(axis, axis + 1).contiguous()
 
 
 def pick(x: Tensor, axis: int, positions: Tensor) -> Tensor:

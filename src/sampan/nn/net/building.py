@@ -27,6 +27,7 @@ _INFERRED = {
     "key_size": (1, -1),
     "in_channels": (0, 1),
     "num_features": (0, 1),
+    "num_channels": (0, 1),
 }
 # What an argument with each annotation accepts. A file's "false" would otherwise count as true.
 _SCALARS: dict[str, list[type]] = {
@@ -95,7 +96,7 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {
         name: parameter
         for name, parameter in inspect.signature(function).parameters.items()
-        if name != "self"
+        if name not in ("self", "inplace")  # several layers may read one value
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
 

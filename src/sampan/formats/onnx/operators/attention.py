@@ -16,7 +16,6 @@ from sampan.ir import dtypes
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
 from sampan.nn.functional.attention import masked, masked_softmax
-from sampan.nn.functional.resampling import repeat_each
 
 
 @operator("Attention", since=23)
@@ -125,7 +124,7 @@ def _shared(x: Tensor, heads: int) -> Tensor:
     """Each head of keys or values, repeated for the neighbouring heads of queries that share it."""
     if heads % x.shape[1]:
         raise ValueError(f"{heads} heads of queries cannot share those of {describe(x.shape)}")
-    return repeat_each(x, 1, heads // x.shape[1])
+    return x.repeat_interleave(heads // x.shape[1], 1)
 
 
 def _padded(mask: Tensor, keys: int) -> Tensor:

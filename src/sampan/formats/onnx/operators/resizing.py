@@ -16,7 +16,7 @@ from sampan.formats.onnx.refusals import UnsupportedError, quoted, require_room
 from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe
-from sampan.nn.functional.resampling import LINEAR, blend, cubic, pick, repeat_each
+from sampan.nn.functional.resampling import LINEAR, blend, cubic, pick
 
 Coordinates: TypeAlias = Literal[
     "half_pixel",
@@ -88,7 +88,7 @@ def resize(
             raise ValueError(f"axis {axis} of {describe(x.shape)} is empty, or would become so")
         require_room((*x.shape[:axis], change.size, *x.shape[axis + 1 :]))
         if repeats and change.old == 1:
-            x = repeat_each(x, axis, change.new)
+            x = x.repeat_interleave(change.new, axis)
             continue
         centres = _centres(coordinates, length, change, *crop)
         if mode == "nearest":

@@ -1,0 +1,3 @@
+"""PyTorch's `utils`, of which only `data` is here."""
+
+from sampan.utils import data as data

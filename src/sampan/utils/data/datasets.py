@@ -1,0 +1,88 @@
+"""Examples by position, or in a stream."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+from sampan.core.draws import Generator
+from sampan.core.sampling import randperm
+from sampan.core.tensor import Tensor
+
+T = TypeVar("T", covariant=True)
+
+
+class Dataset(Generic[T]):
+    """A subclass defines `__getitem__` and `__len__`."""
+
+    def __getitem__(self, index: Any) -> T:
+        raise NotImplementedError(f"{type(self).__name__} must define __getitem__")
+
+
+class IterableDataset(Dataset[T]):
+    """A subclass defines `__iter__`."""
+
+    def __iter__(self) -> Iterator[T]:
+        raise NotImplementedError(f"{type(self).__name__} must define __iter__")
+
+
+class TensorDataset(Dataset[tuple[Tensor, ...]]):
+    """Each example is a tuple, with one row of each tensor."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        if not tensors or not all(isinstance(x, Tensor) for x in tensors):
+            raise TypeError("TensorDataset takes tensors; convert arrays with sampan.tensor()")
+        if len(set(lengths := list(map(len, tensors)))) > 1:
+            raise ValueError(f"TensorDataset: the tensors differ in their lengths, {lengths}")
+        self.tensors = tensors
+
+    def __getitem__(self, index: Any) -> tuple[Tensor, ...]:
+        return tuple(x[index] for x in self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+
+class Subset(Dataset[T]):
+    """The examples of `dataset` at `indices`."""
+
+    def __init__(self, dataset: Dataset[T], indices: Sequence[int]) -> None:
+        self.dataset = dataset
+        self.indices = indices
+
+    def __getitem__(self, index: Any) -> T:
+        if isinstance(index, list):
+            return self.dataset[[self.indices[each] for each in index]]
+        return self.dataset[self.indices[index]]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+
+def random_split(
+    dataset: Any, lengths: Sequence[float], generator: Generator | None = None
+) -> list[Subset[Any]]:
+    """Random parts of these lengths, or of these shares if they add up to one."""
+    total, counts = len(dataset), [int(length) for length in lengths]
+    if math.isclose(sum(lengths), 1):
+        counts = [math.floor(total * share) for share in lengths]
+        for turn in range(total - sum(counts)):
+            counts[turn % len(counts)] += 1
+    if sum(counts) != total or min(lengths, default=0) < 0:
+        raise ValueError(
+            f"random_split: the lengths {list(lengths)} must add up to 1 or to the dataset's "
+            f"{total}, and none may be negative"
+        )
+    order = randperm(total, generator=generator).tolist()
+    bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return [Subset(dataset, order[start:stop]) for start, stop in bounds]
+
+
+def is_columnar(dataset: object) -> bool:
+    """Whether indexing `dataset` by a list gives those examples, stacked."""
+    lookup = getattr(type(dataset), "__getitem__", None)  # which a subclass may have replaced
+    if isinstance(dataset, Subset) and lookup is Subset.__getitem__:
+        return is_columnar(dataset.dataset)
+    return lookup is TensorDataset.__getitem__
