@@ -15,7 +15,6 @@ from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier
 from sampan.tasks.custom import user_code
 from sampan.tasks.custom.model import CustomModel, open_stream, require_types
-from sampan.tasks.custom.networks import from_description
 from sampan.tasks.custom.settings import OPTIMIZERS, Settings
 from sampan.tasks.model import Scores
 
@@ -51,7 +50,7 @@ def train(
 
     if isinstance(settings.network, dict):
         with uninitialized(), weight_limit():  # drawing the weights up to the limit takes minutes
-            from_description(settings.network, training.input_types)
+            CustomModel(settings, training.input_types)
     model = CustomModel(settings, training.input_types)
     network, objective = model.network, model.objective
     if earlier:
