@@ -174,7 +174,7 @@ def test_the_examples_run(page, reader):
 
 def test_the_tutorial_gives_what_it_promises(reader):
     reader.follow(TUTORIAL)
-    accuracy = re.search(r"^accuracy (\S+)", reader.output_of("sampan evaluate"), re.MULTILINE)[1]
+    accuracy = re.search(r"^accuracy +(\S+)", reader.output_of("sampan evaluate"), re.MULTILINE)[1]
     assert float(accuracy) > 0.8
     assert reader.output_of("sampan predict") == "asyncio\n"
     assert reader.names["scores"]["accuracy"] > 0.8
