@@ -109,6 +109,9 @@ def test_an_index_notices_what_is_missing(shards):
     (folder / "index.jsonl").write_text("\n".join(lines[:2]))
     with pytest.raises(ValueError, match="lists 1 of 3 shards"):
         read_images(folder)
+    (folder / "index.jsonl").write_text("\n".join(lines).replace("shards-1", "shards-2"))
+    with pytest.raises(ValueError, match="reads only sampan-shards-1, so upgrade it"):
+        read_images(folder)
 
 
 @pytest.mark.filterwarnings("default:skipped")

@@ -23,7 +23,8 @@ from sampan.data.images.labelling import Labels, Part
 from sampan.data.images.stores import Members, Strings
 
 INDEX = "index.jsonl"
-FORMAT = "sampan-shards-1"
+_FAMILY = "sampan-shards-"
+FORMAT = f"{_FAMILY}1"
 MAX_TAR_HEADER_BYTES = 1 << 20  # with a long name and extended attributes
 
 
@@ -32,7 +33,7 @@ def has_index(folder: str) -> bool:
     if not os.path.isfile(path):
         return False
     with open(path, "rb") as file:
-        return FORMAT.encode() in file.read(64)
+        return _FAMILY.encode() in file.read(64)
 
 
 def read_indexed(folder: str, files: Sequence[str] | None = None) -> dict[str, Part]:
@@ -41,6 +42,8 @@ def read_indexed(folder: str, files: Sequence[str] | None = None) -> dict[str, P
     with open(path, "rb") as lines:
         try:
             head = json.loads(next(lines))
+            if head["format"] != FORMAT:
+                raise ValueError(f"this Sampan reads only {FORMAT}, so upgrade it")
             shards = 0
             for shard in map(json.loads, filter(bytes.strip, lines)):
                 shards += 1
