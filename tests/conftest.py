@@ -33,6 +33,10 @@ def pytest_configure(config):
     # Otherwise PoCL builds each kernel a second time at its first launch, into the user's cache.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     os.environ.setdefault("POCL_CACHE_DIR", os.path.join(os.environ["SAMPAN_CACHE_DIR"], "pocl"))
+    platforms = [x.describe()["platform"] for x in sp.devices() if x.type == "opencl"]
+    if EFFORT <= 1 and all("Portable Computing Language" in x for x in platforms):
+        # Optimising takes PoCL longer than all the rest of a build, and than running small tests.
+        os.environ.setdefault("PYOPENCL_BUILD_OPTIONS", "-cl-opt-disable")
     config.addinivalue_line(
         "markers", "sampled(share): an accelerator runs this share of the cases, times the effort"
     )

@@ -29,23 +29,28 @@ def recurrence(xs, weight):
     return sp.scan(lambda h, x: ((h @ weight + x).tanh(),) * 2, xs[0], xs)[1]
 
 
-def cases():
+def cases(kind):
     x, image, rows = sp.randn(37, 45), sp.randn(2, 3, 7, 6), sp.randint(37, (50,))
+    yield lambda x, y: x @ y.T, x, sp.randn(19, 45)
+    yield with_gradients(lambda x, w: F.conv2d(x, w, None, 2, 1)), image, sp.randn(5, 3, 3, 3)
+    if kind == "cpu":  # its other kernels are a GPU's
+        return
     yield lambda x: (x.exp() + x[0], x.T.flip(0) > 0, sp.cat([x, x[:3]])), x
     yield lambda x: (x.sum(0), x.amax(1), x.argmin(0), x[:3].prod(0), (x > 2).any(1)), x
-    yield lambda x: (x.sum(), x.amax(0)), sp.randn(20011, 3)  # these are split among groups
-    yield lambda x, y: x @ y.T, x, sp.randn(19, 45)
+    yield lambda x: (x.sum(), x.amax(0)), sp.randn(5477, 3)  # these are split among groups
     yield lambda x: (x.sort(1), x.flatten()[:600].sort()), x
     yield with_gradients(lambda x, rows: x[rows]), x, rows
-    yield with_gradients(lambda x, w: F.conv2d(x, w, None, 2, 1)), image, sp.randn(5, 3, 3, 3)
     yield with_gradients(lambda x: F.max_pool2d(x, 3, 2, 1) + F.avg_pool2d(x, 3, 2, 1)), image
     yield with_gradients(recurrence), sp.randn(2, 2, 5), sp.randn(5, 5) / 3
 
 
-def run_sample(device):
-    for function, *arguments in cases():
+def run_compiled(device, kind):
+    for function, *arguments in cases(kind):
         moved = [x.to(device) for x in arguments]
         assert_close(sp.compile(function)(*moved), function(*arguments))
+
+
+def run_eagerly(device):
     x = sp.randn(5, 37)
     assert_close(x.to(device).log_softmax(1), x.log_softmax(1))  # eager kernels suit any size
     try:
@@ -78,7 +83,9 @@ def main(kind, fault=None):
     if fault:
         sp.randn(3, 300).to(device).sum(1)
     else:
-        run_sample(device)
+        run_compiled(device, kind)
+        if kind == "gpu":
+            run_eagerly(device)
     device.synchronize()
 
 

@@ -18,6 +18,13 @@ from sampan import nn
 from sampan.nn import functional as F
 
 
+@pytest.fixture
+def optimising(fresh, monkeypatch):
+    """A `Simulated` device whose compiler optimises, which PoCL's does not in other tests."""
+    monkeypatch.delenv("PYOPENCL_BUILD_OPTIONS", raising=False)
+    return fresh()
+
+
 def devices_of(*tensors):
     return {x.device for x in tensors}
 
@@ -191,10 +198,9 @@ class TestCompiledSteps:
         assert simulated.calls == []
         assert result.tolist() == [2, 4]
 
-    def test_new_lengths_and_batches_build_nothing(self, fresh):
-        simulated = fresh()
+    def test_new_lengths_and_batches_build_nothing(self, optimising):
         model = nn.Sequential(nn.Embedding(11, 6), nn.RNN(6, 8))
-        twin = copy.deepcopy(model).to(simulated.device)
+        twin = copy.deepcopy(model).to(optimising.device)
 
         def gradients(model, tokens):
             return sp.autograd.grad(model(tokens)[0].square().mean(), list(model.parameters()))
@@ -203,7 +209,7 @@ class TestCompiledSteps:
         for shape in [(5, 4), (7, 3), (1, 1), (33, 9), (2, 70), (300, 2)]:
             tokens = sp.randint(11, shape)
             assert_close(compiled(twin, tokens), gradients(model, tokens))
-            built.append(set(simulated.kernels))
+            built.append(set(optimising.kernels))
         assert built[1] == built[-1]
         assert compiled.traces == 2
 
@@ -257,12 +263,12 @@ def test_the_child_of_a_fork_is_told_to_spawn_and_keeps_the_cpu(accelerator, run
     assert output.split() == ["True"] * 4 + ["3.0", "300.0"]
 
 
-def test_integers_wrap_as_they_do_on_the_cpu(accelerator):
+def test_integers_wrap_as_they_do_on_the_cpu(optimising):
     def function(x):
         return x + 1 > x, x * 4 // 4, x.abs() < 0, -x < 0, x - 1 < x
 
     x = sp.tensor([2**31 - 1, -(2**31)], dtype=sp.int32)
-    assert_same(sp.compile(function)(x.to(accelerator)), function(x))
+    assert_same(sp.compile(function)(x.to(optimising.device)), function(x))
 
 
 def test_negative_floats_wrap_into_bytes_as_they_do_on_the_cpu(accelerator):

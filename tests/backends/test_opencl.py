@@ -107,6 +107,14 @@ def test_a_damaged_cache_is_rebuilt(suffix, damage, fresh, monkeypatch, tmp_path
     assert negated() == [-1, -2]
 
 
+def test_options_from_the_environment_get_binaries_of_their_own(fresh, monkeypatch, tmp_path):
+    monkeypatch.setenv("SAMPAN_CACHE_DIR", str(tmp_path))
+    for options in ("-DFIRST", "-DSECOND", "-DFIRST"):
+        monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", options)
+        sp.ones(2).to(fresh().device).neg()
+    assert len(list(tmp_path.glob("*.entry"))) == 2
+
+
 def test_a_failed_build_keeps_its_source_and_quotes_the_compiler(fresh, monkeypatch, tmp_path):
     monkeypatch.setenv("SAMPAN_CACHE_DIR", str(tmp_path))
     simulated = fresh()

@@ -22,6 +22,8 @@ from sampan.nn import functional as F
 
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
 TILES = {"avx512-tile": tools.AVX512, "avx2-tile": tools.AVX2, "neon-tile": tools.NEON}
+# Generated kernels depend only on the width of a vector and on the compiler.
+each_generator = pytest.mark.parametrize("variant", ["avx512-tile", "sse2", "zig"], indirect=True)
 
 
 def require_zig():
@@ -93,6 +95,7 @@ def test_direct_convolution_and_pooling(variant, monkeypatch):
     assert all(map(sp.equal, sp.compile(gradients)(*inputs), gradients(*inputs)))
 
 
+@each_generator
 @pytest.mark.parametrize("seed", [1001, 1002, 1003])
 def test_random_programs(variant, seed):
     random_graphs.check(seed, sp.Device("cpu"))
@@ -116,6 +119,7 @@ def training_step():
     return step, sp.randint(19, (5, 3))
 
 
+@each_generator
 def test_training(variant):
     losses = {}
     for name, wrap in (("eager", lambda step: step), ("compiled", sp.compile)):
@@ -129,14 +133,16 @@ def test_training(variant):
 @pytest.mark.parametrize(
     ("triple", "processor", "target", "magic"),
     [
-        ("aarch64-linux-gnu", "neoverse_n1", tools.NEON, b"\x7fELF"),
-        ("x86_64-linux-gnu", "skylake_avx512", tools.AVX512, b"\x7fELF"),
         ("aarch64-macos", "apple_m1", tools.NEON, b"\xcf\xfa\xed\xfe"),
-        ("x86_64-windows-gnu", "haswell", tools.AVX2, b"\x64\x86"),
+        ("x86_64-windows-gnu", "skylake_avx512", tools.AVX512, b"\x64\x86"),
     ],
+    ids=["macOS with NEON", "Windows with AVX-512"],
 )
 def test_cross_compiles(backend, tmp_path, triple, processor, target, magic):
-    """The runtime, the written kernels and a training step's generated ones."""
+    """The runtime, the written kernels and a training step's generated ones.
+
+    No line of them depends on both the system and the processor, so each of those comes once.
+    """
     require_zig()
     cross = tools.Toolchain([*ZIG, "-target", triple, f"-mcpu={processor}", "-Wall", "-Werror"])
     assert cross.target == target

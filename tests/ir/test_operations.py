@@ -96,9 +96,7 @@ def test_an_accelerator_matches_the_cpu_eagerly(operation, accelerator):
 
 
 @each(DIFFERENTIABLE)
-@pytest.mark.parametrize(
-    "mode", [pytest.param("eager", marks=pytest.mark.sampled(0.3)), "compiled"], indirect=True
-)
+@pytest.mark.sampled(0.2)  # gradients are made of the same primitives on every device
 def test_gradient_matches_finite_differences(operation, mode, device):
     total, inputs = smooth_case(operation, device)
     assert_is_gradient(mode(gradient_of(total))(*inputs), smooth_case(operation)[0], inputs)

@@ -1,6 +1,7 @@
 """Runs the CUDA backend on a simulated device, and has NVRTC build every kernel that it used."""
 
 import ctypes.util
+import itertools
 import os
 import platform
 import re
@@ -60,11 +61,14 @@ def test_simulated_runs_match_the_cpu_and_nvrtc_builds_their_kernels(folder):
     written = "".join(kernels)
     for name in ("unfold", "pool", "scatter", "merge", "densify", "report"):
         assert f") {name}(" in written
-    for architecture in (75, 90, max(architectures())):
-        for library, generated in kernels.items():
-            sample = list(generated)[:: 1 if architecture == 90 else 8]
-            cubin, warnings = compile_cubin("\n".join([library, *sample]), architecture)
-            assert (cubin[:4], warnings) == (b"\x7fELF", "")
+    builds = [(90, [library, *generated]) for library, generated in kernels.items()]
+    # No source asks for the architecture, so the oldest and the newest share a sample by turns.
+    others = itertools.cycle([75, max(architectures())])
+    for library, generated in kernels.items():
+        builds.append((next(others), [library, *list(generated)[::8]]))
+    for architecture, parts in builds:
+        cubin, warnings = compile_cubin("\n".join(parts), architecture)
+        assert (cubin[:4], warnings) == (b"\x7fELF", "")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import warnings
 
 import pyopencl as cl
@@ -23,7 +24,8 @@ class Programs(CachedPrograms):
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         if not has_float64:
             self._options.append("-cl-single-precision-constant")
-        settings = device.platform.version, device.name, device.driver_version, *self._options
+        settings = [device.platform.version, device.name, device.driver_version, *self._options]
+        settings += os.environ.get("PYOPENCL_BUILD_OPTIONS", "").split()  # which it adds to ours
         super().__init__(f"the OpenCL compiler of {device.name.strip()}", settings, prelude, ".cl")
 
     def fits(self, kernel: Kernel) -> bool:
