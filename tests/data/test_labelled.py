@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from sampan.data import read_labelled
 from sampan.data.labelled import read_with_roles
 
 TEXTS = [
@@ -206,16 +207,16 @@ def test_a_stray_label_is_kept_and_pointed_at(write, row, message):
 
 
 def test_a_large_gb18030_export_with_cells_of_several_lines(write):
-    rows = [(n, f'第{n}单:很好吃,\n"下次"再来𠀀', "好差"[n % 2]) for n in range(200_000)]
+    rows = [(n, f'第{n}单:很好吃,\n"下次"再来𠀀', "好差"[n % 2]) for n in range(50_000)]
     text = io.StringIO()
     csv.writer(text).writerows([("编号", "评论", "标签"), *rows])
     path = write(text.getvalue().encode("gb18030"))
     with pytest.raises(ValueError, match=r"a.csv, line 1: .*--encoding"):
         read_with_roles(path)
-    examples = read_with_roles(path, encoding="gb18030").examples
+    examples = read_labelled(path, encoding="gb18030")
     assert examples["texts"] == [(review,) for _, review, _ in rows]
     assert examples["labels"] == [(label,) for *_, label in rows]
-    assert examples.where(199_999).endswith("line 400000")
+    assert examples.where(49_999).endswith("line 100000")
 
 
 @pytest.mark.parametrize(

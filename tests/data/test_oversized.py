@@ -14,12 +14,13 @@ from numpy.lib import format as npy
 from PIL import Image
 
 from sampan import data
+from sampan.data import unpacking
 from sampan.data.delimited import MAX_COLUMNS
 from sampan.data.images.folders import MAX_FOLDER_DEPTH
 from sampan.data.json_lines import MAX_ABSENT_CELLS
 from sampan.data.nesting import MAX_NESTING
 from sampan.data.text import MAX_LINE_BYTES, read_text
-from sampan.data.unpacking import MAX_FREE_BYTES
+from sampan.tasks.language_model.units import read_tokens
 
 MIB = 1 << 20
 
@@ -69,6 +70,11 @@ def test_a_line_is_measured_wherever_the_chunks_part_it(write, before, end):
         read(9)
 
 
+def test_a_language_models_corpus_may_be_one_line(write):
+    word = "a" * (MAX_LINE_BYTES + 1)
+    assert read_tokens(write(word), "word", "utf-8")[0] == word
+
+
 def test_endless_standard_input_is_refused(monkeypatch):
     endless = SimpleNamespace(read=lambda count: b"y\n" * (count // 2))
     monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=endless))
@@ -85,9 +91,10 @@ def test_endless_standard_input_is_refused(monkeypatch):
     ],
     ids=["text", "IDX", "CIFAR"],
 )
-def test_a_gzip_bomb_is_refused(write, read, name, start):
+def test_a_gzip_bomb_is_refused(write, monkeypatch, read, name, start):
+    monkeypatch.setattr(unpacking, "MAX_FREE_BYTES", MIB)
     bomb = gzip.compress(start) + gzip.compress(b"\n" * MIB) * 10_000
-    assert "unpacks to over 100 times" in refusal(read, write(bomb, name), 2 * MAX_FREE_BYTES)
+    assert "unpacks to over 100 times" in refusal(read, write(bomb, name), 50 * MIB)
 
 
 def test_a_zip_bomb_is_refused_unread(tmp_path):

@@ -6,6 +6,7 @@ As a script it takes the rank and the deed. A config uses `examples` as its prov
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 import sampan as sp
 from sampan import nn, optim
 from sampan.data import dense_vector, integer_value, provider
-from sampan.distributed import world
+from sampan.distributed import joining, waiting, world
 
 
 def raise_an_error():
@@ -21,8 +22,10 @@ def raise_an_error():
 
 
 def loop_for_ever():
+    """It runs the clock of its own idleness fast, so that no healthy rank has a short timeout."""
     while True:
-        os.sched_yield()
+        joining.watchdog._condition._idle += 1
+        time.sleep(0.001)
 
 
 def die():
@@ -30,6 +33,13 @@ def die():
 
 
 def freeze():
+    """Only now does it promise to report often, so that a slow start cannot pass for silence."""
+    watchdog, reports = joining.watchdog, set()
+    watchdog.timeout = joining.SHORTEST_TIMEOUT
+    while len(reports) < 4:  # the third has surely left, with the promise
+        reports.add(watchdog._told_at)
+        waiting.note_progress()
+        time.sleep(0.01)
     os.kill(os.getpid(), signal.SIGSTOP)
 
 

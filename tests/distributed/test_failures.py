@@ -44,16 +44,16 @@ def test_a_killed_rank_is_named(launch):
 
 
 def test_a_rank_whose_data_never_come_is_named_with_its_stack(launch):
-    job = launch(3, SCRIPT, 2, "loop_for_ever", SAMPAN_HANG_TIMEOUT="3")
-    assert (job.returncode, named(job)) == (MISHAP, ["2"])
+    job = launch(2, SCRIPT, 1, "loop_for_ever", SAMPAN_HANG_TIMEOUT="200")
+    assert (job.returncode, named(job)) == (MISHAP, ["1"])
     assert "in loop_for_ever" in job.stderr
-    assert "no progress in 3 s" in job.stderr
+    assert "no progress in 200 s" in job.stderr
 
 
 def test_a_frozen_judge_is_named_by_another_rank(launch):
-    job = launch(2, SCRIPT, 0, "freeze", SAMPAN_HANG_TIMEOUT="3")
+    job = launch(2, SCRIPT, 0, "freeze")
     assert (job.returncode, named(job)) == (MISHAP, ["0"])
-    assert "no answer in 3 s" in job.stderr
+    assert "no answer in 2 s" in job.stderr
 
 
 def blamed(now, *histories):

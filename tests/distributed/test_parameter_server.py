@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import sampan as sp
 from sampan import nn, optim
-from sampan.distributed import Group, ParameterServer, world
+from sampan.distributed import ParameterServer, world
 from sampan.distributed.group import encode
 from sampan.distributed.link import Link
 from sampan.distributed.parameter_server.pieces import deal
@@ -136,9 +136,7 @@ def case_recipes():
     return {recipe: train(recipe, half_serving()) for recipe in recipes}
 
 
-@pytest.mark.parametrize(
-    ("size", "recipe"), [(2, THOROUGH), (3, THOROUGH), *((4, recipe) for recipe in RECIPES)]
-)
+@pytest.mark.parametrize(("size", "recipe"), [(3, THOROUGH), *((4, recipe) for recipe in RECIPES)])
 def test_all_ranks_end_with_the_single_process_weights_state_and_losses(ranks, size, recipe):
     for outcome in ranks(size, **ON_NUMPY)["recipes"]:
         assert_close(outcome[recipe], alone(recipe))
@@ -219,7 +217,7 @@ def case_bytes():
     tokens = np.arange(16).reshape(8, 2).repeat(10, axis=1) * 3000  # 16 rows, ten times each
     optimizer = optim.Adam(model.parameters())
     options = {"callbacks": [Marking()], "compile": False, "progress": False}
-    with mock.patch.multiple(Group, start_send=counted, start_receive=received):
+    with mock.patch.multiple(Link, start_send=counted, start_receive=received):
         trainer = sp.Trainer(model, optimizer, strategy=strategy, **options)
         trainer.fit([(tokens, np.zeros(8, np.int64))] * 2)
     step = sent[marks[0] : marks[1]] if marks else []

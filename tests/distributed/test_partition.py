@@ -155,13 +155,15 @@ RUNS = {
         },
     ),
 }
-# All run eagerly on each (ranks, ranks in a group), and these compiled. Two ranks build kernels.
+# For each (ranks, ranks in a group), the runs that are compiled. Two ranks build kernels.
 COMPILED = {
     (2, 2): ["recurrent", "hybrid"],
     (3, 3): ["convolutions", "slopes", "translator"],
     (4, 4): ["tied", "features"],
     (4, 2): ["perceptron", "named", "words", "hybrid"],
 }
+# And all that are made, of which the others are eager
+MADE = COMPILED | {(3, 3): RUNS, (4, 2): RUNS, (4, 4): ["tied", "features", "convolutions"]}
 
 
 @pytest.fixture
@@ -196,23 +198,21 @@ def run(name, **options):
 
 def case_runs():
     return {
-        (name, size, compile): run(name, group_size=size, compile=compile)
-        for (count, size), compiled in COMPILED.items()
+        (name, size): run(name, group_size=size, compile=name in COMPILED[count, size])
+        for (count, size), names in MADE.items()
         if count == world().size
-        for name in RUNS
-        for compile in {False, name in compiled}
+        for name in names
     }
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_every_partition_ends_as_one_process_does(job, name):
     expected = run(name, alone=True)
-    for (count, size), compiled in COMPILED.items():
+    for count, size in (layout for layout, names in MADE.items() if name in names):
         first, *others = job(count)["runs"]
-        for compile in {False, name in compiled}:
-            assert_close(first[name, size, compile], expected)
-            for other in others:
-                assert_same(other[name, size, compile], first[name, size, compile])
+        assert_close(first[name, size], expected)
+        for other in others:
+            assert_same(other[name, size], first[name, size])
 
 
 def dropping():

@@ -10,7 +10,6 @@ import signal
 import warnings
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -576,15 +575,18 @@ OPTIONS = {
     "linear": {"scaling": "linear", "batch_ratio": 2, "warm_up": 4},
     "sqrt": {"scaling": "sqrt", "batch_ratio": 4},
 }
-ON_KERNELS = ("bf16", "top-k")
 EIGHT_STEPS = [4] * 8
+
+
+def jobs_of(option):
+    return ["kernels"] if option in ("bf16", "top-k") else ["2"]
 
 
 def modelled(exchange_every=1, compression=None, density=0, scaling=None, batch_ratio=1, warm_up=0):
     """Gradient descent on two ranks, in NumPy. Returns the weights and the epoch's loss."""
     common = regression("single").model.weight.numpy().astype(np.float64)
     weights, residuals, losses = [common, common], np.zeros((2, *common.shape)), []
-    half = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}.get(compression)
+    half = {"fp16": np.float16, "bf16": sp.bfloat16.numpy}.get(compression)
 
     def summed(terms):
         owed = sent = residuals + terms
@@ -618,13 +620,11 @@ def case_options():
     return {
         name: results(regression(AllReduce(**options), compile=True), points(*EIGHT_STEPS))
         for name, options in OPTIONS.items()
-        if os.environ["JOB"] == "2" or name in ON_KERNELS
+        if os.environ["JOB"] in jobs_of(name)
     }
 
 
-@pytest.mark.parametrize(
-    ("name", "option"), [*(("2", x) for x in OPTIONS), *(("kernels", x) for x in ON_KERNELS)]
-)
+@pytest.mark.parametrize(("name", "option"), [(job, x) for x in OPTIONS for job in jobs_of(x)])
 def test_an_option_follows_its_model_in_numpy(job, name, option):
     expected, loss = modelled(**OPTIONS[option])
     assert abs(expected - modelled()[0]).max() > 1e-5  # or the option could be ignored unseen

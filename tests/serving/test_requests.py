@@ -75,6 +75,7 @@ def test_a_malformed_body_is_explained(serve, body, status, message):
         ("classify-images", [in_base64(claiming(6000))] * 2, {}, 413, "too many pixels"),
         ("classify-images", [in_base64(claiming(50_000))], {}, 413, "too many pixels"),
         ("classify-images", [], {"top_k": 0}, 422, "top_k: input should be greater"),
+        ("classify-images", [], {"top_k": 1001}, 422, "less than or equal to 1000"),
         ("classify-images", [], {"layer": "embedding"}, 422, "there is no field layer"),
         ("translate", [], dict.fromkeys(map(str, range(999))), 422, "the body: there are 1,000"),
         ("translate", ["a"], {"beam": 999}, 422, "less than or equal to 20"),
@@ -87,6 +88,7 @@ def test_a_malformed_body_is_explained(serve, body, status, message):
         ("series", [{"y": [1e39], MARKUP: [1]}], {}, 422, "inputs[0].y[0]"),
         ("custom", [{"words": [1, 9]}], {}, 422, "inputs[0].words: 9 is not from 0 to 8"),
         ("custom", [{"words": [1, [2]]}], {}, 422, "nested equally deep"),
+        ("custom", [{"words": [[[[[[[[[1]]]]]]]]]}], {}, 422, "at most 8 deep"),
         ("custom", [{"words": [0] * 5000}], {}, 413, "too many steps"),
         ("network", [[1, 2]], {}, 422, f"takes 'x' float32 (batch, {WIDTH}), not (2)"),
         ("network", [__file__], {}, 422, "expected numbers"),
@@ -207,6 +209,7 @@ def test_a_bad_upload_is_explained(serve):
     assert_refused(client.post("/api", content=PNG), 400, "curl -F image=@")
     assert_refused(client.post("/api", files={"photo": PNG}), 422, "the multipart field 'image'")
     assert_refused(client.post("/api", files={"image": (None, __file__)}), 422, "one file")
+    assert_refused(client.post("/api", files=[("image", PNG)] * 9), 400, "form is malformed")
     assert_refused(client.post("/api", files={"image": b""}), 422, "is empty")
     assert_refused(client.post("/api", files={"image": claiming(8500)}), 413, "pixels")
 

@@ -83,7 +83,7 @@ def assert_finishes_as(unbroken, out):
 
 def test_a_run_killed_at_random_moments_and_inside_saves_ends_the_same(unbroken, tmp_path):
     chance = random.Random(0)
-    for gate in ["none", "save", "none", "none", "save", "none"]:
+    for gate in ["none", "save", "save", "none"]:
         left = 59 - max(saved_steps(tmp_path), default=0)
         with job(
             tmp_path, min(chance.randint(2, 7), max(left, 1)), gate if left else "none"

@@ -1,9 +1,12 @@
 import errno
+import functools
 import math
 import os
 import random
 import shutil
+import tempfile
 from collections import namedtuple
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,26 +30,42 @@ import sampan as sp
 from sampan import nn, optim
 from sampan.training import Callback, EarlyStopping
 
+OPTIONS = {"statistics_every": 2, "steps": 18}  # two epochs and a part
 
-def assert_resumes_exactly(tmp_path, stop, data=Shuffled, trainer=None, save_every=1):
-    options = {"statistics_every": 2, "save_every": save_every}
-    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
-    expected = fit_stateful(unbroken, data, trainer=trainer, **options)
-    crashing = {**(trainer or {}), "callbacks": [At(stop, crash)]}
+
+@pytest.fixture(scope="module", autouse=True)
+def _without_syncing():
+    """Only a power cut could tell, and it is much of a save's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
+def ending(out, data, trainer, **options):
+    weights = fit_stateful(out, data, trainer=trainer, **OPTIONS, **options)
+    return weights, records_in(out), (out / "best.safetensors").read_bytes()
+
+
+@functools.cache
+def unbroken(data, **trainer):
+    with tempfile.TemporaryDirectory() as folder:
+        return ending(Path(folder), data, trainer)
+
+
+def assert_resumes_exactly(out, stop, data=Shuffled, save_every=1, **trainer):
     with pytest.raises(Crash):
-        fit_stateful(broken, data, trainer=crashing, **options)
-    assert saved_steps(broken)
-    assert_same(fit_stateful(broken, data, trainer=trainer, resume=True, **options), expected)
-    assert records_in(broken) == records_in(unbroken)
-    assert (broken / "best.safetensors").read_bytes() == (
-        unbroken / "best.safetensors"
-    ).read_bytes()
+        ending(out, data, {**trainer, "callbacks": [At(stop, crash)]}, save_every=save_every)
+    assert saved_steps(out)
+    weights, *files = ending(out, data, trainer, resume=True)
+    expected_weights, *expected_files = unbroken(data, **trainer)
+    assert_same(weights, expected_weights)
+    assert files == expected_files
 
 
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("saved", [3, 7, 8, 11], ids=["inside", "short-next", "between", "later"])
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, saved, compile):
-    assert_resumes_exactly(tmp_path, saved + 1, trainer={"compile": compile})
+    assert_resumes_exactly(tmp_path, saved + 1, compile=compile)
 
 
 def test_records_made_after_the_checkpoint_are_not_repeated(tmp_path):
@@ -54,7 +73,7 @@ def test_records_made_after_the_checkpoint_are_not_repeated(tmp_path):
 
 
 def test_a_run_that_accumulates_resumes_exactly(tmp_path):
-    assert_resumes_exactly(tmp_path, 5, trainer={"accumulation": 3})
+    assert_resumes_exactly(tmp_path, 5, accumulation=3)
 
 
 def shuffled_by_numpy():
@@ -183,6 +202,14 @@ def test_a_truncated_checkpoint_is_refused_and_the_one_before_it_serves(tmp_path
     assert_same(fit_stateful(tmp_path, resume=True), expected)
 
 
+def test_a_checkpoint_whose_state_is_damaged_is_refused(tmp_path):
+    fit_linear(tmp_path)
+    (path,) = (tmp_path / "checkpoints").iterdir()
+    sp.Snapshot({}, sp.Snapshot.load(path).metadata).save(path)
+    with pytest.raises(ValueError, match="its state is damaged; remove it"):
+        fit_linear(tmp_path, resume=True)
+
+
 @pytest.mark.parametrize(("version", "message"), [(2, "upgrade it"), (None, "not a checkpoint")])
 def test_a_checkpoint_of_another_format_is_refused(tmp_path, version, message):
     (tmp_path / "checkpoints").mkdir()
@@ -283,7 +310,7 @@ class Noisy(Shuffled):
 
 @pytest.mark.parametrize(("stop", "accumulation"), [(12, 1), (5, 3), (4, 3)])
 def test_batches_may_share_the_generator_with_dropout(tmp_path, stop, accumulation):
-    assert_resumes_exactly(tmp_path, stop, Noisy, trainer={"accumulation": accumulation})
+    assert_resumes_exactly(tmp_path, stop, Noisy, accumulation=accumulation)
 
 
 def test_a_stream_goes_on_through_several_extensions(tmp_path):

@@ -74,6 +74,8 @@ def test_a_faulty_definition(tmp_path, text, message):
         (inputs(data=(1, 3, 10**6, 10**6)) + layer("ReLU"), "elements"),
         (IMAGE + only("Tile", "tile", "tiles: 2000000000"), "elements"),
         (IMAGE + only("LRN", "lrn", "local_size: 999999999"), "at most 255"),
+        (inputs(data=(1,) * 33) + layer("ReLU"), "32 axes"),
+        (IMAGE + layer("Concat", 'bottom: "data" ' * 1025), "may have 1024 bottoms"),
         ("layer { }" * 10_001, "10,001 layers"),
         ("#" * 2**22 + "\n", "bytes"),
     ],
