@@ -273,6 +273,15 @@ def test_a_network_that_cannot_learn_is_a_mistake(sampan):
     assert (status, "depends on no parameter that requires a gradient" in err) == (1, True)
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="there are no named pipes")
+def test_a_pipe_is_no_model_and_a_closed_input_no_data(sampan, monkeypatch):
+    os.mkfifo("pipe")
+    for command in ("predict pipe text.txt", "inspect pipe"):
+        assert "pipe is a pipe; save the model to a file" in sampan(command)[2]
+    monkeypatch.setattr(sys, "stdin", None)
+    assert "standard input is closed" in sampan("predict run -")[2]
+
+
 def test_a_network_of_countless_tensors_is_refused(sampan, monkeypatch):
     monkeypatch.setattr("sampan.nn.parameter.MAX_PARAMETERS", 20)
     status, _, err = sampan(f"{TRAIN} text.txt --out new --set hidden=2 --set layers=9")

@@ -6,10 +6,19 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+
+def not_a_pipe(path: Path) -> Path:
+    """A model's file is opened more than once, and is mapped into memory."""
+    if path.is_fifo():
+        raise BadParameter(f"{path} is a pipe; save the model to a file")
+    return path
+
+
 Model = Annotated[
     Path,
     Argument(
         metavar="MODEL",
+        callback=not_a_pipe,
         help="A run's directory or its model.safetensors, an .onnx file, or a hub id.",
     ),
 ]

@@ -10,7 +10,7 @@ import numpy as np
 from typer import Argument, BadParameter, Option
 
 import sampan
-from sampan.cli.options import AsJson, Assignments, check_output, settings_of
+from sampan.cli.options import AsJson, Assignments, check_output, not_a_pipe, settings_of
 from sampan.core.device import ACCELERATOR_TYPES, why_unavailable
 from sampan.formats.atomic import write_atomically
 from sampan.tasks.predictions import to_json
@@ -19,6 +19,7 @@ Subject = Annotated[
     Path,
     Argument(
         metavar="MODEL|CONFIG",
+        callback=not_a_pipe,
         help="A run or its model file, a training config or a network's TOML, or an .onnx or "
         ".prototxt file.",
     ),

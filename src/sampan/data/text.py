@@ -63,6 +63,8 @@ def suffix_of(path: str | Path) -> str:
 def open_bytes(path: str | Path) -> Iterator[IO[bytes]]:
     """A file's bytes, decompressed if its name ends in ".gz"; "-" is standard input."""
     if path == "-":
+        if sys.stdin is None:
+            raise ValueError("standard input is closed; name a file instead of -")
         yield sys.stdin.buffer
         return
     with open(path, "rb") as file:

@@ -170,8 +170,11 @@ def _link(library: Path, other: Path) -> None:
 
 def find_toolchain() -> Toolchain | None:
     """The compiler that `SAMPAN_CC` names, or else the system's, or else Zig's."""
-    if chosen := os.environ.get("SAMPAN_CC"):
-        return None if chosen == "none" else Toolchain(_for_this_processor(shlex.split(chosen)))
+    if chosen := os.environ.get("SAMPAN_CC", "").strip():
+        try:
+            return None if chosen == "none" else Toolchain(_for_this_processor(shlex.split(chosen)))
+        except (CompilerError, ValueError) as error:
+            raise CompilerError(f"SAMPAN_CC must name a GCC or Clang, but: {error}") from None
     candidates = [[path] for name in ("cc", "gcc", "clang") if (path := shutil.which(name))]
     if importlib.util.find_spec("ziglang"):
         candidates.append([sys.executable, "-m", "ziglang", "cc"])

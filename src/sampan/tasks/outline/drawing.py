@@ -37,7 +37,7 @@ _IN_SHAPES = re.compile("(in|out|num)_(channels|features)|(input|hidden)_size|em
 
 def draw(layers: Sequence[Layer], kind: str) -> bytes:
     """The contents of a file of one of the `FORMATS`."""
-    graphviz = require("graphviz", "plot", "Drawing a diagram")
+    graphviz = require("graphviz", "plot", "drawing a diagram")
     boxes, homes = _boxes(layers)
     graph = graphviz.Digraph(
         "network",
