@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -35,7 +34,7 @@ def case_sum():
 
 def case_broadcast():
     group = world()
-    array = part_of(group.rank + 1, ml_dtypes.bfloat16)[0]
+    array = part_of(group.rank + 1, "timedelta64[s]")[0]  # like bfloat16, it makes no buffer
     group.broadcast(array, root=group.size - 1)
     return array, group.broadcast_value(VALUE if group.rank == 1 else object(), root=1)
 

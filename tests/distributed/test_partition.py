@@ -11,6 +11,7 @@ from helpers import assert_close, assert_same
 import sampan as sp
 from sampan import nn, optim
 from sampan.cli import main
+from sampan.core.device import backend_at
 from sampan.distributed import Partition, world
 from sampan.distributed.partitioning.rows import SplitRows
 from sampan.distributed.partitioning.tensors import held
@@ -155,7 +156,7 @@ RUNS = {
         },
     ),
 }
-# For each (ranks, ranks in a group), the runs that are compiled. Two ranks build kernels.
+# For each (ranks, ranks in a group), the runs that are compiled. One of two ranks builds kernels.
 COMPILED = {
     (2, 2): ["recurrent", "hybrid"],
     (3, 3): ["convolutions", "slopes", "translator"],
@@ -197,6 +198,8 @@ def run(name, **options):
 
 
 def case_runs():
+    if world().rank:  # it would only build the kernels that rank 0 does
+        backend_at(None).toolchain, backend_at(None)._has_warned = None, True
     return {
         (name, size): run(name, group_size=size, compile=name in COMPILED[count, size])
         for (count, size), names in MADE.items()
