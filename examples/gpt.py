@@ -13,7 +13,7 @@ from sampan.nn import functional as F
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=Path, nargs="?", default=argparse.__file__)
-parser.add_argument("--steps", type=int, default=1500)
+parser.add_argument("--steps", type=int, default=1000)
 parser.add_argument("--length", type=int, default=400, help="characters to generate")
 args = parser.parse_args()
 

@@ -38,7 +38,7 @@ def pytest_configure(config):
         # Optimising takes PoCL longer than all the rest of a build, and than running small tests.
         os.environ.setdefault("PYOPENCL_BUILD_OPTIONS", "-cl-opt-disable")
     config.addinivalue_line(
-        "markers", "sampled(share): an accelerator runs this share of the cases, times the effort"
+        "markers", "sampled(share, eager=True): an accelerator runs this share, times the effort"
     )
 
 
@@ -53,13 +53,16 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     """Kernels build slowly for accelerators, so a `sampled` test runs a fixed part of its cases."""
-    cases = defaultdict(list)
+    cases, dropped = defaultdict(list), set()
     for item in items:
         if marker := item.get_closest_marker("sampled"):
             device = item.callspec.params.get("accelerator") or item.callspec.params.get("device")
-            if device and device.type != "cpu":
+            if not device or device.type == "cpu":
+                continue
+            if item.callspec.params.get("mode") == "eager" and not marker.kwargs.get("eager", True):
+                dropped.add(item)
+            else:
                 cases[item.function, device, marker.args[0]].append(item)
-    dropped = set()
     for (_, _, share), group in cases.items():
         group.sort(key=lambda item: zlib.crc32(item.name.encode()))
         dropped.update(group[math.ceil(len(group) * share * EFFORT) :])

@@ -80,7 +80,7 @@ if "PMI_FD" in os.environ:  # under MPICH's launcher
 __version__ = "0.1.0"
 
 # PyTorch's other names
-Size = tuple
+Size = tuple  # type: ignore[type-arg]
 concat = cat
 device = Device
 empty, empty_like = zeros, zeros_like

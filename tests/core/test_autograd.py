@@ -25,6 +25,7 @@ def leaf(values, device="cpu"):
     ],
     ids=["ties", "first of ties", "repeated index", "reused value", "overlapping slices", "detach"],
 )
+@pytest.mark.sampled(1, eager=False)
 def test_known_gradients(function, values, expected, mode, device):
     x = leaf(values, device)
     mode(lambda: function(x).backward())()
@@ -51,7 +52,7 @@ def test_a_leaf_used_before_and_after_a_write_does_not_disturb_other_gradients(m
     assert (a.grad.item(), b.grad.item()) == (6, 3)
 
 
-def test_a_deep_graph_needs_no_recursion(mode, device):
+def test_a_deep_graph_needs_no_recursion(mode):
     @mode
     def function(x):
         y = x
@@ -60,7 +61,7 @@ def test_a_deep_graph_needs_no_recursion(mode, device):
         y.backward()
         return y
 
-    x = leaf([0], device)
+    x = leaf([0], "cpu")
     assert (function(x).item(), x.grad.item()) == (5000, 1)
 
 

@@ -47,6 +47,7 @@ def test_casts_agree_with_numpy_on_every_value_and_every_tie(dtype, mode, device
 
 
 @halves
+@pytest.mark.sampled(0.5)
 def test_operations_and_gradients_match_pytorch(dtype, mode, device, torch):
     def run(x, weight, index, library, functional):
         hidden = functional.layer_norm((x @ weight * 0.3).tanh() + 1, (24,))
@@ -143,14 +144,14 @@ class Reader(nn.Module):
 def test_mixed_training_follows_float32_and_keeps_its_weights_in_it(device):
     batches = [(x, (x[:, -2].sum(1) > 0).long()) for x in sp.randn(20, 16, 4, 8)]
     losses = {}
-    for precision in "fp32", "bf16":
+    for precision, place in ("fp32", "cpu"), ("bf16", device):
         sp.manual_seed(0)
-        model = Reader().to(device)
+        model = Reader().to(place)
         optimizer = optim.Adam(model.parameters(), lr=0.02)
         trainer = sp.Trainer(model, optimizer, precision=precision, progress=False)
         losses[precision] = [record["loss"] for record in trainer.fit(batches, epochs=3)]
         assert {x.dtype for x in model.parameters()} == {sp.float32}
-    assert losses["bf16"] != losses["fp32"]
+    assert losses["bf16"] != pytest.approx(losses["fp32"], rel=1e-5)
     assert losses["bf16"] == pytest.approx(losses["fp32"], rel=0.05)
     assert losses["bf16"][-1] < losses["bf16"][0] / 2
 

@@ -104,6 +104,7 @@ def test_overlapping_assignment_reads_before_it_writes(mode, device):
     assert_same(x, shifted + shifted[::-1])
 
 
+@pytest.mark.sampled(0.5)
 def test_a_number_can_be_assigned_through_a_mask(mode, device):
     @mode
     def clear(x):

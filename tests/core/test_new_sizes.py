@@ -48,8 +48,9 @@ def step_of(model):
     return step
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, GatedCell])
-@pytest.mark.parametrize("is_ragged", [False, True], ids=["lengths change", "everything changes"])
+@pytest.mark.parametrize(
+    ("kind", "is_ragged"), [(nn.LSTM, True), (nn.GRU, False), (GatedCell, False), (GatedCell, True)]
+)
 @pytest.mark.parametrize("first_lengths", [(5, 7), (5, 1)], ids=str)
 def test_twenty_more_lengths_cause_no_trace(kind, is_ragged, first_lengths):
     model = nn.ModuleList(

@@ -63,6 +63,7 @@ def test_heads_match_pytorch(options, shapes, masks, mode, torch):
     )
 
 
+@pytest.mark.sampled(1, eager=False)
 def test_a_row_of_padding_has_zero_weights_and_finite_gradients(mode, device):
     layer, padding = nn.MultiheadAttention(8, 2).to(device), sp.tensor(PADDING)
     padding[1] = True

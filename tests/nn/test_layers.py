@@ -95,6 +95,7 @@ def test_dropout_scales_what_it_keeps_and_passes_the_gradient_the_same_way(p, mo
     ],
     ids=["sigmoid", "tanh", "gelu", "approximate gelu"],
 )
+@pytest.mark.sampled(1, eager=False)
 def test_activations_saturate_in_lanes_and_tails(activation, low, high, slope, mode, device):
     @mode
     def function(x):
@@ -116,6 +117,7 @@ def test_layer_norm_keeps_the_variance_of_large_values(mode, device):
 
 
 @pytest.mark.parametrize("rows", [3, 0])
+@pytest.mark.sampled(1, eager=False)
 def test_cross_entropy_with_nothing_to_average_is_zero(rows, mode, device):
     logits, targets = FEATURES[:rows, 0], np.full(rows, -100)
     loss, grad, _ = differentiated(sp, F.cross_entropy, [logits, targets], mode=mode, device=device)

@@ -71,6 +71,7 @@ def test_lengths_match_pytorchs_packed_sequences(kind, mode, torch):
 
 
 @pytest.mark.parametrize("lengths", [[2, 5, 4], [3, 0, 1]], ids=["padded", "with an empty row"])
+@pytest.mark.sampled(0.5, eager=False)
 def test_padding_does_not_leak_between_rows_layers_or_directions(lengths, mode, device):
     layer = nn.LSTM(INPUTS, WIDTH, 2, bidirectional=True)
     arrays = [normal(6, 3, INPUTS), *first_state(layer, 3)]

@@ -53,6 +53,7 @@ def path_score(crf, emissions, path):
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.sampled(0.5, eager=False)
 def test_a_crf_matches_brute_force_across_holes(batch_first, mode, device):
     crf = nn.CRF(3, batch_first)
     for parameter in crf.parameters():

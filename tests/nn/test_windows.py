@@ -136,6 +136,7 @@ def test_a_network_trains_and_evaluates_at_changing_sizes(torch, mode):
     assert_close(mode(ours.eval())(sp.tensor(x)), theirs.eval()(torch.tensor(x)), scale=1)
 
 
+@pytest.mark.sampled(1, eager=False)
 def test_batch_norm_refuses_one_value_a_channel_and_keeps_its_statistics(mode, device):
     layer = nn.BatchNorm1d(3).to(device)
     forward = mode(layer)

@@ -68,6 +68,14 @@ def test_a_compiled_step_follows_the_schedule_without_new_traces():
     assert traces[-1] == traces[1]
 
 
+def test_a_cycle_can_be_given_in_epochs():
+    optimizer = optim.SGD([sp.zeros(1)], momentum=0.9)
+    cycle = optim.lr_scheduler.OneCycleLR
+    assert cycle(optimizer, 0.1, epochs=3, steps_per_epoch=4).total_steps == 12
+    with pytest.raises(TypeError, match="either total_steps, or epochs"):
+        cycle(optimizer, 0.1, 12, epochs=3)
+
+
 def test_stepping_inside_a_compiled_function_is_refused():
     schedule = OneCycleLR(two_groups(sp, "Adam"), 0.1, total_steps=10)
     with pytest.raises(sp.TraceError, match="after the compiled function"):

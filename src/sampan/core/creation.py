@@ -14,7 +14,7 @@ from sampan.core import draws
 from sampan.core.context import TraceError, context
 from sampan.core.device import Device, place_for
 from sampan.core.draws import Generator
-from sampan.core.promotion import as_shape, as_size, conform, dtype_of
+from sampan.core.promotion import as_dtype, as_shape, as_size, conform, dtype_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import TensorBase, adopt_array, node_of, operand, to_array, wrap
 from sampan.ir import dtypes
@@ -37,19 +37,23 @@ class Options(TypedDict, total=False):
     requires_grad: bool
 
 
-def _finish(
-    node: Node,
-    dtype: DType | None = None,
-    device: str | Device | None = None,
-    requires_grad: bool = False,
-) -> Tensor:
-    node = ew.cast(node, dtype or node.dtype)
+def _finish(node: Node, options: Options) -> Tensor:
+    for name in options.keys() - Options.__optional_keys__:
+        raise TypeError(
+            f"a new tensor has no option {name!r}; it has dtype, device and requires_grad"
+        )
+    node, device = ew.cast(node, _dtype(options) or node.dtype), options.get("device")
     result = wrap(node if device is None else ew.moved(node, place_for(device)))
-    return result.requires_grad_() if requires_grad else result
+    return result.requires_grad_() if options.get("requires_grad") else result
 
 
-def _shape(sizes: Sequence[Any]) -> Shape:
-    shape = as_shape(sizes)
+def _dtype(options: Options) -> DType | None:
+    dtype = options.get("dtype")
+    return None if dtype is None else as_dtype(dtype)
+
+
+def _shape(sizes: Sequence[Any], size: Sequence[int] | None = None) -> Shape:
+    shape = as_shape(sizes, size)
     if any(size < 0 for size in shape):
         raise ValueError(f"the shape {describe(shape)} has a negative size")
     if context.before_creating and not context.trace:  # which allocates nothing
@@ -78,7 +82,7 @@ def element_limit(tensors: Iterable[Tensor], message: str) -> Iterator[None]:
 
 def like(model: TensorBase, options: Options) -> Options:
     """`options`, with the dtype and device of `model` where they name none."""
-    dtype, device = options.get("dtype") or model.dtype, options.get("device") or model.device
+    dtype, device = _dtype(options) or model.dtype, options.get("device") or model.device
     return {**options, "dtype": dtype, "device": device}
 
 
@@ -102,18 +106,20 @@ def _borrowing(array: Contents) -> Tensor:
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor. Python floats become float32."""
     if isinstance(data, Tensor):
-        return _finish(views.detach(node_of(data)), **options)
+        return _finish(views.detach(node_of(data)), options)
     if isinstance(data, Size):
         return full((), data, **options)  # type: ignore[arg-type]
-    array = to_array(data, options.get("dtype"))
+    array = to_array(data, _dtype(options))
     if context.trace or options.keys() - {"dtype"}:
-        return _finish(sources.literal(array), **options)
+        return _finish(sources.literal(array), options)
     return adopt_array(array, dtypes.from_numpy(array.dtype))
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: str | Device | None = None) -> Tensor:
     """`data` as a tensor, with no copy of a tensor or an array unless one is needed."""
-    is_fitting = isinstance(data, np.ndarray) and (dtype is None or dtype.numpy == data.dtype)
+    is_fitting = isinstance(data, np.ndarray) and (
+        dtype is None or as_dtype(dtype).numpy == data.dtype
+    )
     if is_fitting and _can_share(data) and not context.trace:
         data = from_numpy(data)
     if isinstance(data, Tensor):
@@ -142,13 +148,15 @@ def from_dlpack(source: Any) -> Tensor:
 def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:
     """A tensor of one value."""
     value = operand(fill_value)
-    dtype = options.get("dtype") or dtype_of(value)
-    return _finish(conform(value, _shape([size]), dtype), **options)
+    dtype = _dtype(options) or dtype_of(value)
+    return _finish(conform(value, _shape([size]), dtype), options)
 
 
-def zeros(*size: int | Sequence[int], **options: Unpack[Options]) -> Tensor:
+def zeros(
+    *sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]
+) -> Tensor:
     """A tensor of zeros. It also serves as `empty`."""
-    return full(_shape(size), 0.0, **options)  # type: ignore[arg-type]
+    return full(_shape(sizes, size), 0.0, **options)  # type: ignore[arg-type]
 
 
 def untouched_zeros(shape: Sequence[int]) -> Tensor:
@@ -156,9 +164,11 @@ def untouched_zeros(shape: Sequence[int]) -> Tensor:
     return adopt_array(np.zeros(list(map(int, _shape([shape]))), np.float32), dtypes.float32)
 
 
-def ones(*size: int | Sequence[int], **options: Unpack[Options]) -> Tensor:
+def ones(
+    *sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]
+) -> Tensor:
     """A tensor of ones."""
-    return full(_shape(size), 1.0, **options)  # type: ignore[arg-type]
+    return full(_shape(sizes, size), 1.0, **options)  # type: ignore[arg-type]
 
 
 def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:
@@ -183,13 +193,13 @@ def arange(start: Any, end: Any = None, step: Any = 1, **options: Unpack[Options
         raise ValueError("arange: the step cannot be zero")
     if any(isinstance(value, float) for value in (start, end, step)):
         steps = sources.arange(max(math.ceil((end - start) / step), 0), dtypes.float64)
-        options["dtype"] = options.get("dtype") or dtypes.float32
-        return _finish(steps * step + start, **options)
+        options["dtype"] = _dtype(options) or dtypes.float32
+        return _finish(steps * step + start, options)
     span = end - start if step > 0 else start - end
     stride = abs(operator.index(step))
     length = (span + stride - 1) // stride if span >= 0 else 0
-    dtype = dtypes.int32 if options.get("dtype") is dtypes.int32 else dtypes.int64
-    return _finish(sources.arange(length, dtype, _place(options)) * step + start, **options)
+    dtype = dtypes.int32 if _dtype(options) is dtypes.int32 else dtypes.int64
+    return _finish(sources.arange(length, dtype, _place(options)) * step + start, options)
 
 
 def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
@@ -197,32 +207,36 @@ def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -
     [count] = _shape([steps])
     places = wrap(sources.arange(count, dtypes.float64))
     values = places * (end - start) / max(count - 1, 1) + start
-    options["dtype"] = options.get("dtype") or dtypes.float32
-    return _finish(
-        node_of(values.masked_fill((places > 0) & (places == count - 1), end)), **options
-    )
+    options["dtype"] = _dtype(options) or dtypes.float32
+    return _finish(node_of(values.masked_fill((places > 0) & (places == count - 1), end)), options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """A matrix with ones on its diagonal."""
     diagonal = arange(n)[:, None] == arange(n if m is None else m)
-    return _finish(ew.cast(node_of(diagonal), dtypes.float32), **options)
+    return _finish(ew.cast(node_of(diagonal), dtypes.float32), options)
 
 
 def rand(
-    *size: int | Sequence[int], generator: Generator | None = None, **options: Unpack[Options]
+    *sizes: int | Sequence[int],
+    size: Sequence[int] | None = None,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
 ) -> Tensor:
     """Uniform draws from [0, 1)."""
-    dtype = options.get("dtype") or dtypes.float32
-    return _finish(draws.uniform(_shape(size), dtype, _place(options), generator), **options)
+    dtype = _dtype(options) or dtypes.float32
+    return _finish(draws.uniform(_shape(sizes, size), dtype, _place(options), generator), options)
 
 
 def randn(
-    *size: int | Sequence[int], generator: Generator | None = None, **options: Unpack[Options]
+    *sizes: int | Sequence[int],
+    size: Sequence[int] | None = None,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
 ) -> Tensor:
     """Standard normal draws."""
-    dtype = options.get("dtype") or dtypes.float32
-    return _finish(draws.normal(_shape(size), dtype, _place(options), generator), **options)
+    dtype = _dtype(options) or dtypes.float32
+    return _finish(draws.normal(_shape(sizes, size), dtype, _place(options), generator), options)
 
 
 def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
@@ -254,13 +268,15 @@ def randint(
     if not 0 < example(span) <= 2**62:
         raise ValueError(f"randint: the range from {low} to {high} must hold 1 to 2**62 integers")
     offsets = draws.integers(_shape([size]), _place(options), generator)
-    return _finish(ew.REMAINDER(offsets, offsets.like(span)) + as_size(low), **options)
+    return _finish(ew.REMAINDER(offsets, offsets.like(span)) + as_size(low), options)
 
 
 def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
     """Ones and zeros, with the probability of a one given for each element."""
     chances = node_of(input)
-    return _finish(draws.bernoulli(chances, input.shape, chances.place, generator), input.dtype)
+    return _finish(
+        draws.bernoulli(chances, input.shape, chances.place, generator), {"dtype": input.dtype}
+    )
 
 
 def manual_seed(seed: int) -> Generator:

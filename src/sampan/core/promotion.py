@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DTYPES, DType
@@ -16,6 +16,8 @@ from sampan.ir.sizes import Dim, Shape, Size, describe, example, same, same_shap
 
 Value: TypeAlias = Node | bool | int | float | Size
 
+_PYTHON_TYPES: dict[type, DType] = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
+
 
 def dtype_of(value: Value) -> DType:
     if isinstance(value, Node):
@@ -23,6 +25,15 @@ def dtype_of(value: Value) -> DType:
     if isinstance(value, bool):
         return dtypes.bool_
     return dtypes.float32 if isinstance(value, float) else dtypes.int64
+
+
+def as_dtype(dtype: Any) -> DType:
+    """A dtype as users give it. As in PyTorch, Python's own number types stand for the widest."""
+    if isinstance(dtype, DType):
+        return dtype
+    if not (isinstance(dtype, type) and dtype in _PYTHON_TYPES):
+        raise TypeError(f"expected a dtype, such as sampan.float32, not {dtype!r}")
+    return _PYTHON_TYPES[dtype]
 
 
 def kind_of(dtype: DType) -> int:
@@ -129,8 +140,12 @@ def as_size(size: Dim) -> Dim:
     return size if isinstance(size, Size) else operator.index(size)
 
 
-def as_shape(sizes: Sequence[Dim | Sequence[Dim]]) -> Shape:
-    """The shape in `f(2, 3)` or `f((2, 3))`."""
+def as_shape(sizes: Sequence[Dim | Sequence[Dim]], named: Sequence[Dim] | None = None) -> Shape:
+    """The shape in `f(2, 3)`, `f((2, 3))` or `f(size=(2, 3))`."""
+    if named is not None:
+        if sizes:
+            raise TypeError(f"{named} was given by name, and {tuple(sizes)} in its place too")
+        sizes = [named]
     if len(sizes) == 1 and isinstance(sizes[0], Sequence):
         sizes = sizes[0]
     return tuple(as_size(size) for size in sizes)  # type: ignore[arg-type]

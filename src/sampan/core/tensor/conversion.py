@@ -6,6 +6,7 @@ import builtins
 from typing import TYPE_CHECKING, cast
 
 from sampan.core.device import Device, place_for
+from sampan.core.promotion import as_dtype
 from sampan.core.tensor.base import TensorBase, wrap
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
@@ -26,14 +27,13 @@ class Conversion(TensorBase):
 
         An upload never waits for the device and a download always does, whatever `non_blocking` is.
         """
-        if isinstance(device, DType):
+        if isinstance(device, DType | builtins.type):
             device, dtype = None, device
         elif isinstance(device, TensorBase):
             dtype, device = dtype or device.dtype, device.device
-        if not isinstance(dtype, DType | None):
-            raise TypeError(f"expected a dtype, such as sampan.float32, not {dtype!r}")
+        dtype = self.dtype if dtype is None else as_dtype(dtype)
         node = self._read()
-        place, dtype = node.place if device is None else place_for(device), dtype or self.dtype
+        place = node.place if device is None else place_for(device)
         if place is node.place and dtype is self.dtype:
             return cast("Tensor", self)
         if dtype.itemsize < self.dtype.itemsize:  # it travels in the narrower type

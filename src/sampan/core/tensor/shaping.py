@@ -182,10 +182,10 @@ class Shaping(TensorBase):
         """A view for each position along `dim`, without that dimension."""
         return tuple(self.narrow(dim, n, 1).squeeze(dim) for n in range(self.size(dim)))
 
-    def flip(self, *dims: int | Sequence[int]) -> Tensor:
+    def flip(self, *axes: int | Sequence[int], dims: Sequence[int] | None = None) -> Tensor:
         """A copy with the order along `dims` reversed."""
         node = self._read()
-        for dim in as_shape(dims):
+        for dim in as_shape(axes, dims):
             axis = axis_of("flip", int(dim), self.ndim)
             node = views.narrow(node, axis, node.shape[axis] - 1, node.shape[axis], step=-1)
         return wrap(node)
