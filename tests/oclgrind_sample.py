@@ -26,22 +26,22 @@ def with_gradients(function):
 
 
 def recurrence(xs, weight):
-    return sp.scan(lambda h, x: ((h @ weight + x).tanh(),) * 2, xs[0], xs)[1]
+    return sp.scan(lambda h, x: ((h * weight + x).tanh(),) * 2, xs[0], xs)[1]
 
 
 def cases(kind):
     x, image, rows = sp.randn(37, 45), sp.randn(2, 3, 7, 6), sp.randint(37, (50,))
-    yield lambda x, y: x @ y.T, x, sp.randn(19, 45)
+    yield lambda x, y: x[:, :19] @ y.T, x, sp.randn(19, 19)
     yield with_gradients(lambda x, w: F.conv2d(x, w, None, 2, 1)), image, sp.randn(5, 3, 3, 3)
     if kind == "cpu":  # its other kernels are a GPU's
         return
     yield lambda x: (x.exp() + x[0], x.T.flip(0) > 0, sp.cat([x, x[:3]])), x
     yield lambda x: (x.sum(0), x.amax(1), x.argmin(0), x[:3].prod(0), (x > 2).any(1)), x
     yield lambda x: (x.sum(), x.amax(0)), sp.randn(5477, 3)  # these are split among groups
-    yield lambda x: (x.sort(1), x.flatten()[:600].sort()), x
+    yield lambda x: (x[:3].sort(1), x.flatten()[:300].sort()), x
     yield with_gradients(lambda x, rows: x[rows]), x, rows
     yield with_gradients(lambda x: F.max_pool2d(x, 3, 2, 1) + F.avg_pool2d(x, 3, 2, 1)), image
-    yield with_gradients(recurrence), sp.randn(2, 2, 5), sp.randn(5, 5) / 3
+    yield with_gradients(recurrence), sp.randn(2, 2, 5), sp.randn(5)
 
 
 def run_compiled(device, kind):

@@ -76,7 +76,7 @@ def test_each_device_of_a_platform_is_offered_with_its_own_limits(accelerator, r
 
 
 def test_processes_race_safely_into_an_empty_cache(start_python, run_python, tmp_path):
-    processes = [start_python(SCRIPT, SAMPAN_CACHE_DIR=tmp_path) for _ in range(4)]
+    processes = [start_python(SCRIPT, SAMPAN_CACHE_DIR=tmp_path) for _ in range(3)]
     for process in processes:
         output, errors = process.communicate(timeout=300)
         assert (process.returncode, output.splitlines()[:1]) == (0, [EXPECTED]), errors

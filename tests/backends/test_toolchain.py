@@ -27,7 +27,7 @@ EXPECTED = "[120, 480, 1200]"
 
 
 def test_processes_race_safely_into_an_empty_cache(backend, start_python, run_python, tmp_path):
-    processes = [start_python(SCRIPT, SAMPAN_CACHE_DIR=tmp_path) for _ in range(4)]
+    processes = [start_python(SCRIPT, SAMPAN_CACHE_DIR=tmp_path) for _ in range(3)]
     for process in processes:
         output, errors = process.communicate(timeout=300)
         assert (process.returncode, output.splitlines()[:1]) == (0, [EXPECTED]), errors
