@@ -12,10 +12,13 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient
 from sampan.ir.sizes import Shape, describe, example, numel
 
-MAX_WEIGHTS = 2**30  # of a network that settings or a file describe; with Adam it trains in 16 GiB
+# Of a network that settings or a file describe
+MAX_WEIGHTS = 2**30  # with Adam they train in 16 GiB
+MAX_PARAMETERS = 10_000
 
 initializes = ContextVar("initializes", default=True)
-_weights_made: ContextVar[int | None] = ContextVar("weights_made", default=None)
+# The parameters that were made within `weight_limit`, and their weights
+_made: ContextVar[tuple[int, int] | None] = ContextVar("made", default=None)
 
 
 class Parameter(Tensor):
@@ -28,8 +31,8 @@ class Parameter(Tensor):
             raise TypeError(f"Parameter: expected a tensor, not {type(data).__name__}")
         self._hold(data)
         self.requires_grad_(requires_grad)
-        if (made := _weights_made.get()) is not None:
-            _weights_made.set(made + data.numel())
+        if made := _made.get():
+            _made.set((made[0] + 1, made[1] + data.numel()))
 
     def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Change the device or dtype of the value and of the gradient."""
@@ -63,25 +66,28 @@ def uninitialized() -> Iterator[None]:
 
 @contextmanager
 def weight_limit() -> Iterator[None]:
-    """Within this, a tensor that would take the new parameters past `MAX_WEIGHTS` is not made.
+    """Within this, a tensor that would take the new parameters past a limit is not made.
 
     The system would grant the memory piece by piece, and end the process when it was used.
     """
 
     def check(shape: Shape) -> None:
-        if (_weights_made.get() or 0) + example(numel(shape)) > MAX_WEIGHTS:
+        parameters, weights = _made.get() or (0, 0)
+        if parameters >= MAX_PARAMETERS:
+            raise ValueError(f"the network has {parameters:,} tensors or more; use fewer layers")
+        if weights + example(numel(shape)) > MAX_WEIGHTS:
             raise ValueError(
                 f"a tensor of the shape {describe(shape)} would take the network past "
                 f"{MAX_WEIGHTS:,} weights; make its layers smaller"
             )
 
-    token = _weights_made.set(0)
+    token = _made.set((0, 0))
     previous, context.before_creating = context.before_creating, check
     try:
         yield
     finally:
         context.before_creating = previous
-        _weights_made.reset(token)
+        _made.reset(token)
 
 
 def uniform_parameter(*shape: int, bound: float) -> Parameter:
