@@ -47,7 +47,7 @@ def test_casts_agree_with_numpy_on_every_value_and_every_tie(dtype, mode, device
 
 
 @halves
-@pytest.mark.sampled(0.5)
+@pytest.mark.sampled(1, eager=False)
 def test_operations_and_gradients_match_pytorch(dtype, mode, device, torch):
     def run(x, weight, index, library, functional):
         hidden = functional.layer_norm((x @ weight * 0.3).tanh() + 1, (24,))

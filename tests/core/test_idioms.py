@@ -218,6 +218,7 @@ def test_multinomial_checks_its_weights(weights, message, mode, without_c):
         (lambda x: sp.ones(2, size=[2]), TypeError, "given by name"),
         (lambda x: sp.normal(0, 1), TypeError, "give a size"),
         (lambda x: sp.randint(0, 10), TypeError, "give a shape"),
+        (lambda x: sp.compile(sp.nn.ReLU()).parameters(), AttributeError, "keep the module"),
         (lambda x: sp.autocast, AttributeError, 'precision="bf16"'),
         (lambda x: sp.save(sp.nn.ReLU(), io.BytesIO()), TypeError, "state_dict"),
     ],

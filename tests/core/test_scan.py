@@ -153,7 +153,7 @@ RECURRENCES = [
     [(recurrence, False) for recurrence in RECURRENCES]
     + [(each, way) for each in (elman, dropout_in_the_cell, nested) for way in (False, True)],
 )
-@pytest.mark.sampled(0.1)
+@pytest.mark.sampled(0.1, eager=False)
 def test_matches_a_python_loop(recurrence, reverse, mode, device):
     originals = leaves()
 

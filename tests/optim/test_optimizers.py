@@ -77,7 +77,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.sampled(0.1)
+@pytest.mark.sampled(0.1, eager=False)
 def test_steps_match_pytorch(name, mode, torch, device):
     ours, peer = (
         Problem(sp, OPTIMIZERS[name], mode, device=device),

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
-from sampan.core.checking import run_checked
+from sampan.core.check_mode import run_checked
 from sampan.core.context import TraceError, context
 from sampan.core.profile import Profile
 from sampan.core.specialization import Call, Specialization
@@ -86,6 +86,14 @@ class Compiled(Generic[P, R]):
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """PyTorch programs use a compiled module as the module."""
+            is_modules = hasattr(vars(self).get("_function"), "named_parameters")
+            advice = "; keep the module, and compile the training step that calls it" * is_modules
+            raise AttributeError(f"a compiled function has no attribute {name!r}{advice}")
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if context.trace:

@@ -199,8 +199,8 @@ class Module(Watched):
     def cpu(self) -> Self:
         return self.to("cpu")
 
-    def cuda(self, device: int = 0) -> Self:
-        return self.to(f"cuda:{device}")
+    def cuda(self, device: int | None = None) -> Self:
+        return self.to(Device("cuda", device))
 
     def half(self) -> Self:
         return self.to(dtypes.float16)

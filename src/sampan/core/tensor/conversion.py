@@ -49,8 +49,8 @@ class Conversion(TensorBase):
     def cpu(self) -> Tensor:
         return self.to("cpu")
 
-    def cuda(self, device: builtins.int = 0) -> Tensor:
-        return self.to(f"cuda:{device}")
+    def cuda(self, device: builtins.int | None = None) -> Tensor:
+        return self.to(Device("cuda", device))
 
     def float(self) -> Tensor:
         return self.to(dtypes.float32)
