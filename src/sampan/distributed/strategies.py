@@ -5,8 +5,8 @@ from __future__ import annotations
 from sampan.distributed.allreduce import AllReduce
 from sampan.distributed.hogwild import Hogwild
 from sampan.distributed.joining import world
-from sampan.distributed.parameter_server import ParameterServer
-from sampan.distributed.partitioning import Partition
+from sampan.distributed.parameter_server.strategy import ParameterServer
+from sampan.distributed.partitioning.strategy import Partition
 from sampan.distributed.partitioning.layers import marked_layers
 from sampan.distributed.strategy import Strategy
 from sampan.nn import Module

@@ -91,6 +91,7 @@ class Solver:
 
 
 def read_solver(path: FilePath) -> Solver:
+    """The checked training settings in a solver's prototxt."""
     given = Fields(read_text("Solver", Path(path)))
     with within(path):
         kind = given.either("type", "solver_type")
