@@ -147,13 +147,14 @@ def _strided(access: Access) -> list[Argument]:
     return [Pointer(access.buffer, access.layout.offset), *access.layout.strides]
 
 
-def _tiled_unit(name: str, dtype: DType, target: CpuTarget) -> Unit:
+def _tiled_unit(name: str, dtype: DType, target: CpuTarget, **definitions: int) -> Unit:
     return written_unit(
         name,
         real=VECTOR_C.element_types[dtype],
         VECTOR_BYTES=target.vector_bytes,
         TILE_ROWS=target.tile_rows,
         TILE_VECTORS=target.tile_vectors,
+        **definitions,
     )
 
 
@@ -168,10 +169,7 @@ def _winograd_unit(step: Slide, target: CpuTarget) -> Unit:
 def matmul_unit(operands: DType, target: CpuTarget) -> Unit:
     if operands.is_half:
         return _tiled_unit("matmul_pairs.c", float32, target)
-    if target.uses_dots:
-        return _tiled_unit("matmul.c", operands, target)
-    unit = _tiled_unit("dots.h", operands, target)
-    return unit._replace(head=f'{unit.head}#define suits_dots(...) 0\n#include "matmul.c"\n')
+    return _tiled_unit("matmul.c", operands, target, USES_DOTS=int(target.uses_dots))
 
 
 def _channels_unit(name: str, dtype: DType, target: CpuTarget, **definitions: int) -> Unit:

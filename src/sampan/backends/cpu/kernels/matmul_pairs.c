@@ -1,16 +1,9 @@
-// The product of strided bfloat16 matrices, summed and written in float32. It takes the arguments
-// of matmul.c. Below, `depth` counts halves, and `pairs` is what product.h calls the depth.
+// The product of strided bfloat16 matrices, summed and written in float32. Below, `depth` counts
+// halves, and `pairs` is what product.h calls the depth.
 #include "pairs.h"
-#include "product.h"
 
-typedef struct {
-    int64_t batches, rows, depth, columns;
-    Halves left, right;
-    real *out;
-    int64_t is_packed;  // `right.data` holds what `pack` wrote
-    Epilogue *epilogue;
-    int64_t epilogue_arguments[];
-} Matmul;
+typedef Halves Operand;
+#include "matmul.h"
 
 INLINE int64_t depth_of(const Matmul *m, Range pairs) {
     return smaller(2 * pairs.end, m->depth) - 2 * pairs.begin;
@@ -19,11 +12,7 @@ INLINE int64_t depth_of(const Matmul *m, Range pairs) {
 static Panels supply_pairs(const void *source, int64_t batch, Range pairs, Range columns,
                            real *scratch) {
     const Matmul *m = source;
-    if (m->is_packed) {
-        const int64_t pitch = divide_up(m->depth, 2);
-        return (Panels){(const real *)m->right.data + columns.begin * pitch + pairs.begin * PANEL,
-                        pitch * PANEL};
-    }
+    if (m->is_packed) return packed_block(m, divide_up(m->depth, 2), pairs, columns);
     pack_pair_panels(scratch, halves_from(m->right, batch, 2 * pairs.begin, columns.begin),
                      depth_of(m, pairs), length_of(columns));
     return (Panels){scratch, length_of(pairs) * PANEL};
@@ -75,18 +64,10 @@ EXPORT void multiply(const int64_t *arguments, const Worker *worker) {
     multiply_share(&product, supply_pairs, m, worker);
 }
 
-typedef struct {
-    int64_t depth, columns;
-    Halves matrix;
-    real *out;
-} Packing;
-
-// Packs a whole matrix, for the products of a loop.
 EXPORT void pack(const int64_t *arguments, const Worker *worker) {
     const Packing *p = (const Packing *)arguments;
-    const Range share = share_of(divide_up(p->columns, PANEL), worker);
-    const int64_t first = share.begin * PANEL, end = smaller(share.end * PANEL, p->columns);
-    if (first < end)
-        pack_pair_panels(p->out + first * divide_up(p->depth, 2),
-                         halves_from(p->matrix, 0, 0, first), p->depth, end - first);
+    const Range own = columns_to_pack(p, worker);
+    if (own.begin < own.end)
+        pack_pair_panels(p->out + own.begin * divide_up(p->depth, 2),
+                         halves_from(p->matrix, 0, 0, own.begin), p->depth, length_of(own));
 }

@@ -60,8 +60,8 @@ INLINE void add_row_to_tile(Sums sums, const real *const left[], int64_t offset,
 }
 
 // Adds the product of `depth` elements, `stride` apart, of each left row with as many panel rows,
-// `pitch` apart. It fetches what lies `ahead` of each of those. Unrolling takes long to build, so it
-// is kept for the usual tiles of two vectors; a wider one has enough work in each step.
+// `pitch` apart. It fetches what lies `ahead` of each of those. Unrolling takes long to build, so
+// it is kept for the usual tiles of two vectors; a wider one has enough work in each step.
 INLINE void add_to_tile(Sums sums, const real *const left[], int64_t stride, const real *panel,
                         int64_t pitch, int64_t ahead, int64_t depth, const int rows,
                         const int vectors) {
