@@ -6,8 +6,8 @@ from sampan.distributed.allreduce import AllReduce
 from sampan.distributed.hogwild import Hogwild
 from sampan.distributed.joining import world
 from sampan.distributed.parameter_server.strategy import ParameterServer
-from sampan.distributed.partitioning.strategy import Partition
 from sampan.distributed.partitioning.layers import marked_layers
+from sampan.distributed.partitioning.strategy import Partition
 from sampan.distributed.strategy import Strategy
 from sampan.nn import Module
 
