@@ -277,7 +277,7 @@ def test_a_published_encoder_brings_its_knowledge(tmp_path):
         [("sheep", "animal"), ("rabbit", "animal"), ("berlin", "city"), ("lisbon", "city")],
     )
     path = table(tmp_path / "train.csv", rows)
-    _, scores = train(path, tmp_path / "out", valid, model=MINI_LM, epochs=1, batch_size=4, lr=3e-4)
+    _, scores = train(path, tmp_path / "out", valid, model=MINI_LM, steps=6, batch_size=4, lr=3e-4)
     assert scores["accuracy"] == 1
 
 

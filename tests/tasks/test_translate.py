@@ -212,7 +212,7 @@ def test_bleu_is_sacrebleus(model, tmp_path):
 def test_without_sacrebleu_evaluate_says_how_to_get_it(model, tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "sacrebleu", None)
     assert "bleu" not in model.evaluate(aligned(tmp_path, pairs(3, 5)))
-    assert "[translate]" in capsys.readouterr().err
+    assert "install the translate extra" in capsys.readouterr().err
 
 
 def test_a_model_continues_on_a_table_and_learns_new_words(trained, model, tmp_path):
