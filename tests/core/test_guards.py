@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import random
 import sys
 import types
 
@@ -263,3 +264,23 @@ def test_a_failed_trace_leaves_a_replaced_method_to_its_class():
     with pytest.raises(KeyError):
         patch(sp.ones(1))
     assert layer(sp.tensor([-1.0, 2.0])).tolist() == [0, 2]
+
+
+def test_draws_that_a_trace_would_fix_are_warned_of(without_c):
+    rng, own = np.random.default_rng(0), types.SimpleNamespace(source=random.Random(0))
+    for name, function in {
+        "np.random.rand": lambda x: x + np.random.rand(),
+        "random.random": lambda x: x + random.random(),
+        "rng.normal": lambda x: x + rng.normal(),
+        "own.source.gauss": lambda x: x + own.source.gauss(),
+    }.items():
+        with pytest.warns(RuntimeWarning, match=f"{name} draws only while it is traced"):
+            sp.compile(function)(sp.ones(1))
+
+
+def test_an_object_inside_a_record_is_followed(without_c):
+    config = types.SimpleNamespace(scaler=Scaler())
+    function = sp.compile(lambda x: x * config.scaler.factor)
+    assert function(sp.ones(())).item() == 2
+    config.scaler.factor = 3
+    assert function(sp.ones(())).item() == 3

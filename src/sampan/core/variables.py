@@ -11,8 +11,9 @@ import dis
 import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from sampan.core.context import Watched
@@ -84,20 +85,31 @@ class _Search:
             return
         for is_global, name, attributes in _paths(code):
             if not is_global:
-                self._follow(local.get(name), attributes)
+                value = local.get(name)
             elif name in namespace:
                 fetch = functools.partial(namespace.get, name, MISSING)
                 value = self._add(namespace, name, Guard(f"the variable {name}", fetch))
-                self._follow(value, attributes)
+            else:
+                continue
+            if _is_foreign_random(self._follow(value, attributes)):
+                _warn_of_fixed_draws(code, ".".join([name, *attributes]))
 
-    def _follow(self, value: Any, attributes: Sequence[str]) -> None:
+    def _follow(self, value: Any, attributes: Sequence[str]) -> Any:
+        """Guard each step along `attributes`. Returns the last value that it can reach."""
         for name in attributes:
+            if _is_foreign_random(value):
+                break
             if isinstance(value, Watched):
                 value = attribute(value, name)
             elif _is_plain_object(value):
                 value = self._add(value, name, attribute_guard(value, name))
+            elif name in (fields := fields_of(value) or {}):  # which its own guard compares
+                value = fields[name]
+            elif isinstance(value, ModuleType):
+                value = vars(value).get(name)
             else:
-                return
+                break
+        return value
 
     def _add(self, holder: object, name: str, guard: Guard) -> Any:
         """Keep `guard` if it is new. Returns the value that it watches."""
@@ -121,6 +133,20 @@ def _paths(code: CodeType) -> Iterator[_Path]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _paths(constant)
+
+
+def _is_foreign_random(value: Any) -> bool:
+    """Whether `value` is a generator of Python's or NumPy's, or a method of one."""
+    owner = value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else value
+    return f"{type(owner).__module__}.".startswith(("random.", "numpy.random."))
+
+
+def _warn_of_fixed_draws(code: CodeType, expression: str) -> None:
+    message = (
+        f"{code.co_name} is compiled, so {expression} draws only while it is traced and every "
+        "call gets the same values; use sampan.randn and its like, or pass the values in"
+    )
+    warnings.warn_explicit(message, RuntimeWarning, code.co_filename, code.co_firstlineno)
 
 
 def _contents(cell: CellType) -> Any:
