@@ -18,9 +18,15 @@ def scores(t, x, y):
         (d.Bernoulli(x[0].sigmoid()), (y > 0).double()),
         (d.Categorical(logits=x), classes),
         (d.Categorical(x.exp()), classes[0]),
+        (events := d.Independent(normal, 1), y),
     ]
     found = [score for each, value in cases for score in (each.log_prob(value), each.entropy())]
-    return [*found, d.kl_divergence(normal, d.Normal(y, 2))]
+    prior = d.Normal(y, 2)
+    return [
+        *found,
+        d.kl_divergence(normal, prior),
+        d.kl_divergence(events, d.Independent(prior, 1)),
+    ]
 
 
 def test_scores_and_their_gradients(mode, torch, without_c):
@@ -40,6 +46,7 @@ def test_samples_have_their_means():
         samples = distribution.sample((50, 50))
         assert not samples.requires_grad
         assert_close(samples.float().mean((0, 1)), mean, 0.04, scale=1)  # four deviations
+    assert Normal(sp.tensor(0), 0.5).scale.item() == 0.5
     noise = Normal(0, probs).rsample()
     assert_close(sp.autograd.grad(noise.sum(), probs), noise / probs)
     with pytest.raises(ValueError, match="either probs or logits"):

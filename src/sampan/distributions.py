@@ -16,7 +16,7 @@ from sampan.core.sampling import multinomial
 from sampan.core.tensor import Tensor
 from sampan.nn import functional as F
 
-__all__ = ["Bernoulli", "Categorical", "Normal", "kl_divergence"]
+__all__ = ["Bernoulli", "Categorical", "Independent", "Normal", "kl_divergence"]
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 
@@ -48,7 +48,7 @@ class Bernoulli:
         self, probs: Tensor | float | None = None, logits: Tensor | float | None = None
     ) -> None:
         [given] = _broadcast(_either("Bernoulli", probs, logits))
-        self.probs = given.sigmoid() if probs is None else given
+        self.probs = self.mean = given.sigmoid() if probs is None else given
         self.logits = given if probs is None else _inside(given).log() - (-_inside(given)).log1p()
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
@@ -83,8 +83,41 @@ class Categorical:
         return -(self.probs * self.logits.masked_fill(self.probs == 0, 0)).sum(-1)
 
 
-def kl_divergence(p: Normal, q: Normal) -> Tensor:
-    """The divergence of each variable of `p` from that of `q`. Both must be `Normal`."""
+class Independent:
+    """A distribution whose last dimensions are one event, so that scores are summed over them."""
+
+    def __init__(self, base_distribution: Any, reinterpreted_batch_ndims: int) -> None:
+        if reinterpreted_batch_ndims < 0:
+            raise ValueError("Independent: reinterpreted_batch_ndims is negative")
+        self.base_dist = base_distribution
+        self.reinterpreted_batch_ndims = reinterpreted_batch_ndims
+
+    @property
+    def mean(self) -> Any:
+        return self.base_dist.mean
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Any:
+        return self.base_dist.rsample(sample_shape)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Any:
+        return self.base_dist.sample(sample_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._summed(self.base_dist.log_prob(value))
+
+    def entropy(self) -> Tensor:
+        return self._summed(self.base_dist.entropy())
+
+    def _summed(self, scores: Tensor) -> Tensor:
+        return scores.sum(range(-self.reinterpreted_batch_ndims, 0))
+
+
+def kl_divergence(p: Normal | Independent, q: Normal | Independent) -> Tensor:
+    """The divergence of `p` from `q`: two `Normal`s, perhaps both within `Independent`."""
+    if isinstance(p, Independent) and isinstance(q, Independent):
+        if p.reinterpreted_batch_ndims != q.reinterpreted_batch_ndims:
+            raise ValueError("kl_divergence: the events differ in their numbers of dimensions")
+        return p._summed(kl_divergence(p.base_dist, q.base_dist))
     if not (isinstance(p, Normal) and isinstance(q, Normal)):
         raise TypeError("kl_divergence: takes two Normal distributions; see also F.kl_div")
     ratio = (p.scale / q.scale).square()
@@ -92,8 +125,9 @@ def kl_divergence(p: Normal, q: Normal) -> Tensor:
 
 
 def _broadcast(*values: Tensor | float) -> list[Tensor]:
-    """Tensors of one shape. Numbers take the dtype and device of the first tensor."""
-    model = next((x for x in values if isinstance(x, Tensor)), as_tensor(0.0))
+    """Tensors of one shape. Numbers take the dtype and device of the first that holds floats."""
+    floats = (x for x in values if isinstance(x, Tensor) and x.is_floating_point())
+    model = next(floats, as_tensor(0.0))
     tensors = [x if isinstance(x, Tensor) else model.new_tensor(x) for x in values]
     shape: Any = broadcast_shape("a distribution", [x.shape for x in tensors])
     return [x.expand(shape) for x in tensors]

@@ -38,6 +38,9 @@ IDIOMS = {
     "outer": lambda t, x, y: t.outer(x[0], y[:, 0]),
     "norm": lambda t, x, y: t.norm(x, p=2, dim=1),
     "variances": lambda t, x, y: x.var(1, unbiased=False) + y.std(1, False, True),
+    "NumPy's names": lambda t, x, y: t.cat(
+        [x.sum(axis=1, keepdims=True), y.cumsum(axis=0)], axis=1
+    ),
     "topk": lambda t, x, y: x.topk(2, 1, True, True)[0],
     "index_select": lambda t, x, y: t.index_select(x, 1, t.tensor([3, 3, 0])),
     "scatter": lambda t, x, y: t.scatter(x, 1, t.tensor(INDEX), y[:, :2]),
@@ -76,6 +79,8 @@ def without_gradients(t, x):
         [t.linspace(0, 10, 6, dtype=t.long), t.as_tensor([1, 2], dtype=t.float)],
         [x.new_zeros(2, 1), x.new_ones((2,)), whole.new_full((2,), 3), x.new_tensor([1, 2])],
         [t.ones(size=(2,), dtype=bool), t.arange(2, dtype=float), x.to(int), t.flip(x, dims=[1])],
+        [x.float().softmax(1, dtype=t.double), t.log_softmax(x.half(), 0, dtype=t.double)],
+        [whole.mean(dtype=t.double), x.sum(1, dtype=t.int), (x > 0).sum(dtype=t.float)],
         [whole.type_as(x), x.type(t.float), t.empty(2, dtype=t.int).zero_()],
         [t.tensor([t.numel(x), x.nelement(), t.is_tensor(x), x.size() == t.Size([3, 4])])],
         [x.masked_fill(x > 0, t.finfo(x.dtype).min) / 1e308],
@@ -123,6 +128,31 @@ def test_as_tensor_copies_only_when_it_must():
     array += 1
     assert [x.sum().item() for x in (shared, strided, cast)] == [4, 0, 0]
     assert sp.as_tensor(shared) is shared
+
+
+def test_a_backup_of_data_outlasts_an_assignment(mode, without_c):
+    weight = sp.nn.Parameter(sp.ones(2))
+
+    @mode
+    def with_average(average):
+        backup = weight.data
+        weight.data = average
+        result = weight * 2
+        weight.data = backup
+        weight.data += 1
+        return result
+
+    assert with_average(sp.tensor([3.0, 4.0])).tolist() == [6, 8]
+    assert weight.tolist() == [2, 2]
+
+
+def test_a_single_value_is_formatted_as_a_number():
+    assert f"{sp.tensor(0.5)} {sp.tensor([1])}" == "0.5 tensor([1])"
+
+
+def test_an_array_of_text_is_saved():
+    sp.save(np.array(["cat", "horse"]), file := io.BytesIO())
+    assert sp.load(io.BytesIO(file.getvalue())).tolist() == ["cat", "horse"]
 
 
 def test_switches_of_autograd():
@@ -212,6 +242,7 @@ def test_multinomial_checks_its_weights(weights, message, mode, without_c):
         (lambda x: x.index_select(0, x[:, 0] > 0), TypeError, "must be an integer"),
         (lambda x: x.roll((1, 2), 0), ValueError, "do not pair"),
         (lambda x: x.div(2, rounding_mode="up"), ValueError, "'floor' or 'trunc'"),
+        (lambda x: x.sum(dim=0, axis=1), TypeError, "not both"),
         (lambda x: x.var(False), TypeError, "by its name"),
         (lambda x: x.type("float"), TypeError, "expected a dtype"),
         (lambda x: sp.ones(2, devise="cpu"), TypeError, "no option 'devise'"),

@@ -1,5 +1,7 @@
 """Layers and options that ported programs bring along, against PyTorch's."""
 
+import copy
+
 import numpy as np
 import pytest
 from helpers import assert_close, assert_same
@@ -161,3 +163,22 @@ def test_a_described_network_cannot_overwrite_what_other_layers_read():
     layers = [{"name": "y", "type": "ReLU", "inplace": True}]
     with pytest.raises(ValueError, match="no setting 'inplace'"):
         sp.FeedForwardNet([{"name": "x", "shape": [2]}], layers)
+
+
+def test_spectral_norm(mode, torch, without_c):
+    def make(nn):
+        layers = nn.Conv2d(4, 3, 2), nn.ConvTranspose2d(3, 4, 2), nn.Linear(3, 3)
+        return nn.Sequential(*map(nn.utils.spectral_norm, layers))
+
+    def run(library, model, *rest):
+        found = differentiated(
+            library, lambda x: model(model(x)), random(IMAGES), model.parameters(), *rest
+        )
+        return found, dict(model.state_dict())
+
+    ours, peer = (model.double() for model in twins(torch, make))
+    ours = copy.deepcopy(ours)
+    for is_training in (True, False):
+        assert_close(run(sp, ours.train(is_training), mode), run(torch, peer.train(is_training)))
+    with pytest.raises(ValueError, match="Linear has no parameter 'weight'"):
+        nn.utils.spectral_norm(ours[2])

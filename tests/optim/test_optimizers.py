@@ -58,6 +58,9 @@ OPTIMIZERS = {
     "adam defaults": lambda optim, params: optim.Adam(params),
     "adam settings": lambda optim, params: optim.Adam(params, 0.1, (0.5, 0.7), 1e-2, 0.2),
     "adam without averages": lambda optim, params: optim.Adam(params, 0.1, (0.0, 0.0), 1e-3),
+    "amsgrad": lambda optim, params: optim.AdamW(
+        params, 0.3, (0.5, 0.5), amsgrad=True, fused=False
+    ),
     "adagrad defaults": lambda optim, params: optim.Adagrad(params),
     "adagrad settings": lambda optim, params: optim.Adagrad(params, 0.1, 0.3, 0.2, 0.01, 1e-2),
     "rmsprop defaults": lambda optim, params: optim.RMSprop(params),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sampan.core import operations
+from sampan.core.aliases import numpy_names
 from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, operand, wrap
@@ -15,6 +16,7 @@ from sampan.ir.primitives.views import along, concat
 from sampan.ir.sizes import describe
 
 
+@numpy_names
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an existing dimension."""
     parts = [node_of(tensor) for tensor in tensors]
@@ -23,6 +25,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return wrap(concat(operations.promoted(parts), axis_of("cat", dim, parts[0].ndim)))
 
 
+@numpy_names
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
     for tensor in tensors:

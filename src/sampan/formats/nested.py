@@ -35,7 +35,8 @@ def pack(state: Any) -> tuple[dict[str, Tensor], Any]:
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, np.ndarray):
-            return {"$array": [value.dtype.name, value.tolist()]}
+            name = "str" if value.dtype.kind == "U" else value.dtype.name  # NumPy refuses "str96"
+            return {"$array": [name, value.tolist()]}
         if type(value) is list:
             return items(enumerate(value))
         if type(value) is tuple:

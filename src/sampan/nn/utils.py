@@ -1,4 +1,4 @@
-"""Gradient clipping, and the outputs of inner layers."""
+"""Gradient clipping, spectral normalisation, and the outputs of inner layers."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import stored_values
 from sampan.core.trees import map_tensors
 from sampan.nn.module import Module, observer
+from sampan.nn.spectral import spectral_norm
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_", "layer_outputs"]
+__all__ = ["clip_grad_norm_", "clip_grad_value_", "layer_outputs", "spectral_norm"]
 
 
 @no_grad()

@@ -133,7 +133,11 @@ class Adadelta(Optimizer):
 
 
 class Adam(Optimizer):
-    """Steps by a moving average of the gradient, over the root of one of its square."""
+    """Steps by a moving average of the gradient, over the root of one of its square.
+
+    `amsgrad` takes the largest that the second has been. A compiled step is fused whatever
+    `fused` is.
+    """
 
     def __init__(
         self,
@@ -142,13 +146,16 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        fused: bool | None = None,
     ) -> None:
-        super().__init__(
-            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        )
+        terms = {"weight_decay": weight_decay, "amsgrad": bool(amsgrad)}
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, **terms})
 
     def initial_state(self, param: Tensor, settings: Settings) -> State:
-        return _zero_state(param, "exp_avg", "exp_avg_sq")
+        peak = ["max_exp_avg_sq"] if settings["amsgrad"] else []
+        return _zero_state(param, "exp_avg", "exp_avg_sq", *peak)
 
     def update(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
         direction, correction = _adam(_decayed(grad, param, settings), state, settings)
@@ -165,8 +172,11 @@ class AdamW(Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        fused: bool | None = None,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
 
     def update(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
         if settings["weight_decay"] is not None:
@@ -274,6 +284,8 @@ def _adam(grad: Tensor, state: State, settings: Settings) -> tuple[Tensor, Tenso
     step = state["step"].add_(1)
     mean = state["exp_avg"].add_(grad - state["exp_avg"], alpha=1 - beta1)
     square = _average(state["exp_avg_sq"], grad * grad, beta2)
+    if settings["amsgrad"]:
+        square = state["max_exp_avg_sq"].clamp_(min=square)
     scale = square.sqrt() * (1 - beta2**step).rsqrt() + settings["eps"]
     return mean / scale, 1 - beta1**step
 

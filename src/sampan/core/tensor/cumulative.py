@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from sampan.core.aliases import numpy_names
 from sampan.core.context import context
 from sampan.core.promotion import axis_of
 from sampan.core.tensor.base import TensorBase, wrap
@@ -21,10 +22,12 @@ if TYPE_CHECKING:
 
 
 class Cumulative(TensorBase):
+    @numpy_names
     def cumsum(self, dim: int) -> Tensor:
         """The running sums along `dim`."""
         return self._running("cumsum", operator.add, 0, dim)
 
+    @numpy_names
     def cumprod(self, dim: int) -> Tensor:
         """The running products along `dim`."""
         return self._running("cumprod", operator.mul, 1, dim)

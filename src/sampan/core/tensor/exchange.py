@@ -54,7 +54,8 @@ class Exchange(TensorBase):
         return int(self._single("use as an int"))
 
     def __format__(self, specification: str) -> str:
-        return format(self.item(), specification) if specification else repr(self)
+        is_number = not (self.shape or context.trace or self._storage.is_traced)
+        return format(self.item(), specification) if specification or is_number else repr(self)
 
     def __repr__(self) -> str:
         if context.trace or self._storage.is_traced:

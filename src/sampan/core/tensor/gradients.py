@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Self
 
-from sampan.core.context import TraceError, context
+from sampan.core.context import Scope, TraceError, context
 from sampan.core.tensor.base import TensorBase, node_of, wrap
 from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of
 from sampan.ir.autodiff import differentiable_ancestors, differentiate, total
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class Gradients(TensorBase):
+    _lent: tuple[tuple[weakref.ref[Tensor], Scope | None], ...] = ()  # by `data`, and where
+
     @property
     def requires_grad(self) -> bool:
         return self._read().requires_grad
@@ -71,12 +74,25 @@ class Gradients(TensorBase):
 
     @property
     def data(self) -> Tensor:
-        """`detach()`. Assigning to it copies values of the same shape and dtype in."""
-        return self.detach()
+        """`detach()`. Assigning to it copies values of the same shape and dtype in.
+
+        What it gave before then keeps the old values, as `backup = weight.data` expects.
+        """
+        alias = self.detach()
+        alive = (pair for pair in self._lent if pair[0]() is not None)
+        self._lent = (*alive, (weakref.ref(alias), context.scope))
+        return alias
 
     @data.setter
     def data(self, values: Tensor) -> None:
         self._require_like("data", values)
+        # PyTorch points the tensor at other memory, but compiled steps rely on its address.
+        for reference, scope in self._lent:
+            alias = reference()
+            if alias is None or alias is values or scope is not context.scope:
+                continue
+            if alias._storage is self._storage:
+                alias._storage, alias._steps = self.detach().clone()._storage, ()
         self.detach().copy_(values.detach())
 
     def clone(self) -> Tensor:

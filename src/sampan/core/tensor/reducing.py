@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
+from sampan.core.aliases import Function, numpy_names
 from sampan.core.promotion import axis_of
 from sampan.core.tensor.base import TensorBase, node_of, wrap
 from sampan.core.tensor.gathering import take_along
 from sampan.ir import dtypes
+from sampan.ir.dtypes import DType
 from sampan.ir.node import Node, Primitive
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives.indexed import ARGSORT
@@ -24,7 +26,6 @@ if TYPE_CHECKING:
 
 Dims: TypeAlias = int | Sequence[int] | None
 Axes: TypeAlias = tuple[int, ...]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Selection(NamedTuple):
@@ -35,10 +36,16 @@ class Selection(NamedTuple):
 
 
 def in_float32(function: Function) -> Function:
-    """For several steps on a 16-bit tensor, whose sums would overflow or lose their digits."""
+    """For several steps on a 16-bit tensor, whose sums would overflow or lose their digits.
+
+    If the function has the keyword `dtype`, this converts the tensor to that first.
+    """
+    takes_dtype = "dtype" in (function.__kwdefaults__ or ())
 
     @functools.wraps(function)
     def widened(input: Any, *args: Any, **kwargs: Any) -> Any:
+        if takes_dtype and (dtype := kwargs.pop("dtype", None)) is not None:
+            input = input.to(dtype=dtype)
         if not node_of(input).dtype.is_half:
             return function(input, *args, **kwargs)
         return function(input.float(), *args, **kwargs).to(input.dtype)
@@ -47,22 +54,30 @@ def in_float32(function: Function) -> Function:
 
 
 class Reducing(TensorBase):
-    def sum(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        """The sum over `dim`, or over all elements."""
+    @numpy_names
+    def sum(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+        """The sum over `dim`, or over all elements, after any conversion to `dtype`."""
+        if dtype is not None:
+            return cast("Tensor", self).to(dtype).sum(dim, keepdim).to(dtype)
         axes = self._axes("sum", dim)
         return _finish(SUM(_widened(self._read()), axes=axes), axes, keepdim)
 
+    @numpy_names
     def prod(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """The product over `dim`, or over all elements."""
         axes = self._axes("prod", dim)
         return _finish(PRODUCT(_widened(self._read()), axes=axes), axes, keepdim)
 
+    @numpy_names
     @in_float32
-    def mean(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        """The mean over `dim`, or over all elements."""
+    def mean(
+        self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
+    ) -> Tensor:
+        """The mean over `dim`, or over all elements, after any conversion to `dtype`."""
         axes = self._axes("mean", dim)
         return _finish(_mean(self._real(), axes), axes, keepdim)
 
+    @numpy_names
     @in_float32
     def var(
         self,
@@ -83,6 +98,7 @@ class Reducing(TensorBase):
         deviation = x - broadcast(_mean(x, axes), x.shape)  # two passes, so nothing cancels
         return _finish(_mean(deviation * deviation, axes, correction), axes, keepdim)
 
+    @numpy_names
     @in_float32
     def std(
         self,
@@ -106,16 +122,19 @@ class Reducing(TensorBase):
         total = (x * x if p == 2 else x.abs() if p == 1 else x.abs() ** p).sum(dim, keepdim)
         return root(total, p)
 
+    @numpy_names
     def amax(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """The largest values. Ties share the gradient equally."""
         axes = self._axes("amax", dim)
         return _finish(_extreme(MAX, self._read(), axes), axes, keepdim)
 
+    @numpy_names
     def amin(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """The smallest values. Ties share the gradient equally."""
         axes = self._axes("amin", dim)
         return _finish(_extreme(MIN, self._read(), axes), axes, keepdim)
 
+    @numpy_names
     def max(self, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
         """The largest value; or along `dim`, the first largest values and their indices.
 
@@ -125,30 +144,36 @@ class Reducing(TensorBase):
             return dim.maximum(self)
         return self.amax(None, keepdim) if dim is None else self._select(MAX, dim, keepdim)
 
+    @numpy_names
     def min(self, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
         """As `max`, for the smallest."""
         if isinstance(dim, TensorBase):
             return dim.minimum(self)
         return self.amin(None, keepdim) if dim is None else self._select(MIN, dim, keepdim)
 
+    @numpy_names
     def argmax(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
         """Where the first largest value is, along `dim` or in the flattened tensor."""
         axes = self._axes("argmax", dim)
         return _finish(_first_extreme(MAX, self._read(), axes), axes, keepdim)
 
+    @numpy_names
     def argmin(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
         """As `argmax`, for the smallest."""
         axes = self._axes("argmin", dim)
         return _finish(_first_extreme(MIN, self._read(), axes), axes, keepdim)
 
+    @numpy_names
     def any(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """Whether any element is true."""
         return wrap(ew.cast(self._read(), dtypes.bool_)).sum(dim, keepdim) > 0
 
+    @numpy_names
     def all(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """Whether every element is true."""
         return ~wrap(ew.NOT(ew.cast(self._read(), dtypes.bool_))).any(dim, keepdim)
 
+    @numpy_names
     @in_float32
     def logsumexp(self, dim: Dims, keepdim: bool = False) -> Tensor:
         """`exp().sum(dim).log()`, without overflow."""
@@ -159,14 +184,14 @@ class Reducing(TensorBase):
         return _finish(ew.LOG(SUM(ew.EXP(shifted), axes=axes)) + peak, axes, keepdim)
 
     @in_float32
-    def softmax(self, dim: int) -> Tensor:
-        """The exponentials, scaled to sum to one along `dim`."""
+    def softmax(self, dim: int, *, dtype: DType | None = None) -> Tensor:
+        """The exponentials, scaled to sum to one along `dim`, after any conversion to `dtype`."""
         axes = self._axes("softmax", dim)
         weights = ew.EXP(_shifted(self._real(), axes))
         return wrap(weights * broadcast(1 / SUM(weights, axes=axes), weights.shape))
 
     @in_float32
-    def log_softmax(self, dim: int) -> Tensor:
+    def log_softmax(self, dim: int, *, dtype: DType | None = None) -> Tensor:
         """The logarithm of `softmax`, without underflow."""
         axes = self._axes("log_softmax", dim)
         shifted = _shifted(self._real(), axes)
