@@ -1,6 +1,7 @@
 """Running exported networks elsewhere."""
 
 import pytest
+from helpers import arrays_in
 
 from sampan import nn
 
@@ -12,15 +13,21 @@ class Function(nn.Module):
             setattr(self, name, member)
 
 
-def onnx_runtime(path):
-    """A function from tensors to a list of arrays, for a file that passes ONNX's full check."""
-    reason = "ONNX Runtime is the oracle; install the onnx and peers extras"
-    pytest.importorskip("onnx", reason=reason).checker.check_model(path, full_check=True)
-    runtime = pytest.importorskip("onnxruntime", reason=reason)
+_REASON = "ONNX Runtime is the oracle; install the onnx and peers extras"
+
+
+def runtime_session(model):
+    """A function from arrays or tensors to ONNX Runtime's arrays, for a ModelProto or a path."""
+    runtime = pytest.importorskip("onnxruntime", reason=_REASON)
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = runtime.InferenceSession(path, options)
+    source = model.SerializeToString() if hasattr(model, "graph") else model
+    session = runtime.InferenceSession(source, options)
     names = [port.name for port in session.get_inputs()]
-    return lambda *inputs: session.run(
-        None, {n: x.numpy() for n, x in zip(names, inputs, strict=True)}
-    )
+    return lambda *inputs: session.run(None, dict(zip(names, arrays_in(inputs), strict=True)))
+
+
+def onnx_runtime(path):
+    """The `runtime_session` of a file that passes ONNX's full check."""
+    pytest.importorskip("onnx", reason=_REASON).checker.check_model(path, full_check=True)
+    return runtime_session(path)

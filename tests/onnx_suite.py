@@ -12,7 +12,7 @@ import warnings
 from collections import Counter, defaultdict
 
 import numpy as np
-import pytest
+from exported import runtime_session
 from helpers import arrays_in, assert_close
 
 import sampan as sp
@@ -46,19 +46,8 @@ def model_of(text, opset=18, functions="", **weights):
     return model
 
 
-def runtime_results(model, *inputs):
-    """What ONNX Runtime gives for a ModelProto or a path."""
-    runtime = pytest.importorskip("onnxruntime", reason="it is the oracle; install the peers extra")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    source = model.SerializeToString() if hasattr(model, "graph") else model
-    session = runtime.InferenceSession(source, options)
-    names = [port.name for port in session.get_inputs()]
-    return session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True)))
-
-
 def assert_like_runtime(run, model, *inputs):
-    assert_close(run(*map(sp.tensor, inputs)), runtime_results(model, *inputs))
+    assert_close(run(*map(sp.tensor, inputs)), runtime_session(model)(*inputs))
 
 
 def floats(*shape):
@@ -102,10 +91,10 @@ def check(case, compiled=False):
     for given, expected in case.data_sets:
         given = list(map(_array, given))
         run, inputs = _with_constants(case, given) if compiled else (net, given)
+        if compiled and run.can_compile:
+            run = sp.compile(run)
         with sp.no_grad():
-            results = (sp.compile(run) if compiled and run.can_compile else run)(
-                *map(sp.tensor, inputs)
-            )
+            results = run(*map(sp.tensor, inputs))
         _assert_within_tolerance(case, arrays_in(results), expected)
 
 

@@ -18,6 +18,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from sampan.extras import require
+from sampan.formats.untrusted import escaped
 
 Message: TypeAlias = Any  # its class is made at run time
 
@@ -112,8 +113,8 @@ def _entries(table: str) -> list[str]:
 def _complaint(error: Any) -> str:
     """Without the copy of the line, which can be the whole file, and safe for a terminal."""
     reason = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error), flags=re.DOTALL)[:_MOST_QUOTED]
-    printable = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in reason)
-    return f", line {error.GetLine()}: {printable}" if error.GetLine() else f": {printable}"
+    line = f", line {error.GetLine()}" if error.GetLine() else ""
+    return f"{line}: {escaped(reason)}"
 
 
 def _protobuf(module: str) -> Any:

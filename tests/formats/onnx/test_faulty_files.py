@@ -158,7 +158,7 @@ def test_nesting_and_inlining_are_limited(path, monkeypatch):
         _loaded(model_of(text, 18, f"{header} F0 (a) => (b) {{ b = own.F0(a) }}"), path)
     doubling = "{} F{} (a) => (b) {{ t = own.F{inner}(a) b = own.F{inner}(t) }}"
     functions = " ".join(doubling.format(header, n, inner=n + 1) for n in range(12))
-    monkeypatch.setattr("sampan.formats.onnx.reader.MAX_OPERATIONS", 1000)
+    monkeypatch.setattr(refusals, "MAX_OPERATIONS", 1000)
     with pytest.raises(ValueError, match="more than 1,000 operations"):
         _loaded(model_of(text, 18, f"{functions} {header} F12 (a) => (b) {{ b = Neg(a) }}"), path)
 

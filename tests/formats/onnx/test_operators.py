@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from exported import runtime_session
 from helpers import assert_close, assert_is_gradient, examples, weighted_total
 
 import sampan as sp
@@ -32,7 +33,7 @@ class Case:
         ).eval()
 
     def expected(self):
-        onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+        onnx = pytest.importorskip("onnx", reason="install the onnx extra")
         make = onnx.helper
         graph = make.make_graph(
             [make.make_node(self.kind, self.names, self.outputs, **self.attributes)],
@@ -44,9 +45,7 @@ class Case:
         model = make.make_model(
             graph, opset_imports=[make.make_opsetid("", self.opset)], ir_version=9
         )
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
-        return runtime.InferenceSession(model.SerializeToString(), options).run(None, {"x": self.x})
+        return runtime_session(model)(self.x)
 
 
 def normal(rng, *shape):

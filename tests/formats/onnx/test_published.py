@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from exported import runtime_session
 from helpers import EFFORT, assert_close
-from onnx_suite import floats, runtime_results
+from onnx_suite import floats
 
 import sampan as sp
 from sampan.formats.onnx import load
@@ -49,7 +50,7 @@ def test_light_networks(path, tmp_path):
     x, source = floats(1, 3, 224, 224), tmp_path / path.name
     for model in (_up_to_scores(path), _with_random_weights(_up_to_scores(path))):
         onnx.save(model, source)
-        net, expected = load(source), runtime_results(source, x)
+        net, expected = load(source), runtime_session(source)(x)
         with sp.no_grad():
             for run in [net, sp.compile(net)] if EFFORT >= 10 else [net]:
                 assert_close(run(sp.tensor(x)), expected, tolerance=1e-4)
@@ -68,7 +69,7 @@ def test_mini_lm_compiles_once_for_all_sizes():
         ids = sp.randint(30522, [batch, length])
         mask = (sp.arange(length) < sp.randint(1, length, [batch, 1])).long()
         inputs = ids, mask, ids % 2
-        expected = runtime_results(path, *(x.numpy() for x in inputs))
+        expected = runtime_session(path)(*inputs)
         with sp.no_grad():
             assert_close(net(*inputs), expected)
             assert_close(compiled(*inputs), expected)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from sampan.formats.messages import Message, unknown_numbers
+from sampan.formats.untrusted import escaped, quoted
 
 
 class Fields:
@@ -34,6 +34,10 @@ class Fields:
     def given(self) -> list[str]:
         return [field.name for field, _ in self.message.ListFields()]
 
+    def get(self, name: str, otherwise: Any = None) -> Any:
+        """A field if it was given. Its own default plays no part."""
+        return getattr(self, name) if name in self else otherwise
+
     def either(self, name: str, older: str) -> Any:
         """A field that has two names."""
         if name in self and older in self:
@@ -47,17 +51,8 @@ class Fields:
                 raise ValueError(f"{name} does not apply to this type")
 
 
-@contextmanager
-def within(place: object) -> Iterator[None]:
-    """Says where any ValueError arose."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from error.__cause__
-
-
 def label(layer: Fields) -> str:
-    return f"layer {layer.name!r} ({repr(layer.type)[1:-1]})"
+    return f"layer {quoted(layer.name)} ({escaped(layer.type[:80])})"
 
 
 def _plain(field: Any, value: Any) -> Any:
@@ -66,7 +61,7 @@ def _plain(field: Any, value: Any) -> Any:
     if field.enum_type:
         return field.enum_type.values_by_number[value].name
     if isinstance(value, bytes):
-        raise ValueError(f"the {field.name} {value[:50]!r} is not UTF-8")
+        raise ValueError(f"the {field.name} {quoted(value)} is not UTF-8")
     if isinstance(value, float):
         if not math.isfinite(value):
             raise ValueError(f"{field.name} must be finite, not {value}")

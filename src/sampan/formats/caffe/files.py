@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from sampan.formats.caffe.fields import within
 from sampan.formats.caffe.schema import LEGACY_TYPES, SCHEMA
 from sampan.formats.messages import Message, enum_name
+from sampan.formats.untrusted import require_size, resolved_inside, within
 
 MAX_TEXT_BYTES = 4 * 2**20  # a ResNet of 1,001 layers takes under a quarter of it
 MAX_BINARY_BYTES = 2**31 - 1  # protobuf's own limit
@@ -20,12 +20,14 @@ MAX_LAYERS = 10_000
 MAX_CONNECTIONS = 40_000  # bottoms and tops in all; each takes up to a millisecond to translate
 MAX_AXES = 32  # of a blob, as in Caffe
 
+_LONGEST_PATH = 4096  # characters, as on Linux
+
 Array: TypeAlias = NDArray[np.float32]
 FilePath: TypeAlias = str | os.PathLike[str]
 
 
 def read_text(kind: str, path: Path) -> Message:
-    _require_size(path, MAX_TEXT_BYTES)
+    require_size(path, MAX_TEXT_BYTES)
     text = path.read_text("utf-8-sig", errors="replace")  # comments come in any encoding
     if "\0" in text:
         raise ValueError(
@@ -45,7 +47,7 @@ def is_binary(path: Path) -> bool:
 def read_net(path: Path, only_weights: bool = False) -> Message:
     """A Net message, all of whose layers are in `layer`."""
     if only_weights or is_binary(path):
-        _require_size(path, MAX_BINARY_BYTES)
+        require_size(path, MAX_BINARY_BYTES)
         data = path.read_bytes()
         # Two bytes make an empty layer, which takes hundreds in memory, so they are counted first.
         _require_few_layers(SCHEMA.from_bytes("Outline", data, path), path)
@@ -70,7 +72,7 @@ def read_net(path: Path, only_weights: bool = False) -> Message:
 
 def read_mean(path: FilePath) -> Array:
     """The mean image in a `.binaryproto` file, as (channels, height, width)."""
-    _require_size(Path(path), MAX_BINARY_BYTES)
+    require_size(Path(path), MAX_BINARY_BYTES)
     blob = SCHEMA.from_bytes("Blob", Path(path).read_bytes(), path)
     with within(path):
         array = array_of(blob)
@@ -97,18 +99,13 @@ def find_inside(folder: Path, reference: str) -> Path | None:
     for as "mnist/net.prototxt" and as "net.prototxt". One that climbs with ".." is not followed.
     """
     parts = [part for part in reference.replace("\\", "/").split("/") if part]
-    if ".." in parts or len(reference) > 4096:
+    if ".." in parts or len(reference) > _LONGEST_PATH:
         return None
     for start in range(len(parts)):
         path = folder.joinpath(*parts[start:])
-        if os.path.isfile(path) and path.resolve().is_relative_to(folder.resolve()):
+        if os.path.isfile(path) and resolved_inside(folder, path):
             return path
     return None
-
-
-def _require_size(path: Path, limit: int) -> None:
-    if (size := path.stat().st_size) > limit:
-        raise ValueError(f"{path} has {size:,} bytes, and such a file may have {limit:,}")
 
 
 def _require_few_layers(net: Message, path: Path) -> None:

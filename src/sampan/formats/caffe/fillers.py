@@ -8,15 +8,8 @@ from collections.abc import Callable
 from sampan.core.creation import arange, rand, zeros
 from sampan.core.tensor import Tensor
 from sampan.formats.caffe.fields import Fields
-from sampan.formats.caffe.schema import SCHEMA
 from sampan.nn import init
 from sampan.nn.net.description import hint
-
-
-def weight_filler(given: Fields) -> Fields:
-    """Definitions for deployment have none, and Caffe's default, zero, could never be trained."""
-    default = Fields(SCHEMA.new("Filler", type="xavier"))
-    return given.weight_filler if "weight_filler" in given else default
 
 
 def filled(filler: Fields, shape: tuple[int, ...]) -> Tensor:

@@ -8,8 +8,9 @@ from typing import Any
 
 from sampan.formats.caffe import arithmetic, learning, losses, shaping, sources, windows
 from sampan.formats.caffe.draft import MAX_BLOBS, Draft, Shape, Tally, form_of
-from sampan.formats.caffe.fields import Fields, label, within
+from sampan.formats.caffe.fields import Fields, label
 from sampan.formats.caffe.losses import Loss
+from sampan.formats.untrusted import within
 from sampan.nn import FeedForwardNet
 from sampan.nn.net.description import hint
 
@@ -125,7 +126,7 @@ class Graph:
         for bottom in bottoms:
             if bottom not in self._forms:
                 raise ValueError(f"reading {bottom!r}, a loss or an accuracy, is not supported")
-        phase = layer.phase if "phase" in layer else self._phase
+        phase = layer.get("phase", self._phase)
         name = self._free_name(layer.name or layer.type)
         is_trained = layer.name in self._trained
         draft = Draft(

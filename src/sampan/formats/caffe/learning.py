@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import math
 
-from sampan.formats.caffe.draft import Draft, Slot, Translator
+from sampan.formats.caffe.draft import Draft, Shape, Slot, Translator
 from sampan.formats.caffe.fields import Fields
-from sampan.formats.caffe.fillers import weight_filler
+from sampan.formats.caffe.schema import SCHEMA
 
 # Caffe's averages are weighted means of the batches so far, but ours start from 0 and 1. At its
 # usual rate of 0.001, an untrained layer would take thousands of steps to forget those.
 _FRESH_MOMENTUM = 0.1
 
 
+def learn_filters(draft: Draft, given: Fields, shape: Shape, is_transposed: bool = False) -> None:
+    """Declare the weight and any bias of a layer that has `num_output` filters."""
+    # Definitions for deployment have no filler, and Caffe's default, zero, could never be trained.
+    filler = given.get("weight_filler", Fields(SCHEMA.new("Filler", type="xavier")))
+    bias = [Slot("bias", (given.num_output,), given.bias_filler)] if given.bias_term else []
+    draft.learn(Slot("weight", shape, filler, is_transposed), *bias)
+
+
 def _inner_product(draft: Draft, given: Fields) -> list[str]:
     axis, rows = draft.axis(given.axis), draft.bottoms
     if axis < len(draft.shape) - 1:
         rows = draft.add("Flatten", rows, start_dim=axis)
-    sizes = {"out_features": given.num_output, "in_features": math.prod(draft.shape[axis:])}
-    shape = tuple(sizes.values())[:: -1 if given.transpose else 1]
-    bias = [Slot("bias", (given.num_output,), given.bias_filler)] if given.bias_term else []
-    draft.learn(Slot("weight", shape, weight_filler(given), given.transpose), *bias)
-    return draft.add("Linear", rows, **sizes, bias=given.bias_term)
+    inputs, outputs = math.prod(draft.shape[axis:]), given.num_output
+    shape = (inputs, outputs) if given.transpose else (outputs, inputs)
+    learn_filters(draft, given, shape, given.transpose)
+    return draft.add("Linear", rows, out_features=outputs, in_features=inputs, bias=given.bias_term)
 
 
 def _batch_norm(draft: Draft, given: Fields) -> list[str]:
@@ -52,7 +59,7 @@ def _scale(draft: Draft, given: Fields) -> list[str]:
         values = draft.add("Combine", values, operation="product", dim=given.axis)
     else:
         shape = _covered(draft, given)
-        slots.append(Slot("weight", shape, given.filler if "filler" in given else None))
+        slots.append(Slot("weight", shape, given.get("filler")))
     if given.bias_term:
         slots.append(Slot("bias", shape, given.bias_filler))
     return _affine(draft, values, given.axis, slots) if slots else values
@@ -81,7 +88,7 @@ def _affine(draft: Draft, inputs: list[str], axis: int, slots: list[Slot]) -> li
 
 def _prelu(draft: Draft, given: Fields) -> list[str]:
     count = 1 if given.channel_shared else draft.shape[draft.axis(1)]
-    draft.learn(Slot("weight", (count,), given.filler if "filler" in given else None))
+    draft.learn(Slot("weight", (count,), given.get("filler")))
     return draft.add("PReLU", draft.bottoms, num_parameters=count)
 
 

@@ -51,11 +51,10 @@ def _options(layer: Fields) -> dict[str, Any]:
     if "loss_param" not in KINDS[layer.type].groups:
         return {}
     given, is_softmax = layer.loss_param, layer.type == "SoftmaxWithLoss"
-    is_by_valid = given.normalize if "normalize" in given else is_softmax
-    older = "VALID" if is_by_valid else "BATCH_SIZE"
+    older = "VALID" if given.get("normalize", is_softmax) else "BATCH_SIZE"
     return {
-        "normalization": given.normalization if "normalization" in given else older,
-        "ignore_label": given.ignore_label if "ignore_label" in given else None,
+        "normalization": given.get("normalization", older),
+        "ignore_label": given.get("ignore_label"),
         **({"axis": layer.softmax_param.axis} if is_softmax else {}),
     }
 

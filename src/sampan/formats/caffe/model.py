@@ -11,11 +11,12 @@ from typing import Any, TypeAlias
 from sampan.core.tensor import Tensor
 from sampan.formats.caffe import graph
 from sampan.formats.caffe.draft import Shape
-from sampan.formats.caffe.fields import Fields, within
+from sampan.formats.caffe.fields import Fields
 from sampan.formats.caffe.files import FilePath, is_binary, read_net
 from sampan.formats.caffe.losses import Loss
 from sampan.formats.caffe.sources import Source, Transform, complete_shape, read_sources
 from sampan.formats.caffe.weights import Multipliers, Saved, Weights, saved_in
+from sampan.formats.untrusted import within
 from sampan.nn import FeedForwardNet
 from sampan.nn.net.description import hint
 from sampan.nn.parameter import uninitialized

@@ -11,10 +11,11 @@ from typing import Any
 
 from sampan import optim
 from sampan.core.tensor import Tensor
-from sampan.formats.caffe.fields import Fields, within
+from sampan.formats.caffe.fields import Fields
 from sampan.formats.caffe.files import FilePath, find_inside, read_text
 from sampan.formats.caffe.model import InputShape, Model, read_model
 from sampan.formats.caffe.weights import Multipliers
+from sampan.formats.untrusted import within
 from sampan.nn import Module
 from sampan.nn.net.description import hint
 from sampan.optim.lr_scheduler import LambdaLR
@@ -78,11 +79,11 @@ class Solver:
             {"params": params, "lr": self.base_lr * rate, "weight_decay": self.weight_decay * decay}
             for (rate, decay), params in members.items()
         ]
-        return _OPTIMIZERS[self.type](self, groups)
+        return OPTIMIZERS[self.type](self, groups)
 
     def scheduler(self, optimizer: optim.Optimizer) -> LambdaLR:
         """The `lr_policy`, to be stepped after each iteration."""
-        return LambdaLR(optimizer, lambda step: _POLICIES[self.lr_policy][1](self, step))
+        return LambdaLR(optimizer, lambda step: POLICIES[self.lr_policy][1](self, step))
 
     def _find(self, reference: str) -> Path:
         if found := find_inside(self.path.parent, reference):
@@ -96,14 +97,14 @@ def read_solver(path: FilePath) -> Solver:
     with within(path):
         kind = given.either("type", "solver_type")
         if "solver_type" in given:
-            kind = next(name for name in _OPTIMIZERS if name.upper() == kind)
+            kind = next(name for name in OPTIMIZERS if name.upper() == kind)
         _check(given, kind)
         state = given.train_state
         special = {
             "path": Path(path),
             "net": given.either("net", "train_net") or None,
             "weights": given.weights[0] if given.weights else None,
-            "level": state.level if "level" in state else None,
+            "level": state.get("level"),
             "stages": tuple(state.stage),
             "type": kind,
             "stepvalue": tuple(given.stepvalue),
@@ -116,14 +117,14 @@ def read_solver(path: FilePath) -> Solver:
 
 def _check(given: Fields, kind: str) -> None:
     policy = given.lr_policy
-    if kind not in _OPTIMIZERS:
-        raise ValueError(f"there is no solver type {kind!r}{hint(kind, _OPTIMIZERS)}")
+    if kind not in OPTIMIZERS:
+        raise ValueError(f"there is no solver type {kind!r}{hint(kind, OPTIMIZERS)}")
     for name in ("base_lr", "lr_policy", "max_iter"):
         if name not in given:
             raise ValueError(f"it needs {name}")
-    if policy not in _POLICIES:
-        raise ValueError(f"there is no lr_policy {policy!r}{hint(policy, _POLICIES)}")
-    for name in _POLICIES[policy][0]:
+    if policy not in POLICIES:
+        raise ValueError(f"there is no lr_policy {policy!r}{hint(policy, POLICIES)}")
+    for name in POLICIES[policy][0]:
         if name not in given:
             raise ValueError(f"the lr_policy {policy!r} needs {name}")
     intervals = "test_interval", "display", "snapshot"
@@ -153,7 +154,7 @@ def _sigmoid(x: float) -> float:
     return (1 + math.tanh(x / 2)) / 2  # which cannot overflow
 
 
-_OPTIMIZERS: dict[str, Callable[[Solver, Any], optim.Optimizer]] = {
+OPTIMIZERS: dict[str, Callable[[Solver, Any], optim.Optimizer]] = {
     "SGD": lambda s, groups: optim.SGD(groups, momentum=s.momentum),
     "Nesterov": lambda s, groups: optim.SGD(groups, momentum=s.momentum, nesterov=s.momentum > 0),
     "AdaGrad": lambda s, groups: optim.Adagrad(groups, eps=s.delta),
@@ -162,7 +163,7 @@ _OPTIMIZERS: dict[str, Callable[[Solver, Any], optim.Optimizer]] = {
     "Adam": lambda s, groups: optim.Adam(groups, betas=(s.momentum, s.momentum2), eps=s.delta),
 }
 # The fields that each policy needs, and its factor on base_lr at iteration n
-_POLICIES: dict[str, tuple[list[str], Callable[[Solver, int], float]]] = {
+POLICIES: dict[str, tuple[list[str], Callable[[Solver, int], float]]] = {
     "fixed": ([], lambda s, n: 1.0),
     "step": (["gamma", "stepsize"], lambda s, n: s.gamma ** (n // s.stepsize)),
     "multistep": (["gamma"], lambda s, n: s.gamma ** bisect.bisect_right(s.stepvalue, n)),

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sampan.formats.caffe.draft import Shape
-from sampan.formats.caffe.fields import Fields, label, within
+from sampan.formats.caffe.fields import Fields, label
 from sampan.formats.caffe.files import Array, array_of, find_inside, read_mean
 from sampan.formats.caffe.weights import Saved
+from sampan.formats.untrusted import within
 
 # The types of layer that bring data in, each with its own group of settings
 GROUPS = {
@@ -52,7 +53,8 @@ def read_sources(net: Fields, layers: Sequence[Fields], folder: Path) -> dict[st
     sizes = net.input_dim
     if sizes and (net.input_shape or len(sizes) != 4 * len(net.input)):
         raise ValueError("each input needs four input_dims or one input_shape")
-    shapes = [tuple(x.dim) for x in net.input_shape] + list(zip(*[iter(sizes)] * 4, strict=True))
+    shapes = [tuple(shape.dim) for shape in net.input_shape]
+    shapes += [tuple(sizes[start : start + 4]) for start in range(0, len(sizes), 4)]
     pairs = _shaped(net.input, shapes)
     for layer in layers:
         if layer.type in GROUPS:

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from sampan.core.autograd import no_grad
 from sampan.core.creation import tensor
 from sampan.formats.caffe.draft import Draft, Slot
-from sampan.formats.caffe.fields import Fields, label, within
+from sampan.formats.caffe.fields import Fields, label
 from sampan.formats.caffe.files import Array, array_of
 from sampan.formats.caffe.fillers import filled
 from sampan.formats.caffe.schema import SCHEMA
 from sampan.formats.messages import Message
+from sampan.formats.untrusted import within
 from sampan.nn import FeedForwardNet
 
 

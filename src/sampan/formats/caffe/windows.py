@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from sampan.formats.caffe.draft import Draft, Slot, Translator
+from sampan.formats.caffe.draft import Draft, Translator
 from sampan.formats.caffe.fields import Fields
-from sampan.formats.caffe.fillers import weight_filler
+from sampan.formats.caffe.learning import learn_filters
 
 MAX_LOCAL_SIZE = 255  # of LRN, whose every neighbour is a term of its own
 
@@ -20,15 +18,14 @@ def _convolution(draft: Draft, given: Fields) -> list[str]:
         )
     kernel = _per_axis(given, "kernel_size", axes, None)
     is_transposed = draft.layer.type == "Deconvolution"
-    first, second = (draft.shape[1], given.num_output)[:: 1 if is_transposed else -1]
-    shape = (first, second // max(given.group, 1), *kernel)
-    bias = [Slot("bias", (given.num_output,), given.bias_filler)] if given.bias_term else []
-    draft.learn(Slot("weight", shape, weight_filler(given)), *bias)
+    inputs, outputs = draft.shape[1], given.num_output
+    whole, grouped = (inputs, outputs) if is_transposed else (outputs, inputs)
+    learn_filters(draft, given, (whole, grouped // max(given.group, 1), *kernel))
     return draft.add(
         f"ConvTranspose{axes}d" if is_transposed else f"Conv{axes}d",
         draft.bottoms,
-        in_channels=draft.shape[1],
-        out_channels=given.num_output,
+        in_channels=inputs,
+        out_channels=outputs,
         kernel_size=kernel,
         stride=_per_axis(given, "stride", axes, 1),
         padding=_per_axis(given, "pad", axes, 0),
@@ -91,9 +88,8 @@ def _per_axis(given: Fields, name: str, axes: int, default: int | None) -> list[
         if name in given or axes != 2:
             raise ValueError(f"give {name} or, for two axes, {' and '.join(pair)}; not both")
         return [getattr(given, part) for part in pair]
-    if name not in given and default is None:
+    if (value := given.get(name, default)) is None:
         raise ValueError(f"it needs {name}")
-    value: Any = getattr(given, name) if name in given else default
     values = value if isinstance(value, list) else [value]
     if len(values) not in (1, axes):
         raise ValueError(f"{name} is given {len(values)} times for {axes} spatial axes")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from sampan.formats.onnx import operators, registry  # noqa: F401 (the first fills the second)
-from sampan.formats.onnx.graph import Operation, OperatorGraph
-from sampan.formats.onnx.refusals import MAX_CONSTANT, NEWEST_OPSET, UnsupportedError, within
-from sampan.formats.onnx.wiring import bodies, label
+from sampan.formats.onnx.graph import Operation, OperatorGraph, bodies, label
+from sampan.formats.onnx.refusals import MAX_CONSTANT, NEWEST_OPSET, UnsupportedError
+from sampan.formats.untrusted import within
 
 # The inputs, from this position on, of which an operator reads only the shape and the type
 FORM_ONLY = {"Shape": 0, "Size": 0, "CastLike": 1}
@@ -41,9 +41,8 @@ class Analysis:
         self.learnt: set[str] = set()
         for name, array in graph.tensors.items():
             is_weight = array.dtype.kind not in "biu" and array.ndim and name not in graph.frozen
-            if name in self.wanted or not (
-                is_weight or name in self._dynamic or name in self._statistics
-            ):
+            is_state = is_weight or name in self._dynamic or name in self._statistics
+            if name in self.wanted or not is_state:
                 self.constants.add(name)
             elif is_weight and name not in self._statistics:
                 self.learnt.add(name)
@@ -51,13 +50,11 @@ class Analysis:
     def _look_forward(self, graph: OperatorGraph) -> None:
         self._dynamic.update(port.name for port in graph.inputs)
         for operation in graph.operations:
-            try:
+            with within(label(operation)):
                 declared = registry.find(operation.type, self._opset)
                 declared.check(operation)
                 for body in bodies(operation).values():
                     self._look_forward(body)
-            except ValueError as error:
-                raise within(label(operation), error) from None
             if declared.is_eager:
                 self.obstacle = f"the sizes that {label(operation)} gives depend on the data"
             if operation.type in _RECURRENT or not self._dynamic.isdisjoint(_sources(operation)):

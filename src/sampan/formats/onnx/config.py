@@ -10,7 +10,8 @@ import numpy as np
 
 from sampan.core.context import context
 from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
-from sampan.formats.onnx.refusals import MAX_NESTING, quoted, require_room
+from sampan.formats.onnx.refusals import require_room, require_shallow
+from sampan.formats.untrusted import quoted
 from sampan.ir import dtypes
 from sampan.ir.node import Array
 
@@ -65,8 +66,7 @@ def _encode(value: Any) -> Any:
 
 def decode_graph(config: Any, depth: int = 0) -> OperatorGraph:
     """A tensor that was written without its elements holds zeros, which take no memory."""
-    if depth > MAX_NESTING:
-        raise ValueError(f"graphs are nested more than {MAX_NESTING} deep")
+    require_shallow(depth)
     opset, inputs, outputs, operations, tensors, frozen = _fields(
         config, "a graph", "opset", "inputs", "outputs", "operations", "tensors", "frozen"
     )
@@ -126,7 +126,8 @@ def _scalar(value: Any) -> Any:
 
 def _decode_array(config: Any, needs_elements: bool) -> Array:
     has_elements = needs_elements or "elements" in _typed(config, dict, "a tensor")
-    name, shape, *_ = _fields(config, "a tensor", "dtype", "shape", *["elements"][:has_elements])
+    keys = ("dtype", "shape", "elements") if has_elements else ("dtype", "shape")
+    name, shape, *_ = _fields(config, "a tensor", *keys)
     dtype = _dtype(name)
     shape = tuple(_typed(size, int, "a size") for size in _typed(shape, list, "a shape"))
     require_room(shape)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from sampan.formats.untrusted import quoted
 from sampan.ir.node import Array
 
 
@@ -41,3 +43,27 @@ class OperatorGraph:
     operations: list[Operation] = field(default_factory=list)
     tensors: dict[str, Array] = field(default_factory=dict)  # weights and constants
     frozen: set[str] = field(default_factory=set)  # tensors that are not to be learnt
+
+
+def names_in(graph: OperatorGraph) -> set[str]:
+    """Of the values that a graph defines, without those of its nested graphs."""
+    results = (name for operation in graph.operations for name in operation.outputs)
+    return {*graph.tensors, *(port.name for port in graph.inputs), *results}
+
+
+def bodies(operation: Operation) -> dict[str, OperatorGraph]:
+    return {key: x for key, x in operation.attributes.items() if isinstance(x, OperatorGraph)}
+
+
+def reads(operation: Operation) -> Iterator[str]:
+    """The names that an operation reads, in its nested graphs too."""
+    yield from filter(None, operation.inputs)
+    for body in bodies(operation).values():
+        yield from (port.name for port in body.outputs)
+        for inner in body.operations:
+            yield from reads(inner)
+
+
+def label(operation: Operation) -> str:
+    kind = operation.type if operation.type.isidentifier() else quoted(operation.type)
+    return f"{kind[:80]} {quoted(operation.name or next(iter(operation.outputs), ''))}"

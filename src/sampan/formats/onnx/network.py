@@ -16,13 +16,14 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_array
 from sampan.formats.onnx.analysis import Analysis
 from sampan.formats.onnx.config import decode_graph, encode_graph
-from sampan.formats.onnx.graph import OperatorGraph, Port
+from sampan.formats.onnx.graph import OperatorGraph, Port, names_in
 from sampan.formats.onnx.known import Known, Value, as_tensor
 from sampan.formats.onnx.reader import read_graph
-from sampan.formats.onnx.refusals import quoted, read_file, require_total, within
+from sampan.formats.onnx.refusals import read_file, require_total
 from sampan.formats.onnx.rehearsal import rehearse
 from sampan.formats.onnx.running import Plan, Run
 from sampan.formats.onnx.wiring import wired
+from sampan.formats.untrusted import placed, quoted, within
 from sampan.ir import dtypes
 from sampan.ir.node import Array
 from sampan.ir.sizes import describe
@@ -43,7 +44,7 @@ def checked_net(graph: OperatorGraph, source: object) -> OnnxNet:
         net = OnnxNet(graph).eval()
         rehearse(net._run, net.inputs)
     except (ValueError, MemoryError) as error:
-        raise within(source, error) from None
+        raise placed(source, error) from None
     return net
 
 
@@ -99,10 +100,8 @@ class OnnxNet(Module):
     @staticmethod
     def from_config(config: Mapping[str, Any]) -> OnnxNet:
         """A network in evaluation mode, whose weights are zeros until `load_state_dict`."""
-        try:
+        with within("OnnxNet"):
             graph = decode_graph(config)
-        except ValueError as error:
-            raise within("OnnxNet", error) from None
         return checked_net(graph, "OnnxNet")
 
     def extra_repr(self) -> str:
@@ -144,8 +143,7 @@ class _Program:
         self.constants = {name: Known.of_array(array) for name, array in kept.items()}
         names = [port.name for port in graph.outputs]
         self.outputs = names[0] if len(names) == 1 else names
-        self._names = {*graph.tensors, *(port.name for port in graph.inputs)}
-        self._names.update(name for x in graph.operations for name in x.outputs if name)
+        self._names = names_in(graph) - {""}
         self._plans: dict[tuple[str, ...], Plan] = {}
 
     def plan(self, outputs: tuple[str, ...]) -> Plan:

@@ -15,15 +15,14 @@ from sampan.formats.onnx.elements import dtype_numbered
 from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
 from sampan.formats.onnx.refusals import (
     MAX_INLINED,
-    MAX_NESTING,
-    MAX_OPERATIONS,
     UnsupportedError,
-    quoted,
-    within,
+    require_few_operations,
+    require_shallow,
 )
 from sampan.formats.onnx.schema import SCHEMA
 from sampan.formats.onnx.stored import TensorReader
 from sampan.formats.onnx.untying import untied
+from sampan.formats.untrusted import quoted, within
 
 _STANDARD = ("", "ai.onnx")
 _FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}
@@ -32,13 +31,11 @@ _FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "s
 def read_graph(data: bytes, source: object, folder: Path | None = None) -> OperatorGraph:
     """Errors name `source`. Tensors may keep their elements in files within `folder`."""
     model = SCHEMA.from_bytes("ModelProto", data, source)
-    try:
+    with within(source):
         if not model.HasField("graph") or not model.opset_import:
             raise ValueError("it is truncated or is not an ONNX model: it lacks a graph or opset")
         reader = _Reader(model, folder)
         return untied(reader.graph(model.graph, _Scope({}, "", {}, 0)), reader.grow)
-    except ValueError as error:
-        raise within(source, error) from None
 
 
 class _Scope(NamedTuple):
@@ -54,8 +51,7 @@ class _Scope(NamedTuple):
         return self.arguments.get(text, self.prefix + text) if text else ""
 
     def deeper(self) -> _Scope:
-        if self.depth >= MAX_NESTING:
-            raise ValueError(f"graphs and functions are nested more than {MAX_NESTING} deep")
+        require_shallow(self.depth + 1)
         return self._replace(depth=self.depth + 1)
 
 
@@ -89,8 +85,7 @@ class _Reader:
         operations = []
         for node in nodes:
             self._count += 1
-            if self._count > MAX_OPERATIONS:
-                raise ValueError(f"it has more than {MAX_OPERATIONS:,} operations")
+            require_few_operations(self._count)
             function = self._functions.get((node.domain, node.op_type, node.overload))
             if function is None and node.domain not in _STANDARD:
                 name = f"{_text(node.domain)}.{_text(node.op_type)}"
@@ -169,13 +164,11 @@ class _Reader:
 
 def _port(info: Message, scope: _Scope) -> Port:
     name, tensor = scope.name(info.name), info.type.tensor_type
-    try:
+    with within(quoted(name)):
         for field, _ in info.type.ListFields():
             if field.name != "tensor_type":
                 raise UnsupportedError(f"the type {field.name} is not supported")
         dtype = dtype_numbered(tensor.elem_type).numpy if tensor.elem_type else None
-    except ValueError as error:
-        raise within(quoted(name), error) from None
     shape = tuple(map(_axis, tensor.shape.dim)) if tensor.HasField("shape") else None
     return Port(name, dtype, shape)
 

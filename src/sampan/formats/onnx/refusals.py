@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+from sampan.formats.untrusted import TypedError, require_size
 from sampan.ir.sizes import Dim, describe, example
 
 NEWEST_OPSET = 29
@@ -23,19 +23,17 @@ MAX_KNOWN = 2**12  # elements of a value that is used as a shape, as axes or the
 MAX_ITERATIONS = 20_000  # of all the Loops in one call
 
 _room = ContextVar("room", default=MAX_ELEMENTS)
-_brief = reprlib.Repr()
-_brief.maxstring, _brief.maxlevel, _brief.maxlist, _brief.maxtuple = 100, 2, 8, 8
 
 
-class UnsupportedError(ValueError):
+class UnsupportedError(TypedError):
     """The model may be valid ONNX, but it uses something that Sampan lacks."""
 
 
-class TooLargeError(ValueError):
+class TooLargeError(TypedError):
     """The model asks for more memory than the limits allow."""
 
 
-class OutOfRangeError(ValueError, IndexError):
+class OutOfRangeError(TypedError, IndexError):
     """Like any fault in a graph it is a ValueError, and as in a compiled call an IndexError."""
 
 
@@ -69,23 +67,16 @@ def require_total(elements: int) -> None:
         raise TooLargeError(f"the values come to more than the limit of {MAX_TOTAL:,} elements")
 
 
-def quoted(value: object) -> str:
-    """Something from a file, short and safe for a terminal."""
-    return _brief.repr(value).replace("\n", " ")
+def require_few_operations(count: int) -> None:
+    if count > MAX_OPERATIONS:
+        raise ValueError(f"it has more than {MAX_OPERATIONS:,} operations")
 
 
-def within(place: object, error: Exception) -> ValueError:
-    """`error` with its place in front, as the kind of refusal that it was."""
-    if isinstance(error, IndexError):
-        return OutOfRangeError(f"{place}: {error}")
-    kind = type(error) if isinstance(error, UnsupportedError | TooLargeError) else ValueError
-    return kind(f"{place}: {error}")
+def require_shallow(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise ValueError(f"its functions or graphs are nested more than {MAX_NESTING} deep")
 
 
 def read_file(path: Path) -> bytes:
-    if (size := path.stat().st_size) > MAX_FILE_BYTES:
-        raise ValueError(
-            f"{path} has {size:,} bytes, and an ONNX file may have {MAX_FILE_BYTES:,}; "
-            "a larger model keeps its weights as external data"
-        )
+    require_size(path, MAX_FILE_BYTES, "a larger ONNX model keeps its weights as external data")
     return path.read_bytes()

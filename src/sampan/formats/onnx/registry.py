@@ -15,6 +15,7 @@ parameter before the `*` also serves the opsets in which that input was an attri
 | `int`, `float`, `bool`      | An attribute, or the one element of an input                    |
 | `list[int]`, `list[float]`  | An attribute, or an input's elements. Sizes may be symbolic     |
 | `str`, `list[str]`, `Literal[...]`, `np.ndarray`, `Body` | An attribute                       |
+| A dataclass                 | The attributes that its fields name, which operators share      |
 
 An input that is read as numbers is computed while tracing. If it depends on the data, the network
 runs only eagerly. Keyword parameters named `opset`, `training` and `output_count` are given the
@@ -24,11 +25,12 @@ or a sequence of them.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -36,7 +38,8 @@ import numpy as np
 from sampan.core.tensor import Tensor
 from sampan.formats.onnx.graph import Operation, OperatorGraph
 from sampan.formats.onnx.known import Known, Value, as_known, as_tensor
-from sampan.formats.onnx.refusals import UnsupportedError, quoted
+from sampan.formats.onnx.refusals import UnsupportedError
+from sampan.formats.untrusted import quoted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -101,15 +104,16 @@ class Operator:
         self.inputs: list[Slot] = []
         self.is_variadic = False  # the last of `inputs` repeats
         self.named: dict[str, Slot] = {}
-        hints = typing.get_type_hints(function)
-        for name, parameter in inspect.signature(function).parameters.items():
-            is_union = typing.get_origin(hints[name]) in (typing.Union, types.UnionType)
-            kinds = typing.get_args(hints[name]) if is_union else (hints[name],)
-            slot = self.named[name] = Slot(name, kinds, parameter.default)
-            if parameter.kind is parameter.VAR_POSITIONAL:
+        self._groups: dict[str, Any] = {}  # the dataclass of each parameter that gathers attributes
+        for slot, form in _parameters(function):
+            if dataclasses.is_dataclass(group := slot.kinds[0]) and isinstance(group, type):
+                self._groups[slot.name] = group
+                self.named |= {field.name: field for field, _ in _parameters(group)}
+            elif form is inspect.Parameter.VAR_POSITIONAL:
                 self.is_variadic = True
-                del self.named[name]
-            if parameter.kind is not parameter.KEYWORD_ONLY:
+            else:
+                self.named[slot.name] = slot
+            if form is not inspect.Parameter.KEYWORD_ONLY:
                 self.inputs.append(slot)
 
     def slots(self, count: int) -> list[Slot]:
@@ -141,6 +145,9 @@ class Operator:
             named.pop(slot.name) if slot.name in named else slot.take(value)
             for slot, value in zip(self.slots(len(inputs)), inputs, strict=True)
         ]
+        for name, group in self._groups.items():
+            given = named.keys() & group.__dataclass_fields__
+            named[name] = group(**{key: named.pop(key) for key in given})
         results = self.function(*positional, **named)
         return [results] if isinstance(results, Tensor | Known) else list(results)
 
@@ -178,12 +185,13 @@ def operator_names() -> list[str]:
     return sorted(_operators)
 
 
-def axes_of(axes: Sequence[int], rank: int) -> list[int]:
-    """Distinct axes, counted from the front."""
-    found = [int(axis) % rank for axis in axes if -rank <= axis < rank]
-    if len(set(found)) < len(axes):
-        raise ValueError(f"{quoted(list(axes))} must be distinct axes of a value that has {rank}")
-    return found
+def _parameters(function: Callable[..., Any]) -> Iterator[tuple[Slot, Any]]:
+    """Each with its `inspect.Parameter.kind`."""
+    hints = typing.get_type_hints(function)
+    for name, parameter in inspect.signature(function).parameters.items():
+        is_union = typing.get_origin(hints[name]) in (typing.Union, types.UnionType)
+        kinds = typing.get_args(hints[name]) if is_union else (hints[name],)
+        yield Slot(name, kinds, parameter.default), parameter.kind
 
 
 def _check_attribute(slot: Slot, value: Any) -> None:

@@ -11,17 +11,17 @@ from typing import NamedTuple
 from sampan.core.context import TraceError, context
 from sampan.formats.onnx import registry
 from sampan.formats.onnx.folding import folded
-from sampan.formats.onnx.graph import Operation, OperatorGraph
+from sampan.formats.onnx.graph import Operation, OperatorGraph, bodies, label, reads
 from sampan.formats.onnx.known import Value
 from sampan.formats.onnx.refusals import (
     MAX_ITERATIONS,
+    OutOfRangeError,
     UnsupportedError,
     require_room,
     require_total,
-    within,
 )
 from sampan.formats.onnx.stabilising import stabilised
-from sampan.formats.onnx.wiring import bodies, label, reads
+from sampan.formats.untrusted import placed
 from sampan.ir.sizes import example
 
 # What tensors raise when a graph gives them operands that do not fit
@@ -64,7 +64,8 @@ class Run:
                     total += held[name]
                 require_total(total)
             except _FAULTS as error:
-                raise within(label(operation), error) from error
+                fault = OutOfRangeError(error) if isinstance(error, IndexError) else error
+                raise placed(label(operation), fault) from error
             for name in finished:
                 values.pop(name, None)
                 total -= held.pop(name, 0)

@@ -9,7 +9,8 @@ import numpy as np
 
 from sampan.formats.messages import Message
 from sampan.formats.onnx.elements import dtype_numbered
-from sampan.formats.onnx.refusals import UnsupportedError, quoted, require_room, within
+from sampan.formats.onnx.refusals import UnsupportedError, require_room
+from sampan.formats.untrusted import quoted, resolved_inside, within
 from sampan.ir import dtypes
 from sampan.ir.node import Array
 
@@ -25,10 +26,8 @@ class TensorReader:
         self._taken: dict[tuple[int, int], int] = {}  # bytes, by device and inode
 
     def read(self, tensor: Message) -> Array:
-        try:
+        with within(f"tensor {quoted(tensor.name)}"):
             return self._read(tensor)
-        except ValueError as error:
-            raise within(f"tensor {quoted(tensor.name)}", error) from None
 
     def _read(self, tensor: Message) -> Array:
         dtype, shape = dtype_numbered(tensor.data_type), tuple(tensor.dims)
@@ -59,9 +58,8 @@ class TensorReader:
             raise ValueError(f"its offset and length, {quoted(numbers)}, must be whole numbers")
         offset, length = map(int, numbers)
         try:
-            folder = self._folder.resolve()
-            path = (folder / location).resolve()
-            if not path.is_relative_to(folder):
+            path = resolved_inside(self._folder, self._folder / location)
+            if path is None:
                 raise ValueError(f"its data, {quoted(location)}, lies outside the model's folder")
             if not path.is_file():
                 raise ValueError(f"its data, {quoted(location)}, is not a file beside the model")

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from sampan.formats.onnx.graph import Operation, OperatorGraph
+from sampan.formats.onnx.graph import Operation, OperatorGraph, names_in
 
 _STATISTICS = (3, 4)  # among the inputs of BatchNormalization
 
@@ -17,8 +17,7 @@ _STATISTICS = (3, 4)  # among the inputs of BatchNormalization
 def untied(graph: OperatorGraph, grow: Callable[[int], None]) -> OperatorGraph:
     """`grow` is told the bytes of each copy, before it is made."""
     tensors, frozen, operations = dict(graph.tensors), set(graph.frozen), []
-    taken = {*tensors, *(port.name for port in graph.inputs)}
-    taken.update(name for operation in graph.operations for name in operation.outputs)
+    taken = names_in(graph)
 
     def is_vector(name: str) -> bool:
         return name in tensors and tensors[name].ndim == 1 and tensors[name].dtype.kind not in "biu"

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from sampan.formats.onnx.graph import Operation, OperatorGraph
-from sampan.formats.onnx.refusals import (
-    MAX_NESTING,
-    MAX_OPERATIONS,
-    UnsupportedError,
-    quoted,
-    within,
-)
+from sampan.formats.onnx.graph import Operation, OperatorGraph, bodies, label, names_in
+from sampan.formats.onnx.refusals import UnsupportedError, require_few_operations, require_shallow
+from sampan.formats.untrusted import quoted, within
 from sampan.ir.node import Array
 
 _CONSTANT_FORMS = {
@@ -36,35 +30,15 @@ def wired(graph: OperatorGraph) -> OperatorGraph:
     )
 
 
-def bodies(operation: Operation) -> dict[str, OperatorGraph]:
-    return {key: x for key, x in operation.attributes.items() if isinstance(x, OperatorGraph)}
-
-
-def reads(operation: Operation) -> Iterator[str]:
-    """The names that an operation reads, in its nested graphs too."""
-    yield from filter(None, operation.inputs)
-    for body in bodies(operation).values():
-        yield from (port.name for port in body.outputs)
-        for inner in body.operations:
-            yield from reads(inner)
-
-
-def label(operation: Operation) -> str:
-    kind = operation.type if operation.type.isidentifier() else quoted(operation.type)
-    return f"{kind[:80]} {quoted(operation.name or next(iter(operation.outputs), ''))}"
-
-
 class _Wiring:
     def __init__(self, top: OperatorGraph) -> None:
         self.tensors: dict[str, Array] = {}
         self.frozen: set[str] = set()
         self._count = 0
-        self._taken = {*top.tensors, *(port.name for port in top.inputs)}
-        self._taken.update(name for operation in top.operations for name in operation.outputs)
+        self._taken = names_in(top)
 
     def copy(self, graph: OperatorGraph, names: ChainMap[str, str], depth: int) -> OperatorGraph:
-        if depth > MAX_NESTING:
-            raise ValueError(f"graphs are nested more than {MAX_NESTING} deep")
+        require_shallow(depth)
 
         def define(name: str) -> str:
             if not name or name in names.maps[0]:
@@ -83,9 +57,8 @@ class _Wiring:
         operations = []
         for operation in graph.operations:
             self._count += 1
-            if self._count > MAX_OPERATIONS:
-                raise ValueError(f"it has more than {MAX_OPERATIONS:,} operations")
-            try:
+            require_few_operations(self._count)
+            with within(label(operation)):
                 if operation.type == "Constant":
                     array = _constant(operation)
                     self._store(define(operation.outputs[0]), array, is_frozen=True)
@@ -96,8 +69,6 @@ class _Wiring:
                 }
                 sources = [name and look_up(name) for name in operation.inputs]
                 results = [name and define(name) for name in operation.outputs]
-            except ValueError as error:
-                raise within(label(operation), error) from None
             attributes = operation.attributes | nested
             operations.append(
                 Operation(

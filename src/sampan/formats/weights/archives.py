@@ -15,6 +15,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from sampan.formats.untrusted import quoted
 from sampan.formats.weights.binary import Allowance, Arrays, Cursor, add, shaped, sizes
 
 
@@ -31,10 +32,10 @@ class Archive:
         try:
             member = self._zip.getinfo(name)
         except KeyError:
-            raise ValueError(f"it lacks the member {name!r}") from None
+            raise ValueError(f"it lacks the member {quoted(name)}") from None
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             # `zipfile` does not stop the other methods at the size that a member declares.
-            raise ValueError(f"{name!r} is compressed, but not with deflate; zip it again")
+            raise ValueError(f"{quoted(name)} is compressed, but not with deflate; zip it again")
         self.allowance.spend(member.file_size)
         with _unzipping(), self._zip.open(member) as file:
             return file.read(member.file_size)
@@ -45,14 +46,15 @@ def read_npz(archive: Archive) -> Arrays:
     arrays: Arrays = {}
     for member in archive.names:
         name, data = member.removesuffix(".npy"), archive.read(member)
-        shape, is_transposed, dtype, start = _npy_header(data, repr(name))
+        what = quoted(name)
+        shape, is_transposed, dtype, start = _npy_header(data, what)
         if dtype.kind in "SU":
             continue
         if dtype.kind not in "biuf":
             kind = "pickled objects" if dtype.hasobject else f"{dtype.name} values"
-            raise ValueError(f"{name!r} holds {kind}; save only arrays of real numbers")
-        flat = Cursor(data, start).array(dtype.str, math.prod(shape), repr(name))
-        add(arrays, name, shaped(flat, shape, repr(name), is_transposed))
+            raise ValueError(f"{what} holds {kind}; save only arrays of real numbers")
+        flat = Cursor(data, start).array(dtype.str, math.prod(shape), what)
+        add(arrays, name, shaped(flat, shape, what, is_transposed))
     return arrays
 
 
@@ -81,4 +83,4 @@ def _unzipping() -> Iterator[None]:
         OSError,
         OverflowError,
     ) as error:
-        raise ValueError(f"it is a truncated or corrupt zip file: {str(error)[:200]!r}") from None
+        raise ValueError(f"it is a truncated or corrupt zip file: {quoted(str(error))}") from None

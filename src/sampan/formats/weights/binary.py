@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from sampan.formats.untrusted import quoted
 from sampan.ir.node import Array
 
 Arrays: TypeAlias = dict[str, Array]
@@ -80,7 +82,7 @@ def add(arrays: Arrays, name: str, array: Array) -> None:
 
 def check_name(name: str) -> None:
     if len(name) > MAX_NAME:
-        raise ValueError(f"the name {name[:40]!r}... has more than {MAX_NAME:,} characters")
+        raise ValueError(f"the name {quoted(name)} has more than {MAX_NAME:,} characters")
 
 
 def sizes(values: Any, what: str) -> tuple[int, ...]:
@@ -92,6 +94,11 @@ def sizes(values: Any, what: str) -> tuple[int, ...]:
     ):
         raise ValueError(f"the sizes of {what} are corrupt")
     return tuple(values)
+
+
+def elements_of(data: bytes | bytearray, dtype: DTypeLike) -> Array:
+    """A view of all the whole elements in `data`."""
+    return np.frombuffer(data, dtype, len(data) // np.dtype(dtype).itemsize)
 
 
 def shaped(flat: Array, shape: Any, what: str, is_transposed: bool = False) -> Array:

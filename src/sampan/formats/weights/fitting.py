@@ -124,4 +124,4 @@ def _root(
 def _listed(lines: Iterable[str]) -> list[str]:
     listed = list(lines)
     more = len(listed) - _MOST_LISTED
-    return listed[:_MOST_LISTED] + [f"and {more:,} more like that"] * (more > 0)
+    return [*listed[:_MOST_LISTED], f"and {more:,} more like that"] if more > 0 else listed

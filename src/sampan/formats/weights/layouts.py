@@ -43,7 +43,7 @@ class Layout:
 
     def converted(self, slot: Slot, name: str) -> Tensor:
         """A ValueError finishes a sentence about the file's tensor."""
-        return _as(self.tensors[name], slot.tensor.shape)
+        return _of_shape(self.tensors[name], slot.tensor.shape)
 
 
 class SingaLayout(Layout):
@@ -63,12 +63,12 @@ class SingaLayout(Layout):
         if isinstance(slot.layer, Recurrence):
             return _from_cudnn(value, slot)
         if len(shape) == 1:
-            return _as(value.flatten(), shape)
+            return _of_shape(value.flatten(), shape)
         if isinstance(slot.layer, nn.Linear) and (value.shape != shape or shape[0] == shape[1]):
-            return _as(value, shape[::-1]).T
+            return _of_shape(value, shape[::-1]).T
         if isinstance(slot.layer, nn.Conv2d) and value.ndim == 2:
-            return _as(value, slot.tensor.flatten(1).shape).reshape(shape)
-        return _as(value, shape)
+            return _of_shape(value, slot.tensor.flatten(1).shape).reshape(shape)
+        return _of_shape(value, shape)
 
 
 class PaddleLayout(Layout):
@@ -136,7 +136,7 @@ class PaddleLayout(Layout):
 LAYOUTS = {"PyTorch": Layout, "SINGA": SingaLayout, "Paddle": PaddleLayout}
 
 
-def _as(value: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _of_shape(value: Tensor, shape: tuple[int, ...]) -> Tensor:
     if value.shape != shape:
         raise ValueError(f"has the shape {value.shape}, where {shape} would fit")
     return value
@@ -144,13 +144,13 @@ def _as(value: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _unflattened(value: Tensor, shape: tuple[int, ...]) -> Tensor:
     is_flat = value.ndim == 1 and value.numel() == np.prod(shape)
-    return value.reshape(shape) if is_flat else _as(value, shape)
+    return value.reshape(shape) if is_flat else _of_shape(value, shape)
 
 
 def _from_cudnn(vector: Tensor, slot: Slot) -> Tensor:
     """cuDNN keeps all the matrices and then all the biases, each in PyTorch's order and layout."""
     own = dict(slot.layer.named_parameters())
-    _as(vector.flatten(), (sum(x.numel() for x in own.values()),))
+    _of_shape(vector.flatten(), (sum(x.numel() for x in own.values()),))
     order = sorted(own, key=lambda name: name.startswith("bias"))
     start = sum(own[name].numel() for name in order[: order.index(slot.attribute)])
     return vector.flatten()[start : start + slot.tensor.numel()].reshape(slot.tensor.shape)

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from sampan.formats.messages import Schema
+from sampan.formats.untrusted import quoted, resolved_inside
 from sampan.formats.weights.binary import Arrays, Cursor, add, shaped
 from sampan.ir.node import Array
 
@@ -45,7 +46,7 @@ def read_directory(folder: Path) -> Arrays:
     for path in sorted(folder.iterdir()):
         if not path.is_file():
             continue
-        if not path.resolve().is_relative_to(folder.resolve()):
+        if not resolved_inside(folder, path):
             raise ValueError(f"{path.name!r} is a link to a file outside the folder")
         with path.open("rb") as file:
             start = file.read(len(HEADERS[0]))
@@ -65,7 +66,7 @@ def read_merged(data: bytes) -> Arrays:
     arrays: Arrays = {}
     for parameter in config.model.parameters:
         name, dims = parameter.name.decode(errors="replace"), list(parameter.dims)
-        what = repr(name[:100])
+        what = quoted(name)
         values = _values(cursor, what)
         if parameter.is_sparse and len(dims) == 2:
             layout = "csc" if parameter.format == b"csc" else "csr"

@@ -8,7 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from sampan.formats.weights.binary import Allowance, Arrays, add, check_name, shaped, sizes, strided
+from sampan.formats.untrusted import quoted
+from sampan.formats.weights.binary import (
+    Allowance,
+    Arrays,
+    add,
+    check_name,
+    elements_of,
+    shaped,
+    sizes,
+    strided,
+)
 from sampan.formats.weights.pickles import DICT, PERSISTENT, Call, Global
 from sampan.ir.dtypes import bfloat16
 from sampan.ir.node import Array
@@ -133,8 +143,7 @@ class _Search:
                 raise ValueError(f"{what} is a lazily negated view; save its resolve_neg()")
         if key not in self._buffers:
             self._buffers[key] = bytearray(self._storages(key))
-        buffer = self._buffers[key]
-        flat = np.frombuffer(buffer, dtype, len(buffer) // dtype.itemsize)[start:]
+        flat = elements_of(self._buffers[key], dtype)[start:]
         if isinstance(shape, Call) and shape.name == "torch.Size" and shape.args:
             shape = shape.args[0]
         view = strided(flat, shape, strides, offset, what)
@@ -155,9 +164,10 @@ class _Search:
         if code.startswith(("S", "U")):
             return None
         if not re.fullmatch("b1|[iu][1248]|f[248]", code) or order not in ("<", ">", "|"):
-            raise ValueError(f"{what} has the type {code[:20]!r}; save only arrays of real numbers")
-        dtype, buffer = np.dtype(order + code), self._bytes(data, what)
-        flat = np.frombuffer(buffer, dtype, len(buffer) // dtype.itemsize)
+            raise ValueError(
+                f"{what} has the type {quoted(code)}; save only arrays of real numbers"
+            )
+        flat = elements_of(self._bytes(data, what), order + code)
         self._made[call] = shaped(flat, shape, what, is_transposed)
         return self._made[call]
 

@@ -176,7 +176,7 @@ def _two_lines(file: IO[bytes]) -> tuple[str, str]:
     return _line(file), _line(file)
 
 
-def _quoted(file: IO[bytes]) -> str:
+def _old_string(file: IO[bytes]) -> str:
     """Python 2's `str`, which may hold an array's bytes, as Latin-1."""
     line = _line(file)
     has_odd_escape = re.search(r"""\\[^xnrt'"]""", line.replace("\\\\", ""))
@@ -187,7 +187,7 @@ def _quoted(file: IO[bytes]) -> str:
 
 # Where `pickletools` insists on ASCII, or warns of what it reads
 _READERS: dict[str, Callable[[IO[bytes]], Any]] = {
-    "STRING": _quoted,
+    "STRING": _old_string,
     "GLOBAL": _two_lines,
     "INST": _two_lines,
     "PERSID": _line,

@@ -12,6 +12,7 @@ import numpy as np
 from sampan.core.creation import from_numpy
 from sampan.core.tensor import Tensor
 from sampan.formats.snapshot import Snapshot, is_snapshot, read_safetensors
+from sampan.formats.untrusted import within
 from sampan.formats.weights import paddle, pytorch, singa
 from sampan.formats.weights.archives import Archive, read_npz
 from sampan.formats.weights.binary import Allowance, Arrays
@@ -47,15 +48,13 @@ def open_weights(path: str | Path) -> Weights:
         if is_snapshot(path):
             return Weights("PyTorch", "Sampan snapshot", Snapshot.load(path).tensors)
         return Weights("PyTorch", "safetensors", read_safetensors(path)[0])
-    try:
+    with within(f"cannot read {path}"):
         files = path.iterdir() if path.is_dir() else [path]
         allowance = Allowance(sum(x.stat().st_size for x in files if x.is_file()))
         system, kind, arrays = _read(path, head, allowance)
         if not arrays:
             raise ValueError("it holds no tensors")
         return Weights(system, kind, _tensors(arrays, allowance))
-    except ValueError as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
 
 
 def _located(path: Path) -> Path:

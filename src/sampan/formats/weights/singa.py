@@ -7,8 +7,17 @@ import io
 import numpy as np
 
 from sampan.formats.messages import Schema
+from sampan.formats.untrusted import quoted
 from sampan.formats.weights.archives import Archive, read_npz
-from sampan.formats.weights.binary import Allowance, Arrays, Cursor, add, shaped, strided
+from sampan.formats.weights.binary import (
+    Allowance,
+    Arrays,
+    Cursor,
+    add,
+    elements_of,
+    shaped,
+    strided,
+)
 from sampan.formats.weights.pickled_arrays import KNOWN, find_arrays
 from sampan.formats.weights.pickles import Unpickler
 from sampan.ir.node import Array
@@ -34,7 +43,7 @@ def read_snapshot(data: bytes) -> Arrays:
         if cursor.take(len(KEYED_RECORD), "a record") != KEYED_RECORD:
             raise ValueError(f"it is corrupt after its first {len(arrays)} tensors")
         name = bytes(cursor.sized("a name")).decode(errors="replace")
-        what = repr(name[:100])
+        what = quoted(name)
         value = cursor.sized(what)
         if name != _VERSION:
             add(arrays, name, _tensor(value, what))
@@ -55,8 +64,7 @@ def _tensor(data: memoryview, what: str) -> Array:
         flat: Array = np.array(proto.integers, np.int32)
     elif proto.type in (_FLOAT32, _FLOAT64):
         dtype, parts = ("<f4", proto.floats) if proto.type == _FLOAT32 else ("<f8", proto.doubles)
-        values = b"".join(parts)
-        flat = np.frombuffer(values, dtype, len(values) // np.dtype(dtype).itemsize)
+        flat = elements_of(b"".join(parts), dtype)
     else:
         raise ValueError(f"{what} has the type {proto.type}, which SINGA cannot write")
     shape, strides = list(proto.shape), list(proto.strides)

@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 
 from sampan.formats.caffe import Loss, Multipliers, Solver
 from sampan.formats.caffe.losses import KINDS
-from sampan.formats.caffe.solver import _OPTIMIZERS, _POLICIES
+from sampan.formats.caffe.solver import OPTIMIZERS, POLICIES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ def _solver(fields: Any) -> Solver:
     solver = Solver(**fields | {"path": Path(fields["path"])})
     solver = dataclasses.replace(solver, stepvalue=tuple(map(int, solver.stepvalue)))
     counts = solver.max_iter, solver.iter_size, solver.stepsize if solver.lr_policy == "step" else 1
-    if solver.type not in _OPTIMIZERS or solver.lr_policy not in _POLICIES or min(counts) < 1:
+    if solver.type not in OPTIMIZERS or solver.lr_policy not in POLICIES or min(counts) < 1:
         raise ValueError("its solver is not one that Caffe has")
     return solver
 

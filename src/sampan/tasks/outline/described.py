@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from sampan.core.context import TraceError
-from sampan.formats.onnx.graph import OperatorGraph, Port
+from sampan.formats.onnx.graph import OperatorGraph, Port, reads
 from sampan.formats.onnx.network import OnnxNet
-from sampan.formats.onnx.wiring import reads
 from sampan.ir import dtypes
 from sampan.nn import FeedForwardNet
 from sampan.tasks.outline.layers import (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from sampan.formats.untrusted import escaped
 from sampan.tasks.outline.layers import Shape
 
 MOST_SHOWN = 100  # characters of one name, shape or value
@@ -14,7 +15,7 @@ def visible(text: str, limit: int = MOST_SHOWN) -> str:
     """One line, with what a terminal would obey spelt as escapes. A long one loses its middle."""
     if len(text) > limit:
         text = f"{text[: limit // 2 - 3]}...{text[-(limit // 2) :]}"
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+    return escaped(text)
 
 
 def shapes_text(shapes: Iterable[Shape | None]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from sampan.formats.onnx.exporting.builder import Builder
 from sampan.formats.onnx.exporting.capture import Call
 from sampan.formats.onnx.exporting.decomposing import decompose
 from sampan.formats.onnx.exporting.translating import port_of, translate
-from sampan.formats.onnx.graph import Operation, OperatorGraph
+from sampan.formats.onnx.graph import Operation, OperatorGraph, bodies
 from sampan.ir import sizes
 from sampan.ir.node import mode
 from sampan.nn import Module
@@ -93,11 +93,7 @@ def _prune(graph: OperatorGraph) -> set[str]:
     for operation in reversed(graph.operations):
         if not needed.isdisjoint(operation.outputs):
             kept.append(operation)
-            needed.update(operation.inputs, *map(_prune, _bodies(operation)))
+            needed.update(operation.inputs, *map(_prune, bodies(operation).values()))
     graph.operations = kept[::-1]
     graph.tensors = {name: x for name, x in graph.tensors.items() if name in needed}
     return needed
-
-
-def _bodies(operation: Operation) -> Iterator[OperatorGraph]:
-    return (x for x in operation.attributes.values() if isinstance(x, OperatorGraph))

@@ -20,7 +20,7 @@ from sampan.ir.sizes import Dim, Shape, same
 
 # ONNX defines these only for numbers, and its runtimes often only for wider ones.
 _NUMERIC = {ew.ADD, ew.SUBTRACT, ew.MULTIPLY, ew.NEGATE, ew.ABS, ew.POWER, ew.REMAINDER}
-_NUMERIC |= {ew.MAXIMUM, ew.MINIMUM, ew.LESS, ew.LESS_EQUAL, ARGSORT}
+_NUMERIC |= {ew.MAXIMUM, ew.MINIMUM, ew.LESS, ew.LESS_EQUAL, ew.FLOOR_DIVIDE, ARGSORT}
 
 
 def decompose(graph: Graph) -> Graph:
@@ -35,7 +35,7 @@ def decompose(graph: Graph) -> Graph:
 
 def _make(op: Primitive, *inputs: Node, **attrs: Any) -> Node:
     node = op.build(*inputs, **attrs)
-    is_numeric = op in _NUMERIC or op is ew.FLOOR_DIVIDE or op.fusion is Fusion.REDUCE
+    is_numeric = op in _NUMERIC or op.fusion is Fusion.REDUCE
     if is_numeric and inputs[0].dtype in (dtypes.bool_, dtypes.uint8):
         return ew.cast(_make(op, *(ew.cast(x, dtypes.int32) for x in inputs), **attrs), node.dtype)
     return (_RULES[op](*inputs, **attrs) if op in _RULES else None) or node

@@ -34,10 +34,8 @@ _OPERATORS = {
     "product": "ReduceProd",
     "max": "ReduceMax",
     "min": "ReduceMin",
-} | {
-    name: name.title()
-    for group in ("abs relu floor sqrt exp log tanh sigmoid erf sin cos", "add less equal where")
-    for name in group.split()
+    **{x: x.title() for x in ("abs", "relu", "floor", "sqrt", "exp", "log", "tanh", "sigmoid")},
+    **{x: x.title() for x in ("erf", "sin", "cos", "add", "less", "equal", "where")},
 }
 _LOGICAL = (ew.AND, ew.OR, ew.XOR, ew.NOT)
 _BEFORE_THE_START = np.iinfo(np.int64).min
@@ -101,9 +99,8 @@ class _Translation:
         if op is ew.CAST:
             return builder.add("Cast", *inputs, to=number_of(node.dtype))
         if op in _LOGICAL:
-            return builder.add(
-                "Bitwise" * (node.dtype is not dtypes.bool_) + op.name.title(), *inputs
-            )
+            prefix = "" if node.dtype is dtypes.bool_ else "Bitwise"
+            return builder.add(prefix + op.name.title(), *inputs)
         if op is ew.REMAINDER:
             return self._remainder(node, *inputs)
         if op is ew.CHECK_INDEX:

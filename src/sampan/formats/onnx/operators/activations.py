@@ -11,6 +11,7 @@ from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.reducing import in_float32
 from sampan.formats.onnx.operators.arithmetic import declare_unary
+from sampan.formats.onnx.operators.axes import along
 from sampan.formats.onnx.operators.reductions import log_sum_exp_below_zero
 from sampan.formats.onnx.refusals import UnsupportedError
 from sampan.formats.onnx.registry import operator
@@ -115,19 +116,19 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    positions = arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
+    positions = along(arange(x.shape[axis]), axis, x.ndim)
     return (positions == x.argmax(axis, keepdim=True)).to(x.dtype)
 
 
 def _declare_softmax(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
     @operator(name, since=13)
-    def along(x: Tensor, *, axis: int = -1) -> Tensor:
+    def over_axis(x: Tensor, *, axis: int = -1) -> Tensor:
         axis = axis_of(name, axis, x.ndim)
         return function(x, axis) if x.size(axis) > 0 else x
 
     @operator(name)
     def from_axis_on(x: Tensor, *, axis: int = 1) -> Tensor:
-        return along(x.flatten(axis)).reshape(x.shape)
+        return over_axis(x.flatten(axis)).reshape(x.shape)
 
 
 _declare_softmax("Softmax", _softmax)

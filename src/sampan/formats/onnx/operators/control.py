@@ -11,8 +11,10 @@ from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
 from sampan.formats.onnx.graph import Port
 from sampan.formats.onnx.known import Known, Value, as_known, as_tensor
-from sampan.formats.onnx.refusals import MAX_ITERATIONS, UnsupportedError, quoted, require_room
-from sampan.formats.onnx.registry import Body, axes_of, operator
+from sampan.formats.onnx.operators.axes import axes_of
+from sampan.formats.onnx.refusals import MAX_ITERATIONS, UnsupportedError, require_room
+from sampan.formats.onnx.registry import Body, operator
+from sampan.formats.untrusted import quoted
 from sampan.ir import dtypes
 
 

@@ -11,8 +11,9 @@ from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.formats.onnx.elements import dtype_numbered
 from sampan.formats.onnx.known import Known
+from sampan.formats.onnx.operators.axes import along, axes_of
 from sampan.formats.onnx.refusals import require_room
-from sampan.formats.onnx.registry import axes_of, operator
+from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
 from sampan.ir.node import Array
 from sampan.ir.sizes import describe, example
@@ -63,7 +64,7 @@ def one_hot(indices: Tensor, depth: Known, values: Tensor, *, axis: int = -1, op
     chosen = indices.long().unsqueeze(axis)
     if opset >= 11:
         chosen = where(chosen < 0, chosen + count, chosen)
-    classes = creation.arange(count).reshape(count, *[1] * (indices.ndim - axis))
+    classes = along(creation.arange(count), axis, chosen.ndim)
     return where(chosen == classes, values[1], values[0])
 
 

@@ -11,8 +11,9 @@ from sampan.core import creation, functions
 from sampan.core.promotion import broadcast_shape
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
+from sampan.formats.onnx.operators.axes import along, axes_of
 from sampan.formats.onnx.refusals import require_room
-from sampan.formats.onnx.registry import axes_of, operator
+from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
 from sampan.ir.primitives.indexed import GATHER, check_index, scatter
 from sampan.ir.sizes import describe
@@ -98,7 +99,7 @@ def _rows(table: Tensor, rows: Tensor) -> Tensor:
 
 
 def _counting(shape: tuple[int, ...], axis: int) -> Tensor:
-    return creation.arange(shape[axis]).reshape(shape[axis], *[1] * (len(shape) - axis - 1))
+    return along(creation.arange(shape[axis]), axis, len(shape))
 
 
 def _positions(data: Tensor, indices: Tensor, axis: int) -> Tensor:

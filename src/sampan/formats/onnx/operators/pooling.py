@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from sampan.core.creation import arange
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.reducing import in_float32, root
-from sampan.formats.onnx.operators.windows import AutoPad, Sliding, images, slide
+from sampan.formats.onnx.operators.axes import along
+from sampan.formats.onnx.operators.windows import Placement, Sliding, images, slide
 from sampan.formats.onnx.refusals import UnsupportedError
 from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
@@ -16,21 +18,18 @@ from sampan.ir.sizes import Dim, describe
 from sampan.nn.functional.windows import planar, planar_windows
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Pooling(Placement):
+    kernel_shape: list[int]
+    ceil_mode: bool = False
+
+
 @operator("MaxPool")
 def max_pool(
-    x: Tensor,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    dilations: list[int] | None = None,
-    kernel_shape: list[int],
-    pads: list[int] | None = None,
-    storage_order: bool = False,
-    strides: list[int] | None = None,
-    output_count: int,
+    x: Tensor, *, pooling: _Pooling, storage_order: bool = False, output_count: int
 ) -> list[Tensor]:
     real = x if x.is_floating_point() else x.double()
-    sliding = _slide(real, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    sliding = _slide(real, pooling)
     results = [_pool(real, sliding, guide=real).to(x.dtype)]
     if output_count > 1:  # pool the positions, where the values are largest
         positions = arange(x.numel(), dtype=dtypes.float64)
@@ -41,37 +40,15 @@ def max_pool(
 
 
 @operator("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-    dilations: list[int] | None = None,
-    kernel_shape: list[int],
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
-) -> Tensor:
-    sliding = _slide(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return _average(x, sliding, bool(count_include_pad), bool(ceil_mode))
+def average_pool(x: Tensor, *, pooling: _Pooling, count_include_pad: bool = False) -> Tensor:
+    return _average(x, _slide(x, pooling), bool(count_include_pad), bool(pooling.ceil_mode))
 
 
 @operator("LpPool")
-def norm_pool(
-    x: Tensor,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    dilations: list[int] | None = None,
-    kernel_shape: list[int],
-    p: float = 2,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
-) -> Tensor:
+def norm_pool(x: Tensor, *, pooling: _Pooling, p: float = 2) -> Tensor:
     if not 0 < p < math.inf:
         raise ValueError(f"p must be positive and finite, not {p}")
-    sliding = _slide(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return _norm(x, sliding, p)
+    return _norm(x, _slide(x, pooling), p)
 
 
 @operator("GlobalAveragePool")
@@ -95,20 +72,11 @@ def _spatial_axes(x: Tensor) -> range:
     return range(2, x.ndim)
 
 
-def _slide(
-    x: Tensor,
-    kernel_shape: list[int],
-    strides: list[int] | None,
-    dilations: list[int] | None,
-    pads: list[int] | None,
-    auto_pad: AutoPad,
-    ceil_mode: bool,
-) -> Sliding:
+def _slide(x: Tensor, pooling: _Pooling) -> Sliding:
     source = images("pooling", x)
-    sliding = slide(source, x.shape[1], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    if any(
-        pad >= window.span for pad, window in zip(pads or (), sliding.windows * 2, strict=False)
-    ):
+    sliding = slide(source, x.shape[1], pooling.kernel_shape, pooling, pooling.ceil_mode)
+    sides = zip(pooling.pads or (), sliding.windows * 2, strict=False)
+    if any(pad >= window.span for pad, window in sides):
         raise UnsupportedError("pads as wide as the window are not supported")
     return sliding
 
@@ -133,7 +101,7 @@ def _average(x: Tensor, sliding: Sliding, counts_padding: bool, may_overhang: bo
         if may_overhang or (not counts_padding and (window.padding or after)):
             first, extra = (-window.padding, after) if counts_padding else (0, 0)
             taps = _count_taps(window, count, first, x.shape[axis] + extra).to(x.dtype)
-            mean = mean * (1 / taps).reshape(*taps.shape, *[1] * (x.ndim - axis - 1))
+            mean = mean * along(1 / taps, axis, x.ndim)
         else:
             mean = mean * (1 / window.taps)
     return mean

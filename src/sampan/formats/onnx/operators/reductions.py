@@ -11,6 +11,7 @@ from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.reducing import in_float32
 from sampan.formats.onnx.operators.arithmetic import divide
+from sampan.formats.onnx.operators.axes import resized
 from sampan.formats.onnx.registry import operator
 from sampan.ir.dtypes import bounds
 from sampan.ir.sizes import numel
@@ -99,7 +100,7 @@ def _declare_running(name: str, accumulate: Callable[[Tensor, int], Tensor], fir
         axis = axis_of(name, axis, x.ndim)
         terms = x.flip(axis) if reverse else x
         if exclusive:
-            start = full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), first, dtype=x.dtype)
+            start = full(resized(x, axis, 1), first, dtype=x.dtype)
             terms = cat([start, terms], axis).narrow(axis, 0, x.shape[axis])
         totals = accumulate(terms, axis).to(x.dtype)
         return totals.flip(axis) if reverse else totals

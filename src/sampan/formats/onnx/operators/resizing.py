@@ -12,8 +12,10 @@ from sampan.core.creation import arange
 from sampan.core.functions import where
 from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
-from sampan.formats.onnx.refusals import UnsupportedError, quoted, require_room
+from sampan.formats.onnx.operators.axes import along, resized
+from sampan.formats.onnx.refusals import UnsupportedError, require_room
 from sampan.formats.onnx.registry import operator
+from sampan.formats.untrusted import quoted
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe
 from sampan.nn.functional.resampling import LINEAR, blend, cubic, pick
@@ -86,7 +88,7 @@ def resize(
             continue
         if length < 1 or change.size < 1:
             raise ValueError(f"axis {axis} of {describe(x.shape)} is empty, or would become so")
-        require_room((*x.shape[:axis], change.size, *x.shape[axis + 1 :]))
+        require_room(resized(x, axis, change.size))
         if repeats and change.old == 1:
             x = x.repeat_interleave(change.new, axis)
             continue
@@ -98,7 +100,7 @@ def resize(
             x = blend(x, axis, centres, smooth, stretch, bool(exclude_outside))
         if crops:
             beyond = (centres < 0) | (centres > length - 1)
-            outside.append(beyond.reshape(change.size, *[1] * (x.ndim - axis - 1)))
+            outside.append(along(beyond, axis, x.ndim))
     for mask in outside:
         x = where(mask, extrapolation_value, x).to(x.dtype)
     return x

@@ -9,8 +9,9 @@ from sampan.core.promotion import broadcast_shape
 from sampan.core.tensor import Tensor
 from sampan.formats.onnx.elements import dtype_numbered
 from sampan.formats.onnx.known import Known
+from sampan.formats.onnx.operators.axes import axes_of
 from sampan.formats.onnx.refusals import require_room
-from sampan.formats.onnx.registry import axes_of, operator
+from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe, example, numel, same
 
@@ -58,7 +59,8 @@ def reshape(data: Tensor, shape: list[int], *, allowzero: bool = False) -> Tenso
 
 @operator("Flatten")
 def flatten(input: Tensor, *, axis: int = 1) -> Tensor:
-    axes_of([axis] if axis != input.ndim else [], input.ndim)
+    if axis != input.ndim:  # the place after the last axis is allowed too
+        [axis] = axes_of([axis], input.ndim)
     return input.reshape(math.prod(input.shape[:axis]), math.prod(input.shape[axis:]))
 
 

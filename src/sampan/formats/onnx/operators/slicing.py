@@ -8,8 +8,9 @@ from typing import Literal
 from sampan.core import creation
 from sampan.core.functions import cat
 from sampan.core.tensor import Tensor
+from sampan.formats.onnx.operators.axes import axes_of, resized
 from sampan.formats.onnx.refusals import MAX_ELEMENTS, require_room
-from sampan.formats.onnx.registry import axes_of, operator
+from sampan.formats.onnx.registry import operator
 from sampan.ir.sizes import describe, example, same
 
 
@@ -89,7 +90,7 @@ def _padded(data: Tensor, axis: int, before: int, after: int, mode: str, filler:
     """A negative pad crops, and whatever is copied comes from what is left."""
     size = data.shape[axis]
     total = before + size + after
-    require_room(_resized(data, axis, total))
+    require_room(resized(data, axis, total))
     start = min(-before, size) if before < 0 else 0
     stop = max(size + after, start) if after < 0 else size
     kept = data.narrow(axis, start, stop - start)
@@ -99,7 +100,7 @@ def _padded(data: Tensor, axis: int, before: int, after: int, mode: str, filler:
         if same(width, 0):
             return []
         if mode == "constant":
-            return [filler.expand(_resized(data, axis, width))]
+            return [filler.expand(resized(data, axis, width))]
         return [_copies(kept, axis, creation.arange(width) + first, mode)]
 
     behind = total - ahead - kept.shape[axis]
@@ -118,7 +119,3 @@ def _copies(data: Tensor, axis: int, positions: Tensor, mode: str) -> Tensor:
     else:
         sources = ((positions + size - 1) % (2 * size - 2) - (size - 1)).abs()
     return data[(slice(None),) * axis + (sources,)]
-
-
-def _resized(data: Tensor, axis: int, size: int) -> tuple[int, ...]:
-    return (*data.shape[:axis], size, *data.shape[axis + 1 :])

@@ -5,10 +5,12 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from sampan.core.tensor import Tensor
-from sampan.formats.onnx.refusals import UnsupportedError, quoted, require_room
+from sampan.formats.onnx.refusals import UnsupportedError, require_room
+from sampan.formats.untrusted import quoted
 from sampan.ir.primitives.windows import Window
 from sampan.ir.sizes import Dim, describe
 from sampan.nn.functional.windows import Images
@@ -16,6 +18,20 @@ from sampan.nn.functional.windows import Images
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 MAX_WINDOW = 2**16  # for the taps of a window, and for its span, stride and padding along an axis
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """The attributes that all operators with windows have."""
+
+    auto_pad: AutoPad = "NOTSET"
+    dilations: list[int] | None = None
+    pads: list[int] | None = None
+    strides: list[int] | None = None
+
+    @property
+    def pads_itself(self) -> bool:
+        return self.auto_pad in ("SAME_UPPER", "SAME_LOWER")
 
 
 class Sliding(NamedTuple):
@@ -45,20 +61,15 @@ def listed(name: str, values: Sequence[int] | None, count: int, least: int) -> l
 
 
 def explicit_windows(
-    axes: int,
-    kernel_shape: Sequence[int],
-    strides: list[int] | None,
-    dilations: list[int] | None,
-    pads: list[int] | None,
-    auto_pad: AutoPad,
+    axes: int, kernel_shape: Sequence[int], placement: Placement
 ) -> tuple[list[Window], list[int]]:
     """The windows as `pads` places them, and the padding after each axis."""
-    pads = listed("pads", pads, 2 * axes, least=0)
-    if any(pads) and auto_pad != "NOTSET":
-        raise ValueError(f"it has both pads and auto_pad = {auto_pad}")
+    pads = listed("pads", placement.pads, 2 * axes, least=0)
+    if any(pads) and placement.auto_pad != "NOTSET":
+        raise ValueError(f"it has both pads and auto_pad = {placement.auto_pad}")
     taps = listed("kernel_shape", kernel_shape, axes, least=1)
-    strides = listed("strides", strides, axes, least=1)
-    dilations = listed("dilations", dilations, axes, least=1)
+    strides = listed("strides", placement.strides, axes, least=1)
+    dilations = listed("dilations", placement.dilations, axes, least=1)
     windows = list(map(Window, taps, strides, pads[:axes], dilations))
     if max(math.prod(taps), *(window.span for window in windows)) > MAX_WINDOW:
         raise ValueError(f"a window may have, and span, {MAX_WINDOW:,} elements at most")
@@ -69,21 +80,18 @@ def slide(
     x: Images,
     channels: int,
     kernel_shape: Sequence[int],
-    strides: list[int] | None,
-    dilations: list[int] | None,
-    pads: list[int] | None,
-    auto_pad: AutoPad,
+    placement: Placement,
     ceil_mode: bool = False,
 ) -> Sliding:
     """The windows that make a result with `channels` from `x`."""
-    windows, after = explicit_windows(x.axes, kernel_shape, strides, dilations, pads, auto_pad)
-    if auto_pad in ("NOTSET", "VALID"):
+    windows, after = explicit_windows(x.axes, kernel_shape, placement)
+    if not placement.pads_itself:
         size = [x.count_windows(n, windows[n], after[n], bool(ceil_mode)) for n in range(x.axes)]
     else:
         size = [(n + w.stride - 1) // w.stride for n, w in zip(x.size, windows, strict=True)]
         after = [window.span for window in windows]  # enough for the last window
         windows = [
-            centred(window, (count - 1) * window.stride + window.span - length, auto_pad)
+            centred(window, (count - 1) * window.stride + window.span - length, placement.auto_pad)
             for window, count, length in zip(windows, size, x.size, strict=True)
         ]
     require_room((x.shape[0], channels, *size))
