@@ -53,38 +53,39 @@ class Batcher:
 
     def _work(self) -> None:
         while batch := self._next_batch():
-            _run({x: job for x, job in batch.items() if x.set_running_or_notify_cancel()})
+            if wanted := [(x, job) for x, job in batch.items() if x.set_running_or_notify_cancel()]:
+                _run(wanted)
 
     def _next_batch(self) -> dict[Outputs, Job]:
         """The oldest job, and those that can join it."""
         with self._lock:
-            batch = dict(islice(self._waiting.items(), 1))
-            for first in list(batch.values()):
-                room = limits.BATCH_INPUTS - len(first.inputs)
-                for outputs, job in islice(self._waiting.items(), 1, None):
-                    if job.key == first.key and len(job.inputs) <= room:
-                        batch[outputs] = job
-                        room -= len(job.inputs)
+            if not self._waiting:
+                self._is_working = False
+                return {}
+            (oldest, first), *others = self._waiting.items()
+            batch, room = {oldest: first}, limits.BATCH_INPUTS - len(first.inputs)
+            for outputs, job in others:
+                if job.key == first.key and len(job.inputs) <= room:
+                    batch[outputs] = job
+                    room -= len(job.inputs)
             for outputs in batch:
                 del self._waiting[outputs]
-            self._is_working = bool(batch)
             return batch
 
 
-def _run(batch: dict[Outputs, Job]) -> None:
+def _run(batch: list[tuple[Outputs, Job]]) -> None:
     """A batch that fails is halved until the jobs at fault are alone."""
-    jobs = list(batch.items())
-    if not jobs:
-        return
+    first_outputs, first = batch[0]
     try:
-        found = iter(jobs[0][1].function([x for job in batch.values() for x in job.inputs]))
+        found = iter(first.function([x for _, job in batch for x in job.inputs]))
     except BaseException as error:  # whatever it is, the thread must go on
-        if len(jobs) == 1:
-            jobs[0][0].set_exception(error)
+        if len(batch) == 1:
+            first_outputs.set_exception(error)
             return
     else:
-        for outputs, job in jobs:
+        for outputs, job in batch:
             outputs.set_result(list(islice(found, len(job.inputs))))
         return
-    _run(dict(jobs[: len(jobs) // 2]))
-    _run(dict(jobs[len(jobs) // 2 :]))
+    # Outside the handler, whose traceback holds all that the failed call had made
+    _run(batch[: len(batch) // 2])
+    _run(batch[len(batch) // 2 :])

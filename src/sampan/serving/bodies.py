@@ -52,8 +52,9 @@ class Bodies:
             except (TimeoutError, ClientDisconnect):
                 message = f"the body did not arrive within {limits.MAX_BODY_SECONDS} seconds"
                 raise RefusalError(408, message) from None
-            chunks = [b"".join(chunks)]
-            yield chunks[0]
+            body = b"".join(chunks)
+            chunks.clear()  # or the body would be held twice until it is answered
+            yield body
         finally:
             self._held -= size
 

@@ -1,4 +1,4 @@
-"""What one request, and all of them together, may ask for. docs/serving.md lists these."""
+"""What one request, and all of them together, may ask for. docs/limits.md lists these."""
 
 from __future__ import annotations
 

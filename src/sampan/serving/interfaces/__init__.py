@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from sampan.serving.interfaces import arrays, images, tables, text
+from sampan.serving.interfaces import custom, images, network, tables, text
 from sampan.serving.interfaces.base import Interface
 from sampan.tasks import TaskModel
 
@@ -18,8 +18,8 @@ INTERFACES: dict[str, Callable[[Any], Interface[Any]]] = {
     "recommend": tables.Recommending,
     "series": tables.Forecasting,
     "rbm": images.Encoding,
-    "custom": arrays.Samples,
-    "network": arrays.Tensors,
+    "custom": custom.Samples,
+    "network": network.Tensors,
 }
 
 

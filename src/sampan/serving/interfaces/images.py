@@ -34,11 +34,17 @@ def blank_image(side: int) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
+def pixels_in(inputs: list[Any]) -> int:
+    """Of the inputs that are image files, by their headers."""
+    numbered = enumerate(inputs, 1)
+    return sum(count_pixels(x, f"image {n}") for n, x in numbered if isinstance(x, bytes))
+
+
 class Features(BaseModel):
     features: list[Figure]
 
 
-class OfImages(Interface[M]):
+class _OfImages(Interface[M]):
     input_type: Any = Annotated[str, AfterValidator(from_base64), WithJsonSchema(IMAGE_SCHEMA)]
     form = (Control("image", "image"),)
 
@@ -46,8 +52,7 @@ class OfImages(Interface[M]):
         return blank_image(8)
 
     def check(self, inputs: list[Any], **options: Any) -> list[Any]:
-        pixels = sum(count_pixels(x, f"image {n}") for n, x in enumerate(inputs, 1))
-        require_at_most(limits.MAX_PIXELS, pixels, "pixels")
+        require_at_most(limits.MAX_PIXELS, pixels_in(inputs), "pixels")
         return inputs
 
     def warm_up(self) -> None:
@@ -55,7 +60,7 @@ class OfImages(Interface[M]):
             self.rehearse({"inputs": [self.example] * count})
 
 
-class Classifying(OfImages[ImageClassifier]):
+class Classifying(_OfImages[ImageClassifier]):
     output_type = Labelled
     labels_images = True
 
@@ -70,5 +75,5 @@ class Classifying(OfImages[ImageClassifier]):
             raise ValueError(str(error).removesuffix(f"; {HOW_TO_SKIP}")) from None
 
 
-class Encoding(OfImages[RBMModel]):
+class Encoding(_OfImages[RBMModel]):
     output_type = Features
