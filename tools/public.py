@@ -80,27 +80,30 @@ def public_lines() -> list[str]:
 
 def _entries(values: dict[str, Any], classes: set[type]) -> Iterator[Entry]:
     for name, value in values.items():
-        own = getattr(value, "__name__", name)
-        entry = _entry(name, value, classes)
+        if inspect.ismodule(value):
+            continue
+        entry, own = _entry(name, value, classes), getattr(value, "__name__", name)
         if own != name and values.get(own) is value:
             entry = entry._replace(doc=f"Another name for `{own}`.", members=())
-        if not inspect.ismodule(value):
-            yield entry
+        yield entry
 
 
 def _entry(name: str, value: Any, classes: set[type]) -> Entry:
-    if not (isinstance(value, type) and _is_ours(value)):
-        is_function = inspect.isroutine(value) or isinstance(value, functools.partial)
-        if not is_function:
-            return Entry(name)
+    if isinstance(value, type) and _is_ours(value):
+        return _class_entry(name, value, classes)
+    if inspect.isroutine(value) or isinstance(value, functools.partial):
         is_method = value is getattr(sampan.Tensor, name, None)
         return Entry(name, _signature(value), _doc(value), is_method=is_method)
+    return Entry(name)
+
+
+def _class_entry(name: str, value: type, classes: set[type]) -> Entry:
+    """`classes` are the public ones, whose members are listed under their own names."""
     inherited = [x for x in value.__mro__[1:] if x in classes or not _is_ours(x)]
     own = [x for x in value.__mro__ if not any(issubclass(base, x) for base in inherited)]
     nearest = [x for x in inherited if not any(y is not x and issubclass(y, x) for y in inherited)]
     bases = tuple(x.__name__ for x in nearest if x in classes or issubclass(x, BaseException))
-    has_signature = not issubclass(value, _HANDED_OUT)
-    signature = _signature(value, constructs=True) if has_signature else ""
+    signature = "" if issubclass(value, _HANDED_OUT) else _constructor(value)
     known = {key for base in inherited for key in vars(base)}
     members = tuple(x._replace(overrides=x.name in known) for x in _members(value, own))
     return Entry(name, signature, _doc(value), bases, members)
@@ -117,19 +120,21 @@ def _members(kind: type, own: list[type]) -> Iterator[Entry]:
         if isinstance(value, _PROPERTIES):
             yield Entry(name, doc=_doc(value))
         elif inspect.isroutine(value):
-            is_method = not isinstance(
-                inspect.getattr_static(kind, name), staticmethod | classmethod
-            )
-            yield Entry(name, _signature(value, skips_self=is_method), _doc(value))
+            declared = inspect.getattr_static(kind, name)
+            has_self = not isinstance(declared, staticmethod | classmethod)
+            yield Entry(name, _signature(value, has_self), _doc(value))
         else:
             yield Entry(name)
 
 
-def _signature(value: Any, constructs: bool = False, skips_self: bool = False) -> str:
+def _constructor(kind: type) -> str:
+    has_own = kind.__init__ is not object.__init__
+    return _signature(kind.__init__, has_self=True) if has_own else _signature(kind)
+
+
+def _signature(value: Any, has_self: bool = False) -> str:
     """Without annotations, which are no promise and are spelt differently by each Python."""
-    if constructs and value.__init__ is not object.__init__:
-        value, skips_self = value.__init__, True
-    parameters = list(inspect.signature(value).parameters.values())[skips_self:]
+    parameters = list(inspect.signature(value).parameters.values())[1 if has_self else 0 :]
     bare = [x.replace(annotation=x.empty) for x in parameters]
     return _BRACKETED.sub(r"\1", str(inspect.Signature(bare)))
 

@@ -49,7 +49,8 @@ def _described(entry: Entry) -> str:
 
 
 def _paragraph(label: str, names: list[str]) -> str:
-    return f"{label}: " * bool(label) + ", ".join(names) + "\n"
+    listed = ", ".join(names)
+    return f"{label}: {listed}\n" if label else f"{listed}\n"
 
 
 if __name__ == "__main__":
