@@ -4,9 +4,6 @@ import numpy as np
 import pytest
 
 import sampan as sp
-
-pytest.importorskip("google.protobuf", reason="Caffe's files need protobuf; install the onnx extra")
-
 from sampan.formats.caffe.schema import SCHEMA
 
 RNG = np.random.default_rng(0)

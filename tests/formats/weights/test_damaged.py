@@ -1,5 +1,6 @@
 """Files that are cut, corrupt or hostile give a ValueError that names them, in little memory."""
 
+import importlib
 import pickle
 import random
 import struct
@@ -158,7 +159,7 @@ def test_refusals(tmp_path, monkeypatch, message):
     monkeypatch.setattr(pickled_arrays, "MAX_VALUES", 5000)
     monkeypatch.setattr(pickles, "MAX_INSTRUCTIONS", 10_000)
     (tmp_path / "bad").write_bytes(REFUSED[message])
-    pytest.importorskip("google.protobuf.message_factory")  # before memory is counted
+    importlib.import_module("google.protobuf.message_factory")  # before memory is counted
     tracemalloc.start()
     try:
         with pytest.raises(ValueError, match=f"cannot read .*bad: .*{message}"):
