@@ -1,9 +1,9 @@
-# `make demo` and `make test` each set up their own environment in .venv.
+# Each target sets up its own environment in .venv.
 
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test test-native
 
 # Train a character model on the source of Python's standard library, and print a sample.
 demo: .venv/.installed
@@ -18,6 +18,10 @@ test: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2
+
+# What `make test` runs on NumPy or leaves out to save time, with every kernel built.
+test-native: .venv/.installed-dev
+	SAMPAN_TEST_NATIVE=1 $(BIN)/pytest -n 2
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

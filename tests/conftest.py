@@ -11,7 +11,7 @@ from collections import defaultdict
 
 import pytest
 from accelerators import Simulated
-from helpers import EFFORT, examples
+from helpers import EFFORT, NATIVE, examples
 from hypothesis import settings
 
 import sampan as sp
@@ -37,9 +37,6 @@ def pytest_configure(config):
     if EFFORT <= 1 and all("Portable Computing Language" in x for x in platforms):
         # Optimising takes PoCL longer than all the rest of a build, and than running small tests.
         os.environ.setdefault("PYOPENCL_BUILD_OPTIONS", "-cl-opt-disable")
-    config.addinivalue_line(
-        "markers", "sampled(share, eager=True): an accelerator runs this share, times the effort"
-    )
 
 
 def pytest_generate_tests(metafunc):
@@ -49,9 +46,22 @@ def pytest_generate_tests(metafunc):
     if "accelerator" in metafunc.fixturenames and not hasattr(metafunc.module, "accelerator"):
         absent = pytest.param(None, marks=pytest.mark.skip(reason="there is no accelerator"))
         metafunc.parametrize("accelerator", sp.devices()[1:] or [absent], ids=str)
+    if "mode" in metafunc.fixturenames and "mode" not in _parametrized(metafunc.definition):
+        compiled = "traced-on-numpy" if _is_on_numpy(metafunc.definition) else "compiled"
+        metafunc.parametrize("mode", ["eager", compiled], indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
+    """`make test` leaves out what builds many kernels, and `make test-native` runs just that."""
+    left_out = _unsampled(items) | {item for item in items if item.get_closest_marker("slow")}
+    if NATIVE:
+        wanted = left_out | {item for item in items if item.get_closest_marker("on_numpy")}
+        left_out = set(items) - wanted
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def _unsampled(items):
     """Kernels build slowly for accelerators, so a `sampled` test runs a fixed part of its cases."""
     cases, dropped = defaultdict(list), set()
     for item in items:
@@ -66,8 +76,29 @@ def pytest_collection_modifyitems(config, items):
     for (_, _, share), group in cases.items():
         group.sort(key=lambda item: zlib.crc32(item.name.encode()))
         dropped.update(group[math.ceil(len(group) * share * EFFORT) :])
-    config.hook.pytest_deselected(items=list(dropped))
-    items[:] = [item for item in items if item not in dropped]
+    return dropped
+
+
+def _parametrized(definition):
+    names = [marker.args[0] for marker in definition.iter_markers("parametrize")]
+    return {name for x in names for name in (x.split(",") if isinstance(x, str) else x)}
+
+
+def _is_on_numpy(node):
+    return not NATIVE and node.get_closest_marker("on_numpy") is not None
+
+
+def _follow_on_numpy(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if _is_on_numpy(request.node):
+            patch.setattr(backend_at(None), "toolchain", None)
+            patch.setattr(backend_at(None), "_has_warned", True)
+        yield
+
+
+# A marked module's own fixtures run on NumPy too, but a marked test leaves its neighbours alone.
+_module_on_numpy = pytest.fixture(_follow_on_numpy, scope="module", autouse=True)
+_test_on_numpy = pytest.fixture(_follow_on_numpy, autouse=True)
 
 
 @pytest.fixture(autouse=True)
@@ -75,19 +106,10 @@ def _seeded():
     sp.manual_seed(0)
 
 
-@pytest.fixture(params=["eager", "compiled"])
+@pytest.fixture
 def mode(request):
     """A decorator that leaves a function as it is, or compiles it."""
-    return sp.compile if request.param == "compiled" else lambda function: function
-
-
-@pytest.fixture(scope="module")
-def without_c():
-    """Functions are traced as ever, but run on NumPy, which spares building hundreds of kernels."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend_at(None), "toolchain", None)
-        patch.setattr(backend_at(None), "_has_warned", True)
-        yield
+    return (lambda function: function) if request.param == "eager" else sp.compile
 
 
 @pytest.fixture

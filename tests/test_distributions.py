@@ -29,7 +29,8 @@ def scores(t, x, y):
     ]
 
 
-def test_scores_and_their_gradients(mode, torch, without_c):
+@pytest.mark.on_numpy
+def test_scores_and_their_gradients(mode, torch):
     arrays = list(np.random.default_rng(0).normal(size=(2, 3, 4)))
     expected = differentiated(torch, lambda *xs: scores(torch, *xs), arrays)
     assert_close(differentiated(sp, lambda *xs: scores(sp, *xs), arrays, mode=mode), expected)

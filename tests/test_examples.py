@@ -91,20 +91,23 @@ def test_a_port_runs_and_its_compiled_step_is_pytorchs(name, run, capsys, monkey
     assert ours.step.traces == 1
 
 
-def test_the_own_cell_learns(run, without_c):
+@pytest.mark.on_numpy
+def test_the_own_cell_learns(run):
     script = run("own_cell", "--steps", "1")
     first = script.loss.item()
     assert min(script.step().item() for _ in range(8)) < first / 2
 
 
-def test_the_trainer_goes_on_where_it_was(run, without_c):
+@pytest.mark.on_numpy
+def test_the_trainer_goes_on_where_it_was(run):
     run("trainer", "--epochs", "1", "--out", "broken")
     resumed = run("trainer", "--epochs", "2", "--out", "broken")
     whole = run("trainer", "--epochs", "2", "--out", "whole")
     assert_same(resumed.model.state_dict(), whole.model.state_dict())
 
 
-def test_the_served_answers_are_the_models(run, without_c, monkeypatch, capsys):
+@pytest.mark.on_numpy
+def test_the_served_answers_are_the_models(run, monkeypatch, capsys):
     for module in ("onnx", "fastapi", "uvicorn", "python_multipart"):
         pytest.importorskip(module, reason="install the onnx and serve extras")
     monkeypatch.setenv("SAMPAN_CC", "none")

@@ -5,6 +5,7 @@ wherever the tests run, though not their instructions.
 """
 
 import copy
+import functools
 import itertools
 import platform
 import sys
@@ -22,8 +23,11 @@ from sampan.nn import functional as F
 
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
 TILES = {"avx512-tile": tools.AVX512, "avx2-tile": tools.AVX2, "neon-tile": tools.NEON}
-# Generated kernels depend only on the width of a vector and on the compiler.
-each_generator = pytest.mark.parametrize("variant", ["avx512-tile", "sse2", "zig"], indirect=True)
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+# Generated kernels depend mostly on the width of a vector and on the compiler.
+each_generator = pytest.mark.parametrize(
+    "variant", ["avx512-tile", "sse2", "zig", slow("avx2-tile"), slow("neon-tile")], indirect=True
+)
 
 
 def require_zig():
@@ -135,14 +139,14 @@ def test_training(variant):
     [
         ("aarch64-macos", "apple_m1", tools.NEON, b"\xcf\xfa\xed\xfe"),
         ("x86_64-windows-gnu", "skylake_avx512", tools.AVX512, b"\x64\x86"),
+        slow("aarch64-linux-gnu", "neoverse_n1", tools.NEON, b"\x7fELF"),
+        slow("x86_64-linux-gnu", "skylake_avx512", tools.AVX512, b"\x7fELF"),
+        slow("x86_64-windows-gnu", "haswell", tools.AVX2, b"\x64\x86"),
     ],
-    ids=["macOS with NEON", "Windows with AVX-512"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_cross_compiles(backend, tmp_path, triple, processor, target, magic):
-    """The runtime, the written kernels and a training step's generated ones.
-
-    No line of them depends on both the system and the processor, so each of those comes once.
-    """
+    """The runtime, the written kernels and a training step's generated ones."""
     require_zig()
     cross = tools.Toolchain([*ZIG, "-target", triple, f"-mcpu={processor}", "-Wall", "-Werror"])
     assert cross.target == target

@@ -14,7 +14,7 @@ from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
 from sampan.tasks.example import Example
 from sampan.tasks.outline import described, drawing, recorded
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 
 NET = """

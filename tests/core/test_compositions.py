@@ -116,7 +116,8 @@ for text, shapes in EQUATIONS.items():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_values_and_gradients(name, mode, torch, without_c):
+@pytest.mark.on_numpy
+def test_values_and_gradients(name, mode, torch):
     function, *shapes = CASES[name]
     arrays = [random(*shape) for shape in shapes]
     expected = with_gradients(torch, lambda *xs: function(torch, *xs), arrays)
@@ -140,7 +141,8 @@ def test_interpolate(seed, torch):
     assert_close(with_gradients(sp, lambda x: function(sp, x), [x]), expected)
 
 
-def test_one_trace_serves_every_length(without_c):
+@pytest.mark.on_numpy
+def test_one_trace_serves_every_length():
     def function(x):
         longer = F.interpolate(F.group_norm(x, 2).cumsum(2), scale_factor=1.5, mode="linear")
         return sp.einsum("bct,bcs->bts", longer, x).tril()

@@ -266,7 +266,8 @@ def test_a_failed_trace_leaves_a_replaced_method_to_its_class():
     assert layer(sp.tensor([-1.0, 2.0])).tolist() == [0, 2]
 
 
-def test_draws_that_a_trace_would_fix_are_warned_of(without_c):
+@pytest.mark.on_numpy
+def test_draws_that_a_trace_would_fix_are_warned_of():
     rng, own = np.random.default_rng(0), types.SimpleNamespace(source=random.Random(0))
     for name, function in {
         "np.random.rand": lambda x: x + np.random.rand(),
@@ -278,7 +279,8 @@ def test_draws_that_a_trace_would_fix_are_warned_of(without_c):
             sp.compile(function)(sp.ones(1))
 
 
-def test_an_object_inside_a_record_is_followed(without_c):
+@pytest.mark.on_numpy
+def test_an_object_inside_a_record_is_followed():
     config = types.SimpleNamespace(scaler=Scaler())
     function = sp.compile(lambda x: x * config.scaler.factor)
     assert function(sp.ones(())).item() == 2

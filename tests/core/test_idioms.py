@@ -61,7 +61,8 @@ IDIOMS = {
 
 
 @pytest.mark.parametrize("name", IDIOMS)
-def test_values_and_gradients(name, mode, torch, without_c):
+@pytest.mark.on_numpy
+def test_values_and_gradients(name, mode, torch):
     idiom = IDIOMS[name]
     expected = differentiated(torch, lambda *xs: idiom(torch, *xs), [X, Y])
     assert_close(differentiated(sp, lambda *xs: idiom(sp, *xs), [X, Y], mode=mode), expected)
@@ -87,7 +88,8 @@ def without_gradients(t, x):
     ]
 
 
-def test_values(mode, torch, without_c):
+@pytest.mark.on_numpy
+def test_values(mode, torch):
     expected = without_gradients(torch, torch.tensor(X))
     assert_close(mode(lambda x: without_gradients(sp, x))(sp.tensor(X)), expected)
 
@@ -102,7 +104,8 @@ def test_shapes_that_depend_on_values_are_eager(torch):
         sp.compile(sp.nonzero)(sp.tensor(X))
 
 
-def test_one_trace_serves_every_batch(without_c):
+@pytest.mark.on_numpy
+def test_one_trace_serves_every_batch():
     def function(x):
         moved = x.repeat_interleave(2, 0).roll(1, 1) + x.new_ones(x.shape[0] * 2, 1)
         return moved.scatter(1, sp.multinomial(moved.exp(), 2), 0), sp.randperm(x.shape[0])
@@ -130,7 +133,8 @@ def test_as_tensor_copies_only_when_it_must():
     assert sp.as_tensor(shared) is shared
 
 
-def test_a_backup_of_data_outlasts_an_assignment(mode, without_c):
+@pytest.mark.on_numpy
+def test_a_backup_of_data_outlasts_an_assignment(mode):
     weight = sp.nn.Parameter(sp.ones(2))
 
     @mode
@@ -173,7 +177,8 @@ def test_cuda_is_available_if_it_is_among_the_devices():
     assert not sp.ones(1).is_cuda
 
 
-def test_a_generator_has_its_own_stream(mode, without_c):
+@pytest.mark.on_numpy
+def test_a_generator_has_its_own_stream(mode):
     def draw(generator):
         return [
             sp.rand(2, generator=generator),
@@ -228,7 +233,8 @@ def test_composed_draws():
     ("weights", "message"),
     [([1, -1, 1], "negative"), ([1, math.nan, 1], "NaN"), ([0, 0, 1], "too few positive")],
 )
-def test_multinomial_checks_its_weights(weights, message, mode, without_c):
+@pytest.mark.on_numpy
+def test_multinomial_checks_its_weights(weights, message, mode):
     with pytest.raises(ValueError, match=message):
         mode(sp.multinomial)(sp.tensor(weights).float(), 2)
 

@@ -49,7 +49,8 @@ def weights(run):
     return sp.Snapshot.load(f"{run}/model.safetensors").tensors
 
 
-@pytest.mark.usefixtures("mpiexec", "without_c")
+@pytest.mark.on_numpy
+@pytest.mark.usefixtures("mpiexec")
 def test_a_job_that_loses_a_rank_restarts_and_ends_as_one_process_does(sampan):
     _, scores, _ = sampan("train job.toml --out alone --epochs 4")
     Path("doomed").touch()

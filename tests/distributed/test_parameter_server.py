@@ -13,7 +13,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import arrays_in, assert_close, assert_same, examples
+from helpers import ON_NUMPY, arrays_in, assert_close, assert_same, examples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,7 +25,7 @@ from sampan.distributed.link import Link
 from sampan.distributed.parameter_server.pieces import deal
 from sampan.training import Callback
 
-ON_NUMPY = {"SAMPAN_CC": "none"}
+pytestmark = pytest.mark.on_numpy
 
 
 class Tagger(nn.Module):

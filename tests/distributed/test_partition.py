@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same
+from helpers import ON_NUMPY, assert_close, assert_same
 
 import sampan as sp
 from sampan import nn, optim
@@ -19,6 +19,8 @@ from sampan.formats import Snapshot
 from sampan.nn import functional as F
 from sampan.training import Callback
 from sampan.zoo.translator import AttentionTranslator
+
+pytestmark = pytest.mark.on_numpy
 
 SIZES = 7, 5, 1  # of the batches: none divides evenly, and one leaves ranks without rows
 
@@ -169,7 +171,7 @@ MADE = COMPILED | {(3, 3): RUNS, (4, 2): RUNS, (4, 4): ["tied", "features", "con
 
 @pytest.fixture
 def job(ranks):
-    return lambda count: ranks(count) if count == 2 else ranks(count, SAMPAN_CC="none")
+    return lambda count: ranks(count) if count == 2 else ranks(count, **ON_NUMPY)
 
 
 def on(*counts):
@@ -198,7 +200,7 @@ def run(name, **options):
 
 
 def case_runs():
-    if world().rank:  # it would only build the kernels that rank 0 does
+    if world().rank and ON_NUMPY:  # it would only build the kernels that rank 0 does
         backend_at(None).toolchain, backend_at(None)._has_warned = None, True
     return {
         (name, size): run(name, group_size=size, compile=name in COMPILED[count, size])
@@ -478,7 +480,7 @@ def case_tasks():
     return started
 
 
-def test_a_config_and_a_task_save_the_model_of_one_process(job, tmp_path, monkeypatch, without_c):
+def test_a_config_and_a_task_save_the_model_of_one_process(job, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train_tasks()
     assert job(4)["tasks"] == [{(2, 4), (2, 2)}] * 4  # a weight and a bias, among 4 and among 2

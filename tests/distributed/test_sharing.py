@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import ON_NUMPY
 
 import sampan as sp
 from sampan import nn, optim
@@ -24,8 +25,10 @@ from sampan.nn import functional as F
 from sampan.training import Callback, EarlyStopping
 from sampan.training.division import Division
 
+pytestmark = pytest.mark.on_numpy
+
 # Each job, as its number of ranks and its variables. Most cases run only in those that they name.
-JOBS = {"2": (2, "none"), "3": (3, "none"), "4": (4, "none"), "kernels": (2, None)}
+JOBS = {"2": (2, ON_NUMPY), "3": (3, ON_NUMPY), "4": (4, ON_NUMPY), "kernels": (2, {})}
 
 
 def on(*jobs):
@@ -35,8 +38,8 @@ def on(*jobs):
 @pytest.fixture(scope="module")
 def job(ranks):
     def outcomes(name):
-        size, compiler = JOBS[name]
-        return ranks(size, JOB=name, **({"SAMPAN_CC": compiler} if compiler else {}))
+        size, variables = JOBS[name]
+        return ranks(size, JOB=name, **variables)
 
     return outcomes
 

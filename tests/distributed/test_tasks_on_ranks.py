@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import ON_NUMPY
 
 from sampan import tasks
 from sampan.distributed import world
@@ -15,6 +16,8 @@ from sampan.tasks import network
 from sampan.tasks.distribution import Distribution
 from sampan.tasks.job import Job
 from sampan.tasks.registry import TASKS
+
+pytestmark = pytest.mark.on_numpy
 
 PROVIDER = """
 from sampan.data import dense_vector, integer_value, provider
@@ -86,7 +89,7 @@ def case_tasks():
 
 @pytest.fixture(scope="module")
 def job(ranks):
-    return ranks(2, SAMPAN_CC="none")
+    return ranks(2, **ON_NUMPY)
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -102,14 +105,14 @@ def test_both_ranks_return_the_model_that_one_saved(job, task):
 
 
 @pytest.mark.parametrize("task", sorted(RUNS.keys() - {"classify-images", "rbm"}))
-def test_the_scores_are_those_of_one_process(job, task, monkeypatch, without_c):
+def test_the_scores_are_those_of_one_process(job, task, monkeypatch):
     """The two that are left out normalise by the batch, or draw samples."""
     monkeypatch.chdir(job.folder)
     _, scores = train(task, f"alone/{task}")
     assert json.loads(job["tasks"][0][task][1]) == within_rounding(scores)
 
 
-def test_one_process_resumes_with_other_settings_of_distribution(job, monkeypatch, without_c):
+def test_one_process_resumes_with_other_settings_of_distribution(job, monkeypatch):
     monkeypatch.chdir(job.folder)
     scaling = {"scaling": "sqrt", "batch_ratio": "4", "warm_up": "2"}
     _, scores = train("custom", "rank-0/custom", resume=True, **scaling)

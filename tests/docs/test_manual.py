@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from helpers import ON_NUMPY
 from manual_files import supply_files
 from manual_pages import (
     PAGES,
@@ -35,7 +36,7 @@ README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
 LACKS_EXTRA = re.compile(r"install the \w+ extra")
 USUAL_ADDRESS = "localhost:9999"
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 
 def is_run(page, block):
@@ -96,7 +97,7 @@ class Reader:
     def _serve(self, words):
         """On a free port of loopback, since the usual one may be someone else's."""
         command = [sys.executable, "-m", *words, "--host", "127.0.0.1", "--port", "0"]
-        environment = {**os.environ, "SAMPAN_CC": "none"}
+        environment = os.environ | ON_NUMPY
         server = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
         self._cleanup.enter_context(server)
         self._cleanup.callback(server.kill)

@@ -7,7 +7,7 @@ import sampan as sp
 from sampan import nn
 from sampan.nn.utils import layer_outputs
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 
 class Network(nn.Module):

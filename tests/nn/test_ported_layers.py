@@ -32,7 +32,8 @@ def random(shapes):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers(name, mode, torch, without_c):
+@pytest.mark.on_numpy
+def test_layers(name, mode, torch):
     make, shapes = LAYERS[name]
     ours, peer = (layer.double() for layer in twins(torch, make))
     expected = differentiated(torch, peer, random(shapes), peer.parameters())
@@ -40,7 +41,8 @@ def test_layers(name, mode, torch, without_c):
 
 
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
-def test_a_transformer_with_masks(mode, torch, without_c):
+@pytest.mark.on_numpy
+def test_a_transformer_with_masks(mode, torch):
     def run(t, model, *rest):
         def masked(target, source):
             padding = t.arange(5) >= t.tensor([[5], [2]])
@@ -54,7 +56,8 @@ def test_a_transformer_with_masks(mode, torch, without_c):
     assert_close(run(sp, ours, mode), run(torch, peer))
 
 
-def test_functions(mode, torch, without_c):
+@pytest.mark.on_numpy
+def test_functions(mode, torch):
     def functions(t):
         F = t.nn.functional
         return lambda x, y: [
@@ -74,7 +77,8 @@ def test_functions(mode, torch, without_c):
     "name",
     ["ReLU", "ReLU6", "LeakyReLU", "ELU", "SELU", "SiLU", "Hardtanh", "Dropout", "Dropout2d"],
 )
-def test_inplace_overwrites_the_input_and_keeps_the_gradient(name, mode, without_c):
+@pytest.mark.on_numpy
+def test_inplace_overwrites_the_input_and_keeps_the_gradient(name, mode):
     def overwriting(x):
         hidden = x * 3
         assert getattr(nn, name)(inplace=True)(hidden) is hidden
@@ -141,7 +145,8 @@ def test_truncated_normal_draws(settings, torch):
     assert_close([ours.mean(), ours.std()], [peer.mean(), peer.std()], 0.03, peer.std().item())
 
 
-def test_a_gradient_penalty(mode, torch, without_c):
+@pytest.mark.on_numpy
+def test_a_gradient_penalty(mode, torch):
     def run(t, critic, *rest):
         def penalty(x):
             scores = critic(x)
@@ -165,7 +170,8 @@ def test_a_described_network_cannot_overwrite_what_other_layers_read():
         sp.FeedForwardNet([{"name": "x", "shape": [2]}], layers)
 
 
-def test_spectral_norm(mode, torch, without_c):
+@pytest.mark.on_numpy
+def test_spectral_norm(mode, torch):
     def make(nn):
         layers = nn.Conv2d(4, 3, 2), nn.ConvTranspose2d(3, 4, 2), nn.Linear(3, 3)
         return nn.Sequential(*map(nn.utils.spectral_norm, layers))

@@ -269,7 +269,8 @@ def test_mistakes_are_named(mistake, error, message):
         mistake(sp.ones(2, requires_grad=True))
 
 
-def test_a_compiled_step_goes_on_after_loading_puts_the_state_in_another_order(without_c):
+@pytest.mark.on_numpy
+def test_a_compiled_step_goes_on_after_loading_puts_the_state_in_another_order():
     first, second = sp.zeros(2, requires_grad=True), sp.zeros(3, requires_grad=True)
     optimizer = optim.SGD([first, second], lr=1.0, momentum=0.5)
     step = sp.compile(optimizer.step)

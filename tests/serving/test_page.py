@@ -10,7 +10,7 @@ from tiny_models import MARKUP, encoded
 api = pytest.importorskip("playwright.sync_api", reason="install the peers extra")
 expect = api.expect
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 FLAGS = [
     "--disable-gpu",

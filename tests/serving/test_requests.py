@@ -19,7 +19,7 @@ from sampan.data import dense_vector
 from sampan.serving import create_app, limits
 from sampan.tasks import custom, network
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(256, size=(8, 12, 3), dtype=np.uint8))
 PNG = encoded(NOISE)

@@ -19,7 +19,7 @@ from tiny_models import encoded, in_base64, make
 from sampan.cli import main
 from sampan.serving import create_app, limits, server
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 BODY = {"inputs": ["the boat"]}
 

@@ -19,7 +19,7 @@ from sampan.data import read_images
 from sampan.tasks import language_model, stored
 from sampan.tasks.language_model import LanguageModel
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 STORED = Path(__file__).parent / "v1"
 DIGEST = "23ebbcf790d7de7276dfbb3039c9edc0fae2318b53abd6ec2ea894bee380b36b"

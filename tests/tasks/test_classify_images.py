@@ -24,7 +24,7 @@ from sampan.tasks.classify_images.defaults import Survey
 from sampan.training import Trainer
 from sampan.training.loop import Loop
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 HALVES = {"top": np.s_[:4], "bottom": np.s_[4:], "left": np.s_[:, :4], "right": np.s_[:, 4:]}
 
@@ -76,7 +76,7 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def run(without_c, data, tmp_path_factory):
+def run(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     train(data, out)
     return out

@@ -13,7 +13,7 @@ from sampan.cli import main
 from sampan.tasks import classify_text
 from sampan.training.loop import Loop
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 SMALL = {"embedding": 8, "hidden": 8, "dropout": 0, "lr": 0.05}
 CUES = {"pos": ["good", "好"], "neg": ["bad", "差"]}
@@ -50,7 +50,7 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def run(without_c, data, tmp_path_factory):
+def run(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     train(data, out)
     return out

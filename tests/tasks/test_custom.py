@@ -145,7 +145,8 @@ def test_a_network_in_python_is_run_only_when_the_user_names_it(sampan):
     assert not Path("ran").exists()
 
 
-def test_a_network_in_python_is_saved_with_its_graph(sampan, without_c, monkeypatch):
+@pytest.mark.on_numpy
+def test_a_network_in_python_is_saved_with_its_graph(sampan, monkeypatch):
     runtime = pytest.importorskip("onnxruntime")
     job = Job.read("lstm.toml").with_settings({"steps": 2, "network_args": {"vocabulary": 7}})
     job = dataclasses.replace(job, out=Path("cnn"))
@@ -170,7 +171,8 @@ def test_a_network_in_python_is_saved_with_its_graph(sampan, without_c, monkeypa
 
 
 @pytest.mark.filterwarnings("default::UserWarning")
-def test_a_network_that_cannot_be_traced_keeps_its_weights(sampan, without_c):
+@pytest.mark.on_numpy
+def test_a_network_that_cannot_be_traced_keeps_its_weights(sampan):
     source = Path("convolution.py").read_text()
     unrolled = "sum(features[..., t, None] for t in range(words.shape[1])).transpose"
     source = source.replace("features.transpose", unrolled).replace("), lengths))", ")))")

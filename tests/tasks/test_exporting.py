@@ -47,7 +47,8 @@ def check_export(model, path):
 
 
 @pytest.mark.parametrize("task", CASES)
-def test_a_tasks_network_runs_elsewhere(task, tmp_path, without_c):
+@pytest.mark.on_numpy
+def test_a_tasks_network_runs_elsewhere(task, tmp_path):
     check_export(make(task), tmp_path / "model.onnx")
 
 

@@ -23,7 +23,7 @@ from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
 from sampan.tasks.network import NetworkModel, Settings
 from sampan.tasks.settings import TaskSettings
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
 ROWS = np.array([[3, 1, 0], [0, 2, 1], [0, 0, 5], [1, 4, 0]], np.float32)

@@ -23,7 +23,7 @@ from sampan.tasks import network
 from sampan.tasks.network import NetworkModel
 
 pytest.importorskip("onnx", reason="install the onnx extra")
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 COLOURS = {"blue": (0, 0, 200), "green": (0, 200, 0), "red": (200, 0, 0)}
 SCORES = """layer { name: "%s" type: "InnerProduct" bottom: "data" top: "%s" %s

@@ -39,7 +39,7 @@ def test_an_update_is_that_of_contrastive_divergence(steps, compile):
     assert record["loss"] == pytest.approx(error, rel=1e-5)
 
 
-@pytest.mark.usefixtures("without_c")
+@pytest.mark.on_numpy
 def test_from_images_to_features(tmp_path):
     data, run = tmp_path / "bars.npz", tmp_path / "run"
     np.savez(data, images=BARS)
@@ -65,7 +65,7 @@ def test_from_images_to_features(tmp_path):
     np.testing.assert_allclose(tile / 127.5 - 1, weight[1] / abs(weight[1]).max(), atol=0.005)
 
 
-@pytest.mark.usefixtures("without_c")
+@pytest.mark.on_numpy
 def test_photographs_are_brought_to_one_size(tmp_path):
     photos = tmp_path / "photos"
     photos.mkdir()

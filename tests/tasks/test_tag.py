@@ -20,7 +20,7 @@ from sampan.tasks.tag.recognising import input_format, labelled_format
 from sampan.tasks.tag.scheme import Scheme, spans_of
 from sampan.tasks.tag.scoring import score
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 SMALL = {"filters": 16, "hidden": 16, "layers": 1, "dropout": 0, "lr": 0.03, "device": "cpu"}
 TINY = {**SMALL, "embedding": 8}
@@ -49,7 +49,7 @@ def conll(path, examples):
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory, without_c):
+def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tag")
     tag.train(conll(folder / "train.txt", sentences(320, 0)), folder / "run", epochs=6, **TINY)
     return folder / "run"

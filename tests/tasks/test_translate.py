@@ -21,7 +21,7 @@ from sampan.tasks.translate.search import END, BeamSearch
 from sampan.tasks.translate.tokens import join, split
 from sampan.zoo.translator import AttentionTranslator
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 WORDS = {"红": "red", "猫": "cat", "狗": "dog", "大": "big", "跑": "runs", "睡": "sleeps"}
 STOP = "\N{IDEOGRAPHIC FULL STOP}"
@@ -52,7 +52,7 @@ def table(path, rows, header=("id", "English", "Chinese")):
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory, without_c):
+def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("translate")
     translate.train(aligned(folder, pairs(640, 0)), folder / "run", epochs=10, **TINY)
     return folder / "run"

@@ -92,7 +92,7 @@ if EFFORT >= 2:
         assert_trains_compiled(name, size)
 
 
-@pytest.mark.usefixtures("without_c")
+@pytest.mark.on_numpy
 @pytest.mark.parametrize("name", SMALL)
 def test_a_small_network_trains_compiled(name):
     assert_trains_compiled(name, 8)

@@ -179,8 +179,9 @@ def test_a_layer_follows_its_formula(tmp_path, case):
 
 @pytest.mark.parametrize("pool", ["MAX", "AVE"])
 @pytest.mark.parametrize(("width", "kernel", "expected"), [(8, 3, 5), (5, 2, 3)])
+@pytest.mark.on_numpy
 def test_pooling_rounds_up_but_drops_a_window_that_starts_in_the_padding(
-    tmp_path, mode, without_c, pool, width, kernel, expected
+    tmp_path, mode, pool, width, kernel, expected
 ):
     settings = f"pooling_param {{ pool: {pool} kernel_size: {kernel} stride: 2 pad: 1 }}"
     path = prototxt(tmp_path, inputs(data=(1, 1, width, width)), layer("Pooling", settings))

@@ -261,7 +261,8 @@ KEPT = SURPRISES[CLASSES != 1].sum()
         ),
     ],
 )
-def test_losses_divide_as_in_caffe(tmp_path, mode, without_c, kind, settings, blobs, expected):
+@pytest.mark.on_numpy
+def test_losses_divide_as_in_caffe(tmp_path, mode, kind, settings, blobs, expected):
     named = dict(zip(("data", "target", "third"), map(sp.tensor, blobs), strict=False))
     bottoms = " ".join(["y", *list(named)[1:]])
     source = inputs(**{name: x.shape for name, x in named.items()})

@@ -29,6 +29,7 @@ def test_every_case_is_right_or_refused_and_most_are_right():
     assert len(_passing(node_cases())) >= max(800, len(node_cases()) * 2 // 3)
 
 
-def test_cases_are_right_when_compiled(without_c):
+@pytest.mark.on_numpy
+def test_cases_are_right_when_compiled():
     sample = random.Random(0).sample(node_cases(), min(examples(150), len(node_cases())))
     assert _passing(sample, compiled=True) == _passing(sample)

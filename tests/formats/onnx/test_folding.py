@@ -8,7 +8,7 @@ import sampan as sp
 
 pytest.importorskip("onnx", reason="it writes the models; install the onnx extra")
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 PREAMBLE = """(float[batch, time, 6] x) => (float[] y)
     <int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64[1] first = {0}, int64[1] last = {-1},

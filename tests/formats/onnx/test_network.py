@@ -83,7 +83,8 @@ def test_training_matches_pytorch(net, mode, torch):
     ],
     ids=["through Identity", "directly"],
 )
-def test_equal_vectors_that_an_exporter_merged_train_apart(sharing, mode, without_c):
+@pytest.mark.on_numpy
+def test_equal_vectors_that_an_exporter_merged_train_apart(sharing, mode):
     text = f"(float[n, 3] x) => (float[] y) {{ {sharing} }}"
     net = imported(model_of(text, ones=np.ones(3, "f"), zeros=np.zeros(3, "f"))).train()
     x = sp.randn(8, 3) * 3 + 5
@@ -110,7 +111,8 @@ def test_a_mask_of_infinities_is_not_learnt():
         assert (list(each.parameters()), list(each.state_dict())) == ([], ["mask"])
 
 
-def test_the_logarithm_of_a_sum_of_powers_keeps_its_digits(mode, without_c):
+@pytest.mark.on_numpy
+def test_the_logarithm_of_a_sum_of_powers_keeps_its_digits(mode):
     text = """(float[n, 2] x) => (float[] y, float[] s) <int64[1] axes = {1}> {
         e = Exp(x) s = ReduceSum<keepdims = 0>(e, axes) y = Log(s) }"""
     net, rows = imported(model_of(text)), np.array([[0, -30], [200, 200], [-200, -201]], "f")
@@ -126,7 +128,8 @@ def test_the_logarithm_of_a_sum_of_powers_keeps_its_digits(mode, without_c):
     assert_close([total[0], slope], [np.float32(1), x.softmax(1)])
 
 
-def test_an_index_out_of_range_is_an_index_error(mode, without_c):
+@pytest.mark.on_numpy
+def test_an_index_out_of_range_is_an_index_error(mode):
     text = "(int64[n] ids) => (float[] y) { y = Gather(table, ids) }"
     run = mode(imported(model_of(text, table=floats(5, 2))))
     with pytest.raises(IndexError, match="index 7 is out of range for size 5"):
@@ -140,7 +143,8 @@ def test_a_choice_that_broadcasts_to_a_vast_result_is_refused_before_it_is_made(
         imported(model_of(text))(sp.zeros(100_000))
 
 
-def test_gradients_reach_the_weights_of_an_lstm_as_in_pytorch(mode, without_c, torch):
+@pytest.mark.on_numpy
+def test_gradients_reach_the_weights_of_an_lstm_as_in_pytorch(mode, torch):
     layer, x = torch.nn.LSTM(2, 3), floats(4, 5, 2)
 
     def reordered(parameters):  # PyTorch's gates are i, f, c, o and ONNX's i, o, f, c
@@ -157,7 +161,8 @@ def test_gradients_reach_the_weights_of_an_lstm_as_in_pytorch(mode, without_c, t
     assert_close(grads, reordered(p.grad for p in layer.parameters()))
 
 
-def test_a_compiled_network_follows_its_mode(without_c):
+@pytest.mark.on_numpy
+def test_a_compiled_network_follows_its_mode():
     net = imported(model_of("(float[n] x) => (float[n] y) { y = Dropout(x) }"))
     run, ones = sp.compile(net), sp.ones(100)
     assert_same(run(ones), ones)
@@ -165,7 +170,8 @@ def test_a_compiled_network_follows_its_mode(without_c):
     assert set(run(ones).tolist()) == {0, 2}
 
 
-def test_converting_replaces_buffers_and_a_compiled_call_sees_it(net, without_c):
+@pytest.mark.on_numpy
+def test_converting_replaces_buffers_and_a_compiled_call_sees_it(net):
     run, x = sp.compile(net), sp.randn(2, 2, 6, 6)
     before = run(x)
     net.double()

@@ -276,16 +276,19 @@ TAPS = FILTERS[:4, :4, 0].copy()
     ],
     ids=lambda case: case.kind,
 )
-def test_a_second_trace_serves_every_batch_and_length(case, without_c):
+@pytest.mark.on_numpy
+def test_a_second_trace_serves_every_batch_and_length(case):
     assert count_traces(case.network(), [(2, 4, 9), (3, 4, 12), (5, 4, 17), (7, 4, 22)]) == 2
 
 
-def test_same_padding_is_traced_once_for_each_remainder_of_the_stride(without_c):
+@pytest.mark.on_numpy
+def test_same_padding_is_traced_once_for_each_remainder_of_the_stride():
     network = Case("Conv", SIGNAL, TAPS, auto_pad="SAME_UPPER", strides=[2]).network()
     assert count_traces(network, [(2, 4, length) for length in range(9, 20)]) == 3
 
 
-def test_batch_normalization_follows_the_mode(mode, torch, without_c):
+@pytest.mark.on_numpy
+def test_batch_normalization_follows_the_mode(mode, torch):
     statistics = [ONES * 2, ONES * 3, ONES * 0, ONES.copy()]
     network = Case("BatchNormalization", SIGNAL, *statistics, momentum=0.75).network()
     assert [name for name, _ in network.named_parameters()] == ["w0", "w1"]
@@ -296,7 +299,8 @@ def test_batch_normalization_follows_the_mode(mode, torch, without_c):
         assert_close(run(x), peer.train(training)(torch.tensor(x.numpy())) * 2 + 3)
 
 
-def test_dropout_follows_the_mode(mode, without_c):
+@pytest.mark.on_numpy
+def test_dropout_follows_the_mode(mode):
     network = Case("Dropout", SIGNAL, np.array(0.75, "float32"), outputs=2).network()
     run, x = mode(network), sp.ones(4000)
     assert_close(run(x), [x, x.bool()])

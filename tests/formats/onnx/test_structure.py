@@ -11,7 +11,7 @@ import sampan as sp
 
 pytest.importorskip("onnx", reason="it writes the models; install the onnx extra")
 
-pytestmark = pytest.mark.usefixtures("without_c")
+pytestmark = pytest.mark.on_numpy
 
 
 def _check(mode, text, *inputs, opset=18, functions="", **weights):
