@@ -9,7 +9,7 @@ from sampan.core import operations
 from sampan.core.finfo import finfo
 from sampan.core.promotion import align
 from sampan.core.tensor.base import TensorBase, operand, wrap
-from sampan.core.tensor.reducing import in_float32
+from sampan.core.tensor.halves import in_float32
 from sampan.ir.node import Node
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives.views import detach

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
-from sampan.core.aliases import Function, numpy_names
+from sampan.core.aliases import numpy_names
 from sampan.core.promotion import axis_of
-from sampan.core.tensor.base import TensorBase, node_of, wrap
+from sampan.core.tensor.base import TensorBase, wrap
 from sampan.core.tensor.gathering import take_along
+from sampan.core.tensor.halves import in_float32
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Node, Primitive
@@ -33,24 +33,6 @@ class Selection(NamedTuple):
 
     values: Tensor
     indices: Tensor
-
-
-def in_float32(function: Function) -> Function:
-    """For several steps on a 16-bit tensor, whose sums would overflow or lose their digits.
-
-    If the function has the keyword `dtype`, this converts the tensor to that first.
-    """
-    takes_dtype = "dtype" in (function.__kwdefaults__ or ())
-
-    @functools.wraps(function)
-    def widened(input: Any, *args: Any, **kwargs: Any) -> Any:
-        if takes_dtype and (dtype := kwargs.pop("dtype", None)) is not None:
-            input = input.to(dtype=dtype)
-        if not node_of(input).dtype.is_half:
-            return function(input, *args, **kwargs)
-        return function(input.float(), *args, **kwargs).to(input.dtype)
-
-    return cast("Function", widened)
 
 
 class Reducing(TensorBase):

@@ -11,7 +11,7 @@ from sampan.core.finfo import finfo
 from sampan.core.functions import cat
 from sampan.core.promotion import broadcast_shape
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.reducing import in_float32
+from sampan.core.tensor.halves import in_float32
 from sampan.ir.sizes import describe, example, numel
 
 

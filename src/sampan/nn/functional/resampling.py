@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sampan.core.creation import arange
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.reducing import in_float32
+from sampan.core.tensor.halves import in_float32
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe
 from sampan.nn.functional.windows import Ints
