@@ -10,7 +10,9 @@ import pytest
 
 import sampan as sp
 from sampan import nn
+from sampan.activity import Activity, doing
 from sampan.backends.cpu.toolchain import Toolchain, find_toolchain
+from sampan.core.device import backend_at
 from sampan.distributed import waiting
 from sampan.distributed.condition import Condition, Report, State
 from sampan.distributed.failures import MISHAP, MISTAKE, Failure, describe, is_worth_a_restart
@@ -123,6 +125,29 @@ def test_running_the_compiler_is_given_longer(monkeypatch):
     monkeypatch.setattr(subprocess, "run", observer.before(subprocess.run))
     Toolchain(command)
     assert set(observer.states) == {WORKING}
+
+
+def test_the_compilers_passes_are_given_longer(monkeypatch):
+    observer, backend = Observer(), backend_at(None)
+    monkeypatch.setattr(backend, "load", observer.before(backend.load))
+    sp.compile(lambda x: -x)(sp.ones(2))
+    assert observer.states == [WORKING]
+
+
+def test_a_device_is_given_twice_as_long(fresh, monkeypatch):
+    observer, simulated = Observer(), fresh()
+    monkeypatch.setattr(simulated.driver, "synchronize", observer.look)
+    simulated.device.synchronize()
+    simulated.device.synchronize()
+    assert observer.states == [WORKING, STALLED]
+
+
+def test_another_threads_activity_excuses_nothing():
+    observer = Observer()
+    thread = threading.Thread(target=doing(Activity.STORING)(observer.look))
+    thread.start()
+    thread.join()
+    assert observer.states == [STALLED]
 
 
 def test_saving_is_given_longer(monkeypatch, tmp_path):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sampan.activity import Activity, doing
 from sampan.core.context import TraceError, context
 from sampan.core.device import backend_at
 from sampan.core.storage import Storage
@@ -118,7 +119,8 @@ class Specialization:
         if place:
             _warn_of_uploads(place, captured)
         arrays = [storage.array for storage in captured]
-        self.executable = backend_at(place).load(graph, arrays, self._written, mixed)
+        with doing(Activity.COMPILING):
+            self.executable = backend_at(place).load(graph, arrays, self._written, mixed)
 
     def match(self, arguments: Sequence[Tensor]) -> Call | str:
         """The call, if this trace holds for it; otherwise what has changed."""

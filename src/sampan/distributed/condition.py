@@ -1,7 +1,4 @@
-"""How a rank is doing, as another of its threads can tell from the main thread's stack.
-
-Reading the stack costs a training step nothing, and needs no help from the layers below.
-"""
+"""How a rank is doing, as another of its threads can tell from the main thread's activities."""
 
 from __future__ import annotations
 
@@ -12,6 +9,7 @@ import traceback
 from types import FrameType
 from typing import NamedTuple
 
+from sampan.activity import Activity, under_way
 from sampan.distributed import waiting
 from sampan.distributed.failures import Failure
 
@@ -32,18 +30,9 @@ class Report(NamedTuple):
     failure: Failure | None = None  # if it has failed, or is what a stall would be blamed on
 
 
-_TRAINING = "sampan.training.loop"
-_SAVING = "sampan.formats"
-# Time in these modules counts for less. The ranks that wait for a hung one inside NCCL are in the
-# GPU's backend, so its factor also lets the hung one be found first.
-_ALLOWANCES = {
-    "sampan.compiler": 20,
-    "sampan.backends.cpu.toolchain": 20,
-    "sampan.backends.gpu.programs": 20,
-    _SAVING: 20,
-    "sampan.backends.gpu": 2,
-    "sampan.backends.cuda": 2,
-}
+# Time spent so counts for less. The ranks that wait for a hung one inside NCCL are on their
+# device, so that factor also lets the hung one be found first.
+_ALLOWANCES = {Activity.COMPILING: 20, Activity.STORING: 20, Activity.ON_DEVICE: 2}
 _SHORT_WAIT = 1.0  # seconds; waits below this are part of working, and are not worth a report
 
 
@@ -61,24 +50,18 @@ class Condition:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         if frame is None:  # between the script's end and its exit handlers
             return Report(State.WORKING)
-        modules = {each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)}
-
-        def is_in(package: str) -> bool:
-            return any(f"{module}.".startswith(f"{package}.") for module in modules)
-
+        activities = under_way()
         if self._progress != waiting.progress:
             self._progress, self._idle, self._waited = waiting.progress, 0.0, 0.0
-        elif is_in(waiting.__name__):
+        elif Activity.WAITING in activities:
             self._waited += elapsed
             return Report(self._waiting if self._waited > _SHORT_WAIT else State.WORKING)
         else:
-            allowances = [factor for name, factor in _ALLOWANCES.items() if is_in(name)]
-            self._idle += elapsed / max(allowances, default=1)
+            self._idle += elapsed / max((_ALLOWANCES.get(x, 1) for x in activities), default=1)
         if self._idle > timeout:
-            return Report(
-                State.FAILED if is_in(_TRAINING) else State.STALLED, _hung(frame, timeout)
-            )
-        return Report(State.SAVING if is_in(_SAVING) else State.WORKING)
+            state = State.FAILED if Activity.TRAINING in activities else State.STALLED
+            return Report(state, _hung(frame, timeout))
+        return Report(State.SAVING if Activity.STORING in activities else State.WORKING)
 
 
 def _hung(frame: FrameType, timeout: float) -> Failure:

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from sampan.activity import Activity, doing
+
 T = TypeVar("T")
 
 _NAP_SHARE = 0.05  # of the wait so far, which bounds what sleeping adds to it
@@ -27,6 +29,7 @@ def note_progress() -> None:
     progress += 1
 
 
+@doing(Activity.WAITING)
 def wait_for(poll: Callable[[], T | None]) -> T:
     """Call `poll` until its result is true: at once while the wait is short, then between naps."""
     started = time.perf_counter()

@@ -12,6 +12,7 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 
+from sampan.activity import Activity, doing
 from sampan.core.creation import from_numpy
 from sampan.core.tensor import Tensor
 from sampan.formats.atomic import write_atomically
@@ -36,6 +37,7 @@ class Snapshot:
         self.tensors = dict(tensors)
         self.metadata = dict(metadata or {})
 
+    @doing(Activity.STORING)
     def save(self, path: str | Path) -> None:
         """Write the file. If that fails or is interrupted, an earlier file at `path` survives."""
         aliases = _aliases(self.tensors)
@@ -51,6 +53,7 @@ class Snapshot:
         return cls(tensors | {alias: tensors[name] for alias, name in aliases.items()}, metadata)
 
 
+@doing(Activity.STORING)
 def read_safetensors(path: str | Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the table of strings of a safetensors file, whoever wrote it."""
     with _opened(path) as file:

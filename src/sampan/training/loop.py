@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+from sampan.activity import Activity, doing
 from sampan.distributed.state import broadcast_state
 from sampan.distributed.strategy import Role
 from sampan.optim import Optimizer
@@ -50,6 +51,7 @@ class Loop:
         self._keeper = plan.out and Keeper(plan.out, self, trainer, plan)
         self._signals = HeldSignals()
 
+    @doing(Activity.TRAINING)
     def execute(self) -> None:
         trainer, strategy = self._trainer, self._trainer.strategy
         replicate(strategy.group, self.run.model, trainer._loss, self.run.optimizer)

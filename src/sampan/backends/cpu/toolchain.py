@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from sampan.activity import Activity, doing
 from sampan.backends.cpu.target import CpuTarget
 from sampan.backends.interface import DeviceError
 from sampan.compiler import cache
@@ -134,6 +135,7 @@ class Toolchain:
         suffix = ".dll" if sys.platform == "win32" else ".so"
         return cache.path_for(unit.source, _written_sources(), flags, self._macros, suffix=suffix)
 
+    @doing(Activity.COMPILING)
     def _run(self, *arguments: str) -> str:
         command = [*self.command, *arguments]
         try:

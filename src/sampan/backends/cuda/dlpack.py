@@ -36,7 +36,7 @@ def export(
             raise BufferError("a reversed view cannot be shared without a copy")
         return export(backend, array.copy(), stream, **options)
     driver, block = backend.driver, array.block
-    with backend.lock, driver.active():
+    with backend.in_use():
         if stream != _NO_HANDSHAKE:
             ready = new_event()
             check(cu.cuEventRecord(ready, driver.stream))
@@ -51,7 +51,7 @@ def export(
 def adopt(backend: CudaBackend, source: Any) -> GpuArray:
     """An array on the memory of `source` if that is writable and in C order, or else a copy."""
     driver = backend.driver
-    with backend.lock, driver.active():
+    with backend.in_use():
         view = StridedMemoryView.from_dlpack(source, int(driver.stream))
     dtype, layout = dtypes.from_numpy(view.dtype), Layout.contiguous(view.shape)
     if not view.size:

@@ -40,7 +40,7 @@ class Communicator:
     def __init__(self, backend: CudaBackend, unique_id: bytes, rank: int, size: int) -> None:
         """This returns once all ranks have called it."""
         self.backend = backend
-        with backend.lock, backend.driver.active():
+        with backend.in_use():
             self._handle = nccl.comm_init_rank_scalable(size, rank, 1, bytearray(unique_id), 0)
 
     def sum(self, source: int, out: int, shape: tuple[int, ...], dtype: DType, stream: int) -> None:

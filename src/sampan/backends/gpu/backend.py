@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from sampan.activity import Activity, doing
 from sampan.backends.gpu.array import GpuArray
 from sampan.backends.gpu.calls import Calls
 from sampan.backends.gpu.driver import Driver
@@ -44,6 +46,12 @@ class GpuBackend:
     def status(self) -> Status:
         return Status(self.driver, self.pool)
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The calling thread has the driver to itself."""
+        with doing(Activity.ON_DEVICE), self.lock, self.driver.active():
+            yield
+
     def evaluate(self, node: Node) -> Contents:
         return self.eager.evaluate(node)
 
@@ -51,7 +59,7 @@ class GpuBackend:
         return self.driver.describe()
 
     def synchronize(self) -> None:
-        with self.lock, self.driver.active():
+        with self.in_use():
             self.driver.synchronize()
 
     def peak_memory(self) -> int:

@@ -50,7 +50,7 @@ class Eager:
         if node.op is START:
             return self._start(node, values[0].copy())  # type: ignore[no-any-return]
         if node.op is WAIT:
-            with self._backend.lock, self._backend.driver.active():
+            with self._backend.in_use():
                 self._backend.calls.wait(values[0])
             return values[0][1]  # type: ignore[no-any-return]
         operands = self._backend.arrays.resident(values)
@@ -72,7 +72,7 @@ class Eager:
             source if call.works_in_place else backend.arrays.empty(node.attrs["shape"], node.dtype)
         )
         regions = (Region(x.block.handle, x.offset, x.shape, x.element) for x in (source, out))
-        with backend.lock, backend.driver.active():
+        with backend.in_use():
             backend.calls.start((source, out), call, *regions)
         return source, out
 

@@ -13,6 +13,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from sampan.activity import Activity, doing
 from sampan.backends.gpu.kernel import Kernel
 from sampan.backends.interface import DeviceError
 from sampan.compiler import cache
@@ -75,6 +76,7 @@ class CachedPrograms(ABC):
             self._kernels[kernel] = self._find(program, kernel.name)
         return program is not None
 
+    @doing(Activity.COMPILING)
     def _build_together(self, library: str, kernels: Sequence[Kernel]) -> None:
         source = library + "".join(kernel.text for kernel in kernels)
         try:

@@ -74,7 +74,7 @@ class Runner:
 
     def build(self) -> dict[Step, Plan]:
         """Build the kernels for the sizes that were traced."""
-        with self._backend.lock, self._backend.driver.active():
+        with self._backend.in_use():
             return self._plan(example, [])
 
     def run(
@@ -82,7 +82,7 @@ class Runner:
     ) -> list[GpuArray]:
         """Start the program. Only one with checks waits, and only until it has passed them."""
         backend, driver = self._backend, self._backend.driver
-        with backend.lock, driver.active():
+        with backend.in_use():
             prepared = self._prepare(tuple(sizes.items()), allows_tf32())
             if self._unsafe:
                 backend.status.clear()

@@ -77,7 +77,7 @@ class Transfers:
         result = np.empty(array.shape, self._hardware.stored(array.element).numpy)
         if result.size:
             driver = self._backend.driver
-            with self._backend.lock, driver.active():
+            with self._backend.in_use():
                 raw = result.reshape(-1).view(np.uint8)
                 driver.download(raw, array.block.handle, array.offset * result.itemsize)()
         return result
@@ -90,7 +90,7 @@ class Transfers:
         packed = np.empty(size, np.uint8)
         for array, parcel in zip(distinct, parcels, strict=True):
             np.ndarray(array.shape, parcel.stored, packed, parcel.start)[...] = array
-        with backend.lock, backend.driver.active():
+        with backend.in_use():
             block = pool.scratch("uploads", size) if for_one_run else pool.take(size)
             if size:
                 backend.driver.upload(block.handle, packed)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from sampan.activity import Activity, doing
 from sampan.core.tensor import Tensor
 from sampan.formats.caffe import graph
 from sampan.formats.caffe.draft import Shape
@@ -72,6 +73,7 @@ def load(
     return model.net
 
 
+@doing(Activity.STORING)
 def read_model(
     prototxt: FilePath,
     caffemodel: FilePath | None = None,

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from sampan.activity import Activity, doing
 from sampan.core import creation
 from sampan.core.context import TraceError, context
 from sampan.core.tensor import Tensor
@@ -32,6 +33,7 @@ from sampan.nn.net.description import hint
 from sampan.nn.parameter import Parameter
 
 
+@doing(Activity.STORING)
 def load(path: str | os.PathLike[str]) -> OnnxNet:
     """The network in an ONNX file, in evaluation mode. A faulty file raises a ValueError."""
     path = Path(path)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sampan.activity import Activity, doing
 from sampan.core.creation import from_numpy
 from sampan.core.tensor import Tensor
 from sampan.formats.snapshot import Snapshot, is_snapshot, read_safetensors
@@ -30,6 +31,7 @@ class Weights(NamedTuple):
     tensors: dict[str, Tensor]
 
 
+@doing(Activity.STORING)
 def read_weights(path: str | Path) -> dict[str, Tensor]:
     """The tensors in a file of SINGA, Paddle, PyTorch, safetensors or NumPy, as it names them.
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sampan.activity import Activity, doing
 from sampan.formats.onnx.exporting.axes import DynamicAxes
 from sampan.formats.onnx.exporting.capture import Call
 from sampan.formats.onnx.exporting.converting import convert
@@ -31,6 +32,7 @@ def trace(
     return OnnxNet(convert(Call(model, args), input_names, output_names, dynamic_axes)).eval()
 
 
+@doing(Activity.STORING)
 def export(
     model: Module,
     args: Any,
