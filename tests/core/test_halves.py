@@ -14,6 +14,7 @@ from sampan.compiler.casts import narrow_early
 from sampan.compiler.pipeline import optimise
 from sampan.compiler.precision import ALL_HALF_PRODUCTS
 from sampan.core.device import backend_at
+from sampan.core.tensor.halves import in_float32
 from sampan.ir.graph import Graph
 from sampan.ir.node import mode as node_mode
 from sampan.nn import functional as F
@@ -84,6 +85,29 @@ def test_promotion_is_pytorchs(torch):
 def test_a_mean_does_not_overflow_where_its_sum_would(mode):
     x = sp.full((5000,), 100.0, dtype=sp.float16)
     assert [y.item() for y in mode(lambda x: (x.mean(), x.sum()))(x)] == [100, np.inf]
+
+
+def test_a_function_in_float32_rounds_each_result_once_to_the_promoted_dtype():
+    @in_float32
+    def ratio(a, b, *, c):
+        return a * b / c, a > b
+
+    x = sp.full((1,), 1000.0).half()
+    value, is_greater = ratio(x, x, c=x)
+    assert (value.item(), value.dtype, is_greater.dtype) == (1000, sp.float16, sp.bool)
+    assert ratio(1000, sp.tensor(1000.0), c=x)[0].dtype is sp.float16
+    assert ratio(x, x.float(), c=x)[0].dtype is sp.float32
+
+
+def test_a_function_in_float32_may_keep_arguments_and_follow_one():
+    @in_float32(like="x", keep=["total"])
+    def accumulate(x, scale, total):
+        return total.add_(x * x / scale).float()
+
+    x, total = sp.full((1,), 1000.0).half(), sp.zeros(1).half()
+    assert accumulate(x, x.float(), total).dtype is sp.float16
+    assert accumulate(x=x.float(), scale=x, total=total).dtype is sp.float32
+    assert total.item() == 2000
 
 
 @halves

@@ -11,11 +11,11 @@ from sampan.core.finfo import finfo
 from sampan.core.functions import cat
 from sampan.core.promotion import broadcast_shape
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.halves import in_float32
+from sampan.core.tensor.halves import in_float32, widened
 from sampan.ir.sizes import describe, example, numel
 
 
-@in_float32
+@in_float32(like="input")
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -31,7 +31,7 @@ def layer_norm(
     return output if bias is None else output + bias
 
 
-@in_float32
+@in_float32(like="input")
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -45,7 +45,7 @@ def rms_norm(
     return output if weight is None else output * weight
 
 
-@in_float32
+@in_float32(like="input")
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -80,6 +80,7 @@ def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -
     return input / input.norm(p, dim, keepdim=True).clamp(min=eps)
 
 
+@in_float32
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosines between the vectors along `dim`, after broadcasting."""
     shape: Any = broadcast_shape("cosine_similarity", [x1.shape, x2.shape])
@@ -87,7 +88,7 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     return (first * second).sum(dim)
 
 
-@in_float32
+@in_float32(like="input", keep=["running_mean", "running_var"])
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -126,7 +127,9 @@ def batch_norm(
     elif running_mean is None or running_var is None:
         raise ValueError("batch_norm: outside training, it needs running_mean and running_var")
     else:  # copies, so that later training does not overwrite what the gradient reads
-        mean, variance = (x.clone().reshape(per_channel) for x in (running_mean, running_var))
+        mean, variance = (
+            widened(x.clone()).reshape(per_channel) for x in (running_mean, running_var)
+        )
     scale = (variance + eps).rsqrt()
     output = (input - mean) * (scale if weight is None else scale * weight.reshape(per_channel))
     return output if bias is None else output + bias.reshape(per_channel)

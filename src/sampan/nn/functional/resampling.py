@@ -78,7 +78,7 @@ def pick(x: Tensor, axis: int, positions: Tensor) -> Tensor:
     return x[(*[slice(None)] * axis, positions.long().clamp(0, x.shape[axis] - 1))]
 
 
-@in_float32
+@in_float32(like="x")
 def blend(
     x: Tensor, axis: int, centres: Tensor, smooth: Filter, stretch: float, skip_outside: bool
 ) -> Tensor:
