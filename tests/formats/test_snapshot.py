@@ -3,13 +3,16 @@ import json
 import os
 import pickle
 import struct
+import zlib
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import sampan as sp
-from sampan import nn
+from sampan import nn, tasks
+from sampan.formats import load_weights, read_weights
+from sampan.formats.pretrained import Pretrained
 
 
 @pytest.fixture
@@ -89,6 +92,60 @@ def test_a_file_cut_anywhere_is_refused(path):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match="is truncated"):
             sp.Snapshot.load(path)
+
+
+def test_every_flipped_bit_is_refused(path):
+    """By `read_weights`, which would also take the file for another program's."""
+    tied = sp.ones(2, dtype=sp.int32)
+    sp.Snapshot({"a": tied, "b": tied}, {"é": 1}).save(path)
+    whole = path.read_bytes()
+    with path.open("r+b", buffering=0) as file:
+        for bit in range(8 * len(whole)):
+            damaged = bytearray(whole)
+            damaged[bit // 8] ^= 1 << bit % 8
+            file.seek(0)
+            file.write(damaged)
+            with pytest.raises(ValueError, match=path.name):
+                read_weights(path)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        sp.Snapshot.load,
+        sp.load,
+        lambda path: load_weights(nn.Linear(2, 2), path),
+        lambda path: Pretrained(path.parent).weights(),
+        tasks.load,
+    ],
+)
+def test_every_reader_checks_the_checksum(path, read):
+    sp.Snapshot(nn.Linear(2, 2).state_dict()).save(path)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-3] + bytes([whole[-3] ^ 1]) + whole[-2:])
+    with pytest.raises(ValueError, match="is damaged or was altered"):
+        read(path)
+
+
+def test_the_checksum_is_as_documented_and_survives_another_layout(path):
+    sp.Snapshot({"b": sp.ones(1, 2), "a": sp.tensor(True)}).save(path)
+    text = '{"format_version": 1, "aliases": {}, "metadata": {}}'
+    covered = f"sampan\n{text}\na\nbool\n[]\n\1b\nfloat32\n[1, 2]\n".encode()
+    crc = zlib.crc32(covered + struct.pack("<2f", 1, 1))
+    with safetensors.safe_open(path, "numpy") as file:
+        entries = file.metadata()
+    assert json.loads(entries["sampan"]) == json.loads(text) | {"crc32": f"{crc:08x}"}
+    arrays = safetensors.numpy.load(path.read_bytes())
+    safetensors.numpy.save_file(arrays, path, entries | {"format": "pt"})
+    assert sp.load(path)["b"].tolist() == [[1, 1]]
+
+
+def test_saving_twice_gives_the_same_bytes(path):
+    snapshot, written = sp.Snapshot({"x": sp.rand(3), "y": sp.rand(2).bfloat16()}, {"a": 1}), set()
+    for _ in range(8):
+        snapshot.save(path)
+        written.add(path.read_bytes())
+    assert len(written) == 1
 
 
 def test_a_pickle_is_refused_unread(path):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib
 import json
+import re
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,16 +18,18 @@ from sampan.activity import Activity, doing
 from sampan.core.creation import from_numpy
 from sampan.core.tensor import Tensor
 from sampan.formats.atomic import write_atomically
+from sampan.ir.node import Array
 
 FORMAT_VERSION = 1
 _KEY = "sampan"  # of our one entry in the file's table of strings
+_WITH_CHECKSUM = re.compile(r'(\{"format_version": .*), "crc32": "([0-9a-f]{8})"\}')
 
 
 class Snapshot:
     """Tensors by name, such as a `state_dict()`, with metadata that JSON can hold.
 
     Names that refer to one tensor are stored once, and refer to one tensor again when loaded.
-    A file holds only numbers and JSON, so loading one runs no code from it.
+    A file holds only numbers, JSON and their checksum, so loading one runs no code from it.
     """
 
     def __init__(
@@ -43,38 +47,42 @@ class Snapshot:
         aliases = _aliases(self.tensors)
         arrays = {name: x.numpy() for name, x in self.tensors.items() if name not in aliases}
         header = {"format_version": FORMAT_VERSION, "aliases": aliases, "metadata": self.metadata}
-        write_atomically(Path(path), safetensors.numpy.save(arrays, {_KEY: json.dumps(header)}))
+        text = json.dumps(header)
+        # In the same entry, since safetensors writes several in no fixed order
+        entry = f'{text[:-1]}, "crc32": "{_checksum(_KEY, text, arrays)}"}}'
+        write_atomically(Path(path), safetensors.numpy.save(arrays, {_KEY: entry}))
 
     @classmethod
     def load(cls, path: str | Path) -> Snapshot:
         """Read a file. One that is damaged, foreign or of a later format is a ValueError."""
-        tensors, entries = read_safetensors(path)
-        aliases, metadata = _read_header(path, entries, set(tensors))
-        return cls(tensors | {alias: tensors[name] for alias, name in aliases.items()}, metadata)
+        tensors, metadata = read_safetensors(path)
+        if metadata is None:
+            raise ValueError(f"{path} is a safetensors file, but Sampan did not write it")
+        return cls(tensors, metadata)
 
 
 @doing(Activity.STORING)
-def read_safetensors(path: str | Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and the table of strings of a safetensors file, whoever wrote it."""
+def read_safetensors(path: str | Path) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
+    """The tensors of a safetensors file, whoever wrote it, and its metadata if it is a snapshot."""
     with _opened(path) as file:
-        names = file.keys()
+        names, entries = file.keys(), file.metadata() or {}
         try:
             if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
                 importlib.import_module("ml_dtypes")
-            tensors = {name: from_numpy(file.get_tensor(name)) for name in names}
+            arrays = {name: file.get_tensor(name) for name in names}
+            tensors = {name: from_numpy(array) for name, array in arrays.items()}
         except (TypeError, AttributeError) as error:  # NumPy or Sampan lacks the dtype
             raise ValueError(f"{path} holds a tensor of an unsupported type ({error})") from None
-        return tensors, file.metadata() or {}
-
-
-def read_metadata(path: str | Path) -> dict[str, Any]:
-    """That of a snapshot, without reading its tensors."""
-    with _opened(path) as file:
-        return _read_header(path, file.metadata() or {}, set(file.keys()))[1]
+    # Under any key, or damage to ours would make the file pass for another program's.
+    texts = {key: _verified(path, key, entry, arrays) for key, entry in entries.items()}
+    if _KEY not in texts:
+        return tensors, None
+    aliases, metadata = _read_header(path, texts[_KEY], set(tensors))
+    return tensors | {alias: tensors[name] for alias, name in aliases.items()}, metadata
 
 
 def is_snapshot(path: str | Path) -> bool:
-    """Whether `path` is a sound safetensors file that Sampan wrote."""
+    """Whether `path` has the header of a snapshot. Its tensors are not read."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             return _KEY in (file.metadata() or {})
@@ -92,14 +100,31 @@ def _opened(path: str | Path) -> Iterator[Any]:
         raise ValueError(f"{path} is truncated, or not a safetensors file ({error})") from None
 
 
+def _checksum(key: str, text: str, arrays: Mapping[str, Array]) -> str:
+    """Of what the file means, so it holds however a safetensors library lays that out."""
+    crc = zlib.crc32(f"{key}\n{text}\n".encode())
+    for name, array in sorted(arrays.items()):
+        crc = zlib.crc32(f"{name}\n{array.dtype.name}\n{list(array.shape)}\n".encode(), crc)
+        crc = zlib.crc32(array.reshape(-1).view("uint8").data, crc)
+    return f"{crc:08x}"
+
+
+def _verified(path: str | Path, key: str, entry: str, arrays: Mapping[str, Array]) -> str:
+    """An entry of the table of strings, less the checksum that it may end with."""
+    if not (match := _WITH_CHECKSUM.fullmatch(entry)):
+        return entry
+    text = match[1] + "}"
+    if match[2] != _checksum(key, text, arrays):
+        raise ValueError(f"{path} is damaged or was altered: its checksum does not match")
+    return text
+
+
 def _read_header(
-    path: str | Path, entries: Mapping[str, str], stored: set[str]
+    path: str | Path, text: str, stored: set[str]
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """The aliases and the metadata of a file that holds the tensors named in `stored`."""
-    if _KEY not in entries:
-        raise ValueError(f"{path} is a safetensors file, but Sampan did not write it")
     try:
-        header = json.loads(entries[_KEY])
+        header = json.loads(text)
     except (ValueError, RecursionError):
         header = None
     match header:
@@ -108,8 +133,14 @@ def _read_header(
                 f"{path} has format version {version}, but this Sampan reads only up to "
                 f"version {FORMAT_VERSION}; upgrade it"
             )
-        case {"format_version": 1, "aliases": dict(aliases), "metadata": dict(metadata)} if all(
-            isinstance(name, str) and name in stored for name in aliases.values()
+        case {
+            "format_version": 1,
+            "aliases": dict(aliases),
+            "metadata": dict(metadata),
+            **rest,
+        } if (
+            not rest  # which would be a damaged checksum
+            and all(isinstance(name, str) and name in stored for name in aliases.values())
         ):
             return aliases, metadata
     raise ValueError(f"{path} is a snapshot whose header is damaged")

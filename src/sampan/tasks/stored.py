@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sampan.formats.snapshot import read_metadata
+from sampan.formats import Snapshot
 from sampan.tasks.settings import TaskSettings
 from sampan.training.directory import checkpoints
 
@@ -74,7 +74,7 @@ def _identity_in(out: Path, task: str) -> dict[str, Any]:
     """Empty unless `out` has a sound checkpoint of this task. The Trainer tells of any other."""
     for path in checkpoints(out)[-1:]:
         with suppress(ValueError):
-            match read_metadata(path):
+            match Snapshot.load(path).metadata:
                 case {"identity": {"task": found, "settings": dict()} as begun} if found == task:
                     return {key: x for key, x in begun.items() if key not in ("model", "trainer")}
     return {}

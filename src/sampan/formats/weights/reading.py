@@ -12,7 +12,7 @@ import numpy as np
 from sampan.activity import Activity, doing
 from sampan.core.creation import from_numpy
 from sampan.core.tensor import Tensor
-from sampan.formats.snapshot import Snapshot, is_snapshot, read_safetensors
+from sampan.formats.snapshot import read_safetensors
 from sampan.formats.untrusted import within
 from sampan.formats.weights import paddle, pytorch, singa
 from sampan.formats.weights.archives import Archive, read_npz
@@ -47,9 +47,8 @@ def open_weights(path: str | Path) -> Weights:
         with path.open("rb") as file:
             head = file.read(_HEAD)
     if head[4:9] == b"\0\0\0\0{":  # after the length of a header
-        if is_snapshot(path):
-            return Weights("PyTorch", "Sampan snapshot", Snapshot.load(path).tensors)
-        return Weights("PyTorch", "safetensors", read_safetensors(path)[0])
+        tensors, metadata = read_safetensors(path)
+        return Weights("PyTorch", "safetensors" if metadata is None else "Sampan snapshot", tensors)
     with within(f"cannot read {path}"):
         files = path.iterdir() if path.is_dir() else [path]
         allowance = Allowance(sum(x.stat().st_size for x in files if x.is_file()))
