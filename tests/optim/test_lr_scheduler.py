@@ -91,7 +91,7 @@ def test_the_cycle_holds_its_last_rate_and_then_ends():
         schedule.step()
 
 
-def test_loading_the_state_restores_the_rate():
+def test_loading_the_state_restores_the_last_rate():
     first, second = (OneCycleLR(two_groups(sp, "Adam"), 0.1, total_steps=10) for _ in range(2))
     first.step()
     second.load_state_dict(first.state_dict())
@@ -169,11 +169,52 @@ def test_a_schedule_resumes_exactly_from_json_at_any_step(name):
         optimizer, schedules = scheduled(sp, name)
         follow(optimizer, schedules, METRICS[:stop])
         saved = json.dumps([schedule.state_dict() for schedule in schedules], allow_nan=False)
-        other, resumed = scheduled(sp, name, rate=7.0)
+        other = two_groups(sp, "Adam")
+        other.load_state_dict(optimizer.state_dict())
+        resumed = SCHEDULES[name](lr_scheduler, other)  # whose first steps replace those rates
         for schedule, state in zip(resumed, json.loads(saved), strict=True):
             schedule.load_state_dict(state)
         rest = METRICS[stop:]
         assert follow(other, resumed, rest) == follow(optimizer, schedules, rest)
+
+
+def as_in_version_1(schedule):
+    """Its checkpoints have a schedule's progress alone, and its first rates with that."""
+    state = schedule.state_dict()
+    names = "last_epoch", "settings", "best", "num_bad_epochs", "cooldown_counter"
+    return {name: state[name] for name in names if name in state} | {"initial_lrs": [0.1, 0.4]}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_state_of_version_1_resumes_at_any_step(name):
+    for stop in range(14):
+        optimizer, schedules = scheduled(sp, name)
+        follow(optimizer, schedules, METRICS[:stop])
+        other, resumed = scheduled(sp, name, rate=7.0)
+        for schedule, source in zip(resumed, schedules, strict=True):
+            schedule.load_state_dict(as_in_version_1(source))
+        rest = METRICS[stop:]
+        assert follow(other, resumed, rest) == follow(optimizer, schedules, rest)
+
+
+def test_a_schedule_of_several_settings_starts_its_turn_from_the_first_rate():
+    class Halving(lr_scheduler.LRScheduler):
+        def settings_at(self, step, group):
+            rate = self.optimizer.param_groups[group]["lr"]
+            return {"lr": rate / 2 if step else rate, "momentum": step / 10}
+
+    optimizer = optim.SGD([sp.zeros(1)], lr=1.0)
+    turns = [lr_scheduler.ExponentialLR(optimizer, 0.1), Halving(optimizer)]
+    schedule = lr_scheduler.SequentialLR(optimizer, turns, [2])
+    assert follow(optimizer, [schedule], range(4)) == [1, 0, 0.1, 0, 1, 0, 0.5, 0.1]
+
+
+def test_a_sequence_may_hold_another():
+    optimizer = optim.SGD([sp.zeros(1)], lr=1.0)
+    first, second, third = (lr_scheduler.StepLR(optimizer, 1, x) for x in (2, 3, 5))
+    inner = lr_scheduler.SequentialLR(optimizer, [second, third], [2])
+    outer = lr_scheduler.SequentialLR(optimizer, [first, inner], [2])
+    assert follow(optimizer, [outer], range(6))[::2] == [1, 2, 1, 3, 1, 5]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from numpy.linalg import norm
 
 import sampan as sp
 from sampan import optim
+from sampan.autograd import RowGradient
 
 
 class Problem:
@@ -239,6 +240,98 @@ def test_the_state_of_another_algorithm_is_refused(other, message):
         Problem(sp, adam).optimizer.load_state_dict(problem.optimizer.state_dict())
 
 
+def test_loading_leaves_an_earlier_state_dict_as_it_was():
+    problem, other = Problem(sp, adam), Problem(sp, adam)
+    problem.run([{}] * 2)
+    other.step()
+    saved = problem.optimizer.state_dict()
+    before = arrays_in(saved["state"])
+    problem.optimizer.load_state_dict(other.optimizer.state_dict())
+    assert_same(saved["state"], before)
+
+
+def test_two_parameters_can_swap_their_own_states():
+    params = [sp.zeros(1, requires_grad=True) for _ in range(2)]
+    optimizer = optim.SGD(params, momentum=0.5)
+    (params[0] + 2 * params[1]).backward()
+    optimizer.step()
+    swapped = {1 - n: optimizer.state[x] for n, x in enumerate(params)}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": swapped})
+    assert [optimizer.state[x]["momentum_buffer"].item() for x in params] == [2, 1]
+
+
+def test_a_subclass_with_a_step_of_its_own_runs_and_resumes_as_in_pytorch(torch):
+    def run(lib):
+        class Averaging(lib.optim.Optimizer):
+            @lib.no_grad()
+            def step(self):
+                for group in self.param_groups:
+                    for param in group["params"][:2]:
+                        state = self.state[param]
+                        if not state:
+                            state.update(count=0, total=lib.zeros_like(param))
+                        state["count"] += 1
+                        param -= group["lr"] * state["total"].add_(param.grad) / state["count"]
+
+        first, second = (Problem(lib, lambda _, xs: Averaging(xs, {"lr": 0.1})) for _ in range(2))
+        first.run([{}] * 2)
+        second.optimizer.load_state_dict(first.optimizer.state_dict())
+        return second.run([{}] * 2)
+
+    assert_close(run(sp), run(torch))
+
+
+HALF_OPTIMIZERS = {**OPTIMIZERS, "lars": lars, "lamb": lamb, "clipping": clipping}
+EXTREME_GRADIENT = [[0, 1e-7, 1e-3], [1, -300, 6e4]]
+
+
+@pytest.mark.parametrize("name", HALF_OPTIMIZERS)
+@pytest.mark.parametrize("dtype", [sp.float16, sp.bfloat16], ids=repr)
+@pytest.mark.on_numpy
+def test_16_bit_parameters_take_the_float32_step_rounded_once(name, dtype, mode):
+    narrow = [sp.randn(2, 3, dtype=dtype, requires_grad=True) for _ in range(2)]
+    wide = [sp.zeros(2, 3, requires_grad=True) for _ in narrow]
+    optimizer, peer = (HALF_OPTIMIZERS[name](optim, params) for params in (narrow, wide))
+    step = mode(optimizer.step)
+    for scale in 1, -0.5, 1e-3:
+        grad = (sp.tensor(EXTREME_GRADIENT) * scale).to(dtype)
+        narrow[0].grad, wide[0].grad = grad, grad.float()
+        rows = sp.tensor([1])
+        narrow[1].grad = RowGradient(rows, grad[:1].clone(), (2, 3))
+        wide[1].grad = RowGradient(rows, grad[:1].float(), (2, 3))
+        for x, y in zip(narrow, wide, strict=True):
+            y.detach().copy_(x.detach())
+        step()
+        peer.step()
+        assert all(x.isfinite().all() for x in narrow)
+        assert_close([x.float() for x in narrow], wide, sp.finfo(dtype).eps, scale=0)
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert_close(optimizer.state_dict()["state"], peer.state_dict()["state"])
+
+
+def test_state_stays_float32_when_a_parameter_narrows_or_16_bit_state_is_loaded():
+    layer = sp.nn.Linear(1, 1, bias=False)
+    optimizer = optim.Adam(layer.parameters())
+    for dtype in sp.float32, sp.float16:
+        layer.to(dtype).weight.grad = sp.full((1, 1), 2.0**-14, dtype=dtype)
+        optimizer.step()
+    state = optimizer.state[layer.weight]
+    assert state["exp_avg_sq"].item() == pytest.approx(2.0**-28 * (1 - 0.999**2), rel=1e-5, abs=0)
+
+    narrowed = {name: x.half() if x.is_floating_point() else x for name, x in state.items()}
+    other = optim.Adam(layer.parameters())
+    other.load_state_dict(optimizer.state_dict() | {"state": {0: narrowed}})
+    assert other.state[layer.weight]["exp_avg"].dtype is sp.float32
+    assert other.state[layer.weight]["exp_avg"].item() == narrowed["exp_avg"].item()
+
+
+def test_clipping_takes_a_norm_beyond_float16(mode):
+    weight = sp.zeros(100, dtype=sp.float16, requires_grad=True)
+    weight.grad = sp.full_like(weight, 6e4)
+    assert mode(lambda: sp.nn.utils.clip_grad_norm_(weight, 0.01))().item() == pytest.approx(6e5)
+    assert weight.grad.tolist() == [np.float16(0.001)] * 100
+
+
 def test_a_state_that_does_not_fit_changes_nothing():
     problem, other = Problem(sp, adam), Problem(sp, lambda optim, params: optim.Adam(params[::-1]))
     other.step()
@@ -252,6 +345,8 @@ def test_a_state_that_does_not_fit_changes_nothing():
     [
         (lambda x: optim.SGD([]), ValueError, "no parameters"),
         (lambda x: optim.SGD(x), TypeError, "not one tensor"),
+        (lambda x: optim.SGD({x}), TypeError, "a set of parameters"),
+        (lambda x: optim.SGD([{"params": {x}}]), TypeError, "a set of parameters"),
         (lambda x: optim.SGD([x, x]), ValueError, "twice"),
         (lambda x: optim.SGD([x * 2]), TypeError, "only leaf tensors"),
         (lambda x: optim.SGD([x], lr=-1), ValueError, "lr must be a number"),

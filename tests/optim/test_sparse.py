@@ -17,7 +17,7 @@ from sampan.core.device import backend_at
 from sampan.nn import functional as F
 
 OPTIMIZERS = {
-    "SGD": {"momentum": 0.9, "dampening": 0.3},
+    "SGD": {},
     "Adagrad": {"initial_accumulator_value": 0.1},
     "RMSprop": {"momentum": 0.5, "centered": True, "eps": 1e-2},
     "Adadelta": {},
@@ -71,14 +71,21 @@ def test_used_rows_move_as_a_table_of_only_those_would(name, mode, device):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
-@pytest.mark.parametrize(("name", "peer_name"), [("Adam", "SparseAdam"), ("Adagrad", "Adagrad")])
-def test_rows_that_come_and_go_match_pytorch(name, peer_name, mode, torch):
+@pytest.mark.parametrize(
+    ("name", "peer_name", "settings"),
+    [
+        ("Adam", "SparseAdam", {"eps": 1e-12}),
+        ("Adagrad", "Adagrad", {"eps": 1e-12}),
+        ("SGD", "SGD", {"momentum": 0.9, "dampening": 0.3}),
+    ],
+)
+def test_rows_that_come_and_go_match_pytorch(name, peer_name, settings, mode, torch):
     start = sp.randn(9, 5).numpy()
 
     def run(lib, name, mode):
         layer = lib.nn.EmbeddingBag(9, 5, sparse=True, padding_idx=8)
         layer.weight.data.copy_(lib.tensor(start))
-        optimizer = getattr(lib.optim, name)(layer.parameters(), lr=0.1, eps=1e-12)
+        optimizer = getattr(lib.optim, name)(layer.parameters(), lr=0.1, **settings)
 
         @mode
         def step(bags):

@@ -9,6 +9,7 @@ from sampan.core.autograd import no_grad
 from sampan.core.creation import zeros
 from sampan.core.functions import stack
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.halves import widened
 from sampan.core.tensor.sparse import stored_values
 from sampan.core.trees import map_tensors
 from sampan.nn.module import Module, observer
@@ -21,11 +22,14 @@ __all__ = ["clip_grad_norm_", "clip_grad_value_", "layer_outputs", "spectral_nor
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
 ) -> Tensor:
-    """Scale the gradients so that their joint norm is at most `max_norm`; return it unscaled."""
+    """Scale the gradients so that their joint norm is at most `max_norm`; return it unscaled.
+
+    The norm of 16-bit gradients is in float32, since it may be too large for their own dtype.
+    """
     grads = _gradients(parameters)
     if not grads:
         return zeros(())
-    norm = stack([grad.norm(norm_type) for grad in grads]).norm(norm_type)
+    norm = stack([widened(grad).norm(norm_type) for grad in grads]).norm(norm_type)
     scale_to_norm_(grads, norm, max_norm)
     return norm
 
@@ -34,7 +38,7 @@ def scale_to_norm_(grads: Iterable[Tensor], norm: Tensor, max_norm: float) -> No
     """Scale down gradients whose joint norm is `norm`, if that is more than `max_norm`."""
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     for grad in grads:
-        grad.mul_(scale)
+        grad.copy_(widened(grad) * scale)
 
 
 @no_grad()

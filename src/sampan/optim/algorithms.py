@@ -6,7 +6,7 @@ from sampan.core.creation import zeros, zeros_like
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
-from sampan.optim.optimizer import Optimizer, Params, Settings, State, whole_norm
+from sampan.optim.optimizer import Optimizer, Params, Settings, State, state_dtype, whole_norm
 
 
 class SGD(Optimizer):
@@ -41,6 +41,9 @@ class SGD(Optimizer):
                 direction.add(velocity, alpha=momentum) if settings["nesterov"] else velocity
             )
         param.sub_(direction, alpha=settings["lr"])
+
+    def _moves_every_row(self, settings: Settings) -> bool:
+        return settings["momentum"] is not None  # as in PyTorch, it carries all rows on
 
 
 class Adagrad(Optimizer):
@@ -93,7 +96,7 @@ class RMSprop(Optimizer):
             names.append("momentum_buffer")
         if settings["centered"]:
             names.append("grad_avg")
-        return {name: zeros_like(param) for name in names}
+        return {name: _zeros(param) for name in names}
 
     def update(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
         grad = _decayed(grad, param, settings)
@@ -121,7 +124,7 @@ class Adadelta(Optimizer):
         super().__init__(params, {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay})
 
     def initial_state(self, param: Tensor, settings: Settings) -> State:
-        return {"square_avg": zeros_like(param), "acc_delta": zeros_like(param)}
+        return {"square_avg": _zeros(param), "acc_delta": _zeros(param)}
 
     def update(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
         grad = _decayed(grad, param, settings)
@@ -230,7 +233,7 @@ class LARS(Optimizer):
         super().__init__(params, {"lr": lr, **terms, "trust_coefficient": trust_coefficient})
 
     def initial_state(self, param: Tensor, settings: Settings) -> State:
-        return {} if settings["momentum"] is None else {"momentum_buffer": zeros_like(param)}
+        return {} if settings["momentum"] is None else {"momentum_buffer": _zeros(param)}
 
     def update(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
         rate, trust = settings["lr"], settings["trust_coefficient"]
@@ -263,9 +266,13 @@ class LAMB(Adam):
         param.sub_(direction, alpha=settings["lr"] * ratio)
 
 
+def _zeros(param: Tensor) -> Tensor:
+    return zeros_like(param, dtype=state_dtype(param))
+
+
 def _zero_state(param: Tensor, *names: str) -> State:
     step = zeros((), dtype=dtypes.int64, device=param.device)
-    return {"step": step} | {name: zeros_like(param) for name in names}
+    return {"step": step} | {name: _zeros(param) for name in names}
 
 
 def _decayed(grad: Tensor, param: Tensor, settings: Settings) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from numbers import Real
 from typing import Any
 
@@ -15,16 +15,18 @@ from sampan.ir import dtypes
 _OPTIONAL_TERMS = ("clip_norm", "momentum", "trust_coefficient", "weight_decay")
 _BELOW_ONE = ("betas",)
 _UP_TO_ONE = ("alpha", "rho")
+# What schedules keep in a group, as in PyTorch. No update reads these.
+SCHEDULE_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
 
 
-class ParameterGroup(Watched, Mapping[str, Any]):
+class ParameterGroup(Watched, MutableMapping[str, Any]):
     """A mapping of "params" and the settings. Assigning a number writes a tensor, so a compiled
     step follows a changing learning rate without being traced again.
     """
 
     def __init__(self, params: list[Tensor], settings: Mapping[str, Any]) -> None:
         self.params = params
-        self.initial_lr: float | None = None  # the rate that the first schedule found
+        self.initial_lr: float | None = None  # the entry of that name, once there is one
         # As an update takes them: float64 tensors for numbers, and None for a term left out
         self.operands: dict[str, Any] = {}
         self._settings = dict(settings)
@@ -45,6 +47,11 @@ class ParameterGroup(Watched, Mapping[str, Any]):
         return f"ParameterGroup({len(self.params)} parameters, {self._settings})"
 
     def __setitem__(self, name: str, value: Any) -> None:
+        if name in SCHEDULE_KEYS:
+            self._settings = {**self._settings, name: _number(name, value)}
+            if name == "initial_lr":
+                self.initial_lr = self._settings[name]
+            return
         if name not in self._settings:
             raise KeyError(f"there is no setting {name!r}; there are: {', '.join(self._settings)}")
         if name == "betas" and not (isinstance(value, tuple | list) and len(value) == 2):
@@ -61,6 +68,11 @@ class ParameterGroup(Watched, Mapping[str, Any]):
             operand = None if is_left_out else self._tensor(name, 0).fill_(value)
         self.operands = {**self.operands, name: operand}
         self._settings = {**self._settings, name: value}
+
+    def __delitem__(self, name: str) -> None:
+        if name not in SCHEDULE_KEYS or name not in self._settings:
+            raise KeyError(f"a group has no {name!r} that it can do without")
+        self._settings = {key: x for key, x in self._settings.items() if key != name}
 
     def _tensor(self, name: str, position: int) -> Tensor:
         with untraced():

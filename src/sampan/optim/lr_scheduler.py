@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat
 
-from sampan.core.context import TraceError, context
-from sampan.optim.group import ParameterGroup
 from sampan.optim.optimizer import Optimizer
+from sampan.optim.scheduler import LRScheduler, per_group, refuse_trace
 
 __all__ = [
     "CosineAnnealingLR",
@@ -25,75 +25,20 @@ __all__ = [
 ]
 
 
-class LRScheduler:
-    """A subclass gives the optimizer's settings for each step in turn.
-
-    Settings live in tensors, so a compiled training step follows them without a new trace.
-    """
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
-        self.last_epoch = 0  # PyTorch's name for the number of steps taken
-        self._scheduled = {"lr"}  # the names of the settings that this schedule changes
-        self._move_to(0)
-
-    def settings_at(self, step: int, group: int) -> dict[str, Any]:
-        """The settings, such as "lr", of the optimizer's nth group after `step` steps.
-
-        The group still holds those of the step before, and its first rate as `initial_lr`.
-        """
-        raise NotImplementedError
-
-    def step(self) -> None:
-        """Advance. Call this after the optimizer's step, outside any compiled function."""
-        if context.trace:
-            raise TraceError("call a scheduler's step() after the compiled function, not in it")
-        self._move_to(self.last_epoch + 1)
-
-    def get_last_lr(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups]
-
-    def state_dict(self) -> dict[str, Any]:
-        """Where the schedule stands, as data that JSON can hold. Its arguments are not included."""
-        groups = self.optimizer.param_groups
-        return {
-            "last_epoch": self.last_epoch,
-            "initial_lrs": [group.initial_lr for group in groups],
-            "settings": [{name: x[name] for name in sorted(self._scheduled)} for x in groups],
-        }
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved state, whether the optimizer's is loaded before or after."""
-        name, groups = type(self).__name__, self.optimizer.param_groups
-        if state_dict.keys() != self.state_dict().keys():
-            raise ValueError(f"{name}: the saved state is that of another kind of schedule")
-        saved = _per_group(name, "saved settings", state_dict["settings"], self.optimizer)
-        for group, rate, settings in zip(groups, state_dict["initial_lrs"], saved, strict=True):
-            group.initial_lr = rate
-            self._apply(group, settings)
-        self.last_epoch = state_dict["last_epoch"]
-
-    def _move_to(self, step: int) -> None:
-        for number, group in enumerate(self.optimizer.param_groups):
-            if group.initial_lr is None:
-                group.initial_lr = group["lr"]
-            self._apply(group, self.settings_at(step, number))
-        self.last_epoch = step
-
-    def _apply(self, group: ParameterGroup, settings: Mapping[str, Any]) -> None:
-        for name, value in settings.items():
-            group[name] = value
-        self._scheduled.update(settings)
-
-
 class _Multiplying(LRScheduler):
     """Multiplies whatever rate it finds, so that schedules which step together compound."""
 
     def _factor(self, step: int) -> float:
         raise NotImplementedError
 
+    def _factor_so_far(self, step: int) -> float:
+        raise NotImplementedError
+
     def settings_at(self, step: int, group: int) -> dict[str, Any]:
         return {"lr": self.optimizer.param_groups[group]["lr"] * self._factor(step)}
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return [rate * self._factor_so_far(self.last_epoch) for rate in self.base_lrs]
 
 
 class LinearLR(_Multiplying):
@@ -105,6 +50,7 @@ class LinearLR(_Multiplying):
         start_factor: float = 1 / 3,
         end_factor: float = 1.0,
         total_iters: int = 5,
+        last_epoch: int = -1,
     ) -> None:
         if not (0 < start_factor <= 1 and 0 <= end_factor <= 1):
             raise ValueError(
@@ -114,12 +60,21 @@ class LinearLR(_Multiplying):
         self.start_factor = start_factor
         self.end_factor = end_factor
         self.total_iters = _steps("LinearLR: total_iters", total_iters, least=0)
-        super().__init__(optimizer)
+        super().__init__(optimizer, last_epoch)
 
     def _factor(self, step: int) -> float:
         if step == 0:
             return self.start_factor
-        return self._level(step) / self._level(step - 1) if step <= self.total_iters else 1.0
+        if self._is_initial or step > self.total_iters:
+            return 1.0
+        return self._level(step) / self._level(step - 1)
+
+    def _factor_so_far(self, step: int) -> float:
+        if step == 0:
+            return self.start_factor
+        if step >= self.total_iters:
+            return self.end_factor
+        return self._level(step) / self.total_iters
 
     def _level(self, step: int) -> float:
         return self.start_factor * (self.total_iters - step) + self.end_factor * step
@@ -128,55 +83,82 @@ class LinearLR(_Multiplying):
 class StepLR(_Multiplying):
     """Multiplies the rate by `gamma` every `step_size` steps."""
 
-    def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
+    def __init__(
+        self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1
+    ) -> None:
         self.step_size = _steps("StepLR: step_size", step_size, least=1)
         self.gamma = gamma
-        super().__init__(optimizer)
+        super().__init__(optimizer, last_epoch)
 
     def _factor(self, step: int) -> float:
         return self.gamma if step and step % self.step_size == 0 else 1.0
+
+    def _factor_so_far(self, step: int) -> float:
+        return self.gamma ** (step // self.step_size)
 
 
 class MultiStepLR(_Multiplying):
     """Multiplies the rate by `gamma` at each of the `milestones`."""
 
-    def __init__(self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1) -> None:
-        self.milestones = [_steps("MultiStepLR: a milestone", x, least=0) for x in milestones]
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        milestones: Iterable[int],
+        gamma: float = 0.1,
+        last_epoch: int = -1,
+    ) -> None:
+        self.milestones = Counter(
+            _steps("MultiStepLR: a milestone", x, least=0) for x in milestones
+        )
         self.gamma = gamma
-        super().__init__(optimizer)
+        super().__init__(optimizer, last_epoch)
 
     def _factor(self, step: int) -> float:
-        return self.gamma ** self.milestones.count(step)
+        return self.gamma ** Counter(self.milestones)[step]
+
+    def _factor_so_far(self, step: int) -> float:
+        return self.gamma ** sum(x <= step for x in Counter(self.milestones).elements())
 
 
 class ExponentialLR(_Multiplying):
     """Multiplies the rate by `gamma` at every step."""
 
-    def __init__(self, optimizer: Optimizer, gamma: float) -> None:
+    def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
         self.gamma = gamma
-        super().__init__(optimizer)
+        super().__init__(optimizer, last_epoch)
 
     def _factor(self, step: int) -> float:
-        return self.gamma if step else 1.0
+        return 1.0 if self._is_initial else self.gamma
+
+    def _factor_so_far(self, step: int) -> float:
+        return self.gamma**step
 
 
 class CosineAnnealingLR(LRScheduler):
     """The rate follows a cosine down to `eta_min` at step `T_max`, and then rises again."""
 
-    def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
+    def __init__(
+        self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1
+    ) -> None:
         self.T_max = _steps("CosineAnnealingLR: T_max", T_max, least=1)
         self.eta_min = eta_min
-        super().__init__(optimizer)
+        super().__init__(optimizer, last_epoch)
 
     def settings_at(self, step: int, group: int) -> dict[str, Any]:
-        settings = self.optimizer.param_groups[group]
-        if step == 0:
-            return {"lr": settings["lr"]}
-        before, now = (1 + math.cos(math.pi * n / self.T_max) for n in (step - 1, step))
+        rate = self.optimizer.param_groups[group]["lr"]
+        if self._is_initial:
+            return {"lr": rate}
+        before, now = self._height(step - 1), self._height(step)
         if (step - 1) % (2 * self.T_max) == self.T_max:  # at the bottom, nothing is left to scale
-            assert settings.initial_lr is not None
-            return {"lr": settings["lr"] + (settings.initial_lr - self.eta_min) * now / 2}
-        return {"lr": self.eta_min + (settings["lr"] - self.eta_min) * now / before}
+            return {"lr": rate + (self._entry("base_lrs", group) - self.eta_min) * now / 2}
+        return {"lr": self.eta_min + (rate - self.eta_min) * now / before}
+
+    def _get_closed_form_lr(self) -> list[float]:
+        share = self._height(self.last_epoch) / 2
+        return [rate * share + self.eta_min * (1 - share) for rate in self.base_lrs]
+
+    def _height(self, step: int) -> float:
+        return 1 + math.cos(math.pi * step / self.T_max)
 
 
 class LambdaLR(LRScheduler):
@@ -186,19 +168,24 @@ class LambdaLR(LRScheduler):
         self,
         optimizer: Optimizer,
         lr_lambda: Callable[[int], float] | Sequence[Callable[[int], float]],
+        last_epoch: int = -1,
     ) -> None:
-        self.lr_lambdas = _per_group("LambdaLR", "functions", lr_lambda, optimizer)
-        super().__init__(optimizer)
+        self.lr_lambdas = per_group("LambdaLR", "functions", lr_lambda, optimizer)
+        super().__init__(optimizer, last_epoch)
 
     def settings_at(self, step: int, group: int) -> dict[str, Any]:
-        return {"lr": self.optimizer.param_groups[group].initial_lr * self.lr_lambdas[group](step)}
+        return {"lr": self._entry("base_lrs", group) * self._entry("lr_lambdas", group)(step)}
 
 
 class SequentialLR(LRScheduler):
     """At each of the `milestones` the next schedule starts, from the optimizer's first rate."""
 
     def __init__(
-        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int]
+        self,
+        optimizer: Optimizer,
+        schedulers: Sequence[LRScheduler],
+        milestones: Sequence[int],
+        last_epoch: int = -1,
     ) -> None:
         if len(milestones) != len(schedulers) - 1 or list(milestones) != sorted(milestones):
             raise ValueError(
@@ -211,17 +198,52 @@ class SequentialLR(LRScheduler):
             raise ValueError(
                 "SequentialLR: ReduceLROnPlateau needs a metric; step it beside this schedule"
             )
-        self.schedulers = list(schedulers)
-        self.milestones = [_steps("SequentialLR: a milestone", x, least=0) for x in milestones]
-        super().__init__(optimizer)
+        self.optimizer = optimizer
+        self.last_epoch = last_epoch + 1
+        self._schedulers = list(schedulers)
+        self._milestones = [_steps("SequentialLR: a milestone", x, least=0) for x in milestones]
+        self._scheduled = sorted({name for each in schedulers for name in each._scheduled})
+        self._has_replaced_loaded_rates = optimizer._is_loaded
+        # Each schedule has taken its first step on being made, which only the first one should.
+        self._assign(group["initial_lr"] for group in optimizer.param_groups)
+        self._step_back()
+        first, _ = self._turn(0)
+        first._initial_step()
+        self._last_lr = first.get_last_lr()
 
-    def settings_at(self, step: int, group: int) -> dict[str, Any]:
-        turn = bisect.bisect_right(self.milestones, step)
-        start = self.milestones[turn - 1] if turn else 0
-        if step == start:
-            settings = self.optimizer.param_groups[group]
-            settings["lr"] = settings.initial_lr
-        return self.schedulers[turn].settings_at(step - start, group)
+    def step(self) -> None:  # type: ignore[override]
+        """Advance. Call this after the optimizer's step, uncompiled."""
+        refuse_trace()
+        self.last_epoch += 1
+        schedule, start = self._turn(self.last_epoch)
+        if self.last_epoch == start and schedule is not self._schedulers[0]:
+            schedule._update_lr(0)
+        else:
+            schedule.step()
+        self._last_lr = schedule.get_last_lr()
+
+    def _update_lr(self, epoch: int | None = None) -> None:
+        assert epoch is not None  # only an outer sequence calls this, when this one's turn comes
+        schedule, start = self._turn(epoch)
+        schedule._update_lr(epoch - start)
+        self.last_epoch, self._last_lr = epoch, schedule.get_last_lr()
+
+    def _turn(self, step: int) -> tuple[LRScheduler, int]:
+        """The schedule that `step` falls to, and the step at which that starts."""
+        turn = bisect.bisect_right(self._milestones, step)
+        return self._schedulers[turn], self._milestones[turn - 1] if turn else 0
+
+    def _step_back(self) -> None:
+        for schedule in self._schedulers:
+            if isinstance(schedule, SequentialLR):
+                schedule._step_back()
+            else:
+                schedule.last_epoch -= 1
+
+    def _completed(self, brief: dict[str, Any]) -> dict[str, Any]:
+        step, starts = brief["last_epoch"], [0, *self._milestones]
+        parts = [brief | {"last_epoch": max(step - start, -1)} for start in starts]
+        return super()._completed(brief) | {"_schedulers": parts}
 
 
 class OneCycleLR(LRScheduler):
@@ -238,12 +260,13 @@ class OneCycleLR(LRScheduler):
         pct_start: float = 0.3,
         anneal_strategy: str = "cos",
         cycle_momentum: bool = True,
-        base_momentum: float = 0.85,
-        max_momentum: float = 0.95,
+        base_momentum: float | Sequence[float] = 0.85,
+        max_momentum: float | Sequence[float] = 0.95,
         div_factor: float = 25.0,
         final_div_factor: float = 1e4,
+        last_epoch: int = -1,
     ) -> None:
-        self.max_lrs = _per_group("OneCycleLR", "rates", max_lr, optimizer)
+        peaks = per_group("OneCycleLR", "rates", max_lr, optimizer)
         if total_steps is None and epochs is not None and steps_per_epoch is not None:
             total_steps = epochs * steps_per_epoch
         elif total_steps is None or (epochs, steps_per_epoch) != (None, None):
@@ -262,29 +285,41 @@ class OneCycleLR(LRScheduler):
         self.pct_start = pct_start
         self.anneal_strategy = anneal_strategy
         self.cycle_momentum = cycle_momentum
-        self.base_momentum = base_momentum
-        self.max_momentum = max_momentum
-        self.div_factor = div_factor
-        self.final_div_factor = final_div_factor
-        super().__init__(optimizer)
+        lows, highs = (
+            per_group("OneCycleLR", "momenta", x, optimizer) for x in (base_momentum, max_momentum)
+        )
+        if last_epoch == -1:  # otherwise the groups have these from the optimizer's state
+            for group, peak, low, high in zip(
+                optimizer.param_groups, peaks, lows, highs, strict=True
+            ):
+                first = peak / div_factor
+                group.update(initial_lr=first, max_lr=peak, min_lr=first / final_div_factor)
+                if cycle_momentum:
+                    group.update(base_momentum=low, max_momentum=high)
+        super().__init__(optimizer, last_epoch)
 
     def settings_at(self, step: int, group: int) -> dict[str, Any]:
         if step > self.total_steps:
             raise ValueError(f"OneCycleLR: the cycle ended after {self.total_steps} steps")
-        peak = self.max_lrs[group]
-        first = peak / self.div_factor
-        rate = self._along_cycle(step, first, peak, first / self.final_div_factor)
+        ends = self.optimizer.param_groups[group]
+        if "max_lr" not in ends:
+            raise KeyError(
+                f"OneCycleLR: group {group} has no 'max_lr'; add groups before the cycle"
+            )
+        rate = self._along_cycle(step, ends["initial_lr"], ends["max_lr"], ends["min_lr"])
         if not self.cycle_momentum:
             return {"lr": rate}
-        momentum = self._along_cycle(step, self.max_momentum, self.base_momentum, self.max_momentum)
-        betas = self.optimizer.param_groups[group].get("betas")
+        high, low = ends["max_momentum"], ends["base_momentum"]
+        momentum = self._along_cycle(step, high, low, high)
+        betas = ends.get("betas")
         if betas is None:
             return {"lr": rate, "momentum": momentum}
         return {"lr": rate, "betas": (momentum, betas[1])}
 
     def _along_cycle(self, step: int, first: float, middle: float, last: float) -> float:
         turn, end = self.pct_start * self.total_steps - 1, self.total_steps - 1
-        step = min(step, end)
+        if self.anneal_strategy == "linear" or turn == end:  # a line would go on below zero
+            step = min(step, end)
         if step < turn:
             return self._anneal(first, middle, step / turn)
         return self._anneal(middle, last, (step - turn) / (end - turn) if step > turn else 0.0)
@@ -298,8 +333,6 @@ class OneCycleLR(LRScheduler):
 
 class ReduceLROnPlateau(LRScheduler):
     """Multiplies the rate by `factor` after more than `patience` steps without a better metric."""
-
-    _PROGRESS = ("best", "num_bad_epochs", "cooldown_counter")
 
     def __init__(
         self,
@@ -327,53 +360,67 @@ class ReduceLROnPlateau(LRScheduler):
         self.threshold = threshold
         self.threshold_mode = threshold_mode
         self.cooldown = cooldown
-        self.min_lrs = _per_group("ReduceLROnPlateau", "lowest rates", min_lr, optimizer)
+        self.min_lrs = per_group("ReduceLROnPlateau", "lowest rates", min_lr, optimizer)
         self.eps = eps
-        self.best: float | None = None
-        self.num_bad_epochs = 0
-        self.cooldown_counter = 0
-        super().__init__(optimizer)
+        self.default_min_lr = None if isinstance(min_lr, Sequence) else min_lr
+        self.optimizer = optimizer
+        self.last_epoch = 0
+        self._scheduled = ["lr"]
+        self._last_lr = self._rates()
+        self._reset()
+
+    @property
+    def mode_worse(self) -> float:
+        return math.inf if self.mode == "min" else -math.inf
+
+    @property
+    def in_cooldown(self) -> bool:
+        return self.cooldown_counter > 0
 
     def settings_at(self, step: int, group: int) -> dict[str, Any]:
         rate = self.optimizer.param_groups[group]["lr"]
-        lower = max(rate * self.factor, self.min_lrs[group])
-        is_due = self.num_bad_epochs > self.patience and rate - lower > self.eps
-        return {"lr": lower if is_due else rate}
+        lower = max(rate * self.factor, self._entry("min_lrs", group))
+        return {"lr": lower if rate - lower > self.eps else rate}
 
-    def step(self, metrics: SupportsFloat) -> None:  # type: ignore[override]
+    def step(self, metrics: SupportsFloat, epoch: int | None = None) -> None:  # type: ignore[override]
         """Advance, given the latest value of the metric, such as a validation loss."""
+        refuse_trace()
         value = float(metrics)
-        if self._improves(value):
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        if self._is_better(value, self.best):
             self.best, self.num_bad_epochs = value, 0
         else:
             self.num_bad_epochs += 1
-        if self.cooldown_counter:
+        if self.in_cooldown:
             self.cooldown_counter -= 1
             self.num_bad_epochs = 0
-        super().step()
         if self.num_bad_epochs > self.patience:
+            self._reduce_lr(self.last_epoch)
             self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+        self._last_lr = self._rates()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {name: getattr(self, name) for name in self._PROGRESS}
+        return super().state_dict() | {"best": None if self.best == self.mode_worse else self.best}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        vars(self).update({name: state_dict[name] for name in self._PROGRESS})
+        if self.best is None:  # JSON has no infinity
+            self.best = self.mode_worse
 
-    def _improves(self, value: float) -> bool:
-        if self.best is None:
-            return math.isfinite(value)
-        margin = self.threshold * (self.best if self.threshold_mode == "rel" else 1)
-        return value < self.best - margin if self.mode == "min" else value > self.best + margin
+    def _reset(self) -> None:
+        self.best = self.mode_worse
+        self.num_bad_epochs = self.cooldown_counter = 0
 
+    def _is_better(self, a: float, best: float) -> bool:
+        margin = -self.threshold if self.mode == "min" else self.threshold
+        bar = best * (1 + margin) if self.threshold_mode == "rel" else best + margin
+        return a < bar if self.mode == "min" else a > bar
 
-def _per_group(owner: str, what: str, value: Any, optimizer: Optimizer) -> list[Any]:
-    groups = len(optimizer.param_groups)
-    values = list(value) if isinstance(value, Sequence) else [value] * groups
-    if len(values) != groups:
-        raise ValueError(f"{owner}: got {len(values)} {what} for {groups} groups")
-    return values
+    def _reduce_lr(self, epoch: int) -> None:
+        groups = range(len(self.optimizer.param_groups))
+        if len(self.min_lrs) != len(groups) and self.default_min_lr is not None:
+            self.min_lrs = [self.default_min_lr] * len(groups)
+        self._assign(self.settings_at(epoch, group)["lr"] for group in groups)
 
 
 def _steps(what: str, value: int, least: int) -> int:

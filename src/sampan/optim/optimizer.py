@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import copy
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from sampan.core.autograd import clear_gradients, no_grad
+from sampan.core.autograd import clear_gradients, enable_grad, no_grad
 from sampan.core.context import Watched, untraced
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.halves import widened
 from sampan.core.tensor.sparse import RowGradient
-from sampan.optim.group import ParameterGroup
+from sampan.ir.dtypes import DType, float32
+from sampan.optim.group import SCHEDULE_KEYS, ParameterGroup
 from sampan.optim.sparse import only_rows
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 State: TypeAlias = dict[str, Tensor]
 Settings: TypeAlias = Mapping[str, Any]
+
+
+class _SavedState(dict[str, Any]):
+    """One parameter's part of a `state_dict`. It holds the optimizer's own tensors, until loading
+    is about to write over them.
+    """
+
+
+_saved_states: weakref.WeakValueDictionary[int, _SavedState] = weakref.WeakValueDictionary()
 
 
 class Optimizer(Watched):
@@ -29,9 +43,10 @@ class Optimizer(Watched):
             raise TypeError("an optimizer takes an iterable of tensors, not one tensor")
         self.defaults = {"clip_norm": 0.0, **defaults}
         self.param_groups: list[ParameterGroup] = []
-        self.state: dict[Tensor, State] = {}
+        self.state: dict[Tensor, State] = defaultdict(dict)
+        self._is_loaded = False
         self._forms: dict[Tensor, object] = {}  # what each state was last made to suit
-        items: list[Any] = list(params)
+        items = _listed(params)
         if not items:
             raise ValueError("the optimizer was given no parameters")
         for group in items if isinstance(items[0], Mapping) else [{"params": items}]:
@@ -39,34 +54,40 @@ class Optimizer(Watched):
 
     def initial_state(self, param: Tensor, settings: Settings) -> State:
         """The tensors that `update` needs under these settings, as they are before any step."""
-        raise NotImplementedError
+        return {}
 
     def update(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
         """Change `param` and `state` in place. Numeric settings arrive as float64 tensors.
 
         For a sparse gradient, `param` and the state of its shape hold only the rows concerned.
+        A 16-bit parameter arrives as a copy in float32, which is rounded afterwards.
         """
         raise NotImplementedError
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         settings = dict(param_group)
         params = settings.pop("params")
-        params = [params] if isinstance(params, Tensor) else list(params)
-        for name in settings.keys() - self.defaults.keys():
+        params = [params] if isinstance(params, Tensor) else _listed(params)
+        for name in settings.keys() - {*self.defaults, *SCHEDULE_KEYS}:
             raise TypeError(f"{type(self).__name__} has no setting {name!r}")
         if not all(isinstance(param, Tensor) and param.is_leaf for param in params):
             raise TypeError("an optimizer can update only leaf tensors, such as parameters")
         everything = [*self._params(), *params]
         if len({id(param) for param in everything}) < len(everything):
-            raise ValueError("a parameter was given to the optimizer twice")
+            raise ValueError(
+                "a parameter was given to the optimizer twice; list a shared one once, "
+                "as the parameters() of a module that holds all the layers does"
+            )
         self.param_groups.append(ParameterGroup(params, self.defaults | settings))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         clear_gradients(self._params(), set_to_none)
 
     @no_grad()
-    def step(self) -> None:
-        """Update each parameter that has a gradient."""
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. Returns what `closure`, run first, does."""
+        with enable_grad():
+            loss = None if closure is None else closure()
         work = [
             (param, param.grad, group.operands)
             for group in self.param_groups
@@ -78,12 +99,15 @@ class Optimizer(Watched):
                 self._start(param, settings)
         for param, grad, settings in work:
             self._apply(param, grad, self.state[param], settings)
+        return loss
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the settings, with the parameters numbered in order."""
         numbers = {param: number for number, param in enumerate(self._params())}
+        states = {numbers[param]: _SavedState(state) for param, state in self.state.items()}
+        _saved_states.update({id(state): state for state in states.values()})
         return {
-            "state": {numbers[param]: dict(state) for param, state in self.state.items()},
+            "state": states,
             "param_groups": [
                 {**group, "params": [numbers[param] for param in group.params]}
                 for group in self.param_groups
@@ -98,7 +122,7 @@ class Optimizer(Watched):
             raise ValueError("the saved state has other groups of parameters than this optimizer")
         states: dict[Tensor, State] = {}
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            for name in saved.keys() - group.keys():
+            for name in saved.keys() - {*group, *SCHEDULE_KEYS}:
                 raise ValueError(f"{type(self).__name__} has no setting {name!r} to load")
             operands = ParameterGroup([], self._settings(group, saved)).operands
             for param, number in zip(group.params, saved["params"], strict=True):
@@ -106,33 +130,68 @@ class Optimizer(Watched):
                     states[param] = saved_states[number]
                     _require_fit(number, states[param], self.initial_state(param, operands))
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            for name, value in self._settings(group, saved).items():
-                group[name] = value
-        self.state = {param: self._loaded(param, state) for param, state in states.items()}
+            if "max_lr" not in group:  # a cycle cannot go on without its first rate
+                group.pop("initial_lr", None)
+            group.update(self._settings(group, saved))
+        states = self._spare_saved_states(states)
+        self.state = defaultdict(dict, {x: self._loaded(x, state) for x, state in states.items()})
         self._forms = {}
+        self._is_loaded = True
 
     def _apply(
         self, param: Tensor, grad: Tensor | RowGradient, state: State, settings: Settings
     ) -> None:
-        if isinstance(grad, RowGradient):
-            with only_rows(grad, param, state) as (rows, state_rows):
-                self.update(rows, _clipped(grad.rows, settings), state_rows, settings)
+        if isinstance(grad, Tensor):
+            self._update_in_float32(param, grad, state, settings)
+        elif self._moves_every_row(settings):
+            self._update_in_float32(param, grad.to_dense(), state, settings)
         else:
-            self.update(param, _clipped(grad, settings), state, settings)
+            with only_rows(grad, param, state) as (rows, state_rows):
+                self._update_in_float32(rows, grad.rows, state_rows, settings)
+
+    def _moves_every_row(self, settings: Settings) -> bool:
+        """Whether a sparse gradient gets the dense update."""
+        return False
+
+    def _update_in_float32(
+        self, param: Tensor, grad: Tensor, state: State, settings: Settings
+    ) -> None:
+        wide = widened(param)
+        self.update(wide, _clipped(widened(grad), settings), state, settings)
+        if wide is not param:
+            param.copy_(wide)
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group.params]
 
     def _settings(self, group: ParameterGroup, saved: Settings) -> Settings:
-        return {name: saved.get(name, group[name]) for name in self.defaults}
+        names = [*self.defaults, *(name for name in SCHEDULE_KEYS if name in saved)]
+        return {name: saved[name] if name in saved else group[name] for name in names}
 
-    def _loaded(self, param: Tensor, saved: State) -> State:
-        """A copy of `saved`, in the tensors that `param` already has where there are any."""
-        own = self.state.get(param, {})
-        return {
-            name: own[name].copy_(x) if name in own else _beside(param, x).clone()
-            for name, x in saved.items()
+    def _spare_saved_states(self, loading: dict[Tensor, State]) -> dict[Tensor, State]:
+        """Give copies to all that shares a tensor which loading will change, `loading` included."""
+        changing = {
+            id(x)
+            for param, state in self.state.items()
+            for name, x in state.items()
+            if isinstance(x, Tensor) and loading.get(param, {}).get(name, x) is not x
         }
+        loading = {param: dict(state) for param, state in loading.items()}
+        for state in [*_saved_states.values(), *loading.values()]:
+            state.update({name: x.clone() for name, x in state.items() if id(x) in changing})
+        return loading
+
+    def _loaded(self, param: Tensor, saved: Mapping[str, Any]) -> State:
+        """A copy of `saved`, in the tensors that `param` already has where there are any."""
+        own, loaded = self.state.get(param, {}), {}
+        for name, x in saved.items():
+            if not isinstance(x, Tensor):
+                loaded[name] = copy.deepcopy(x)
+            elif isinstance(own.get(name), Tensor):
+                loaded[name] = _beside(param, own[name]).copy_(x)
+            else:
+                loaded[name] = _beside(param, x).clone()
+        return loaded
 
     def _start(self, param: Tensor, settings: Settings) -> None:
         """Add what the state lacks: all of it at first, and more if a term is switched on.
@@ -141,10 +200,16 @@ class Optimizer(Watched):
         """
         terms = [name for name, x in settings.items() if x is not None and x is not False]
         form = terms, param.device, param.dtype
-        if param not in self.state or self._forms.get(param) != form:
-            kept = {name: _beside(param, x) for name, x in self.state.get(param, {}).items()}
-            self.state[param] = self.initial_state(param, settings) | kept
-            self._forms[param] = form
+        kept = self.state.get(param)
+        if kept is None or self._forms.get(param) != (*form, kept.keys()):
+            state = self.initial_state(param, settings) | (kept or {})
+            self.state[param] = {name: _beside(param, x) for name, x in state.items()}
+            self._forms[param] = *form, set(state)
+
+
+def state_dtype(param: Tensor) -> DType:
+    """In 16 bits, the square of a small gradient would be zero, and so would `eps`."""
+    return float32 if param.dtype.is_half else param.dtype
 
 
 def whole_norm(x: Tensor, settings: Settings) -> Tensor:
@@ -161,8 +226,19 @@ def _clipped(grad: Tensor, settings: Settings) -> Tensor:
     return grad * scale.to(grad.dtype)
 
 
+def _listed(params: Iterable[Any]) -> list[Any]:
+    if isinstance(params, set | frozenset):
+        raise TypeError(
+            "an optimizer cannot take a set of parameters: its order changes from run to run, "
+            "so saved state would go to the wrong ones; give a list"
+        )
+    return list(params)
+
+
 def _beside(param: Tensor, state: Tensor) -> Tensor:
-    return state.to(param.device, param.dtype if state.is_floating_point() else None)
+    if not isinstance(state, Tensor):  # a subclass's own count, say
+        return state
+    return state.to(param.device, state_dtype(param) if state.is_floating_point() else None)
 
 
 def _require_fit(number: int, saved: State, fresh: State) -> None:

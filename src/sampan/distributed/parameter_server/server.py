@@ -92,7 +92,7 @@ class _Stretch:
     def _update(self, team: _Team) -> None:
         self._shard.update(team.grads, team.pushes[team.ranks[0]]["settings"])
         for each in self._teams:
-            each.changes.note(team.grads)
+            each.changes.note(team.grads, self._shard)
         team.pushes, team.grads = {}, {}
         team.steps += 1
         team.is_waiting = True

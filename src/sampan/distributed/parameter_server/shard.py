@@ -68,6 +68,13 @@ class Shard:
             if (patches := [part[position] for part in parts if position in part])
         }
 
+    def moved_whole(self) -> set[int]:
+        """The pieces of which an update changes every row, whichever rows its gradient has."""
+        optimizer = self._optimizer
+        groups = [x for x in optimizer.param_groups if optimizer._moves_every_row(x.operands)]
+        whole = {value for group in groups for value in group.params}
+        return {position for position, value in enumerate(self.values) if value in whole}
+
     def update(
         self, grads: Mapping[int, Tensor | RowGradient], settings: Sequence[Mapping[str, Any]]
     ) -> None:
@@ -90,9 +97,10 @@ class Changes:
         self._whole: set[int] = set()
         self._rows: dict[int, Tensor] = {}
 
-    def note(self, grads: Mapping[int, Tensor | RowGradient]) -> None:
+    def note(self, grads: Mapping[int, Tensor | RowGradient], shard: Shard) -> None:
+        moved_whole = shard.moved_whole()
         for position, grad in grads.items():
-            if isinstance(grad, RowGradient):
+            if isinstance(grad, RowGradient) and position not in moved_whole:
                 self._rows[position] = union([self._rows.get(position, grad.indices), grad.indices])
             else:
                 self._whole.add(position)

@@ -8,6 +8,7 @@ from sampan.core.autograd import no_grad
 from sampan.core.context import untraced
 from sampan.core.functions import stack
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.halves import widened
 from sampan.core.tensor.sparse import stored_values
 from sampan.distributed.collectives import all_reduce
 from sampan.distributed.group import Group
@@ -58,8 +59,9 @@ class ShareUpdater:
             self.spread()
         if max_grad_norm is not None and work:
             grads = {x: stored_values(grad) for x, grad, _ in work}
-            norms = [grad.norm() for x, grad in grads.items() if x not in self._parameters]
-            if parts := [grad.norm() for x, grad in grads.items() if x in self._parameters]:
+            sizes = {x: widened(grad).norm() for x, grad in grads.items()}
+            norms = [size for x, size in sizes.items() if x not in self._parameters]
+            if parts := [size for x, size in sizes.items() if x in self._parameters]:
                 norms.append(self._whole_norm(stack(parts)))
             scale_to_norm_(grads.values(), stack(norms).norm(), max_grad_norm)
         for x, grad, settings in work:
