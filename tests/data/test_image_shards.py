@@ -47,7 +47,8 @@ def test_packed_images_are_reduced_shuffled_and_keep_labels_and_names(source, sh
     packed = read_images(shards[0].parent)
     assert sorted(examples(packed)) == examples(source) != examples(packed)
     assert packed.image(0).size == (24, 16)
-    assert packed.names[0] == f"{shards[0]}[{source.names[examples(packed)[0][0] // 10]}]"
+    name = NAMES[examples(packed)[0][0] // 10].removeprefix("data/")
+    assert packed.names[0] == f"{shards[0]}[{name}]"
     assert examples(read_images(shards[1:])) == examples(packed)[4:]
     assert examples(read_images(sorted(shards[0].parent.iterdir()))) == examples(packed)
 
@@ -128,3 +129,30 @@ def test_the_command(source, tmp_path, write, capsys):
     assert read_images(tmp_path / "out").image(0).size == (12, 8)
     assert main(command) == 1
     assert "is not empty" in capsys.readouterr().err
+
+
+def test_overwriting_replaces_the_shards_and_nothing_else(shards, tmp_path, write, capsys):
+    out, notes = shards[0].parent, write("mine", "packed/notes.txt")
+    assert main(["pack", str(tmp_path / "data"), "--out", str(out), "--overwrite"]) == 0
+    assert {*out.iterdir()} == {shards[0], out / "index.jsonl", notes}
+    assert len(read_images(out)) == 10
+    for source in out, shards[0]:
+        assert main(["pack", str(source), "--out", str(out), "--overwrite"]) == 1
+        assert "is an input" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("files", "stored"),
+    [
+        (["ann/a.png", "mnt/disk/b.png"], ["a.png", "b.png"]),
+        (["ann/x/a.png", "mnt/disk/y/a.png"], ["x/a.png", "y/a.png"]),
+        (["ann/a.png", "ann/x/z/a.png", "ann/y/z/a.png"], ["a.png", "x/z/a.png", "y/z/a.png"]),
+    ],
+)
+def test_the_index_keeps_only_the_folders_that_tell_images_apart(pictures, files, stored):
+    folder = pictures(*files)
+    images = read_images([folder / name for name in files], labelled=False)
+    for out in folder / "packed", folder / "packed-again":
+        (shard,) = pack_images(images, out)
+        images = read_images(out, labelled=False)
+        assert sorted(images.names) == [f"{shard}[{name}]" for name in stored]

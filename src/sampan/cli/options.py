@@ -1,10 +1,16 @@
 """The arguments and flags that several commands take, and the settings that they stand for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
+
+from sampan.distributed import world
+from sampan.formats.outputs import replacing, require_replaceable
+from sampan.tasks import local_paths
+from sampan.training.directory import MODEL
 
 
 def not_a_pipe(path: Path) -> Path:
@@ -49,6 +55,9 @@ Encoding = Annotated[
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; repeat it for more.")
 ]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace a file even if Sampan did not write it.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -66,15 +75,33 @@ def settings_of(assignments: list[str] | None, flags: dict[str, Any]) -> dict[st
     return settings
 
 
-def check_output(out: Path, inputs: Iterable[Path], flag: str = "--out") -> None:
-    """Refuse a file that cannot or must not be written, before the work that would fill it."""
-    refuse_input(out, inputs, flag)
-    if out.is_dir():
-        raise BadParameter(f"{out} is a directory; name a file", param_hint=flag)
-    if not out.parent.is_dir():
-        raise BadParameter(f"there is no directory {out.parent}; make it first", param_hint=flag)
+def inputs_of(files: Iterable[Path], settings: Mapping[str, Any]) -> list[Path]:
+    """What a command reads: `files`, those that its settings name, and a directory's model."""
+    named = [*files, *map(Path, local_paths.inputs_in(settings))]
+    return [*named, *(path / MODEL for path in named)]
 
 
-def refuse_input(out: Path, inputs: Iterable[Path], flag: str = "--out") -> None:
-    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
-        raise BadParameter(f"{out} is an input, and would be overwritten", param_hint=flag)
+def output(
+    out: Path, inputs: list[Path], overwrite: bool, *, makes_folder: bool = False
+) -> AbstractContextManager[None]:
+    """Refuse now a file that cannot or must not be written, before the work that would fill it.
+
+    Write it within the result, which looks again: somebody may have saved it in the meantime.
+    """
+    if not (makes_folder or out.parent.is_dir()):
+        raise BadParameter(f"there is no directory {out.parent}; make it first")
+    try:
+        require_replaceable(out, inputs, overwrite)
+    except (FileExistsError, IsADirectoryError) as error:
+        raise BadParameter(str(error)) from None
+    return replacing(out, inputs, overwrite)
+
+
+def picture_output(
+    settings: Mapping[str, Any], inputs: list[Path], overwrite: bool
+) -> AbstractContextManager[None]:
+    """For a block in which a task draws the picture that its settings may ask for."""
+    (name,) = local_paths.OUTPUTS
+    if isinstance(path := settings.get(name), str) and path and not world().rank:
+        return output(Path(path), inputs, overwrite, makes_folder=True)
+    return nullcontext()

@@ -7,13 +7,25 @@ from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
-from sampan.cli.options import Assignments, Device, Encoding, Label, Text, settings_of
+from sampan.cli.options import (
+    Assignments,
+    Device,
+    Encoding,
+    Label,
+    Overwrite,
+    Text,
+    inputs_of,
+    picture_output,
+    settings_of,
+)
 from sampan.cli.ranks import launch_if_asked
 from sampan.cli.scores import score_lines
 from sampan.data import pack_images, read_images
+from sampan.data.images.packing import require_room
 from sampan.distributed.parameter_server.dedicated import run_server
 from sampan.tasks.job import Job, is_config
 from sampan.tasks.registry import TASKS
+from sampan.tasks.settings import TaskSettings
 
 
 def train(
@@ -58,10 +70,14 @@ def train(
     resume: Annotated[
         bool, Option("--resume", help="Go on from the latest checkpoint in --out, if there is one.")
     ] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace an earlier run, or other files, in --out.")
+    ] = False,
 ) -> None:
     """Train a model, and print its scores on the validation data."""
     flags = {"model": model, "epochs": epochs, "steps": steps, "batch_size": batch_size, "lr": lr}
     flags |= {"device": device, "seed": seed, "encoding": encoding, "workers": workers}
+    flags |= {"overwrite": overwrite or None}
     settings = settings_of(assignments, {**flags, "text": text, "label": label})
     job = Job.read(task) if is_config(task) else Job(task)
     job = dataclasses.replace(
@@ -74,7 +90,9 @@ def train(
     if (status := launch_if_asked(job, context.obj)) is not None:
         raise Exit(status)
     _warn_of_files_after_valid(context.obj, data or [])
-    _, scores = job.run()
+    overwrite = TaskSettings(overwrite=job.settings.get("overwrite", False)).overwrite
+    with picture_output(job.settings, inputs_of([*job.data, *job.valid], job.settings), overwrite):
+        _, scores = job.run()
     print(*score_lines(scores), sep="\n")
 
 
@@ -100,12 +118,14 @@ def pack(
     skip_unreadable: Annotated[
         bool, Option("--skip-unreadable", help="Leave out damaged or oversized images.")
     ] = False,
+    overwrite: Overwrite = False,
     encoding: Encoding = None,
 ) -> None:
     """Pack images into tar shards that are quicker to train on."""
+    require_room(out, overwrite, data)
     images = read_images(data, encoding=encoding or "utf-8")
     images = images.readable() if skip_unreadable else images
-    shards = pack_images(images, out, size=size)
+    shards = pack_images(images, out, size=size, overwrite=overwrite)
     classes = len(images.classes)
     print(f"images {len(images)}", f"classes {classes}", f"shards {len(shards)}", sep="\n")
 

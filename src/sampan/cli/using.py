@@ -15,8 +15,11 @@ from sampan.cli.options import (
     Encoding,
     Label,
     Model,
+    Overwrite,
     Text,
-    check_output,
+    inputs_of,
+    output,
+    picture_output,
     settings_of,
 )
 from sampan.cli.scores import score_lines
@@ -29,6 +32,7 @@ def evaluate(
     model: Model,
     data: Data,
     as_json: AsJson = False,
+    overwrite: Overwrite = False,
     text: Text = None,
     label: Label = None,
     encoding: Encoding = None,
@@ -37,7 +41,8 @@ def evaluate(
 ) -> None:
     """Print a model's scores on labelled data."""
     settings = settings_of(assignments, {"text": text, "label": label, "encoding": encoding})
-    scores = tasks.load(model, device or "auto").evaluate(data, **settings)
+    with picture_output(settings, inputs_of([model, *data], settings), overwrite):
+        scores = tasks.load(model, device or "auto").evaluate(data, **settings)
     print(*[to_json(scores)] if as_json else score_lines(scores), sep="\n")
 
 
@@ -49,6 +54,7 @@ def predict(
         Path | None,
         Option(metavar="FILE", help="Write the inputs and answers as .csv, or features as .npy."),
     ] = None,
+    overwrite: Overwrite = False,
     text: Text = None,
     label: Label = None,
     encoding: Encoding = None,
@@ -61,12 +67,12 @@ def predict(
             "it writes a .csv file, or features as .npy; for JSON, redirect --json",
             param_hint="--out",
         )
-    if out:
-        check_output(out, data)
     settings = settings_of(assignments, {"text": text, "label": label, "encoding": encoding})
+    writing = out and output(out, inputs_of([model, *data], settings), overwrite)
     predictions = tasks.load(model, device or "auto").predict_files(data, **settings)
-    if out:
-        (predictions.write_npy if out.suffix.lower() == ".npy" else predictions.write_csv)(out)
+    if out and writing:
+        with writing:
+            (predictions.write_npy if out.suffix.lower() == ".npy" else predictions.write_csv)(out)
         return
     for line in predictions.json_lines() if as_json else predictions.lines:
         print(line if as_json else " ".join(line.splitlines()))

@@ -10,7 +10,15 @@ import numpy as np
 from typer import Argument, BadParameter, Option
 
 import sampan
-from sampan.cli.options import AsJson, Assignments, check_output, not_a_pipe, settings_of
+from sampan.cli.options import (
+    AsJson,
+    Assignments,
+    Overwrite,
+    inputs_of,
+    not_a_pipe,
+    output,
+    settings_of,
+)
 from sampan.core.device import ACCELERATOR_TYPES, why_unavailable
 from sampan.formats.atomic import write_atomically
 from sampan.tasks.predictions import to_json
@@ -41,6 +49,7 @@ def inspect(path: Subject, as_json: AsJson = False, assignments: Assignments = N
 def diagram(
     path: Subject,
     out: Annotated[Path, Option(metavar="FILE", help="An .svg, .png, .pdf or .dot file.")],
+    overwrite: Overwrite = False,
     assignments: Assignments = None,
 ) -> None:
     """Draw a network's layers, with their shapes."""
@@ -51,14 +60,17 @@ def diagram(
     if kind not in FORMATS:
         endings = ", ".join(f".{x}" for x in FORMATS)
         raise BadParameter(f"its name must end in one of {endings}", param_hint="--out")
-    check_output(out, [path])
-    subject = open_subject(path, settings_of(assignments, {}))
+    settings = settings_of(assignments, {})
+    writing = output(out, inputs_of([path], settings), overwrite)
+    subject = open_subject(path, settings)
     if subject.outline is None:
         raise ValueError(
             f"{path} holds tensors, but does not describe their network; draw its model file or "
             "its config, or list the tensors with `sampan inspect`"
         )
-    write_atomically(out, draw(subject.outline.layers, kind))
+    picture = draw(subject.outline.layers, kind)
+    with writing:
+        write_atomically(out, picture)
     print(f"saved {out}", file=sys.stderr)
 
 

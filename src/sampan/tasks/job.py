@@ -11,14 +11,11 @@ from typing import Any
 from sampan.data.config import read_config
 from sampan.distributed.joining import SHORTEST_TIMEOUT
 from sampan.nn.parameter import weight_limit
-from sampan.tasks import distribution
+from sampan.tasks import distribution, local_paths
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.registry import recipe_for
 from sampan.tasks.settings import CheckedSettings, overridden, setting
 from sampan.training.directory import SETTINGS
-
-_NAMING_FILES = ("model", "vectors", "network", "provider")  # settings that may be paths
-_ARGUMENTS = ("network_args", "provider_args")  # tables whose values may be
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,10 +64,13 @@ class Job:
         for key in values.keys() - settings.keys():
             if (twin := key.replace("-", "_")) in values:
                 raise ValueError(f"{path}: {twin} is given twice, once as {key}")
-        for name in _NAMING_FILES:
+        for name in local_paths.INPUTS:
             if isinstance(named := settings.get(name), str) and _is_beside(named, folder):
                 settings[name] = str(folder.absolute() / named)
-        for name in _ARGUMENTS:
+        for name in local_paths.OUTPUTS:
+            if isinstance(named := settings.get(name), str):
+                settings[name] = str(folder / named)
+        for name in local_paths.ARGUMENTS:
             if isinstance(table := settings.get(name), dict):
                 settings[name] = {key: _located(x, folder) for key, x in table.items()}
         try:

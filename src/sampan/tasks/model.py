@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 from abc import ABC, abstractmethod
@@ -18,6 +17,7 @@ from sampan.formats.pretrained import Pretrained
 from sampan.formats.snapshot import is_snapshot
 from sampan.nn import Module
 from sampan.nn.parameter import uninitialized
+from sampan.tasks import local_paths
 from sampan.tasks.example import Example
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.settings import TaskSettings
@@ -108,8 +108,10 @@ class TaskModel(ABC, Generic[S]):
         return cls._from_snapshot(Snapshot.load(path), path, device)
 
     def _metadata(self) -> dict[str, Any]:
+        """All that is stored beside the weights, in a model file, a checkpoint or an export."""
         head = {"task": self.task, "model_version": MODEL_VERSION}
-        return {**head, "settings": dataclasses.asdict(self.settings), **self._describe()}
+        settings = self.settings.as_stored()
+        return local_paths.concealed({**head, "settings": settings, **self._describe()})
 
     @classmethod
     def _from_snapshot(cls, snapshot: Snapshot, path: Path, device: str | Device) -> Self:
@@ -120,6 +122,7 @@ class TaskModel(ABC, Generic[S]):
         try:
             if not isinstance(values := metadata.get("settings"), dict):
                 raise ValueError("its settings are missing")
+            values = local_paths.restored(values, path.parent)
             # A small file must not be able to ask for a large network.
             limit = element_limit(set(snapshot.tensors.values()), "it describes more than it holds")
             with limit, uninitialized():

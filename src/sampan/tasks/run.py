@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import hashlib
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -18,14 +17,24 @@ from sampan.data.text import Files
 from sampan.distributed import world
 from sampan.formats import Snapshot
 from sampan.formats.atomic import write_atomically
+from sampan.formats.outputs import not_ours, require_no_input
+from sampan.formats.snapshot import is_snapshot
 from sampan.nn import Module
 from sampan.optim import Optimizer
-from sampan.tasks import distribution, stored
+from sampan.tasks import distribution, local_paths, stored
 from sampan.tasks.model import TaskModel
 from sampan.tasks.settings import TaskSettings, overridden
-from sampan.training import Callback, EarlyStopping, LearningCurve, Run, TensorBoard, Trainer
+from sampan.training import (
+    Callback,
+    EarlyStopping,
+    LearningCurve,
+    Run,
+    TensorBoard,
+    Trainer,
+    directory,
+)
 from sampan.training.batches import Batch, Loss
-from sampan.training.directory import BEST, MODEL, SETTINGS
+from sampan.training.directory import BEST, CURVE, METRICS, MODEL, SETTINGS
 from sampan.training.journal import Record
 
 Train = TypeVar("Train", bound=Callable[..., Any])
@@ -39,10 +48,11 @@ class _Ready(BaseException):
     """Carries a model out of its recipe, past the handlers of errors."""
 
 
-def recipe(kind: type[TaskModel[Any]]) -> Callable[[Train], Train]:
+def recipe(kind: type[TaskModel[Any]], *also_writes: str) -> Callable[[Train], Train]:
     """Makes a task's `train` take the settings of distributed training, and resume as it began.
 
     What a resumed run is not told again, it takes from its checkpoint and not from the defaults.
+    `also_writes` names what the task puts in a run's directory, beside the files that all do.
     """
 
     def decorate(train: Train) -> Train:
@@ -58,6 +68,11 @@ def recipe(kind: type[TaskModel[Any]]) -> Callable[[Train], Train]:
             if valid is not None and "held_out" in overrides:
                 raise ValueError("the setting held_out has no use with --valid")
             settings = overridden(_begun_with(Path(out), kind), overrides) if resume else overrides
+            for name in local_paths.INPUTS if resume else ():
+                local_paths.require_located(name, settings.get(name))
+            if not world().rank:
+                inputs = [*_paths_in(files), *_paths_in(valid), *local_paths.inputs_in(settings)]
+                _require_free(Path(out), kind.task, also_writes, inputs, resume, settings)
             return train(files, out, valid, resume=resume, **settings)
 
         return cast(Train, distribution.distributed(prepared))
@@ -70,6 +85,64 @@ def _begun_with(out: Path, kind: type[TaskModel[Any]]) -> dict[str, Any]:
     group = world()
     settings = {} if group.rank else stored.settings_to_resume(out, kind.task, kind._settings_type)
     return dict(group.broadcast_value(settings)) if group.size > 1 else settings
+
+
+def _paths_in(files: object) -> list[str]:
+    listed = files if isinstance(files, list | tuple) else [files]
+    return [str(x) for x in listed if isinstance(x, str | Path)]
+
+
+def _require_free(
+    out: Path,
+    task: str,
+    also_writes: Sequence[str],
+    inputs: Sequence[str | Path],
+    resume: bool,
+    settings: Mapping[str, Any],
+) -> None:
+    """Refuse, before any data is read, to replace a file in `out` that is not this run's own."""
+    asked = TaskSettings(**{x: settings[x] for x in ("plot", "overwrite") if x in settings})
+    names = [SETTINGS, METRICS, BEST, MODEL, *also_writes, *[CURVE] * asked.plot]
+    inputs = [*inputs, *(Path(x, MODEL) for x in inputs)]  # a model is named by its directory too
+    if not asked.overwrite:
+        for name in _not_of_the_run(out, names, resume):
+            raise not_ours(out / name, "exists, and is not known to be part of this run")
+        if resume and stored.is_record_edited(out, task):
+            raise FileExistsError(
+                f"{out / SETTINGS} was edited, but a run resumes with the settings in its "
+                "checkpoint; undo that, or add --overwrite to replace the file"
+            )
+    for name in names:
+        require_no_input(out / name, inputs)
+
+
+def _not_of_the_run(out: Path, names: Sequence[str], resume: bool) -> list[str]:
+    """Those of `names` that are in `out`, but that no run of ours has put there.
+
+    This goes by what the files hold, so that a run can be copied to another machine and resumed.
+    """
+    present = [name for name in names if (out / name).exists()]
+    record, saved = local_paths.recorded(out), directory.checkpoints(out)
+    if not (record or saved or (out / directory.UNSAVED).exists()):
+        lock = out / directory.LOCK  # which locking would empty
+        return present + [lock.name] * (lock.is_file() and lock.stat().st_size > 0)
+    directory.protect_earlier_run(out, resume)
+    is_own = {
+        SETTINGS: bool(record),
+        MODEL: bool(saved) and is_snapshot(out / MODEL),
+        CURVE: bool(record.get("plot")) or (out / directory.EVENTS).is_dir(),
+    }
+    return [name for name in present if not is_own.get(name, True)]
+
+
+def _prepare(out: Path, identity: Mapping[str, Any], resume: bool, overwrite: bool) -> None:
+    """As late as can be, so that a mistake in the data or the settings costs no earlier run."""
+    if resume and directory.checkpoints(out):
+        stored.conceal_paths_in_checkpoint(out, identity)
+    elif overwrite:
+        directory.discard_run(out)
+        if local_paths.recorded(out / directory.REFIT):
+            directory.discard_run(out / directory.REFIT)
 
 
 def untrained(train: Callable[[], object]) -> TaskModel[Any]:
@@ -120,7 +193,7 @@ def fit(
         on_every_rank = False  # `fit` ends by giving the others rank 0's weights
 
         def on_start(self, run: Run) -> None:
-            text = json.dumps(dataclasses.asdict(settings), indent=2) + "\n"
+            text = json.dumps(settings.as_stored(), indent=2) + "\n"
             write_atomically(folder / SETTINGS, text.encode())
             print(summary, file=sys.stderr)
 
@@ -138,6 +211,8 @@ def fit(
         callbacks += [TensorBoard(), LearningCurve()]
     options |= {"precision": settings.precision, "strategy": distribution.current_strategy()}
     trainer = Trainer(model.network, optimizer, loss, callbacks=callbacks, **options)
+    if not world().rank:
+        _prepare(folder, identity, resume, settings.overwrite)
     return trainer.fit(
         batches,
         valid,

@@ -122,11 +122,16 @@ class TaskSettings(CheckedSettings):
     save_every: int = setting(500, at_least=1)
     keep: int = setting(2, at_least=1)
     plot: bool = False
+    overwrite: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.epochs is not None and self.steps is not None:
             raise ValueError("give either epochs or steps, not both")
+
+    def as_stored(self) -> dict[str, Any]:
+        """Leave to overwrite is given to one command, and is no part of its run."""
+        return {name: x for name, x in dataclasses.asdict(self).items() if name != "overwrite"}
 
     def filled(self, **defaults: Any) -> Self:
         """With `defaults` for those that are None."""

@@ -8,6 +8,7 @@ Any other change to a task's metadata takes a new `MODEL_VERSION`, and a step in
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from sampan.formats import Snapshot
+from sampan.tasks import local_paths
 from sampan.tasks.settings import TaskSettings
-from sampan.training.directory import checkpoints
+from sampan.training.directory import checkpoints, locked
 
 MODEL_VERSION = 1
 
@@ -45,7 +47,7 @@ def settings_to_resume(out: Path, task: str, kind: type[TaskSettings]) -> dict[s
     begun = _identity_in(out, task)
     if not begun:
         return {}
-    settings: dict[str, Any] = upgraded(begun, kind, out)["settings"]
+    settings = local_paths.restored(upgraded(begun, kind, out)["settings"], out)
     left_out = {*kind()._about("files"), *kind._naming_code}
     return {name: value for name, value in settings.items() if name not in left_out}
 
@@ -64,17 +66,44 @@ def as_begun(now: dict[str, Any], out: Path, kind: type[TaskSettings]) -> dict[s
     if begun := _identity_in(out, now["task"]):
         meant = upgraded(begun, kind, out)
         with suppress(ValueError):
-            meant["settings"] = dataclasses.asdict(kind.parse(meant["settings"]))
+            meant["settings"] = kind.parse(meant["settings"]).as_stored()
             if identity(meant) == now:
                 return begun
     return now
+
+
+def conceal_paths_in_checkpoint(out: Path, now: Mapping[str, Any]) -> None:
+    """Paths in the latest checkpoint's identity would be handed on to all that the run writes."""
+    if begun := _identity_in(out, now["task"]):
+        concealed = local_paths.concealed(begun)
+        are_same = (
+            concealed["settings"].get(x) == now["settings"].get(x) for x in local_paths.NAMES
+        )
+        if concealed != begun and all(are_same):
+            with locked(out):
+                snapshot = Snapshot.load(path := checkpoints(out)[-1])
+                snapshot.metadata["identity"] |= concealed
+                snapshot.save(path)
+
+
+def is_record_edited(out: Path, task: str) -> bool:
+    """Whether settings.json says other than the latest checkpoint, of the settings in both."""
+    record, begun = local_paths.recorded(out), _identity_in(out, task).get("settings", {})
+    return any(record[x] != begun[x] for x in (record.keys() & begun.keys()) - {*local_paths.NAMES})
 
 
 def _identity_in(out: Path, task: str) -> dict[str, Any]:
     """Empty unless `out` has a sound checkpoint of this task. The Trainer tells of any other."""
     for path in checkpoints(out)[-1:]:
         with suppress(ValueError):
-            match Snapshot.load(path).metadata:
-                case {"identity": {"task": found, "settings": dict()} as begun} if found == task:
+            status = path.stat()
+            match _stored_identity(path.absolute(), status.st_ino, status.st_ctime_ns):
+                case {"task": found, "settings": dict()} as begun if found == task:
                     return {key: x for key, x in begun.items() if key not in ("model", "trainer")}
     return {}
+
+
+@functools.lru_cache(1)
+def _stored_identity(checkpoint: Path, *version: int) -> Any:
+    """Read once for each `version` of the file, since the checksum needs all of it."""
+    return Snapshot.load(checkpoint).metadata.get("identity")

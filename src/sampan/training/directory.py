@@ -14,11 +14,14 @@ from sampan.formats.atomic import remove_partial_files
 METRICS = "metrics.jsonl"
 BEST = "best.safetensors"
 CHECKPOINTS = "checkpoints"
-# A task adds these two.
+CURVE = "curve.png"
+EVENTS = "tensorboard"
+# A task adds these.
 MODEL = "model.safetensors"
 SETTINGS = "settings.json"
+REFIT = "refit"  # the directory of a second training, on all the data
 
-_LOCK = ".lock"
+LOCK = ".lock"
 # Present until the first checkpoint. It tells a run that never had one from one that lost them.
 UNSAVED = ".unsaved"
 _CHECKPOINT = re.compile(r"step-(\d+)\.safetensors")
@@ -26,8 +29,28 @@ _CHECKPOINT = re.compile(r"step-(\d+)\.safetensors")
 
 @contextmanager
 def claim(out: Path, resume: bool) -> Iterator[None]:
-    """Have `out` to ourselves. The system drops the lock when the process ends, in any way."""
-    lock = filelock.FileLock(out / _LOCK, timeout=0)
+    """Have `out` to ourselves, to start a run in or to resume one."""
+    with locked(out):
+        protect_earlier_run(out, resume)
+        if not checkpoints(out):
+            (out / UNSAVED).touch()
+        remove_partial_files(out)
+        remove_partial_files(out / CHECKPOINTS)
+        yield
+
+
+def discard_run(out: Path) -> None:
+    """Let a new run start in `out`. The model file stays until that replaces it."""
+    with locked(out):
+        (out / UNSAVED).touch()
+        for path in [*checkpoints(out), out / BEST, out / METRICS]:
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """The system drops the lock when the process ends, in any way."""
+    lock = filelock.FileLock(out / LOCK, timeout=0)
     try:
         out.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -38,17 +61,12 @@ def claim(out: Path, resume: bool) -> Iterator[None]:
     except OSError as error:
         raise OSError(f"cannot start a run in {out}: {error.strerror}") from None
     try:
-        _protect_earlier_run(out, resume)
-        if not checkpoints(out):
-            (out / UNSAVED).touch()
-        remove_partial_files(out)
-        remove_partial_files(out / CHECKPOINTS)
         yield
     finally:
         lock.release()
 
 
-def _protect_earlier_run(out: Path, resume: bool) -> None:
+def protect_earlier_run(out: Path, resume: bool) -> None:
     has_files = any((out / name).exists() for name in (METRICS, BEST, MODEL, SETTINGS))
     has_results = has_files and not (out / UNSAVED).exists()
     if not resume and (has_results or checkpoints(out) or (out / BEST).exists()):

@@ -12,11 +12,13 @@ from typing import Any
 from sampan.extras import require
 from sampan.formats.atomic import write_atomically
 from sampan.training.callbacks import Callback
+from sampan.training.directory import CURVE, EVENTS
 from sampan.training.journal import Record
 from sampan.training.run import Run
 
 _POSITION = ("event", "epoch", "step", "seconds")  # the keys of a record that are not results
 _SECONDS_PER_DRAWING = 30  # a drawing takes longer than the epochs of a small model do
+_OURS = ".sampan"  # ends the names of our files of events, since only those may be deleted
 _MOST_MARKERS = 40  # on one line; more would hide it
 
 
@@ -31,10 +33,10 @@ class TensorBoard(Callback):
 
     def on_start(self, run: Run) -> None:
         # A killed run's events may end before its checkpoint or after it, so they are made anew.
-        folder = _directory(run, self) / "tensorboard"
-        for path in folder.glob("events.out.tfevents.*"):
+        folder = _directory(run, self) / EVENTS
+        for path in folder.glob(f"events.out.tfevents.*{_OURS}"):
             path.unlink()
-        self._writer = self._library.FileWriter(str(folder), flush_secs=10)
+        self._writer = self._library.FileWriter(str(folder), flush_secs=10, filename_suffix=_OURS)
         self._began = time.time() - (run.records[-1]["seconds"] if run.records else 0)
         for record in run.records:
             self.on_record(run, record)
@@ -59,7 +61,7 @@ class LearningCurve(Callback):
         self._library = require("matplotlib.figure", "plot", "LearningCurve")
 
     def on_start(self, run: Run) -> None:
-        self._path = _directory(run, self) / "curve.png"
+        self._path = _directory(run, self) / CURVE
         self._drawn = time.monotonic()
 
     def on_record(self, run: Run, record: Record) -> None:

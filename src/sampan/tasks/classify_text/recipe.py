@@ -18,14 +18,13 @@ from sampan.tasks.classify_text.model import TextClassifier, method_for, read_li
 from sampan.tasks.classify_text.settings import Settings
 from sampan.tasks.continuing import carry_over, settings_and_earlier
 from sampan.tasks.model import Scores
-from sampan.training.directory import MODEL
+from sampan.training.directory import MODEL, REFIT
 
 _WARM_UP = 0.1  # of the steps
 _MOST_TO_REFIT = 50_000  # with more examples, another tenth is not worth twice the time
-_REFIT = "refit"  # the folder, within a run's, of its second training
 
 
-@run.recipe(TextClassifier)
+@run.recipe(TextClassifier, REFIT)
 def train(
     files: Files,
     out: str | Path,
@@ -59,7 +58,7 @@ def train(
     model, scores, epochs = training.fit(learnt, held_out, Path(out))
     if settings.refit:
         training = dataclasses.replace(training, settings=model.settings)  # with their steps
-        model, _, _ = training.fit(examples, None, Path(out, _REFIT), epochs)
+        model, _, _ = training.fit(examples, None, Path(out, REFIT), epochs)
     return model, scores
 
 

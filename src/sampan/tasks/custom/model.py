@@ -17,6 +17,7 @@ from sampan.formats import Snapshot, onnx
 from sampan.formats.onnx.network import OnnxNet
 from sampan.nn import Module
 from sampan.nn.functional.losses import IGNORE_INDEX
+from sampan.tasks import local_paths
 from sampan.tasks.custom import networks, user_code
 from sampan.tasks.custom.objective import ClassScores, Objective
 from sampan.tasks.custom.settings import Settings
@@ -89,7 +90,8 @@ class CustomModel(TaskModel[Settings]):
 
     def _build(self, settings: Settings) -> Module:
         if isinstance(settings.network, str):
-            return networks.from_code(settings.network, settings.network_args or {}, self._inputs)
+            given = local_paths.located("network_args", settings.network_args, settings.network)
+            return networks.from_code(settings.network, given, self._inputs)
         if settings.network is None:
             return networks.Weights()
         if settings.network_args:
@@ -200,7 +202,8 @@ def open_stream(files: Files, settings: Settings, is_train: bool) -> Stream:
     found = user_code.load(settings.provider, "provider")
     if not isinstance(found, Provider):
         raise ValueError(f"{settings.provider} is not a provider; put @provider(...) above it")
-    given = {**(settings.provider_args or {}), "is_train": is_train, "encoding": settings.encoding}
+    given = local_paths.located("provider_args", settings.provider_args, settings.provider)
+    given |= {"is_train": is_train, "encoding": settings.encoding}
     stream: Stream = user_code.call(found, "provider_args", given, files)
     return stream
 

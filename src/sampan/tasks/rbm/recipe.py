@@ -23,7 +23,7 @@ _DEFAULT_EPOCHS = 10
 _AT_LEAST_STEPS = 500
 
 
-@run.recipe(RBMModel)
+@run.recipe(RBMModel, _FILTERS)
 def train(
     files: Files,
     out: str | Path,
