@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import examples
+from helpers import assert_same, examples
 
 import sampan as sp
 from sampan.backends.cpu import toolchain as tools
@@ -42,6 +42,14 @@ def test_the_matrices_convolve(taps, stride):
         )
 
 
+@pytest.mark.parametrize(("taps", "stride"), [(1, 1), (2, 2), (3, 1), (3, 2), (5, 1), (7, 3)])
+@pytest.mark.parametrize("make_axis", [forward_axis, backward_axis])
+def test_every_window_holds_an_anchor(make_axis, taps, stride):
+    for padding, size in itertools.product(range(taps + 1), range(1, 9 - (taps - 1) // stride)):
+        axis = make_axis(Window(taps, stride, padding), size)
+        assert np.isin(axis.reads(), axis.anchors()).any(1).all()
+
+
 def with_gradients(stride, padding):
     def function(x, weight):
         x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
@@ -74,6 +82,55 @@ def check(backend, function, images, weight):
 )
 def test_three_by_three(backend, images, outputs):
     check(backend, with_gradients(1, 1), images, (outputs, images[1], 3, 3))
+
+
+def given_gradient(stride, padding):
+    def function(x, weight, grad):
+        x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        y = F.conv2d(x, weight, stride=stride, padding=padding)
+        return y, *sp.autograd.grad(y, [x, weight], grad)
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("images", "weight", "stride", "padding"),
+    [
+        ((5, 24, 19, 13), (17, 24, 3, 3), 1, 1),
+        ((3, 147, 8, 9), (140, 147, 3, 3), 1, 1),
+        ((3, 75, 16, 15), (130, 75, 3, 3), 2, 1),
+        ((7, 100, 1, 53), (300, 100, 1, 4), 1, (0, 5)),
+    ],
+)
+def test_an_outlier_changes_nothing_outside_its_receptive_field(
+    backend, images, weight, stride, padding
+):
+    function = given_gradient(stride, padding)
+    compiled, x, weight = sp.compile(function), sp.randn(*images), sp.randn(*weight)
+    grad = sp.randn_like(F.conv2d(x, weight, stride=stride, padding=padding))
+    x[0, :, :, :5], x[1, :, :, 4:] = 0, 0  # windows of zeros, some of them beside an outlier
+    assert compiled.program(x, weight, grad).count("in tiles of") == 3
+    in_x, in_grad = (sp.rand(len(x), 1, *y.shape[2:]) < 0.02 for y in (x, grad))
+    in_x = in_x & (sp.rand(*x.shape) < 0.1)  # and in only some of the channels
+
+    for fill in (-9999.0, 1e9, 3e30, sp.inf, sp.nan):
+        spoilt = x.masked_fill(in_x, fill)
+        reached = F.conv2d(in_x.float(), sp.ones_like(weight), None, stride, padding) > 0
+        masked = grad.masked_fill(reached, 0)  # as a loss does that leaves out the padding
+        for inputs in (spoilt, weight, masked), (x, weight, grad.masked_fill(in_grad, fill)):
+            backend.threads = 1
+            results = [y.numpy() for y in compiled(*inputs)]
+            exact = function(*(y.double() for y in inputs))
+            sizes = inputs[0].abs(), sp.ones_like(weight), inputs[2].abs()
+            scales = function(*(y.double() for y in sizes))  # of what each result is a sum of
+            count = 3 if inputs[0] is spoilt else 2  # an outlier in `grad` reaches whole filters
+            for got, wanted, scale in zip(results[:count], exact, scales, strict=False):
+                is_finite = scale.isfinite().numpy()
+                np.testing.assert_array_equal(np.isfinite(got), is_finite)
+                error = abs(got[is_finite] - wanted.numpy()[is_finite])
+                assert (error <= 3e-5 * scale.numpy()[is_finite]).all()
+            backend.threads = 5
+            assert_same(compiled(*inputs), results)
 
 
 def test_an_empty_batch_gives_a_gradient_of_zero(backend):

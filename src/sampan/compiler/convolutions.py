@@ -12,7 +12,7 @@ from sampan.ir.sizes import example, numel
 
 # Rounding grows quickly with the points of an axis, and the two axes multiply theirs.
 _MOST_POINTS, _MOST_POINTS_OF_ONE_AXIS = 6, 8
-_MOST_PRODUCTS = 81  # of a tile, for three blocks of each to fit a thread's scratch memory
+_MOST_PRODUCTS = 81  # of a tile, for four blocks of each to fit a thread's scratch memory
 _TRANSFORM_COST = 14  # of one value, in multiply-adds; 11 to 19 were measured
 _WORTH_BUILDING = 1 << 20  # multiply-adds saved; less would not repay the build of a kernel
 # Each partial sum costs a pass over the weight, so it has many pixels and the parts fit a cache.

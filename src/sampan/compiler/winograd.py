@@ -38,6 +38,21 @@ class Axis(NamedTuple):
     first: int  # tile n reads from pixel `first + n * step` on
     step: int
 
+    def reads(self) -> Array:
+        """The source pixel that each result reads at each tap, or -1 where it has no such tap."""
+        weights = np.einsum("pr,pt,ps->rts", self.result, self.filter, self.source)
+        return np.asarray(np.where(weights.max(2) > 0.5, weights.argmax(2), -1))
+
+    def anchors(self) -> list[int]:
+        """Few source pixels, of which every result reads one. They avoid the tile's far edge."""
+        chosen: list[int] = []
+        windows = sorted((set(taps.tolist()) - {-1} for taps in self.reads()), key=max)
+        last_start = max(map(min, windows))
+        for window in windows:
+            if window.isdisjoint(chosen):
+                chosen.append(min(max(window), last_start))
+        return chosen
+
 
 class _Phase(NamedTuple):
     """A convolution of stride 1: `results[i]` is the sum of `taps[j]` times `sources[i + j]`."""

@@ -29,13 +29,24 @@ def define_transforms(op: Primitive, windows: Windows, tile: tuple[int, int]) ->
             "result": result.shape[1],
             "first": axis.first,
             "step": axis.step,
+            "outputs": axis.result.shape[1],
+            "taps": axis.filter.shape[1],
+            "anchors": len(axis.anchors()),
         }
         listed = ", ".join(f"{name}_{way} = {value}" for name, value in constants.items())
         lines.append(f"enum {{ {listed.upper()} }};")
+        lines.append(_table(f"reads_{way}", axis.reads()))
+        lines.append(_table(f"anchor_{way}", np.array(axis.anchors())))
         for role, matrix in (("source", axis.source), ("factor", factor), ("result", result.T)):
             header = f"INLINE void {role}_{way}(vector *out, const vector *in)"
             lines += block(header, _multiply(matrix))
     return "\n".join(lines)
+
+
+def _table(name: str, values: Array) -> str:
+    sizes = "".join(f"[{size}]" for size in values.shape)
+    braced = str(values.tolist()).replace("[", "{").replace("]", "}")
+    return f"static const int {name.upper()}{sizes} = {braced};"
 
 
 def _multiply(matrix: Array) -> list[str]:

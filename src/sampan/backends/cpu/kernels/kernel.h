@@ -11,7 +11,7 @@
 #define HELPER static __attribute__((unused))  // in a header, of which a unit may need only part
 #define UNROLL _Pragma("GCC unroll 64")
 
-enum { SCRATCH_BYTES = 12 << 20 };  // of which most kernels touch a small part
+enum { SCRATCH_BYTES = 16 << 20 };  // of which most kernels touch a small part
 
 // The first index check that failed, counted from 1, and the index that it found.
 typedef struct {

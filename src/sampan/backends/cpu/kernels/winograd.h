@@ -9,8 +9,8 @@
 
 // A value is transformed again for each block that it meets, which at this side costs about 10%.
 enum { POINTS = POINTS_DOWN * POINTS_ACROSS, SIDE = POINTS <= 9 ? 256 : POINTS <= 36 ? 128 : 64 };
-#define STACKS_BYTES sizeof(real[3][POINTS][SIDE + LINE + 1][SIDE + 2 * LINE])
-_Static_assert(STACKS_BYTES <= SCRATCH_BYTES, "three blocks share the scratch memory");
+enum { TAPS = TAPS_DOWN * TAPS_ACROSS, OUTPUTS = OUTPUTS_DOWN * OUTPUTS_ACROSS };
+#define STACK_BYTES sizeof(real[POINTS][SIDE + LINE + 1][SIDE + 2 * LINE])
 
 typedef struct {
     Sliding sliding;
@@ -47,13 +47,17 @@ INLINE void write_grid(Grid grid, int64_t row, int64_t column, vector x) {
     else UNROLL for (int lane = 0; lane < LANES; lane++) to[lane * grid.lane_stride] = x[lane];
 }
 
+// A transform returns the sums of the squares that it read.
 #define DEFINE_TRANSFORM(role, TO, FROM)                                                         \
-    INLINE void transform_##role(Grid to, Grid from) {                                           \
-        vector halfway[TO##_DOWN][FROM##_ACROSS];                                                \
+    INLINE vector transform_##role(Grid to, Grid from) {                                         \
+        vector halfway[TO##_DOWN][FROM##_ACROSS], energy = {0};                                  \
         for (int column = 0; column < FROM##_ACROSS; column++) {                                 \
             vector in[FROM##_DOWN], out[TO##_DOWN] = {0};                                        \
             if (holds(from.columns, column)) {                                                   \
                 UNROLL for (int n = 0; n < FROM##_DOWN; n++) in[n] = read_grid(from, n, column); \
+                vector squares = in[0] * in[0];                                                  \
+                UNROLL for (int n = 1; n < FROM##_DOWN; n++) squares += in[n] * in[n];           \
+                energy += squares;                                                               \
                 role##_down(out, in);                                                            \
             }                                                                                    \
             UNROLL for (int n = 0; n < TO##_DOWN; n++) halfway[n][column] = out[n];              \
@@ -63,6 +67,7 @@ INLINE void write_grid(Grid grid, int64_t row, int64_t column, vector x) {
             role##_across(out, halfway[row]);                                                    \
             UNROLL for (int n = 0; n < TO##_ACROSS; n++) write_grid(to, row, n, out[n]);         \
         }                                                                                        \
+        return energy;                                                                           \
     }
 DEFINE_TRANSFORM(source, POINTS, SOURCE)
 DEFINE_TRANSFORM(factor, POINTS, FACTOR)
@@ -70,8 +75,12 @@ DEFINE_TRANSFORM(result, RESULT, POINTS)
 
 // ---- Grids
 
+INLINE real *matrix_row(Stack stack, int64_t point, int64_t row) {
+    return stack.data + point * stack.point_stride + row * stack.row_stride;
+}
+
 INLINE Grid points_at(Stack stack, int64_t row, int64_t column) {
-    return (Grid){stack.data + row * stack.row_stride + column,
+    return (Grid){matrix_row(stack, 0, row) + column,
                   POINTS_ACROSS * stack.point_stride, stack.point_stride, 1,
                   {0, POINTS_DOWN}, {0, POINTS_ACROSS}, 0};
 }
@@ -93,20 +102,16 @@ INLINE Grid pixels_at(const Images *images, Cursor at, int64_t channel, const in
                   ahead * images->channels | 1};  // plainly not zero, so it is never tested
 }
 
+INLINE Grid sources_at(const Images *images, Cursor at, int64_t channel) {
+    const int first[] = {FIRST_DOWN, FIRST_ACROSS}, step[] = {STEP_DOWN, STEP_ACROSS};
+    return pixels_at(images, at, channel, first, step);
+}
+
 static const int ORIGIN[2] = {0, 0};
 
 // The last vector overlaps the one before it rather than being partial.
 #define EACH_VECTOR(n, width) \
     for (int64_t n = 0, done = 0; done < (width); done += LANES, n = smaller(done, (width) - LANES))
-
-static void transform_sources(Stack to, const Images *images, Cursor at, int64_t tiles,
-                              Range channels) {
-    const int first[] = {FIRST_DOWN, FIRST_ACROSS}, step[] = {STEP_DOWN, STEP_ACROSS};
-    for (int64_t tile = 0; tile < tiles; tile++, advance(&at))
-        EACH_VECTOR(n, length_of(channels))
-            transform_source(points_at(to, tile, n),
-                             pixels_at(images, at, channels.begin + n, first, step));
-}
 
 // ---- Blocks
 
@@ -134,9 +139,9 @@ INLINE Range block_at(Blocks blocks, int64_t number) {
 }
 
 // Takes room from `scratch`. Strides are odd numbers of cache lines, to spread over the cache.
-INLINE Stack take_stack(real **scratch, int64_t rows, int64_t columns) {
+INLINE Stack take_stack(real **scratch, int64_t points, int64_t rows, int64_t columns) {
     const int64_t pitch = (divide_up(columns, LINE) | 1) * LINE;
     const Stack stack = {*scratch, (rows | 1) * pitch, pitch, 1};
-    *scratch += POINTS * stack.point_stride;
+    *scratch += points * stack.point_stride;
     return stack;
 }

@@ -1,17 +1,18 @@
 // Convolution, or the gradient of its input, by Winograd's method: at each point, tiles by the
 // source's channels, times those channels by the result's. The weight is in C order.
-#include "winograd.h"
+#include "winograd_range.h"
 
-enum { TAPS = FACTOR_DOWN * FACTOR_ACROSS, FEW_TILES = 6 * TILE_ROWS };
+enum { FEW_TILES = 6 * TILE_ROWS, MOST_TILES = 4096 };
 
 // Taps lie side by side in the weight, so they are first packed into panels, a piece at a time.
 // A piece is long in the direction in which the weight is contiguous.
 enum { PIECE_ROWS = IS_BACKWARD ? 1 : PANEL, PIECE_COLUMNS = IS_BACKWARD ? SIDE : PANEL };
-_Static_assert(STACKS_BYTES + sizeof(real[PIECE_ROWS][TAPS][PIECE_COLUMNS]) <= SCRATCH_BYTES,
-               "a piece follows the stacks in the scratch memory");
+_Static_assert(3 * STACK_BYTES + sizeof(real[PIECE_ROWS][TAPS][PIECE_COLUMNS]) <= SCRATCH_BYTES,
+               "a piece follows three stacks in the scratch memory");
 
+// For the direct method the taps are the points, and are only copied.
 static void transform_filters(Stack to, const Images *weight, Range depth, Range columns,
-                              real *panels) {
+                              real *panels, int is_direct) {
     const int64_t filter = weight->channels * TAPS;
     const Matrix filters = IS_BACKWARD ? (Matrix){weight->data, 0, filter, TAPS}
                                        : (Matrix){weight->data, 0, TAPS, filter};
@@ -29,10 +30,21 @@ static void transform_filters(Stack to, const Images *weight, Range depth, Range
                     UNROLL for (int k = 0; k < LANES * TAPS; k += LINE)
                         __builtin_prefetch(ahead + k, 0, 2);
                     real *taps = panels + (n / PANEL * rows + row) * TAPS * PANEL + n % PANEL;
-                    transform_factor(points_at(to, top + row, left + n),
-                                     taps_at(taps, FACTOR_DOWN, FACTOR_ACROSS, PANEL, 1));
+                    if (!is_direct)
+                        transform_factor(points_at(to, top + row, left + n),
+                                         taps_at(taps, TAPS_DOWN, TAPS_ACROSS, PANEL, 1));
+                    else for (int tap = 0; tap < TAPS; tap++)
+                        *(vector *)(matrix_row(to, tap, top + row) + left + n) =
+                            *(const vector *)(taps + tap * PANEL);
                 }
         }
+}
+
+// Sets the flag of each tile that may have a faint window.
+static void transform_sources(Stack to, const Images *images, Cursor at, int64_t tiles,
+                              Range channels, uint8_t *flags) {
+    for (int64_t tile = 0; tile < tiles; tile++, advance(&at))
+        flags[tile] |= transform_tile(to, tile, images, at, channels);
 }
 
 static void transform_results(const Images *images, Cursor at, Stack from, int64_t tiles,
@@ -44,49 +56,128 @@ static void transform_results(const Images *images, Cursor at, Stack from, int64
                              points_at(from, tile, n));
 }
 
-EXPORT void run_tiles(const int64_t *arguments, const Worker *worker) {
-    const Winograd *w = (const Winograd *)arguments;
-    const Images *source = IS_BACKWARD ? &w->sliding.y : &w->sliding.x;
-    const Images *result = IS_BACKWARD ? &w->sliding.x : &w->sliding.y;
-    const int64_t down = divide_up(result->height, RESULT_DOWN);
-    const int64_t across = divide_up(result->width, RESULT_ACROSS);
-    const Share share = share_result(1, result->count * down * across,
-                                     POINTS * source->channels, whole_vectors(result->channels),
-                                     worker);
-    if (is_empty(share)) return;
+// What one thread computes at a time
+typedef struct {
+    const Winograd *w;
+    const Images *source, *result;
+    int64_t down, across;  // tiles in an image
+    Range tiles, panels;
+    Blocks depths;
+    real *scratch;
+} Task;
 
+static void convolve_tiles(const Task *t, uint8_t *flags) {
     // Where one operand is small it is transformed once, and the other passes by in thin blocks.
-    const int64_t channels = source->channels, tiles = length_of(share.rows);
+    const int64_t channels = t->source->channels, tiles = length_of(t->tiles);
     const int filters_stay = channels < SIDE + LANES;
     const int sources_stay = tiles <= FEW_TILES && (tiles + 1) * channels <= 2 * SIDE * SIDE;
-    const Blocks depths = blocks_of((Range){0, channels / LANES}, LANES, SIDE, channels);
     const Blocks widths =
-        blocks_of(share.panels, PANEL, sources_stay ? PANEL : SIDE, result->channels);
+        blocks_of(t->panels, PANEL, sources_stay ? PANEL : SIDE, t->result->channels);
     const int64_t runs = divide_up(tiles, filters_stay ? FEW_TILES : SIDE);
     const int64_t height =
         runs == 1 ? tiles : smaller(round_up(divide_up(tiles, runs), TILE_ROWS), SIDE);
-    real *scratch = worker->scratch;
-    const Stack sources = take_stack(&scratch, height, sources_stay ? channels : depths.widest);
+    real *scratch = t->scratch;
+    const Stack sources =
+        take_stack(&scratch, POINTS, height, sources_stay ? channels : t->depths.widest);
     StackProduct p = {.points = POINTS, .left = sources};
-    p.right = take_stack(&scratch, depths.widest, widths.widest);
-    p.out = take_stack(&scratch, height, widths.widest);
+    p.right = take_stack(&scratch, POINTS, t->depths.widest, widths.widest);
+    p.out = take_stack(&scratch, POINTS, height, widths.widest);
 
     for (int64_t block = 0; block < widths.count; block++) {
         const Range columns = block_at(widths, block);
-        for (int64_t tile = share.rows.begin; tile < share.rows.end; tile += height) {
-            const Cursor at = cursor_at(tile, down, across);
-            p.rows = smaller(height, share.rows.end - tile), p.columns = length_of(columns);
-            for (int64_t slice = 0; slice < depths.count; slice++) {
-                const Range depth = block_at(depths, slice);
+        for (int64_t tile = 0; tile < tiles; tile += height) {
+            const Cursor at = cursor_at(t->tiles.begin + tile, t->down, t->across);
+            p.rows = smaller(height, tiles - tile), p.columns = length_of(columns);
+            for (int64_t slice = 0; slice < t->depths.count; slice++) {
+                const Range depth = block_at(t->depths, slice);
                 if (sources_stay) p.left.data = sources.data + depth.begin;
                 if (!sources_stay || block == 0)
-                    transform_sources(p.left, source, at, p.rows, depth);
-                if (!filters_stay || tile == share.rows.begin)
-                    transform_filters(p.right, &w->sliding.extra, depth, columns, scratch);
+                    transform_sources(p.left, t->source, at, p.rows, depth, flags + tile);
+                if (!filters_stay || tile == 0)
+                    transform_filters(p.right, &t->w->sliding.extra, depth, columns, scratch, 0);
                 p.depth = length_of(depth), p.accumulate = slice > 0;
-                w->multiply(&p);
+                t->w->multiply(&p);
             }
-            transform_results(result, at, p.out, p.rows, columns);
+            transform_results(t->result, at, p.out, p.rows, columns);
         }
+    }
+}
+
+typedef struct {
+    Cursor tile;
+    int output;
+} Place;
+
+// The direct method: at each tap, outputs by the source's channels, times the weight's matrix.
+static void convolve_directly(const Task *t, const Place *places, int64_t count) {
+    const Blocks widths = blocks_of(t->panels, PANEL, SIDE, t->result->channels);
+    real *scratch = t->scratch;
+    StackProduct p = {.points = TAPS, .rows = count, .accumulate = 1};
+    p.left = take_stack(&scratch, TAPS, count, t->depths.widest);
+    p.right = take_stack(&scratch, TAPS, t->depths.widest, widths.widest);
+    p.out = take_stack(&scratch, 1, count, widths.widest);
+    p.out.point_stride = 0;  // the taps add up
+
+    for (int64_t block = 0; block < widths.count; block++) {
+        const Range columns = block_at(widths, block);
+        p.columns = length_of(columns);
+        __builtin_memset(p.out.data, 0, count * p.out.row_stride * sizeof(real));
+        for (int64_t slice = 0; slice < t->depths.count; slice++) {
+            const Range depth = block_at(t->depths, slice);
+            p.depth = length_of(depth);
+            for (int64_t n = 0; n < count; n++) {
+                const Grid pixels = sources_at(t->source, places[n].tile, depth.begin);
+                for (int tap = 0; tap < TAPS; tap++)
+                    copy_channels(matrix_row(p.left, tap, n),
+                                  read_by(pixels, places[n].output, tap), p.depth);
+            }
+            transform_filters(p.right, &t->w->sliding.extra, depth, columns, scratch, 1);
+            t->w->multiply(&p);
+        }
+        for (int64_t n = 0; n < count; n++)
+            copy_channels(output_at(t->result, places[n].tile, places[n].output) + columns.begin,
+                          matrix_row(p.out, 0, n), p.columns);
+    }
+}
+
+static void redo_faint_windows(const Task *t, const uint8_t *flags) {
+    const Range columns = block_at((Blocks){t->panels, PANEL, t->result->channels, .count = 1}, 0);
+    Place places[SIDE];
+    int64_t count = 0;
+    for (int64_t tile = 0; tile < length_of(t->tiles); tile++) {
+        if (!flags[tile]) continue;
+        const Cursor at = cursor_at(t->tiles.begin + tile, t->down, t->across);
+        Strength strengths[OUTPUTS];
+        if (!find_faint(strengths, t->source, t->result, at, (Range){0, t->source->channels}))
+            continue;
+        for (int output = 0; output < OUTPUTS; output++) {
+            if (strengths[output] == FAINT) places[count++] = (Place){at, output};
+            if (strengths[output] == BLANK)
+                copy_channels(output_at(t->result, at, output) + columns.begin, 0,
+                              length_of(columns));
+            if (count == SIDE) convolve_directly(t, places, count), count = 0;
+        }
+    }
+    if (count) convolve_directly(t, places, count);
+}
+
+EXPORT void run_tiles(const int64_t *arguments, const Worker *worker) {
+    Task t = {.w = (const Winograd *)arguments, .scratch = worker->scratch};
+    t.source = IS_BACKWARD ? &t.w->sliding.y : &t.w->sliding.x;
+    t.result = IS_BACKWARD ? &t.w->sliding.x : &t.w->sliding.y;
+    t.down = divide_up(t.result->height, RESULT_DOWN);
+    t.across = divide_up(t.result->width, RESULT_ACROSS);
+    const int64_t channels = t.source->channels;
+    const Share share = share_result(1, t.result->count * t.down * t.across, POINTS * channels,
+                                     whole_vectors(t.result->channels), worker);
+    if (is_empty(share)) return;
+    t.panels = share.panels;
+    t.depths = blocks_of((Range){0, channels / LANES}, LANES, SIDE, channels);
+    const int64_t tasks = divide_up(length_of(share.rows), MOST_TILES);
+    for (int64_t task = 0; task < tasks; task++) {
+        uint8_t flags[MOST_TILES] = {0};
+        t.tiles = piece_of(share.rows, task, tasks);
+        convolve_tiles(&t, flags);
+        redo_faint_windows(&t, flags);
     }
 }
