@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same, weighted_total
+from helpers import assert_close, assert_same, examples, weighted_total
 
 import sampan as sp
 from sampan import nn
@@ -189,6 +189,73 @@ def test_rows_with_lengths_match_separate_runs_whatever_the_padding(padding, rev
         return sp.scan(cell_of(w), h, xs, lengths, reverse)
 
     assert_close(mode(with_gradients(together))(h, xs, w), with_gradients(separately)(h, xs, w))
+
+
+# Cells of two states and a weight. The roots have infinite slopes at the step where x is zero.
+ABSENT = {
+    "the last state is unused": lambda a, b, x, w: (((a * x * w).sqrt() + 1, b), a + x),
+    "one state feeds the other": lambda a, b, x, w: ((b + x, (b * x * w).sqrt() + 1), None),
+    "states take turns": lambda a, b, x, w: ((b * w, a + x), None),
+    "only the last step counts": lambda a, b, x, w: (((x + 1) * w, b), None),
+    "the weight skips a step": lambda a, b, x, w: ((a * w, b), a * x),
+    "a product meets infinity": lambda a, b, x, w: (((a / x) @ w.expand(2, 2), b), a + x),
+}
+
+
+@pytest.mark.on_numpy
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("name", ABSENT)
+def test_a_gradient_that_a_loop_lacks_is_absent(name, reverse):
+    def gradients(scan, *inputs):
+        a, b, xs, w = inputs
+        (last, _), ys = scan(lambda s, x: ABSENT[name](*s, x, w), (a, b), xs, reverse=reverse)
+        return sp.autograd.grad((last if ys is None else ys).sum(), inputs, allow_unused=True)
+
+    compiled = sp.compile(functools.partial(gradients, sp.scan))
+    for steps in (5, 6, 2, 1, 7):
+        a, b, xs, w = (sp.rand(*shape, 2) + 0.5 for shape in [(), (), (steps,), ()])
+        xs[0 if reverse else -1] = 0
+        inputs = [x.requires_grad_() for x in (a, b, xs, w)]
+        expected = gradients(loop, *inputs)
+        assert all(x is None or x.isfinite().all() for x in expected)
+        assert_close(compiled(*inputs), expected)
+
+
+@pytest.mark.on_numpy
+@pytest.mark.parametrize("seed", range(examples(20)))
+def test_random_cells_have_a_loops_gradients(seed):
+    """Three states, which read each other at random, and of whose ends only some are used."""
+    rng = np.random.default_rng(seed)
+    forms = [lambda p, q: p, lambda p, q: p + q, lambda p, q: p * q, lambda p, q: (p * q).sqrt()]
+    lines = [(forms[rng.integers(4)], rng.integers(5, size=2)) for _ in range(4)]
+    used, reverse = rng.permutation(4)[: rng.integers(1, 3)], bool(rng.integers(2))
+
+    def gradients(scan, *inputs):
+        def cell(state, x):
+            values = [*state, x, inputs[-1]]
+            *state, y = (form(values[p], values[q]) for form, (p, q) in lines)
+            return state, y
+
+        last, ys = scan(cell, list(inputs[:3]), inputs[3], reverse=reverse)
+        total = sum([*last, ys][n].sum() for n in used)
+        return sp.autograd.grad(total, inputs, allow_unused=True)
+
+    compiled = sp.compile(functools.partial(gradients, sp.scan))
+    for steps in (4, 5, 1, 2):
+        inputs = [sp.rand(*shape, 4).double() + 0.5 for shape in [(), (), (), (steps,), ()]]
+        inputs[3][0, 0] = inputs[3][-1, 1] = inputs[0][2] = 0
+        inputs = [x.requires_grad_() for x in inputs]
+        assert_close(compiled(*inputs), gradients(loop, *inputs))
+
+
+def test_no_steps_give_the_weights_no_gradient(mode):
+    h, xs, w = leaves()
+
+    @mode
+    def gradients(xs):
+        return sp.autograd.grad(elman(sp.scan, h, xs, w)[0].sum(), [h, w], allow_unused=True)
+
+    assert [gradients(xs.detach()[:steps])[1] is None for steps in (3, 2, 0, 1)] == [0, 0, 1, 0]
 
 
 @pytest.mark.parametrize("lengths", [None, [0, 0, 0]])

@@ -13,16 +13,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sampan.ir import dtypes
-from sampan.ir.autodiff import differentiable_ancestors, differentiate
+from sampan.ir.autodiff import differentiable_ancestors, differentiate, total
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph, ancestors, dependents, substitute
 from sampan.ir.node import Array, Fusion, Node, Primitive, mode, per_input
 from sampan.ir.primitives.custom import CUSTOM
+from sampan.ir.primitives.elementwise import ADD, CAST, COPY, NEGATE, SUBTRACT, WHERE
 from sampan.ir.primitives.external import Chain, chained, open_chain
 from sampan.ir.primitives.sources import ARANGE, CONSTANT, placeholder
-from sampan.ir.primitives.views import EXPAND, SLICE
+from sampan.ir.primitives.views import CONCAT, EXPAND, PERMUTE, RESHAPE, SLICE, Part, narrow
 from sampan.ir.rows import Rows, dense
-from sampan.ir.sizes import Dim, Shape
+from sampan.ir.sizes import Dim, Shape, same
+
+# Their gradient rules turn zeros into zeros, whatever values went forward.
+_KEEPING_ZEROS = {ADD, SUBTRACT, NEGATE, WHERE, CAST, COPY, CONCAT, EXPAND, PERMUTE, RESHAPE, SLICE}
 
 
 class State(NamedTuple):
@@ -144,63 +148,115 @@ def _infer_result(scan: Node, position: int) -> tuple[Shape, DType]:
 
 
 def _gradient(scan: Node, grads: dict[int, Node], wanted: Sequence[bool]) -> list[Any]:
-    """A scan in the other direction, which carries the gradients of states and captured values."""
-    body: Graph = scan.attrs["body"]
-    states, _, captured = operands(scan)
-    backward = Loop(scan.attrs["length"], not scan.attrs["reverse"])
+    """Scans in the other direction, which carry the gradients of states and captured values.
 
-    carried = {
-        position: placeholder(current.shape, current.dtype, requires_grad=True)
-        for position, current in _reached_states(body, list(states), grads).items()
-    }
-    elements = {p: backward.element_of(grad) for p, grad in grads.items() if p >= len(states)}
-    seeds = [(body.outputs[position], grad) for position, grad in (carried | elements).items()]
-    targets = [x for p, x in enumerate(body.inputs) if p in carried or wanted[p]]
-    with chained(in_loop=True) as calls:
-        step_grads = differentiate(seeds, targets)
-
-    looped: dict[int, State] = {}
-    stacked: dict[int, Node] = {}
-    sparse: dict[int, Rows] = {}  # a captured table's rows are stacked too, rather than summed
-    for position, x in enumerate(body.inputs):
-        grad = step_grads.get(x)
-        if position in carried:
-            initial = grads[position] if position in grads else x.like(0)
-            looped[position] = State(carried[position], initial, dense(grad or x.like(0), x))
-        elif isinstance(grad, Rows) and x in captured:
-            sparse[position] = grad
-        elif isinstance(grad, Node) and x in captured:
-            total = placeholder(x.shape, x.dtype, requires_grad=True)
-            looped[position] = State(total, x.like(0), total + grad)
-        elif grad is not None:
-            stacked[position] = dense(grad, x)
-
-    outputs = [*(state.next for state in looped.values()), *stacked.values()]
-    outputs += [part for rows in sparse.values() for part in rows]
-    # Saved values are copies made in the loop, so a later write to an operand does not harm them.
-    with mode.using(in_backward=False):
-        *outputs, calls.last = _read_saved_values(
-            scan, backward, [*outputs, calls.last], [grad for _, grad in seeds]
-        )
-        backward.states = [
-            state._replace(next=new) for state, new in zip(looped.values(), outputs, strict=False)
-        ]
-        finals, stacks = backward.close_with_calls(outputs[len(looped) :], calls)
-    values = iter([*finals, *stacks])
-    results: dict[int, Any] = {position: next(values) for position in [*looped, *stacked]}
-    results |= {position: Rows.of(next(values), next(values)) for position in sparse}
-    return [results.get(p) if is_wanted else None for p, is_wanted in enumerate(wanted)]
+    A state that nothing uses has no gradient, and zeros in its place could become NaN. So the last
+    steps are taken one by one until the same states have gradients at every step, usually at once.
+    """
+    length, states = scan.attrs["length"], scan.attrs["states"]
+    carried = {position: grad for position, grad in grads.items() if position < states}
+    of_stacks = {position: grad for position, grad in grads.items() if position >= states}
+    shares: list[list[Any]] = [[] for _ in scan.inputs]
+    done: Dim = 0
+    while (carried or of_stacks) and length > done:
+        step = _BackwardStep(scan, carried.keys(), of_stacks, wanted)
+        if step.reached_states > step.states:
+            steady = _BackwardStep(scan, step.reached_states, of_stacks, wanted)
+            step = steady if steady.can_stand_for(step) else step
+        count = length - done if step.reached_states == step.states else 1
+        start = done if scan.attrs["reverse"] else length - done - count
+        results = step.repeat(carried, start, count)
+        carried = {position: results.pop(position) for position in step.reached_states}
+        for position, share in results.items():
+            shares[position].append(share)
+        done += count
+    for position, grad in carried.items():
+        shares[position].append(grad)
+    return [
+        total(x, own) if own and is_wanted else None
+        for x, own, is_wanted in zip(scan.inputs, shares, wanted, strict=True)
+    ]
 
 
-def _reached_states(body: Graph, states: list[Node], results: Iterable[int]) -> dict[int, Node]:
-    """The states that the gradients of `results` reach. Zeros for the others could become NaN."""
-    positions: set[int] = set()
-    found = set(results)
-    while not found <= positions:
-        positions |= found
-        reached = set(differentiable_ancestors(body.outputs[position] for position in positions))
-        found = {position for position, state in enumerate(states) if state in reached}
-    return {p: state for p, state in enumerate(states) if p in positions and state.requires_grad}
+class _BackwardStep:
+    """The gradients of a body's inputs, given those of some next `states` and of some stacks.
+
+    All are keyed by their positions among the scan's results or inputs.
+    """
+
+    def __init__(
+        self, scan: Node, states: Iterable[int], of_stacks: dict[int, Node], wanted: Sequence[bool]
+    ) -> None:
+        body: Graph = scan.attrs["body"]
+        self.states = set(states)
+        self._scan = scan
+        self._of_stacks = of_stacks
+        self._seeds = {
+            position: placeholder(y.shape, y.dtype, requires_grad=True, place=y.place)
+            for position, y in enumerate(body.outputs)
+            if position in self.states or position in of_stacks
+        }
+        self._passed = set(differentiable_ancestors(body.outputs[p] for p in self._seeds))
+        count = scan.attrs["states"]
+        targets = {p: x for p, x in enumerate(body.inputs) if p < count or wanted[p]}
+        with chained(in_loop=True) as self._calls:
+            seeds = [(body.outputs[position], seed) for position, seed in self._seeds.items()]
+            found = differentiate(seeds, targets.values())
+        self._grads = {position: found[x] for position, x in targets.items() if x in found}
+        self.reached_states = {position for position in self._grads if position < count}
+
+    def can_stand_for(self, other: _BackwardStep) -> bool:
+        """Whether this step is `other` when the states that `other` lacks are given zeros."""
+        is_exact = all(x.op in _KEEPING_ZEROS for x in self._passed - other._passed)
+        return is_exact and self._grads.keys() == other._grads.keys()
+
+    def repeat(self, carried: dict[int, Node], start: Dim, count: Dim) -> dict[int, Any]:
+        """The gradients of the scan's inputs, through `count` steps from time `start`."""
+        body: Graph = self._scan.attrs["body"]
+        _, _, captured = operands(self._scan)
+        backward = Loop(count, not self._scan.attrs["reverse"])
+        is_whole = same(count, self._scan.attrs["length"])
+
+        looped: dict[int, State] = {}
+        stacked: dict[int, Node] = {}
+        sparse: dict[int, Rows] = {}  # a captured table's rows are stacked too, rather than summed
+        for position, x in enumerate(body.inputs):
+            grad, nothing = self._grads.get(position), x.like(-0.0)  # adding that changes no sign
+            if position in self.states or position in self.reached_states:
+                current = self._seeds.get(position) or placeholder(x.shape, x.dtype)
+                initial = carried.get(position, nothing)
+                looped[position] = State(current, initial, dense(grad or nothing, x))
+            elif isinstance(grad, Rows) and x in captured:
+                sparse[position] = grad
+            elif isinstance(grad, Node) and x in captured:
+                so_far = placeholder(x.shape, x.dtype, requires_grad=True)
+                looped[position] = State(so_far, nothing, so_far + grad)
+            elif grad is not None:
+                stacked[position] = dense(grad, x)
+
+        outputs = [*(state.next for state in looped.values()), *stacked.values()]
+        outputs += [part for rows in sparse.values() for part in rows]
+        backward.sequences = {self._seeds[p]: grad for p, grad in self._of_stacks.items()}
+        # Saved values are copies made in the loop, so a later write to an operand harms none.
+        with mode.using(in_backward=False):
+            *outputs, self._calls.last = _read_saved_values(
+                self._scan, backward, [*outputs, self._calls.last], list(self._seeds.values())
+            )
+            if not is_whole:
+                for element, sequence in backward.sequences.items():
+                    backward.sequences[element] = narrow(sequence, 0, start, count)
+            backward.states = [
+                state._replace(next=new)
+                for state, new in zip(looped.values(), outputs, strict=False)
+            ]
+            finals, stacks = backward.close_with_calls(outputs[len(looped) :], self._calls)
+        values = iter([*finals, *stacks])
+        results: dict[int, Any] = {position: next(values) for position in looped}
+        results |= {
+            p: next(values) if is_whole else Part(next(values), 0, start, 1) for p in stacked
+        }
+        results |= {position: Rows.of(next(values), next(values)) for position in sparse}
+        return {position: results[position] for position in self._grads}
 
 
 def _read_saved_values(
