@@ -23,6 +23,26 @@ def test_a_state_that_the_loss_never_uses_adds_no_nan(mode):
     assert_close(mode(gradient)(xs), xs[1] / ((xs[1].exp() + (-xs[1]).exp()) / 2) ** 2)
 
 
+def test_adding_zero_clears_the_sign_of_zero(mode):
+    def function(x, rows):
+        table = sp.ones(2, requires_grad=True)
+        (scattered,) = sp.autograd.grad(table[rows].sum(), table)
+        return x + 0, sp.zeros_like(x) + x, x + -0.0, x - 0, x + scattered
+
+    results = mode(function)(sp.tensor([-0.0, -0.0]), sp.tensor([1]))
+    expected = [[0.0, 0.0], [0.0, 0.0], [-0.0, -0.0], [-0.0, -0.0], [0.0, 1.0]]
+    assert_same(results, list(sp.tensor(expected)))
+
+
+def test_a_python_zero_keeps_its_sign():
+    layer = nn.Identity()
+    by_argument = sp.compile(lambda x, scale: x * scale)
+    by_attribute = sp.compile(lambda x: x * layer.scale)
+    for layer.scale in (0.0, -0.0, 0.0):
+        results = by_argument(sp.ones(1), layer.scale), by_attribute(sp.ones(1))
+        assert_same(results, [sp.tensor([layer.scale])] * 2)
+
+
 def test_a_captured_sum_is_not_reassociated_into_a_running_total(mode):
     def total(a, b, xs):
         offset = a + b

@@ -123,11 +123,19 @@ def _concat(make: Make, node: Node) -> Node | None:
 
 def _add(make: Make, node: Node) -> Node | None:
     for x, other in (node.inputs, node.inputs[::-1]):
-        if is_constant(other, 0):
+        if _adds_nothing(other):
             return x
         if other.op is SCATTER and other.attrs["add"] and is_constant(other.inputs[0], 0):
-            return make(SCATTER, x, *other.inputs[1:], add=True)  # no table of zeros to add
+            zeros, *rows = other.inputs  # which then need no table of their own
+            return make(SCATTER, make(ew.ADD, x, zeros), *rows, add=True)
     return None
+
+
+def _adds_nothing(node: Node) -> bool:
+    """Among floats only -0.0 does, since -0.0 + 0.0 is 0.0."""
+    if not is_constant(node, 0):
+        return False
+    return not node.dtype.is_floating_point or bool(np.signbit(node.attrs["value"]))
 
 
 def _multiply(make: Make, node: Node) -> Node | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from sampan.core.tensor import Tensor
-from sampan.core.trees import fields_of
+from sampan.core.trees import fields_of, kind_of
 
 MISSING: Any = object()  # the value of an attribute or variable that does not exist
 _BY_VALUE = (bool, int, float, str, bytes, set, frozenset, MethodType)
@@ -56,7 +56,8 @@ def _matches(value: Any, remembered: Any) -> bool:
         )
     if type(remembered) is _Elements:
         return isinstance(value, np.ndarray) and _remember(value) == remembered
-    return type(value) is type(remembered) and isinstance(value, _BY_VALUE) and value == remembered
+    is_alike = isinstance(value, _BY_VALUE) and kind_of(value) is kind_of(remembered)
+    return is_alike and bool(value == remembered)
 
 
 def _keys(fields: dict[Any, Any]) -> list[Any]:

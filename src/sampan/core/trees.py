@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sampan.core.tensor import Tensor
 
 
@@ -33,6 +35,16 @@ def fields_of(value: Any) -> dict[Any, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None
+
+
+class _NegativeZero:
+    """The kind of -0.0, which equals 0.0 but divides differently."""
+
+
+def kind_of(value: Any) -> type:
+    """Values that are equal and of one kind give the same results."""
+    is_zero = isinstance(value, float | np.floating) and value == 0
+    return _NegativeZero if is_zero and np.signbit(value) else type(value)
 
 
 def flatten(tree: Any) -> tuple[list[Tensor], Structure]:
@@ -63,7 +75,7 @@ def _take_apart(value: Any, tensors: list[Tensor]) -> Structure:
     elif (fields := fields_of(value)) is not None:
         keys, items = tuple(fields), fields.values()
     else:
-        return Structure(type(value), value)
+        return Structure(kind_of(value), value)
     children = []
     for item in items:
         if isinstance(item, Tensor):
