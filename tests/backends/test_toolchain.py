@@ -52,6 +52,27 @@ def test_a_race_between_two_batches_that_begin_alike_loses_no_kernel(
     assert toolchain.load([shared, own], jobs=1)[own].b() == 7
 
 
+@pytest.mark.parametrize(
+    ("files", "damage"),
+    [
+        ("*.so", lambda data: data[: len(data) // 3]),
+        ("*.so", lambda data: data[:4096] + bytes(len(data) - 4096)),
+        ("*.entry", lambda data: b""),
+        ("*.entry", lambda data: b"\xff" + data),
+    ],
+    ids=["cut", "zeroed", "empty entry", "garbled entry"],
+)
+def test_a_damaged_cache_is_rebuilt(backend, monkeypatch, tmp_path, files, damage):
+    monkeypatch.setenv("SAMPAN_CACHE_DIR", str(tmp_path))
+    unit = tools.Unit("", (), '__attribute__((visibility("default"))) int a(void) { return 7; }')
+    toolchain = tools.Toolchain(backend.toolchain.command)
+    toolchain._build_together([unit])
+    (path,) = tmp_path.glob(files)
+    path.write_bytes(damage(path.read_bytes()))
+    assert (toolchain.load([unit], jobs=1)[unit].a(), toolchain.builds) == (7, 1)
+    assert tools.cache.find([toolchain._entry(unit)])
+
+
 def test_without_a_compiler_programs_run_on_numpy_after_one_warning(run_python):
     output, errors = run_python(SCRIPT, SAMPAN_CC="none", PYTHONWARNINGS="always")
     assert output.splitlines() == [EXPECTED, "None"]

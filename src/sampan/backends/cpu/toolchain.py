@@ -51,6 +51,7 @@ GENERATED_FLAGS = ("-ftree-vectorize", "-ffp-contract=off")
 WRITTEN_FLAGS = ("-ftree-vectorize", "-ffp-contract=fast")
 # Starting GCC, reading the headers and linking take 43 ms, and a typical kernel 30 ms more.
 _UNITS_TOGETHER = 16
+_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 
 
 class Unit(NamedTuple):
@@ -93,18 +94,20 @@ class Toolchain:
     def load(self, units: Iterable[Unit], jobs: int) -> dict[Unit, ctypes.CDLL]:
         """The libraries of `units`. Those that are not in the cache are built, `jobs` at a time."""
         wanted = list(dict.fromkeys(units))
-        paths = {unit: self._path(unit) for unit in wanted if unit not in self._libraries}
-        missing = [unit for unit, path in paths.items() if not path.exists()]
+        entries = {unit: self._entry(unit) for unit in wanted if unit not in self._libraries}
+        paths = cache.find(entries.values())
+        missing = [unit for unit, entry in entries.items() if entry not in paths]
         if missing:
             self.builds += len(missing)
             with ThreadPoolExecutor(jobs) as pool:
-                list(pool.map(self._build_together, _batches(missing, jobs)))
-        for unit, path in paths.items():
+                for built in pool.map(self._build_together, _batches(missing, jobs)):
+                    paths |= built
+        for unit, entry in entries.items():
             try:
-                self._libraries[unit] = ctypes.CDLL(str(path))
+                self._libraries[unit] = ctypes.CDLL(str(paths[entry]))
             except OSError as error:
                 raise CompilerError(
-                    f"cannot load a kernel ({error}); delete {path.parent}, "
+                    f"cannot load a kernel ({error}); delete {entry.parent}, "
                     "or set SAMPAN_CACHE_DIR to a folder from which programs may run"
                 ) from None
         return {unit: self._libraries[unit] for unit in wanted}
@@ -117,23 +120,18 @@ class Toolchain:
             *self._flags, *unit.flags, f"-I{KERNELS}", str(source), "-o", str(library), *linked
         )
 
-    def _build_together(self, units: Sequence[Unit]) -> None:
-        """The cache holds the one library under the name of each unit."""
+    def _build_together(self, units: Sequence[Unit]) -> dict[Path, Path]:
+        """The one library, for the entry of each unit."""
         joined = units[0]._replace(function="".join(unit.function for unit in units))
-        first, *others = map(self._path, units)
+        entries = list(map(self._entry, units))
+        with cache.private_folder(cache.directory()) as folder:
+            library = Path(folder, "kernels").with_suffix(_SUFFIX)
+            self.build(joined, library)
+            return dict.fromkeys(entries, cache.store(entries, library.read_bytes(), _SUFFIX))
 
-        def build_and_link(draft: Path) -> None:
-            # Once it is published, another process may replace `first` with a different batch.
-            self.build(joined, draft)
-            for path in others:
-                cache.publish(path, functools.partial(_link, draft))
-
-        cache.publish(first, build_and_link)
-
-    def _path(self, unit: Unit) -> Path:
+    def _entry(self, unit: Unit) -> Path:
         flags = shlex.join([*self.command, *self._flags, *unit.flags])
-        suffix = ".dll" if sys.platform == "win32" else ".so"
-        return cache.path_for(unit.source, _written_sources(), flags, self._macros, suffix=suffix)
+        return cache.path_for(unit.source, _written_sources(), flags, self._macros, suffix=".entry")
 
     @doing(Activity.COMPILING)
     def _run(self, *arguments: str) -> str:
@@ -161,13 +159,6 @@ def _batches(units: Sequence[Unit], jobs: int) -> list[list[Unit]]:
         alike[unit._replace(function="")].append(unit)
     size = min(_UNITS_TOGETHER, math.ceil(len(units) / jobs))
     return [group[n : n + size] for group in alike.values() for n in range(0, len(group), size)]
-
-
-def _link(library: Path, other: Path) -> None:
-    try:
-        os.link(library, other)
-    except OSError:  # some file systems have no links
-        shutil.copyfile(library, other)
 
 
 def find_toolchain() -> Toolchain | None:

@@ -1,12 +1,11 @@
 """Builds kernels, and keeps their binaries in the disk cache.
 
 Starting a compiler costs more than a small kernel does (0.15 s against 0.06 s on PoCL), so all
-the new kernels of one library are built together. Each gets a cache entry that names the binary.
+the new kernels of one library are built together.
 """
 
 from __future__ import annotations
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -37,9 +36,11 @@ class CachedPrograms(ABC):
         return self._kernels[kernel]
 
     def build(self, kernels: Collection[Kernel]) -> None:
+        entries = {kernel: self._entry(kernel) for kernel in kernels if kernel not in self._kernels}
+        paths = cache.find(entries.values())
         missing: dict[str, list[Kernel]] = defaultdict(list)
-        for kernel in kernels:
-            if kernel not in self._kernels and not self._load_cached(kernel):
+        for kernel, entry in entries.items():
+            if not (entry in paths and self._load_cached(kernel, paths[entry])):
                 missing[kernel.library].append(kernel)
         for library, batch in missing.items():
             self._build_together(library, batch)
@@ -62,17 +63,10 @@ class CachedPrograms(ABC):
     def _entry(self, kernel: Kernel) -> Path:
         return self._path(kernel.library + kernel.text, ".entry")
 
-    def _load_cached(self, kernel: Kernel) -> bool:
-        try:
-            path = cache.directory() / self._entry(kernel).read_text(encoding="utf-8")
-            program = self._programs.get(path)
-            # A driver may crash on a damaged binary.
-            if program is None and path == _path_of(binary := path.read_bytes()):
-                program = self._load(binary)
-        except (OSError, ValueError):  # never built, or damaged
-            return False
-        if program is not None:
-            self._programs[path] = program
+    def _load_cached(self, kernel: Kernel, path: Path) -> bool:
+        if path not in self._programs:
+            self._programs[path] = self._load(path.read_bytes())
+        if (program := self._programs[path]) is not None:
             self._kernels[kernel] = self._find(program, kernel.name)
         return program is not None
 
@@ -83,23 +77,11 @@ class CachedPrograms(ABC):
             program, binary = self._compile(self._prelude + source)
         except BuildError as error:
             kept = self._path(source, self._suffix)
-            _keep(kept, (self._prelude + source).encode())
+            cache.write(kept, (self._prelude + source).encode())
             raise DeviceError(
                 f"{self._compiler} could not build {kept}; please report this, with that file"
                 f"\n{error}"
             ) from None
         self._kernels |= {kernel: self._find(program, kernel.name) for kernel in kernels}
         if binary:  # a driver need not give one
-            path = _path_of(binary)
-            _keep(path, binary)
-            self._programs[path] = program
-            for kernel in kernels:
-                _keep(self._entry(kernel), path.name.encode())
-
-
-def _path_of(binary: bytes) -> Path:
-    return cache.path_for(hashlib.sha256(binary).hexdigest(), suffix=".bin")
-
-
-def _keep(path: Path, contents: bytes) -> None:
-    cache.publish(path, lambda draft: draft.write_bytes(contents))
+            self._programs[cache.store(map(self._entry, kernels), binary, ".bin")] = program
