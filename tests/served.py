@@ -6,7 +6,8 @@ import threading
 import time
 
 import httpx
-import uvicorn
+
+from sampan.serving.connections import Server
 
 
 @contextlib.contextmanager
@@ -16,17 +17,18 @@ def running(app):
     def check(reply):
         assert reply.status_code != 500
 
-    server = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="off", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        server = Server(app, listener)
+        thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
         hooks = {"response": [check]}
         try:
             with httpx.Client(
                 base_url=url, timeout=60, event_hooks=hooks, trust_env=False, verify=False
             ) as client:
+                client.server = server
                 yield client
         finally:
             server.should_exit = True

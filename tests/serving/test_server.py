@@ -17,7 +17,7 @@ from served import wait_for_queue, wait_until
 from tiny_models import encoded, in_base64, make
 
 from sampan.cli import main
-from sampan.serving import create_app, limits, server
+from sampan.serving import connections, create_app, limits, server
 
 pytestmark = pytest.mark.on_numpy
 
@@ -130,7 +130,7 @@ def test_a_port_in_use_is_told_in_one_line(path, capsys):
 @pytest.mark.parametrize("flags", [[], ["--token", "sesame"]])
 def test_a_public_address_without_a_token_is_warned_of(path, flags, monkeypatch, capsys):
     monkeypatch.setattr(server, "is_loopback", lambda address: False)
-    monkeypatch.setattr(server.uvicorn.Server, "run", lambda self, sockets: None)
+    monkeypatch.setattr(server.Server, "run", lambda self: None)
     assert main(["serve", path, "--port", "0", *flags]) == 0
     assert ("warning: anyone who can reach" in capsys.readouterr().err) == (not flags)
 
@@ -169,7 +169,7 @@ def is_closed(client):
 def test_a_request_that_outlasts_the_grace_is_told_so(tmp_path, monkeypatch, capfd):
     """The client stalls in its body, and then presses Ctrl-C."""
     make("network").save(tmp_path / "model.safetensors")
-    monkeypatch.setattr(server, "_GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(connections, "_GRACE_SECONDS", 0.01)
     listener = server._listening("127.0.0.1", 0)
     monkeypatch.setattr(server, "_listening", lambda host, port: listener)
     client = SimpleNamespace(base_url=httpx.URL(host="127.0.0.1", port=listener.getsockname()[1]))

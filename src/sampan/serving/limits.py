@@ -17,6 +17,10 @@ MAX_BEAM = 20
 
 MAX_WAITING = 256  # requests in the queue
 MAX_HELD_BYTES = 256 << 20  # of the bodies of all unanswered requests
+MAX_UNREAD_BYTES = 256 << 20  # of the answers that clients have yet to read, besides the newest
+MAX_CONNECTIONS = 1000
+MAX_IDLE_SECONDS = 75  # a proxy should be the one to close an idle connection, and most wait 60
+MAX_LOG_LINES = 100  # a minute
 BATCH_INPUTS = 64  # requests join a batch while it has no more inputs than this
 RETRY_SECONDS = 1
 

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ctypes
+import io
+import logging
 import os
 import signal
 import socket
 import sys
+import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
-import uvicorn
+from PIL import _imaging
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sampan import tasks
+from sampan.serving import limits
 from sampan.serving.app import build_app
+from sampan.serving.connections import Server
 from sampan.serving.guard import is_loopback, reply_to, require_usable
 from sampan.serving.limits import RefusalError
-
-_GRACE_SECONDS = 10  # for the requests that are under way at a signal
-MAX_IDLE_SECONDS = 75  # of a connection; a proxy should be the one to close it, and most wait 60
 
 
 def serve(path: Path, host: str, port: int, token: str | None, device: str) -> None:
@@ -39,20 +44,43 @@ def serve(path: Path, host: str, port: int, token: str | None, device: str) -> N
                     stacklevel=1,
                 )
             model = tasks.load(path, device)
-            config = uvicorn.Config(
-                _stopping_quietly(build_app(model, token, local_only=is_local)),
-                ws="none",
-                lifespan="off",
-                log_level="error",
-                access_log=False,
-                timeout_keep_alive=MAX_IDLE_SECONDS,
-                timeout_graceful_shutdown=_GRACE_SECONDS,
-            )
+            app = _stopping_quietly(build_app(model, token, local_only=is_local))
             name = f"[{address}]" if ":" in address else address
             print(f"serving a {model.task} model at http://{name}:{port}", file=sys.stderr)
-            uvicorn.Server(config).run([listener])
+            with _sparing_the_log():
+                Server(app, listener).run()
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+@contextlib.contextmanager
+def _sparing_the_log() -> Iterator[None]:
+    """The parsers do not report bad input, of which its sender is told. All else is throttled."""
+    logging.getLogger("python_multipart").addHandler(logging.NullHandler())
+    logging.getLogger("PIL").addHandler(logging.NullHandler())
+    with contextlib.suppress(OSError, AttributeError):  # where Pillow does not expose its libtiff
+        ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
+    with warnings.catch_warnings(), contextlib.redirect_stderr(_Throttled(sys.stderr)):
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        yield
+
+
+class _Throttled(io.TextIOBase):
+    """Passes on at most `MAX_LOG_LINES` a minute."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._lines, self._minute_began = 0, time.monotonic()
+
+    def write(self, text: str) -> int:
+        if time.monotonic() - self._minute_began >= 60:
+            self._lines, self._minute_began = 0, time.monotonic()
+        if self._lines < limits.MAX_LOG_LINES:
+            self._stream.write(text)
+            self._lines += text.count("\n")
+            if self._lines >= limits.MAX_LOG_LINES:
+                self._stream.write("sampan: further messages are left out for up to a minute\n")
+        return len(text)
 
 
 def _stopping_quietly(app: ASGIApp) -> ASGIApp:

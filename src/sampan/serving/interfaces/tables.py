@@ -62,7 +62,8 @@ class Recommending(Interface[Recommender]):
         self.form = [Control(name, "word", x) for name, x in self.example.items()]
 
     def sample(self, length: int) -> dict[str, str]:
-        return {"user": self.model.users.tokens[-1], "item": self.model.items.tokens[-1]}
+        """The page shows this to every client, so it names none of the real users."""
+        return {"user": "someone", "item": self.model.items.tokens[-1]}
 
     def check(self, inputs: list[Any], **options: Any) -> list[Any]:
         for number, pair in enumerate(inputs):
