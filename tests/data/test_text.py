@@ -1,11 +1,15 @@
 import gzip
 import io
+import random
 import sys
+import unicodedata
 import zipfile
+from pathlib import Path
 
 import pytest
 
-from sampan.data.text import read_text
+import sampan
+from sampan.data.text import normalized, read_text
 
 TEXT = "café au lait\n\n你好\n"
 
@@ -84,3 +88,32 @@ def test_a_dash_is_standard_input(monkeypatch):
     assert read_text("-", "gb18030") == TEXT
     with pytest.raises(ValueError, match="standard input is empty"):
         read_text("-")
+
+
+AWKWARD = "\u0301\u0316\u0327\u0344\u0f73\u0f71\uff9e\u3099\U0001d165\U0001d15e\u0b3e\u200d\u2260"
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD", "NFKC"])
+def test_normal_forms_are_pythons_own(form):
+    rng = random.Random(0)
+    for _ in range(200):
+        runs = ["".join(rng.choices(AWKWARD, k=rng.randrange(90))) for _ in range(3)]
+        text = "".join(rng.choice("a \u1ead\uff76\u1100\u0b47\ufdfa") + run for run in runs)
+        assert normalized(form, text) == unicodedata.normalize(form, text)
+
+
+def test_no_long_run_of_marks_is_left_for_python_to_sort(monkeypatch):
+    normalize, combining, given = unicodedata.normalize, unicodedata.combining, []
+    everything = map(chr, range(sys.maxunicode + 1))
+    marks = [x for x in everything if combining(normalize("NFKD", x)[0])]
+    monkeypatch.setattr(
+        unicodedata, "normalize", lambda form, text: given.append(text) or normalize(form, text)
+    )
+    normalized("NFKC", "a" + "".join(marks) * 2)
+    assert max(map(len, given[:-1])) == 1
+    assert unicodedata.is_normalized("NFKD", given[-1])
+
+
+def test_all_text_is_normalized_in_that_way():
+    sources = Path(sampan.__file__).parent.rglob("*.py")
+    assert [x.name for x in sources if b"unicodedata.normalize(" in x.read_bytes()] == ["text.py"]

@@ -15,6 +15,7 @@ from sampan.data import Dataset
 from sampan.data.text import read_text
 from sampan.tasks import tag
 from sampan.tasks.tag import Settings, Tagger
+from sampan.tasks.tag.lexicon import Lexicon
 from sampan.tasks.tag.reading import read_tagged
 from sampan.tasks.tag.recognising import input_format, labelled_format
 from sampan.tasks.tag.scheme import Scheme, spans_of
@@ -314,3 +315,12 @@ def test_a_damaged_model_is_refused(damage, trained, tmp_path):
     sp.Snapshot(snapshot.tensors, {**snapshot.metadata, **damage}).save(tmp_path / "bad")
     with pytest.raises(ValueError, match="is a damaged model"):
         Tagger.load(tmp_path / "bad")
+
+
+def test_a_long_run_of_punctuation_is_not_looked_up_at_every_length(monkeypatch):
+    words = [[["U.S.", "\u0130z.", "boat"]]]
+    lexicon, knows, asked = Lexicon.empty(words).extended(words, 9), Lexicon.knows, []
+    monkeypatch.setattr(Lexicon, "knows", lambda self, x: asked.append(x) or knows(self, x))
+    for word in ("U.S.", "\u0130z."):
+        assert lexicon.split("(" * 999 + word + ")" * 999) == [*"(" * 999, word, *")" * 999]
+    assert sum(map(len, asked)) < 30

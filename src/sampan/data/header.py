@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from sampan.data.delimited import Row
+from sampan.data.text import normalized
 
 MAX_TITLE_ROWS = 20
 
@@ -26,7 +26,7 @@ class _Column(NamedTuple):
 
 def plain_name(name: str) -> str:
     """A column's name without what people vary: letter case, and the gaps between words."""
-    return re.sub(r"[\s_\ufeff-]+", "", unicodedata.normalize("NFKC", name)).casefold()
+    return re.sub(r"[\s_\ufeff-]+", "", normalized("NFKC", name)).casefold()
 
 
 def is_figure(cell: str) -> bool:

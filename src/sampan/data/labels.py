@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
-import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 
 from sampan.data.dataset import Dataset
 from sampan.data.json_lines import as_text
+from sampan.data.text import normalized
 
 _ANSWERS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(
     ("0", "0.0", "false", "no"), False
@@ -90,7 +90,7 @@ def warn_of_strays(examples: Dataset) -> None:
 
 def plain_label(label: str) -> str:
     """Without what respellings of one label differ in."""
-    return re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", label).casefold())
+    return re.sub(r"\.0*$", "", normalized("NFKC", label).casefold())
 
 
 def _answer(value: Any) -> bool | None:

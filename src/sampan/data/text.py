@@ -1,14 +1,17 @@
-"""Text files: plain, gzipped or on standard input."""
+"""Text files (plain, gzipped or on standard input), and Unicode's normal forms."""
 
 from __future__ import annotations
 
 import contextlib
 import io
 import os
+import re
 import sys
+import unicodedata
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, Literal, TypeAlias
 
 from sampan.data.unpacking import unpacked
 
@@ -21,6 +24,8 @@ MAX_LISTED_BYTES = 8 << 10  # in a line that names a file; a path has 4,096 at m
 _CHUNK = 1 << 20
 _ADVICE = "name its encoding with --encoding"
 _BYTE_ORDER_MARK = "\ufeff"
+# Whatever decomposes into combining marks alone is no letter, except two half-width sound marks.
+_MANY_MARKS = re.compile(r"(?:[^\0-\u02ff\w]|[\uff9e\uff9f]){32,}")
 _IMAGE = "an image; only the tasks on images read those, and only from files that are named"
 _SIGNATURES = {
     b"PK\x03\x04": "a workbook (.xlsx, .ods) or a zip archive; save it as CSV, or unpack it",
@@ -149,6 +154,23 @@ def split_lines(text: str) -> list[str]:
 def filled_lines(text: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
     return ((number, line) for number, line in enumerate(split_lines(text), 1) if line.strip())
+
+
+def normalized(form: Literal["NFC", "NFD", "NFKC"], text: str) -> str:
+    """The result of `unicodedata.normalize`, in linear time.
+
+    That sorts each run of combining marks by insertion, so long runs are given to it in order.
+    """
+    if text.isascii():
+        return text
+    decomposition: Literal["NFD", "NFKD"] = "NFKD" if form == "NFKC" else "NFD"
+
+    def in_order(run: re.Match[str]) -> str:
+        parts = "".join(unicodedata.normalize(decomposition, x) for x in run[0])
+        groups = groupby(parts, lambda x: unicodedata.combining(x) > 0)
+        return "".join(x for _, group in groups for x in sorted(group, key=unicodedata.combining))
+
+    return unicodedata.normalize(form, _MANY_MARKS.sub(in_order, text))
 
 
 def _decode(content: bytes, encoding: str, errors: str = "strict") -> str:

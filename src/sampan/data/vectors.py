@@ -23,7 +23,7 @@ MAX_VECTOR_BYTES = 1 << 20  # with its token
 
 _BLOCK = MAX_VECTOR_BYTES  # read at a time
 _HEADER = re.compile(rb"\s*(\d{1,18})[ \t]+(\d{1,18})[ \t\r]*\n")
-_NUMBER = re.compile(rb"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+_NUMBER = re.compile(rb"[-+]?((\d++\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 _FRACTION = re.compile(rb"[-+]?\d*\.\d+(e[-+]?\d+)?", re.IGNORECASE)
 _UNPRINTABLE = re.compile(rb"[^ -~\t\r\n]")
 

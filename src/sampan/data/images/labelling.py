@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unicodedata
 from array import array
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sampan.data.images.stores import Store
-from sampan.data.text import printable
+from sampan.data.text import normalized, printable
 from sampan.ir.node import Array
 
 NO_LABEL = -1
@@ -33,7 +32,7 @@ class Labels:
 
     def append(self, name: str | None) -> None:
         known = self._classes
-        name = name and unicodedata.normalize("NFC", printable(name))  # macOS parts accents
+        name = name and normalized("NFC", printable(name))  # macOS parts accents
         self._labels.append(NO_LABEL if name is None else known.setdefault(name, len(known)))
 
     def of(self, store: Store) -> Part:

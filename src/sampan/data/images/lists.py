@@ -6,7 +6,6 @@ import csv
 import io
 import os
 import re
-import unicodedata
 import warnings
 from collections.abc import Iterator
 
@@ -14,7 +13,7 @@ from sampan.data.images.folders import is_image_name
 from sampan.data.images.labelling import Labels, Part
 from sampan.data.images.stores import Files, Strings
 from sampan.data.labels import plain_label
-from sampan.data.text import MAX_LISTED_BYTES, name_of, read_text
+from sampan.data.text import MAX_LISTED_BYTES, name_of, normalized, read_text
 
 _FORM = "each line is an image's path, relative to the list, and then its label"
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
@@ -76,7 +75,7 @@ def _spellings(name: str) -> Iterator[str]:
     """As it is written, and as it would be had the list come from Windows, or to or from macOS."""
     yield name
     portable = os.path.expanduser(name.replace("\\", "/"))
-    yield from sorted({unicodedata.normalize(form, portable) for form in ("NFC", "NFD")} - {name})
+    yield from sorted({normalized(form, portable) for form in ("NFC", "NFD")} - {name})
 
 
 def _label(rest: str, where: str) -> str | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-import unicodedata
+
+from sampan.data.text import normalized
 
 # Scripts without spaces between words: Thai and Lao, Myanmar, Khmer, kana, and Han
 _UNSPACED = (
@@ -20,4 +21,4 @@ def split(text: str) -> list[str]:
 
     Full-width letters and their like become ordinary ones.
     """
-    return _TOKEN.findall(unicodedata.normalize("NFKC", text))
+    return _TOKEN.findall(normalized("NFKC", text))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sampan.data.text import MAX_TEXT_BYTES, Files, read_text
+from sampan.data.text import MAX_TEXT_BYTES, Files, normalized, read_text
 
 # A token in both units: it ends each sentence of words, and is the context of a text's first token.
 LINE_END = "\n"
@@ -19,7 +18,7 @@ class Unit(NamedTuple):
 
 
 def _split_characters(text: str) -> str:
-    return unicodedata.normalize("NFC", text)  # an accent is the same whether or not it is composed
+    return normalized("NFC", text)  # an accent is the same whether or not it is composed
 
 
 def _split_words(text: str) -> list[str]:

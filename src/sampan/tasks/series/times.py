@@ -19,7 +19,7 @@ TIME_NAMES = (
 )
 _DOUBTFUL_NAMES = ("period", "step", "t")  # or those of measurements, such as a temperature
 
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d++\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.年](\d\d?)(?:[-/.月](\d\d?)日?|月)?(?!\d)")
 _LIKE_A_TIME = re.compile(r"\d{1,4}([-/.])\w{1,3}\1\d{1,4}\b|\d{4}[-/年]\d\d?(?!\d)|\d\d?:\d\d")
 

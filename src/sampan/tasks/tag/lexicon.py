@@ -5,6 +5,7 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, groupby, pairwise
 from typing import Any, TypeAlias
 
@@ -115,7 +116,11 @@ class Lexicon:
     def _peeled(self, chunk: str) -> Iterator[str]:
         """Punctuation comes off the ends of a word until the word is one that is known."""
         start, stop = 0, len(chunk)
-        while stop - start > 1 and not self.knows(chunk[start:stop]):
+        growth = len(chunk.lower()) - len(chunk)  # "İ" becomes two characters
+        while stop - start > 1:
+            # Looking up every remainder of a long run of punctuation would take quadratic time.
+            if stop - start + growth in self._word_lengths and self.knows(chunk[start:stop]):
+                break
             if _is_punctuation(chunk[start]):
                 start += 1
             elif _is_punctuation(chunk[stop - 1]):
@@ -123,6 +128,10 @@ class Lexicon:
             else:
                 break
         return chain(chunk[:start], [chunk[start:stop]], chunk[stop:])
+
+    @cached_property
+    def _word_lengths(self) -> set[int]:
+        return set(map(len, self.words.tokens))
 
     def _read(self, sentence: Columns) -> Columns:
         """The text for each vocabulary but that of the characters."""

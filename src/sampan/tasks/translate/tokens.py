@@ -12,6 +12,7 @@ import unicodedata
 from collections.abc import Iterable
 from itertools import groupby
 
+from sampan.data.text import normalized
 from sampan.tasks.memo import remembered
 
 # How Unicode's names for the characters of those scripts begin
@@ -20,7 +21,7 @@ _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA", "THAI", "LAO",
 
 def split(text: str) -> list[str]:
     tokens: list[str] = []
-    for chunk in unicodedata.normalize("NFC", text).split():
+    for chunk in normalized("NFC", text).split():
         first, *others = _pieces(chunk)
         if tokens and _is_symbol(first[0]):
             first = " " + first
