@@ -58,8 +58,8 @@ def test_hidden_folders_and_clutter_are_neither_classes_nor_images(pictures):
 
 
 @pytest.mark.parametrize("others", [["cat/a.png", "dog/a.png"], ["extra/a.png"]])
-def test_a_split_that_is_taken_for_a_class_is_warned_of(pictures, others):
-    with pytest.warns(UserWarning, match="train is taken for one class"):
+def test_a_split_that_may_be_a_class_is_refused(pictures, others):
+    with pytest.raises(ValueError, match="train may be a split with classes of its own"):
         read_images(pictures("train/cat/a.png", "train/dog/a.png", *others))
 
 
@@ -71,8 +71,26 @@ def test_an_image_on_standard_input_is_explained(pictures, monkeypatch):
 
 
 def test_other_files_are_counted(pictures):
-    with pytest.warns(UserWarning, match=r"left out 2 other files, such as cat.clip\.mov"):
-        assert len(read_images(pictures("cat/a.png", "cat/clip.mov", "dog/b.cr2"))) == 1
+    folder = pictures("cat/a.png", "cat/a.cr2", "cat/a.png.bak")
+    (folder / "cat/clip.mov").write_bytes(b"\0\0\0\x14ftypqt  ")
+    with pytest.warns(UserWarning, match=r"left out 3 other files, such as cat.a\.cr2"):
+        assert len(read_images(folder)) == 1
+
+
+def test_no_image_is_left_out_for_its_name_or_its_format(pictures):
+    folder = pictures("cat/a.png", "cat/download", "dog/b.php")
+    (folder / "dog/c.JP2").write_bytes(b"\0\0\0\x0cjP  \r\n\x87\n")
+    images = read_images(folder)
+    assert labels(images) == ["cat", "cat", "dog", "dog"]
+    assert len(pixels(images[:3])) == 3
+    with pytest.raises(ValueError, match=r"c\.JP2 is not a readable"):
+        images.image(3)
+
+
+def test_floats_just_beyond_white_do_not_become_black():
+    with pytest.raises(ValueError, match=r"from 0\.5 to 1\.02, so white may be 1 or 255"):
+        Images.from_array([[[0.5, 1.02]]])
+    assert Images.from_array([[[0.0, 16.0]]]).image(0).tobytes() == b"\0\x10"
 
 
 def test_heic_photographs_are_found(pictures):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 MAX_CACHE_BYTES = 2 << 30  # about 8,000 photographs at a short side of 256
 
 _LARGE_BYTES = 300_000  # a smaller file decodes in a few milliseconds, and its copy is no smaller
-_VERSION = 1  # of the copies' pixels
+_VERSION = 2  # of the copies' pixels
 
 
 class ReducedCopies:

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING, TypeAlias
+from contextlib import contextmanager, suppress
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from sampan.data.images.colour import UnusableError, in_eight_bits, in_srgb, require_visible
 from sampan.extras import install_advice
+from sampan.ir.node import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+    from sampan.data.images.tiff import Page
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | IO[bytes]
 
@@ -33,11 +38,14 @@ _FORMATS = {
 }
 EXTENSIONS = frozenset({".heic", ".heif", ".hif"}.union(*_FORMATS.values()))
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_OTHER_STARTS = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF.{4}WEBP|BM.{4}\0{4}|P[56]\n", re.DOTALL
+)
+_HEADER_BYTES = 1 << 14
+# How AVIF and HEIC files, and PNG files, name a transfer function. 16 is that of HDR, PQ.
+_TRANSFERS = re.compile(rb"(?:colrnclx...|\0\0\0\x04cICP.)(.)|colr(?:prof|rICC)", re.DOTALL)
 _TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels, so save a smaller copy"
-
-
-class _UnusableError(Exception):
-    """What is wrong with an image, as the rest of a sentence that starts with its name."""
 
 
 def read_image(
@@ -61,14 +69,20 @@ def read_image(
         return _decode(file, "L" if grey else "RGB", shorter)
 
 
+def as_if_read(image: Image, name: str) -> Image:
+    """A Pillow image as `read_image` would give it in RGB, had it been saved."""
+    with _blamed_on(name):
+        image.load()
+        return _finished(_shallow(image), "RGB", _orientation_of(image))
+
+
 def count_pixels(content: bytes, name: str) -> int:
     """By the header alone. One that Pillow will not even open counts as Pillow's own limit."""
     from PIL import Image
 
     with _blamed_on(name):
         try:
-            with _read_header(io.BytesIO(content)) as image:
-                return image.width * image.height
+            return _pixels_in(_read_header(io.BytesIO(content)))
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
             return Image.MAX_IMAGE_PIXELS or MAX_PIXELS
 
@@ -79,7 +93,7 @@ def _blamed_on(name: str) -> Iterator[None]:
 
     try:
         yield
-    except _UnusableError as error:
+    except UnusableError as error:
         raise ValueError(f"{name} {error}") from None
     except (DecompressionBombError, DecompressionBombWarning):
         raise ValueError(f"{name} is too large; {_TOO_LARGE}") from None
@@ -88,6 +102,12 @@ def _blamed_on(name: str) -> Iterator[None]:
     except Exception as error:  # the decoders' errors have no narrower base in common
         reason = " ".join(str(error).split())
         raise ValueError(f"{name} is damaged or cut short ({reason})") from None
+
+
+def begins_like_an_image(start: bytes) -> bool:
+    """By a file's first 12 bytes, in one of the formats that are read."""
+    is_heif = start[4:8] == b"ftyp" and start[8:12] in (*_HEIF_BRANDS, b"avif", b"avis")
+    return is_heif or start.startswith(_TIFF_STARTS) or bool(_OTHER_STARTS.match(start))
 
 
 def _name_of(source: Source) -> str:
@@ -105,37 +125,43 @@ def _as_file(source: Source) -> IO[bytes]:
 
 
 def _decode(file: IO[bytes], mode: str, shorter: int | None) -> Image:
+    from PIL.Image import Image
+
     image = _read_header(file)
-    if image.width * image.height > MAX_PIXELS:
-        raise _UnusableError(f"is too large at {image.width} x {image.height}; {_TOO_LARGE}")
+    if _pixels_in(image) > MAX_PIXELS:
+        raise UnusableError(f"is too large at {image.width} x {image.height}; {_TOO_LARGE}")
+    if not isinstance(image, Image):
+        return _finished(image.decode(), mode, image.orientation)
+    if image.format in ("PNG", "AVIF", "HEIF"):
+        _refuse_high_dynamic_range(file)
     if shorter is not None:
         image.draft(None, (shorter, shorter))
-    image.load()
-    orientation = _orientation_of(image)
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _in_eight_bits(image)
-    if image.has_transparency_data:
-        image = _on_white(image)
-    image = _upright(image.convert(mode), orientation)
-    image.info = {}  # its orientation, transparency and profile would now mislead
-    return image
+    loaded = _LOADERS.get(image.format or "", _loaded)(image, file)
+    return _finished(loaded, mode, _orientation_of(image))
 
 
-def _read_header(file: IO[bytes]) -> Image:
+def _pixels_in(image: Image | Page) -> int:
+    return int(getattr(image, "pixels", image.width * image.height))
+
+
+def _read_header(file: IO[bytes]) -> Image | Page:
     """The image with its size known and its pixels not yet decoded."""
     from PIL import Image, UnidentifiedImageError
 
-    try:
-        return Image.open(file, formats=tuple(_FORMATS))
-    except UnidentifiedImageError:
-        file.seek(0)
-        start = file.read(12)
+    start = file.read(12)
+    file.seek(0)
+    if start.startswith(_TIFF_STARTS):
+        from sampan.data.images.tiff import open_tiff
+
+        return open_tiff(file)
+    with suppress(UnidentifiedImageError):
+        return Image.open(file, formats=[x for x in _FORMATS if x != "TIFF"])
     if not start:
-        raise _UnusableError("is empty")
+        raise UnusableError("is empty")
     if start[4:8] == b"ftyp" and start[8:] in _HEIF_BRANDS:
         file.seek(0)
         return _read_heif_header(file)
-    raise _UnusableError(f"is not a readable {', '.join(_FORMATS)} or HEIC image")
+    raise UnusableError(f"is not a readable {', '.join(_FORMATS)} or HEIC image")
 
 
 def _read_heif_header(file: IO[bytes]) -> Image:
@@ -173,24 +199,105 @@ def _upright(image: Image, orientation: object) -> Image:
     return image.transpose(turns[orientation]) if orientation in turns else image
 
 
-def _in_eight_bits(image: Image) -> Image:
-    """Scale 16-bit or floating-point grey, which Pillow's own conversion would clip."""
+def _refuse_high_dynamic_range(file: IO[bytes]) -> None:
+    """Unless the file also holds a picture for ordinary screens, as those with a gain map do."""
+    file.seek(0)
+    if set(_TRANSFERS.findall(file.read(_HEADER_BYTES))) == {b"\x10"}:
+        raise UnusableError("is in HDR (PQ), which has no fixed white; export it in sRGB")
+
+
+def _loaded(image: Image, file: IO[bytes]) -> Image:
+    image.load()
+    return _shallow(image)
+
+
+def _loaded_png(image: Any, file: IO[bytes]) -> Image:
+    """Pillow rescales the samples, but not the transparent colour that they are compared with."""
+    packing, key = image.tile[0].args, image.info.get("transparency")
+    image.load()
+    if key is not None and packing in ("L;2", "L;4"):
+        white = 2 ** int(packing[2]) - 1
+        image.info["transparency"] = (key & white) * (255 // white)
+    if packing in ("RGB;16B", "RGBA;16B", "LA;16B"):
+        high = np.asarray(image)[..., :3]
+        if key is not None or not high.any():
+            samples = high.astype(np.uint16) << 8 | _low_bytes(file, packing)
+            require_visible(samples, 65535)
+            if key is not None:
+                return _with_key(high, (samples == key).all(2), image)
+    return _shallow(image)
+
+
+def _low_bytes(file: IO[bytes], packing: str) -> Array:
+    """Of a PNG file's 16-bit colours. Pillow keeps one byte of each, so it is told the other."""
+    from PIL.PngImagePlugin import PngImageFile
+
+    file.seek(0)
+    image, is_grey = PngImageFile(file), packing == "LA;16B"
+    image.tile = [image.tile[0]._replace(args="RGBA" if is_grey else packing.replace("6B", "6L"))]
+    return np.asarray(image)[..., slice(1, 2) if is_grey else slice(3)]
+
+
+def _loaded_ppm(image: Any, file: IO[bytes]) -> Image:
+    """With an unusual maximum, Pillow would convert each sample in Python, and clip it."""
+    from PIL.Image import frombytes
+
+    (tile,) = image.tile
+    if tile.codec_name != "ppm":
+        return _loaded(image, file)
+    white, count = tile.args[-1], image.width * image.height * len(image.getbands())
+    file.seek(tile.offset)
+    samples = np.frombuffer(file.read(2 * count), ">u2" if white > 255 else "u1", count)
+    require_visible(samples, white)
+    mode = "L" if image.mode == "I" else image.mode
+    return frombytes(mode, image.size, in_eight_bits(samples, white).tobytes())
+
+
+_LOADERS = {"PNG": _loaded_png, "PPM": _loaded_ppm}
+
+
+def _shallow(image: Image) -> Image:
+    """Pillow's deep grey in eight bits. It leaves a TIFF file's samples as they are stored."""
+    from PIL.ExifTags import Base
+
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return image
+    samples, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    white = 1 if image.mode == "F" else 4095 if tags.get(Base.BitsPerSample) == (12,) else 65535
+    require_visible(samples, white)
+    levels = in_eight_bits(samples, white)
+    if tags.get(Base.PhotometricInterpretation) == 0:
+        levels = 255 - levels
+    key = image.info.get("transparency")
+    return _with_key(levels, None if key is None else samples == key, image)
+
+
+def _with_key(levels: Array, is_transparent: Array | None, original: Image) -> Image:
     from PIL.Image import fromarray
 
-    values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
-    levels = np.rint(values.astype(np.float32) * (255 / white))
-    if not (levels.min() >= 0 and levels.max() <= 255):  # NaN fails both
-        raise _UnusableError(
-            f"holds values from {values.min():g} to {values.max():g}, where black is 0 and white "
-            f"is {white}; scale it to that range, or save it with 8 bits"
-        )
-    if "transparency" in image.info:
-        levels[values == image.info["transparency"]] = 255
-    return fromarray(levels.astype(np.uint8))
+    image = fromarray(levels)
+    if is_transparent is not None:
+        image.putalpha(fromarray(~is_transparent))
+    image.info = {name: x for name, x in original.info.items() if name != "transparency"}
+    return image
 
 
-def _on_white(image: Image) -> Image:
-    from PIL.Image import alpha_composite, new
+def _finished(image: Image, mode: str, orientation: object) -> Image:
+    """An 8-bit image in sRGB, on white, and upright."""
+    from PIL.Image import alpha_composite, getmodebase, new
 
-    return alpha_composite(new("RGBA", image.size, "white"), image.convert("RGBA"))
+    profile = image.info.get("icc_profile")
+    gamma = None if "srgb" in image.info else image.info.get("gamma")
+    base = "CMYK" if image.mode == "CMYK" else "L" if getmodebase(image.mode) == "L" else "RGB"
+    alpha = None
+    if image.has_transparency_data:
+        image = image.convert("LA" if base == "L" else "RGBA")
+        alpha = image.getchannel("A")
+    image = in_srgb(image if image.mode == base else image.convert(base), profile, gamma)
+    if alpha:
+        image = image.convert("RGBA")
+        image.putalpha(alpha)
+        image = alpha_composite(new("RGBA", image.size, "white"), image)
+    image = _upright(image.convert(mode), orientation)
+    image.info = {}  # its orientation, transparency and profile would now mislead
+    return image

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import warnings
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from sampan.data.images.decoding import EXTENSIONS
+from sampan.data.images.decoding import EXTENSIONS, begins_like_an_image
 from sampan.data.images.labelling import Labels, Part
 from sampan.data.images.splits import Split, chosen, is_split_name, split_folders
 from sampan.data.images.stores import Files, Strings
@@ -15,6 +15,10 @@ from sampan.data.images.stores import Files, Strings
 MAX_FOLDER_DEPTH = 64
 
 _EXTENSIONS = tuple(EXTENSIONS)
+# Images that cannot be decoded. They stay in a set, so that none is lost without an error.
+_OF_OTHER_IMAGES = re.compile(
+    r"\.(jp2|j2k|jpx|jxl|tga|pcx|psd|exr|hdr|pam|pfm|dcm|dng|cr[23]|nef|arw|orf|raf|rw2)$", re.I
+)
 _CLUTTER = {"thumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir"}
 
 
@@ -68,15 +72,16 @@ class Walk:
                 self.others.append(below + name + os.sep)
             paths = {folder + name: split for name, split in splits.items()}
             folders = [os.path.basename(x) for x in chosen(paths, self._split, folder)]
+        images = set() if splits else _images_among(files, folder)
         for name in files:
-            if is_image_name(name) and not splits:
+            if name in images:
                 yield below + name, label
             else:
                 self.others.append(below + name)
         # Unpacking an archive often gives a folder that holds only its namesake.
         has_classes = not splits and folders != [Path(folder).name]
         if has_classes and not is_settled and not self._every_split:
-            _warn_of_splits_among(folders, folder)
+            _refuse_splits_among(folders, folder)
         for name in folders:
             real = Path(folder, name).resolve()
             if any(visited.is_relative_to(real) for visited in trail):
@@ -86,12 +91,30 @@ class Walk:
             yield from self._images(below + name + os.sep, inner, settles, [*trail, real])
 
 
-def _warn_of_splits_among(classes: list[str], folder: str) -> None:
+def _images_among(files: list[str], folder: str) -> set[str]:
+    """By name, or else by content. A backup or a raw file beside its image is not another one."""
+    images = set(filter(is_image_name, files))
+    if len(images) == len(files):
+        return images
+    originals = images | {os.path.splitext(name)[0] for name in images}
+    others = (x for x in files if x not in images and os.path.splitext(x)[0] not in originals)
+    return images | {x for x in others if _is_an_image(os.path.join(folder, x))}
+
+
+def _is_an_image(path: str) -> bool:
+    if _OF_OTHER_IMAGES.search(path):
+        return True
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        return begins_like_an_image(file.read(12))
+
+
+def _refuse_splits_among(classes: list[str], folder: str) -> None:
     for name in filter(is_split_name, classes):
         path = os.path.join(folder, name)
         if len(listed(path)[1]) > 1:
-            warnings.warn(
-                f"{path} is taken for one class, but looks like a split with classes of its own; "
-                f"if so, name it alone, or move it out of {folder}",
-                stacklevel=2,
+            raise ValueError(
+                f"{path} may be a split with classes of its own, or one class of {folder}; "
+                "if it is a split, name it alone, and if it is a class, give it another name"
             )

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Views: TypeAlias = "Image | Array | list[Image]"
 
 _CHANNELS = (1, 3)
+_FAINT = 32  # of 255 levels
 
 
 def as_image(pixels: Array) -> Image:
@@ -76,6 +77,11 @@ def _as_bytes(images: Array, source: str) -> Array:
         raise ValueError(
             f"{source}: pixels must lie from 0 to 255, or as floats from 0 to 1, but these run "
             f"from {least:g} to {most:g}; save them as they were before normalising"
+        )
+    if 1 < most < _FAINT and (images % 1).any():  # as resizing leaves them, just beyond white
+        raise ValueError(
+            f"{source}: these pixels run from {least:g} to {most:g}, so white may be 1 or 255; "
+            "clip or scale them to the range from 0 to 1"
         )
     if images.dtype.kind in "bf":
         images = np.rint(images * np.float32(255 if most <= 1 else 1))

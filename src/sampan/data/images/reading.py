@@ -12,6 +12,7 @@ import numpy as np
 
 from sampan.data.images import cifar, idx, shards
 from sampan.data.images.collection import Images, images_of
+from sampan.data.images.decoding import begins_like_an_image
 from sampan.data.images.folders import Walk, is_clutter, is_image_name, listed
 from sampan.data.images.labelling import NO_LABEL, Part, in_order, labelled_by, renumbered
 from sampan.data.images.lists import read_list
@@ -20,8 +21,6 @@ from sampan.data.images.splits import TITLES, Split, chosen, split_of
 from sampan.data.images.stores import Files as FileStore
 from sampan.data.images.stores import Strings, joined
 from sampan.data.text import Files, open_bytes, paths_of, suffix_of
-
-_PICTURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"II*\0", b"MM\0*")  # how they begin
 
 
 def read_images(
@@ -157,7 +156,7 @@ def _kind(path: str) -> str:
         raise _pickled(path)
     if start.startswith(b"\x93NUMPY"):
         raise ValueError(f"{path}: save it with numpy.savez(FILE, images=..., labels=...)")
-    return "image" if start.startswith(_PICTURES) or start[4:8] == b"ftyp" else "list"
+    return "image" if begins_like_an_image(start) or start[4:8] == b"ftyp" else "list"
 
 
 def _pickled(path: str) -> ValueError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
@@ -11,7 +10,7 @@ import numpy as np
 
 from sampan.core.tensor import Tensor
 from sampan.data import Images, read_image
-from sampan.data.images.decoding import Source
+from sampan.data.images.decoding import Source, as_if_read
 from sampan.ir.node import Array
 
 if TYPE_CHECKING:
@@ -29,7 +28,7 @@ def opened(picture: Picture, name: str, grey: bool, shorter: int | None) -> Imag
     from PIL.Image import Image
 
     if isinstance(picture, Image):
-        return _as_if_read(picture, name)
+        return as_if_read(picture, name)
     if isinstance(picture, np.ndarray | Tensor):
         pixels = picture.numpy() if isinstance(picture, Tensor) else picture
         if pixels.ndim not in (2, 3):
@@ -46,21 +45,6 @@ def opened(picture: Picture, name: str, grey: bool, shorter: int | None) -> Imag
         f"{name} must be a path, bytes, an open file, a PIL image or an array, "
         f"not a {type(picture).__name__}"
     )
-
-
-def _as_if_read(image: Image, name: str) -> Image:
-    """Transparency and deep pixels take a trip through a file, and so are treated as a file's."""
-    from PIL.ImageOps import exif_transpose
-
-    try:
-        image = exif_transpose(image)  # which also decodes one that was only opened
-        if image.mode in ("L", "RGB") and not image.has_transparency_data:
-            return image
-        file = io.BytesIO()
-        (image.convert("RGBA") if image.has_transparency_data else image).save(file, "TIFF")
-    except OSError as error:
-        raise ValueError(f"{name} cannot be read: {error}") from None
-    return read_image(file.getvalue(), name=name)
 
 
 def count_through(names: Sequence[str], classes: Sequence[str]) -> bool:
