@@ -16,6 +16,7 @@ import sampan as sp
 from sampan.backends.interface import DeviceError
 from sampan.cli import main
 from sampan.optim.lr_scheduler import OneCycleLR
+from sampan.tasks.job import Job
 
 LINE = "the cat sat on the mat\n"
 SMALL = "--set embedding=16 --set hidden=16 --set layers=1 --set window=8 --batch-size 4"
@@ -374,8 +375,20 @@ def test_a_config_may_ask_to_resume(sampan):
         assert sampan(f"train job.toml {RUN}")[0] == status
 
 
-@pytest.mark.filterwarnings("always:.*taken for training data")
-def test_a_second_file_after_valid_is_pointed_out(sampan):
-    hint = "b.txt is taken for training data"
-    assert hint in sampan(f"{TRAIN} text.txt --valid a.txt b.txt --out new")[2]
-    assert hint not in sampan(f"{TRAIN} --valid a.txt b.txt --out new")[2]
+def test_a_second_file_after_valid_is_not_trained_on(sampan):
+    Path("job.toml").write_text('task = "language-model"\ndata = "text.txt"')
+    refusal = "b.txt would be trained on"
+    for start in f"{TRAIN} text.txt --valid a.txt", f"{TRAIN} text.txt --valid=a.txt":
+        assert refusal in sampan(f"{start} b.txt --out new")[2]
+    assert refusal in sampan("train job.toml --valid a.txt b.txt --out new")[2]
+    assert "b.txt: No such file" in sampan(f"{TRAIN} --valid a.txt b.txt --out new")[2]
+
+
+def test_a_configs_paths_are_relative_to_it_and_a_networks_name_is_no_path(sampan):
+    shutil.copytree("run", "jobs/lstm")
+    Path("jobs/glove").touch()
+    Path("jobs/a.toml").write_text('task = "tag"\nmodel = "lstm"\nvectors = "glove"')
+    Path("jobs/b.toml").write_text('task = "classify-images"\nconfusion = "a.png"')
+    vectors = str(Path("jobs/glove").absolute())
+    assert Job.read("jobs/a.toml").settings == {"model": "lstm", "vectors": vectors}
+    assert Job.read("jobs/b.toml").settings == {"confusion": str(Path("jobs/a.png"))}

@@ -47,8 +47,10 @@ def test_a_photograph_is_decoded_once_until_it_or_the_size_changes(photos, decod
     for _ in range(2):
         assert pixels(photos.reduced(30)) == expected(photos)
     assert sorted(decoded) == ["0.bmp", "1.bmp", "2.bmp"]
+    earlier = os.stat(photos.names[1])
     Image.new("RGB", (400, 300), "red").save(photos.names[1])
-    os.utime(photos.names[1], (1, 1))
+    os.utime(photos.names[1], ns=(earlier.st_atime_ns, earlier.st_mtime_ns))
+    assert os.path.getsize(photos.names[1]) == earlier.st_size
     assert pixels(photos.reduced(30)) == expected(photos)
     assert decoded[3:] == ["1.bmp"]
     assert photos.reduced(60).image(0).size == (80, 60)

@@ -163,6 +163,9 @@ def test_a_providers_file_is_found_again_and_no_other_is_taken_for_it(sampan, ho
     assert "give it again with --set provider_args" in sampan(f"evaluate . {here}")[2]
     given = f"--set 'provider_args={{dictionary=\"{home}/dict.txt\"}}'"
     assert sampan(f"evaluate . {here} {given}") == expected
+    Path("lists").mkdir()
+    shutil.move(home / "dict.txt", "lists")
+    assert sampan(f"evaluate . {here}") == expected
 
 
 def test_resuming_remembers_a_file_lets_it_move_and_notices_a_change(sampan):

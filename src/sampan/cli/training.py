@@ -1,11 +1,10 @@
 """The commands that train a model, and those that prepare or assist a run."""
 
 import dataclasses
-import warnings
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Exit, Option
+from typer import Argument, BadParameter, Context, Exit, Option
 
 from sampan.cli.options import (
     Assignments,
@@ -80,6 +79,7 @@ def train(
     flags |= {"overwrite": overwrite or None}
     settings = settings_of(assignments, {**flags, "text": text, "label": label})
     job = Job.read(task) if is_config(task) else Job(task)
+    _refuse_files_after_valid(context.obj, data or [], job)
     job = dataclasses.replace(
         job,
         data=data or job.data,
@@ -89,21 +89,23 @@ def train(
     ).with_settings(settings)
     if (status := launch_if_asked(job, context.obj)) is not None:
         raise Exit(status)
-    _warn_of_files_after_valid(context.obj, data or [])
     overwrite = TaskSettings(overwrite=job.settings.get("overwrite", False)).overwrite
     with picture_output(job.settings, inputs_of([*job.data, *job.valid], job.settings), overwrite):
         _, scores = job.run()
     print(*score_lines(scores), sep="\n")
 
 
-def _warn_of_files_after_valid(words: list[str], data: list[Path]) -> None:
-    """In `a.de a.en --valid b.de b.en`, the last is an argument like the first two."""
+def _refuse_files_after_valid(words: list[str], data: list[Path], job: Job) -> None:
+    """In `a.de a.en --valid b.de b.en`, the parser takes the last for data like the first two."""
+    if len(data) == 1 and not job.data:  # then nothing else could be the data
+        return
+    words = [x for word in words for x in (word.split("=", 1) if word[:2] == "--" else [word])]
     for flag, following in zip(words, words[2:], strict=False):
-        if flag == "--valid" and Path(following) in data[1:]:
-            warnings.warn(
-                f"{following} is taken for training data; --valid takes one file, "
-                "so repeat it before each",
-                stacklevel=2,
+        if flag == "--valid" and Path(following) in data:
+            raise BadParameter(
+                f"it takes one file, so {following} would be trained on; repeat --valid before "
+                "each file, and name the training files first",
+                param_hint="--valid",
             )
 
 

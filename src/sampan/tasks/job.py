@@ -15,7 +15,6 @@ from sampan.tasks import distribution, local_paths
 from sampan.tasks.model import Scores, TaskModel
 from sampan.tasks.registry import recipe_for
 from sampan.tasks.settings import CheckedSettings, overridden, setting
-from sampan.training.directory import SETTINGS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +63,18 @@ class Job:
         for key in values.keys() - settings.keys():
             if (twin := key.replace("-", "_")) in values:
                 raise ValueError(f"{path}: {twin} is given twice, once as {key}")
+        try:
+            kind = recipe_for(task).Settings
+            kind.require_known(settings, distribution.NAMES | _LAUNCHING)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
         for name in local_paths.INPUTS:
-            if isinstance(named := settings.get(name), str) and _is_beside(named, folder):
+            named = settings.get(name)
+            if (
+                isinstance(named, str)
+                and named not in kind.choices(name)
+                and _is_beside(named, folder)
+            ):
                 settings[name] = str(folder.absolute() / named)
         for name in local_paths.OUTPUTS:
             if isinstance(named := settings.get(name), str):
@@ -73,10 +82,6 @@ class Job:
         for name in local_paths.ARGUMENTS:
             if isinstance(table := settings.get(name), dict):
                 settings[name] = {key: _located(x, folder) for key, x in table.items()}
-        try:
-            recipe_for(task).Settings.require_known(settings, distribution.NAMES | _LAUNCHING)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
         return Job(task, data, valid, out[0] if out else None, settings, resume)
 
     def with_settings(self, settings: Mapping[str, Any]) -> Job:
@@ -106,11 +111,8 @@ def is_config(name: str) -> bool:
 
 
 def _is_beside(named: str, folder: Path) -> bool:
-    """Whether a setting is a path, perhaps with `:name` after it, rather than a plain word."""
-    file = named.rpartition(":")[0] or named
-    if "/" in file or "." in file:
-        return os.path.exists(folder / file)
-    return (folder / file / SETTINGS).is_file()  # a run
+    """Whether a setting, perhaps with `:name` after it, names something in `folder`."""
+    return bool(named) and os.path.exists(folder / (named.rpartition(":")[0] or named))
 
 
 def _located(value: Any, folder: Path) -> Any:

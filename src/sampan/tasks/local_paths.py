@@ -7,6 +7,7 @@ they are put back when the run is loaded or resumed.
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import re
@@ -72,13 +73,14 @@ def require_located(name: str, value: Any) -> None:
 
 
 def located(name: str, arguments: Mapping[str, Any] | None, code: str) -> dict[str, Any]:
-    """The `arguments` for the user's `code`. A file may be beside that, or in this directory."""
+    """The `arguments` for the user's `code`. Files are looked for near that, and near here."""
 
     def find(text: str) -> str:
         if (match := _CONCEALED.fullmatch(text)) and match[1]:
             for folder in Path(os.path.expanduser(code)).parent, Path():
-                if _without_folders(path := str(folder.absolute() / match[2])) == text:
-                    return path
+                for path in [folder / match[2], *folder.glob(f"*/{glob.escape(match[2])}")]:
+                    if _without_folders(str(path.absolute())) == text:
+                        return str(path.absolute())
         return text
 
     found: dict[str, Any] = _each_text(dict(arguments or {}), find)

@@ -159,11 +159,20 @@ def test_legacy_layers_in_either_file(tmp_path):
 def test_spare_weights_are_ignored_and_missing_ones_reported(tmp_path):
     path = prototxt(tmp_path, IMAGE, conv(), dense("head", "conv"))
     weights = caffemodel(tmp_path, {"conv": FILTERS, "old_head": [normal(2)]})
-    with pytest.warns(UserWarning, match="no weights for 'head', which"):
-        net = caffe.load(path, weights)
+    with pytest.raises(ValueError, match=r"no weights for 'head'.*strict=False"):
+        caffe.load(path, weights)
+    net = caffe.load(path, weights, strict=False)
     assert_same(net["conv"].weight, FILTERS[0])
     assert net["head"].weight.std() > 0
     assert caffe.read_model(path, weights).untrained == ("head",)
+
+
+def test_dropout_with_a_phase_of_its_own_is_refused(tmp_path):
+    text = 'layer { name: "drop" type: "Dropout" bottom: "data" top: "y" phase: TRAIN }'
+    path = prototxt(tmp_path, IMAGE, text)
+    assert caffe.load(path, phase="train").training
+    with pytest.raises(ValueError, match=r"'drop'.* has a phase of its own"):
+        caffe.load(path)
 
 
 def test_shared_and_frozen_parameters(tmp_path):

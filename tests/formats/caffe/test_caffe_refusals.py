@@ -3,7 +3,6 @@
 import random
 import re
 import tracemalloc
-import warnings
 
 import pytest
 from caffe_files import SCHEMA, caffemodel, inputs, layer, normal, prototxt, run
@@ -161,15 +160,13 @@ VARIED = "".join(
 )
 
 
-def loads_or_is_refused(path, read=caffe.load):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*has no weights for")
-        try:
-            read(path)
-        except ValueError as error:
-            message = str(error)
-        else:
-            return True
+def loads_or_is_refused(path, read=caffe.read_model):
+    try:
+        read(path)
+    except ValueError as error:
+        message = str(error)
+    else:
+        return True
     assert path.name in message
     assert message.isprintable()
     return False

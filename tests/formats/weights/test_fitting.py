@@ -58,9 +58,6 @@ def merged(arrays):
 WRITERS = {
     "snapshot": lambda path: written(path, files.singa_snapshot(small(SINGA))),
     "old pickle": lambda path: written(path, pickle.dumps(small(SINGA.replace("/", "_")))),
-    "W_transpose": lambda path: written(
-        path, pickle.dumps(small(SINGA) | {"fc/weight": SMALL["w"].T})
-    ),
     "states": lambda path: written(
         path, files.singa_states(small(STATES) | {"conv.W": SMALL["k"].reshape(3, 2, 2, 3)})
     ),
@@ -76,6 +73,23 @@ def test_convolution_batch_norm_and_dense(tmp_path, kind):
     k, kb, gamma, beta, mean, var, s, sb, w, b = SMALL.values()
     hidden = (x.reshape(4, 12) @ k.T + kb - mean) / np.sqrt(var + 1e-5) * gamma + beta
     assert_close(net(sp.tensor(x)), (hidden @ s + sb) @ w + b)
+
+
+@pytest.mark.parametrize("transposed", [[], ["square"]])
+def test_a_square_weight_is_not_guessed_at(tmp_path, transposed):
+    net, (s, sb, w) = small_network(), (SMALL[x] for x in ("s", "sb", "w"))
+    square = {"square/weight": s.T if transposed else s, "square/bias": sb}
+    for arrays in square, small(SINGA) | square | {"fc/weight": w.T}:
+        path = written(tmp_path, pickle.dumps(arrays))
+        with pytest.raises(ValueError, match="'square/weight' is square"):
+            load_weights(net, path, strict=False)
+        load_weights(net, path, strict=False, transposed=transposed)
+        assert_same(net["square"].weight, s.T)
+    assert_same(net["fc"].weight, w.T)
+    with pytest.raises(ValueError, match="must list some of the linear layers"):
+        load_weights(net, path, transposed=["conv"])
+    with pytest.raises(ValueError, match="only for SINGA's files"):
+        load_weights(net, WRITERS["pass"](tmp_path), transposed=transposed)
 
 
 @pytest.mark.parametrize(("kind", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
@@ -169,7 +183,7 @@ def test_the_report_of_what_does_not_fit(tmp_path):
     arrays = small(SINGA.replace("fc/", "top/"))
     path = written(tmp_path, files.singa_snapshot(arrays | {"conv/weight": SMALL["k"].T.copy()}))
     with pytest.raises(ValueError, match=r"\(SINGA snapshot\) does not fit") as caught:
-        load_weights(net, path)
+        load_weights(net, path, transposed=[])
     assert [line.strip(" ;") for line in str(caught.value).splitlines()[1:]] == [
         "conv.weight: the file's 'conv/weight' has the shape (12, 3), where (3, 12) would fit",
         "fc.weight: the file has no 'fc/weight'",
@@ -180,7 +194,7 @@ def test_the_report_of_what_does_not_fit(tmp_path):
     assert_same(list(net.parameters()), before)
 
     path = written(tmp_path, files.singa_snapshot(arrays))
-    report = load_weights(net, path, strict=False)
+    report = load_weights(net, path, strict=False, transposed=[])
     assert report == (["fc.weight", "fc.bias"], ["top/weight", "top/bias"])
     assert load_weights(net, path, {"fc": "top"}) == ([], [])
     with pytest.raises(ValueError, match="the model has no layer or tensor 'top'"):

@@ -73,7 +73,8 @@ class ReducedCopies:
             return None
         if status.st_size < _LARGE_BYTES:
             return None
-        file = (os.path.abspath(path), status.st_size, status.st_mtime_ns)
+        # Copying and unpacking can give a new file the old one's mtime, but never its ctime.
+        file = (os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         key = ascii((_VERSION, *file, self._shorter, self._grey))
         return self._folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.ppm"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from sampan.activity import Activity, doing
 from sampan.core.tensor import Tensor
 from sampan.formats.caffe import graph
 from sampan.formats.caffe.draft import Shape
-from sampan.formats.caffe.fields import Fields
+from sampan.formats.caffe.fields import Fields, label
 from sampan.formats.caffe.files import FilePath, is_binary, read_net
 from sampan.formats.caffe.losses import Loss
 from sampan.formats.caffe.sources import Source, Transform, complete_shape, read_sources
@@ -61,15 +60,18 @@ def load(
     phase: str | None = None,
     level: int | None = None,
     stages: Sequence[str] = (),
+    strict: bool = True,
 ) -> FeedForwardNet:
-    """The network of `read_model`. It warns of layers that the caffemodel has no weights for."""
+    """The network of `read_model`. Unless `strict`, a caffemodel may lack some layers' weights."""
     model = read_model(
         prototxt, caffemodel, input_shape=input_shape, phase=phase, level=level, stages=stages
     )
-    if model.untrained and (caffemodel or is_binary(Path(prototxt))):
+    if strict and model.untrained and (caffemodel or is_binary(Path(prototxt))):
         names = ", ".join(map(repr, model.untrained))
-        message = f"{caffemodel or prototxt} has no weights for {names}, which are left untrained"
-        warnings.warn(message, stacklevel=2)
+        raise ValueError(
+            f"{caffemodel or prototxt} has no weights for {names}, so the outputs would be random; "
+            "to train them afresh, give strict=False"
+        )
     return model.net
 
 
@@ -108,6 +110,7 @@ def read_model(
         if not is_binary(path):  # a caffemodel holds just the layers that were in use
             rules = phase, state.level if level is None else level, [*state.stage, *stages]
             layers = [layer for layer in layers if graph.is_included(layer, *rules)]
+            _require_dropout_in(phase, layers)
         for layer in layers:
             graph.require_known(layer)
         sources = read_sources(definition, layers, path.parent)
@@ -158,3 +161,13 @@ def _input_shapes(
         else complete_shape(name, sources[name], readers[name], saved)
         for name in names
     }
+
+
+def _require_dropout_in(phase: str, layers: Sequence[Fields]) -> None:
+    """Not for a caffemodel, where Caffe notes in every layer the phase that it was saved in."""
+    for layer in layers:
+        if layer.type == "Dropout" and layer.get("phase", phase) != phase:
+            raise ValueError(
+                f"{label(layer)} has a phase of its own, but dropout follows the network's mode; "
+                "remove the field, and call train() or eval() on that layer"
+            )

@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import difflib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from sampan.core.tensor import Tensor
 from sampan.formats.weights.layouts import LAYOUTS, Layout, Slot
 from sampan.formats.weights.pickled_arrays import MAX_DEPTH
 from sampan.formats.weights.reading import open_weights
+from sampan.nn import Linear
 from sampan.nn.module import LoadReport, Module
 
 _MOST_LISTED = 12  # lines of each kind in a report
 
 
 def load_weights(
-    model: Module, path: str | Path, names: Mapping[str, str] | None = None, strict: bool = True
+    model: Module,
+    path: str | Path,
+    names: Mapping[str, str] | None = None,
+    strict: bool = True,
+    *,
+    transposed: Collection[str] | None = None,
 ) -> LoadReport:
     """Copy a file that `read_weights` reads into `model`, converting its system's layouts.
 
     `names` gives the file's name for any layer or tensor of the model that it calls otherwise.
     Unless `strict`, tensors may be missing or left over. If anything does not fit, nothing changes.
+    `transposed` names the square linear layers whose weights a SINGA file has as (out, in).
     """
     weights = open_weights(path)
     layout, slots = LAYOUTS[weights.system](weights.tensors), _slots(model)
@@ -31,12 +38,22 @@ def load_weights(
     if "" not in names:
         names[""] = _root(layout, slots, names, path)
 
+    spelt = {
+        name: [names[name]] if name in names else _spellings(layout, slot, name, names)
+        for name, slot in slots.items()
+    }
+    sources = {name: next(filter(layout.parts, spelt[name]), None) for name in slots}
+    layout.orient(
+        {source: slots[name] for name, source in sources.items() if source},
+        None if transposed is None else _layers(model, transposed),
+    )
+
     state: dict[str, Tensor] = {}
     absent: dict[str, str] = {}  # each with the end of a sentence about the file
     used, loaded, misfits = set[str](), list[str](), list[str]()
     for name, slot in slots.items():
-        spellings = [names[name]] if name in names else _spellings(layout, slot, name, names)
-        if found := next(filter(layout.parts, spellings), None):
+        spellings = spelt[name]
+        if found := sources[name]:
             used.update(layout.parts(found))
             try:
                 state[name] = layout.converted(slot, found)
@@ -72,6 +89,15 @@ def _slots(model: Module) -> dict[str, Slot]:
         for prefix, layer in model._walk("")
         for attribute, tensor in layer._own_tensors()
     }
+
+
+def _layers(model: Module, names: Collection[str]) -> list[Module]:
+    layers = {prefix.rstrip("."): x for prefix, x in model._walk("") if isinstance(x, Linear)}
+    if isinstance(names, str) or not layers.keys() >= set(names):
+        raise ValueError(
+            f"transposed must list some of the linear layers {[*layers]}, not {names!r}"
+        )
+    return [layers[name] for name in names]
 
 
 def _check_names(names: Iterable[str], model: Module, slots: Iterable[str]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +41,11 @@ class Layout:
         """The value of a tensor that files need not hold."""
         return slot.tensor if slot.attribute == "num_batches_tracked" else None
 
+    def orient(self, found: Mapping[str, Slot], transposed: Collection[nn.Module] | None) -> None:
+        """Learn which way round square weights are, from the user or from all that was `found`."""
+        if transposed is not None:
+            raise ValueError("transposed is only for SINGA's files, and pickles of arrays")
+
     def converted(self, slot: Slot, name: str) -> Tensor:
         """A ValueError finishes a sentence about the file's tensor."""
         return _of_shape(self.tensors[name], slot.tensor.shape)
@@ -58,14 +63,30 @@ class SingaLayout(Layout):
         joints = "/_-." if layer else [""]
         return [layer + joint + word for joint in joints for word in roles.get(role, [role])]
 
+    def orient(self, found: Mapping[str, Slot], transposed: Collection[nn.Module] | None) -> None:
+        """A dense weight is (in, out) unless it was saved with W_transpose, or not by SINGA."""
+        are_usual = [
+            self.tensors[name].shape != slot.tensor.shape
+            for name, slot in found.items()
+            if isinstance(slot.layer, nn.Linear) and len(set(slot.tensor.shape)) == 2
+        ]
+        self._transposed = () if transposed is None and are_usual and all(are_usual) else transposed
+
     def converted(self, slot: Slot, name: str) -> Tensor:
         value, shape = self.tensors[name], slot.tensor.shape
         if isinstance(slot.layer, Recurrence):
             return _from_cudnn(value, slot)
         if len(shape) == 1:
             return _of_shape(value.flatten(), shape)
-        if isinstance(slot.layer, nn.Linear) and (value.shape != shape or shape[0] == shape[1]):
+        if isinstance(slot.layer, nn.Linear) and value.shape != shape:
             return _of_shape(value, shape[::-1]).T
+        if isinstance(slot.layer, nn.Linear) and shape[0] == shape[1] > 1:
+            if self._transposed is None:
+                raise ValueError(
+                    "is square, so it could be SINGA's usual (in, out) or else (out, in); set "
+                    "transposed to the names of the layers that are (out, in), or to an empty list"
+                )
+            return value if slot.layer in self._transposed else value.T
         if isinstance(slot.layer, nn.Conv2d) and value.ndim == 2:
             return _of_shape(value, slot.tensor.flatten(1).shape).reshape(shape)
         return _of_shape(value, shape)

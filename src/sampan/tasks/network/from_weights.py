@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,11 @@ def described_network(path: Path) -> FeedForwardNet:
 
 
 def zoo_classifier(
-    architecture: str, path: Path, names: Mapping[str, str] | None, given: Settings
+    architecture: str,
+    path: Path,
+    names: Mapping[str, str] | None,
+    given: Settings,
+    transposed: Collection[str] | None = None,
 ) -> classify_images.ImageClassifier:
     """A model of the task that knows these networks best."""
     rule = _preprocessing(architecture, given)
@@ -54,8 +58,8 @@ def zoo_classifier(
     with uninitialized():
         body = image_network(architecture, None, len(rule.mean), rule.size)
         body.replace_head(_head_size(body, weights) or len(labels or ()) or body.num_classes)
-    if names or published.misfits(weights, body):
-        load_weights(body, path, names)
+    if names or transposed is not None or published.misfits(weights, body):
+        load_weights(body, path, names, transposed=transposed)
     else:  # as torchvision or timm published them, whose names differ a little
         body.load_state_dict(weights, strict=False)
     classes = labels or published.made_distinct(published.class_names({}, body.num_classes))

@@ -19,7 +19,7 @@ from sampan.tasks.network.from_weights import described_network, zoo_classifier
 from sampan.tasks.network.model import NetworkModel
 from sampan.tasks.network.ports import described
 from sampan.tasks.network.settings import OF_IMAGES, OF_TRAINING, Settings, listed
-from sampan.tasks.settings import CheckedSettings, Table, setting
+from sampan.tasks.settings import CheckedSettings, Names, Table, setting
 from sampan.zoo import IMAGE_NETWORKS
 
 _KINDS = {
@@ -37,6 +37,7 @@ class Fitting(CheckedSettings):
 
     network: str | None = setting(None, choices=tuple(IMAGE_NETWORKS))
     names: Table | None = None
+    transposed: Names | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,7 +49,8 @@ class Fitting(CheckedSettings):
 def import_files(files: Files, /, **settings: Any) -> TaskModel[Any] | Snapshot:
     """The model that `files` make together. Weights without a network give a snapshot.
 
-    Keywords are settings of the `network` task, and for such weights `network` and `names`.
+    Keywords are settings of the `network` task, and for such weights `network`, `names` and
+    `transposed`.
     """
     own = [field.name for field in dataclasses.fields(Fitting)]
     Settings.require_known(settings, own)
@@ -68,14 +70,16 @@ def import_files(files: Files, /, **settings: Any) -> TaskModel[Any] | Snapshot:
         case names if from_caffe.KINDS.issuperset(names) and fitting == Fitting():
             return from_caffe.caffe_model(kinds, given)
         case ["weights"] if fitting.network:
-            return zoo_classifier(fitting.network, kinds["weights"], fitting.names, given)
+            return zoo_classifier(
+                fitting.network, kinds["weights"], fitting.names, given, fitting.transposed
+            )
         case ["weights"] if not mean:
             return _snapshot(kinds["weights"], list(settings))
         case ["network description"] | ["network description", "weights"] if not fitting.network:
             manual_seed(given.seed)
             body = described_network(kinds["network description"])
             if "weights" in kinds:
-                load_weights(body, kinds["weights"], fitting.names)
+                load_weights(body, kinds["weights"], fitting.names, transposed=fitting.transposed)
             return NetworkModel(given, body, is_trained="weights" in kinds)
     parts = [f"{path} ({kind})" for kind, path in kinds.items()]
     parts += [f"{mean} (mean image)"] * bool(mean)
