@@ -117,7 +117,8 @@ class _Routes:
         except _INPUT_ERRORS as error:
             raise RefusalError(422, str(error)) from None
         function = functools.partial(self._interface.run, **options)
-        return Job(function, checked, key=tuple(options.items()))
+        key = tuple(options.items()) if self._interface.shares_batches else object()
+        return Job(function, checked, key)
 
     async def _outputs(self, request: Request, job: Job) -> list[Any]:
         """The job is dropped if its client leaves before the model takes it."""

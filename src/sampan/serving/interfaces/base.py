@@ -65,6 +65,7 @@ class Interface(ABC, Generic[M]):
 
     generate: Callable[..., str] | None = None
     labels_images = False
+    shares_batches = True  # among requests
 
     def __init__(self, model: M) -> None:
         self.model = model

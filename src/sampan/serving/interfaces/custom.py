@@ -44,6 +44,7 @@ class Samples(Interface[CustomModel]):
     """An input is a sample as the provider would yield it, by name and without its label."""
 
     packing = "object"
+    shares_batches = False  # the network may mix its rows, and so one client's data with another's
 
     def __init__(self, model: CustomModel) -> None:
         super().__init__(model)
