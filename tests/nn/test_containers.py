@@ -29,9 +29,13 @@ def test_names_and_order_are_pytorchs_after_editing_and_slicing(torch):
     assert ours == peer
 
 
-def test_appending_to_a_slice_overwrites_nothing():
-    model = nn.Sequential(nn.ReLU(), nn.Tanh())[1:].append(nn.Sigmoid())
-    assert [type(layer) for layer in model] == [nn.Tanh, nn.Sigmoid]
+@pytest.mark.parametrize("edit", [lambda x: x.append(nn.ELU()), lambda x: x.insert(0, nn.ELU())])
+def test_adding_to_a_slice_is_refused_where_pytorch_would_overwrite_a_layer(edit):
+    model = nn.Sequential(nn.ReLU(), nn.Tanh())[1:]
+    with pytest.raises(ValueError, match=r"nn\.Sequential\(\*layers\)"):
+        edit(model)
+    assert [type(layer) for layer in model] == [nn.Tanh]
+    assert len(edit(nn.Sequential(*model))) == 2
 
 
 def test_a_changed_container_is_obeyed(mode):

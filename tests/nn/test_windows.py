@@ -160,7 +160,7 @@ def test_batch_norm_refuses_one_value_a_channel_and_keeps_its_statistics(mode, d
         (lambda x: nn.Conv1d(3, 8, 3)(x), r"must be \(batch, channels, length\)"),
         (lambda x: nn.MaxPool2d(2, padding=2)(x), "over half the kernel"),
         (lambda x: nn.AvgPool2d((2, 2, 2))(x), "kernel_size must be one integer or 2"),
-        (lambda x: nn.BatchNorm2d(4)(x), "4 channels in dimension 1"),
+        (lambda x: nn.BatchNorm2d(4)(x), r"channels in dimension 1, .* of shape \(4,\)"),
     ],
 )
 def test_mistakes_are_named(call, message):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from sampan.core.creation import full
 from sampan.core.tensor import Tensor
 from sampan.nn import functional as F
+from sampan.nn.init import constant_
 from sampan.nn.module import Module, Placement
-from sampan.nn.parameter import Parameter
+from sampan.nn.parameter import blank_parameter
 
 
 class _Overwriting(Module):
@@ -21,13 +21,6 @@ class ReLU(_Overwriting):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.relu(input, self.inplace)
-
-
-class ReLU6(_Overwriting):
-    """`F.relu6` as a layer."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.relu6(input, self.inplace)
 
 
 class LeakyReLU(Module):
@@ -51,8 +44,13 @@ class PReLU(Module):
         self, num_parameters: int = 1, init: float = 0.25, **placement: Unpack[Placement]
     ) -> None:
         self.num_parameters = num_parameters
-        self.weight = Parameter(full((num_parameters,), float(init)))
-        self._place(placement)
+        self.init = init
+        self.weight = blank_parameter(num_parameters)
+        self._place(placement, self.reset_parameters)
+
+    def reset_parameters(self) -> None:
+        """Set every slope to `init`."""
+        constant_(self.weight, self.init)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.prelu(input, self.weight)
@@ -136,6 +134,16 @@ class Hardtanh(Module):
 
     def extra_repr(self) -> str:
         return f"min_val={self.min_val}, max_val={self.max_val}"
+
+
+class ReLU6(Hardtanh):
+    """`F.relu6` as a layer."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__(0.0, 6.0, inplace)
+
+    def extra_repr(self) -> str:
+        return ""
 
 
 class Tanh(Module):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from sampan.core.creation import ones, zeros
 from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.reducing import root
 from sampan.ir.sizes import describe
+from sampan.nn import init
 from sampan.nn.module import Module
-from sampan.nn.parameter import Parameter
+from sampan.nn.parameter import blank_parameter
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
@@ -77,8 +77,15 @@ class Affine(Module):
     ) -> None:
         self.shape = tuple(shape)
         self.dim = dim
-        self.weight = Parameter(ones(self.shape)) if weight else None
-        self.bias = Parameter(zeros(self.shape)) if bias else None
+        self.weight = blank_parameter(*self.shape) if weight else None
+        self.bias = blank_parameter(*self.shape) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Set the weight to one and the bias to zero."""
+        for parameter, value in ((self.weight, 1), (self.bias, 0)):
+            if parameter is not None:
+                init.constant_(parameter, value)
 
     def forward(self, input: Tensor) -> Tensor:
         if self.weight is not None:

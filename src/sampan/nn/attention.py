@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Unpack
 
-from sampan.core.creation import zeros
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
@@ -17,12 +16,22 @@ from sampan.nn.dense import Linear
 from sampan.nn.functional.attention import dot_product_weights, masked_softmax
 from sampan.nn.functional.noise import check_probability
 from sampan.nn.functional.sequences import Lengths, steps_and_ends
-from sampan.nn.module import Module, Placement
-from sampan.nn.parameter import Parameter, uniform_parameter
+from sampan.nn.module import Module, Placement, is_overridden
+from sampan.nn.parameter import Parameter, blank_parameter
 
 
 class MultiheadAttention(Module):
     """Scaled dot-product attention in several heads, with PyTorch's weights and masks."""
+
+    _fixed_settings = ("add_zero_attn", "bias_k", "bias_v")
+    _absent_methods = ("merge_masks",)
+    add_zero_attn = False
+    bias_k = bias_v = None
+    in_proj_weight: Parameter
+    q_proj_weight: Parameter
+    k_proj_weight: Parameter
+    v_proj_weight: Parameter
+    in_proj_bias: Parameter | None
 
     def __init__(
         self,
@@ -50,17 +59,19 @@ class MultiheadAttention(Module):
         self.vdim = embed_dim if vdim is None else vdim
         self.batch_first = batch_first
 
-        is_packed = self.kdim == self.vdim == embed_dim
-        self.in_proj_weight = _xavier_parameter(3 * embed_dim, embed_dim) if is_packed else None
-        if not is_packed:
-            self.q_proj_weight = _xavier_parameter(embed_dim, embed_dim)
-            self.k_proj_weight = _xavier_parameter(embed_dim, self.kdim)
-            self.v_proj_weight = _xavier_parameter(embed_dim, self.vdim)
-        self.in_proj_bias = Parameter(zeros(3 * embed_dim)) if bias else None
+        self._qkv_same_embed_dim = is_packed = self.kdim == self.vdim == embed_dim
+        packed = blank_parameter(3 * embed_dim, embed_dim) if is_packed else None
+        self.register_parameter("in_proj_weight", packed)
+        for letter, width in zip("qkv", (embed_dim, self.kdim, self.vdim), strict=True):
+            weight = None if is_packed else blank_parameter(embed_dim, width)
+            self.register_parameter(f"{letter}_proj_weight", weight)
+        self.register_parameter("in_proj_bias", blank_parameter(3 * embed_dim) if bias else None)
+        self._draw_in_projections()
         self.out_proj = Linear(embed_dim, embed_dim, bias)
-        if self.out_proj.bias is not None:
-            init.zeros_(self.out_proj.bias)
-        self._place(placement)
+        self._zero_biases()
+        # The built-in one would only draw the projections a second time.
+        reset = self._reset_parameters
+        self._place(placement, reset if is_overridden(reset) else None)
 
     def forward(
         self,
@@ -98,7 +109,26 @@ class MultiheadAttention(Module):
     def extra_repr(self) -> str:
         return f"{self.embed_dim}, num_heads={self.num_heads}"
 
+    def _reset_parameters(self) -> None:
+        self._draw_in_projections()
+        self._zero_biases()
+
+    def _draw_in_projections(self) -> None:
+        for name in ["in"] if self._qkv_same_embed_dim else "qkv":
+            init.xavier_uniform_(getattr(self, f"{name}_proj_weight"))
+
+    def _zero_biases(self) -> None:
+        for bias in () if self.in_proj_bias is None else (self.in_proj_bias, self.out_proj.bias):
+            if bias is not None:
+                init.zeros_(bias)
+
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+        if is_overridden(type(self.out_proj).forward):
+            raise NotImplementedError(
+                f"MultiheadAttention: PyTorch takes the weight and the bias of out_proj and never "
+                f"calls it, so it would skip {type(self.out_proj).__name__}.forward; keep a plain "
+                "nn.Linear there, and do the rest to the attention's output"
+            )
         batch_axis = 0 if self.batch_first else 1
         if not (
             node_of(query).ndim == node_of(key).ndim == node_of(value).ndim
@@ -117,7 +147,7 @@ class MultiheadAttention(Module):
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         packed, bias = self.in_proj_weight, self.in_proj_bias
-        if packed is None:
+        if not self._qkv_same_embed_dim:
             weights: tuple[Tensor, ...] = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
         elif query is key and key is value:  # one wide product
             return F.linear(query, packed, bias).chunk(3, dim=-1)
@@ -127,7 +157,8 @@ class MultiheadAttention(Module):
         return tuple(map(F.linear, (query, key, value), weights, biases))
 
     def _split_heads(self, x: Tensor) -> Tensor:
-        return x.reshape(*x.shape[:-1], self.num_heads, self.head_dim).transpose(-3, -2)
+        heads = self.num_heads
+        return x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads).transpose(-3, -2)
 
     def _masks(
         self, padding: Tensor | None, pairs: Tensor | None, q: Tensor, k: Tensor
@@ -172,8 +203,13 @@ class AdditiveAttention(Module):
         self.batch_first = batch_first
         self.query_proj = Linear(query_size, hidden_size, bias=False)
         self.key_proj = Linear(key_size, hidden_size)
-        self.score_weight = uniform_parameter(hidden_size, bound=1 / math.sqrt(hidden_size))
-        self._place(placement)
+        self.score_weight = blank_parameter(hidden_size)
+        self._place(placement, self.reset_parameters)
+
+    def reset_parameters(self) -> None:
+        """Draw `score_weight` afresh. The two projections are layers with a reset of their own."""
+        bound = 1 / math.sqrt(len(self.score_weight))
+        init.uniform_(self.score_weight, -bound, bound)
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, lengths: Lengths | None = None
@@ -221,7 +257,3 @@ class AdditiveAttention(Module):
                 f"value {describe(value.shape)} must have the shapes ({queries} {widths[0]}), "
                 f"({keys}, {widths[1]}) and ({keys}, any)"
             )
-
-
-def _xavier_parameter(rows: int, columns: int) -> Parameter:
-    return Parameter(init.xavier_uniform_(zeros(rows, columns)))

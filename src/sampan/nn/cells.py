@@ -10,8 +10,9 @@ from sampan.core.creation import zeros
 from sampan.core.tensor import Tensor
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
+from sampan.nn import init
 from sampan.nn.module import Module, Placement
-from sampan.nn.parameter import uniform_parameter
+from sampan.nn.parameter import blank_parameter
 
 State: TypeAlias = tuple[Tensor, ...]  # the hidden state first; each is (batch, hidden)
 
@@ -29,16 +30,22 @@ class Recurrence(Module):
         self.hidden_size = hidden_size
         self.bias = bias
 
+    def reset_parameters(self) -> None:
+        """Draw the parameters afresh, as the constructor does."""
+        bound = 1 / math.sqrt(self.hidden_size)
+        for parameter in self.parameters():
+            init.uniform_(parameter, -bound, bound)
+
     def _advance(self, state: State, from_input: Tensor, from_hidden: Tensor) -> State:
         """The next state, given both projections, each (batch, gates * hidden)."""
         raise NotImplementedError
 
     def _add_weights(self, suffix: str, input_size: int) -> None:
-        rows, bound = self._gates * self.hidden_size, 1 / math.sqrt(self.hidden_size)
+        rows = self._gates * self.hidden_size
         shapes = {"weight_ih": [rows, input_size], "weight_hh": [rows, self.hidden_size]}
         shapes |= {"bias_ih": [rows], "bias_hh": [rows]} if self.bias else {}
         for kind, shape in shapes.items():
-            setattr(self, kind + suffix, uniform_parameter(*shape, bound=bound))
+            setattr(self, kind + suffix, blank_parameter(*shape))
 
     def _cell(
         self, suffix: str, mask: Tensor | None = None
@@ -76,17 +83,17 @@ class ElmanStep(Recurrence):
     _gates = 1
     nonlinearity: str
 
-    def _choose(self, nonlinearity: str) -> None:
+    def _checked(self, nonlinearity: str) -> str:
         if nonlinearity not in ("tanh", "relu"):
             raise ValueError(
                 f"{type(self).__name__}: nonlinearity must be 'tanh' or 'relu', "
                 f"not {nonlinearity!r}"
             )
-        self.nonlinearity = nonlinearity
+        return nonlinearity
 
     def _advance(self, state: State, from_input: Tensor, from_hidden: Tensor) -> State:
         total = from_input + from_hidden
-        return (total.tanh() if self.nonlinearity == "tanh" else total.relu(),)
+        return (total.tanh() if self._checked(self.nonlinearity) == "tanh" else total.relu(),)
 
 
 class GruStep(Recurrence):
@@ -117,7 +124,9 @@ class _Cell(Recurrence):
     ) -> None:
         super().__init__(input_size, hidden_size, bias)
         self._add_weights("", input_size)
-        self._place(placement)
+        for name in () if bias else ("bias_ih", "bias_hh"):
+            self.register_parameter(name, None)
+        self._place(placement, self.reset_parameters)
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """The state after `input`, which is (batch, features) or (features,)."""
@@ -145,7 +154,7 @@ class RNNCell(ElmanStep, _Cell):
         nonlinearity: str = "tanh",
         **placement: Unpack[Placement],
     ) -> None:
-        self._choose(nonlinearity)
+        self.nonlinearity = self._checked(nonlinearity)
         super().__init__(input_size, hidden_size, bias, **placement)
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import count
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Generic, Self, TypeVar, overload
 
 from sampan.core.tensor import Tensor
-from sampan.nn.module import Module
+from sampan.nn.module import Module, is_overridden
 from sampan.nn.parameter import Parameter
 
 Item = TypeVar("Item", bound=Module | Tensor)
@@ -16,10 +16,10 @@ Item = TypeVar("Item", bound=Module | Tensor)
 class _List(Module, Generic[Item]):
     """Members in order, named "0", "1" and so on."""
 
+    _absent_methods = ("_get_abs_string_index", "_get_item_by_idx")
+
     def append(self, item: Item) -> Self:
-        # A slice of a Sequential keeps its numbers, so the next one may be taken.
-        name = next(name for name in map(str, count(len(self))) if name not in self._member_names)
-        setattr(self, name, self._accepted(item))
+        self._add(item)
         return self
 
     def extend(self, items: Iterable[Item]) -> Self:
@@ -28,47 +28,70 @@ class _List(Module, Generic[Item]):
         return self
 
     def insert(self, index: int, item: Item) -> Self:
-        """Put `item` before position `index`, and number the members afresh."""
-        items = list(self)
+        """Put `item` before position `index`, and number the members afresh if any must move."""
+        if index >= len(self._items()):
+            self._add(item)
+            return self
+        if any(name.isdigit() and name != str(n) for n, name in enumerate(self._items())):
+            raise self._misnumbered()
+        items = list(self._items().values())
         items.insert(index, self._accepted(item))
         return self._renumber(items)
 
     def __iter__(self) -> Iterator[Item]:
-        return (getattr(self, name) for name in self._names())
+        return iter(self._items().values())
 
     def __len__(self) -> int:
-        return len(self._names())
+        return len(self._items())
 
     @overload
     def __getitem__(self, index: int) -> Item: ...
     @overload
     def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, slice):
-            return self._part(self._names()[index])
-        return getattr(self, self._name_at(index))
+        if not isinstance(index, slice):
+            return self._items()[self._name_at(index)]
+        kind: Any = type(self)
+        # A subclass that only fills itself may have a constructor which takes no members.
+        has_forward = hasattr(kind, "forward") and is_overridden(kind.forward)
+        while is_overridden(kind.__init__) and not has_forward:
+            kind = next(base for base in kind.__bases__ if issubclass(base, _List))
+        return self._part(kind, OrderedDict(list(self._items().items())[index]))
 
     def __setitem__(self, index: int, item: Item) -> None:
         setattr(self, self._name_at(index), self._accepted(item))
 
     def __delitem__(self, index: int | slice) -> None:
-        items = list(self)
+        items = list(self._items().values())
         del items[index]
         self._renumber(items)
 
-    def _accepted(self, item: Item) -> Item:
+    def _items(self) -> Mapping[str, Any]:
+        return self._modules
+
+    def _accepted(self, item: Any) -> Any:
         """`item` as it is to be held, or a TypeError."""
-        raise NotImplementedError
+        return _checked_module(self, item)
 
-    def _names(self) -> list[str]:
-        raise NotImplementedError
+    def _part(self, kind: type, members: dict[str, Item]) -> Any:
+        """A container of that `kind` which shares some of the members."""
+        return kind(list(members.values()))
 
-    def _part(self, names: list[str]) -> Module:
-        """A new container that shares the named members."""
-        raise NotImplementedError
+    def _add(self, item: Item) -> None:
+        name = str(len(self))
+        if name in self._modules:
+            raise self._misnumbered()
+        self.add_module(name, self._accepted(item))
+
+    def _misnumbered(self) -> ValueError:
+        return ValueError(
+            f"{type(self).__name__}: its members are named {', '.join(self._items())}, as a "
+            "slice's are, so PyTorch would overwrite one here; number them afresh first, with "
+            "nn.Sequential(*layers)"
+        )
 
     def _name_at(self, index: int) -> str:
-        names = self._names()
+        names = list(self._items())
         if not -len(names) <= index < len(names):
             raise IndexError(
                 f"{type(self).__name__}: index {index} is out of range for length {len(names)}"
@@ -76,63 +99,67 @@ class _List(Module, Generic[Item]):
         return names[index]
 
     def _renumber(self, items: list[Item]) -> Self:
-        for name in self._names():
-            delattr(self, name)
-        return self.extend(items)
+        members: MutableMapping[str, Any]
+        members = self._parameters if isinstance(self, ParameterList) else self._modules
+        for name in list(self._items()):
+            del members[name]
+        members.update({str(number): item for number, item in enumerate(items)})
+        return self
 
 
 class ModuleList(_List[Module]):
     """A list of modules."""
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
-        self.extend(modules or ())
+        if modules is not None:
+            self.extend(modules)
 
-    def _accepted(self, item: Module) -> Module:
-        return _checked_module(self, item)
-
-    def _names(self) -> list[str]:
-        return [name for name, _ in self.named_children()]
-
-    def _part(self, names: list[str]) -> Module:
-        return ModuleList(getattr(self, name) for name in names)
+    def extend(self, items: Iterable[Module]) -> Self:
+        for item in list(items):  # PyTorch's does not go through a subclass's `append`
+            self._add(item)
+        return self
 
 
-class Sequential(ModuleList):
+class Sequential(_List[Module]):
     """Passes its input through each module in turn. One dict, in their place, names them."""
 
     def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
+        named: Mapping[str, Any] = {str(number): x for number, x in enumerate(modules)}
         if len(modules) == 1 and isinstance(modules[0], Mapping):
-            for name, module in modules[0].items():
-                _add_named(self, name, module)
-        else:
-            self.extend(_checked_module(self, module) for module in modules)
+            named = modules[0]
+        for name, module in named.items():
+            self.add_module(name, self._accepted(module))
 
     def forward(self, input: Any) -> Any:
         for module in self:
             input = module(input)
         return input
 
-    def _part(self, names: list[str]) -> Module:
-        return Sequential({name: getattr(self, name) for name in names})
+    def _part(self, kind: type, members: dict[str, Module]) -> Any:
+        return kind(members)
 
 
 class ParameterList(_List[Tensor]):
     """A list of parameters. A plain tensor that is put in becomes one."""
 
     def __init__(self, values: Iterable[Tensor] | None = None) -> None:
-        self.extend(() if values is None else values)
+        if values is not None:
+            self.extend(values)
 
     def extra_repr(self) -> str:
-        return ", ".join(str(parameter.shape) for parameter in self)
+        return ", ".join(str(getattr(parameter, "shape", None)) for parameter in self)
 
-    def _accepted(self, item: Tensor) -> Tensor:
+    def _items(self) -> Mapping[str, Any]:
+        return {name: x for name, x in self._parameters.items() if name.isdigit()}
+
+    def _accepted(self, item: Any) -> Any:
         return item if isinstance(item, Parameter) else Parameter(item)
 
-    def _names(self) -> list[str]:
-        return [name for name, value in self._members() if isinstance(value, Parameter)]
-
-    def _part(self, names: list[str]) -> Module:
-        return ParameterList(getattr(self, name) for name in names)
+    def _add(self, item: Tensor) -> None:
+        position = len(self)
+        setattr(self, str(position), self._accepted(item))
+        if is_overridden(self.__setitem__):  # through which PyTorch appends
+            self[position] = item
 
 
 class ModuleDict(Module):
@@ -141,7 +168,8 @@ class ModuleDict(Module):
     def __init__(
         self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None
     ) -> None:
-        self.update(modules or {})
+        if modules is not None:
+            self.update(modules)
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
         for name, module in dict(modules).items():
@@ -149,49 +177,37 @@ class ModuleDict(Module):
 
     def pop(self, key: str) -> Module:
         module = self[key]
-        delattr(self, key)
+        del self[key]
         return module
 
     def keys(self) -> list[str]:
-        return [name for name, _ in self.named_children()]
+        return list(self._modules)
 
     def values(self) -> list[Module]:
-        return list(self.children())
+        return list(self._modules.values())
 
     def items(self) -> list[tuple[str, Module]]:
-        return list(self.named_children())
+        return list(self._modules.items())
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
+        return iter(self._modules)
 
     def __len__(self) -> int:
-        return len(self.keys())
+        return len(self._modules)
 
     def __getitem__(self, key: str) -> Module:
-        modules = dict(self.named_children())
-        if key not in modules:
-            raise KeyError(f"ModuleDict has no {key!r}; its keys are {list(modules)}")
-        return modules[key]
+        if key not in self._modules:
+            raise KeyError(f"ModuleDict has no {key!r}; its keys are {list(self._modules)}")
+        return self._modules[key]  # type: ignore[no-any-return]
 
     def __setitem__(self, key: str, module: Module) -> None:
-        _add_named(self, key, module)
+        self.add_module(key, _checked_module(self, module))
 
     def __delitem__(self, key: str) -> None:
-        self.pop(key)
+        del self._modules[key]
 
 
-def _checked_module(container: Module, module: object) -> Module:
-    if not isinstance(module, Module):
+def _checked_module(container: Module, module: Any) -> Any:
+    if module is not None and not isinstance(module, Module):
         raise TypeError(f"{type(container).__name__} holds modules, not {type(module).__name__}")
     return module
-
-
-def _add_named(container: Module, name: str, module: Module) -> None:
-    owner = type(container).__name__
-    if not isinstance(name, str):
-        raise TypeError(f"{owner}: a name must be a string, not {type(name).__name__}")
-    if not name or "." in name:
-        raise KeyError(f"{owner}: the name {name!r} must not be empty or contain a dot")
-    if hasattr(container, name) and name not in container._member_names:
-        raise KeyError(f"{owner} already has an attribute {name!r}; choose another name")
-    setattr(container, name, _checked_module(container, module))

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from typing import ClassVar, Unpack
 
 from sampan.core.tensor import Tensor
+from sampan.nn.dense import reset_by_fan_in
 from sampan.nn.functional.convolution import check_named_padding, convolve, convolve_back
+from sampan.nn.functional.padding import pad
 from sampan.nn.functional.windows import Images, Ints, per_axis
 from sampan.nn.module import Module, Placement
-from sampan.nn.parameter import uniform_parameter
+from sampan.nn.parameter import Parameter, blank_parameter
+
+_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
 class _Filters(Module):
     _axes: ClassVar[int]
-    _is_transposed: ClassVar[bool] = False
+    transposed = False
+    padding_mode = "zeros"
+    output_padding: Ints
+    bias: Parameter | None
 
     def __init__(
         self,
@@ -26,6 +32,7 @@ class _Filters(Module):
         dilation: Ints = 1,
         groups: int = 1,
         bias: bool = True,
+        padding_mode: str = "zeros",
         **placement: Unpack[Placement],
     ) -> None:
         name = type(self).__name__
@@ -38,6 +45,11 @@ class _Filters(Module):
                 f"{name}: in_channels {in_channels} and out_channels {out_channels} must be "
                 f"positive multiples of groups {groups}"
             )
+        if padding_mode not in _PADDING_MODES:
+            raise ValueError(
+                f"{name}: padding_mode must be one of {', '.join(_PADDING_MODES)}, "
+                f"not {padding_mode!r}"
+            )
         self.in_channels = in_channels
         self.out_channels = out_channels
         self.kernel_size = per_axis(name, "kernel_size", kernel_size, self._axes, least=1)
@@ -46,33 +58,55 @@ class _Filters(Module):
         self.padding: Ints | str = padding
         if not isinstance(padding, str):
             self.padding = per_axis(name, "padding", padding, self._axes, least=0)
-        elif self._is_transposed:
+        elif self.transposed:
             raise ValueError(f"{name}: padding must be numbers, not {padding!r}")
         else:
             check_named_padding(name, padding, self.stride)
         self.groups = groups
-        first, second = (in_channels, out_channels)[:: 1 if self._is_transposed else -1]
-        shape = (first, second // groups, *self.kernel_size)
-        bound = 1 / math.sqrt(math.prod(shape[1:]))
-        self.weight = uniform_parameter(*shape, bound=bound)
-        self.bias = uniform_parameter(out_channels, bound=bound) if bias else None
-        self._place(placement)
+        self.padding_mode = padding_mode
+        if not self.transposed:
+            self.output_padding = (0,) * self._axes
+        # What the other modes add. As in PyTorch, a later `padding` does not change it.
+        self._reversed_padding_repeated_twice = [n for x in self._margins()[::-1] for n in x]
+        first, second = (in_channels, out_channels)[:: 1 if self.transposed else -1]
+        self.weight = blank_parameter(first, second // groups, *self.kernel_size)
+        self.register_parameter("bias", blank_parameter(out_channels) if bias else None)
+        self._place(placement, self.reset_parameters)
+
+    def reset_parameters(self) -> None:
+        """Draw the parameters afresh, as the constructor does."""
+        reset_by_fan_in(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        x = Images(type(self).__name__, input, self._axes)
-        return convolve(
-            x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
-        )
+        return self._conv_forward(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
+        mode = "" if self.padding_mode == "zeros" else f", padding_mode={self.padding_mode!r}"
         return (
             f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
-            f"stride={self.stride}, padding={self.padding!r}"
+            f"stride={self.stride}, padding={self.padding!r}{mode}"
         )
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            input, padding = pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
+        x = Images(type(self).__name__, input, self._axes)
+        return convolve(x, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+    def _margins(self) -> list[tuple[int, int]]:
+        """The padding before and after each axis."""
+        if self.padding == "same":
+            totals = [d * (k - 1) for d, k in zip(self.dilation, self.kernel_size, strict=True)]
+            return [(total // 2, total - total // 2) for total in totals]
+        amounts = self.padding if isinstance(self.padding, tuple) else (0,) * self._axes
+        return [(amount, amount) for amount in amounts]
 
 
 class _TransposedFilters(_Filters):
-    _is_transposed = True
+    _fixed_settings = ("padding_mode",)
+    _absent_methods = ("_output_padding",)
+    transposed = True
     padding: Ints
 
     def __init__(
@@ -88,18 +122,11 @@ class _TransposedFilters(_Filters):
         dilation: Ints = 1,
         **placement: Unpack[Placement],
     ) -> None:
-        super().__init__(
-            in_channels,
-            out_channels,
-            kernel_size,
-            stride,
-            padding,
-            dilation,
-            groups,
-            bias,
-            **placement,
+        self.output_padding = per_axis(
+            type(self).__name__, "output_padding", output_padding, self._axes, least=0
         )
-        self.output_padding = output_padding
+        windows = kernel_size, stride, padding, dilation
+        super().__init__(in_channels, out_channels, *windows, groups, bias, **placement)
 
     def forward(self, input: Tensor) -> Tensor:
         y = Images(type(self).__name__, input, self._axes)

@@ -14,9 +14,10 @@ from sampan.ir import dtypes
 from sampan.ir.primitives.indexed import check_index
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
+from sampan.nn import init
 from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.nn.module import Module, Placement
-from sampan.nn.parameter import uniform_parameter
+from sampan.nn.parameter import blank_parameter
 
 # A score of -inf becomes this, so that a tag which no path reaches has a gradient of 0, not NaN.
 _FORBIDDEN = -1e30
@@ -39,10 +40,15 @@ class CRF(Module):
             raise ValueError(f"CRF: num_tags must be positive, not {num_tags}")
         self.num_tags = num_tags
         self.batch_first = batch_first
-        self.start_transitions = uniform_parameter(num_tags, bound=0.1)
-        self.end_transitions = uniform_parameter(num_tags, bound=0.1)
-        self.transitions = uniform_parameter(num_tags, num_tags, bound=0.1)
-        self._place(placement)
+        self.start_transitions = blank_parameter(num_tags)
+        self.end_transitions = blank_parameter(num_tags)
+        self.transitions = blank_parameter(num_tags, num_tags)
+        self._place(placement, self.reset_parameters)
+
+    def reset_parameters(self) -> None:
+        """Draw the scores afresh, as the constructor does."""
+        for scores in (self.start_transitions, self.end_transitions, self.transitions):
+            init.uniform_(scores, -0.1, 0.1)
 
     def forward(self, emissions: Tensor, tags: Tensor, mask: Tensor | None = None) -> Tensor:
         """The log-likelihood of each row's tags, (batch,). That of an empty row is zero."""

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Unpack
+from typing import ClassVar, Unpack
 
 from sampan.core.creation import randn
 from sampan.core.tensor import Tensor
+from sampan.nn import init
 from sampan.nn.functional.embeddings import check_bag_mode, embedding, embedding_bag, padding_row
 from sampan.nn.module import Module, Placement
-from sampan.nn.parameter import Parameter
+from sampan.nn.parameter import blank_parameter, initializes
 
 
 class _Table(Module):
+    _fixed_settings: ClassVar[tuple[str, ...]] = ("max_norm", "scale_grad_by_freq")
+    max_norm = None
+    norm_type = 2.0
+    scale_grad_by_freq = False
+
     def __init__(
         self,
         num_embeddings: int,
@@ -23,13 +29,21 @@ class _Table(Module):
     ) -> None:
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
-        self.padding_idx = padding_idx
+        self.padding_idx = None if padding_idx is None else padding_row(padding_idx, num_embeddings)
         self.sparse = sparse
-        table = randn(num_embeddings, embedding_dim)
-        if padding_idx is not None:
-            table[padding_row(padding_idx, num_embeddings)] = 0
-        self.weight = Parameter(table)
-        self._place(placement)
+        self.weight = blank_parameter(num_embeddings, embedding_dim)
+        self._place(placement, self.reset_parameters)
+
+    def reset_parameters(self) -> None:
+        """Draw the table afresh, as the constructor does."""
+        init.normal_(self.weight)
+        if not initializes.get():
+            randn(())  # a table always takes one draw's number, on which later weights depend
+        self._fill_padding_idx_with_zero()
+
+    def _fill_padding_idx_with_zero(self) -> None:
+        if self.padding_idx is not None:
+            self.weight.detach()[self.padding_idx] = 0
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}" + ", sparse=True" * self.sparse
@@ -48,6 +62,9 @@ class EmbeddingBag(_Table):
     In mode "sum" it is a linear layer for a sparse vector: a binary one is given as its indices,
     and any other as its indices and `per_sample_weights`.
     """
+
+    _fixed_settings = (*_Table._fixed_settings, "include_last_offset")
+    include_last_offset = False
 
     def __init__(
         self,

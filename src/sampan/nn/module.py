@@ -1,24 +1,34 @@
-"""The base class of layers and models."""
+"""The base class of layers and models.
+
+A method that PyTorch has, private ones included, is called when PyTorch calls it, because
+subclasses override it. A subclass that overrides one which Sampan lacks is refused.
+"""
 
 from __future__ import annotations
 
 import difflib
+import functools
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypedDict
 
 from sampan.core.autograd import clear_gradients, no_grad
 from sampan.core.context import Watched
 from sampan.core.device import Device
-from sampan.core.guards import attribute
+from sampan.core.guards import MISSING, attribute
+from sampan.core.promotion import as_dtype
 from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
+from sampan.nn.members import MembersView, children_holding, without
 from sampan.nn.parameter import Parameter
 
 # Is given each module that this thread calls, and its output
 observer: ContextVar[Callable[[Module, Any], None] | None] = ContextVar("observer", default=None)
+
+_EXTRA_STATE = "_extra_state"
 
 
 class LoadReport(NamedTuple):
@@ -33,18 +43,45 @@ class Placement(TypedDict, total=False):
     dtype: DType | None
 
 
+def is_overridden(method: object) -> bool:
+    """Whether a subclass or an assignment has put code from outside `nn` in a method's place."""
+    return not getattr(method, "__globals__", {}).get("__name__", "").startswith("sampan.nn.")
+
+
 class Module(Watched):
     """Parameters, buffers and other modules as attributes, and a `forward` method."""
 
     training = True
-    # The attributes that hold parameters, buffers and modules. Walking these, rather than all of
-    # `vars(self)`, keeps a trace from depending on attributes that it never uses.
-    _member_names: tuple[str, ...] = ()
-    _transient_names: tuple[str, ...] = ()  # of the buffers that are not saved
     forward: Callable[..., Any]
+
+    # The members by name, in order. One whose value is None keeps its place.
+    _parameters = MembersView("_parameter_names")
+    _buffers = MembersView("_buffer_names")
+    _modules = MembersView("_module_names")
+    _parameter_names: tuple[str, ...] = ()
+    _buffer_names: tuple[str, ...] = ()
+    _module_names: tuple[str, ...] = ()
+    _transient_names: tuple[str, ...] = ()  # of the buffers that are not saved
+
+    _version: ClassVar[int] = 1  # a state dict tells `_load_from_state_dict` which one saved it
+    # What has an effect in PyTorch and would have none here: attributes, and methods to override
+    _fixed_settings: ClassVar[tuple[str, ...]] = ()
+    _absent_methods: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self) -> None:
         """Optional to call. It makes a layer without settings refuse any that it is given."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in ("_call_impl", "_wrapped_call_impl", *cls._absent_methods):
+            if hasattr(cls, name):
+                raise TypeError(
+                    f"{cls.__name__} overrides {name}, which PyTorch calls and Sampan does not; "
+                    "do that work in forward, or rename the method"
+                )
+        has_fallback = is_overridden(cls.__getattr__)  # type: ignore[attr-defined]
+        if has_fallback and cls.__getattribute__ is Watched.__getattribute__:
+            cls.__getattribute__ = _attribute_unless_member  # type: ignore[method-assign,assignment]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = self.forward(*args, **kwargs)
@@ -52,102 +89,163 @@ class Module(Watched):
             observe(self, output)
         return output
 
+    if not TYPE_CHECKING:  # which would take every misspelt attribute for a member
+
+        def __getattr__(self, name: str) -> Any:
+            if (members := self._holder_of(name)) is not None:
+                return members[name]
+            return object.__getattribute__(self, name)  # for its error, which may be a property's
+
     def __setattr__(self, name: str, value: Any) -> None:
-        is_member = isinstance(value, Parameter | Module)
-        if not is_member and value is not None and isinstance(attribute(self, name), Parameter):
-            raise TypeError(
-                f"{type(self).__name__}.{name} is a parameter, and a {type(value).__name__} in its "
-                "place would not be learnt; copy_() the values in, or assign an nn.Parameter"
-            )
-        super().__setattr__(name, value)
-        if is_member:
-            self._register(name)
+        self._require_changeable(name, value)
+        members = self._holder_of(name)
+        if members is None and not isinstance(value, Parameter | Module):
+            super().__setattr__(name, value)
+        elif isinstance(value, Parameter):
+            if name not in self._parameters:
+                self._remove(name)
+            self.register_parameter(name, value)
+        elif name in self._parameters:
+            if value is not None:
+                raise TypeError(
+                    f"{type(self).__name__}.{name} is a parameter, and a {type(value).__name__} "
+                    "in its place would not be learnt; copy_() the values in, or assign an "
+                    "nn.Parameter"
+                )
+            self.register_parameter(name, None)
+        elif isinstance(value, Module) or name in self._modules:
+            self._require_kind(name, value, Module)
+            if name not in self._modules:
+                self._remove(name)
+            self._modules[name] = value
+        elif name in self._transient_names:
+            self.register_buffer(name, value, persistent=False)
+        else:
+            self.register_buffer(name, value)
 
     def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
-        self._member_names = _without(self._member_names, name)
+        if (members := self._holder_of(name)) is None:
+            super().__delattr__(name)
+            return
+        del members[name]
         if name in self._transient_names:
-            self._transient_names = _without(self._transient_names, name)
+            self._transient_names = without(self._transient_names, name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for name in vars(self).pop("_member_names", ()):  # version 0.1 pickled one list of them
+            value = state[name]
+            kinds = (Parameter, self._parameters), (Module, self._modules), (Tensor, self._buffers)
+            next((x for kind, x in kinds if isinstance(value, kind)), {})[name] = value
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Add a tensor that moves with the parameters but is not learnt.
 
         It is saved and loaded with them too, if it is `persistent`.
         """
-        self._add_member(name, tensor, Tensor)
-        if persistent == (name in self._transient_names):
-            others = _without(self._transient_names, name)
+        self._add_member(self._buffers, name, tensor, Tensor)
+        if bool(persistent) == (name in self._transient_names):
+            others = without(self._transient_names, name)
             self._transient_names = others if persistent else (*others, name)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        self._add_member(name, param, Parameter)
+        self._add_member(self._parameters, name, param, Parameter)
 
     def add_module(self, name: str, module: Module | None) -> None:
-        self._add_member(name, module, Module)
+        self._add_member(self._modules, name, module, Module)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return ((name, value) for name, value in self._members() if isinstance(value, Module))
+        """The modules directly below this one. A shared one comes once, by its first name."""
+        return _present(self._modules.items(), remove_duplicate=True)
 
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())
 
-    def named_modules(self) -> Iterator[tuple[str, Module]]:
-        """This module and all below it, each once."""
-        return _distinct((prefix.rstrip("."), module) for prefix, module in self._walk(""))
+    def named_modules(
+        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        """This module and all below it, other than those in `memo`. By default each comes once."""
+        memo = set() if memo is None else memo
+        if self in memo:
+            return
+        if remove_duplicate:
+            memo.add(self)
+        yield prefix, self
+        for name, child in _present(self._modules.items()):
+            yield from child.named_modules(memo, _dotted(prefix, name), remove_duplicate)
 
-    def modules(self) -> Iterator[Module]:
-        return (module for _, module in self.named_modules())
+    def modules(self, remove_duplicate: bool = True) -> Iterator[Module]:
+        return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
 
     def get_submodule(self, target: str) -> Module:
         """The module with a dotted name such as "layer1.0.conv1". The empty name is this one."""
         modules = {prefix.rstrip("."): module for prefix, module in self._walk("")}
         if target not in modules:
             similar = difflib.get_close_matches(target, modules)
-            names = ", ".join(similar or [name for name, _ in self.named_children()]) or "none"
+            names = ", ".join(similar or self._modules) or "none"
             hint = "the nearest names are" if similar else "at the top it has"
             raise AttributeError(f"{type(self).__name__} has no layer {target!r}; {hint} {names}")
         return modules[target]
 
-    def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
-        """Every parameter once, or only this module's own. A shared one goes by its first name."""
-        tensors = self._tensors() if recurse else self._own_tensors()
-        return _distinct((name, x) for name, x in tensors if isinstance(x, Parameter))
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """Every parameter, or only this module's own. By default a shared one comes once."""
+        return self._named_members(
+            lambda module: module._parameters.items(), prefix, recurse, remove_duplicate
+        )
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
-        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+        for _, parameter in self.named_parameters(recurse=recurse):
+            yield parameter
 
-    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
-        return _distinct((name, x) for name, x in self._tensors() if not isinstance(x, Parameter))
-
-    def buffers(self) -> Iterator[Tensor]:
-        return (buffer for _, buffer in self.named_buffers())
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """Each parameter and persistent buffer under all of its names, detached but not copied."""
-        return {name: tensor.detach() for name, tensor in self._saved_tensors().items()}
-
-    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> LoadReport:
-        """Copy values in by name. If anything does not fit, nothing changes."""
-        own = self._saved_tensors()
-        report = LoadReport(
-            [name for name in own if name not in state_dict],
-            [name for name in state_dict if name not in own],
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        return self._named_members(
+            lambda module: module._buffers.items(), prefix, recurse, remove_duplicate
         )
-        problems = [f"{name} is missing" for name in report.missing_keys if strict]
-        problems += [f"{name} is unexpected" for name in report.unexpected_keys if strict]
-        shared = [name for name in own if name in state_dict]
-        for name in shared:
-            value = state_dict[name]
-            if not isinstance(value, Tensor):
-                problems.append(f"{name} is a {type(value).__name__}, not a tensor")
-            elif value.shape != own[name].shape:
-                problems.append(f"{name} has shape {value.shape}, expected {own[name].shape}")
-        if problems:
-            raise ValueError(f"cannot load into {type(self).__name__}: {'; '.join(problems)}")
-        with no_grad():
-            for name in shared:
-                own[name].copy_(state_dict[name])
-        return report
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        for _, buffer in self.named_buffers(recurse=recurse):
+            yield buffer
+
+    def state_dict(
+        self, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """Each parameter and persistent buffer under all of its names, detached but not copied."""
+        if destination is None:
+            destination = OrderedDict()
+            destination._metadata = {}
+        getattr(destination, "_metadata", {})[prefix[:-1]] = {"version": self._version}
+        self._save_to_state_dict(destination, prefix, keep_vars)
+        for name, child in _present(self._modules.items()):
+            child.state_dict(
+                destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars
+            )
+        return destination  # type: ignore[no-any-return]
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> LoadReport:
+        """Copy values in by name, or with `assign` take the tensors themselves.
+
+        If anything does not fit, nothing changes, unless a subclass does its own loading.
+        """
+        if not any(
+            is_overridden(module._load_from_state_dict) or is_overridden(module.set_extra_state)
+            for _, module in self._walk("")
+        ):
+            _load(self, state_dict, strict, {"only_check": True})
+        return _load(self, state_dict, strict, {"assign_to_params_buffers": True} if assign else {})
+
+    def get_extra_state(self) -> Any:
+        """Override this and `set_extra_state` to keep something more in the state dict."""
+        raise NotImplementedError(f"{type(self).__name__} has no extra state")
+
+    def set_extra_state(self, state: Any) -> None:
+        """`load_state_dict` calls this with what `get_extra_state` gave."""
+        raise NotImplementedError(f"{type(self).__name__} has no extra state")
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
@@ -173,108 +271,267 @@ class Module(Watched):
         fn(self)
         return self
 
-    def to(self, device: str | Device | DType | None = None, dtype: DType | None = None) -> Self:
-        """Move to a device or convert the floating-point tensors.
+    def to(
+        self,
+        device: str | Device | DType | Tensor | None = None,
+        dtype: DType | None = None,
+        non_blocking: bool = False,
+    ) -> Self:
+        """Move to a device or convert the floating-point tensors, or do both as a tensor has them.
 
         Parameters stay themselves. Their gradients go along, and an optimizer's state follows.
         """
-        if isinstance(device, DType):
+        if isinstance(device, Tensor):
+            dtype, device = device.dtype, device.device
+        elif isinstance(device, DType | type):
             device, dtype = None, device
-
-        def converted(tensor: Tensor) -> Tensor:
-            return tensor.to(device, dtype if tensor.is_floating_point() else None)
-
-        buffers: dict[Tensor, Tensor] = {}  # so that one which modules share stays shared
-        for module in self.modules():
-            for name, tensor in module._own_tensors():
-                if isinstance(tensor, Parameter):
-                    tensor._convert(converted)
-                    continue
-                if tensor not in buffers:
-                    buffers[tensor] = converted(tensor)
-                if buffers[tensor] is not tensor:
-                    setattr(module, name, buffers[tensor])
-        return self
+        return self._apply(_converter(device, dtype))
 
     def cpu(self) -> Self:
-        return self.to("cpu")
+        return self._apply(_converter(device="cpu"))
 
     def cuda(self, device: int | None = None) -> Self:
-        return self.to(Device("cuda", device))
+        return self._apply(_converter(device=Device("cuda", device)))
 
     def half(self) -> Self:
-        return self.to(dtypes.float16)
+        return self._apply(_converter(dtype=dtypes.float16))
 
     def bfloat16(self) -> Self:
-        return self.to(dtypes.bfloat16)
+        return self._apply(_converter(dtype=dtypes.bfloat16))
 
     def double(self) -> Self:
-        return self.to(dtypes.float64)
+        return self._apply(_converter(dtype=dtypes.float64))
 
     def float(self) -> Self:
-        return self.to(dtypes.float32)
+        return self._apply(_converter(dtype=dtypes.float32))
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows."""
         return ""
 
     def __repr__(self) -> str:
-        children = "".join(f"({name}): {child!r}\n" for name, child in self.named_children())
+        children = "".join(f"({name}): {child!r}\n" for name, child in self._modules.items())
         inside = "\n" + textwrap.indent(children, "  ") if children else ""
-        return f"{type(self).__name__}({self.extra_repr()}{inside})"
+        return f"{self._get_name()}({self.extra_repr()}{inside})"
 
-    def _place(self, placement: Placement) -> None:
-        """A constructor's last step."""
+    def _get_name(self) -> str:
+        return type(self).__name__
+
+    def _named_members(
+        self,
+        get_members_fn: Callable[[Module], Iterable[tuple[str, Any]]],
+        prefix: str = "",
+        recurse: bool = True,
+        remove_duplicate: bool = True,
+    ) -> Iterator[tuple[str, Any]]:
+        modules: Iterable[tuple[str, Module]] = [(prefix, self)]
+        if recurse:
+            modules = self.named_modules(prefix=prefix, remove_duplicate=remove_duplicate)
+        members = (
+            (_dotted(path, name), value)
+            for path, module in modules
+            for name, value in list(get_members_fn(module))
+        )
+        return _present(members, remove_duplicate)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Replace the value of each parameter, gradient and buffer by `fn` of it."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        for name, tensor in _present(self._parameters.items()):
+            if isinstance(tensor, Parameter):
+                tensor._convert(fn)
+            else:
+                self._parameters[name] = fn(tensor)
+        for name, tensor in _present(self._buffers.items()):
+            if (converted := fn(tensor)) is not tensor:
+                self._buffers[name] = converted
+        return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        """Add this module's own entries, without its children's."""
+        for name, tensor in self._own_state().items():
+            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+        if is_overridden(self.get_extra_state):
+            destination[prefix + _EXTRA_STATE] = self.get_extra_state()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Load this module's own entries. Its children get what is in `state_dict` afterwards."""
+        own: dict[str, Tensor | None] = {**self._own_state()}
+        if is_overridden(self.set_extra_state):
+            own[_EXTRA_STATE] = None
+        for name, tensor in own.items():
+            key = prefix + name
+            value = state_dict.get(key, MISSING)
+            if value is MISSING:
+                missing_keys += [key] if strict else []
+            elif tensor is None:
+                self.set_extra_state(value)
+            elif not isinstance(value, Tensor):
+                error_msgs.append(f"{key} is a {type(value).__name__}, not a tensor")
+            elif value.shape != tensor.shape:
+                error_msgs.append(f"{key} has shape {value.shape}, expected {tensor.shape}")
+            elif local_metadata.get("assign_to_params_buffers"):
+                if isinstance(tensor, Parameter):
+                    value = value if isinstance(value, Parameter) else Parameter(value, False)
+                    value.requires_grad_(tensor.requires_grad)
+                (self._parameters if isinstance(value, Parameter) else self._buffers)[name] = value
+            elif not local_metadata.get("only_check"):
+                with no_grad():
+                    tensor.copy_(value)
+        for key, children in children_holding(state_dict, prefix, self._modules) if strict else ():
+            if not children and key.removeprefix(prefix) not in own:
+                unexpected_keys.append(key)
+
+    def _place(self, placement: Placement, reset: Callable[[], None] | None = None) -> None:
+        """A constructor's last step: the first values, and then the device and the dtype.
+
+        In that order a seed gives the same weights everywhere. A subclass's `reset` comes last
+        instead, so that it sees the tensors that it would see in PyTorch.
+        """
         for name in placement.keys() - Placement.__optional_keys__:
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {name!r}")
-        if placement:
-            self.to(**placement)
+        if reset and not is_overridden(reset):
+            reset()
+        if any(value is not None for value in placement.values()):
+            Module._apply(self, _converter(**placement))
+        if reset and is_overridden(reset):
+            reset()
 
-    def _add_member(self, name: str, value: object, kind: type) -> None:
+    def _holder_of(self, name: str) -> MutableMapping[str, Any] | None:
+        """`_parameters`, `_buffers` or `_modules`, if the attribute `name` is a member."""
+        value = attribute(self, name)
+        if value is None or value is MISSING or isinstance(value, Tensor | Module):
+            for members in (self._parameters, self._buffers, self._modules):
+                if name in members:
+                    return members
+        return None
+
+    def _add_member(
+        self, members: MutableMapping[str, Any], name: str, value: object, kind: type
+    ) -> None:
+        owner = type(self).__name__
+        if not isinstance(name, str):
+            raise TypeError(f"{owner}: a name must be a string, not {type(name).__name__}")
+        self._require_kind(name, value, kind)
+        self._require_changeable(name, value)
+        if name not in members:
+            if not name or "." in name:
+                raise KeyError(f"{owner}: the name {name!r} must not be empty or contain a dot")
+            if getattr(self, name, None) is not None:
+                raise KeyError(f"{owner} already has an attribute {name!r}; choose another name")
+            self._remove(name)
+        members[name] = value
+
+    def _remove(self, name: str) -> None:
+        if name in attribute(self, "__dict__") or self._holder_of(name) is not None:
+            Module.__delattr__(self, name)
+
+    def _require_kind(self, name: str, value: object, kind: type) -> None:
         if value is not None and not isinstance(value, kind):
             raise TypeError(
                 f"{type(self).__name__}.{name} must be a {kind.__name__} or None, "
                 f"not a {type(value).__name__}"
             )
-        setattr(self, name, value)
-        self._register(name)
 
-    def _register(self, name: str) -> None:
-        if name not in self._member_names:
-            self._member_names += (name,)
-
-    def _members(self) -> Iterator[tuple[str, Any]]:
-        return ((name, getattr(self, name)) for name in self._member_names)
+    def _require_changeable(self, name: str, value: object) -> None:
+        current = attribute(self, name)
+        if isinstance(current, MembersView):
+            raise AttributeError(f"{type(self).__name__}.{name} can be edited, but not replaced")
+        is_fixed = name in type(self)._fixed_settings and current is not MISSING
+        if is_fixed and (isinstance(value, Tensor) or value != current):
+            raise NotImplementedError(
+                f"{type(self).__name__}.{name} is {current!r}, and Sampan cannot change it; "
+                "make another layer, or do that work around this one"
+            )
 
     def _walk(self, prefix: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
+        """Each module under all of its prefixes, whatever subclasses say that they hold."""
         yield prefix, self
         above += (id(self),)
-        for name, child in self.named_children():
+        for name, child in _present(self._modules.items()):
             if id(child) not in above:
                 yield from child._walk(f"{prefix}{name}.", above)
 
     def _own_tensors(self) -> list[tuple[str, Tensor]]:
-        return [(name, value) for name, value in self._members() if isinstance(value, Tensor)]
+        return list(_present([*self._parameters.items(), *self._buffers.items()]))
 
-    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for prefix, module in self._walk(""):
-            yield from ((prefix + name, tensor) for name, tensor in module._own_tensors())
-
-    def _saved_tensors(self) -> dict[str, Tensor]:
-        return {
-            prefix + name: tensor
-            for prefix, module in self._walk("")
-            for name, tensor in module._own_tensors()
-            if name not in module._transient_names
-        }
+    def _own_state(self) -> dict[str, Tensor]:
+        return {name: x for name, x in self._own_tensors() if name not in self._transient_names}
 
 
-def _without(names: tuple[str, ...], name: str) -> tuple[str, ...]:
-    return tuple(other for other in names if other != name)
+def _attribute_unless_member(module: Module, name: str) -> Any:
+    """`__getattribute__` for a class with a `__getattr__`, which PyTorch asks for each member."""
+    value = Watched.__getattribute__(module, name)
+    if (value is None or isinstance(value, Tensor | Module)) and module._holder_of(name):
+        raise AttributeError(name)
+    return value
 
 
-def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    first: dict[int, tuple[str, Any]] = {}
+def _converter(
+    device: str | Device | None = None, dtype: DType | None = None
+) -> Callable[[Tensor], Tensor]:
+    if dtype is not None and not as_dtype(dtype).is_floating_point:
+        raise TypeError(f"a module converts only to a floating-point dtype, not to {dtype}")
+
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+    once = functools.cache(convert)  # so that a buffer which modules share stays shared
+    return lambda tensor: convert(tensor) if isinstance(tensor, Parameter) else once(tensor)
+
+
+def _load(
+    root: Module, state_dict: Mapping[str, Any], strict: bool, options: dict[str, bool]
+) -> LoadReport:
+    """One pass over the modules. `options` joins the metadata that each is given."""
+    metadata = getattr(state_dict, "_metadata", {})
+    missing: list[str] = []
+    unexpected: list[str] = []
+    errors: list[str] = []
+
+    def visit(module: Module, state: dict[str, Any], prefix: str) -> None:
+        own_metadata = metadata.get(prefix[:-1], {}) | options
+        module._load_from_state_dict(state, prefix, own_metadata, True, missing, unexpected, errors)
+        parts: dict[str, dict[str, Any]] = {name: {} for name in module._modules}
+        for key, names in children_holding(state, prefix, parts):
+            for name in names:
+                parts[name][key] = state[key]
+        for name, child in _present(module._modules.items()):
+            visit(child, parts[name], f"{prefix}{name}.")
+
+    visit(root, OrderedDict(state_dict), "")
+    if unexpected:  # of layers named "a" and "a.b", the first is offered the second's keys too
+        known = {prefix + name for prefix, x in root._walk("") for name in x._own_state()}
+        unexpected = [key for key in dict.fromkeys(unexpected) if key not in known]
+    problems = [f"{key} is missing" for key in missing if strict]
+    problems += [f"{key} is unexpected" for key in unexpected if strict]
+    if problems or errors:
+        raise ValueError(f"cannot load into {type(root).__name__}: {'; '.join(problems + errors)}")
+    return LoadReport(missing, unexpected)
+
+
+def _dotted(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _present(
+    pairs: Iterable[tuple[str, Any]], remove_duplicate: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """The named members that are not None."""
+    seen: dict[int, Any] = {}  # holding them keeps their ids from being reused
     for name, value in pairs:
-        first.setdefault(id(value), (name, value))
-    return iter(first.values())
+        if value is not None and not (remove_duplicate and id(value) in seen):
+            seen[id(value)] = value
+            yield name, value

@@ -10,11 +10,30 @@ from sampan.core.tensor import Tensor
 from sampan.ir.dtypes import int64
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
+from sampan.nn import init
 from sampan.nn.module import Module, Placement
-from sampan.nn.parameter import Parameter
+from sampan.nn.parameter import Parameter, blank_parameter
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-class LayerNorm(Module):
+class _Norm(Module):
+    """A normalisation, after which a scale and a shift may be learnt."""
+
+    weight: Parameter | None
+    bias: Parameter | None
+
+    def _add_parameters(self, shape: Sequence[int], **wanted: bool) -> None:
+        for name, is_wanted in wanted.items():
+            self.register_parameter(name, blank_parameter(*shape) if is_wanted else None)
+
+    def _reset_affine(self) -> None:
+        for name, value in (("weight", 1), ("bias", 0)):
+            if (parameter := getattr(self, name, None)) is not None:
+                init.constant_(parameter, value)
+
+
+class LayerNorm(_Norm):
     """`F.layer_norm` as a layer, which learns a scale and a shift for each element."""
 
     def __init__(
@@ -27,9 +46,14 @@ class LayerNorm(Module):
     ) -> None:
         self.normalized_shape = shape = _as_tuple(normalized_shape)
         self.eps = eps
-        self.weight = Parameter(ones(shape)) if elementwise_affine else None
-        self.bias = Parameter(zeros(shape)) if elementwise_affine and bias else None
-        self._place(placement)
+        self.elementwise_affine = elementwise_affine
+        self._add_parameters(shape, weight=elementwise_affine, bias=elementwise_affine and bias)
+        self._place(placement, self.reset_parameters)
+
+    def reset_parameters(self) -> None:
+        """Set the scale to one and the shift to zero."""
+        if self.elementwise_affine:
+            self._reset_affine()
 
     def forward(self, input: Tensor) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -38,7 +62,7 @@ class LayerNorm(Module):
         return f"{self.normalized_shape}, eps={self.eps}"
 
 
-class RMSNorm(Module):
+class RMSNorm(_Norm):
     """`F.rms_norm` as a layer, which learns a scale for each element."""
 
     def __init__(
@@ -50,8 +74,14 @@ class RMSNorm(Module):
     ) -> None:
         self.normalized_shape = _as_tuple(normalized_shape)
         self.eps = eps
-        self.weight = Parameter(ones(self.normalized_shape)) if elementwise_affine else None
-        self._place(placement)
+        self.elementwise_affine = elementwise_affine
+        self._add_parameters(self.normalized_shape, weight=elementwise_affine)
+        self._place(placement, self.reset_parameters)
+
+    def reset_parameters(self) -> None:
+        """Set the scale to one."""
+        if self.elementwise_affine:
+            self._reset_affine()
 
     def forward(self, input: Tensor) -> Tensor:
         return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
@@ -60,7 +90,7 @@ class RMSNorm(Module):
         return f"{self.normalized_shape}, eps={self.eps}"
 
 
-class GroupNorm(Module):
+class GroupNorm(_Norm):
     """`F.group_norm` as a layer, which learns a scale and a shift for each channel."""
 
     def __init__(
@@ -78,9 +108,14 @@ class GroupNorm(Module):
         self.num_groups = num_groups
         self.num_channels = num_channels
         self.eps = eps
-        self.weight = Parameter(ones(num_channels)) if affine else None
-        self.bias = Parameter(zeros(num_channels)) if affine else None
-        self._place(placement)
+        self.affine = affine
+        self._add_parameters([num_channels], weight=affine, bias=affine)
+        self._place(placement, self.reset_parameters)
+
+    def reset_parameters(self) -> None:
+        """Set the scale to one and the shift to zero."""
+        if self.affine:
+            self._reset_affine()
 
     def forward(self, input: Tensor) -> Tensor:
         return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
@@ -89,8 +124,60 @@ class GroupNorm(Module):
         return f"{self.num_groups}, {self.num_channels}, eps={self.eps}"
 
 
-class InstanceNorm2d(Module):
+class _ChannelNorm(_Norm):
+    """Normalises each channel of (N, C, ...), and may keep running statistics."""
+
+    _ranks: ClassVar[tuple[int, ...]]
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    num_batches_tracked: Tensor | None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float,
+        momentum: float | None,
+        affine: bool,
+        track_running_stats: bool,
+        placement: Placement,
+    ) -> None:
+        self.num_features = num_features
+        self.eps = eps
+        self.momentum = momentum
+        self.affine = affine
+        self.track_running_stats = track_running_stats
+        self._add_parameters([num_features], weight=affine, bias=affine)
+        statistics = zeros(num_features), ones(num_features), zeros((), dtype=int64)
+        for name, tensor in zip(_STATISTICS, statistics, strict=True):
+            self.register_buffer(name, tensor if track_running_stats else None)
+        self._place(placement, self.reset_parameters)
+
+    def reset_running_stats(self) -> None:
+        """Forget the batches that have been seen."""
+        if self.track_running_stats:
+            for name, value in zip(_STATISTICS, (0, 1, 0), strict=True):
+                init.constant_(getattr(self, name), value)
+
+    def reset_parameters(self) -> None:
+        """Reset the running statistics, and set the scale to one and the shift to zero."""
+        self.reset_running_stats()
+        if self.affine:
+            self._reset_affine()
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim not in self._ranks:
+            raise ValueError(
+                f"{type(self).__name__}: input {describe(input.shape)} must have "
+                f"{' or '.join(map(str, self._ranks))} dimensions, with the channels in dimension 1"
+            )
+
+
+class InstanceNorm2d(_ChannelNorm):
     """Normalises each channel of each image of (N, C, H, W). It keeps no running statistics."""
+
+    _ranks = (4,)
+    _fixed_settings = ("track_running_stats", "running_mean", "running_var")
+    _absent_methods = ("_apply_instance_norm", "_get_no_batch_dim", "_handle_no_batch_input")
 
     def __init__(
         self,
@@ -100,23 +187,17 @@ class InstanceNorm2d(Module):
         affine: bool = False,
         **placement: Unpack[Placement],
     ) -> None:
-        self.num_features = num_features
-        self.eps = eps
-        self.weight = Parameter(ones(num_features)) if affine else None
-        self.bias = Parameter(zeros(num_features)) if affine else None
-        self._place(placement)
+        super().__init__(num_features, eps, 0.1, affine, False, placement)
 
     def forward(self, input: Tensor) -> Tensor:
-        _check_channels(self, input, (4,), self.num_features)
-        return F.group_norm(input, self.num_features, self.weight, self.bias, self.eps)
+        self._check_input_dim(input)
+        return F.group_norm(input, int(input.shape[1]), self.weight, self.bias, self.eps)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}"
 
 
-class _BatchNorm(Module):
-    _ranks: ClassVar[tuple[int, ...]]
-
+class _BatchNorm(_ChannelNorm):
     def __init__(
         self,
         num_features: int,
@@ -131,33 +212,22 @@ class _BatchNorm(Module):
         if frozen and not track_running_stats:
             raise ValueError(f"{type(self).__name__}: frozen needs track_running_stats")
         self.frozen = frozen  # the running statistics are used, unchanged, in training too
-        self.num_features = num_features
-        self.eps = eps
-        self.momentum = momentum
-        self.affine = affine
-        self.track_running_stats = track_running_stats
-        self.weight = Parameter(ones(num_features)) if affine else None
-        self.bias = Parameter(zeros(num_features)) if affine else None
-        self.running_mean: Tensor | None = None
-        self.running_var: Tensor | None = None
-        self.num_batches_tracked: Tensor | None = None
-        if track_running_stats:
-            self.register_buffer("running_mean", zeros(num_features))
-            self.register_buffer("running_var", ones(num_features))
-            self.register_buffer("num_batches_tracked", zeros((), dtype=int64))
-        self._place(placement)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, placement)
 
     def forward(self, input: Tensor) -> Tensor:
-        _check_channels(self, input, self._ranks, self.num_features)
+        self._check_input_dim(input)
         learns = self.training and not self.frozen
-        batches = self.num_batches_tracked if learns else None
-        momentum: float | Tensor = self.momentum or 0.0
+        tracks = learns and self.track_running_stats
+        mean, variance = None, None
+        if tracks or not learns:
+            mean, variance = self.running_mean, self.running_var
+        batches = self.num_batches_tracked if tracks else None
+        momentum: float | Tensor = 0.0 if self.momentum is None else self.momentum
         if self.momentum is None and batches is not None:
             momentum = 1 / (batches + 1)  # the plain mean of all batches
-        statistics = self.running_mean, self.running_var
-        uses_batch = learns or self.running_mean is None
+        uses_batch = learns or (mean is None and variance is None)
         output = F.batch_norm(
-            input, *statistics, self.weight, self.bias, uses_batch, momentum, self.eps
+            input, mean, variance, self.weight, self.bias, uses_batch, momentum, self.eps
         )
         if batches is not None:
             batches.add_(1)
@@ -197,11 +267,3 @@ class LocalResponseNorm(Module):
 
 def _as_tuple(shape: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(shape) if isinstance(shape, Sequence) else (shape,)
-
-
-def _check_channels(layer: Module, input: Tensor, ranks: Sequence[int], channels: int) -> None:
-    if input.ndim not in ranks or input.shape[1] != channels:
-        raise ValueError(
-            f"{type(layer).__name__}: input {describe(input.shape)} must have "
-            f"{' or '.join(map(str, ranks))} dimensions, and {channels} channels in dimension 1"
-        )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from sampan.core.autograd import no_grad
 from sampan.core.context import TraceError, context
 from sampan.core.creation import untouched_zeros
 from sampan.core.tensor import Tensor
@@ -36,14 +37,16 @@ class Parameter(Tensor):
 
     def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Change the device or dtype of the value and of the gradient."""
-        data, grad = convert(self), self.grad
-        if data is self:
-            return
-        self._hold(data)
-        if isinstance(grad, RowGradient):
-            self.grad = RowGradient(convert(grad.indices), convert(grad.rows), grad.shape)
-        else:
-            self.grad = None if grad is None else convert(grad)
+        grad = self.grad
+        with no_grad():
+            if (data := convert(self)) is not self:
+                self._hold(data)
+            if isinstance(grad, RowGradient):
+                self.grad = RowGradient(
+                    grad.indices.to(self.device), convert(grad.rows), grad.shape
+                )
+            elif grad is not None:
+                self.grad = convert(grad)
 
     def _hold(self, data: Tensor) -> None:
         whole = data.detach().clone() if data._steps else data  # compiled steps update it in place
@@ -90,8 +93,6 @@ def weight_limit() -> Iterator[None]:
         _made.reset(token)
 
 
-def uniform_parameter(*shape: int, bound: float) -> Parameter:
-    parameter = Parameter(untouched_zeros(shape))
-    if initializes.get():
-        parameter.detach().uniform_(-bound, bound)
-    return parameter
+def blank_parameter(*shape: int) -> Parameter:
+    """Zeros for `reset_parameters` to fill, which cost nothing until they are written."""
+    return Parameter(untouched_zeros(shape))

@@ -16,6 +16,7 @@ class _Pool(Module):
 
     _function: ClassVar[Callable[..., Tensor]]
     _settings: ClassVar[tuple[str, ...]]
+    _fixed_settings = ("return_indices", "divisor_override")
 
     def forward(self, input: Tensor) -> Tensor:
         return type(self)._function(input, **{name: getattr(self, name) for name in self._settings})
@@ -26,6 +27,7 @@ class _Pool(Module):
 
 class _MaxPool(_Pool):
     _settings = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+    return_indices = False
 
     def __init__(
         self,
@@ -90,18 +92,21 @@ class AvgPool2d(_AvgPool):
     """`F.avg_pool2d` as a layer."""
 
     _function = F.avg_pool2d
+    divisor_override = None
 
 
 class AdaptiveMaxPool1d(_AdaptivePool):
     """`F.adaptive_max_pool1d` as a layer."""
 
     _function = F.adaptive_max_pool1d
+    return_indices = False
 
 
 class AdaptiveMaxPool2d(_AdaptivePool):
     """`F.adaptive_max_pool2d` as a layer."""
 
     _function = F.adaptive_max_pool2d
+    return_indices = False
 
 
 class AdaptiveAvgPool1d(_AdaptivePool):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Sequence
+from typing import Any, Self, Unpack
 
 from sampan.core.creation import ones_like
 from sampan.core.functions import cat, stack
@@ -22,6 +22,15 @@ class Recurrent(Recurrence):
     `dropout` falls between layers. `recurrent_dropout` falls on the hidden state where it enters
     the recurrent product, with one mask for all the steps of a sequence.
     """
+
+    _fixed_settings = ("mode", "nonlinearity", "bias", "num_layers", "bidirectional", "proj_size")
+    _absent_methods = (
+        *("check_input", "check_hidden_size", "check_forward_args", "permute_hidden"),
+        *("get_expected_hidden_size", "get_expected_cell_size"),
+        *("_init_flat_weights", "_update_flat_weights", "_weights_have_changed"),
+    )
+    mode: str
+    proj_size = 0
 
     def __init__(
         self,
@@ -52,7 +61,11 @@ class Recurrent(Recurrence):
             width = hidden_size * len(self._directions()) if layer else input_size
             for direction in self._directions():
                 self._add_weights(f"_l{layer}{direction}", width)
-        self._place(placement)
+        self.flatten_parameters()
+        self._place(placement, self.reset_parameters)
+
+    def flatten_parameters(self) -> None:
+        """Does nothing, as on PyTorch's CPU: the compiler packs the weights by itself."""
 
     def forward(
         self, input: Tensor, hx: Any = None, lengths: Tensor | Sequence[int] | None = None
@@ -102,6 +115,10 @@ class Recurrent(Recurrence):
             f"bidirectional={self.bidirectional}"
         )
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse).flatten_parameters()
+        return self
+
     def _directions(self) -> tuple[str, ...]:
         return ("", "_reverse") if self.bidirectional else ("",)
 
@@ -128,7 +145,8 @@ class RNN(ElmanStep, Recurrent):
         recurrent_dropout: float = 0.0,
         **placement: Unpack[Placement],
     ) -> None:
-        self._choose(nonlinearity)
+        self.nonlinearity = self._checked(nonlinearity)
+        self.mode = f"RNN_{nonlinearity.upper()}"
         super().__init__(
             input_size,
             hidden_size,
@@ -145,6 +163,10 @@ class RNN(ElmanStep, Recurrent):
 class GRU(GruStep, Recurrent):
     """Gated recurrent units. The reset gate applies after the recurrent product."""
 
+    mode = "GRU"
+
 
 class LSTM(LstmStep, Recurrent):
     """Long short-term memory. Its state is a pair, `(h, c)`."""
+
+    mode = "LSTM"

@@ -13,6 +13,9 @@ from sampan.nn.module import Module
 class Upsample(Module):
     """`F.interpolate` as a layer."""
 
+    _fixed_settings = ("recompute_scale_factor",)
+    recompute_scale_factor = None
+
     def __init__(
         self,
         size: Ints | None = None,

@@ -7,14 +7,16 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias, Unpack
 
-from sampan.core.creation import full
+from sampan.core.context import TraceError, context
+from sampan.core.creation import full, zeros_like
 from sampan.core.tensor import Tensor
+from sampan.ir import dtypes
 from sampan.nn import functional as F
 from sampan.nn import init
 from sampan.nn.attention import MultiheadAttention
 from sampan.nn.containers import ModuleList
 from sampan.nn.dense import Linear
-from sampan.nn.module import Module, Placement
+from sampan.nn.module import Module, Placement, is_overridden
 from sampan.nn.noise import Dropout
 from sampan.nn.normalization import LayerNorm
 
@@ -28,6 +30,8 @@ class _Layer(Module):
 
     _attentions: ClassVar[tuple[str, ...]]
     self_attn: MultiheadAttention
+    dropout1: Dropout
+    dropout2: Dropout
 
     def __init__(
         self,
@@ -62,14 +66,24 @@ class _Layer(Module):
         self.activation = activation if callable(activation) else _ACTIVATIONS[activation]
         self._place(placement)
 
-    def _run(self, x: Tensor, *attentions: Function) -> Tensor:
-        for number, branch in enumerate([*attentions, self._perceptron], 1):
-            norm, dropout = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
-            x = x + dropout(branch(norm(x))) if self.norm_first else norm(x + dropout(branch(x)))
-        return x
+    def _sa_block(
+        self,
+        x: Tensor,
+        attn_mask: Tensor | None,
+        key_padding_mask: Tensor | None,
+        is_causal: bool = False,
+    ) -> Any:
+        return self.dropout1(_attend(self.self_attn, x, x, attn_mask, key_padding_mask, is_causal))
 
-    def _perceptron(self, x: Tensor) -> Any:
-        return self.linear2(self.dropout(self.activation(self.linear1(x))))
+    def _ff_block(self, x: Tensor) -> Any:
+        last_dropout = getattr(self, f"dropout{len(self._attentions) + 1}")
+        return last_dropout(self.linear2(self.dropout(self.activation(self.linear1(x)))))
+
+    def _add_in_turn(self, x: Tensor, *blocks: Function) -> Tensor:
+        for number, block in enumerate(blocks, 1):
+            norm = getattr(self, f"norm{number}")
+            x = x + block(norm(x)) if self.norm_first else norm(x + block(x))
+        return x
 
 
 class TransformerEncoderLayer(_Layer):
@@ -88,8 +102,11 @@ class TransformerEncoderLayer(_Layer):
         is_causal: bool = False,
     ) -> Tensor:
         """The shapes and masks are those of `MultiheadAttention`."""
-        return self._run(
-            src, _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
+        mask, padding = src_mask, src_key_padding_mask
+        if _has_custom_attention(self):
+            mask, padding = _additive(mask, src), _additive(padding, src)
+        return self._add_in_turn(
+            src, lambda x: self._sa_block(x, mask, padding, is_causal=is_causal), self._ff_block
         )
 
 
@@ -110,13 +127,24 @@ class TransformerDecoderLayer(_Layer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        return self._run(
+        memory_masks = memory_mask, memory_key_padding_mask, memory_is_causal
+        return self._add_in_turn(
             tgt,
-            _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
-            _attending(
-                self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
-            ),
+            lambda x: self._sa_block(x, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
+            lambda x: self._mha_block(x, memory, *memory_masks),
+            self._ff_block,
         )
+
+    def _mha_block(
+        self,
+        x: Tensor,
+        mem: Tensor,
+        attn_mask: Tensor | None,
+        key_padding_mask: Tensor | None,
+        is_causal: bool = False,
+    ) -> Any:
+        masks = attn_mask, key_padding_mask, is_causal
+        return self.dropout2(_attend(self.multihead_attn, x, mem, *masks))
 
 
 class _Stack(Module):
@@ -129,7 +157,11 @@ class _Stack(Module):
         self.num_layers = num_layers
         self.norm = norm
 
-    def _run(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _is_custom(self) -> bool:
+        """Whether users' code sees the masks. It gets them in PyTorch's form, which costs more."""
+        return any(_has_custom_attention(x) or is_overridden(type(x).forward) for x in self.layers)
+
+    def _through_layers(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         for layer in self.layers:
             x = layer(x, *args, **kwargs)
         return x if self.norm is None else self.norm(x)
@@ -138,7 +170,8 @@ class _Stack(Module):
 class TransformerEncoder(_Stack):
     """Copies of one layer in turn, and then `norm`. They start from that layer's weights.
 
-    There are no nested tensors for `enable_nested_tensor` to allow.
+    There are no nested tensors for `enable_nested_tensor` to allow, so padded steps always hold
+    what they do in training.
     """
 
     def __init__(
@@ -149,6 +182,7 @@ class TransformerEncoder(_Stack):
         enable_nested_tensor: bool = True,
     ) -> None:
         super().__init__(encoder_layer, num_layers, norm)
+        self.enable_nested_tensor = enable_nested_tensor
 
     def forward(
         self,
@@ -157,7 +191,13 @@ class TransformerEncoder(_Stack):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        return self._run(src, mask, src_key_padding_mask, is_causal=bool(is_causal))
+        padding = src_key_padding_mask
+        if (mask is not None or padding is not None) and self._is_custom():
+            mask, padding = _additive(mask, src), _additive(padding, src)
+            is_causal = _is_causal(mask, "is_causal") if is_causal is None else is_causal
+        return self._through_layers(
+            src, src_mask=mask, is_causal=bool(is_causal), src_key_padding_mask=padding
+        )
 
 
 class TransformerDecoder(_Stack):
@@ -177,8 +217,18 @@ class TransformerDecoder(_Stack):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
-        return self._run(tgt, memory, *masks, bool(tgt_is_causal), memory_is_causal)
+        if tgt_is_causal is None and tgt_mask is not None and self._is_custom():
+            tgt_is_causal = _is_causal(_additive(tgt_mask, tgt), "tgt_is_causal")
+        return self._through_layers(
+            tgt,
+            memory,
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=bool(tgt_is_causal),
+            memory_is_causal=memory_is_causal,
+        )
 
 
 class Transformer(Module):
@@ -209,10 +259,10 @@ class Transformer(Module):
         self.decoder = TransformerDecoder(
             TransformerDecoderLayer(*settings), num_decoder_layers, second
         )
-        for parameter in self.parameters():
-            if parameter.ndim > 1:
-                init.xavier_uniform_(parameter)
-        self._place(placement)
+        self.d_model = d_model
+        self.nhead = nhead
+        self.batch_first = batch_first
+        self._place(placement, self._reset_parameters)
 
     def forward(
         self,
@@ -228,29 +278,63 @@ class Transformer(Module):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Any:
-        memory = self.encoder(src, src_mask, src_key_padding_mask, src_is_causal)
-        masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
-        return self.decoder(tgt, memory, *masks, tgt_is_causal, memory_is_causal)
+        memory = self.encoder(
+            src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal
+        )
+        return self.decoder(
+            tgt,
+            memory,
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=tgt_is_causal,
+            memory_is_causal=memory_is_causal,
+        )
 
     @staticmethod
     def generate_square_subsequent_mask(sz: int, **placement: Unpack[Placement]) -> Tensor:
         """The (sz, sz) mask that hides later keys: -inf above the diagonal, and zeros elsewhere."""
         return full((sz, sz), -math.inf, **placement).triu(1)
 
+    def _reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            if parameter.ndim > 1:
+                init.xavier_uniform_(parameter)
 
-def _attending(
+
+def _attend(
     attention: Module,
-    memory: Tensor | None,
+    x: Tensor,
+    keys: Tensor,
     mask: Tensor | None,
     padding: Tensor | None,
     is_causal: bool,
-) -> Function:
-    """A branch that attends to `memory`, or else to its own input."""
+) -> Any:
+    masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": is_causal}
+    return attention(x, keys, keys, need_weights=False, **masks)[0]
 
-    def attend(x: Tensor) -> Any:
-        keys = x if memory is None else memory
-        return attention(
-            x, keys, keys, padding, need_weights=False, attn_mask=mask, is_causal=is_causal
-        )[0]
 
-    return attend
+def _has_custom_attention(layer: Any) -> bool:
+    return not isinstance(layer, _Layer) or any(
+        map(is_overridden, (layer._sa_block, type(layer.self_attn).forward))
+    )
+
+
+def _additive(mask: Tensor | None, like: Tensor) -> Tensor | None:
+    """A boolean mask as what it adds to the scores."""
+    if mask is None or mask.dtype is not dtypes.bool_:
+        return mask
+    return zeros_like(mask, dtype=like.dtype).masked_fill(mask, -math.inf)
+
+
+def _is_causal(mask: Tensor | None, argument: str) -> bool:
+    """Whether an additive mask hides just the later keys."""
+    if mask is None or mask.ndim != 2:
+        return False
+    if context.trace:
+        raise TraceError(
+            "PyTorch tells a subclassed Transformer layer whether its mask is causal, but the "
+            f"mask's values are unknown while compiling; pass {argument}=True or {argument}=False"
+        )
+    return bool((mask == full(mask.shape, -math.inf).triu(1)).all())

@@ -29,6 +29,7 @@ def clip_grad_norm_(
     grads = _gradients(parameters)
     if not grads:
         return zeros(())
+    norm_type = float(norm_type)
     norm = stack([widened(grad).norm(norm_type) for grad in grads]).norm(norm_type)
     scale_to_norm_(grads, norm, max_norm)
     return norm

@@ -45,5 +45,5 @@ class WithForward(Module):
 
     def __init__(self, network: Module, forward: Callable[..., Any]) -> None:
         self.forward = forward
-        for name, member in network._members():
-            self._add_member(name, member, object)
+        for kind in ("_parameters", "_buffers", "_modules"):
+            vars(self)[kind] = dict(getattr(network, kind))

@@ -14,6 +14,7 @@ from sampan.distributed.group import Group
 from sampan.distributed.partitioning.cuts import Cut
 from sampan.nn import Embedding, EmbeddingBag, FeedForwardNet, Linear, Module, Parameter
 from sampan.nn.convolution import _Filters, _TransposedFilters
+from sampan.nn.module import is_overridden
 
 _FORWARDS = [x.forward for x in (Linear, _Filters, _TransposedFilters, Embedding, EmbeddingBag)]
 
@@ -93,12 +94,14 @@ def _cuts_of(layer: Module, group: Group) -> Cuts | None:
     """None unless the layer computes as a built-in one, and is wide enough."""
     weights = _weights(layer)
     is_built_in = getattr(getattr(layer, "forward", None), "__func__", None) in _FORWARDS
+    if isinstance(layer, _Filters) and is_overridden(layer._conv_forward):
+        return None
     if not is_built_in or any(type(x) is not Parameter for x in weights.values()):
         return None
     weight_axis, output_axis, grouped_inputs = 0 if isinstance(layer, Linear) else 1, -1, 0
     units = features = weights["weight"].shape[weight_axis]  # a unit is not divided further
     if isinstance(layer, _Filters):
-        weight_axis, output_axis = int(layer._is_transposed), -1 - layer._axes
+        weight_axis, output_axis = int(layer.transposed), -1 - layer._axes
         units = features = layer.out_channels
         if layer.groups > 1:
             weight_axis, units, grouped_inputs = 0, layer.groups, layer.in_channels

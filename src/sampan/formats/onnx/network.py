@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -57,12 +57,15 @@ class OnnxNet(Module):
         graph = wired(graph)
         require_total(sum(array.size for array in graph.tensors.values()))
         self._program = program = _Program(graph)
-        stored = {}
+        parameters, buffers = dict(self._parameters), dict(self._buffers)
         for name, array in graph.tensors.items():
             if name not in program.constants:
-                tensor = _tensor_of(array)
-                stored[name] = Parameter(tensor) if name in program.analysis.learnt else tensor
-        self._stored: dict[str, Tensor] = stored
+                if name in program.analysis.learnt:
+                    parameters[name] = Parameter(_tensor_of(array))
+                else:
+                    buffers[name] = _tensor_of(array)
+        # In plain dicts, weights can have any name, "training" included.
+        vars(self).update(_parameters=parameters, _buffers=buffers)
 
     def forward(
         self, /, *inputs: Tensor, outputs: str | Sequence[str] | None = None, **named: Tensor
@@ -124,15 +127,11 @@ class OnnxNet(Module):
         results = tuple(as_tensor(values[name]) for name in names)
         return results[0] if isinstance(outputs, str) else results
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
-        # Weights are not attributes, so that they can have any name, "training" included.
-        yield from self._stored.items()
-        yield from super()._members()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, Tensor) and name in self._stored:  # `to` replaces a buffer
-            name, value = "_stored", {**self._stored, name: value}
-        super().__setattr__(name, value)
+    @property
+    def _stored(self) -> dict[str, Tensor]:
+        """The graph's own tensors, without any that were added to the module."""
+        own = dict(self._own_tensors())
+        return {name: own[name] for name in self._program.stored}
 
 
 class _Program:
@@ -143,6 +142,7 @@ class _Program:
         kept = {name: x for name, x in graph.tensors.items() if name in self.analysis.constants}
         self.graph = replace(graph, tensors=kept)
         self.constants = {name: Known.of_array(array) for name, array in kept.items()}
+        self.stored = [name for name in graph.tensors if name not in kept]
         names = [port.name for port in graph.outputs]
         self.outputs = names[0] if len(names) == 1 else names
         self._names = names_in(graph) - {""}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sampan.core.tensor import Tensor
@@ -19,7 +19,7 @@ from sampan.nn.net.wiring import Wiring
 
 
 class _Built(NamedTuple):
-    module: Module
+    module: Module  # as described; another may since have been assigned in its place
     options: dict[str, Any]  # constant arguments of its `forward`
 
 
@@ -66,7 +66,11 @@ class FeedForwardNet(Module):
             self._outputs = self._config.get("outputs", ends if len(ends) > 1 else ends[0])
             self._resolve(self._outputs)
             self._shapes = self._build()
-            for name, count in Counter(name for name, _ in self._tensors()).items():
+            # In a plain dict, layers can have any name, "train" and "a.b" included.
+            layers_by_name = {name: built.module for name, built in self._built.items()}
+            vars(self).update(_modules={**layers_by_name, **self._modules})
+            names = (path + name for path, x in self._walk("") for name, _ in x._own_tensors())
+            for name, count in Counter(names).items():
                 if count > 1:
                     raise ValueError(f"two layers have a tensor named {name!r}; rename one layer")
             share(self, self._config.get("shared", {}))
@@ -99,7 +103,7 @@ class FeedForwardNet(Module):
     def __getitem__(self, name: str) -> Module:
         if name not in self._built:
             raise KeyError(f"there is no layer {name!r}{description.hint(name, self._built)}")
-        return self._built[name].module
+        return self._modules[name]  # type: ignore[no-any-return]
 
     def shapes(self) -> dict[str, tuple[Axis, ...]]:
         """The shape of each input and of each layer's output, in the order of running.
@@ -110,6 +114,12 @@ class FeedForwardNet(Module):
 
     def to_config(self) -> dict[str, Any]:
         """The description as it was given, in JSON's types, for `FeedForwardNet(**config)`."""
+        for name, built in self._built.items():
+            if self._modules.get(name) is not built.module:
+                raise ValueError(
+                    f"FeedForwardNet: layer {name!r} was replaced, so the description no longer "
+                    "holds; change the description instead, and load the weights into its network"
+                )
         config: dict[str, Any] = description.copied(self._config)
         for entry in config["layers"]:
             name = getattr(entry["type"], "__name__", "")
@@ -123,13 +133,8 @@ class FeedForwardNet(Module):
                     )
         return config
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
-        # Layers are not attributes, so that they can have any name, "train" and "a/b" included.
-        yield from ((name, built.module) for name, built in self._built.items())
-        yield from super()._members()
-
     def _run(self, layer: Layer, sources: list[Tensor]) -> list[Tensor]:
-        return _call(layer, self._built[layer.name], sources)
+        return _call(layer, self._modules[layer.name], self._built[layer.name].options, sources)
 
     def _resolve(self, outputs: Any) -> tuple[str, ...]:
         names = description.read_names(outputs, "outputs")
@@ -185,19 +190,21 @@ def _make(layer: Layer, shapes: Mapping[str, tuple[Axis, ...]]) -> _Built:
 
 
 def _output_forms(layer: Layer, built: _Built, forms: Sequence[Form]) -> dict[str, Form]:
-    results = trace_forms(built.module, functools.partial(_call, layer, built), forms)
+    results = trace_forms(built.module, functools.partial(_call, layer, *built), forms)
     for name, form in zip(layer.outputs, results, strict=True):
         if (0, 0) in form.axes:
             raise ValueError(f"its output {name!r} would be empty")
     return dict(zip(layer.outputs, results, strict=True))
 
 
-def _call(layer: Layer, built: _Built, sources: list[Tensor]) -> list[Tensor]:
+def _call(
+    layer: Layer, module: Module, options: dict[str, Any], sources: list[Tensor]
+) -> list[Tensor]:
     """A tensor for each of the layer's outputs."""
     if layer.keywords:
-        result = built.module(**dict(zip(layer.keywords, sources, strict=True)), **built.options)
+        result = module(**dict(zip(layer.keywords, sources, strict=True)), **options)
     else:
-        result = built.module(*sources, **built.options)
+        result = module(*sources, **options)
     tensors, _ = flatten(result)
     chosen = tensors if layer.names_its_outputs else tensors[:1]
     if len(chosen) != len(layer.outputs):

@@ -28,11 +28,11 @@ class Weights(Module):
         self._constants = list(traced["constants"]) if traced else []
         self._kept: dict[str, Tensor] = {}
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:  # type: ignore[override]
         """As the code's network names them."""
         return dict(self._kept)
 
-    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> LoadReport:
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> LoadReport:  # type: ignore[override]
         tensors = dict(state_dict)
         if self.graph is not None:
             own = self.graph.state_dict()
@@ -41,7 +41,7 @@ class Weights(Module):
         self._kept = {name: x for name, x in tensors.items() if name not in self._constants}
         return LoadReport([], [])
 
-    def to(self, device: Any = None, dtype: Any = None) -> Self:
+    def to(self, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Self:
         self.device = device
         if self.graph is not None:
             self.graph.to(device)
