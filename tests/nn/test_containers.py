@@ -60,3 +60,37 @@ def test_a_changed_container_is_obeyed(mode):
 def test_mistakes_are_named(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_a_slice_of_a_subclass_computes_as_the_subclass():
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    class Perceptron(nn.Sequential):
+        def __init__(self, width):
+            super().__init__(nn.Linear(width, width), nn.ReLU())
+
+    x = sp.tensor([-1.0, 2])
+    assert Residual(nn.Tanh(), nn.ReLU())[1:](x).tolist() == [-1, 4]
+    assert Perceptron(2)[1:](x).tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("name", ["Sequential", "ModuleList", "ParameterList", "ModuleDict"])
+def test_filling_goes_through_the_methods_that_pytorchs_does(name, torch):
+    def calls(t):
+        base, seen = getattr(t.nn, name), []
+
+        def spy(method):
+            return lambda *args: seen.append(method) or getattr(base, method)(*args)
+
+        methods = ["append", "extend", "update", "add_module", "__setitem__"]
+        kind = type(name, (base,), {x: spy(x) for x in methods if hasattr(base, x)})
+        item = t.ones(1) if name == "ParameterList" else t.nn.ReLU()
+        if name == "ModuleDict":
+            kind({"a": item})
+        else:
+            kind(item if name == "Sequential" else [item]).extend([item]).append(item)
+        return seen
+
+    assert calls(sp) == calls(torch)

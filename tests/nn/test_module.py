@@ -108,3 +108,90 @@ def test_repr_shows_the_tree():
     assert repr(nn.Sequential(nn.Linear(2, 3), nn.ReLU())) == (
         "Sequential(\n  (0): Linear(2, 3, bias=True)\n  (1): ReLU()\n)"
     )
+
+
+def test_a_subclass_shapes_its_own_part_of_a_state_dict(torch):
+    def run(t):
+        class Renamed(t.nn.Linear):
+            _version = 2
+
+            def state_dict(self, *args, **kwargs):
+                state = super().state_dict(*args, **kwargs)
+                state[kwargs["prefix"] + "old"] = state.pop(kwargs["prefix"] + "weight") * 2
+                return state
+
+            def _load_from_state_dict(self, state, prefix, metadata, *rest):
+                state[prefix + "weight"] = state.pop(prefix + "old") / metadata["version"]
+                super()._load_from_state_dict(state, prefix, metadata, *rest)
+                self.loaded = self.weight.item()
+
+            def get_extra_state(self):
+                return {"calls": 3}
+
+            def set_extra_state(self, state):
+                self.calls = state["calls"]
+
+        source, model = (t.nn.Sequential(Renamed(1, 1)) for _ in range(2))
+        t.nn.init.constant_(source[0].weight, 5)
+        state = source.state_dict()
+        return tuple(model.load_state_dict(state)), list(state), model[0].loaded, model[0].calls
+
+    assert run(sp) == run(torch) == (([], []), ["0.bias", "0._extra_state", "0.old"], 5, 3)
+
+
+def test_an_overridden_getattr_is_asked_for_each_member(mode):
+    class Masked(nn.Linear):
+        def __getattr__(self, name):
+            value = super().__getattr__(name)
+            return value * 0 if name == "weight" else value
+
+    layer = copy.deepcopy(Masked(2, 2))
+    layer.load_state_dict(nn.Linear(2, 2).state_dict())
+    assert_same(mode(layer)(sp.ones(2)), layer.bias)
+    assert layer.state_dict()["weight"].all()
+
+
+def test_a_property_keeps_its_own_attribute_error():
+    class Faulty(nn.Module):
+        width = property(lambda self: self.wdith)
+
+    with pytest.raises(AttributeError, match="wdith"):
+        _ = Faulty().width
+
+
+def test_a_buffer_that_a_call_replaces_stays_a_buffer(mode):
+    class Counter(nn.Module):
+        def forward(self, x):
+            self.count = self.count + x
+
+    model = Counter()
+    model.register_buffer("count", sp.zeros(()), persistent=False)
+    run = mode(model)
+    for _ in range(3):
+        run(sp.ones(()))
+    assert [x.item() for x in model.buffers()] == [3]
+    assert not model.state_dict()
+
+
+def test_converting_like_a_tensor_takes_gradients_and_shared_buffers_along():
+    model = tied_model(sp)
+    model.out.register_buffer("mean", model.mean)
+    model.scale.sum().backward()
+    model.to(sp.zeros(1, dtype=sp.float64))
+    assert (model.scale.grad.dtype, model.mean.dtype) == (sp.float64, sp.float64)
+    assert model.count.dtype is sp.int64
+    assert model.out.mean is model.mean
+    with pytest.raises(TypeError, match="only to a floating-point dtype"):
+        model.to(sp.int64)
+
+
+def test_the_dicts_of_members_cannot_be_replaced():
+    with pytest.raises(AttributeError, match="can be edited, but not replaced"):
+        nn.Sequential()._modules = {"0": nn.ReLU()}
+
+
+def test_a_module_that_the_first_release_pickled_keeps_its_members():
+    members = {"inner": nn.Linear(1, 1), "mean": sp.ones(1), "scale": nn.Parameter(sp.ones(1))}
+    model = nn.Module.__new__(nn.Module)
+    model.__setstate__({**members, "absent": None, "_member_names": (*members, "absent")})
+    assert list(model.state_dict()) == ["scale", "mean", "inner.weight", "inner.bias"]

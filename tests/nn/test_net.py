@@ -481,3 +481,25 @@ def test_partition_dim_is_0_or_1(dim):
         sp.FeedForwardNet([X], [layer("a", "ReLU")], partition_dim=dim)
     with pytest.raises(ValueError, match="partition_dim of layer 'a' must be 0"):
         sp.FeedForwardNet([X], [layer("a", "ReLU", partition_dim=dim)])
+
+
+def test_a_layer_that_is_assigned_later_takes_the_described_ones_place(mode):
+    net = sp.FeedForwardNet(
+        [{"name": "x", "shape": [2]}], [{"name": "head", "type": "Linear", "out_features": 2}]
+    )
+    run, x = mode(net), sp.tensor([-1.0, 2])
+    run(x)
+    net.head = nn.ReLU()
+    assert run(x).tolist() == [0, 2]
+    assert net["head"] is net.head
+    assert not net.state_dict()
+    with pytest.raises(ValueError, match="'head' was replaced"):
+        net.to_config()
+
+
+def test_a_layer_whose_name_extends_anothers_is_loaded():
+    layers = [{"name": name, "type": "Linear", "out_features": 2} for name in ("a", "a.b")]
+    net, source = (sp.FeedForwardNet([{"name": "x", "shape": [2]}], layers) for _ in range(2))
+    state = source.state_dict() | {"a.b.c": sp.ones(1)}
+    assert net.load_state_dict(state, strict=False) == ([], ["a.b.c"])
+    assert sp.equal(net["a.b"].weight, source["a.b"].weight)

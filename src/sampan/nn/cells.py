@@ -22,6 +22,7 @@ class Recurrence(Module):
 
     _gates: ClassVar[int]
     _state_parts: ClassVar[int] = 1
+    _first_weight: ClassVar[str] = "weight_ih"
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool) -> None:
         if min(input_size, hidden_size) < 1:
@@ -65,7 +66,7 @@ class Recurrence(Module):
     def _initial_state(self, hx: Any, shape: tuple[int, ...], x: Tensor) -> State:
         name = type(self).__name__
         if hx is None:
-            dtype = next(self.parameters()).dtype
+            dtype = getattr(self, self._first_weight).dtype
             return (zeros(shape, dtype=dtype, device=x.device),) * self._state_parts
         parts = (hx,) if isinstance(hx, Tensor) else tuple(hx)
         if len(parts) != self._state_parts:

@@ -386,7 +386,7 @@ class Module(Watched):
                 if isinstance(tensor, Parameter):
                     value = value if isinstance(value, Parameter) else Parameter(value, False)
                     value.requires_grad_(tensor.requires_grad)
-                (self._parameters if isinstance(value, Parameter) else self._buffers)[name] = value
+                setattr(self, name, value)
             elif not local_metadata.get("only_check"):
                 with no_grad():
                     tensor.copy_(value)

@@ -29,6 +29,7 @@ class Recurrent(Recurrence):
         *("get_expected_hidden_size", "get_expected_cell_size"),
         *("_init_flat_weights", "_update_flat_weights", "_weights_have_changed"),
     )
+    _first_weight = "weight_ih_l0"
     mode: str
     proj_size = 0
 

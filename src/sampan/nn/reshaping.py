@@ -35,6 +35,8 @@ class Flatten(Module):
 class Unflatten(Module):
     """Splits one dimension into several, of which one may have the size -1."""
 
+    _absent_methods = ("_require_tuple_int",)
+
     def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
         self.dim = dim
         self.unflattened_size = tuple(unflattened_size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
+from types import NoneType
 from typing import Any, ClassVar, TypeAlias, Unpack
 
 from sampan.core.context import TraceError, context
@@ -13,6 +14,7 @@ from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
 from sampan.nn import functional as F
 from sampan.nn import init
+from sampan.nn.activations import ReLU
 from sampan.nn.attention import MultiheadAttention
 from sampan.nn.containers import ModuleList
 from sampan.nn.dense import Linear
@@ -204,6 +206,13 @@ class TransformerDecoder(_Stack):
     """As `TransformerEncoder`, for copies of a `TransformerDecoderLayer`."""
 
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
+        activation = decoder_layer._modules.get("activation")
+        if isinstance(decoder_layer, _Layer) and type(activation) not in (NoneType, ReLU):
+            raise NotImplementedError(
+                "TransformerDecoder: PyTorch's copies of the layer would use ReLU in place of the "
+                f"module {type(activation).__name__}; give a function such as F.gelu, or assign "
+                "the module to each layer's activation afterwards"
+            )
         super().__init__(decoder_layer, num_layers, norm)
 
     def forward(

@@ -130,8 +130,11 @@ class OnnxNet(Module):
     @property
     def _stored(self) -> dict[str, Tensor]:
         """The graph's own tensors, without any that were added to the module."""
-        own = dict(self._own_tensors())
+        own = {**self._parameters, **self._buffers}
         return {name: own[name] for name in self._program.stored}
+
+    def _own_tensors(self) -> list[tuple[str, Tensor]]:
+        return list((self._stored | dict(super()._own_tensors())).items())  # in the graph's order
 
 
 class _Program:

@@ -32,7 +32,9 @@ class Weights(Module):
         """As the code's network names them."""
         return dict(self._kept)
 
-    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> LoadReport:  # type: ignore[override]
+    def load_state_dict(  # type: ignore[override]
+        self, state_dict: Mapping[str, Tensor], strict: bool = True
+    ) -> LoadReport:
         tensors = dict(state_dict)
         if self.graph is not None:
             own = self.graph.state_dict()
