@@ -45,10 +45,10 @@ static void multiply_add(void) {
 
 static void *work(void *argument) {
     Task *task = argument;
-    while (now() < task->deadline) {
+    do {  // at least once, though a busy machine may start the thread after its deadline
         multiply_add();
         task->operations += 2.0 * LANES * CHAINS * TURNS;
-    }
+    } while (now() < task->deadline);
     return NULL;
 }
 
