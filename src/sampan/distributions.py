@@ -1,6 +1,6 @@
 """The probability distributions that autoencoders and samplers use, as in PyTorch.
 
-Their parameters are not validated.
+They compute on 16-bit parameters in float32, and round their results.
 """
 
 from __future__ import annotations
@@ -9,36 +9,52 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from sampan.core.checks import require
 from sampan.core.creation import as_tensor, bernoulli, randn_like
 from sampan.core.finfo import finfo
-from sampan.core.promotion import broadcast_shape
+from sampan.core.promotion import broadcast_shape, floating
 from sampan.core.sampling import multinomial
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.halves import in_float32, widened
+from sampan.ir.primitives.elementwise import Failure
 from sampan.nn import functional as F
 
 __all__ = ["Bernoulli", "Categorical", "Independent", "Normal", "kl_divergence"]
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
+_NEGATIVE_SCALE = Failure(ValueError, "Normal: a scale is negative; it is a standard deviation")
+_NO_PROBABILITY = Failure(
+    ValueError, "a distribution's probs must be from 0 to 1; give scores as logits="
+)
+_NO_CLASS = Failure(ValueError, "Categorical: log_prob takes whole class numbers")
 
 
 class Normal:
     """Independent normal variables, with means `loc` and standard deviations `scale`."""
 
     def __init__(self, loc: Tensor | float, scale: Tensor | float) -> None:
-        self.loc, self.scale = self.mean, self.stddev = _broadcast(loc, scale)
+        self.loc, self.scale = _broadcast(loc, scale)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc
+
+    @property
+    def stddev(self) -> Tensor:
+        return self.scale
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Draws through which gradients reach `loc` and `scale`."""
-        return self.loc + self.scale * randn_like(_repeated(self.loc, sample_shape))
+        return _normal_draws(self.loc, self.scale, sample_shape)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.rsample(sample_shape).detach()
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return -((value - self.loc) / self.scale).square() / 2 - self.scale.log() - _LOG_ROOT_TAU
+        return _normal_log_prob(self.loc, self.scale, value)
 
     def entropy(self) -> Tensor:
-        return self.scale.log() + (0.5 + _LOG_ROOT_TAU)
+        return _normal_entropy(self.scale)
 
 
 class Bernoulli:
@@ -48,15 +64,23 @@ class Bernoulli:
         self, probs: Tensor | float | None = None, logits: Tensor | float | None = None
     ) -> None:
         [given] = _broadcast(_either("Bernoulli", probs, logits))
-        self.probs = self.mean = given.sigmoid() if probs is None else given
-        self.logits = given if probs is None else _inside(given).log() - (-_inside(given)).log1p()
+        self._dtype, given = floating(given.dtype), widened(given)
+        self.probs = given.sigmoid() if probs is None else given
+        self.logits = given
+        if probs is not None:
+            inside = _inside(_checked_probs(given))
+            self.logits = inside.log() - (-inside).log1p()
+
+    @property
+    def mean(self) -> Tensor:
+        return self.probs.to(self._dtype)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return bernoulli(_repeated(self.probs, sample_shape))
+        return bernoulli(_repeated(_checked_probs(self.probs), sample_shape)).to(self._dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
         logits, value = _broadcast(self.logits, value)
-        return -F.binary_cross_entropy_with_logits(logits, value, reduction="none")
+        return -F.binary_cross_entropy_with_logits(logits, value, reduction="none").to(self._dtype)
 
     def entropy(self) -> Tensor:
         return -self.log_prob(self.probs)
@@ -67,8 +91,12 @@ class Categorical:
 
     def __init__(self, probs: Tensor | None = None, logits: Tensor | None = None) -> None:
         given: Tensor = _either("Categorical", probs, logits)
-        self.probs = given.softmax(-1) if probs is None else given / given.sum(-1, keepdim=True)
-        self.logits = given.log_softmax(-1) if probs is None else _inside(self.probs).log()
+        self._dtype, given = floating(given.dtype), widened(given)
+        if probs is None:
+            self.probs, self.logits = given.softmax(-1), given.log_softmax(-1)
+        else:
+            self.probs = _checked_probs(given / given.sum(-1, keepdim=True))
+            self.logits = _inside(self.probs).log()
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         *batch, classes = self.probs.shape
@@ -76,11 +104,13 @@ class Categorical:
         return draws.T.reshape((*sample_shape, *batch))
 
     def log_prob(self, value: Tensor) -> Tensor:
+        if value.is_floating_point():
+            value = require(value == value.floor(), _NO_CLASS, value)
         classes, logits = _broadcast(value.long().unsqueeze(-1), self.logits)
-        return logits.gather(-1, classes[..., :1]).squeeze(-1)
+        return logits.gather(-1, classes[..., :1]).squeeze(-1).to(self._dtype)
 
     def entropy(self) -> Tensor:
-        return -(self.probs * self.logits.masked_fill(self.probs == 0, 0)).sum(-1)
+        return -(self.probs * self.logits.masked_fill(self.probs == 0, 0)).sum(-1).to(self._dtype)
 
 
 class Independent:
@@ -109,7 +139,8 @@ class Independent:
         return self._summed(self.base_dist.entropy())
 
     def _summed(self, scores: Tensor) -> Tensor:
-        return scores.sum(range(-self.reinterpreted_batch_ndims, 0))
+        dims = range(-self.reinterpreted_batch_ndims, 0)
+        return scores.sum(dims) if dims else scores
 
 
 def kl_divergence(p: Normal | Independent, q: Normal | Independent) -> Tensor:
@@ -120,8 +151,36 @@ def kl_divergence(p: Normal | Independent, q: Normal | Independent) -> Tensor:
         return p._summed(kl_divergence(p.base_dist, q.base_dist))
     if not (isinstance(p, Normal) and isinstance(q, Normal)):
         raise TypeError("kl_divergence: takes two Normal distributions; see also F.kl_div")
-    ratio = (p.scale / q.scale).square()
-    return (ratio + ((p.loc - q.loc) / q.scale).square() - 1 - ratio.log()) / 2
+    return _normal_divergence(p.loc, p.scale, q.loc, q.scale)
+
+
+@in_float32
+def _normal_draws(loc: Tensor, scale: Tensor, sample_shape: Sequence[int]) -> Tensor:
+    return loc + _checked_scale(scale) * randn_like(_repeated(loc, sample_shape))
+
+
+@in_float32
+def _normal_log_prob(loc: Tensor, scale: Tensor, value: Tensor) -> Tensor:
+    return -((value - loc) / scale).square() / 2 - _checked_scale(scale).log() - _LOG_ROOT_TAU
+
+
+@in_float32
+def _normal_entropy(scale: Tensor) -> Tensor:
+    return _checked_scale(scale).log() + (0.5 + _LOG_ROOT_TAU)
+
+
+@in_float32
+def _normal_divergence(p_loc: Tensor, p_scale: Tensor, q_loc: Tensor, q_scale: Tensor) -> Tensor:
+    ratio = (_checked_scale(p_scale) / _checked_scale(q_scale)).square()
+    return (ratio + ((p_loc - q_loc) / q_scale).square() - 1 - ratio.log()) / 2
+
+
+def _checked_scale(scale: Tensor) -> Tensor:
+    return require(~(scale < 0), _NEGATIVE_SCALE, scale)  # a NaN shows in the result
+
+
+def _checked_probs(probs: Tensor) -> Tensor:
+    return require((probs >= 0) & (probs <= 1), _NO_PROBABILITY, probs)
 
 
 def _broadcast(*values: Tensor | float) -> list[Tensor]:

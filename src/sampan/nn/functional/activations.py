@@ -6,6 +6,7 @@ import math
 
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.halves import in_float32
 from sampan.ir.sizes import describe
 from sampan.nn.functional.overwriting import applied
 
@@ -30,6 +31,8 @@ def hardtanh(
     """`input` held between two bounds. Unlike `clamp`, it has no gradient on a bound."""
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val {min_val} is greater than max_val {max_val}")
+    if not input.is_floating_point():
+        min_val, max_val = int(min_val), int(max_val)
     return applied(
         lambda x: where(x <= min_val, min_val, where(x >= max_val, max_val, x)), input, inplace
     )
@@ -45,6 +48,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return applied(lambda x: where(x > 0, x, x * negative_slope), input, inplace)
 
 
+@in_float32
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """A leaky ReLU with one slope, or with one for each channel, which is dimension 1."""
     if weight.ndim <= 1 and weight.numel() == 1:
@@ -65,6 +69,7 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return applied(lambda x: where(x > 0, x, alpha * x.clamp(max=0).expm1()), input, inplace)
 
 
+@in_float32
 def celu(input: Tensor, alpha: float = 1.0) -> Tensor:
     """`input`, or `alpha * (exp(input / alpha) - 1)` where it is negative."""
     if alpha == 0:
@@ -77,6 +82,7 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
     return applied(lambda x: _SELU_SCALE * elu(x, _SELU_ALPHA), input, inplace)
 
 
+@in_float32
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """`input` times the normal distribution function of it, exactly or by "tanh"."""
     if approximate == "none":
@@ -93,21 +99,25 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
     return applied(lambda x: x * x.sigmoid(), input, inplace)
 
 
+@in_float32
 def mish(input: Tensor) -> Tensor:
     """`input * tanh(softplus(input))`."""
     return input * log_one_plus_exp(input).tanh()
 
 
+@in_float32
 def hardsigmoid(input: Tensor) -> Tensor:
     """`relu6(input + 3) / 6`."""
     return relu6(input + 3) / 6
 
 
+@in_float32
 def hardswish(input: Tensor) -> Tensor:
     """`input * hardsigmoid(input)`."""
     return input * hardsigmoid(input)
 
 
+@in_float32
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * input)) / beta`, or `input` where `beta * input` passes `threshold`."""
     if beta == 0:
@@ -116,11 +126,13 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     return where(scaled > threshold, input, log_one_plus_exp(scaled) / beta)
 
 
+@in_float32
 def logsigmoid(input: Tensor) -> Tensor:
     """The logarithm of the sigmoid, without underflow."""
     return -log_one_plus_exp(-input)
 
 
+@in_float32
 def softsign(input: Tensor) -> Tensor:
     """`input / (1 + abs(input))`."""
     return input / (1 + input.abs())

@@ -11,11 +11,13 @@ from sampan.core.functions import where
 from sampan.core.promotion import fit
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
+from sampan.core.tensor.halves import in_float32
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe
 from sampan.nn.functional.noise import dropout
 
 
+@in_float32(like="query")
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -45,6 +47,7 @@ def scaled_dot_product_attention(
     return dropout(dot_product_weights(query, key, masks, is_causal, scale), dropout_p) @ value
 
 
+@in_float32(like="query")
 def dot_product_weights(
     query: Tensor, key: Tensor, masks: Sequence[Tensor], is_causal: bool, scale: float | None = None
 ) -> Tensor:
@@ -56,6 +59,7 @@ def dot_product_weights(
     return masked_softmax(scores, masks)
 
 
+@in_float32
 def masked_softmax(scores: Tensor, masks: Sequence[Tensor]) -> Tensor:
     """Softmax over the last dimension. A row that the masks hide wholly gives zeros, not NaN."""
     if not masks or scores.shape[-1] == 0:

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
+from sampan.ir.dtypes import float32
 from sampan.ir.node import Node, Primitive
 from sampan.ir.primitives.elementwise import cast
 from sampan.ir.primitives.views import along, reshape
 from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK, Window
 from sampan.ir.sizes import Dim, describe, example
+from sampan.nn.functional.dense import may_overflow_before_bias
 from sampan.nn.functional.windows import Images, Ints, per_axis, planar, planar_windows
 
 
@@ -124,8 +126,11 @@ def filtered(
     groups: int,
 ) -> Tensor:
     """A convolution or its transpose, once the windows and the result's `size` are settled."""
-    y = op(x.node, filters, size=planar(size), windows=planar_windows(windows), groups=groups)
-    return x.restore(_biased(x.operation, y, bias))
+    operands = [x.node, filters]
+    if bias is not None and may_overflow_before_bias(x.node):
+        operands = [cast(each, float32) for each in operands]
+    y = op(*operands, size=planar(size), windows=planar_windows(windows), groups=groups)
+    return x.restore(cast(_biased(x.operation, y, bias), x.node.dtype))
 
 
 def check_named_padding(operation: str, padding: str, strides: Sequence[int]) -> None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 
+from sampan.core.autograd import is_grad_enabled
 from sampan.core.creation import arange, full, ones_like, zeros
 from sampan.core.functions import cat, where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
+from sampan.core.tensor.halves import in_float32, widened
 from sampan.ir.primitives.indexed import GATHER, check_index, scatter
 from sampan.ir.rows import sparse_gather
 from sampan.ir.sizes import describe
@@ -29,6 +31,7 @@ def embedding(
     return where(is_padding.unsqueeze(-1), rows.detach(), rows)
 
 
+@in_float32(like="weight", keep=["weight"])
 def embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -53,7 +56,10 @@ def embedding_bag(
         )
     if weight.ndim != 2:
         raise ValueError(f"embedding_bag: weight must be 2-D, not {describe(weight.shape)}")
-    rows = embedding(input, weight, sparse=sparse)
+    # A dense gradient is as large as the table anyway, and its sums need float32 too.
+    has_dense_gradient = weight.requires_grad and is_grad_enabled() and not sparse
+    table = widened(weight) if has_dense_gradient else weight
+    rows = widened(embedding(input, table, sparse=sparse))
     if per_sample_weights is not None:
         if mode != "sum":
             raise ValueError(f"embedding_bag: per_sample_weights need mode 'sum', not {mode!r}")
@@ -67,12 +73,12 @@ def embedding_bag(
         is_real = input != padding_row(padding_idx, weight.shape[0])
     is_real = is_real.unsqueeze(-1)
     if per_sample_weights is not None:
-        rows = rows * where(is_real, per_sample_weights.to(weight.dtype).unsqueeze(-1), 0)
+        rows = rows * where(is_real, per_sample_weights.to(rows.dtype).unsqueeze(-1), 0)
 
     bags = _EqualBags() if offsets is None else _RaggedBags(offsets, input.shape[0])
     if mode == "sum":
         return bags.sum(where(is_real, rows, 0))
-    counts = bags.sum(is_real.to(weight.dtype))
+    counts = bags.sum(is_real.to(rows.dtype))
     if mode == "mean":
         return bags.sum(where(is_real, rows, 0)) / counts.clamp(min=1)
     return where(counts > 0, bags.max(where(is_real, rows, -math.inf)), 0)

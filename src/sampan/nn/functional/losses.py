@@ -9,11 +9,12 @@ from sampan.core.functions import where
 from sampan.core.promotion import fit
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
+from sampan.core.tensor.halves import in_float32
 from sampan.ir import dtypes
 from sampan.ir.primitives.indexed import check_index
 from sampan.ir.sizes import describe, example
 from sampan.nn.functional.activations import log_one_plus_exp
-from sampan.nn.functional.noise import check_probability
+from sampan.nn.functional.noise import check_probability, require_floats
 
 IGNORE_INDEX = -100  # the target of a position that does not count, such as padding
 # PyTorch's limits on the logarithm of a probability, and on its slope
@@ -21,6 +22,7 @@ _LOWEST_LOG = -100.0
 _STEEPEST_LOG = 1e12
 
 
+@in_float32
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -53,6 +55,7 @@ def cross_entropy(
     return labels.reduced(losses, reduction)
 
 
+@in_float32
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -68,18 +71,20 @@ def nll_loss(
     return labels.reduced(labels.weighted(-labels.select(input)), reduction)
 
 
+@in_float32
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
     """The loss of probabilities, at most 100 each. One outside [0, 1] gives NaN."""
     name = "binary_cross_entropy"
     target = _paired(name, input, target, reduction).to(input.dtype)
-    losses = (target - 1) * _bounded_log(1 - input) - target * _bounded_log(input)
+    losses = (target - 1) * _bounded_log(input, of_rest=True) - target * _bounded_log(input)
     if weight is not None:
         losses = losses * _spread(f"{name}: weight", weight, input)
     return _reduced(losses, reduction)
 
 
+@in_float32
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -100,16 +105,19 @@ def binary_cross_entropy_with_logits(
     return _reduced(losses, reduction)
 
 
+@in_float32
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The squared error."""
     return _reduced((input - _paired("mse_loss", input, target, reduction)).square(), reduction)
 
 
+@in_float32
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The absolute error."""
     return _reduced((input - _paired("l1_loss", input, target, reduction)).abs(), reduction)
 
 
+@in_float32
 def smooth_l1_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
@@ -122,6 +130,7 @@ def smooth_l1_loss(
     return _reduced(error, reduction)
 
 
+@in_float32
 def kl_div(
     input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False
 ) -> Tensor:
@@ -200,7 +209,7 @@ def _soft_losses(
             f"shape of input {describe(logits.shape)}; class numbers must be integers"
         )
     if smoothing:
-        target = target * (1 - smoothing) + smoothing / logits.shape[axis]
+        target = target * (1 - smoothing) + smoothing / max(logits.shape[axis], 1)
     surprises = -logits.log_softmax(axis)
     is_ruled_out = (surprises == math.inf) & (target == 0)  # which costs nothing, not 0 * inf
     return (_by_class(surprises.masked_fill(is_ruled_out, 0), weight, axis) * target).sum(axis)
@@ -234,8 +243,7 @@ def _paired(name: str, input: Tensor, target: Tensor, reduction: str) -> Tensor:
             f"{name}: target {describe(target.shape)} must have the shape of input "
             f"{describe(input.shape)}; reshape one of them"
         )
-    if not input.is_floating_point():
-        raise TypeError(f"{name}: the input must be floating point, not {input.dtype.name}")
+    require_floats(name, input)
     return target
 
 
@@ -243,11 +251,13 @@ def _spread(name: str, weight: Tensor, input: Tensor) -> Tensor:
     return wrap(fit(name, node_of(weight), input.shape, input.dtype))
 
 
-def _bounded_log(p: Tensor) -> Tensor:
-    """The logarithm, with a finite value and a finite slope at zero."""
-    fixed = p.detach()
-    near_zero = fixed.log().clamp(min=_LOWEST_LOG) + (p - fixed) * _STEEPEST_LOG
-    return where(p < 1 / _STEEPEST_LOG, near_zero, p.clamp(min=1 / _STEEPEST_LOG).log())
+def _bounded_log(p: Tensor, of_rest: bool = False) -> Tensor:
+    """The logarithm of `p`, or of `1 - p`, with a finite value and a finite slope at zero."""
+    x = 1 - p if of_rest else p
+    fixed, is_tiny = x.detach(), x < 1 / _STEEPEST_LOG
+    near_zero = fixed.log().clamp(min=_LOWEST_LOG) + (x - fixed) * _STEEPEST_LOG
+    safe = p.masked_fill(is_tiny, 0.5)
+    return where(is_tiny, near_zero, (-safe).log1p() if of_rest else safe.log())
 
 
 def _reduced(losses: Tensor, reduction: str) -> Tensor:

@@ -33,7 +33,13 @@ def check_probability(owner: str, p: float, name: str = "the probability") -> No
         raise ValueError(f"{owner}: {name} {p} is not between 0 and 1")
 
 
+def require_floats(owner: str, input: Tensor) -> None:
+    if not input.is_floating_point():
+        raise TypeError(f"{owner}: the input must be floating point, not {input.dtype.name}")
+
+
 def _dropped(input: Tensor, p: float, mask_shape: tuple[int, ...], inplace: bool) -> Tensor:
+    require_floats("dropout", input)
     is_kept = rand(mask_shape, device=input.device) >= p
     scale = 1 / (1 - p) if p < 1 else 0.0
     return applied(lambda x: where(is_kept, x * scale, 0.0), input, inplace)

@@ -11,8 +11,10 @@ from sampan.core.finfo import finfo
 from sampan.core.functions import cat
 from sampan.core.promotion import broadcast_shape
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import node_of
 from sampan.core.tensor.halves import in_float32, widened
 from sampan.ir.sizes import describe, example, numel
+from sampan.nn.functional.noise import require_floats
 
 
 @in_float32(like="input")
@@ -24,7 +26,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Give the last dimensions a mean of zero and a variance of one; then scale and shift."""
-    mean, variance = moments(input, _last_dims("layer_norm", input, normalized_shape))
+    mean, variance = moments(input, _last_dims("layer_norm", input, normalized_shape, weight, bias))
     output = (input - mean) * (variance + eps).rsqrt()
     if weight is not None:
         output = output * weight
@@ -38,8 +40,10 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    """Divide by the root of the mean square. `eps` defaults to the gap above one in the dtype."""
-    dims = _last_dims("rms_norm", input, normalized_shape)
+    """Divide by the root of the mean square. `eps` defaults to the gap above one in float32, or in
+    float64 for an input of that.
+    """
+    dims = _last_dims("rms_norm", input, normalized_shape, weight)
     eps = finfo(input.dtype).eps if eps is None else eps
     output = input * (input.square().mean(dims, keepdim=True) + eps).rsqrt()
     return output if weight is None else output * weight
@@ -145,6 +149,7 @@ def local_response_norm(
             f"local_response_norm: input {describe(input.shape)} must have at least three "
             f"dimensions, and size {size} must be positive"
         )
+    require_floats("local_response_norm", input)
     before, after = (
         zeros(input.shape[0], count, *input.shape[2:], dtype=input.dtype, device=input.device)
         for count in (size // 2, (size - 1) // 2)
@@ -155,10 +160,18 @@ def local_response_norm(
     return input * ((k + total * (alpha / size)).log() * -beta).exp()
 
 
-def _last_dims(operation: str, x: Tensor, shape: Sequence[int]) -> range:
+def _last_dims(
+    operation: str, x: Tensor, shape: Sequence[int], *parameters: Tensor | None
+) -> range:
     dims = range(-len(shape), 0)
-    if x.shape[dims.start :] != tuple(shape):
+    if not shape or node_of(x).shape[dims.start :] != tuple(shape):
         raise ValueError(f"{operation}: input {describe(x.shape)} must end in {describe(shape)}")
+    for parameter in parameters:
+        if parameter is not None and parameter.shape != tuple(shape):
+            raise ValueError(
+                f"{operation}: a parameter of shape {describe(parameter.shape)} must have "
+                f"the normalized_shape {describe(shape)}"
+            )
     return dims
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from sampan.core.creation import full
 from sampan.core.functions import cat
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.halves import in_float32
 from sampan.ir.sizes import describe, example
 
 _MODES = ("constant", "reflect", "replicate", "circular")
@@ -28,13 +29,22 @@ def pad(
             f"pad: {describe(pad)} must hold pairs, at most one for each dimension "
             f"of input {describe(input.shape)}"
         )
-    for number, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
-        axis = input.ndim - 1 - number
-        if mode == "constant":
-            input = _with_constant(input, axis, before, after, value or 0)
-        else:
-            input = _with_copies(input, axis, before, after, mode)
+    # (axis, before, after)
+    sides = [(input.ndim - 1 - n // 2, pad[n], pad[n + 1]) for n in range(0, len(pad), 2)]
+    if not sides:
+        return input.clone()
+    if mode != "constant":
+        return _extended(input, sides, mode)
+    for axis, before, after in sides:
+        input = _with_constant(input, axis, before, after, value or 0)
     return input
+
+
+@in_float32  # the gradients of an element's copies are added up
+def _extended(x: Tensor, sides: Sequence[tuple[int, int, int]], mode: str) -> Tensor:
+    for axis, before, after in sides:
+        x = _with_copies(x, axis, before, after, mode)
+    return x
 
 
 def _with_constant(x: Tensor, axis: int, before: int, after: int, value: float) -> Tensor:

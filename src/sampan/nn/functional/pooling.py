@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.halves import in_float32
 from sampan.ir.node import Node
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives.reductions import SUM
@@ -41,6 +42,7 @@ def max_pool2d(
     return _largest(x, *_windows(x, kernel_size, stride, padding, dilation, ceil_mode))
 
 
+@in_float32
 def avg_pool1d(
     input: Tensor,
     kernel_size: Ints,
@@ -54,6 +56,7 @@ def avg_pool1d(
     return _average(x, *_windows(x, kernel_size, stride, padding, 1, ceil_mode), count_include_pad)
 
 
+@in_float32
 def avg_pool2d(
     input: Tensor,
     kernel_size: Ints,
@@ -79,12 +82,14 @@ def adaptive_max_pool2d(input: Tensor, output_size: int | Sequence[int | None]) 
     return _largest(x, *_adaptive(x, output_size))
 
 
+@in_float32
 def adaptive_avg_pool1d(input: Tensor, output_size: Ints) -> Tensor:
     """The mean of each of `output_size` windows."""
     x = Images("adaptive_avg_pool1d", input, 1)
     return _average(x, *_adaptive(x, output_size), count_padding=False)
 
 
+@in_float32
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """Averages of as many windows as `output_size` asks for. A size of None stays as it is."""
     x = Images("adaptive_avg_pool2d", input, 2)
@@ -101,7 +106,21 @@ def _windows(
     windows = list(map(Window, taps, strides, paddings, dilations))
     if any(2 * window.padding > window.taps for window in windows):
         raise ValueError(f"{x.operation}: padding {padding} is over half the kernel {kernel_size}")
-    return windows, [x.count_windows(n, each, each.padding, ceil) for n, each in enumerate(windows)]
+    size = [x.count_windows(n, each, each.padding, ceil) for n, each in enumerate(windows)]
+    if any(map(_can_miss, windows, size, x.size)):
+        raise ValueError(
+            f"{x.operation}: with dilation {dilation}, a window holds only padding and nothing of "
+            f"input {describe(x.shape)}; use less of either"
+        )
+    return windows, size
+
+
+def _can_miss(window: Window, count: Dim, length: Dim) -> bool:
+    """Whether the taps of some window step over the whole axis."""
+    if window.dilation == 1 or length >= window.dilation:
+        return False
+    starts = (n * window.stride - window.padding for n in range(int(count)))
+    return any(start % window.dilation >= length for start in starts)
 
 
 def _adaptive(x: Images, size: int | Sequence[int | None]) -> tuple[list[Window], list[Dim]]:

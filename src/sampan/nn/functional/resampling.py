@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sampan.core.creation import arange
+from sampan.core.creation import arange, full
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.halves import in_float32
@@ -39,6 +39,7 @@ def cubic(slope: float) -> Filter:
 _SMOOTH_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
 
 
+@in_float32
 def interpolate(
     input: Tensor,
     size: Ints | None = None,
@@ -53,17 +54,16 @@ def interpolate(
     `mode` is "nearest", "nearest-exact", "linear", "bilinear", "bicubic" or "trilinear".
     """
     _check_mode(input, mode, align_corners, antialias)
+    targets = _targets(input, size, scale_factor)
+    if mode not in _SMOOTH_MODES:
+        return _nearest(input, targets, is_centred=mode == "nearest-exact")
     smooth = cubic(-0.5 if antialias else -0.75) if mode == "bicubic" else LINEAR
-    for axis, (count, scale) in enumerate(_targets(input, size, scale_factor), start=2):
+    for axis, (count, scale) in enumerate(targets, start=2):
         length, steps = input.shape[axis], arange(count, dtype=dtypes.float64)
+        if _whole_factor(length, count, scale) == 1 and (antialias or mode != "bicubic"):
+            input = input.clone()
+            continue
         new, old = (count, length) if scale is None else (scale, 1)
-        if mode not in _SMOOTH_MODES and scale is not None and scale == int(scale):
-            input = input.repeat_interleave(int(scale), axis)
-            continue
-        if mode not in _SMOOTH_MODES:
-            centres = steps + 0.5 if mode == "nearest-exact" else steps
-            input = pick(input, axis, (centres * old / new).floor())
-            continue
         if align_corners:
             centres = steps * (length - 1) / (count - 1) if count > 1 else steps
         else:
@@ -71,6 +71,34 @@ def interpolate(
         stretch = max(old / new, 1) if antialias else 1
         input = blend(input, axis, centres, smooth, stretch, skip_outside=antialias)
     return input
+
+
+def _nearest(x: Tensor, targets: list[tuple[int, float | None]], is_centred: bool) -> Tensor:
+    """The elements that PyTorch picks on a CPU, where a last digit can decide between two."""
+    for axis, (count, scale) in enumerate(targets, start=2):
+        length = x.shape[axis]
+        factor = _whole_factor(length, count, scale)
+        if factor and (factor == scale or (not is_centred and _is_small_image(targets))):
+            x = x.repeat_interleave(factor, axis)
+            continue
+        new, old = (count, length) if scale is None else (scale, 1)
+        stride = (full((), old, dtype=dtypes.float64) / new).float()
+        centres = arange(count, dtype=dtypes.float32) + (0.5 if is_centred else 0)
+        x = pick(x, axis, (centres * stride).floor())
+    return x
+
+
+def _whole_factor(length: int, count: int, scale: float | None) -> int | None:
+    """A whole `scale`; or the 1 or 2 that another comes to, as 1.4 does for a length of 2."""
+    if scale is None:
+        return None
+    factor = int(scale)
+    return factor if factor == scale or (factor in (1, 2) and count == factor * length) else None
+
+
+def _is_small_image(targets: list[tuple[int, float | None]]) -> bool:
+    """Only for these does PyTorch's nearest mode take such a factor in place of the scale."""
+    return len(targets) == 2 and sum(count for count, _ in targets) <= 128
 
 
 def pick(x: Tensor, axis: int, positions: Tensor) -> Tensor:

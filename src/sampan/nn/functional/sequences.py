@@ -9,6 +9,7 @@ from sampan.core.creation import arange, full, tensor
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
+from sampan.core.tensor.halves import in_float32
 from sampan.ir.dtypes import bounds
 from sampan.ir.primitives.indexed import check_index
 from sampan.ir.sizes import describe
@@ -18,6 +19,7 @@ Lengths: TypeAlias = Tensor | Sequence[Any]  # integers, in lists as deep as the
 _MODES = ("max", "mean", "sum", "first", "last")
 
 
+@in_float32
 def sequence_pool(
     input: Tensor, lengths: Lengths | None = None, mode: str = "max", batch_first: bool = False
 ) -> Tensor:
