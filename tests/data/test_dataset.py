@@ -3,6 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import sampan as sp
 from sampan.data import Dataset
 from sampan.data.dataset import Origin
 
@@ -69,3 +70,12 @@ def test_no_class_pays_for_those_too_small_to_give_a_share():
 def test_values_that_never_recur_are_split_as_if_unstratified():
     users = Dataset({"user": range(500)})
     assert users.split(0.1, 3, "user")[1]["user"] == users.split(0.1, 3)[1]["user"]
+
+
+@pytest.mark.parametrize("kind", [list, np.array, sp.tensor])
+def test_booleans_are_a_mask_and_not_positions(kind):
+    rows = Dataset({"x": [10, 20, 30]})
+    assert rows[kind([True, False, True])]["x"] == [10, 30]
+    assert rows[kind([1, 0, 1])]["x"] == [20, 10, 20]
+    with pytest.raises(IndexError, match="2 entries, for 3"):
+        rows[kind([True, False])]

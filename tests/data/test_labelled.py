@@ -258,3 +258,27 @@ def test_a_first_row_with_a_label_of_its_own_may_be_a_header(write):
     with pytest.warns(UserWarning, match="line 1: the label 'Mood' occurs only here.*header"):
         assert len(read_with_roles(path, text="1", label="2").examples) == 9
     assert len(read_with_roles(path, text="Feedback", label="Mood").examples) == 8
+
+
+@pytest.mark.parametrize(
+    ("cell", "labels"),
+    [
+        ("['food' 'price']", ("food", "price")),
+        ("['a b'\n \"it's\"]", ("a b", "it's")),
+        ("[ 3 12]", ("3", "12")),
+        ("[np.str_('food'), np.int64(2)]", ("food", "2")),
+        ("['food, drink', u'price', ]", ("food, drink", "price")),
+        (r'["a\/b", "\ud83d\ude00"]', ("a/b", "\N{GRINNING FACE}")),
+        ("[draft]", ("[draft]",)),
+        ("[10-20]", ("[10-20]",)),
+    ],
+)
+def test_a_list_of_labels_is_read_however_it_was_printed(write, cell, labels):
+    text = io.StringIO()
+    csv.writer(text).writerows([("text", "label"), ("good fun", cell)])
+    assert read_labelled(write(text.getvalue()))["labels"] == [labels]
+
+
+def test_a_closed_range_among_half_open_ones_is_one_label(write):
+    path = write('text,label\nso cheap,"[0,10]"\nvery dear,"(10,20]"\n')
+    assert read_labelled(path)["labels"] == [("[0,10]",), ("(10,20]",)]

@@ -318,3 +318,8 @@ def test_a_run_that_ends_within_a_pass_leaves_no_thread(tmp_path):
         assert not workers()
     finally:
         gc.enable()
+
+
+def test_padding_that_collate_would_ignore_is_refused():
+    with pytest.raises(ValueError, match="padding has no effect with collate"):
+        Loader(Dataset({"x": [[1]]}), [], 1, padding={"x": -100}, collate=tuple)

@@ -309,3 +309,15 @@ def test_a_list_is_read_as_people_save_it(tmp_path, monkeypatch):
     Path("data/bad.list").write_text("a.txt\nlost.txt\n")
     with pytest.raises(ValueError, match=r"bad.list, line 2: there is no file data.lost.txt"):
         listed_files("data/bad.list")
+
+
+def test_a_split_is_refused_where_places_mean_other_samples(write):
+    @provider([integer_value(100)])
+    def doubled_in_training(settings, filename):
+        return [n for n in range(100) for _ in range(1 + settings.is_train)]
+
+    path = write("")
+    rest, held = doubled_in_training(path).split(0.2, 0, doubled_in_training(path, is_train=False))
+    list(Loader(rest, ["1"], 50))
+    with pytest.raises(ValueError, match=r"200 samples .* and then 100, .* give --valid"):
+        list(Loader(held, ["1"], 50))

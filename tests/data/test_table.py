@@ -259,3 +259,8 @@ def test_a_lone_column_keeps_quoted_empty_cells_at_its_ends(write, cells):
 def test_a_header_may_share_a_name_with_a_class(write):
     path = write("text,label\na b,label\nc d,label\ne f,price\n")
     assert read_table(path, columns=["text", "label"])["label"] == ["label", "label", "price"]
+
+
+def test_a_numbered_name_hides_no_other_column(write):
+    table = read_table(write("a,a,a (2)\n1,2,3\n"))
+    assert [table[name] for name in table.names] == [["1"], ["2"], ["3"]]

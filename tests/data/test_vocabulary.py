@@ -41,3 +41,8 @@ def test_a_full_vocabulary_still_learns_and_an_empty_one_grows_as_it_would_be_bu
     assert Vocabulary.build([], reserved=["z"]).extended("aaabbc", 4).tokens == full.tokens
     assert full.tokens == ("<unk>", "z", "a", "b")
     assert Vocabulary(full.tokens).extended("aaaaddddeeeffg", 4).tokens == (*full.tokens, *"def")
+
+
+def test_padding_is_not_decoded_as_a_word():
+    with pytest.raises(IndexError, match="-100"):
+        Vocabulary.build(map(str, range(200))).decode([5, -100])

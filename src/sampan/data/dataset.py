@@ -24,8 +24,8 @@ class Origin(NamedTuple):
 class Dataset:
     """Columns of equal length, by name. Methods return new datasets, and change none.
 
-    `dataset["text"]` is a field, `dataset[3]` an example as a dict, and a slice or a list of
-    positions another dataset. `origins` lets errors name the line that an example came from.
+    `dataset["text"]` is a field, `dataset[3]` an example as a dict, and a slice, a list of
+    positions or a mask another dataset. `origins` lets errors name each example's line.
     """
 
     def __init__(
@@ -80,9 +80,7 @@ class Dataset:
             return self._fields[key]
         if isinstance(key, int | np.integer):
             return {name: values[key] for name, values in self._fields.items()}
-        positions = (
-            range(len(self))[key] if isinstance(key, slice) else list(map(operator.index, key))
-        )
+        positions = range(len(self))[key] if isinstance(key, slice) else _positions(key, len(self))
         fields = {name: _take(values, positions) for name, values in self._fields.items()}
         return Dataset(fields, self._origins and _take(self._origins, positions))
 
@@ -136,6 +134,16 @@ class Dataset:
         if not held:
             raise ValueError(f"{len(self)} examples are too few to hold any out; give --valid")
         return self[sorted(set(range(len(self))).difference(held))], self[sorted(held)]
+
+
+def _positions(key: Iterable[Any], count: int) -> list[int]:
+    """Booleans are a mask, as in NumPy, and never the positions 0 and 1."""
+    items = key.tolist() if hasattr(key, "tolist") else list(key)
+    if not (items and all(isinstance(x, bool | np.bool_) for x in items)):
+        return list(map(operator.index, items))
+    if len(items) != count:
+        raise IndexError(f"Dataset: the mask has {len(items)} entries, for {count} examples")
+    return np.flatnonzero(items).tolist()
 
 
 def _take(values: Any, positions: Sequence[int]) -> Any:

@@ -104,7 +104,9 @@ def column_names(cells: Sequence[str]) -> list[str]:
     """A column without a name is called by its number, which also tells repeated names apart."""
     names = [" ".join(cell.split()) or str(k) for k, cell in enumerate(cells, 1)]
     counts = Counter(names)
-    return [name if counts[name] == 1 else f"{name} ({k})" for k, name in enumerate(names, 1)]
+    numbered = [f"{name} ({k})" for k, name in enumerate(names, 1)]
+    distinct = [x if counts[x] == 1 else new for x, new in zip(names, numbered, strict=True)]
+    return distinct if len(set(distinct)) == len(names) else numbered  # "a (2)" beside two of "a"
 
 
 def _first_full_row(rows: Sequence[Row]) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import json
 import re
 import warnings
 from collections import Counter
@@ -19,6 +20,13 @@ _ANSWERS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(
 )
 
 
+# A list as Python or NumPy prints it: ['a', 'b'], ['a' 'b'], [1 2] or [np.str_('a')]
+_LITERAL = r"""u?'(?:[^'\\]|\\.)*+'|u?"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?+|True|False"""
+_ITEM = re.compile(rf"(?:np\.\w++\()?({_LITERAL})\)?")
+_PRINTED_LIST = re.compile(rf"\[\s*+(?:{_ITEM.pattern}(?:\s*+,\s*+|\s++|(?=\])))*+\]")
+_HALF_OPEN = re.compile(r"\([^,]++,[^,]+\]|\[[^,]++,[^,]+\)")  # a range, such as (0, 10]
+
+
 def are_flags(values: Sequence[Any]) -> bool:
     """Whether most values say yes or no."""
     return sum(_answer(value) is not None for value in values) > len(values) / 2
@@ -32,6 +40,7 @@ def labels_of(
     If `strict`, a row without a label is an error, unless it says so with zeros or an empty list.
     """
     flags = len(columns) > 1 and all(are_flags(table[name]) for name in columns)
+    has_ranges = any(_HALF_OPEN.fullmatch(str(cell)) for name in columns for cell in table[name])
     labels = []
     for position, cells in enumerate(zip(*(table[name] for name in columns), strict=True)):
         if flags:
@@ -44,7 +53,8 @@ def labels_of(
                     f"expected 0 or 1, but found {cells[at]!r}"
                 )
         else:
-            found = [label for cell in cells for label in _split(cell, separator) if label]
+            values = cells if has_ranges else map(_parsed, cells)  # where [0, 10] is a range too
+            found = [label for value in values for label in _split(value, separator) if label]
             if strict and not found and not any(cell in ([], "[]") for cell in cells):
                 raise ValueError(
                     f"{table.where(position)}: the label is empty (column {columns[0]!r}); "
@@ -97,10 +107,18 @@ def _answer(value: Any) -> bool | None:
     return _ANSWERS.get(as_text(value).strip().lower())
 
 
+def _parsed(cell: Any) -> Any:
+    """The list that a cell spells in JSON or as Python prints one, or else the cell itself."""
+    if isinstance(cell, str) and (text := cell.strip()).startswith("["):
+        with contextlib.suppress(ValueError, RecursionError):
+            return [str(item) for item in json.loads(text)]
+        if _PRINTED_LIST.fullmatch(text):
+            with contextlib.suppress(ValueError, SyntaxError):
+                return [str(ast.literal_eval(item)) for item in _ITEM.findall(text)]
+    return cell
+
+
 def _split(cell: Any, separator: str | None) -> list[str]:
-    if isinstance(cell, str) and cell.strip().startswith("[") and cell.strip().endswith("]"):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            cell = [str(item) for item in ast.literal_eval(cell.strip())]  # JSON's or pandas' list
     if not isinstance(cell, list):
         cell = as_text(cell).split(separator) if separator else [cell]
     return [as_text(item).strip() for item in cell]

@@ -139,5 +139,7 @@ def _check(request: Request, prefetch: int, source: Dataset | Stream) -> None:
     for name in [*request.columns, *request.bucket_by, *request.padding]:
         if name not in names:
             raise ValueError(f"Loader: there is no field {name!r}; there are: {', '.join(names)}")
+    if request.collate and request.padding:
+        raise ValueError("Loader: padding has no effect with collate, which must pad for itself")
     if not request.fields and not request.collate:
         raise ValueError("Loader: name the fields of a batch, or give collate")

@@ -48,13 +48,18 @@ def choose_text(table: Dataset, taken: Collection[str], count: int = 1) -> tuple
             return found
         if len(found) > 1:
             raise _undecided(table, "text", found)
-    found = tuple(name for name in _free(table, taken) if not _are_figures(_sample(table, name)))
+    found = worded_columns(table, taken)
     for stricter in (_varies, _has_phrases):
         if len(found) > count:
             found = tuple(name for name in found if stricter(_sample(table, name))) or found
     if len(found) != count:
         raise _undecided(table, "text", found)
     return found
+
+
+def worded_columns(table: Dataset, taken: Collection[str] = ()) -> tuple[str, ...]:
+    """Those that could be text: not `taken`, and neither identifiers, dates nor numbers."""
+    return tuple(name for name in _free(table, taken) if not _are_figures(_sample(table, name)))
 
 
 def remembered(

@@ -53,6 +53,7 @@ class Stream:
     options: Options
     _ignored: str | None = None  # an input that samples may have or lack
     _splits: tuple[_Split, ...] = ()
+    _places: dict[int, int] = field(default_factory=dict)  # of each file; a split's sides share it
     count: int | None = field(default=None, init=False)
     dropped: int = field(default=0, init=False)
     _cache: dict[int, tuple[list[Sample], int]] = field(default_factory=dict, init=False)
@@ -66,15 +67,23 @@ class Stream:
         """Every tensor that describes the inputs, by name, each as a loader is asked for it."""
         return self._form.fields()
 
-    def split(self, share: float, seed: int = 0) -> tuple[Stream, Stream]:
-        """The rest, and about `share` of the samples, chosen by their places in their files."""
+    def split(
+        self, share: float, seed: int = 0, valid: Stream | None = None
+    ) -> tuple[Stream, Stream]:
+        """The rest, and about `share` of the samples, chosen by their places in their files.
+
+        `valid` is a stream over the same files to take that share from, as without augmentation.
+        """
         if not 0 < share < 1:
             raise ValueError(f"split: the share must lie between 0 and 1, not {share}")
-        rest, held = (
-            replace(self, settings=copy.copy(self.settings), _splits=(*self._splits, split))
-            for split in (_Split(share, seed, False), _Split(share, seed, True))
-        )
-        return rest, held
+        places: dict[int, int] = {}
+
+        def side(stream: Stream, is_held_out: bool) -> Stream:
+            splits = (*stream._splits, _Split(share, seed, is_held_out))
+            settings = copy.copy(stream.settings)
+            return replace(stream, settings=settings, _splits=splits, _places=places)
+
+        return side(self, False), side(valid or self, True)
 
     def unlabelled(self, label: str) -> Stream:
         """For predicting: in order, with no need of the input `label`, and dropping nothing."""
@@ -115,7 +124,7 @@ class Stream:
     def _samples_of(self, index: int, cancelled: threading.Event) -> Iterator[Sample | None]:
         """With None for each that is dropped."""
         file, form = self.files[index], self._form
-        choices = self._choices(index)
+        choices, number = self._choices(index), 0
         for number, raw, line in self._yielded(file):
             if cancelled.is_set():
                 raise Cancelled
@@ -136,6 +145,11 @@ class Stream:
             if not isinstance(weight, int | float | np.number) or not weight >= 0:
                 raise ValueError(f"{file}, sample {number}: calc_batch_size returned {weight!r}")
             yield Sample(values, float(weight))
+        if self._splits and (before := self._places.setdefault(index, number)) != number:
+            raise ValueError(
+                f"{self.name} yielded {before:,} samples from {file} and then {number:,}, so those "
+                "that are held out by their places would be learnt too; give --valid"
+            )
 
     def _yielded(self, file: str) -> Iterator[tuple[int, Any, Callable[[], str]]]:
         """The provider's samples, numbered, and a function that tells where its code now stands."""

@@ -65,7 +65,10 @@ class Vocabulary:
 
     def decode(self, numbers: Iterable[int]) -> list[str]:
         """Each number's token."""
-        return [self.tokens[number] for number in numbers]
+        listed = list(numbers)
+        if (lowest := min(listed, default=0)) < 0:  # which would count from the end
+            raise IndexError(f"no token has the number {lowest}; leave padding out of decode")
+        return [self.tokens[number] for number in listed]
 
     def count_unknown(self, tokens: Iterable[str]) -> int:
         """How many of `tokens` are not listed."""
