@@ -16,6 +16,7 @@ from sampan import tasks
 from sampan.cli import main
 from sampan.tasks import translate
 from sampan.tasks.translate import Settings, Translator, bleu
+from sampan.tasks.translate.model import _parts
 from sampan.tasks.translate.reading import read_pairs, read_sources
 from sampan.tasks.translate.search import END, BeamSearch
 from sampan.tasks.translate.tokens import join, split
@@ -170,16 +171,42 @@ def test_predict_reads_lines_and_tables(trained, model, tmp_path, capsys, monkey
     assert [row["translation"] for row in written] == expected
 
 
-def test_long_sentences_and_unknown_words_are_counted(model, tmp_path, capsys):
+def test_long_sentences_and_unknown_words_are_counted(model, tmp_path):
     files = aligned(
-        tmp_path, [("猫狗红大", "cat"), ("猫", "cat dog red big"), ("鸟", ""), ("", "a")]
+        tmp_path, [("猫狗红大", "cat"), ("猫", "cat dog red big"), ("鸟", ""), ("", "a bird")]
     )
     scores = model.evaluate(files, max_length=3)
-    assert (scores["examples"], scores["truncated"], scores["unknown"]) == (4, 2, 1)
-    assert translated(model, ["猫狗红大"], max_length=3) == translated(
-        model, ["猫狗红"], max_length=3
-    )
-    assert "1 of the sentences had more than max_length" in capsys.readouterr().err
+    counts = [scores[name] for name in ("examples", "truncated", "unknown", "unknown_targets")]
+    assert counts == [4, 2, 1, 2]
+
+
+def test_a_long_text_is_translated_to_its_end(model):
+    sources = [source for source, _ in pairs(40, 6)]
+    assert len(split("".join(sources))) > model.settings.max_length
+    whole, _, first = translated(model, ["".join(sources), "", sources[0]])
+    each = translated(model, sources)
+    assert (whole, first) == (" ".join(each), each[0])
+
+
+def test_a_translation_may_be_longer_than_max_length(model):
+    assert len(split(translated(model, ["猫狗红"], max_length=3)[0])) > 3  # with its full stop
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("It is 3.5 m. Why? So .", ["It is 3.5 m.", "Why?", "So ."]),
+        ("a b c d e f g h i", ["a b c d", "e f g h i"]),
+        ("Yes. No.", ["Yes. No."]),
+    ],
+)
+def test_only_a_long_text_is_parted_and_between_sentences_if_it_can_be(text, parts):
+    assert list(map(join, _parts(split(text), 7))) == parts
+
+
+def test_a_tables_identifiers_are_not_what_is_translated(tmp_path):
+    (tmp_path / "new.csv").write_text("id,price,german\na1,3.5,ein hund\na2,4,zwei katzen\n")
+    assert read_sources(tmp_path / "new.csv", Settings())[1] == ["ein hund", "zwei katzen"]
 
 
 def test_the_loss_is_unsmoothed_and_counts_each_end(model, tmp_path):

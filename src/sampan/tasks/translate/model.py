@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import sys
+import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -31,6 +33,9 @@ END_TOKEN = "</s>"  # no text can give this token, because "<" is split off
 
 _SEARCH_ROWS = 320  # sentences times beam, in a batch
 _EXTRA_TOKENS = 10  # a translation may be this much longer than `length_ratio` expects, doubled
+_FULL_STOPS = frozenset(".!?\u0964\u061f")  # which end a sentence where a space follows
+_WIDE_STOPS = frozenset("\u3002\uff01\uff1f")  # which need none
+_UNSPACED_END = re.compile(r"[\u3000-\u9fff\uff00-\uffef]$")  # Chinese and Japanese
 
 
 class Translator(TaskModel[Settings]):
@@ -83,11 +88,12 @@ class Translator(TaskModel[Settings]):
             outputs = self._translate(pairs["source"], settings, together=True)
             translations = [output["translation"] for output in outputs]
             scores = bleu.scores(translations, pairs["target"], settings.bleu_tokenizer) | scores
-        words = (token for tokens in pairs["source_tokens"] for token in tokens)
+        words, targets = (chain(*pairs[f"{side}_tokens"]) for side in ("source", "target"))
         return scores | {
             "examples": len(pairs),
             "truncated": count_truncated(pairs, settings),
             "unknown": self.source_vocabulary.count_unknown(words),
+            "unknown_targets": self.target_vocabulary.count_unknown(targets),
         }
 
     def _batches(self, pairs: Dataset, settings: Settings, shuffle: bool = False) -> Loader:
@@ -123,24 +129,17 @@ class Translator(TaskModel[Settings]):
     def _translate(
         self, sentences: Sequence[str], settings: Settings, together: bool = False
     ) -> list[Answer]:
-        """A blank sentence stays blank. `together`, all ranks call this and share the search."""
-        outputs = [{"translation": "", "score": 0.0} for _ in sentences]
-        tokens = list(map(split, sentences))
-        if cut := sum(len(each) > settings.max_length for each in tokens):
-            note = (
-                f"{cut:,} of the sentences had more than max_length, {settings.max_length} tokens"
-            )
-            print(f"{note}; the rest of each was not translated", file=sys.stderr)
-        filled = [position for position, each in enumerate(tokens) if each]
-        filled.sort(key=lambda position: len(tokens[position]))
+        """`together`, all ranks call this and share the search."""
+        parted = [_parts(split(sentence), settings.max_length) for sentence in sentences]
+        parts = list(chain.from_iterable(parted))
+        order = np.argsort([len(part) for part in parts], kind="stable")
 
         def search(numbers: range) -> list[Answer]:
-            return self._searched([tokens[filled[number]] for number in numbers], settings)
+            return self._searched([parts[order[number]] for number in numbers], settings)
 
-        found = in_turns(len(filled), search) if together else search(range(len(filled)))
-        for position, output in zip(filled, found, strict=True):
-            outputs[position] = output
-        return outputs
+        found = in_turns(len(parts), search) if together else search(range(len(parts)))
+        in_order = (found[place] for place in np.argsort(order))
+        return [_joined(list(islice(in_order, len(each)))) for each in parted]
 
     def _searched(self, tokens: Sequence[list[str]], settings: Settings) -> list[Answer]:
         sources = [self._source(_bare(each), settings.max_length) for each in tokens]
@@ -149,7 +148,7 @@ class Translator(TaskModel[Settings]):
         found: list[Hypothesis] = []
         for source, lengths in batches:
             expected = (lengths.numpy() - 1) * self._length_ratio
-            limits = np.minimum(2 * expected + _EXTRA_TOKENS, settings.max_length).astype(np.int64)
+            limits = (2 * expected + _EXTRA_TOKENS).astype(np.int64)
             found += self._search(source, lengths, limits, settings.beam, settings.length_penalty)
         return [
             {"translation": self._text(best, source), "score": best.score}
@@ -193,6 +192,32 @@ def tokenized(pairs: Dataset) -> Dataset:
 def count_truncated(pairs: Dataset, settings: Settings) -> int:
     both = zip(pairs["source_tokens"], pairs["target_tokens"], strict=True)
     return sum(max(map(len, pair)) > settings.max_length for pair in both)
+
+
+def _parts(tokens: list[str], limit: int) -> list[list[str]]:
+    """A text of over `limit` tokens is parted into its sentences, and those evenly if need be."""
+    if len(tokens) <= limit:
+        return [tokens] if tokens else []
+    ends = [n for n, pair in enumerate(pairwise(tokens), 1) if _ends_a_sentence(*pair)]
+    cuts = [0]
+    for start, stop in pairwise([0, *ends, len(tokens)]):
+        count = math.ceil((stop - start) / limit)
+        cuts += [start + (stop - start) * part // count for part in range(1, count + 1)]
+    return [tokens[start:stop] for start, stop in pairwise(cuts)]
+
+
+def _ends_a_sentence(token: str, following: str) -> bool:
+    if token.strip() in _WIDE_STOPS:
+        return following.strip()[0].isalnum()  # and not a closing quote or another stop
+    return token.strip() in _FULL_STOPS and (token[-1] == " " or following[0] == " ")
+
+
+def _joined(parts: Sequence[Answer]) -> Answer:
+    """One answer from those for a text's parts. A blank text has none, and stays blank."""
+    texts = [part["translation"] for part in parts]
+    spaced = (text if _UNSPACED_END.search(text) else text + " " for text in texts)
+    score = sum(part["score"] for part in parts) / max(len(parts), 1)
+    return {"translation": "".join(spaced).rstrip(), "score": score}
 
 
 def _bare(tokens: Sequence[str]) -> list[str]:

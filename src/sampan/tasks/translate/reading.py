@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from sampan.data import Dataset, read_aligned, read_lines, read_table
+from sampan.data.roles import worded_columns
 from sampan.data.table import find_column, has_header
 from sampan.data.text import Files, name_of, paths_of, suffix_of
 from sampan.tasks.translate.settings import Settings
@@ -45,13 +46,13 @@ def read_pairs_and_columns(files: Files, settings: Settings) -> tuple[Dataset, S
 
 
 def read_sources(files: Files, settings: Settings) -> tuple[Dataset, list[str]]:
-    """The files' own columns, and the sentences to translate: by default a table's first column."""
+    """The files' own columns, and the sentences to translate: by default, the first of words."""
     if not (settings.text or are_tables(files)):
         lines = read_lines(files, encoding=settings.encoding)
         return lines, list(lines["text"])
     named = [settings.text] if settings.text else []
     table = read_table(files, columns=named or _USUAL_COLUMNS, encoding=settings.encoding)
-    column = _column(table, settings.text, "source") or table.names[0]
+    column = _column(table, settings.text, "source") or (worded_columns(table) or table.names)[0]
     return table, list(table.map(_sentence, column)[column])
 
 
