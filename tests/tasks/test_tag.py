@@ -154,6 +154,7 @@ def test_real_files_are_recognised(name, expected):
         ("dogs chase cats\ncats chase mice\n", "word", "text"),
         ("dogs chase cats\n\ncats chase mice\n\n", "word", "text"),
         ("dogs\nchase\ncats\n\n", "word", "conll"),
+        ("dogs\nchase\ncats\n\n\n\n", "word", "conll"),
         ("the cat sees .\nthe dog eats .\n", "word", "text"),
         ("dogs O\nbark O\n. .\n", "word", "conll"),
         ("他 去了北京\n我 也去\n", "character", "text"),
@@ -167,9 +168,20 @@ def test_an_input_is_plain_text_unless_it_clearly_is_not(text, unit, expected):
     assert input_format(text, "unnamed", ["O", "."], unit) == expected
 
 
-def test_columns_that_might_be_sentences_are_pointed_out():
-    with pytest.warns(UserWarning, match="format=text"):
-        assert input_format("dogs NNS\nbark VBP\nloudly RB\n\n", "x", ["O"], "word") == "conll"
+@pytest.mark.parametrize("form", ["{} NN", "7 {}", "{} _", "{} B-person", "{}\tnoun"])
+def test_columns_are_told_from_sentences_by_their_codes_or_tabs(form):
+    text = "".join(form.format(word) + "\n" for word in ["dogs", "bark", "loudly"]) + "\n"
+    assert input_format(text, "x", ["O"], "word") == "conll"
+
+
+def test_sentences_that_might_be_columns_are_refused():
+    with pytest.raises(ValueError, match="format=text or format=conll"):
+        input_format("dogs bark .\ncats purr .\nbirds sing !\n\n", "x", ["O"], "word")
+
+
+def test_a_slash_in_plain_text_marks_no_tag():
+    assert input_format("input/output\nand/or\n", "x", ["NN"], "word") == "text"
+    assert input_format("dogs/NN cats/NN\n", "x", ["NN"], "word") == "peoples-daily"
 
 
 def test_a_header_among_span_tags_is_named(tmp_path):
@@ -211,11 +223,15 @@ def test_answers_keep_their_order_whatever_the_batch_and_need_few_traces(model):
     assert model._runner._steps.forward.traces <= 5
 
 
-def test_a_long_sentence_is_tagged_in_parts(model, tmp_path, capsys):
-    whole, *_ = model.predict(["the cat Kdbq Bqqd met"], max_length=3)
-    parts = model.predict(["the cat Kdbq", "Bqqd met"])
-    assert whole["tags"] == parts[0]["tags"] + parts[1]["tags"]
-    assert "1 of the sentences had more than max_length" in capsys.readouterr().err
+@pytest.mark.parametrize("max_length", [5, 6, 10])
+def test_no_span_is_cut_where_a_long_sentence_is(model, max_length):
+    long, short = "the cat Kdbqbd Bqqdkb met . saw " * 6, "the cat saw"
+    answers = model.predict([short, long, "", short], max_length=max_length)
+    assert [x["text"] for x in answers[1]["spans"]] == ["Kdbqbd Bqqdkb"] * 6
+    assert answers == model.predict([short, long, "", short])
+
+
+def test_long_sentences_are_counted(model, tmp_path):
     path = conll(tmp_path / "test.txt", [[("cat", "O")] * 4, [("cat", "O")]])
     scores = model.evaluate(path, max_length=3)
     assert (scores["truncated"], scores["tokens"]) == (1, 5)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -37,6 +36,8 @@ from sampan.training import Trainer
 from sampan.zoo.tagger import Emissions, RecurrentTagger
 
 T = TypeVar("T")
+
+_MARGIN = 0.2  # the share at each end of a window that only gives its middle a context
 
 # Plain text, or its tokens, or for each token a tuple of it and its features
 Sentence: TypeAlias = str | Sequence[str] | Sequence[Sequence[str]]
@@ -153,18 +154,34 @@ class Tagger(TaskModel[Settings]):
         return paths
 
     def _tag(self, sentences: Sequence[Columns], settings: Settings) -> list[list[str]]:
-        if not any(tokens for tokens, *_ in sentences):
-            return [[] for _ in sentences]
-        if cut := count_cut(sentences, settings):
-            note = (
-                f"{cut:,} of the sentences had more than max_length, {settings.max_length} tokens"
-            )
-            print(f"{note}; each was tagged in parts", file=sys.stderr)
-        batches = self._batches(sentences, settings)
-        paths = [row for x in self._runner.predict(batches) for row in self._decode(x).tolist()]
-        in_order = (path for _, path in sorted(zip(batches.order(), paths, strict=True)))
-        tags = (self.tags[x] for path in in_order for x in path if x != IGNORE_INDEX)
-        return [list(islice(tags, len(tokens))) for tokens, *_ in sentences]
+        limit = settings.max_length
+        short = [n for n, (tokens, *_) in enumerate(sentences) if 0 < len(tokens) <= limit]
+        paths: list[list[int]] = [[] for _ in sentences]
+        if short:
+            batches = self._batches([sentences[n] for n in short], settings)
+            rows = [row for x in self._runner.predict(batches) for row in self._decode(x).tolist()]
+            for place, row in zip(batches.order(), rows, strict=True):
+                paths[short[place]] = row
+        for number, sentence in enumerate(sentences):
+            if len(sentence[0]) > limit:
+                (paths[number],) = self._decode(self._in_windows(sentence, settings)).tolist()
+        return [[self.tags[x] for x in path if x != IGNORE_INDEX] for path in paths]
+
+    def _in_windows(self, sentence: Columns, settings: Settings) -> Emissions:
+        """A long sentence's scores, from windows that overlap, so that no span is cut in two."""
+        length, limit = len(sentence[0]), settings.max_length
+        margin = int(_MARGIN * limit)
+        starts = [*range(0, length - limit, limit - 2 * margin), length - limit]
+        windows = [[column[start : start + limit] for column in sentence] for start in starts]
+        outputs = self._runner.predict(self._batches(windows, settings))  # equally long: in order
+        scores = np.empty((1, length, len(self.tags)), np.float32)
+        for start, window in zip(
+            starts, (y for x in outputs for y in x.scores.numpy()), strict=True
+        ):
+            skipped = margin if start else 0
+            scores[0, start + skipped : start + limit] = window[skipped:]
+        device, is_real = outputs[0].scores.device, np.ones((1, length), bool)
+        return Emissions(tensor(scores, device=device), tensor(is_real, device=device))
 
     def _columns(self, sentence: Sentence) -> Columns:
         if isinstance(sentence, str):

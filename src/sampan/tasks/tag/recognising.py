@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable
+from itertools import pairwise
 
 from sampan.data.text import split_lines, suffix_of
 
 _LINES = 2000  # how many are looked at
 _NEARLY_ALL = 0.9  # a few faulty lines are left for the format's reader to report
 _WORD_AND_POS = re.compile(r".+/[A-Za-z]\w*(\]/?\w+)?")
+_CODE = re.compile(r"[BIESLUM]-.+|[!-`{-~]+")  # a span's tag, or ASCII without a small letter
 
 
 def labelled_format(text: str, name: str) -> str:
@@ -38,7 +39,9 @@ def input_format(text: str, name: str, tags: Collection[str], unit: str) -> str:
     """The format of a file to predict, which is plain text unless it clearly is not."""
     rows = _rows(text)
     filled = [row for row in rows if row]
-    if _is_peoples_daily(rows):
+    endings = (cell.rpartition("/")[2] for row in filled for cell in row)
+    # "and/or", paths and links have slashes too.
+    if _is_peoples_daily(rows) and (not text.isascii() or _nearly_all(x in tags for x in endings)):
         return "peoples-daily"
     if _is_conll(rows, name):
         return "conll"
@@ -52,13 +55,19 @@ def input_format(text: str, name: str, tags: Collection[str], unit: str) -> str:
         return "conll" if len(filled) > 1 and is_token_a_line else "text"
     if not (_width(rows) and _is_in_sentences(rows)):
         return "text"
-    if _width(rows) > 1:
-        warnings.warn(
-            f"{name} is read as columns, a token a line; if its lines are sentences, "
-            "give --set format=text",
-            stacklevel=1,
+    if _width(rows) > 1 and not (_is_tabbed(text) or _has_codes(rows)):
+        raise ValueError(
+            f"{name} may be sentences of {_width(rows)} words each, or a token a line in columns; "
+            "say which with --set format=text or format=conll"
         )
     return "conll"
+
+
+def _has_codes(rows: list[list[str]]) -> bool:
+    """Whether some column holds tags or numbers, as no place in sentences would."""
+    width = _width(rows)
+    columns = zip(*(row for row in rows if len(row) == width), strict=True)
+    return any(_nearly_all(map(_CODE.fullmatch, x)) for x in columns if not set(x) <= {*".!?"})
 
 
 def _rows(text: str) -> list[list[str]]:
@@ -73,7 +82,8 @@ def _is_conll(rows: list[list[str]], name: str) -> bool:
 
 def _is_in_sentences(rows: list[list[str]]) -> bool:
     """Whether blank lines part the others into groups of several."""
-    return 0 < 3 * rows.count([]) < len(rows)
+    breaks = sum(bool(row) and not following for row, following in pairwise(rows))
+    return 0 < 2 * breaks < sum(map(bool, rows))
 
 
 def _is_peoples_daily(rows: list[list[str]]) -> bool:
@@ -92,6 +102,6 @@ def _width(rows: list[list[str]]) -> int:
     return usual if _nearly_all(width == usual for width in widths) else 0
 
 
-def _nearly_all(truths: Iterable[bool]) -> bool:
-    truths = list(truths)
-    return bool(truths) and sum(truths) >= _NEARLY_ALL * len(truths)
+def _nearly_all(truths: Iterable[object]) -> bool:
+    each = list(map(bool, truths))
+    return bool(each) and sum(each) >= _NEARLY_ALL * len(each)
