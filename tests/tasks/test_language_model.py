@@ -174,6 +174,20 @@ def test_accents_are_composed(tmp_path, unit, tokens):
     assert read_tokens(write(tmp_path / "a.txt", "e\u0301\n"), unit, "utf-8") == tokens
 
 
+@pytest.mark.on_numpy
+def test_nonsense_does_not_get_the_probability_of_all_unknown_words(tmp_path, capsys):
+    text = write(tmp_path / "a.txt", "".join(f"the rare{n}\n" for n in range(99)))
+    settings = SMALL | {"unit": "word", "max_vocabulary": 3, "steps": 2}
+    _, scores = train(text, tmp_path / "run", text, **settings)
+    assert "2 steps read 20% of the text" in capsys.readouterr().err
+    model = LanguageModel.load(tmp_path / "run")
+    assert model.evaluate(text) == pytest.approx(scores)
+    lines = write(tmp_path / "b.txt", "<unk> <unk>\nxq zv\n")
+    any_two, these_two = (x["log_probability"] for x in model.predict_files(lines).outputs)
+    assert these_two == pytest.approx(any_two - 2 * math.log(100))
+    assert "1 of 2 lines have tokens that the model does not know" in capsys.readouterr().err
+
+
 def test_a_word_model_with_tied_weights_and_a_validation_file(corpus, tmp_path):
     valid = write(tmp_path / "valid.txt", "the dog sat\n")
     settings = SMALL | {"unit": "word", "model": "gru", "tied": True, "epochs": 4}

@@ -64,7 +64,8 @@ def as_begun(now: dict[str, Any], out: Path, kind: type[TaskSettings]) -> dict[s
     The Trainer compares identities to the letter, and would refuse one for lacking a new setting.
     """
     if begun := _identity_in(out, now["task"]):
-        meant = upgraded(begun, kind, out)
+        meant = now | upgraded(begun, kind, out)  # what was not yet recorded cannot differ
+        meant["data"] = now["data"] | meant["data"]
         with suppress(ValueError):
             meant["settings"] = kind.parse(meant["settings"]).as_stored()
             if identity(meant) == now:

@@ -34,9 +34,12 @@ class LanguageModel(TaskModel[Settings]):
     task = "language-model"
     _settings_type = Settings
 
-    def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, left_out: int = 0) -> None:
+        if type(left_out) is not int or left_out < 0:
+            raise ValueError(f"its vocabulary cannot have left out {left_out!r:.20} tokens")
         self.settings = settings
         self.vocabulary = vocabulary
+        self._left_out = left_out  # distinct tokens of the training text that <unk> stood for
         self.network = RecurrentLanguageModel(**_architecture(settings, vocabulary)).eval()
         self._scorer = Trainer(self.network, loss=scoring.TokenLoss(), stateful=True, batch_dim=1)
         self._line_scorer = scoring.LineScorer(self.network)
@@ -46,10 +49,8 @@ class LanguageModel(TaskModel[Settings]):
         split = UNITS[self.settings.unit].split
         texts = [split(line.removesuffix(LINE_END) + LINE_END) for line in examples]
         totals = self._line_scorer([self.vocabulary.encode([LINE_END, *text]) for text in texts])
-        return [
-            {"log_probability": total, **scoring.scores(-total / len(text), text, self.vocabulary)}
-            for total, text in zip(totals, texts, strict=True)
-        ]
+        each = [self._report(-x / len(text), text) for x, text in zip(totals, texts, strict=True)]
+        return [{"log_probability": -x["loss"] * x["tokens"], **x} for x in each]
 
     @no_grad()
     def generate(
@@ -82,11 +83,17 @@ class LanguageModel(TaskModel[Settings]):
 
     def _score(self, tokens: Sequence[str]) -> Scores:
         loss = self._scorer.evaluate(scoring.evaluation_windows(tokens, self.vocabulary))["loss"]
-        return scoring.scores(loss, tokens, self.vocabulary)
+        return self._report(loss, tokens)
+
+    def _report(self, loss: float, tokens: Sequence[str]) -> Scores:
+        return scoring.scores(loss, tokens, self.vocabulary, self._left_out)
 
     def _predict_files(self, files: Files, settings: Settings) -> Predictions:
         inputs = read_lines(files, encoding=settings.encoding)
         outputs = self._predict(inputs["text"], settings)
+        if count := sum(bool(x["unknown"]) for x in outputs):
+            note = f"{count:,} of {len(outputs):,} lines have tokens that the model does not know"
+            print(f"{note}; --json counts them", file=sys.stderr)
         return Predictions(inputs, outputs, [f"{x['perplexity']:.4f}" for x in outputs])
 
     def _example(self) -> Example:
@@ -101,14 +108,14 @@ class LanguageModel(TaskModel[Settings]):
         return Example.of(WithForward(self.network, step), inputs, outputs)
 
     def _describe(self) -> dict[str, Any]:
-        return {"vocabulary": self.vocabulary.tokens}
+        return {"vocabulary": self.vocabulary.tokens, "left_out": self._left_out}
 
     @classmethod
     def _rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
         tokens = metadata["vocabulary"]
         if not (isinstance(tokens, list) and LINE_END in tokens[1:]):
             raise ValueError("its vocabulary is not a list with a line end in it")
-        return cls(settings, Vocabulary(tokens))
+        return cls(settings, Vocabulary(tokens), metadata.get("left_out", 0))
 
 
 def count_weights(settings: Settings, vocabulary: Vocabulary) -> int:

@@ -51,13 +51,20 @@ def train(
     _require_memory(weights)
 
     manual_seed(settings.seed)
-    model = LanguageModel(settings, vocabulary)
+    left_out = max(vocabulary.count_unknown(set(tokens)), earlier._left_out if earlier else 0)
+    model = LanguageModel(settings, vocabulary, left_out)
     _initialise(model, tokens)
     if earlier:
         carry_over(earlier.network, model.network)
     parameters = model.network.to(settings.device).parameters()
     optimizer = (SGD if settings.optimizer == "sgd" else Adam)(parameters, settings.lr)
 
+    summary = (
+        f"{len(tokens):,} {settings.unit}s to learn from, {len(held_out):,} held out; "
+        f"a vocabulary of {len(vocabulary):,}; {weights:,} weights"
+    )
+    if steps < len(batches):
+        summary += f"; {steps:,} steps read {steps / len(batches):.0%} of the text, --epochs 1 all"
     history = run.fit(
         model,
         optimizer,
@@ -67,8 +74,7 @@ def train(
         out=out,
         resume=resume,
         steps=steps,
-        summary=f"{len(tokens):,} {settings.unit}s to learn from, {len(held_out):,} held out; "
-        f"a vocabulary of {len(vocabulary):,}; {weights:,} weights",
+        summary=summary,
         data={"training": _fingerprint(tokens), "validation": _fingerprint(held_out)},
         keep_best=False,
         scheduler=_schedule(optimizer, settings, steps, len(batches)),
@@ -78,7 +84,7 @@ def train(
     )
     if not history:  # a finished run that is resumed has none if its metrics file was removed
         return model, model._score(held_out)
-    return model, scoring.scores(history[-1]["valid_loss"], held_out, vocabulary)
+    return model, model._report(history[-1]["valid_loss"], held_out)
 
 
 def _fingerprint(tokens: Sequence[str]) -> str:

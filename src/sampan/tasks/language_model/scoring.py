@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,9 +75,17 @@ def evaluation_windows(tokens: Sequence[str], vocabulary: Vocabulary) -> Windows
     return windows(tokens, vocabulary, rows, _WINDOW)
 
 
-def scores(loss: float, tokens: Sequence[str], vocabulary: Vocabulary) -> dict[str, float]:
-    """The report for a text whose mean loss, in nats a token, is `loss`."""
+def scores(
+    loss: float, tokens: Sequence[str], vocabulary: Vocabulary, left_out: int
+) -> dict[str, float]:
+    """The report for a text on which the network's mean loss, in nats a token, is `loss`.
+
+    The network gives one probability for all unknown tokens together, often a high one. So that
+    nonsense does not pass for likely text, it is shared equally among the `left_out` tokens of the
+    training text and one more, which stands for any other.
+    """
+    unknown = vocabulary.count_unknown(tokens)
+    loss += unknown * math.log(left_out + 1) / len(tokens)
     with np.errstate(over="ignore"):
         perplexity = float(np.exp(loss))
-    unknown = sum(token not in vocabulary for token in tokens)
     return {"loss": loss, "perplexity": perplexity, "tokens": len(tokens), "unknown": unknown}
