@@ -16,6 +16,7 @@ import sampan as sp
 from sampan import tasks
 from sampan.cli import main
 from sampan.data import read_config
+from sampan.tasks import custom
 from sampan.tasks.job import Job
 
 PAGE = (Path(__file__).parents[2] / "docs/config.md").read_text(encoding="utf-8")
@@ -200,6 +201,61 @@ def test_sequences_of_labels_ignore_their_padding(sampan):
     assert scores_in(sampan("train following.toml --set metrics=accuracy,f1"))["f1"] == 1
     answers = tasks.load("runs/following").predict([[0, 1, 2], [2], []])
     assert answers == [{"labels": [1, 2, 0]}, {"labels": [0]}, {"labels": []}]
+
+
+PASSAGES = """
+from pathlib import Path
+from sampan import nn
+from sampan.data import *
+
+words = integer_value_sequence(3)
+
+@provider({"question": words, "passage": words, "y": words})
+def copied(settings, filename):
+    for n in range(60):
+        passage = [(n + k * k) % 3 for k in range(1 + n % 4)]
+        yield [0] * (1 + n % 2), passage, passage
+
+class Reader(nn.Module):
+    def __init__(self):
+        self.table = nn.Embedding(3, 3)
+
+    def forward(self, question, question_lengths, passage, passage_lengths):
+        return self.table(passage)
+
+@provider({"x": dense_vector(1), "y": integer_value(2)})
+def measured(settings, filename):
+    for line in Path(filename).read_text().split():
+        yield [float(line)], int(float(line) > 0)
+"""
+
+
+@pytest.mark.on_numpy
+def test_labels_are_as_many_as_the_steps_of_the_input_that_they_follow(tmp_path):
+    (code := tmp_path / "passages.py").write_text(PASSAGES)
+    names = {"network": f"{code}:Reader", "provider": f"{code}:copied"}
+    custom.train(code, tmp_path / "run", code, lr=0.5, steps=12, **names)
+    model = tasks.load(tmp_path / "run", "cpu")
+    for questions in ([0], [0]), ([0], [0, 0, 0]):  # the second pad to the passages' length
+        passages = [[2, 1, 0], [1]]
+        answers = model.predict(zip(questions, passages, strict=True))
+        assert [answer["labels"] for answer in answers] == passages
+
+
+@pytest.mark.on_numpy
+def test_a_sample_that_gives_nan_gets_no_label_and_any_edit_stops_resuming(tmp_path):
+    (code := tmp_path / "passages.py").write_text(PASSAGES)
+    rows = ("1".ljust(999) + "\n") * 70
+    (data := tmp_path / "a.txt").write_text(rows + "+1\n")
+    layer = {"name": "out", "type": "Linear", "inputs": "x", "in_features": 1, "out_features": 2}
+    names = {"network": {"layers": [layer]}, "provider": f"{code}:measured"}
+    model, _ = custom.train(data, tmp_path / "run", data, steps=1, lr=0.5, **names)
+    (tmp_path / "new.txt").write_text("nan\n1\n")
+    assert [x["label"] for x in model.predict_files(tmp_path / "new.txt").outputs] == [None, 1]
+
+    data.write_text(rows + "-1\n")
+    with pytest.raises(ValueError, match="contents"):
+        custom.train(data, tmp_path / "run", data, resume=True, **names)
 
 
 def test_each_class_is_scored(sampan):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -180,20 +181,30 @@ class CustomModel(TaskModel[Settings]):
     def _answers(self, stream: Stream, settings: Settings) -> list[Answer]:
         network = self._network_for(settings)
         fields = [stream.fields[name] for name in networks.tensor_names(network, self._inputs)]
-        trainer, answers = self._runner_of(network), []
-        for batch in Loader(stream, [*fields, *self._answer_lengths()], settings.batch_size):
-            (output,) = trainer.predict([batch[: len(fields)]])
-            parts = self.objective.answers(output)
-            lengths = [each.tolist() for each in batch[len(fields) :]]
-            rows = zip(*(_trimmed(part, *lengths) for part in parts.values()), strict=True)
-            answers += [dict(zip(parts, row, strict=True)) for row in rows]
-        return answers
-
-    def _answer_lengths(self) -> list[Lengths]:
-        """A sequence of labels is as long as the first input that is nested as deep."""
         depth = self.objective.label.depth
-        names = [name for name, kind in self._inputs.items() if kind.depth >= depth]
-        return [Lengths(name, level) for name in names[:1] for level in range(1, depth + 1)]
+        # A sequence of labels is as long as the input whose padded shape the output always has.
+        followed = {name for name, kind in self._inputs.items() if 0 < depth <= kind.depth}
+        names = [name for name in self._inputs if name in followed]
+        asked: list[str | Lengths] = []
+        for name in names:
+            asked += [name, *(Lengths(name, level + 1) for level in range(depth))]
+        lengths: dict[str, list[list[Any]]] = {name: [[] for _ in range(depth)] for name in names}
+        parts: dict[str, list[Any]] = defaultdict(list)
+        for batch in Loader(stream, [*fields, *asked], settings.batch_size):
+            (output,) = self._runner_of(network).predict([batch[: len(fields)]])
+            for key, rows in self.objective.answers(output).items():
+                parts[key] += rows
+            rest = iter(batch[len(fields) :])
+            for name in names:
+                if next(rest).shape[: depth + 1] != output.shape[: depth + 1]:
+                    followed.discard(name)
+                for level in lengths[name]:
+                    level += next(rest).tolist()
+        first, *others = [lengths[name] for name in names if name in followed] or [[]]
+        if settings.batch_size > 1 and any(other != first for other in others):
+            return self._answers(stream, dataclasses.replace(settings, batch_size=1))  # unpadded
+        trimmed = (_trimmed(part, *first) for part in parts.values())
+        return [dict(zip(parts, row, strict=True)) for row in zip(*trimmed, strict=True)]
 
 
 def open_stream(files: Files, settings: Settings, is_train: bool) -> Stream:

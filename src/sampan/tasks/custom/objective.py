@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from sampan import nn
 from sampan.core.autograd import is_grad_enabled
 from sampan.core.creation import tensor
@@ -101,6 +103,8 @@ class Objective(nn.Module):
                 if is_logit
                 else {"values": output.tolist()}
             )
+        scores = output.numpy()
+        best = np.ma.masked_where(np.isnan(scores).any(-1), scores.argmax(-1)).tolist()  # as None
         if self.label.depth:
-            return {"labels": output.argmax(-1).tolist()}
-        return {"label": output.argmax(-1).tolist(), "probabilities": output.softmax(-1).tolist()}
+            return {"labels": best}
+        return {"label": best, "probabilities": output.softmax(-1).tolist()}

@@ -19,7 +19,7 @@ from sampan.tasks.custom.settings import OPTIMIZERS, Settings
 from sampan.tasks.model import Scores
 
 _DEFAULT_EPOCHS = 10
-_BYTES_HASHED = 1 << 16  # of each file, since a stream may be too long to read twice
+_START_BYTES = 1 << 16
 
 
 @run.recipe(CustomModel)
@@ -76,7 +76,11 @@ def train(
         summary=f"{training.name} reads {training._sources()}"
         + (f", of which {settings.held_out:.3g} is held out" if valid is None else "")
         + f"; {sum(x.numel() for x in parameters):,} weights",
-        data={"training": _fingerprint(training), "validation": _fingerprint(held_out)},
+        data={
+            "training": _fingerprint(training),
+            "validation": _fingerprint(held_out),
+            "contents": _contents([*training.files, *held_out.files]),
+        },
         count=objective.count,
         metrics=objective.metrics(settings.metrics),
         max_grad_norm=settings.max_grad_norm or None,
@@ -91,8 +95,7 @@ def _streams(files: Files, valid: Files | None, settings: Settings) -> tuple[Str
     require_types(held_out, training.input_types)
     if valid is not None:
         return training, held_out
-    split = settings.held_out, settings.seed
-    return training.split(*split)[0], held_out.split(*split)[1]
+    return training.split(settings.held_out, settings.seed, held_out)
 
 
 def _added(earlier: CustomModel, model: CustomModel) -> list[int]:
@@ -105,8 +108,17 @@ def _added(earlier: CustomModel, model: CustomModel) -> list[int]:
 
 
 def _fingerprint(stream: Stream) -> str:
+    """Of each file's size and start, which is all that some checkpoints record."""
     digest = hashlib.sha256()
     for path in filter(Path.is_file, map(Path, stream.files)):
         with path.open("rb") as file:
-            digest.update(b"%d\n%b" % (path.stat().st_size, file.read(_BYTES_HASHED)))
+            digest.update(b"%d\n%b" % (path.stat().st_size, file.read(_START_BYTES)))
     return f"{len(stream.files):,} files with the hash {digest.hexdigest()[:16]}"
+
+
+def _contents(files: list[str]) -> str:
+    digest = hashlib.sha256()
+    for path in filter(Path.is_file, map(Path, dict.fromkeys(files))):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return f"the hash {digest.hexdigest()[:16]}"
