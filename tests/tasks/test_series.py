@@ -92,7 +92,9 @@ def test_an_answer_depends_on_neither_later_rows_nor_other_files(model, table, t
 def test_each_example_is_a_series_of_its_own(model):
     pasts = [{"level": LEVEL[a:b], "push": PUSH[a:b]} for a, b in [(0, 9), (20, 21), (30, 33)]]
     assert model.predict(pasts) == [pytest.approx(model.predict([x])[0], abs=1e-3) for x in pasts]
-    for slip in (pasts[0], [1, 2, 3], [[]]):
+    with pytest.raises(TypeError, match="put it in brackets"):
+        model.predict(pasts[0])
+    for slip in ([1, 2, 3], [[]]):
         with pytest.raises(ValueError, match="example 1 must be one row or more"):
             model.predict(slip)
 
@@ -175,6 +177,39 @@ def test_only_columns_that_say_when_sort_the_rows(tmp_path, header, cells, time,
     assert (timeline.time, timeline.order) == (time, order)
     assert list(map(int, timeline.rows["load"])) == sorted(range(12), reverse=not order)
     assert ("T" in with_columns(Settings(label="load"), timeline).inputs) == ("T" in header)
+
+
+@pytest.mark.parametrize(
+    ("name", "times"),
+    [
+        ("time", ["22:00", "23:00", "00:00", "01:00", "02:00"]),
+        ("clock", ["09:00", "17:10", "09:05", "17:00", "08:55", "17:20"]),
+        ("month", [7, 8, 9, 10, 11, 12, 1, 2, 3, 4, 5, 6]),
+        ("week", [3, 2, 1, 52, 51]),
+        ("time", [81.2, 95.0, 80.1, 83.7, 79.9, 82.4]),  # of laps
+    ],
+)
+def test_a_time_that_starts_again_or_is_measured_sorts_nothing_unasked(tmp_path, name, times):
+    path = write(tmp_path / "a.csv", [(x, n) for n, x in enumerate(times)], f"{name},load")
+    with pytest.raises(ValueError, match=f"leaps back.* --set time=, .* --set time={name}"):
+        Timeline.read(path, Settings())
+    assert Timeline.read(path, Settings(time="")).source.tolist() == list(range(len(times)))
+
+
+@pytest.mark.parametrize("times", [[4, 0, 5, 2, 1, 3], [0, 1.5, 1.2, 4, 9], [9, 5, 4, 0]])
+def test_shuffled_late_and_reversed_times_are_still_sorted(tmp_path, times):
+    path = write(tmp_path / "a.csv", [(x, x) for x in times], "time,load")
+    with pytest.warns(UserWarning, match="out of order|gap"):
+        assert list(map(float, Timeline.read(path, Settings()).rows["load"])) == sorted(times)
+
+
+@pytest.mark.on_numpy
+def test_series_of_one_class_each_are_held_out_whole(tmp_path):
+    rows = [(f"s{n}", n, "ab"[n % 2]) for n in range(20) for _ in range(10)]
+    path = write(tmp_path / "a.csv", rows, "site,level,label")
+    _, scores = train(path, tmp_path / "run", group="site", held_out=0.25, **UNTRAINED)
+    assert scores["examples"] == 50
+    assert {row["count"] for row in scores["classes"].values()} == {20, 30}
 
 
 def test_hours_do_not_sort_the_rows_of_dates_that_cannot_be_read(tmp_path, capsys):

@@ -9,10 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from sampan.data import Dataset
+from sampan.data.header import plain_name
 from sampan.ir.node import Array
 from sampan.tasks.series.times import as_duration, read_times
 
 _GAP = 1.5  # times the usual step; months differ by a ninth
+_DAY = 86_400  # seconds; a larger time is a date
+_NEVER_RECURRING = ("year", "年", "date", "日期", "ds")
 
 
 class Ordering(NamedTuple):
@@ -59,6 +62,27 @@ class Ordering(NamedTuple):
                 ties = np.unique(np.column_stack([ties, values]), axis=0, return_inverse=True)[1]
                 ties = ties.ravel()
         return Ordering(time, keys, fault if _has_repeats(ties) else None)
+
+    def require_evident(self, table: Dataset, series: list[Array]) -> None:
+        """Refuse to sort by a column that leaps back, unless its rows are plainly shuffled.
+
+        Hours start again at midnight and months in January, and a "time" may be a measurement.
+        """
+        for name, times in list(self.keys.items())[:1]:
+            if times.max() > _DAY or plain_name(name) in _NEVER_RECURRING:
+                return
+            for rows in series:
+                steps = np.diff(times[rows])
+                steps *= -1 if np.sign(steps).sum() < 0 else 1  # the newest may be first
+                leaps = np.flatnonzero(steps < -np.ptp(times[rows]) / 2)
+                spacing = np.diff(np.unique(times[rows]))
+                is_shuffled = (steps < 0).sum() > 1 and spacing.max() <= _GAP * spacing.min()
+                if leaps.size and not is_shuffled:
+                    raise ValueError(
+                        f"{table.where(rows[leaps[0] + 1])}: {name!r} leaps back, so it may have "
+                        "started again, or not say when; keep the file's order with --set time=, "
+                        f"or sort the rows with --set time={','.join(self.keys)}"
+                    )
 
     def sorted(self, table: Dataset, series: list[Array]) -> list[Array]:
         """Each series in the order of time, with a warning for whatever is irregular."""

@@ -66,11 +66,10 @@ def train(
     if settings.since:
         settings.refuse("held_out", "has no use with since")
     timeline = Timeline.read(files, settings)
+    chosen = settings if earlier else with_columns(settings, timeline)
     if valid is None:
         valid_timeline = timeline
-        held = (
-            timeline.since(settings.since) if settings.since else timeline.last(settings.held_out)
-        )
+        held = timeline.since(settings.since) if settings.since else _held_out(timeline, chosen)
         learnt = ~held
     else:
         valid_timeline = Timeline.read(valid, settings)
@@ -79,7 +78,7 @@ def train(
         raise ValueError(f"{file_of(timeline.table)} has no rows before {settings.since}")
 
     manual_seed(settings.seed)
-    model = _new_model(settings, timeline, learnt, earlier)
+    model = _new_model(chosen, timeline, learnt, earlier)
     settings, network = model.settings, model.network
     history = model._history(timeline, settings)
     valid_history = history if valid is None else model._history(valid_timeline, settings)
@@ -113,6 +112,22 @@ def train(
     return model, model._scores(valid_history, held, settings)
 
 
+def _held_out(timeline: Timeline, settings: Settings) -> Array:
+    """The end of each series; or whole series, if each has one class and some class has several.
+
+    A network can tell such a series by its looks, and would be right about its end whatever it
+    had learnt of the class.
+    """
+    labels = read_classes(timeline.rows, settings.label[0]) if settings.classify else []
+    pairs = sorted({pair for pair in zip(timeline.first.tolist(), labels, strict=False) if pair[1]})
+    classes = dict(pairs)  # by each series' first row
+    if not len(set(classes.values())) < len(classes) == len(pairs):
+        return timeline.last(settings.held_out)
+    series = Dataset({"first": classes.keys(), "class": classes.values()})
+    _, held = series.split(settings.held_out, settings.seed, stratify="class")
+    return np.isin(timeline.first, held["first"])
+
+
 def _new_model(
     settings: Settings, timeline: Timeline, learnt: Array, earlier: SeriesModel | None
 ) -> SeriesModel:
@@ -121,7 +136,7 @@ def _new_model(
         earlier._require_columns(settings)
         scaling = earlier._scaling
     else:
-        settings = _with_sizes(with_columns(settings, timeline), timeline, int(learnt.sum()))
+        settings = _with_sizes(settings, timeline, int(learnt.sum()))
         scaling = _scaling(settings, timeline, learnt)
     if not settings.classify:
         return SeriesModel(settings, scaling, ())

@@ -67,6 +67,8 @@ class Timeline:
             series[key].append(position)
         rows = [np.array(positions) for positions in series.values()]
         ordering = Ordering.find(table, rows, time, doubtful)
+        if settings.time is None:
+            ordering.require_evident(table, rows)
         return Timeline.of(table, ordering.sorted(table, rows), ordering.time, list(ordering.keys))
 
     @staticmethod
