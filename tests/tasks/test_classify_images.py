@@ -456,3 +456,14 @@ def test_a_confusion_matrix_has_the_counts_and_keeps_names_as_text(model, data, 
 
     model.evaluate(data, confusion=path)
     assert {"30 of 30 right", "top", "left", "bottom"} <= set(texts_in(path))
+
+
+@pytest.mark.parametrize(
+    ("labels", "flip"), [(["left", "right"], False), (["top", "bottom"], True)]
+)
+def test_images_are_not_mirrored_where_that_changes_their_class(tmp_path, labels, flip):
+    def tinted(image, path):
+        Image.merge("RGB", (image, image, image.point(lambda x: x // 2))).save(path)
+
+    model, _ = train(folders(tmp_path / "data", labels, save=tinted), tmp_path / "run", steps=1)
+    assert model.settings.flip is flip

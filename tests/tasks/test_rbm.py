@@ -57,7 +57,7 @@ def test_from_images_to_features(tmp_path):
     assert_close(model.predict_files(tmp_path / "parts.npz", split="test").array, hidden[:2])
     error = np.square(sigmoid(hidden @ weight + b) - visible).sum(1).mean()
     assert model.evaluate(data) == pytest.approx(
-        {"reconstruction_error": error, "examples": 40}, 1e-4
+        {"reconstruction_error": error, "examples": 40, "skipped": 0}, 1e-4
     )
 
     with Image.open(run / "filters.png") as picture:

@@ -8,6 +8,7 @@ import numpy as np
 
 from sampan import nn
 from sampan.data import Images
+from sampan.ir.node import Array
 from sampan.tasks.classify_images.settings import Settings
 from sampan.zoo import IMAGE_NETWORKS
 
@@ -15,6 +16,9 @@ MANY = 10_000  # images, from which photographs can be learnt without a publishe
 
 _SMALL = 64  # pixels on the longer side. Such images have been cut close around their subject.
 _SURVEYED = 64
+_COMPARED = 256  # images, with their mirror images,
+_COMPARED_SIDE = 12  # at this size
+_CLEAR = 3  # standard deviations
 _FEWEST_FOR_BODY = 1000  # on 270 images, the head alone had a validation loss of 0.39, not 0.67
 
 
@@ -49,6 +53,29 @@ class Survey(NamedTuple):
     @property
     def may_be_writing(self) -> bool:
         return self.are_small and self.is_grey
+
+
+def mirror_changes_class(images: Images) -> bool:
+    """Whether images resemble their own class clearly less often once they are mirrored.
+
+    That is so for arrows and writing. It is a sign test on each image's nearest neighbour.
+    """
+    assert images.labels is not None
+    chosen = np.sort(np.random.default_rng(0).permutation(len(images))[:_COMPARED])
+    reduced, labels = images[chosen].reduced(_SMALL, cache=False), images.labels[chosen]
+    size = _COMPARED_SIDE, _COMPARED_SIDE
+    small = [reduced.image(n).convert("RGB").resize(size) for n in range(len(chosen))]
+    pixels = np.array(small, np.float64)  # (images, height, width, 3)
+    pixels -= pixels.mean((1, 2), keepdims=True)
+    pixels /= np.sqrt(np.square(pixels).sum((1, 2, 3), keepdims=True)).clip(min=1)
+
+    def finds_its_class(views: Array) -> Array:
+        likeness = np.tensordot(views, pixels, ((1, 2, 3), (1, 2, 3)))
+        np.fill_diagonal(likeness, -np.inf)
+        return np.asarray(labels[likeness.argmax(1)] == labels, np.int64)
+
+    losses = finds_its_class(pixels) - finds_its_class(pixels[:, :, ::-1])
+    return bool(losses.sum() > _CLEAR * np.sqrt(np.abs(losses).sum()))
 
 
 def for_new_network(given: Settings, survey: Survey) -> Settings:

@@ -56,6 +56,8 @@ def train(
     learnt, held_out = read_for_training(files, valid, given, labelled=True)
     with decoding():
         survey = Survey.of(learnt)
+        if given.flip is None and not survey.may_be_writing:
+            given = given.filled(flip=not defaults.mirror_changes_class(learnt))
     manual_seed(given.seed)
     if source:
         model = starting.adapted_model(given, survey, learnt.classes, source)

@@ -61,9 +61,11 @@ class RBMModel(TaskModel[Settings]):
         return [{"features": row} for row in self.features(examples).tolist()]
 
     def _evaluate(self, files: Files, settings: Settings) -> Scores:
-        images = usable(read(files, settings, "test", labelled=False), settings)
+        images = read(files, settings, "test", labelled=False)
+        kept = usable(images, settings)
         with decoding():
-            return self._scores(Batches(images, self.shape, settings))
+            scores = self._scores(Batches(kept, self.shape, settings))
+        return scores | {"skipped": len(images) - len(kept)}
 
     def _scores(self, batches: Batches) -> Scores:
         errors = _joined(self._errors, batches)
