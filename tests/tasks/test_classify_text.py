@@ -227,9 +227,7 @@ def test_several_labels_a_row(run, tmp_path):
 def test_class_weights_change_the_odds(tmp_path):
     path = table(tmp_path / "skewed.csv", [("same", "common")] * 27 + [("same", "rare")] * 3)
     for number, (weights, share) in enumerate([("", 0.1), ("balanced", 0.5), ("rare:27", 0.75)]):
-        model, _ = train(
-            path, tmp_path / str(number), path, class_weights=weights, refit=True, lr=4, steps=20
-        )
+        model, _ = train(path, tmp_path / str(number), path, class_weights=weights, lr=4, steps=20)
         assert model.predict(["same"])[0]["probabilities"]["rare"] == pytest.approx(share, abs=0.02)
 
 
@@ -306,3 +304,33 @@ def test_a_damaged_model_is_refused(damage, run, tmp_path):
     sp.Snapshot(saved.tensors, saved.metadata | damage).save(tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match="is a damaged model"):
         tasks.load(tmp_path, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"threshold": 0.9}, "threshold"),
+        ({"refit": True}, "refit"),
+        ({"model": "cnn", "vectors": "glove.txt", "embedding": 50}, "embedding"),
+        ({"model": "owner/name", "max_vocabulary": 100}, "max_vocabulary"),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_refused(data, tmp_path, settings, name):
+    with pytest.raises(ValueError, match=f"the setting {name} "):
+        train(data, tmp_path, data, **settings)
+
+
+def test_a_model_of_single_labels_refuses_a_threshold(data, run):
+    model = tasks.load(run, "cpu")
+    for use, given in [(model.predict, ["good"]), (model.evaluate, data)]:
+        with pytest.raises(ValueError, match="threshold is for examples with several labels"):
+            use(given, threshold=0.9)
+
+
+def test_the_names_of_columns_are_not_taken_for_examples(run):
+    class Frame(list):
+        columns = ("review",)
+
+    for examples in ({"review": ["good", "bad"]}, Frame(["review"])):
+        with pytest.raises(TypeError, match="give one of its columns"):
+            tasks.load(run, "cpu").predict(examples)

@@ -42,6 +42,7 @@ class TaskModel(ABC, Generic[S]):
     task: ClassVar[str]
     _settings_type: ClassVar[type[Any]]
     _has_finite_weights: ClassVar[bool] = True  # a foreign graph's masks need not be
+    _takes_columns: ClassVar[bool] = False  # whether `predict` takes all examples as one dict
 
     settings: S
     network: Module
@@ -75,6 +76,12 @@ class TaskModel(ABC, Generic[S]):
     def predict(self, examples: Iterable[Any], **overrides: Any) -> list[Answer]:
         """A dict of JSON values for each example, in order. The task's class says what both are."""
         require_several(examples)
+        is_table = isinstance(examples, Mapping) or hasattr(examples, "columns")
+        if is_table and not self._takes_columns:  # iterating it would give the columns' names
+            raise TypeError(
+                "expected a list of examples, not a dict or a data frame; give one of its columns, "
+                "or if it is a single example, put it in brackets"
+            )
         return self._predict(examples, self.settings.for_use(overrides))
 
     def predict_files(self, files: Files, /, **overrides: Any) -> Predictions:

@@ -67,6 +67,7 @@ class TextClassifier(TaskModel[Settings]):
         return Predictions(read.inputs, answers, lines)
 
     def _answers(self, examples: Sequence[Texts], settings: Settings) -> list[Answer]:
+        require_threshold(settings, self.settings, self._labels)
         if not examples:
             return []
         encoded = self._method.encode(examples, settings.max_length)
@@ -82,6 +83,7 @@ class TextClassifier(TaskModel[Settings]):
     def _evaluate(self, files: Files, settings: Settings) -> Scores:
         examples = read_like(files, settings, self.settings, self.classes).examples
         require_fitting(examples, self._labels)
+        require_threshold(settings, self.settings, self._labels)
         found = {label for row in examples["labels"] for label in row}
         if found and found.isdisjoint(self.classes):
             raise ValueError(
@@ -156,6 +158,15 @@ def read_like(
             f"is given {', '.join(read.text)}; name as many with --text"
         )
     return read
+
+
+def require_threshold(settings: Settings, before: Settings, labels: Labels) -> None:
+    """With one label an example, a new threshold would be ignored."""
+    if not labels.several and settings.threshold != before.threshold:
+        raise ValueError(
+            "the setting threshold is for examples with several labels; these get their likeliest "
+            "class, so compare the probabilities with your threshold"
+        )
 
 
 def require_fitting(examples: Dataset, labels: Labels) -> None:

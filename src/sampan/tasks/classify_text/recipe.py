@@ -14,8 +14,14 @@ from sampan.optim.lr_scheduler import LambdaLR
 from sampan.tasks import run
 from sampan.tasks.classify_text.labels import Labels
 from sampan.tasks.classify_text.method import Method
-from sampan.tasks.classify_text.model import TextClassifier, method_for, read_like, require_fitting
-from sampan.tasks.classify_text.settings import Settings
+from sampan.tasks.classify_text.model import (
+    TextClassifier,
+    method_for,
+    read_like,
+    require_fitting,
+    require_threshold,
+)
+from sampan.tasks.classify_text.settings import NETWORKS, Settings
 from sampan.tasks.continuing import carry_over, settings_and_earlier
 from sampan.tasks.model import Scores
 from sampan.training.directory import MODEL, REFIT
@@ -47,6 +53,8 @@ def train(
     refit = valid is None and (is_cheap if given.refit is None else given.refit)
     settings = dataclasses.replace(given, text=read.text, label=read.label, refit=refit)
     _require_classes(examples, labels, read.label)
+    if not resume:  # a run that has begun goes on as it is
+        _refuse_idle(given, labels, earlier, has_valid=valid is not None)
     if valid is None:
         by = None if labels.several else "labels"  # most combinations are too rare to stratify
         learnt, held_out = examples.split(settings.held_out, settings.seed, stratify=by)
@@ -140,6 +148,19 @@ def _count_steps(settings: Settings, method: Method, batches: int) -> int:
     fewest, most = method.step_limits
     fewest = min(fewest, 5 * method.epochs * batches)
     return run.count_steps(settings, batches, method.epochs, fewest, max(most, batches))
+
+
+def _refuse_idle(
+    given: Settings, labels: Labels, earlier: TextClassifier | None, has_valid: bool
+) -> None:
+    """Refuse the settings that would have no effect on this run."""
+    require_threshold(given, earlier.settings if earlier else Settings(), labels)
+    if given.refit and has_valid:
+        given.refuse("refit", "has no use with --valid, whose files are never trained on")
+    if given.vectors and not earlier:
+        given.refuse("embedding", "has no use with vectors, whose width the embeddings take")
+    if given.model not in NETWORKS:
+        given.refuse("max_vocabulary", "is not for a pretrained encoder, which has its own")
 
 
 def _require_classes(examples: Dataset, labels: Labels, columns: tuple[str, ...]) -> None:

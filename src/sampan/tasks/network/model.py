@@ -50,6 +50,7 @@ class NetworkModel(TaskModel[Settings]):
     task = "network"
     _settings_type = Settings
     _has_finite_weights = False
+    _takes_columns = True
 
     network: Prepared
 
