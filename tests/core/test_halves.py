@@ -21,6 +21,7 @@ from sampan.nn import functional as F
 
 halves = pytest.mark.parametrize("dtype", [sp.float16, sp.bfloat16], ids=repr)
 emulated = pytest.mark.filterwarnings("ignore:this device has no bfloat16 products")
+TAGS = sp.zeros(99, 1, dtype=sp.int64)
 EPSILON = {sp.float16: 2.0**-10, sp.bfloat16: 2.0**-7}
 
 
@@ -108,6 +109,32 @@ def test_a_function_in_float32_may_keep_arguments_and_follow_one():
     assert accumulate(x, x.float(), total).dtype is sp.float16
     assert accumulate(x=x.float(), scale=x, total=total).dtype is sp.float32
     assert total.item() == 2000
+
+
+def attending():
+    layer = nn.MultiheadAttention(64, 1, bias=False)
+    layer.in_proj_weight.detach().copy_(sp.eye(64).repeat(3, 1))
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("make", "call"),
+    [
+        (lambda: nn.Standardize(0), lambda layer, x: layer(x * 300)),
+        (lambda: nn.Elementwise("log", scale=1e6), lambda layer, x: layer(x.abs())),
+        (lambda: nn.Combine("product"), lambda layer, x: layer(x * 512, x * 512, x / 1024)),
+        (nn.Add, lambda layer, x: layer(*[x.sign() * size for size in (6e4, 6e4, -6e4)])),
+        (attending, lambda layer, x: layer(*[x[:2].abs() * 64] * 3)[1]),
+        (lambda: nn.CRF(2), lambda layer, x: layer(x.reshape(-1, 1, 2)[:99] + 2048, TAGS)),
+    ],
+)
+def test_layers_with_arithmetic_of_their_own_do_not_overflow_inside(make, call):
+    layer, x = make().to(sp.float16), (sp.randint(1, 8, (4, 64)) * 2).half() / 4
+    found = call(layer, x)
+    assert found.dtype is sp.float16
+    wide = layer.float()
+    wanted = call(lambda *xs: wide(*(y.float() if y.dtype.is_half else y for y in xs)), x)
+    assert_close(found.float(), wanted, EPSILON[sp.float16])
 
 
 @halves

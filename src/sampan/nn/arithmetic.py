@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.halves import in_float32
 from sampan.core.tensor.reducing import root
 from sampan.ir.sizes import describe
 from sampan.nn import init
@@ -43,6 +44,7 @@ class Elementwise(Module):
         self.shift = float(shift)
         self.power = float(power)
 
+    @in_float32
     def forward(self, input: Tensor) -> Tensor:
         output = _FUNCTIONS[self.function](input * self.scale + self.shift)
         return output if self.power == 1 else output**self.power
@@ -61,6 +63,7 @@ class Combine(Module):
         self.operation = _choice("Combine", operation, _PAIRINGS)
         self.dim = dim
 
+    @in_float32
     def forward(self, input: Tensor, *others: Tensor) -> Tensor:
         aligned = [_aligned("Combine", other, input, self.dim) for other in others]
         return functools.reduce(_PAIRINGS[self.operation], aligned, input)
@@ -87,6 +90,7 @@ class Affine(Module):
             if parameter is not None:
                 init.constant_(parameter, value)
 
+    @in_float32
     def forward(self, input: Tensor) -> Tensor:
         if self.weight is not None:
             input = input * _aligned("Affine", self.weight, input, self.dim)
@@ -121,6 +125,7 @@ class Standardize(Module):
         self.divide = divide
         self.eps = eps
 
+    @in_float32
     def forward(self, input: Tensor) -> Tensor:
         centred = input - input.mean(self.dim, keepdim=True)
         if not self.divide:

@@ -8,6 +8,7 @@ from typing import Unpack
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
+from sampan.core.tensor.halves import widened
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
@@ -98,13 +99,13 @@ class MultiheadAttention(Module):
             for x in self._project(query, key, value)
         )
         masks = self._masks(key_padding_mask, attn_mask, q, k)
-        weights = dot_product_weights(q, k, masks, is_causal)
+        weights = dot_product_weights(widened(q), k, masks, is_causal)
         weights = F.dropout(weights, self.dropout, self.training)
-        mixed = (weights @ v).transpose(-3, -2)  # ([batch,] queries, heads, head_dim)
+        mixed = (weights @ v).to(v.dtype).transpose(-3, -2)  # ([batch,] queries, heads, head_dim)
         output = self.out_proj((mixed.transpose(0, 1) if is_time_first else mixed).flatten(-2))
         if not need_weights:
             return output, None
-        return output, weights.mean(-3) if average_attn_weights else weights
+        return output, (weights.mean(-3) if average_attn_weights else weights).to(v.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.embed_dim}, num_heads={self.num_heads}"

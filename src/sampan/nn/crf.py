@@ -10,6 +10,7 @@ from sampan.core.functions import cat, where
 from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
+from sampan.core.tensor.halves import widened
 from sampan.ir import dtypes
 from sampan.ir.primitives.indexed import check_index
 from sampan.ir.sizes import describe
@@ -57,7 +58,7 @@ class CRF(Module):
         tags = wrap(check_index(node_of(where(mask, tags, 0)), self.num_tags, "CRF: tag"))
         totals, _ = self._sweep(emissions, mask, lambda paths: (paths.logsumexp(1), None))
         log_partition = where(mask.any(0), totals.logsumexp(1), 0.0)
-        return self._score(emissions, tags, mask) - log_partition
+        return (self._score(emissions, tags, mask) - log_partition).to(self.transitions.dtype)
 
     def decode(
         self, emissions: Tensor, mask: Tensor | None = None, allowed: Tensor | None = None
@@ -121,7 +122,8 @@ class CRF(Module):
         return where(mask, moves + emitted, 0.0).sum(0) + F.pad(end, (0, 1))[last]
 
     def _finite_weights(self, allowed: Tensor | None = None) -> tuple[Tensor, ...]:
-        weights: list[Tensor] = [self.start_transitions, self.transitions, self.end_transitions]
+        parameters = self.start_transitions, self.transitions, self.end_transitions
+        weights: list[Tensor] = list(map(widened, parameters))  # a path's score is a long sum
         if allowed is not None:
             if node_of(allowed).shape != (self.num_tags + 1,) * 2:
                 raise ValueError(
@@ -139,7 +141,7 @@ class CRF(Module):
         mask = self._per_step("mask", mask, emissions)
         if mask.dtype is not dtypes.bool_:
             raise TypeError(f"CRF: the mask must be boolean, not {mask.dtype.name}; use .bool()")
-        emissions = self._swapped(emissions).to(self.transitions.dtype)
+        emissions = widened(self._swapped(emissions).to(self.transitions.dtype))
         return where(mask[:, :, None], emissions.clamp(min=_FORBIDDEN), 0.0), mask
 
     def _per_step(self, name: str, values: Tensor, emissions: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from sampan.core.functions import cat
 from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.halves import in_float32
 from sampan.ir.sizes import describe
 from sampan.nn.module import Module
 
@@ -14,6 +15,7 @@ from sampan.nn.module import Module
 class Add(Module):
     """The sum of inputs of one shape. It does not broadcast, which would hide a wrong branch."""
 
+    @in_float32
     def forward(self, input: Tensor, *others: Tensor) -> Tensor:
         for other in others:
             if other.shape != input.shape:
