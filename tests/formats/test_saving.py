@@ -53,3 +53,17 @@ def test_other_files_are_refused(tmp_path):
     sp.Snapshot({}, {"$saved": {"$tensor": "absent"}}).save(path)
     with pytest.raises(ValueError, match="structure is damaged"):
         sp.load(path)
+
+
+def test_a_module_is_told_the_version_that_saved_its_state(tmp_path):
+    class Versioned(sp.nn.Linear):
+        _version = 3
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            self.saved_by = metadata.get("version")
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    model = sp.nn.Sequential(Versioned(1, 1))
+    sp.save({"model": model.state_dict()}, tmp_path / "saved")
+    model.load_state_dict(sp.load(tmp_path / "saved")["model"])
+    assert model[0].saved_by == 3

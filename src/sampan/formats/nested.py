@@ -5,6 +5,7 @@ What JSON lacks becomes an object with one key that starts with "$".
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,6 +43,9 @@ def pack(state: Any) -> tuple[dict[str, Tensor], Any]:
         if type(value) is tuple:
             return {"$tuple": items(enumerate(value))}
         if isinstance(value, dict):
+            modules = getattr(value, "_metadata", {})  # which a module's `state_dict` has
+            if any(notes != {"version": 1} for notes in modules.values()):
+                return {"$state_dict": [visit(dict(value), path), visit(dict(modules), path)]}
             if all(isinstance(key, str) and not key.startswith("$") for key in value):
                 return dict(zip(value, items(value.items()), strict=True))
             return {"$dict": [items(enumerate(value)), items(value.items())]}
@@ -66,6 +70,10 @@ def unpack(tensors: Mapping[str, Tensor], packed: Any) -> Any:
                 return tuple(visit(items))
             case {"$dict": [keys, items]}:
                 return dict(zip(visit(keys), visit(items), strict=True))
+            case {"$state_dict": [dict() as entries, dict() as modules]}:
+                state: Any = OrderedDict(visit(entries))
+                state._metadata = visit(modules)
+                return state
             case dict():
                 return {key: visit(item) for key, item in value.items()}
             case list():
