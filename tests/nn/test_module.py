@@ -8,6 +8,7 @@ from helpers import arrays_in, assert_close, assert_same
 
 import sampan as sp
 from sampan import nn
+from sampan.nn.module import load_current
 
 
 def tied_model(lib):
@@ -195,3 +196,28 @@ def test_a_module_that_the_first_release_pickled_keeps_its_members():
     model = nn.Module.__new__(nn.Module)
     model.__setstate__({**members, "absent": None, "_member_names": (*members, "absent")})
     assert list(model.state_dict()) == ["scale", "mean", "inner.weight", "inner.bias"]
+
+
+def test_tensors_without_versions_can_be_loaded_as_current():
+    class Versioned(nn.Linear):
+        _version = 3
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            self.saved_by = metadata.get("version")
+
+    model = nn.Sequential(Versioned(1, 1))
+    model.load_state_dict(dict(model.state_dict()))
+    assert model[0].saved_by is None
+    load_current(model, dict(model.state_dict()))
+    assert model[0].saved_by == 3
+
+
+def test_the_trainer_refuses_extra_state_that_its_files_cannot_hold(tmp_path):
+    class Noted(nn.Linear):
+        def get_extra_state(self):
+            return "a note"
+
+    model = Noted(1, 1)
+    trainer = sp.Trainer(model, nn.MSELoss(), sp.optim.SGD(model.parameters(), 0.1), compile=False)
+    with pytest.raises(TypeError, match="'_extra_state' is a str"):
+        trainer.fit([(sp.ones(2, 1), sp.ones(2, 1))], epochs=1, out=tmp_path / "run")

@@ -471,6 +471,13 @@ class Module(Watched):
         return {name: x for name, x in self._own_tensors() if name not in self._transient_names}
 
 
+def load_current(module: Module, tensors: Mapping[str, Tensor]) -> None:
+    """Load tensors that this version of the module's code saved, from a file without versions."""
+    state: Any = OrderedDict(tensors)
+    state._metadata = {prefix[:-1]: {"version": x._version} for prefix, x in module._walk("")}
+    module.load_state_dict(state)
+
+
 def _attribute_unless_member(module: Module, name: str) -> Any:
     """`__getattribute__` for a class with a `__getattr__`, which PyTorch asks for each member."""
     value = Watched.__getattribute__(module, name)

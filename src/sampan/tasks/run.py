@@ -20,6 +20,7 @@ from sampan.formats.atomic import write_atomically
 from sampan.formats.outputs import not_ours, require_no_input
 from sampan.formats.snapshot import is_snapshot
 from sampan.nn import Module
+from sampan.nn.module import load_current
 from sampan.optim import Optimizer
 from sampan.tasks import distribution, local_paths, stored
 from sampan.tasks.model import TaskModel
@@ -199,7 +200,7 @@ def fit(
 
         def on_end(self, run: Run) -> None:
             if keep_best and valid is not None:
-                model.network.load_state_dict(Snapshot.load(folder / BEST).tensors)
+                load_current(model.network, Snapshot.load(folder / BEST).tensors)
             path = save_as or folder / MODEL
             model.save(path)
             print(f"saved {path}", file=sys.stderr)

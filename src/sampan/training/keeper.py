@@ -47,6 +47,7 @@ class Keeper:
             **_optional_parts(trainer),
             "run": loop,
         }
+        _require_tensors(self._modules)
         self._identity = _identity(run, trainer, plan, self._learners.loose_parameters())
         self._goal = {"monitor": run.monitor, "maximize": run.maximize}
         self._infinite_by_design = set(self._not_finite())  # such as a forbidden transition
@@ -117,6 +118,16 @@ def diverged(run: Run, what: str) -> FloatingPointError:
     return FloatingPointError(
         f"{what} is not finite; lower the learning rate, and check the data{where}"
     )
+
+
+def _require_tensors(modules: dict[str, Module]) -> None:
+    for key, module in modules.items():
+        for name, value in module.state_dict().items():
+            if not isinstance(value, Tensor):
+                raise TypeError(
+                    f"Trainer: the {key}'s state {name!r} is a {type(value).__name__}, and a file "
+                    "of weights holds only tensors; return one from get_extra_state"
+                )
 
 
 def _optional_parts(trainer: Trainer) -> dict[str, Any]:

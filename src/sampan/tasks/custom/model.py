@@ -18,6 +18,7 @@ from sampan.formats import Snapshot, onnx
 from sampan.formats.onnx.network import OnnxNet
 from sampan.nn import Module
 from sampan.nn.functional.losses import IGNORE_INDEX
+from sampan.nn.module import load_current
 from sampan.tasks import local_paths
 from sampan.tasks.custom import networks, user_code
 from sampan.tasks.custom.objective import ClassScores, Objective
@@ -155,7 +156,7 @@ class CustomModel(TaskModel[Settings]):
         if isinstance(network, networks.Weights):
             raise missing("network")
         try:
-            network.load_state_dict(self.network.state_dict())
+            load_current(network, self.network.state_dict())
         except (ValueError, KeyError, RuntimeError) as error:
             raise ValueError(
                 f"the model's weights do not fit {settings.network}: {error}"
