@@ -137,12 +137,15 @@ REFUSED = {
     "Embedding": "max_norm scale_grad_by_freq",
     "EmbeddingBag": "max_norm scale_grad_by_freq include_last_offset",
     **{f"{x}MaxPool{n}d": "return_indices" for x in ("", "Adaptive") for n in (1, 2)},
+    **dict.fromkeys(["ConvTranspose1d", "ConvTranspose2d"], "padding_mode"),
     "AvgPool2d": "divisor_override",
     "Upsample": "recompute_scale_factor",
     "InstanceNorm2d": "track_running_stats",
-    **dict.fromkeys(["RNN", "GRU", "LSTM"], "mode nonlinearity bias num_layers"),
+    **dict.fromkeys(
+        ["RNN", "GRU", "LSTM"], "mode nonlinearity bias num_layers bidirectional proj_size"
+    ),
     **dict.fromkeys(["RNNCell", "GRUCell", "LSTMCell"], "input_size"),
-    "MultiheadAttention": "add_zero_attn kdim vdim",
+    "MultiheadAttention": "add_zero_attn bias_k bias_v kdim vdim",
 }
 # PyTorch's notes for its own fast paths and messages
 NOT_SETTINGS = {"training", "name", "activation_relu_or_gelu", "use_nested_tensor", "mask_check"}
@@ -185,14 +188,14 @@ def behaviour(library, name, layer):
 
 def assert_alike(torch, name, make, is_refused):
     """`make(library)` behaves alike in both, wherever PyTorch's works at all."""
+    if is_refused:
+        with pytest.raises((NotImplementedError, TypeError, ValueError)):
+            behaviour(sp, name, make(sp))
+        return
     try:
         peer = make(torch)
         expected = behaviour(torch, name, peer)
     except (RuntimeError, ValueError, TypeError, AssertionError, AttributeError, IndexError):
-        return
-    if is_refused:
-        with pytest.raises((NotImplementedError, TypeError, ValueError)):
-            behaviour(sp, name, make(sp))
         return
     ours = make(sp)
     assert list(ours.state_dict()) == list(peer.state_dict())
@@ -485,6 +488,12 @@ def test_an_activation_that_pytorchs_decoder_would_replace_is_refused(torch):
     assert peer.decoder.layers[0].activation is torch.nn.functional.relu
     with pytest.raises(NotImplementedError, match="would use ReLU in place of the module GELU"):
         nn.Transformer(4, 2, 1, 1, 5, activation=nn.GELU())
+
+
+@pytest.mark.parametrize("kind", [nn.Softmax, nn.LogSoftmax])
+def test_a_softmax_needs_its_dimension(kind):
+    with pytest.raises(TypeError, match="dim must be a dimension"):
+        kind(None)(sp.ones(2, 2))
 
 
 def test_an_overridden_reset_sees_the_final_dtype():

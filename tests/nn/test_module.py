@@ -1,6 +1,7 @@
 """What a module holds, and saving, loading and converting it."""
 
 import copy
+import dataclasses
 import pickle
 
 import pytest
@@ -221,3 +222,14 @@ def test_the_trainer_refuses_extra_state_that_its_files_cannot_hold(tmp_path):
     trainer = sp.Trainer(model, nn.MSELoss(), sp.optim.SGD(model.parameters(), 0.1), compile=False)
     with pytest.raises(TypeError, match="'_extra_state' is a str"):
         trainer.fit([(sp.ones(2, 1), sp.ones(2, 1))], epochs=1, out=tmp_path / "run")
+
+
+def test_modules_that_compare_equal_each_keep_their_parameters():
+    @dataclasses.dataclass
+    class Scale(nn.Module):
+        width: int
+
+        def __post_init__(self):
+            self.weight = nn.Parameter(sp.ones(self.width))
+
+    assert len(list(nn.Sequential(Scale(1), Scale(1)).parameters())) == 2

@@ -73,6 +73,30 @@ class _Members(MutableMapping[str, Any]):
         return Watched.__getattribute__(self._module, self._listing)  # type: ignore[no-any-return]
 
 
+class IdentitySet:
+    """For modules, which may be dataclasses that compare equal and have no hash."""
+
+    def __init__(self) -> None:
+        self._objects: dict[int, object] = {}  # holding them keeps their ids from being reused
+
+    def __contains__(self, item: object) -> bool:
+        return id(item) in self._objects
+
+    def add(self, item: object) -> None:
+        self._objects[id(item)] = item
+
+
+def present(
+    pairs: Iterable[tuple[str, Any]], remove_duplicate: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """The named members that are not None."""
+    seen = IdentitySet()
+    for name, value in pairs:
+        if value is not None and not (remove_duplicate and value in seen):
+            seen.add(value)
+            yield name, value
+
+
 def without(names: tuple[str, ...], name: str) -> tuple[str, ...]:
     return tuple(other for other in names if other != name)
 

@@ -22,7 +22,7 @@ from sampan.core.promotion import as_dtype
 from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
-from sampan.nn.members import MembersView, children_holding, without
+from sampan.nn.members import IdentitySet, MembersView, children_holding, present, without
 from sampan.nn.parameter import Parameter
 
 # Is given each module that this thread calls, and its output
@@ -156,22 +156,22 @@ class Module(Watched):
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The modules directly below this one. A shared one comes once, by its first name."""
-        return _present(self._modules.items(), remove_duplicate=True)
+        return present(self._modules.items(), remove_duplicate=True)
 
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())
 
     def named_modules(
-        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+        self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Module]]:
         """This module and all below it, other than those in `memo`. By default each comes once."""
-        memo = set() if memo is None else memo
+        memo = IdentitySet() if memo is None else memo
         if self in memo:
             return
         if remove_duplicate:
             memo.add(self)
         yield prefix, self
-        for name, child in _present(self._modules.items()):
+        for name, child in present(self._modules.items()):
             yield from child.named_modules(memo, _dotted(prefix, name), remove_duplicate)
 
     def modules(self, remove_duplicate: bool = True) -> Iterator[Module]:
@@ -219,7 +219,7 @@ class Module(Watched):
             destination._metadata = {}
         getattr(destination, "_metadata", {})[prefix[:-1]] = {"version": self._version}
         self._save_to_state_dict(destination, prefix, keep_vars)
-        for name, child in _present(self._modules.items()):
+        for name, child in present(self._modules.items()):
             child.state_dict(
                 destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars
             )
@@ -332,18 +332,18 @@ class Module(Watched):
             for path, module in modules
             for name, value in list(get_members_fn(module))
         )
-        return _present(members, remove_duplicate)
+        return present(members, remove_duplicate)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Replace the value of each parameter, gradient and buffer by `fn` of it."""
         for child in self.children() if recurse else ():
             child._apply(fn)
-        for name, tensor in _present(self._parameters.items()):
+        for name, tensor in present(self._parameters.items()):
             if isinstance(tensor, Parameter):
                 tensor._convert(fn)
             else:
                 self._parameters[name] = fn(tensor)
-        for name, tensor in _present(self._buffers.items()):
+        for name, tensor in present(self._buffers.items()):
             if (converted := fn(tensor)) is not tensor:
                 self._buffers[name] = converted
         return self
@@ -460,12 +460,12 @@ class Module(Watched):
         """Each module under all of its prefixes, whatever subclasses say that they hold."""
         yield prefix, self
         above += (id(self),)
-        for name, child in _present(self._modules.items()):
+        for name, child in present(self._modules.items()):
             if id(child) not in above:
                 yield from child._walk(f"{prefix}{name}.", above)
 
     def _own_tensors(self) -> list[tuple[str, Tensor]]:
-        return list(_present([*self._parameters.items(), *self._buffers.items()]))
+        return list(present([*self._parameters.items(), *self._buffers.items()]))
 
     def _own_state(self) -> dict[str, Tensor]:
         return {name: x for name, x in self._own_tensors() if name not in self._transient_names}
@@ -515,7 +515,7 @@ def _load(
         for key, names in children_holding(state, prefix, parts):
             for name in names:
                 parts[name][key] = state[key]
-        for name, child in _present(module._modules.items()):
+        for name, child in present(module._modules.items()):
             visit(child, parts[name], f"{prefix}{name}.")
 
     visit(root, OrderedDict(state_dict), "")
@@ -531,14 +531,3 @@ def _load(
 
 def _dotted(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
-
-
-def _present(
-    pairs: Iterable[tuple[str, Any]], remove_duplicate: bool = False
-) -> Iterator[tuple[str, Any]]:
-    """The named members that are not None."""
-    seen: dict[int, Any] = {}  # holding them keeps their ids from being reused
-    for name, value in pairs:
-        if value is not None and not (remove_duplicate and id(value) in seen):
-            seen[id(value)] = value
-            yield name, value
