@@ -44,7 +44,7 @@ def upgraded(metadata: Mapping[str, Any], kind: type[TaskSettings], path: Path) 
 
 def settings_to_resume(out: Path, task: str, kind: type[TaskSettings]) -> dict[str, Any]:
     """Those that the run in `out` began with, less any that only the user can give again."""
-    begun = _identity_in(out, task)
+    begun = identity_in(out, task)
     if not begun:
         return {}
     settings = local_paths.restored(upgraded(begun, kind, out)["settings"], out)
@@ -63,7 +63,7 @@ def as_begun(now: dict[str, Any], out: Path, kind: type[TaskSettings]) -> dict[s
 
     The Trainer compares identities to the letter, and would refuse one for lacking a new setting.
     """
-    if begun := _identity_in(out, now["task"]):
+    if begun := identity_in(out, now["task"]):
         meant = now | upgraded(begun, kind, out)  # what was not yet recorded cannot differ
         meant["data"] = now["data"] | meant["data"]
         with suppress(ValueError):
@@ -75,7 +75,7 @@ def as_begun(now: dict[str, Any], out: Path, kind: type[TaskSettings]) -> dict[s
 
 def conceal_paths_in_checkpoint(out: Path, now: Mapping[str, Any]) -> None:
     """Paths in the latest checkpoint's identity would be handed on to all that the run writes."""
-    if begun := _identity_in(out, now["task"]):
+    if begun := identity_in(out, now["task"]):
         concealed = local_paths.concealed(begun)
         are_same = (
             concealed["settings"].get(x) == now["settings"].get(x) for x in local_paths.NAMES
@@ -89,11 +89,11 @@ def conceal_paths_in_checkpoint(out: Path, now: Mapping[str, Any]) -> None:
 
 def is_record_edited(out: Path, task: str) -> bool:
     """Whether settings.json says other than the latest checkpoint, of the settings in both."""
-    record, begun = local_paths.recorded(out), _identity_in(out, task).get("settings", {})
+    record, begun = local_paths.recorded(out), identity_in(out, task).get("settings", {})
     return any(record[x] != begun[x] for x in (record.keys() & begun.keys()) - {*local_paths.NAMES})
 
 
-def _identity_in(out: Path, task: str) -> dict[str, Any]:
+def identity_in(out: Path, task: str) -> dict[str, Any]:
     """Empty unless `out` has a sound checkpoint of this task. The Trainer tells of any other."""
     for path in checkpoints(out)[-1:]:
         with suppress(ValueError):

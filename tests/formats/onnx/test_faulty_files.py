@@ -171,7 +171,7 @@ def test_a_function_cannot_copy_a_tensor_without_end(path):
     model = model_of("(float[2] x) => (float[2] y) { y = own.F(x) }", 18, function)
     big = onnx.numpy_helper.from_array(np.zeros(2**20, np.uint8))
     model.graph.node[0].attribute.append(onnx.helper.make_attribute("big", big))
-    with pytest.raises(ValueError, match="functions and shared vectors come to more than"):
+    with pytest.raises(ValueError, match="functions come to more than"):
         _loaded(model, path)
 
 

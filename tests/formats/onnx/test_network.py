@@ -98,8 +98,8 @@ def test_equal_vectors_that_an_exporter_merged_train_apart(sharing, mode):
 
 def test_copies_of_a_vector_are_counted_before_they_are_made():
     copies = " ".join(f"w{n} = Identity(w)" for n in range(2000))
-    model = model_of(f"() => (float[] w0) {{ {copies} }}", w=floats(10_000))
-    with pytest.raises(ValueError, match="shared vectors come to more than"):
+    model = model_of(f"() => (float[] w0) {{ {copies} }}", w=np.ones(10_000, "f"))
+    with pytest.raises(ValueError, match="shared tensors come to more than"):
         imported(model)
 
 

@@ -39,8 +39,8 @@ class Analysis:
 
         self.constants: set[str] = set()  # the stored tensors that are part of the graph itself
         self.learnt: set[str] = set()
-        for name, array in graph.tensors.items():
-            is_weight = array.dtype.kind not in "biu" and array.ndim and name not in graph.frozen
+        for name in graph.tensors:
+            is_weight = graph.may_learn(name)
             is_state = is_weight or name in self._dynamic or name in self._statistics
             if name in self.wanted or not is_state:
                 self.constants.add(name)

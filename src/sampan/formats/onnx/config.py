@@ -70,7 +70,7 @@ def decode_graph(config: Any, depth: int = 0) -> OperatorGraph:
     opset, inputs, outputs, operations, tensors, frozen = _fields(
         config, "a graph", "opset", "inputs", "outputs", "operations", "tensors", "frozen"
     )
-    return OperatorGraph(
+    graph = OperatorGraph(
         _typed(opset, int, "an opset"),
         [_decode_port(x) for x in _typed(inputs, list, "inputs")],
         [_decode_port(x) for x in _typed(outputs, list, "outputs")],
@@ -81,6 +81,8 @@ def decode_graph(config: Any, depth: int = 0) -> OperatorGraph:
         },
         set(_names(frozen)),
     )
+    graph.scalars = {name for name, x in tensors.items() if not x["shape"] and "elements" not in x}
+    return graph
 
 
 def _decode_port(config: Any) -> Port:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +43,18 @@ class OperatorGraph:
     operations: list[Operation] = field(default_factory=list)
     tensors: dict[str, Array] = field(default_factory=dict)  # weights and constants
     frozen: set[str] = field(default_factory=set)  # tensors that are not to be learnt
+    scalars: set[str] = field(default_factory=set)  # the only ones without axes that are
+    # By tensor: how learning it may differ from training the original. Model files omit these.
+    doubts: dict[str, str] = field(default_factory=dict)
+
+    def may_learn(self, name: str) -> bool:
+        array = self.tensors[name]
+        is_eligible = array.dtype.kind not in "biu" and (array.ndim > 0 or name in self.scalars)
+        return is_eligible and name not in self.frozen
+
+    def learn_only(self, names: Collection[str]) -> None:
+        self.frozen = self.tensors.keys() - names
+        self.scalars = {x for x in self.tensors.keys() - self.frozen if not self.tensors[x].ndim}
 
 
 def names_in(graph: OperatorGraph) -> set[str]:
@@ -53,6 +65,14 @@ def names_in(graph: OperatorGraph) -> set[str]:
 
 def bodies(operation: Operation) -> dict[str, OperatorGraph]:
     return {key: x for key, x in operation.attributes.items() if isinstance(x, OperatorGraph)}
+
+
+def graphs_in(graph: OperatorGraph) -> Iterator[OperatorGraph]:
+    """It, and those nested in it at any depth."""
+    yield graph
+    for operation in graph.operations:
+        for body in bodies(operation).values():
+            yield from graphs_in(body)
 
 
 def reads(operation: Operation) -> Iterator[str]:

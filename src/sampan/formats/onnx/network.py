@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -66,6 +67,7 @@ class OnnxNet(Module):
                     buffers[name] = _tensor_of(array)
         # In plain dicts, weights can have any name, "training" included.
         vars(self).update(_parameters=parameters, _buffers=buffers)
+        self._doubts = graph.doubts
 
     def forward(
         self, /, *inputs: Tensor, outputs: str | Sequence[str] | None = None, **named: Tensor
@@ -78,6 +80,14 @@ class OnnxNet(Module):
         if context.trace and (obstacle := self._program.analysis.obstacle):
             raise TraceError(f"this OnnxNet runs only eagerly: {obstacle}")
         return self._run(*inputs, outputs=outputs, **named)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode and self._doubts:
+            learnt = {name for name, x in self.named_parameters() if x.requires_grad}
+            for doubt in {text for name, text in self._doubts.items() if name in learnt}:
+                warnings.warn(doubt, stacklevel=2)
+            self._doubts = {}
+        return super().train(mode)
 
     @property
     def inputs(self) -> list[Port]:

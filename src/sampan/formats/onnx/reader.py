@@ -12,19 +12,24 @@ import numpy as np
 
 from sampan.formats.messages import Message
 from sampan.formats.onnx.elements import dtype_numbered
-from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
+from sampan.formats.onnx.graph import Operation, OperatorGraph, Port, reads
+from sampan.formats.onnx.parameters import find_parameters
 from sampan.formats.onnx.refusals import (
     MAX_INLINED,
+    MAX_KNOWN,
+    MAX_RANK,
     UnsupportedError,
     require_few_operations,
     require_shallow,
 )
 from sampan.formats.onnx.schema import SCHEMA
 from sampan.formats.onnx.stored import TensorReader
-from sampan.formats.onnx.untying import untied
+from sampan.formats.onnx.untying import Editor
+from sampan.formats.onnx.wiring import wired
 from sampan.formats.untrusted import quoted, within
 
 _STANDARD = ("", "ai.onnx")
+_AXES = range(-MAX_RANK, MAX_RANK)
 _FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}
 
 
@@ -34,8 +39,46 @@ def read_graph(data: bytes, source: object, folder: Path | None = None) -> Opera
     with within(source):
         if not model.HasField("graph") or not model.opset_import:
             raise ValueError("it is truncated or is not an ONNX model: it lacks a graph or opset")
-        reader = _Reader(model, folder)
-        return untied(reader.graph(model.graph, _Scope({}, "", {}, 0)), reader.grow)
+        graph = _Reader(model, folder).graph(model.graph, _Scope({}, "", {}, 0))
+        editor = Editor(wired(graph))
+        _replace_sequences(editor)
+        find_parameters(editor, model)
+        return editor.finish()
+
+
+def _replace_sequences(editor: Editor) -> None:
+    """Unoptimized, PyTorch's `split` and `chunk` are a SplitToSequence, read at fixed places."""
+    graph = editor.graph
+    makers = {name: operation for operation in graph.operations for name in operation.outputs}
+
+    def part(output: str, sequence: str, index: int) -> Operation | None:
+        match makers.get(sequence):
+            case Operation("SplitToSequence", (source, sizes), _, attributes) if (
+                0 <= index < MAX_KNOWN and graph.opset >= 13 and attributes.get("axis", 0) in _AXES
+            ):
+                axis, stored = attributes.get("axis", 0), graph.tensors.get(sizes)
+            case _:
+                return None
+        if stored is not None and stored.dtype.kind == "i" and not stored.ndim and stored > 0:
+            bounds = np.array([[index], [index + 1], [0]]) * int(stored) + [[0], [0], [axis]]
+            names = (editor.store(f"{output}#bound", bound) for bound in bounds)
+            return Operation("Slice", (source, *names), (output,))
+        is_listed = sizes in makers and makers[sizes].type == "Concat"
+        count = len(makers[sizes].inputs) if is_listed else 0 if stored is None else stored.size
+        outputs = tuple(output if n == index else "" for n in range(min(count, MAX_KNOWN)))
+        split = Operation("Split", (source, sizes), outputs, {"axis": axis})
+        return split if index < count else None
+
+    for number, operation in enumerate(graph.operations):
+        match operation:
+            case Operation("SequenceAt", (sequence, index), (output,)) if index in graph.tensors:
+                if (place := graph.tensors[index]).dtype.kind == "i" and place.size == 1:
+                    graph.operations[number] = part(output, sequence, place.item()) or operation
+    read = {name for operation in graph.operations for name in reads(operation)}
+    read.update(port.name for port in graph.outputs)
+    graph.operations = [
+        x for x in graph.operations if x.type != "SplitToSequence" or read.intersection(x.outputs)
+    ]
 
 
 class _Scope(NamedTuple):
@@ -77,8 +120,6 @@ class _Reader:
             [_port(x, scope) for x in graph.output],
             self._operations(graph.node, scope),
             tensors,
-            # Such as a mask that is added to scores, which weight decay would turn to NaN
-            {name for name, array in tensors.items() if np.isinf(array).any()},
         )
 
     def _operations(self, nodes: Iterable[Message], scope: _Scope) -> list[Operation]:
@@ -101,7 +142,7 @@ class _Reader:
         return operations
 
     def _inlined(self, call: Operation, function: Message, outer: _Scope) -> list[Operation]:
-        self.grow(function.ByteSize())
+        self._grow(function.ByteSize())
         defaults = self._attributes(function.attribute_proto, outer)
         for name in call.attributes.keys() - {*function.attribute, *defaults}:
             raise ValueError(f"the function {quoted(call.type)} has no attribute {quoted(name)}")
@@ -118,12 +159,10 @@ class _Reader:
             Operation("Identity", (scope.name(inner),), (name,)) for inner, name in results if name
         ]
 
-    def grow(self, size: int) -> None:
+    def _grow(self, size: int) -> None:
         self._growth += size
         if self._growth > MAX_INLINED:
-            raise ValueError(
-                f"its functions and shared vectors come to more than {MAX_INLINED:,} bytes"
-            )
+            raise ValueError(f"its functions come to more than {MAX_INLINED:,} bytes")
 
     def _attributes(self, attributes: Iterable[Message], scope: _Scope) -> dict[str, Any]:
         found = {}
@@ -137,7 +176,7 @@ class _Reader:
                 value = found[name] = scope.attributes[attribute.ref_attr_name]
                 if isinstance(value, OperatorGraph):
                     raise UnsupportedError("a graph as a function's attribute is not supported")
-                self.grow(value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value))
+                self._grow(value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value))
         return found
 
     def _value(self, attribute: Message, scope: _Scope) -> Any:

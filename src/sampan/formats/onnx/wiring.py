@@ -25,9 +25,10 @@ def wired(graph: OperatorGraph) -> OperatorGraph:
     of those graphs and of Constant operations belong to the outermost, whose names do not change.
     """
     wiring = _Wiring(graph)
-    return replace(
-        wiring.copy(graph, ChainMap(), depth=0), tensors=wiring.tensors, frozen=wiring.frozen
-    )
+    copy = wiring.copy(graph, ChainMap(), depth=0)
+    copy.tensors, copy.frozen = wiring.tensors, wiring.frozen
+    copy.scalars, copy.doubts = set(graph.scalars), dict(graph.doubts)
+    return copy
 
 
 class _Wiring:

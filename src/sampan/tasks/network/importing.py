@@ -10,6 +10,7 @@ from typing import Any
 from sampan.core.creation import manual_seed
 from sampan.data.text import Files, paths_of
 from sampan.formats import Snapshot
+from sampan.formats.onnx import OnnxNet
 from sampan.formats.snapshot import is_snapshot
 from sampan.formats.weights.fitting import load_weights
 from sampan.formats.weights.reading import open_weights
@@ -105,6 +106,8 @@ def summary(imported: TaskModel[Any] | Snapshot) -> Iterator[str]:
         words = [f"{name}={_spelt(x)}" for name, x in values.items() if x is not None]
         less = ", less a mean image" * (imported.network.mean_image is not None)
         yield f"images are read with {' '.join(words)}{less}"
+    if isinstance(imported.body, OnnxNet):
+        yield from sorted(set(imported.body.graph.doubts.values()))
     if not imported._is_trained:
         yield "the weights are random until it is trained"
 

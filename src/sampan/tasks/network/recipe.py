@@ -13,6 +13,7 @@ import numpy as np
 
 from sampan.core.creation import manual_seed
 from sampan.data.text import Files
+from sampan.formats.onnx import OnnxNet
 from sampan.ir.node import Array
 from sampan.optim import SGD, AdamW, Optimizer
 from sampan.optim.lr_scheduler import LambdaLR
@@ -26,6 +27,7 @@ from sampan.tasks.network.model import NetworkModel
 from sampan.tasks.network.objective import AccuracyOfFirst, Objective
 from sampan.tasks.network.samples import Part, count_in
 from sampan.tasks.network.settings import Settings
+from sampan.tasks.stored import identity_in
 
 _EPOCHS, _FEWEST_STEPS = 5, 100
 _WARM_UP = 0.1  # of the steps
@@ -57,6 +59,8 @@ def train(
         raise ValueError("the setting flip is for images, but these are arrays of the inputs")
     manual_seed(settings.seed)
     model, objective, size = _fitted_to(model, learnt)
+    if resume:
+        model = _as_imported_then(model, Path(out))
 
     # A network with a fixed batch takes several of them for one step.
     fixed, wanted = model._ports.fixed_batch(), settings.batch_size or _BATCH_SIZE
@@ -125,6 +129,15 @@ def _starting_model(overrides: dict[str, Any]) -> NetworkModel:
         lr = _RATES[kind][earlier._is_trained]
         settings = settings.filled(optimizer=kind, lr=lr, momentum=0.9, weight_decay=0)
     return earlier._with(settings, earlier.body, earlier.classes)
+
+
+def _as_imported_then(model: NetworkModel, out: Path) -> NetworkModel:
+    """With the graph that the run began with: another release may import a file otherwise."""
+    begun = identity_in(out, model.task)
+    is_reimported = Path(model.settings.model or "").suffix.lower() == ".onnx"
+    if not is_reimported or begun.get("kind") != "OnnxNet":
+        return model
+    return model._with(model.settings, OnnxNet.from_config(begun["network"]), model.classes)
 
 
 def _fitted_to(model: NetworkModel, learnt: Part) -> tuple[NetworkModel, Objective, int]:

@@ -68,8 +68,7 @@ def convert(
         root.operations.append(Operation("Identity", (result,), (name,), name=name))
         root.outputs.append(port_of(name, node))
     _prune(root)
-    learnt = {name for name, x in call.module.named_parameters() if x.requires_grad}
-    root.frozen = root.tensors.keys() - learnt
+    root.learn_only({name for name, x in call.module.named_parameters() if x.requires_grad})
     return root
 
 

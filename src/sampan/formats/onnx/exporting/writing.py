@@ -11,6 +11,7 @@ import numpy as np
 from sampan.extras import require
 from sampan.formats.atomic import write_atomically
 from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
+from sampan.formats.onnx.parameters import CONSTANT, PARAMETER
 
 MAX_BYTES = 2**31 - 2**24  # of weights: protobuf's limit, less room for the operations
 
@@ -38,8 +39,14 @@ def _graph(onnx: Any, graph: OperatorGraph, name: str) -> Any:
         name,
         [_port(onnx, port) for port in graph.inputs],
         [_port(onnx, port) for port in graph.outputs],
-        [onnx.numpy_helper.from_array(array, name) for name, array in graph.tensors.items()],
+        [_tensor(onnx, graph, name) for name in graph.tensors],
     )
+
+
+def _tensor(onnx: Any, graph: OperatorGraph, name: str) -> Any:
+    tensor = onnx.numpy_helper.from_array(graph.tensors[name], name)
+    tensor.doc_string = PARAMETER if graph.may_learn(name) else CONSTANT
+    return tensor
 
 
 def _port(onnx: Any, port: Port) -> Any:
