@@ -59,6 +59,8 @@ class Assumptions:
             if abs(sign) == 1 and symbol not in symbols_in(rest):
                 symbol.replacement = -sign * rest
                 return
-        for symbol in symbols_in(zero):
-            self.facts[Fact(symbol.size - symbol.example, operator.eq, True)] = None
-            symbol.replacement = symbol.example
+        # One at a time, from the last axis: after view(-1, 6), the batch is still open.
+        fixed = max(symbols_in(zero), key=lambda symbol: symbol.number)
+        self.facts[Fact(fixed.size - fixed.example, operator.eq, True)] = None
+        fixed.replacement = fixed.example
+        self._eliminate(resolve(zero))

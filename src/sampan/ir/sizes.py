@@ -7,6 +7,7 @@ narrow a trace in that way uses `same`, which compares the expressions themselve
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,7 +25,10 @@ Monomial: TypeAlias = "tuple[Symbol | Quotient, ...]"
 class Symbol:
     """An unknown non-negative integer, with the value it had when it was traced."""
 
+    _numbers = itertools.count()
+
     def __init__(self, name: str, example: int, assumptions: Assumptions | None = None) -> None:
+        self.number = next(self._numbers)  # an argument's later axes have higher ones
         self.name = name
         self.example = example
         self.assumptions = assumptions

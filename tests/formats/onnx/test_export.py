@@ -149,6 +149,8 @@ def test_a_branch_on_a_size_becomes_an_error_rather_than_a_wrong_answer(limit, t
         (lambda x: x.reshape(3, -1, 2) if x.shape[1] > 10 else x, (3, 12)),  # it raises at 11
         (lambda x: x * 2 if x.shape[0] > 5 and x.shape[1] > 8 else x, (6, 9)),
         (lambda x: x * 2 if x.shape[1] % 100 == 0 else x, (3, 200)),
+        (lambda x: x * 2 if x.shape[0] + x.shape[1] < 3 else x, (1, 1)),
+        (lambda x: x.squeeze().softmax(0), (1, 5)),
     ],
 )
 def test_a_branch_that_the_nearest_other_size_does_not_show(function, other, path):
@@ -160,6 +162,93 @@ def test_a_branch_that_the_nearest_other_size_does_not_show(function, other, pat
         run(sp.randn(other))
 
 
+def test_a_branch_that_fails_at_every_size_tried_is_refused_too(path):
+    module = Function(lambda x: x.view(-1, 128).cumsum(1) if x.shape[0] > 10 else x)
+    onnx.export(module, sp.randn(5), path)
+    with pytest.raises(Exception, match="the graph needs"):
+        onnx_runtime(path)(sp.randn(128))
+
+
+def test_a_branch_that_needs_three_axes_to_change(path):
+    module = Function(lambda x: x * 2 if all(size > 5 for size in x.shape) else x)
+    with pytest.warns(UserWarning, match="gives an error unless"):
+        onnx.export(module, sp.randn(2, 3, 4), path)
+    with pytest.raises(Exception, match="the graph needs"):
+        onnx_runtime(path)(sp.randn(6, 6, 6))
+
+
+FLATTENINGS = {
+    "view(-1, n)": lambda x: x.view(-1, 6),
+    "view(b, -1)": lambda x: x.view(x.size(0), -1),
+    "view(b, n)": lambda x: x.view(x.shape[0], 6),
+    "len": lambda x: x.reshape(len(x), -1) / len(x),
+    "twice": lambda x: x.view(-1, 3, 2).transpose(1, 2).reshape(-1, 6),
+    "squeeze": lambda x: x.flatten(1)[:, :, None].squeeze().relu(),
+    "a comparison": lambda x: x.flatten(1) if x.shape[0] != x.shape[2] else x.view(-1, 6),
+}
+
+
+@pytest.mark.parametrize("batch", [1, 3, 6])
+@pytest.mark.parametrize("name", FLATTENINGS)
+@pytest.mark.filterwarnings("error")
+def test_the_batch_stays_open_however_it_is_spelt_and_whatever_its_size(name, batch, path):
+    layer = nn.Linear(6, 2)
+    module = Function(lambda x: layer(FLATTENINGS[name](x)), layer=layer)
+    onnx.export(module, sp.zeros(batch, 2, 3), path)
+    run = onnx_runtime(path)
+    for size in 1, 3, 5:
+        x = sp.randn(size, 2, 3)
+        assert_close(run(x), [module(x).reshape(size, 2)])
+
+
+def test_a_view_fixes_no_more_than_it_must():
+    net = onnx.trace(Function(lambda x: x.view(-1, 6).sum(1)), sp.zeros(4, 5, 6))
+    assert forms(net.inputs) == [("x", ("x_0", "x_1", 6))]
+
+
+def test_a_batch_of_one_after_the_time_is_open(path):
+    layer = nn.GRU(4, 3)
+    onnx.export(layer, (sp.randn(5, 1, 4), sp.randn(1, 1, 3)), path)
+    inputs = sp.randn(2, 6, 4), sp.randn(1, 6, 3)
+    assert_close(onnx_runtime(path)(*inputs), layer(*inputs), 1e-5)
+
+
+def test_an_input_of_one_row_beside_a_batch_of_two_is_not_taken_for_the_batch():
+    net = onnx.trace(Function(lambda x, row: x + row), (sp.randn(2, 3), sp.randn(1, 3)))
+    assert [isinstance(x.shape[0], str) for x in net.inputs] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("function", "batch"),
+    [
+        (lambda x: x.view(4, 3), 4),
+        (lambda x: sp.stack([row * n for n, row in enumerate(x)]), 4),
+        (lambda x: x * 2 if x.shape[0] == 1 else x, 1),
+    ],
+)
+def test_a_batch_that_cannot_be_open_is_fixed_aloud(function, batch, path):
+    x = sp.randn(batch, 3)
+    with pytest.warns(UserWarning, match=f"first axis of x is fixed.*{batch}"):
+        onnx.export(Function(function), x, path)
+    assert_close(onnx_runtime(path)(x), [function(x)])
+    with pytest.raises(Exception, match="invalid dimensions"):
+        onnx_runtime(path)(sp.randn(5, 3))
+
+
+@pytest.mark.parametrize(
+    ("function", "other"),
+    [(lambda x, y: (x * y).mean(0), 1), (lambda x, y: x + y.sum() * (len(x) == len(y)), 2)],
+)
+def test_axes_that_were_traced_as_equal_must_be_equal(function, other, path):
+    onnx.export(Function(function), (sp.randn(3), sp.randn(3)), path)
+    for run in onnx_runtime(path), onnx.load(path):
+        x, y = sp.randn(4), sp.randn(4)
+        assert_close(arrays_in(run(x, y)), [function(x, y)])
+        with pytest.raises(Exception, match="the graph needs"):
+            run(sp.randn(other), y)
+
+
+@pytest.mark.filterwarnings("error")
 def test_a_table_of_positions_may_be_used_to_its_end(path):
     table = nn.Parameter(sp.randn(10))
     module = Function(lambda x: x + table[: x.shape[1]], table=table)
@@ -180,7 +269,7 @@ def counting():
         (Function(lambda x: x + sp.randn_like(x)), {}, "draws random numbers"),
         (counting(), {}, "changes its own tensors"),
         (Function(lambda x: None), {}, "returns no tensor"),
-        (Function(lambda x: x / len(x)), {"dynamic_axes": {"x": [0]}}, "x_0 cannot be dynamic"),
+        (Function(lambda x: sum(x)), {"dynamic_axes": {"x": [0]}}, "x_0 cannot be dynamic"),
         (nn.Linear(4, 2), {"dynamic_axes": {"input": [1]}}, "needs it to be 4"),
         (nn.Linear(4, 2), {"dynamic_axes": {"inpt": [0]}}, "did you mean 'input'"),
         (nn.Linear(4, 2), {"dynamic_axes": {"input": [2]}}, "has no axis 2"),

@@ -19,6 +19,8 @@ pytest.importorskip("onnx", reason="it checks the files; install the onnx extra"
 APART = ("adjoints", "integer power")  # ONNX lacks the one, and lets the other overflow
 SLICES_MAY_BRANCH = pytest.mark.filterwarnings("ignore:.*at other sizes")
 
+pytestmark = pytest.mark.filterwarnings("ignore:the first axis of")
+
 
 @pytest.fixture
 def agrees(tmp_path):

@@ -32,7 +32,6 @@ def trace(
     return OnnxNet(convert(Call(model, args), input_names, output_names, dynamic_axes)).eval()
 
 
-@doing(Activity.STORING)
 def export(
     model: Module,
     args: Any,
@@ -47,10 +46,12 @@ def export(
 
     An `OnnxNet` with `args=()` is written with the operators that it has, without tracing.
     """
-    if isinstance(model, OnnxNet) and isinstance(args, tuple) and not args:
-        if input_names or output_names or dynamic_axes:
-            raise ValueError("export: to rename or open an OnnxNet's axes, give example arguments")
-        graph = model.graph
-    else:
-        graph = convert(Call(model, args), input_names, output_names, dynamic_axes)
-    write_graph(graph, Path(f), metadata or {})
+    is_as_it_stands = isinstance(model, OnnxNet) and isinstance(args, tuple) and not args
+    if is_as_it_stands and (input_names or output_names or dynamic_axes):
+        raise ValueError("export: to rename or open an OnnxNet's axes, give example arguments")
+    with doing(Activity.STORING):
+        if isinstance(model, OnnxNet) and is_as_it_stands:
+            graph = model.graph
+        else:
+            graph = convert(Call(model, args), input_names, output_names, dynamic_axes)
+        write_graph(graph, Path(f), metadata or {})

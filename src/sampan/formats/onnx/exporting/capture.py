@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
 from sampan.compiler.simplify import simplify
@@ -26,6 +30,8 @@ from sampan.nn import Module
 
 # For each input, each axis's size, or its name if it is open
 Shapes: TypeAlias = Sequence[Sequence[int | str]]
+
+_PATCHING = threading.RLock()
 
 
 class Capture(NamedTuple):
@@ -59,8 +65,20 @@ class Call:
 
     def capture(self, shapes: Shapes, trial: Mapping[str, int]) -> Capture:
         """Trace with the open axes at their `trial` sizes. Nothing is computed or changed."""
+        return self._capture(shapes, trial, Trace(Lessons()))
+
+    def attempt(self, shapes: Shapes, trial: Mapping[str, int]) -> Capture | Assumptions:
+        """The capture; or if the module refuses these sizes, the comparisons that led to that."""
         trace = Trace(Lessons())
-        symbols = {name: Symbol(name, size, trace.assumptions) for name, size in trial.items()}
+        try:
+            return self._capture(shapes, trial, trace)
+        except Exception:  # in whatever way it likes
+            return trace.assumptions
+
+    def _capture(self, shapes: Shapes, trial: Mapping[str, int], trace: Trace) -> Capture:
+        # Where the module relates several sizes, the symbols that are made first stay open.
+        labels = (x for axis in zip_longest(*shapes) for x in axis if isinstance(x, str))
+        symbols = {x: Symbol(x, trial[x], trace.assumptions) for x in dict.fromkeys(labels)}
         inputs = [
             placeholder(tuple(n if isinstance(n, int) else symbols[n].size for n in shape), x.dtype)
             for shape, x in zip(shapes, self.tensors, strict=True)
@@ -68,7 +86,8 @@ class Call:
         try:
             with context.inside(trace.scope, trace), chained(in_loop=False), no_grad():
                 self.module.eval()  # undone with the trace
-                result = self.module(*unflatten(self._structure, map(adopt_node, inputs)))
+                with _symbolic_len(trace):
+                    result = self.module(*unflatten(self._structure, map(adopt_node, inputs)))
                 outputs = [node_of(tensor) for tensor in flatten(result)[0]]
                 changed = [x.read() for x in trace.captured.values()]
         finally:
@@ -88,6 +107,23 @@ class Call:
         parts = fields.items() if is_named else [("output", result)]
         names = [x for name, part in parts for x in _names(str(name), part)]
         return Capture(graph, list(trace.captured), names, symbols, trace.assumptions)
+
+
+@contextmanager
+def _symbolic_len(trace: Trace) -> Iterator[None]:
+    """Within `trace`, `len(x)` is `x.shape[0]`. Python's own makes an int, which fixes it."""
+
+    def length(value: Any, /) -> int:
+        if isinstance(value, Tensor) and value.shape and context.trace is trace:
+            return value.shape[0]
+        return usual(value)
+
+    with _PATCHING:
+        usual, builtins.len = builtins.len, length
+        try:
+            yield
+        finally:
+            builtins.len = usual
 
 
 def _names(name: str, value: Any) -> list[str]:

@@ -10,15 +10,15 @@ import numpy as np
 from sampan.compiler.hoisting import hoist
 from sampan.compiler.simplify import simplify
 from sampan.core.storage import Storage
-from sampan.formats.onnx.exporting.axes import DynamicAxes, capture_all_free, capture_requested
-from sampan.formats.onnx.exporting.branches import conditions_of, guarded
+from sampan.formats.onnx.exporting.axes import DynamicAxes, open_all_free, open_requested, why_fixed
+from sampan.formats.onnx.exporting.branches import guarded
 from sampan.formats.onnx.exporting.builder import Builder
 from sampan.formats.onnx.exporting.capture import Call
 from sampan.formats.onnx.exporting.decomposing import decompose
 from sampan.formats.onnx.exporting.translating import port_of, translate
 from sampan.formats.onnx.graph import Operation, OperatorGraph, bodies
 from sampan.ir import sizes
-from sampan.ir.node import mode
+from sampan.ir.node import Node, mode
 from sampan.nn import Module
 from sampan.nn.net.description import hint
 
@@ -30,21 +30,28 @@ def convert(
     dynamic_axes: DynamicAxes | None,
 ) -> OperatorGraph:
     inputs = _overridden(call.input_names(), input_names, "input")
-    if dynamic_axes is None:
-        capture, shapes = capture_all_free(call, inputs)
-    else:
-        capture, shapes = capture_requested(call, inputs, dynamic_axes)
+    with mode.using(symbolic=True, grad_enabled=False):
+        if dynamic_axes is None:
+            capture, conditions = open_all_free(call, inputs)
+        else:
+            capture, conditions = open_requested(call, inputs, dynamic_axes)
     outputs = _overridden(capture.output_names, output_names, "output")
     for name in set(dynamic_axes or ()) - {*inputs, *outputs}:
         raise ValueError(f"dynamic_axes names {name!r}{hint(name, [*inputs, *outputs])}")
     with mode.using(symbolic=True, grad_enabled=False):
-        conditions = conditions_of(call, shapes, capture)
         graph = simplify(hoist(capture.graph), splits_reductions=False)
         graph = decompose(guarded(graph, conditions))
-    if conditions:
+    if branches := [str(fact) for fact, differs in conditions.items() if differs]:
         warnings.warn(
             f"{type(call.module).__name__} computes something else at other sizes, so its graph "
-            f"gives an error unless {' and '.join(map(str, conditions))}",
+            f"gives an error unless {' and '.join(branches)}",
+            stacklevel=3,
+        )
+    shape = graph.inputs[0].shape  # a vector may be one example, without a batch
+    if dynamic_axes is None and len(shape) > 1 and isinstance(shape[0], int):
+        warnings.warn(
+            f"the first axis of {inputs[0]} is fixed in the graph: {why_fixed(shape[0])}. "
+            "If that is meant, list the open axes as dynamic_axes",
             stacklevel=3,
         )
 
@@ -63,7 +70,16 @@ def convert(
     root.tensors = {
         name: np.asarray(x.array) for name, x in zip(weights, capture.weights, strict=True)
     }
-    results = translate(builder, graph, [*inputs, *weights])
+
+    def checked(name: str, node: Node) -> str:
+        """Runtimes do not compare the axes that share a name, but this fails if they differ."""
+        axes = ((n, x) for n, x in enumerate(node.shape) if isinstance(x, sizes.Size))
+        if all(builder.axes.get(sizes.symbols_in(x)[0]) == (name, n) for n, x in axes):
+            return name
+        label = f"the graph needs {name} to be ({', '.join(map(str, node.shape))})"
+        return builder.add("Reshape", name, builder.sizes(*node.shape), label=label, allowzero=1)
+
+    results = translate(builder, graph, [*map(checked, inputs, graph.inputs), *weights])
     for name, result, node in zip(outputs, results, graph.outputs, strict=True):
         root.operations.append(Operation("Identity", (result,), (name,), name=name))
         root.outputs.append(port_of(name, node))
