@@ -100,6 +100,10 @@ def test_a_function_in_float32_rounds_each_result_once_to_the_promoted_dtype():
     assert ratio(x, x.float(), c=x)[0].dtype is sp.float32
 
 
+def test_a_method_in_float32_takes_its_tensor_as_input():
+    assert F.softmax(input=sp.zeros(2), dim=0, dtype=sp.float16).tolist() == [0.5, 0.5]
+
+
 def test_a_function_in_float32_may_keep_arguments_and_follow_one():
     @in_float32(like="x", keep=["total"])
     def accumulate(x, scale, total):

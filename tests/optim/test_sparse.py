@@ -100,6 +100,16 @@ def test_rows_that_come_and_go_match_pytorch(name, peer_name, settings, mode, to
     assert_close(run(sp, name, mode), run(torch, peer_name, lambda step: step))
 
 
+def test_momentum_moves_a_table_that_a_step_with_zeroed_gradients_does_not_use():
+    table = sp.zeros(2, 1, requires_grad=True)
+    optimizer = optim.SGD([table], lr=1.0, momentum=0.5)
+    F.embedding(sp.tensor([1]), table, sparse=True).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    assert table.tolist() == [[0], [-1.5]]
+
+
 def twice(look_up, table, indices):
     look_up(indices[0]).sum().backward()
     return look_up(indices[1]) * look_up(indices[2])

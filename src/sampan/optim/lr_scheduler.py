@@ -334,6 +334,10 @@ class OneCycleLR(LRScheduler):
 class ReduceLROnPlateau(LRScheduler):
     """Multiplies the rate by `factor` after more than `patience` steps without a better metric."""
 
+    best: float
+    num_bad_epochs: int
+    cooldown_counter: int
+
     def __init__(
         self,
         optimizer: Optimizer,

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from sampan.core.autograd import clear_gradients, enable_grad, no_grad
 from sampan.core.context import Watched, untraced
+from sampan.core.creation import zeros_like
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.halves import widened
 from sampan.core.tensor.sparse import RowGradient
@@ -81,6 +82,10 @@ class Optimizer(Watched):
         self.param_groups.append(ParameterGroup(params, self.defaults | settings))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in () if set_to_none else self.param_groups:
+            for param in group.params if self._moves_every_row(group.operands) else ():
+                if isinstance(param.grad, RowGradient):  # its rows move even if none is looked up
+                    param.grad = zeros_like(param)
         clear_gradients(self._params(), set_to_none)
 
     @no_grad()

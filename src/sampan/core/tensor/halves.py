@@ -43,6 +43,8 @@ def in_float32(function: Any = None, /, *, like: str | None = None, keep: Any = 
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not args and names[0] in ("self", "input") and "input" in kwargs:
+            args = (kwargs.pop("input"),)  # a method that serves as a function takes that name too
         if takes_dtype and (dtype := kwargs.pop("dtype", None)) is not None:
             args = (args[0].to(dtype=dtype), *args[1:])
         for value in (*args, *kwargs.values()) if kwargs else args:
@@ -51,7 +53,7 @@ def in_float32(function: Any = None, /, *, like: str | None = None, keep: Any = 
         else:
             return function(*args, **kwargs)
 
-        given = {**dict(enumerate(args)), **kwargs}
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         tensors = {key: x for key, x in given.items() if isinstance(x, TensorBase)}
         models = [given.get(like, given.get(names.index(like)))] if like else tensors.values()
         dtype = result_dtype([node_of(cast("TensorBase", x)) for x in models])
@@ -67,7 +69,7 @@ def in_float32(function: Any = None, /, *, like: str | None = None, keep: Any = 
 def widened(value: _Value) -> _Value:
     """A 16-bit tensor in float32, and anything else as it is."""
     is_half = isinstance(value, TensorBase) and value.dtype.is_half
-    return cast("Any", value).float() if is_half else value  # type: ignore[no-any-return]
+    return cast("Any", value).float() if is_half else value
 
 
 def _rounded(results: Any, dtype: DType) -> Any:
