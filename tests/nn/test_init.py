@@ -1,11 +1,14 @@
 """Initializers draw from PyTorch's distributions."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from helpers import assert_close
 
 import sampan as sp
 from sampan import nn
+from sampan.nn.parameter import uninitialized
 
 
 @pytest.mark.parametrize(
@@ -41,3 +44,19 @@ def test_orthogonal_weights_scale_every_direction_by_the_gain(shape):
 @pytest.mark.parametrize("name", ["conv2d", "sigmoid", "tanh", "relu", "leaky_relu", "selu"])
 def test_gains_are_pytorchs(name, torch):
     assert nn.init.calculate_gain(name) == pytest.approx(torch.nn.init.calculate_gain(name))
+
+
+def test_layers_that_are_about_to_be_loaded_draw_no_weights():
+    with uninitialized():
+        layers = [nn.Embedding(3, 2), nn.Conv1d(1, 1, 1), nn.GRU(1, 1), nn.MultiheadAttention(2, 1)]
+    assert not any(x.any() for x in nn.ModuleList(layers).parameters())
+
+
+def test_a_table_that_draws_nothing_leaves_later_draws_as_they_were():
+    draws = []
+    for scope in (contextlib.nullcontext, uninitialized):
+        sp.manual_seed(0)
+        with scope():
+            nn.Embedding(3, 2)
+        draws.append(sp.rand(3))
+    assert_close(*draws)
