@@ -1,6 +1,8 @@
 """Comparisons and oracles that tests share."""
 
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,18 @@ def real_data(name):
     if not folder or not Path(folder, name).exists():
         pytest.skip(f"SAMPAN_TEST_DATA names no folder with {name}")
     return Path(folder, name)
+
+
+def in_threads(functions, repeats):
+    """All that the functions return, each called in a thread of its own, which is often paused."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(len(functions)) as pool:
+            batches = pool.map(lambda function: [function() for _ in range(repeats)], functions)
+            return [result for batch in batches for result in batch]
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def arrays_in(tree):

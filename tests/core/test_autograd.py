@@ -4,7 +4,7 @@ import gc
 import weakref
 
 import pytest
-from helpers import assert_close, assert_same
+from helpers import assert_close, assert_same, in_threads
 
 import sampan as sp
 
@@ -71,8 +71,9 @@ def test_a_deep_graph_needs_no_recursion(mode):
         lambda x, h, y: y.add_(1),
         lambda x, h, y: h[1:].zero_(),
         lambda x, h, y: x.data.mul_(2),
+        lambda x, h, y: setattr(x, "data", x * 2),
     ],
-    ids=["result", "part of an operand", "leaf"],
+    ids=["result", "part of an operand", "leaf", "data"],
 )
 def test_backward_through_an_overwritten_value_raises(overwrite, mode):
     @mode
@@ -162,6 +163,36 @@ def test_grad_modes_nest_and_survive_an_exception():
     assert sp.is_grad_enabled()
 
 
+@pytest.mark.parametrize("decorate", [sp.no_grad(), sp.no_grad, sp.inference_mode])
+def test_a_generator_has_its_grad_mode_only_while_it_runs(decorate):
+    seen = []
+
+    @decorate
+    def echo():
+        try:
+            seen.append((yield sp.is_grad_enabled()))
+            yield sp.is_grad_enabled()
+        except KeyError:
+            return sp.is_grad_enabled()
+        finally:
+            seen.append(sp.is_grad_enabled())
+
+    first, second = echo(), echo()
+    assert (next(first), sp.is_grad_enabled(), first.send("sent")) == (False, True, False)
+    with pytest.raises(StopIteration, match="False"):
+        first.throw(KeyError())
+    next(second)
+    second.close()
+    assert seen == ["sent", False, False]
+    assert (decorate(sp.is_grad_enabled)(), sp.is_grad_enabled()) == (False, True)
+
+
+def test_threads_lose_none_of_a_shared_gradient():
+    x = leaf([0] * 2000)
+    in_threads([lambda: x.sum().backward()] * 4, repeats=100)
+    assert set(x.grad.tolist()) == {400}
+
+
 def test_backward_frees_the_graph_without_the_cycle_collector():
     gc.disable()
     try:
@@ -185,7 +216,8 @@ def test_backward_frees_the_graph_without_the_cycle_collector():
         (lambda x: (x * 2).requires_grad_(False), RuntimeError, "use detach"),
         (lambda x: x.long().requires_grad_(), TypeError, "int64 cannot require a gradient"),
         (lambda x: setattr(x, "grad", sp.ones(3)), ValueError, r"grad: .*\(3,\).*\(2,\)"),
-        (lambda x: setattr(x, "data", sp.ones(1)), ValueError, r"data: .*\(1,\).*\(2,\)"),
+        (lambda x: setattr(x, "data", x.long()), TypeError, "int64 cannot require a gradient"),
+        (lambda x: setattr(x * 2, "data", sp.ones(1)), ValueError, r"data: .*\(1,\).*\(2,\)"),
     ],
 )
 def test_mistakes_are_named(mistake, error, message, mode):

@@ -163,7 +163,7 @@ def test_what_the_function_does_not_read_costs_no_trace():
     ("change", "traces"),
     [
         (lambda model: model[0].weight.data.mul_(2), 1),
-        (lambda model: setattr(model[0].weight, "data", sp.ones(3, 3)), 1),
+        (lambda model: setattr(model[0].weight, "data", sp.ones(3, 3)), 2),
         (lambda model: model.load_state_dict(nn.Sequential(nn.Linear(3, 3)).state_dict()), 1),
         (lambda model: setattr(model[0], "weight", nn.Parameter(sp.ones(3, 3))), 2),
         (lambda model: setattr(model[0], "bias", None), 2),

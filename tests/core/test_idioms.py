@@ -125,29 +125,12 @@ def test_finfo(dtype, torch):
     assert vars(ours) == {key: getattr(peer, key) for key in ("bits", "eps", "max", "min", "tiny")}
 
 
-def test_as_tensor_copies_only_when_it_must():
+def test_as_tensor_copies_only_to_convert():
     array = np.zeros((2, 2), np.float32)
     shared, strided, cast = sp.as_tensor(array), sp.as_tensor(array.T), sp.as_tensor(array, sp.int)
     array += 1
-    assert [x.sum().item() for x in (shared, strided, cast)] == [4, 0, 0]
+    assert [x.sum().item() for x in (shared, strided, cast)] == [4, 4, 0]
     assert sp.as_tensor(shared) is shared
-
-
-@pytest.mark.on_numpy
-def test_a_backup_of_data_outlasts_an_assignment(mode):
-    weight = sp.nn.Parameter(sp.ones(2))
-
-    @mode
-    def with_average(average):
-        backup = weight.data
-        weight.data = average
-        result = weight * 2
-        weight.data = backup
-        weight.data += 1
-        return result
-
-    assert with_average(sp.tensor([3.0, 4.0])).tolist() == [6, 8]
-    assert weight.tolist() == [2, 2]
 
 
 def test_a_single_value_is_formatted_as_a_number():

@@ -1,4 +1,4 @@
-"""Indexing and assignment against NumPy."""
+"""Indexing and assignment against NumPy, which has negative steps, and where PyTorch differs."""
 
 import math
 
@@ -47,7 +47,14 @@ def advanced_keys(draw, shape):
 
 
 def any_keys(shape):
-    return basic_keys(shape) | advanced_keys(shape)
+    return basic_keys(shape) | advanced_keys(shape).filter(means_the_same)
+
+
+def means_the_same(key):
+    """NumPy counts an integer among the arrays, and lets an empty ellipsis part them."""
+    arrays = sum(isinstance(item, np.ndarray) for item in key)
+    has_integer = any(isinstance(item, int) for item in key)
+    return not (arrays and has_integer) and not (arrays > 1 and any(x is ... for x in key))
 
 
 @given(shapes, st.data())
@@ -87,9 +94,47 @@ def test_a_write_through_a_chain_of_views_reaches_the_base_and_its_gradient(shap
     assert_same([x, source.grad], [array * factors.reshape(shape), factors.reshape(shape)])
 
 
-def test_index_arrays_parted_by_an_empty_ellipsis_go_first():
-    array, key = numbered((2, 3, 4)), (slice(None), [0, 1, 2], ..., [3, 2, 1])
-    assert_same(sp.tensor(array)[key], array[key])
+@pytest.mark.parametrize(
+    "key",
+    [
+        np.s_[0, :, [2, 0, 1]],
+        np.s_[:, [0, 1, 2], ..., [2, 2, 1]],
+        np.s_[[1, 0], None, 2, [0, 1]],
+        np.s_[True, :, [0, 1]],
+        np.s_[:, False],
+        np.array([1, 0, 1], np.uint8),
+        [slice(None), 1],
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch's, about forms that it deprecates
+def test_keys_that_numpy_reads_in_another_way(key, torch):
+    ours, peer = (library.tensor(numbered((3, 3, 3))) for library in (sp, torch))
+    assert_same(ours[key], peer[key])
+    values = -1 - numbered(peer[key].shape)
+    ours[key], peer[key] = sp.tensor(values), torch.tensor(values)
+    assert_same(ours, peer)
+
+
+@pytest.mark.sampled(1)
+def test_a_tensor_without_dimensions_selects_a_view(mode, device):
+    @mode
+    def count(table, labels, guesses):
+        last_row = table[labels[-1]]
+        for label, guess in zip(labels, guesses, strict=True):
+            table[label][guess] += 1
+        table[:, table[0].argmin()].sub_(10)
+        return last_row * 1
+
+    table = sp.zeros(2, 3, device=device)
+    last_row = count(table, sp.tensor([0, 1, 1, -1]), sp.tensor([0, 1, 1, 2]))
+    assert (table.tolist(), last_row.tolist()) == ([[1, -10, 0], [0, -8, 1]], [0, -8, 1])
+
+
+def test_rows_can_be_assigned_from_their_own_tensor(mode):
+    x = sp.arange(4.0)
+    mode(lambda x: x.__setitem__([1, 2, 3], x[:3]))(x)
+    assert x.tolist() == [0, 0, 1, 2]
 
 
 def test_overlapping_assignment_reads_before_it_writes(mode, device):
@@ -144,6 +189,8 @@ def test_an_index_out_of_range_is_an_error(use, index, place, mode, device):
         ((..., ...), IndexError, "more than one ellipsis"),
         (np.ones(3, bool), IndexError, r"mask of shape \(3,\) does not match shape \(2, 3\)"),
         (([0, 1], [0, 1, 2]), ValueError, r"index: shapes \(2,\) and \(3,\)"),
+        ([[0, 1], [1, 0]], IndexError, r"write tuple\(key\) or sampan.tensor\(key\)"),
+        (np.ones(5, np.uint8), IndexError, r"uint8 makes a mask, so convert positions with long"),
         ([0.0], TypeError, "must be an integer"),
         (1.0, TypeError, "with a float"),
         (slice(None, None, 0), ValueError, "step cannot be zero"),

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same
+from helpers import assert_close, assert_same, in_threads
 
 import sampan as sp
 from sampan.core.tensor.base import node_of, wrap
@@ -102,6 +102,15 @@ def test_a_saved_state_resumes_the_draws(mode):
     sp.manual_seed(9)
     sp.set_rng_state(state)
     assert_same(draw(), expected)
+
+
+@pytest.mark.on_numpy
+def test_threads_never_get_the_same_draw(mode):
+    def draw():
+        return sp.rand(4)
+
+    draws = in_threads([draw, draw, mode(draw), mode(draw)], repeats=100)
+    assert len({tuple(x.tolist()) for x in draws}) == sp.get_rng_state()[1] == 400
 
 
 def test_draws_do_not_repeat_after_four_billion():

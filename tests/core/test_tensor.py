@@ -36,6 +36,20 @@ def test_small_cases_match_pytorch(make, torch):
     assert_close(make(sp), make(torch))
 
 
+def test_no_dimensions_stand_for_all():
+    x = sp.ones(2, 3)
+    assert [x.sum(()).tolist(), x.mean([]).tolist(), x.amax((), True).tolist()] == [6, 1, [[1]]]
+
+
+def test_a_list_has_the_widest_type_among_its_items():
+    assert sp.tensor([np.float64(1e-50), 1.0]).tolist() == [1e-50, 1]
+    assert sp.tensor([[np.int16(1)], [0.5]]).dtype is sp.float32
+    with pytest.raises(OverflowError):
+        sp.tensor([2**63, -1])
+    with pytest.raises(TypeError, match="cannot hold object"):
+        sp.tensor([None], dtype=sp.float32)
+
+
 def test_a_descending_sort_is_stable(mode):
     order = mode(lambda x: x.argsort(descending=True))(sp.tensor([1, np.nan, 2, 1, 2, np.nan]))
     assert order.tolist() == [1, 5, 2, 4, 0, 3]
@@ -52,7 +66,7 @@ def test_a_tensor_does_not_borrow_its_array_unless_asked():
 
 def test_an_array_that_cannot_be_shared_can_be_copied():
     square = np.arange(4.0).reshape(2, 2)
-    for array in (square.T, square.astype(">f8"), np.broadcast_to(square, (2, 2, 2))):
+    for array in (square.astype(">f8"), np.broadcast_to(square, (2, 2, 2))):
         with pytest.raises(ValueError, match=r"sampan\.tensor\(\) copies"):
             sp.from_numpy(array)
         assert sp.tensor(array).tolist() == array.tolist()
@@ -103,7 +117,9 @@ def test_augmented_assignment_writes_in_place(name, mode):
         (lambda x: x[[0, 1]], False),
         (lambda x: x.flip(0), False),
         (lambda x: x.repeat(1, 1), False),
-        (lambda x: x.sum(()), False),
+        (lambda x: x.T.view(-1), True),
+        (lambda x: x[None].sum(0), False),
+        (lambda x: sp.einsum("ii->i", x[:, :2]), True),
         (lambda x: sp.cat([x]), False),
         (sp.tensor, False),
     ],

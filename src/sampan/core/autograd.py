@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import ParamSpec, TypeVar
+import inspect
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, ParamSpec, TypeVar, cast, overload
 
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
@@ -33,10 +34,33 @@ class _GradMode:
         mode.grad_enabled = self._previous.pop()
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        if inspect.isgeneratorfunction(function):
+            return cast("Callable[P, R]", self._for_generator(function))
+
         @functools.wraps(function)
         def in_mode(*args: P.args, **kwargs: P.kwargs) -> R:
             with _GradMode(self._is_enabled):  # its own, since threads may call it at once
                 return function(*args, **kwargs)
+
+        return in_mode
+
+    def _for_generator(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The mode holds while the generator runs, and not while it is suspended."""
+
+        @functools.wraps(function)
+        def in_mode(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            generator = function(*args, **kwargs)
+            resume, message = generator.send, None
+            while True:
+                try:
+                    with _GradMode(self._is_enabled):
+                        item = resume(message)
+                except StopIteration as end:
+                    return end.value
+                try:
+                    resume, message = generator.send, (yield item)
+                except BaseException as error:  # GeneratorExit too
+                    resume, message = generator.throw, error
 
         return in_mode
 
@@ -56,19 +80,31 @@ class set_grad_enabled(_GradMode):
         return super().__call__(function)
 
 
-def no_grad() -> _GradMode:
+@overload
+def no_grad() -> _GradMode: ...
+@overload
+def no_grad(function: Callable[P, R], /) -> Callable[P, R]: ...
+def no_grad(function: Any = None, /) -> Any:
     """A context manager or decorator within which results do not require gradients."""
-    return _GradMode(False)
+    return _GradMode(False) if function is None else _GradMode(False)(function)
 
 
-def enable_grad() -> _GradMode:
+@overload
+def enable_grad() -> _GradMode: ...
+@overload
+def enable_grad(function: Callable[P, R], /) -> Callable[P, R]: ...
+def enable_grad(function: Any = None, /) -> Any:
     """A context manager or decorator that undoes `no_grad`."""
-    return _GradMode(True)
+    return _GradMode(True) if function is None else _GradMode(True)(function)
 
 
-def inference_mode() -> _GradMode:
-    """`no_grad`, under PyTorch's other name for it."""
-    return no_grad()
+@overload
+def inference_mode(mode: bool = True) -> _GradMode: ...
+@overload
+def inference_mode(mode: Callable[P, R]) -> Callable[P, R]: ...
+def inference_mode(mode: Any = True) -> Any:
+    """`no_grad`, under PyTorch's other name for it, or with False `enable_grad`."""
+    return no_grad(mode) if callable(mode) else _GradMode(not mode)
 
 
 def is_grad_enabled() -> bool:

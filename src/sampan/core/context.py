@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -49,6 +50,15 @@ class Context(threading.local):
 
 
 context = Context()
+
+# Held for the updates that threads may make at once: a generator's count of draws, and a `grad`
+shared_state = threading.RLock()
+if hasattr(os, "register_at_fork"):  # or a child could find it held by a thread that it lacks
+    os.register_at_fork(
+        before=shared_state.acquire,
+        after_in_parent=shared_state.release,
+        after_in_child=shared_state.release,
+    )
 
 
 def untraced() -> Any:

@@ -11,14 +11,24 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 import numpy as np
 
 from sampan.core import draws
-from sampan.core.context import TraceError, context
+from sampan.core.context import TraceError, context, shared_state
 from sampan.core.device import Device, place_for
 from sampan.core.draws import Generator
 from sampan.core.promotion import as_dtype, as_shape, as_size, conform, dtype_of
+from sampan.core.storage import inherited_layout
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import TensorBase, adopt_array, node_of, operand, to_array, wrap
+from sampan.core.tensor.base import (
+    TensorBase,
+    adopt_array,
+    laid_out_like,
+    node_of,
+    operand,
+    to_array,
+    wrap,
+)
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
+from sampan.ir.layout import Layout
 from sampan.ir.node import Array, Node
 from sampan.ir.placement import DLPACK_CUDA, Contents, Place
 from sampan.ir.primitives import elementwise as ew
@@ -91,8 +101,16 @@ def _place(options: Options) -> Place:
 
 
 def _can_share(array: Array) -> bool:
+    has_whole_strides = all(stride % array.itemsize == 0 for stride in array.strides)
     flags = array.flags
-    return flags.c_contiguous and flags.writeable and flags.aligned and array.dtype.isnative
+    return has_whole_strides and flags.writeable and flags.aligned and array.dtype.isnative
+
+
+def _layout_of(array: Array) -> Layout | None:
+    if array.flags.c_contiguous:
+        return None
+    pairs = zip(array.shape, array.strides, strict=True)
+    return Layout(array.shape, tuple(0 if n == 1 else step // array.itemsize for n, step in pairs))
 
 
 def _borrowing(array: Contents) -> Tensor:
@@ -106,13 +124,17 @@ def _borrowing(array: Contents) -> Tensor:
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor. Python floats become float32."""
     if isinstance(data, Tensor):
-        return _finish(views.detach(node_of(data)), options)
+        return laid_out_like(_finish(views.detach(node_of(data)), options), [data])
     if isinstance(data, Size):
         return full((), data, **options)  # type: ignore[arg-type]
     array = to_array(data, _dtype(options))
     if context.trace or options.keys() - {"dtype"}:
-        return _finish(sources.literal(array), options)
-    return adopt_array(array, dtypes.from_numpy(array.dtype))
+        result = _finish(sources.literal(array), options)
+    else:
+        result = adopt_array(array, dtypes.from_numpy(array.dtype))
+    if isinstance(data, np.ndarray) and (layout := _layout_of(data)):
+        result._storage.layout = inherited_layout(array.shape, [layout])
+    return result
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: str | Device | None = None) -> Tensor:
@@ -128,21 +150,23 @@ def as_tensor(data: Any, dtype: DType | None = None, device: str | Device | None
 
 
 def from_numpy(array: Array) -> Tensor:
-    """A tensor that shares the memory of `array`, which must be writable and in C order."""
+    """A tensor that shares the memory of `array`, which must be writable."""
     if not _can_share(array):
         raise ValueError(
-            "only a writable, aligned array in C order and native byte order can be shared; "
+            "only a writable, aligned array in native byte order can be shared; "
             "sampan.tensor() copies any other"
         )
-    return _borrowing(array.view(np.ndarray))
+    shared = _borrowing(array.view(np.ndarray))
+    shared._storage.layout = _layout_of(array)
+    return shared
 
 
 def from_dlpack(source: Any) -> Tensor:
-    """A tensor from another library's. It shares the memory if that is writable and in C order."""
+    """A tensor from another library's. It shares the memory if that is writable."""
     kind, index = source.__dlpack_device__()
     if kind == DLPACK_CUDA:
         return _borrowing(cast("CudaBackend", place_for(f"cuda:{index}")).from_dlpack(source))
-    return from_numpy(np.require(np.from_dlpack(source), requirements=["C", "W", "A"]))
+    return from_numpy(np.require(np.from_dlpack(source), requirements=["W", "A"]))
 
 
 def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:
@@ -173,7 +197,7 @@ def ones(
 
 def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:
     """`full` in the shape and dtype of `input`, on its device."""
-    return full(input.shape, fill_value, **like(input, options))
+    return laid_out_like(full(input.shape, fill_value, **like(input, options)), [input])
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
@@ -192,9 +216,11 @@ def arange(start: Any, end: Any = None, step: Any = 1, **options: Unpack[Options
     if step == 0:
         raise ValueError("arange: the step cannot be zero")
     if any(isinstance(value, float) for value in (start, end, step)):
+        dtype = _dtype(options) or dtypes.float32
+        if not dtype.is_floating_point and any(x != int(x) for x in (start, end, step)):
+            raise ValueError(f"arange: {dtype.name} needs whole numbers, not {start, end, step}")
         steps = sources.arange(max(math.ceil((end - start) / step), 0), dtypes.float64)
-        options["dtype"] = _dtype(options) or dtypes.float32
-        return _finish(steps * step + start, options)
+        return _finish(steps * step + start, {**options, "dtype": dtype})
     span = end - start if step > 0 else start - end
     stride = abs(operator.index(step))
     length = (span + stride - 1) // stride if span >= 0 else 0
@@ -241,12 +267,12 @@ def randn(
 
 def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """`rand` in the shape and dtype of `input`, on its device."""
-    return rand(input.shape, **like(input, options))
+    return laid_out_like(rand(input.shape, **like(input, options)), [input])
 
 
 def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """`randn` in the shape and dtype of `input`, on its device."""
-    return randn(input.shape, **like(input, options))
+    return laid_out_like(randn(input.shape, **like(input, options)), [input])
 
 
 def randint(
@@ -287,12 +313,14 @@ def manual_seed(seed: int) -> Generator:
 def get_rng_state() -> Tensor:
     """The seed and the number of draws made, as two int64 values."""
     parts = draws.default._seed, draws.default._counter
-    return wrap(views.concat([views.reshape(x.read(), (1,)) for x in parts], 0))
+    with shared_state:
+        return wrap(views.concat([views.reshape(x.read(), (1,)) for x in parts], 0))
 
 
 def set_rng_state(state: Tensor) -> None:
     """Go back to what `get_rng_state` returned."""
     if state.shape != (2,) or state.dtype is not dtypes.int64:
         raise ValueError("set_rng_state: expected the two int64 values from get_rng_state()")
-    draws.default._seed.write((), node_of(state[0]))
-    draws.default._counter.write((), node_of(state[1]))
+    with shared_state:
+        draws.default._seed.write((), node_of(state[0]))
+        draws.default._counter.write((), node_of(state[1]))

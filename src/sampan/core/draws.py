@@ -12,7 +12,7 @@ from typing import Self
 
 import numpy as np
 
-from sampan.core.context import context
+from sampan.core.context import context, shared_state
 from sampan.core.device import Device
 from sampan.core.promotion import Value, fit
 from sampan.core.storage import Storage
@@ -28,19 +28,26 @@ from sampan.ir.sizes import Dim, Shape, example, numel
 MAX_ELEMENTS = 2**31 - 1  # in one draw: a position is an int32
 
 
+class Counter(Storage):
+    """A generator's number of draws. Whoever reads and advances it holds `shared_state`."""
+
+    __slots__ = ()
+
+
 class Generator:
     """A stream of random numbers beside the global one, for any device. Its first seed is 0."""
 
     def __init__(self, device: str | Device = "cpu") -> None:
         self.device = Device(device)
         self._seed = Storage(None, np.array(0))
-        self._counter = Storage(None, np.array(0))
+        self._counter = Counter(None, np.array(0))
         self.manual_seed(0)  # in a compiled function, this restarts it on each call
 
     def manual_seed(self, seed: int) -> Self:
         wrapped = (operator.index(seed) + 2**63) % 2**64 - 2**63
-        self._seed.write((), literal(np.array(wrapped, np.int64)))
-        self._counter.write((), literal(np.array(0, np.int64)))
+        with shared_state:
+            self._seed.write((), literal(np.array(wrapped, np.int64)))
+            self._counter.write((), literal(np.array(0, np.int64)))
         return self
 
     def _next_number(self) -> Node:
@@ -69,9 +76,10 @@ def bits(shape: Shape, place: Place, generator: Generator | None = None) -> Node
         raise ValueError(f"one random draw holds at most {MAX_ELEMENTS:,} elements")
     positions = reshape(arange(numel(shape), dtypes.int32, place), shape)
     source = generator or default
-    seed, number = (broadcast(x, shape) for x in (source._seed.read(), source._next_number()))
-    result = ew.RANDOM_BITS(seed, number, positions)
-    source._advance(1)
+    with shared_state:
+        seed, number = (broadcast(x, shape) for x in (source._seed.read(), source._next_number()))
+        result = ew.RANDOM_BITS(seed, number, positions)
+        source._advance(1)
     return result
 
 

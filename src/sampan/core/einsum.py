@@ -10,6 +10,7 @@ from sampan.core.creation import arange
 from sampan.core.promotion import broadcast_shape, result_dtype
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
+from sampan.core.tensor.halves import widened
 from sampan.ir.sizes import Dim, describe, numel
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
@@ -30,7 +31,11 @@ def contract(
     """`einsum`, which shows `check` the shape of each factor and product before making it."""
     inputs, output = _parse(equation, [node_of(x).ndim for x in operands])
     dtype = result_dtype([node_of(x) for x in operands])
-    terms = [term.diagonal() for term in map(_Term, (x.to(dtype) for x in operands), inputs)]
+    factors = [x.to(dtype) for x in operands]
+    # One product rounds only its result. Any further step could overflow 16 bits on the way.
+    if len(inputs) > 2 or (len(inputs) == 2 and ({*inputs[0]} ^ {*inputs[1]}) - {*output}):
+        factors = list(map(widened, factors))
+    terms = [term.diagonal() for term in map(_Term, factors, inputs)]
     sizes: dict[str, Dim] = {}
     for term in terms:
         for label, size in zip(term.labels, term.values.shape, strict=True):
@@ -43,7 +48,8 @@ def contract(
         kept = {*output, *(label for term in rest for label in term.labels)}
         check([sizes[label] for label in kept & {*product.labels, *factor.labels}])
         product = product.times(factor, kept)
-    return product.summed_to(output).arranged(*([label] for label in output)).to(dtype)
+    result = product.summed_to(output).arranged(*([label] for label in output))
+    return result.to(dtype) if dtype.is_half else result
 
 
 def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
@@ -88,9 +94,16 @@ class _Term(NamedTuple):
                 if square.shape[0] != square.shape[1]:
                     shape = describe(self.values.shape)
                     raise ValueError(f"einsum: {label} names two sizes of shape {shape}")
-                steps = arange(square.shape[0])
+                size = square.shape[0]
+                pairs = square.view(size * size, *square.shape[2:])
+                # A view can be written to, but its step would fix a size that is still open.
+                rows = (
+                    pairs[:: size + 1]
+                    if isinstance(size, int)
+                    else pairs[arange(size) * (size + 1)]
+                )
                 labels = [label, *(self.labels[axis] for axis in others)]
-                return _Term(square[steps, steps], labels).diagonal()
+                return _Term(rows, labels).diagonal()
         return self
 
     def expanded(self, sizes: dict[str, Dim]) -> _Term:
@@ -109,7 +122,7 @@ class _Term(NamedTuple):
         """The values with one dimension for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group]
         shape = [numel(self.sizes(group)) for group in groups]
-        return self.values.permute(order).reshape(shape)  # type: ignore[arg-type]
+        return self.values.permute(order).view(shape)  # type: ignore[arg-type]
 
     def times(self, other: _Term, kept: Collection[str]) -> _Term:
         left, right = self.summed_to({*kept, *other.labels}), other.summed_to({*kept, *self.labels})

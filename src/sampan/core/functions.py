@@ -12,8 +12,8 @@ from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, operand, wrap
 from sampan.core.trees import flatten
-from sampan.ir.primitives.views import along, concat
-from sampan.ir.sizes import describe
+from sampan.ir.primitives.views import concat
+from sampan.ir.sizes import describe, same_shape
 
 
 @numpy_names
@@ -22,7 +22,10 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = [node_of(tensor) for tensor in tensors]
     if not parts or not parts[0].ndim:
         raise ValueError("cat: needs at least one tensor, with at least one dimension")
-    return wrap(concat(operations.promoted(parts), axis_of("cat", dim, parts[0].ndim)))
+    parts = operations.promoted(parts)
+    # As in PyTorch, `tensor([])` can start a concatenation of any shape.
+    parts = [part for part in parts if not same_shape(part.shape, (0,))] or parts
+    return wrap(concat(parts, axis_of("cat", dim, parts[0].ndim)))
 
 
 @numpy_names
@@ -38,18 +41,21 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 def where(condition: Tensor, input: Tensor | float, other: Tensor | float) -> Tensor:
     """`input` where `condition` holds, and `other` elsewhere."""
-    return wrap(operations.select(node_of(condition), operand(input), operand(other)))
+    chosen = operations.select(node_of(condition), operand(input), operand(other))
+    return wrap(chosen, condition, input, other)
 
 
 def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str = "ij") -> tuple[Tensor, ...]:
-    """Each vector spread over the grid of them all. "xy" exchanges the first two dimensions."""
+    """Each vector expanded to the grid of them all. "xy" exchanges the first two dimensions."""
     vectors = flatten(tensors)[0]
     if indexing not in ("ij", "xy"):
         raise ValueError(f"meshgrid: indexing must be 'ij' or 'xy', not {indexing!r}")
     if any(vector.ndim != 1 for vector in vectors):
         raise ValueError("meshgrid: takes vectors")
     shape = tuple(vector.shape[0] for vector in vectors)
-    grids = [wrap(along(node_of(vector), axis, shape)) for axis, vector in enumerate(vectors)]
+    grids = [
+        x.view(shape[n], *[1] * (len(shape) - 1 - n)).expand(shape) for n, x in enumerate(vectors)
+    ]
     return tuple(x.transpose(0, 1) if indexing == "xy" and x.ndim > 1 else x for x in grids)
 
 

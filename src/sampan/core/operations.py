@@ -13,9 +13,11 @@ from sampan.core.promotion import (
     result_dtype,
 )
 from sampan.ir import dtypes
+from sampan.ir.dtypes import DType
 from sampan.ir.node import Node, Primitive
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives.reductions import SUM
+from sampan.ir.primitives.sources import CONSTANT
 from sampan.ir.primitives.views import broadcast, reshape
 from sampan.ir.sizes import describe, numel
 
@@ -33,25 +35,43 @@ def arithmetic(op: Primitive, *values: Value) -> Node:
         if op not in _ON_BOOLEANS:
             raise TypeError(f"{op}: is not defined for booleans; use ~, & and |, or convert them")
         op = _ON_BOOLEANS[op]
-    return op(*align(op.name, values, dtype))
+    return _rounded_to(dtype, op, values)
 
 
 def real(op: Primitive, *values: Value) -> Node:
     """An elementwise primitive whose result is floating point whatever its operands are."""
-    return op(*align(op.name, values, floating(result_dtype(values))))
+    return _rounded_to(floating(result_dtype(values)), op, values)
+
+
+def _rounded_to(dtype: DType, op: Primitive, values: Sequence[Value]) -> Node:
+    """An operand such as a loss scale may be too large for 16 bits when the result is not."""
+    if dtype.is_half:
+        return ew.cast(op(*align(op.name, values, dtypes.float32)), dtype)
+    return op(*align(op.name, values, dtype))
+
+
+def widened(value: Value) -> Value:
+    """For several steps on 16-bit floats, of which only the last should round."""
+    is_half = isinstance(value, Node) and value.dtype.is_half
+    return ew.cast(value, dtypes.float32) if is_half else value  # type: ignore[arg-type]
 
 
 def compare(op: Primitive, left: Value, right: Value) -> Node:
     dtype = result_dtype([left, right])
     if dtype in (dtypes.bool_, dtypes.uint8):  # room for any number that they are compared with
         dtype = dtypes.int32
-    return op(*align(op.name, [left, right], dtype))
+    operands = align(op.name, [left, right], dtype)
+    if dtype.is_half:  # a number is rounded as the tensor was, so that it can equal an element
+        operands = [ew.COPY(x) if x.op is CONSTANT else x for x in operands]
+    return op(*operands)
 
 
 def power(base: Value, exponent: Value) -> Node:
     """Common exponents avoid the general power function, which is slow."""
     if isinstance(base, Node) and isinstance(exponent, int | float):
         x = ew.cast(base, result_dtype([base, exponent]))
+        if x.dtype.is_half:
+            return ew.cast(power(widened(x), exponent), x.dtype)
         if exponent in (2, 3):
             return x * x if exponent == 2 else x * x * x
         if exponent in (0.5, -0.5):

@@ -58,6 +58,13 @@ def result_dtype(values: Sequence[Value]) -> DType:
     return dtype
 
 
+def promoted_dtype(first: DType, second: DType) -> DType:
+    """The type that holds the values of two tensors of equal standing."""
+    if first.is_half and second.is_half and first is not second:
+        return dtypes.float32
+    return max(first, second, key=DTYPES.index)
+
+
 def floating(dtype: DType) -> DType:
     return dtype if dtype.is_floating_point else dtypes.float32
 

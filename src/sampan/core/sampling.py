@@ -11,6 +11,7 @@ from sampan.core.draws import Generator
 from sampan.core.functions import where
 from sampan.core.promotion import broadcast_shape
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import laid_out_like
 from sampan.ir import dtypes
 from sampan.ir.primitives.elementwise import Failure
 from sampan.ir.sizes import describe
@@ -46,7 +47,7 @@ def randint_like(
     input: Tensor, low: int = 0, high: int | None = None, **options: Unpack[Options]
 ) -> Tensor:
     """`randint` in the shape and dtype of `input`, on its device."""
-    return randint(low, high, input.shape, **like(input, options))
+    return laid_out_like(randint(low, high, input.shape, **like(input, options)), [input])
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:

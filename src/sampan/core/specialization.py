@@ -6,26 +6,32 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from sampan.activity import Activity, doing
-from sampan.core.context import TraceError, context
+from sampan.core.context import TraceError, context, shared_state
 from sampan.core.device import backend_at
-from sampan.core.storage import Storage
+from sampan.core.draws import Counter
+from sampan.core.guards import Guard, attribute_guard
+from sampan.core.storage import Storage, View
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import adopt_array, node_of
-from sampan.core.trace import Lessons, Trace, signature_of
+from sampan.core.tensor.base import TensorBase, adopt_array, node_of
+from sampan.core.trace import DataSlot, Holder, Lessons, Trace, signature_of
 from sampan.core.trees import Structure, flatten, unflatten
 from sampan.core.variables import variable_guards
 from sampan.core.watch import Watch
 from sampan.ir import sizes
 from sampan.ir.assumptions import Assumptions
-from sampan.ir.dtypes import DType
+from sampan.ir.dtypes import DType, from_numpy
 from sampan.ir.graph import Graph
+from sampan.ir.node import Node
 from sampan.ir.placement import Accelerator, Contents, common_place, is_dense, may_share_memory
 from sampan.ir.primitives.external import chained
+from sampan.ir.primitives.indexed import GATHER
+from sampan.ir.primitives.sources import literal
+from sampan.ir.primitives.views import DETACH
 from sampan.ir.sizes import Bindings, Size, Symbol
 
 if TYPE_CHECKING:
@@ -36,6 +42,10 @@ _LARGE_UPLOAD = 1 << 20  # bytes
 _SHARED_MEMORY = (
     "an argument shares memory with another tensor that the compiled function uses, "
     "and the function writes to one of them; pass a clone()"
+)
+_NOT_CONTIGUOUS = (
+    "the compiled function writes to an argument that is not contiguous, and also calls reshape() "
+    "or contiguous() on it, which may have to copy; use view(), or pass a contiguous tensor"
 )
 
 
@@ -49,6 +59,14 @@ class Call:
     def settle(self, value: Any) -> Any:
         """`value` as it is in this call, if it is a symbolic size."""
         return sizes.evaluate(value, self.sizes) if isinstance(value, Size) else value
+
+
+class _Shared(NamedTuple):
+    """What the function assigned to some tensor's `data`: a view of one of the graph's inputs."""
+
+    position: int
+    steps: tuple[View, ...]
+    shape: tuple[int, ...]
 
 
 class Specialization:
@@ -80,17 +98,28 @@ class Specialization:
                 result = _call(function, args, kwargs)
                 self.assigned = list(trace.assigned.values())
                 values = [slot.get(trace.proxies) for slot in self.assigned]
+                for tensor in flatten([result, *values])[0]:
+                    node_of(tensor)  # which may be the first read of a captured one
+                # A program has the address of a captured storage built in, so others are passed in.
+                movable = [x for x, holders in trace.holders.items() if _moves(x, holders, lessons)]
+                captured = [x for x in trace.captured if x not in movable]
+                storages = [*trace.passed, *movable, *captured]
+                values = [
+                    _as_shared(x, storages) if isinstance(slot, DataSlot) else x
+                    for slot, x in zip(self.assigned, values, strict=True)
+                ]
                 results, self._structure = flatten([result, *values])
                 outputs = [node_of(tensor) for tensor in results]
                 outputs += [] if calls.is_empty else [calls.last]  # a result that `run` ignores
-                stand_ins = [*(proxy._storage for proxy in trace.proxies), *trace.captured.values()]
+                stand_ins = [*trace.passed, *map(trace.shadow_of, [*movable, *captured])]
                 inputs = [trace.placeholders[storage] for storage in stand_ins]
-                self._written = [n for n, x in enumerate(stand_ins) if x.read() is not inputs[n]]
+                self._written = [n for n, x in enumerate(stand_ins) if _is_written(x, inputs[n])]
                 outputs += [stand_ins[position].read() for position in self._written]
         finally:
             trace.close()
 
-        guards = trace.guards + variable_guards(function, args, kwargs, trace.guards)
+        guards = trace.guards + _memory_guards(trace.holders, movable)
+        guards += variable_guards(function, args, kwargs, guards)
         for guard in guards:
             if any(isinstance(x, Tensor) and x._storage.is_traced for x in guard.objects()):
                 raise TraceError(
@@ -104,12 +133,20 @@ class Specialization:
         self._bind = functools.lru_cache(_REMEMBERED_SHAPES)(
             functools.partial(_bind, [proxy.shape for proxy in trace.proxies], trace.assumptions)
         )
-        captured = list(trace.captured)
-        passed = len(trace.proxies)
+        self._movable = [([x.tensor for x in trace.holders[s]], _form(s)) for s in movable]
+        self._captured = captured
+        passed = len(trace.proxies) + len(movable)
         self._captured_at = {storage: n for n, storage in enumerate(captured, passed)}
         self._written_arguments = [n for n in self._written if n < passed]
         self._written_captured = [captured[n - passed] for n in self._written if n >= passed]
         self._borrowed = [storage for storage in captured if storage.is_borrowed]
+        self._draws = any(isinstance(storage, Counter) for storage in self._written_captured)
+        self._shares = any(isinstance(value, _Shared) for value in values)
+        self._taken_as_contiguous = [
+            n
+            for n, storage in enumerate(trace.passed)
+            if n in self._written and storage in trace.taken_as_contiguous
+        ]
         self._dtypes = [tensor.dtype for tensor in results]
         read = {slot.key for slot, _ in trace.carried}
         self._replaced_grads = [s for s in self.assigned if s.name == "_grad" and s.key not in read]
@@ -134,7 +171,14 @@ class Specialization:
                 return f"{slot.name.lstrip('_')} appeared, vanished or changed its form"
             tensors += found
         bindings = self._bind(*[tensor.shape for tensor in tensors])
-        return bindings if isinstance(bindings, str) else Call(tensors, bindings)
+        if isinstance(bindings, str):
+            return bindings
+        if self._movable:
+            wholes = self._find_movable()
+            if wholes is None:
+                return "a tensor's data was given another form, or now shares memory with another's"
+            tensors += wholes
+        return Call(tensors, bindings)
 
     def written(self, call: Call) -> list[Storage]:
         """The storages that running `call` changes."""
@@ -144,29 +188,61 @@ class Specialization:
         tensors, bindings = call.tensors, call.sizes
         if self._written or self._uses_grads:
             self._refuse_aliases(call)
+        for position in self._taken_as_contiguous:
+            if not tensors[position].is_contiguous():
+                raise TraceError(_NOT_CONTIGUOUS)
         passed = [*map(_input_array, tensors)]
         for slot in self._replaced_grads:  # free them first, so that their memory is used again
             slot.set(tensors, None)
-        outputs = self.executable.run(passed, bindings, timings)
+        if self._draws:
+            with shared_state:
+                outputs = self.executable.run(passed, bindings, timings)
+        else:
+            outputs = self.executable.run(passed, bindings, timings)
 
         for position in self._written_arguments:
-            if tensors[position]._steps:
-                tensors[position]._read().value[...] = passed[position]
-            tensors[position]._storage.mark_overwritten()
+            tensor = tensors[position]
+            if passed[position] is not tensor._storage.array:
+                tensor._storage.write(tensor._steps, literal(passed[position]))
+            tensor._storage.mark_overwritten()
         for storage in self._written_captured:
             storage.mark_overwritten()
 
         results = map(adopt_array, outputs, self._dtypes)
         values = unflatten(self._structure, results, call.settle)
+        if self._shares:  # all are found before any tensor moves
+            values = [self._view_of(x, tensors) if type(x) is _Shared else x for x in values]
         for position, slot in enumerate(self.assigned, 1):
             slot.set(tensors, values[position])
         return values[0]
 
+    def _find_movable(self) -> list[Tensor] | None:
+        """The storages that are passed in, if the same tensors share them as in the trace."""
+        found: dict[Storage, Tensor] = {}
+        for holders, form in self._movable:
+            storage = holders[0]._storage
+            is_distinct = storage not in found and storage not in self._captured_at
+            is_shared = all(x._storage is storage for x in holders)
+            if not (is_distinct and is_shared and _form(storage) == form):
+                return None
+            found[storage] = _whole(storage)
+        return list(found.values())
+
+    def _view_of(self, shared: _Shared, tensors: Sequence[Tensor]) -> Tensor:
+        captured = shared.position - len(tensors)
+        source = tensors[shared.position] if captured < 0 else _whole(self._captured[captured])
+        return source._alias(source._steps + shared.steps, shared.shape)
+
     def _refuse_aliases(self, call: Call) -> None:
         """The trace took its inputs to be distinct, which matters once one of them changes."""
+        proxies, reached = len(self._signatures), self._captured_at
+        borrowed = self._borrowed
+        if self._movable:
+            movable = {x._storage: n for n, x in enumerate(call.tensors[proxies:], proxies)}
+            reached, borrowed = reached | movable, borrowed + [x for x in movable if x.is_borrowed]
         seen: dict[Storage, int] = {}
-        for position, tensor in enumerate(call.tensors):
-            other = self._captured_at.get(tensor._storage)
+        for position, tensor in enumerate(call.tensors[:proxies]):
+            other = reached.get(tensor._storage)
             if other is None:
                 other = seen.setdefault(tensor._storage, position)
                 is_repeat = position < self._arguments and call.tensors[other] is tensor
@@ -179,11 +255,54 @@ class Specialization:
                 )
             if position in self._written or other in self._written:
                 raise TraceError(_SHARED_MEMORY)
-        borrowed = [storage for storage in seen if storage.is_borrowed] + self._borrowed
+        borrowed = [storage for storage in seen if storage.is_borrowed] + borrowed
         for written in set(borrowed).intersection(self.written(call)) if borrowed else ():
             others = (storage.array for storage in borrowed if storage is not written)
             if any(may_share_memory(written.array, array) for array in others):
                 raise TraceError(_SHARED_MEMORY)
+
+
+def _moves(storage: Storage, holders: Sequence[Holder], lessons: Lessons) -> bool:
+    have_moved = [lessons.has_moved(holder.tensor) for holder in holders]
+    return storage.array is not None and (all(have_moved) or not is_dense(storage.array))
+
+
+def _memory_guards(holders: dict[Storage, list[Holder]], movable: list[Storage]) -> list[Guard]:
+    everyone = [holder for group in holders.values() for holder in group]
+    same_views = Guard(
+        "a tensor's data", lambda: all(tensor._steps == steps for tensor, steps in everyone)
+    )
+    same_views.probes = [(getattr, TensorBase, "_last_new_steps")]  # one for all, since it is rare
+    fixed = [x.tensor for storage in holders if storage not in movable for x in holders[storage]]
+    return [*(attribute_guard(tensor, "_storage") for tensor in fixed), same_views]
+
+
+def _form(storage: Storage) -> tuple[Any, ...] | None:
+    array = storage.array
+    return None if array is None else (array.shape, array.dtype, storage.place, storage.layout)
+
+
+def _whole(storage: Storage) -> Tensor:
+    array = storage.array
+    assert array is not None
+    return object.__new__(Tensor)._start(storage, array.shape, from_numpy(array.dtype))
+
+
+def _as_shared(data: Tensor, inputs: list[Storage]) -> Tensor | _Shared:
+    if data._storage not in inputs:
+        return data
+    if any(step.op is GATHER for step in data._steps):
+        raise TraceError(
+            "data: a row that a tensor selects has no fixed place in memory; assign a clone() of it"
+        )
+    return _Shared(inputs.index(data._storage), data._steps, data.shape)
+
+
+def _is_written(stand_in: Storage, first: Node) -> bool:
+    node = stand_in.read()
+    while node.op is DETACH:  # a new version of the same value
+        node = node.inputs[0]
+    return node is not first
 
 
 def _bind(
@@ -231,7 +350,8 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _input_array(tensor: Tensor) -> Contents:
-    if tensor._storage.array is not None and not tensor._steps:
-        return tensor._storage.array
+    storage = tensor._storage
+    if storage.array is not None and not tensor._steps and storage.layout is None:
+        return storage.array
     value: Contents = tensor._read().value
     return value if is_dense(value) else value.copy()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from sampan.core.context import Scope, TraceError
 from sampan.core.guards import MISSING, Guard, attribute, attribute_guard
-from sampan.core.storage import Storage
+from sampan.core.storage import Storage, View
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import TensorBase, adopt_node, variable
 from sampan.core.trees import Structure, flatten, unflatten
@@ -20,6 +20,9 @@ from sampan.ir.sizes import Dim, Symbol
 
 # What a trace fixes about a tensor that is passed in, apart from its sizes
 Signature: TypeAlias = tuple[DType, Place, int, bool, bool]
+
+# What assigning to a tensor's `data` sets
+_REBOUND = ("_storage", "_steps", "shape", "dtype", "_base", "_former", "_history", "_rebindings")
 
 
 class Slot:
@@ -47,15 +50,34 @@ class Slot:
         return self.owner if self.position is None else tensors[self.position]
 
 
+class DataSlot(Slot):
+    """The memory of a tensor, which assigning to its `data` replaces."""
+
+    def get(self, tensors: Sequence[Tensor]) -> Any:
+        owner: Any = self._find(tensors)
+        return owner.detach()
+
+    def set(self, tensors: Sequence[Tensor], value: Any) -> None:
+        owner: Any = self._find(tensors)
+        owner._rebind(value)
+
+
+class Holder(NamedTuple):
+    """A tensor that outlives the trace, and its way from its storage when the trace began."""
+
+    tensor: Tensor
+    steps: tuple[View, ...]
+
+
 def signature_of(tensor: Tensor) -> Signature:
     place, ndim = tensor._storage.place, len(tensor.shape)
     return tensor.dtype, place, ndim, tensor._is_variable, _has_history(tensor)
 
 
 def _has_history(tensor: TensorBase) -> bool:
-    base = tensor._base
-    if base is None:
+    if tensor._base is None:
         return tensor._history is not None
+    base = tensor._root()
     return base._history is not None or base._is_variable
 
 
@@ -65,6 +87,11 @@ class Lessons:
     def __init__(self) -> None:
         self.sizes: dict[Any, set[int]] = {}  # those seen on each axis of each tensor passed in
         self.assigned: set[Any] = set()  # the keys of the slots that the function sets
+        self.rebindings: dict[int, int] = {}  # of each tensor, by id, when a trace first read it
+
+    def has_moved(self, tensor: Tensor) -> bool:
+        """Whether `data` has been assigned since an earlier trace, and so may be again."""
+        return self.rebindings.setdefault(id(tensor), tensor._rebindings) != tensor._rebindings
 
 
 class Trace:
@@ -77,8 +104,11 @@ class Trace:
         self.scope = Scope(is_cell=False)
         self.assumptions = Assumptions()
         self.proxies: list[Tensor] = []  # stand-ins for the tensors passed in
+        self.passed: list[Storage] = []  # those that the proxies began with
         self.signatures: list[Signature] = []
         self.captured: dict[Storage, Storage] = {}  # each with its stand-in
+        self.holders: dict[Storage, list[Holder]] = {}  # through which those were reached
+        self.taken_as_contiguous: set[Storage] = set()  # by a `reshape` or the like
         self.placeholders: dict[Storage, Node] = {}  # by stand-in
         self.guards: list[Guard] = []
         self.carried: list[tuple[Slot, Structure]] = []  # slots whose tensors are passed in
@@ -105,6 +135,7 @@ class Trace:
             proxy._history = variable(node, None)
         self._positions[id(proxy)] = len(self.proxies)
         self.proxies.append(proxy)
+        self.passed.append(proxy._storage)
         self.signatures.append(signature_of(tensor))
         self.placeholders[proxy._storage] = node
         return proxy
@@ -124,7 +155,10 @@ class Trace:
         if slot is None or slot.key in self._known:
             return
         self._known.add(slot.key)
-        if carried or (slot.key in self.lessons.assigned and flatten(attribute(owner, name))[0]):
+        if name == "_storage" and isinstance(owner, Tensor):
+            if slot.position is None:  # a proxy's is whatever the call passes
+                self.holders.setdefault(owner._storage, []).append(Holder(owner, owner._steps))
+        elif carried or (slot.key in self.lessons.assigned and flatten(attribute(owner, name))[0]):
             tensors, structure = flatten(attribute(owner, name))
             proxies = [self.pass_in(x, (slot.key, n)) for n, x in enumerate(tensors)]
             self.carried.append((slot, structure))
@@ -160,6 +194,14 @@ class Trace:
                 "requires a gradient; detach() or clone() it"
             )
         self.restore_afterwards(tensor, "_history")
+
+    def before_rebinding(self, tensor: TensorBase) -> None:
+        if tensor._former is not None:
+            self.restore_afterwards(tensor._former, "tensor")
+        if slot := self._slot(tensor, "data"):
+            self.assigned[slot.key] = DataSlot(tensor, "data", slot.position)
+            for name in _REBOUND:
+                self.restore_afterwards(tensor, name)
 
     def restore_afterwards(self, owner: object, name: str) -> None:
         own = attribute(owner, "__dict__").get(name, MISSING)  # the class's must stay the class's

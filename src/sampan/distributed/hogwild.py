@@ -59,6 +59,8 @@ class Hogwild(Strategy):
             arrays = shared_like(machine, [_array_of(x) for x in new])
             self._shared |= {x: Storage(None, y) for x, y in zip(new, arrays, strict=True)}
         self._shared = {own: self._shared[own] for own in self._own}
+        for shared in self._shared.values():
+            shared.is_pinned = True
         if machine.rank == 0:
             for own, shared in self._shared.items():
                 _array_of(shared)[...] = own.array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import numpy as np
 
 from sampan.core import operations
-from sampan.core.operations import arithmetic, compare, real
-from sampan.core.promotion import Value, fit
+from sampan.core.operations import arithmetic, compare, real, widened
+from sampan.core.promotion import Value, fit, result_dtype
 from sampan.core.tensor.base import TensorBase, node_of, operand, wrap
+from sampan.core.tensor.halves import in_float32
 from sampan.ir import dtypes
 from sampan.ir.node import Node, Primitive
 from sampan.ir.primitives import elementwise as ew
@@ -23,36 +25,51 @@ if TYPE_CHECKING:
 Other: TypeAlias = "TensorBase | float"
 Method: TypeAlias = "Callable[[Any, Any], Tensor]"
 
+_OPERANDS = (TensorBase, int, float, Size, np.ndarray, np.generic)
+
 
 def _operator(function: Callable[[Value, Value], Node]) -> tuple[Method, Method]:
     """The method of a binary operator, and its reflection."""
 
-    def apply(left: Any, right: Any) -> Tensor:
-        accepted = TensorBase | int | float | Size | np.ndarray | np.generic
-        if not (isinstance(left, accepted) and isinstance(right, accepted)):
+    def apply(self: Any, other: Any, is_reflected: bool = False) -> Tensor:
+        if not isinstance(other, _OPERANDS):
             return NotImplemented  # type: ignore[no-any-return]
-        return wrap(function(operand(left), operand(right)))
+        own, given = operand(self), operand(other)
+        return wrap(function(given, own) if is_reflected else function(own, given), self, other)
 
-    return apply, lambda right, left: apply(left, right)
+    return apply, lambda self, other: apply(self, other, is_reflected=True)
 
 
 def _function(op: Primitive) -> Callable[[Any], Tensor]:
     def method(self: TensorBase) -> Tensor:
-        return wrap(real(op, node_of(self)))
+        return wrap(real(op, node_of(self)), self)
 
     method.__name__ = op.name
     method.__doc__ = f"The elementwise {op.name}, in floating point."
     return method
 
 
-def scaled(value: Other, alpha: Other) -> Value:
-    """`alpha * value`, for the `alpha` of add and sub."""
-    factor, term = operand(alpha), operand(value)
-    if isinstance(factor, int) and factor == 1:
-        return term
-    if isinstance(factor, Node) or isinstance(term, Node):
-        return arithmetic(ew.MULTIPLY, term, factor)
-    return factor * term
+def scaled_sum(op: Primitive, x: Value, term: Value, alpha: Value) -> Node:
+    """`x + alpha * term`, or the difference. The product has the room that the result has."""
+    if isinstance(alpha, int) and alpha == 1:
+        return arithmetic(op, x, term)
+    dtype = result_dtype([x, term])
+    if isinstance(term, Node):
+        term = ew.cast(term, dtypes.float32 if dtype.is_half else dtype)
+    if dtype is dtypes.bool_ and isinstance(alpha, int):
+        return arithmetic(op, x, arithmetic(ew.AND, term, bool(alpha)))
+    if isinstance(term, Node) or isinstance(alpha, Node):
+        return arithmetic(op, x, arithmetic(ew.MULTIPLY, term, alpha))
+    return arithmetic(op, x, alpha * term)
+
+
+def interpolated(start: Node, end: Node, weight: Value) -> Node:
+    """As in PyTorch, a large weight counts back from the end, so that 1 gives exactly that."""
+    first, last, weight = map(widened, (start, end, weight))
+    gap = arithmetic(ew.SUBTRACT, last, first)
+    if isinstance(weight, int | float) and abs(weight) >= 0.5:
+        first, weight = last, weight - 1
+    return arithmetic(ew.ADD, first, arithmetic(ew.MULTIPLY, gap, weight))
 
 
 class Arithmetic(TensorBase):
@@ -62,7 +79,7 @@ class Arithmetic(TensorBase):
     __truediv__, __rtruediv__ = _operator(partial(real, ew.DIVIDE))
     __floordiv__, __rfloordiv__ = _operator(partial(arithmetic, ew.FLOOR_DIVIDE))
     __mod__, __rmod__ = _operator(partial(arithmetic, ew.REMAINDER))
-    __pow__, __rpow__ = _operator(operations.power)
+    __pow__ = _operator(operations.power)[0]
     __and__, __rand__ = _operator(partial(arithmetic, ew.AND))
     __or__, __ror__ = _operator(partial(arithmetic, ew.OR))
     __xor__, __rxor__ = _operator(partial(arithmetic, ew.XOR))
@@ -83,18 +100,22 @@ class Arithmetic(TensorBase):
     sin = _function(ew.SIN)
     cos = _function(ew.COS)
 
+    @in_float32
     def add(self, other: Other, *, alpha: Other = 1) -> Tensor:
         """`self + alpha * other`."""
-        return wrap(arithmetic(ew.ADD, self._read(), scaled(other, alpha)))
+        return wrap(scaled_sum(ew.ADD, self._read(), operand(other), operand(alpha)), self, other)
 
+    @in_float32
     def sub(self, other: Other, *, alpha: Other = 1) -> Tensor:
         """`self - alpha * other`."""
-        return wrap(arithmetic(ew.SUBTRACT, self._read(), scaled(other, alpha)))
+        difference = scaled_sum(ew.SUBTRACT, self._read(), operand(other), operand(alpha))
+        return wrap(difference, self, other)
 
     def mul(self, other: Other) -> Tensor:
         """`self * other`."""
         return self * other
 
+    @in_float32
     def div(self, other: Other, *, rounding_mode: str | None = None) -> Tensor:
         """`self / other`, or that rounded down ("floor") or towards zero ("trunc")."""
         if rounding_mode is None:
@@ -114,7 +135,7 @@ class Arithmetic(TensorBase):
 
     def eq(self, other: Other) -> Tensor:
         """`self == other`."""
-        return wrap(compare(ew.EQUAL, self._read(), operand(other)))
+        return wrap(compare(ew.EQUAL, self._read(), operand(other)), self, other)
 
     def ne(self, other: Other) -> Tensor:
         """`self != other`."""
@@ -148,23 +169,27 @@ class Arithmetic(TensorBase):
         """Where not both are zero or false."""
         return self.ne(0) | other.ne(0)
 
+    @in_float32
     def lerp(self, end: Tensor, weight: Other) -> Tensor:
         """`self + weight * (end - self)`."""
-        return self + (end - self) * weight
+        return wrap(interpolated(self._read(), node_of(end), operand(weight)), self, end, weight)
 
     def neg(self) -> Tensor:
         """`-self`."""
-        return wrap(arithmetic(ew.NEGATE, self._read()))
+        return wrap(arithmetic(ew.NEGATE, self._read()), self)
 
     def abs(self) -> Tensor:
         """The magnitudes."""
-        return wrap(arithmetic(ew.ABS, self._read()))
+        return wrap(arithmetic(ew.ABS, self._read()), self)
 
     __neg__ = neg
     __abs__ = abs
 
+    def __rpow__(self, base: float) -> Tensor:
+        return wrap(operations.power(operand(base), self._read()))  # contiguous, as PyTorch's is
+
     def __invert__(self) -> Tensor:
-        return wrap(arithmetic(ew.NOT, self._read()))
+        return wrap(arithmetic(ew.NOT, self._read()), self)
 
     def matmul(self, other: TensorBase) -> Tensor:
         """`self @ other`. A vector gains and loses an axis, and leading axes broadcast."""
@@ -194,44 +219,45 @@ class Arithmetic(TensorBase):
 
     def square(self) -> Tensor:
         """`self * self`."""
-        return self * self
+        return self**2
 
+    @in_float32
     def rsqrt(self) -> Tensor:
         """One over the square root."""
-        return 1 / wrap(real(ew.SQRT, self._read()))
+        return 1 / self.sqrt()
 
     def floor(self) -> Tensor:
         """The elements rounded down."""
         x = self._read()
-        return wrap(ew.FLOOR(x) if x.dtype.is_floating_point else x)
+        return wrap(ew.FLOOR(x) if x.dtype.is_floating_point else x, self)
 
     def ceil(self) -> Tensor:
         """The elements rounded up."""
         x = self._read()
-        return wrap(-ew.FLOOR(-x) if x.dtype.is_floating_point else x)
+        return wrap(-ew.FLOOR(-x) if x.dtype.is_floating_point else x, self)
 
     def sign(self) -> Tensor:
         """-1, 0 or 1 for each element."""
         x = self._read()
         if x.dtype is dtypes.bool_:
-            return wrap(x)
-        return wrap(ew.cast(x > 0, x.dtype) - ew.cast(x < 0, x.dtype))
+            return wrap(x, self)
+        return wrap(ew.cast(x > 0, x.dtype) - ew.cast(x < 0, x.dtype), self)
 
     def relu(self) -> Tensor:
         """Zeros in place of the negative elements."""
-        return wrap(arithmetic(ew.RELU, self._read()))
+        return wrap(arithmetic(ew.RELU, self._read()), self)
 
     def maximum(self, other: Other) -> Tensor:
         """The larger of each pair. A tie shares the gradient."""
-        return wrap(arithmetic(ew.MAXIMUM, self._read(), operand(other)))
+        return wrap(arithmetic(ew.MAXIMUM, self._read(), operand(other)), self, other)
 
     def minimum(self, other: Other) -> Tensor:
         """The smaller of each pair."""
-        return wrap(arithmetic(ew.MINIMUM, self._read(), operand(other)))
+        return wrap(arithmetic(ew.MINIMUM, self._read(), operand(other)), self, other)
 
     def clamp(self, min: Other | None = None, max: Other | None = None) -> Tensor:
         """The elements held between two bounds, of which one may be left out."""
-        return wrap(clamped(self._read(), min, max))
+        return wrap(clamped(self._read(), min, max), self, min, max)
 
     clip = clamp
 
@@ -243,11 +269,11 @@ class Arithmetic(TensorBase):
 
     def isnan(self) -> Tensor:
         """Where the elements are NaN."""
-        return wrap(ew.NOT(compare(ew.EQUAL, self._read(), self._read())))
+        return wrap(ew.NOT(compare(ew.EQUAL, self._read(), self._read())), self)
 
     def isfinite(self) -> Tensor:
         """Where the elements are neither infinite nor NaN."""
-        return wrap(real(ew.ABS, self._read()) < float("inf"))
+        return wrap(real(ew.ABS, self._read()) < float("inf"), self)
 
     def masked_fill(self, mask: TensorBase, value: Other) -> Tensor:
         """A copy with `value` where the boolean `mask` holds."""
@@ -258,10 +284,14 @@ def clamped(x: Node, lowest: Other | None, highest: Other | None) -> Node:
     """As in PyTorch, a value that equals a bound keeps its whole gradient."""
     if lowest is None and highest is None:
         raise ValueError("clamp: give min, max or both")
-    if lowest is not None:
-        x = operations.select(compare(ew.LESS, x, operand(lowest)), operand(lowest), x)
-    if highest is not None:
-        x = operations.select(compare(ew.LESS, operand(highest), x), operand(highest), x)
+    for given, is_lowest in ((lowest, True), (highest, False)):
+        if given is not None:
+            bound = operand(given)
+            is_beyond = compare(ew.LESS, x, bound) if is_lowest else compare(ew.LESS, bound, x)
+            if isinstance(bound, Node) or (isinstance(bound, float) and math.isnan(bound)):
+                is_nan = ew.NOT(compare(ew.EQUAL, bound, bound))
+                is_beyond = arithmetic(ew.OR, is_beyond, is_nan)
+            x = operations.select(is_beyond, bound, x)
     return x
 
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from sampan.core.context import TraceError, context
 from sampan.core.device import Device
-from sampan.core.promotion import Value, axis_of, floating
-from sampan.core.storage import Storage, View, exclusive, overwritten, viewed
+from sampan.core.promotion import Value, axis_of, dtype_of, floating, promoted_dtype
+from sampan.core.storage import Storage, View, exclusive, inherited_layout, overwritten, viewed
 from sampan.ir import dtypes, sizes
 from sampan.ir.dtypes import DType
+from sampan.ir.layout import Layout
 from sampan.ir.node import Array, Node, Primitive, mode
 from sampan.ir.placement import Contents
 from sampan.ir.primitives import views
@@ -26,14 +29,24 @@ if TYPE_CHECKING:
     from sampan.core.tensor.sparse import RowGradient
 
 
+class _Former:
+    """What a tensor was before its `data` was assigned: the base of the views made until then."""
+
+    tensor: TensorBase | None = None
+
+
 class TensorBase:
     """The state of a tensor. The other modules of this package each add a family of methods."""
 
     _public: ClassVar[type[Tensor]]  # the class of every result
 
+    _last_new_steps: ClassVar[object] = None  # replaced whenever any tensor's `_steps` are
+
     _storage: Storage
     _steps: tuple[View, ...] = ()  # from the storage to this tensor
     _base: TensorBase | None = None  # the tensor that a view's gradient flows to
+    _former: _Former | None = None  # shared by a base and its views
+    _rebindings = 0  # how often `data` has been assigned
     _history: Node | None = None  # how a tensor that needs a gradient was computed
     _is_variable = False  # a leaf that collects gradients in `grad`
     _grad: Tensor | RowGradient | None = None
@@ -52,10 +65,11 @@ class TensorBase:
 
     def _read(self) -> Node:
         data = self._storage.read()
-        if self._cached is None or self._cached[0] is not data:
+        cached = self._cached
+        if cached is None or cached[0] is not data:
             with mode.using(grad_enabled=True):
-                self._cached = data, self._derive(data)
-        return self._cached[1]
+                cached = self._cached = data, self._derive(data)
+        return cached[1]
 
     def _real(self) -> Node:
         return cast(self._read(), floating(self.dtype))
@@ -63,13 +77,32 @@ class TensorBase:
     def _derive(self, data: Node) -> Node:
         self._guard("_storage", "_is_variable")
         if self._base is not None:
-            return viewed(self._base._read(), self._steps[len(self._base._steps) :])
+            root = self._root()
+            return viewed(root._read(), self._steps[len(root._steps) :])
         node = viewed(data, self._steps)
         if self._history is None:
             return variable(node, self) if self._is_variable else node
         if context.trace and self._history.value is not None:
             return variable(node, None)
         return views.ATTACH(node, self._history)
+
+    def _root(self) -> TensorBase:
+        """The tensor that holds the history of this one and of the other views of it."""
+        if self._base is None:
+            return self
+        assert self._former is not None
+        return self._base if self._former.tensor is None else self._former.tensor
+
+    def _layout(self) -> Layout:
+        layout = self._storage.layout or Layout.contiguous(self._storage.read().shape)
+        for step in self._steps:
+            layout = step.after(layout)
+        return layout
+
+    def _may_be_permuted(self) -> bool:
+        if self._storage.layout:
+            return True
+        return bool(self._steps) and any(step.op is views.PERMUTE for step in self._steps)
 
     def _guard(self, *names: str) -> None:
         """Tell a trace that it relies on these attributes of a tensor that outlives it."""
@@ -87,12 +120,16 @@ class TensorBase:
     def _require_writable(self) -> None:
         self._refuse_change_from_cell()
         if any(step.op is views.EXPAND for step in self._steps):
-            raise RuntimeError("cannot write to an expanded tensor, whose elements share memory")
+            raise RuntimeError(
+                "cannot write to an expanded tensor, whose elements share memory; clone() it first"
+            )
 
     def _write(self, value: Node) -> None:
         """Overwrite this tensor with a node of its shape and dtype."""
         self._require_writable()
-        root = self if self._base is None else self._base
+        root = self._root()
+        if root is not self:
+            self._guard("_storage")
         previous = root._read()
         if mode.grad_enabled and (value.requires_grad or previous.requires_grad):
             if root._is_variable:
@@ -116,11 +153,43 @@ class TensorBase:
             self._require_writable()
             self._storage.write_rows(self._steps, indices.value, rows.value)
 
+    def _rebind(self, source: TensorBase) -> None:
+        """Move to the memory of `source`. Views and aliases made so far stay where they are."""
+        self._guard("_storage", "_is_variable")
+        source._guard("_storage")
+        if source._storage is self._storage and source._steps == self._steps:
+            return
+        self._refuse_change_from_cell()
+        if self._storage.is_pinned or source._storage.is_pinned:
+            raise RuntimeError(
+                "data: a parameter keeps its memory to itself while ranks share it; "
+                "write to it with data.copy_(), and back it up with data.clone()"
+            )
+        node = self._read()
+        if context.trace:
+            context.trace.before_rebinding(self)
+        history = node if node.requires_grad else None
+        if self._base is None and self._former is not None:
+            self._former.tensor = self._alias(self._steps, self.shape)
+            self._former.tensor._history = history
+        elif self._base is not None:
+            self._history = history
+        # PyTorch's backward pass would read the new values in some places, and the old in others.
+        self._storage.invalidate()
+        if source._steps or self._steps:
+            TensorBase._last_new_steps = object()
+        self._storage, self._steps = source._storage, source._steps
+        self.shape, self.dtype = source.shape, source.dtype
+        self._base = self._former = self._cached = None
+        self._rebindings += 1
+
     def _view(self, op: Primitive, **attrs: Any) -> Tensor:
-        node = op(self._read(), **attrs)
-        view = self._alias((*self._steps, View(op, attrs)), node.shape)
+        step = View(op, attrs)
+        node = step.of(self._read())
+        view = self._alias((*self._steps, step), node.shape)
         if mode.grad_enabled:
-            view._base = self if self._base is None else self._base
+            view._base = root = self._root()
+            view._former = root._former = root._former or _Former()
         view._cached = self._storage.read(), node
         return view
 
@@ -182,9 +251,22 @@ def variable(node: Node, owner: TensorBase | None) -> Node:
     return leaf
 
 
-def wrap(node: Node) -> Tensor:
-    """A new tensor that holds `node` and shares memory with no other."""
-    return adopt_node(exclusive(node))
+def wrap(node: Node, *operands: object) -> Tensor:
+    """A new tensor that holds `node` and shares memory with no other.
+
+    An elementwise result names its `operands`, whose order of axes in memory it keeps.
+    """
+    result = adopt_node(exclusive(node))
+    return laid_out_like(result, operands) if operands else result
+
+
+def laid_out_like(new: Tensor, operands: Sequence[object]) -> Tensor:
+    for operand in operands:
+        if isinstance(operand, TensorBase) and operand._may_be_permuted():
+            layouts = [x._layout() for x in operands if isinstance(x, TensorBase)]
+            new._storage.layout = inherited_layout(new.shape, layouts)
+            break
+    return new
 
 
 def adopt_node(node: Node) -> Tensor:
@@ -202,14 +284,34 @@ def adopt_array(array: Contents, dtype: DType) -> Tensor:
 
 
 def to_array(data: Any, dtype: DType | None) -> Array:
-    """A fresh array in C order. Python floats become float32, as in PyTorch."""
-    array = np.array(data, None if dtype is None else dtype.numpy, order="C")
-    if array.dtype.kind == "O":  # a traced shape may hold symbolic sizes
-        items = [int(item) if isinstance(item, Size) else item for item in array.flat]
-        array = np.array(items).reshape(array.shape)
-    if dtype is None and array.dtype == np.float64 and not hasattr(data, "__array__"):
-        return array.astype(np.float32)
-    return array.astype(dtypes.from_numpy(array.dtype).numpy, copy=False)
+    """A fresh array in C order, of `dtype` or of the type that PyTorch would infer."""
+    found = set(_dtypes_in(data))
+    if dtype is None:
+        # A small integer beside a float needs no type of its own.
+        floats = {x for x in found if x.kind not in "biu"}
+        candidates = map(dtypes.from_numpy, floats or found)
+        dtype = functools.reduce(promoted_dtype, candidates) if found else dtypes.float32
+    with np.errstate(over="ignore"):
+        return np.array(data, dtype.numpy, order="C")
+
+
+def _dtypes_in(data: Any) -> Iterator[np.dtype[Any]]:
+    """The types of the numbers, arrays and tensors in nested sequences."""
+    if isinstance(data, np.ndarray | np.generic):
+        if data.dtype.kind in "OSUc":
+            raise TypeError(f"tensors cannot hold {data.dtype} values; convert them to numbers")
+        yield data.dtype
+    elif isinstance(data, TensorBase):
+        yield data.dtype.numpy
+    elif isinstance(data, bool | int | float | Size):
+        yield dtype_of(data).numpy
+    elif isinstance(data, Sequence) and not isinstance(data, str | bytes):
+        samples = dict(zip(map(type, data), data, strict=True))  # one item of each class
+        is_flat = all(issubclass(kind, int | float | np.generic) for kind in samples)
+        for item in samples.values() if is_flat else data:
+            yield from _dtypes_in(item)
+    else:
+        yield from _dtypes_in(np.asarray(data))
 
 
 def operand(value: Any) -> Value:

@@ -37,8 +37,8 @@ class Conversion(TensorBase):
         if place is node.place and dtype is self.dtype:
             return cast("Tensor", self)
         if dtype.itemsize < self.dtype.itemsize:  # it travels in the narrower type
-            return wrap(ew.moved(ew.cast(node, dtype), place))
-        return wrap(ew.cast(ew.moved(node, place), dtype))
+            return wrap(ew.moved(ew.cast(node, dtype), place), self)
+        return wrap(ew.cast(ew.moved(node, place), dtype), self)
 
     def type(self, dtype: DType) -> Tensor:
         return self.to(dtype=dtype)

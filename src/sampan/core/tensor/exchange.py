@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
 from sampan.core.context import context
-from sampan.core.tensor.base import TensorBase, adopt_array
+from sampan.core.storage import Storage
+from sampan.core.tensor.base import TensorBase, adopt_array, laid_out_like
 from sampan.ir import dtypes
 from sampan.ir.node import Array
+from sampan.ir.placement import may_share_memory
 from sampan.ir.sizes import describe
 
 
@@ -17,7 +20,7 @@ class Exchange(TensorBase):
     __array_priority__ = 1000  # `array + tensor` is a tensor
 
     def numpy(self) -> Array:
-        """A copy of the value."""
+        """A copy of the value. `numpy.from_dlpack` shares the memory instead."""
         return self._array("numpy()").copy()
 
     def tolist(self) -> Any:
@@ -72,11 +75,36 @@ class Exchange(TensorBase):
         return f"tensor({', '.join(parts)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copies and pickles hold the value, its device and whether it is a variable."""
+        """A pickle holds the value, its device and whether it is a variable."""
         return _rebuild, (type(self), self.numpy(), self._is_variable, str(self.device))
 
+    def __copy__(self) -> TensorBase:
+        """Another leaf on the same memory."""
+        return self._twin(self._storage)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> TensorBase:
+        """As in PyTorch, the copies of tensors that share memory do too, parameters excepted."""
+        storage = self._storage
+        if type(self) is not self._public or storage.array is None or context.trace:
+            rebuild, arguments = self.__reduce__()
+            return laid_out_like(rebuild(*arguments), [self])
+        if storage not in memo:
+            memo[storage] = Storage(None, storage.array.copy())
+            memo[storage].layout = storage.layout
+        twin = self._twin(memo[storage])
+        twin._grad = deepcopy(self._grad, memo)
+        return twin
+
+    def _twin(self, storage: Storage) -> TensorBase:
+        twin = object.__new__(type(self))._start(storage, self.shape, self.dtype)
+        twin._steps, twin._is_variable = self._steps, self._is_variable
+        return twin
+
     def _shared(self) -> Any:
-        return self._read().value if self._storage.place else self._array("DLPack export")
+        shared = self._read().value if self._storage.place else self._array("DLPack export")
+        if self.numel() and not may_share_memory(shared, self._storage.array):
+            raise BufferError("strides cannot describe this view; export a clone() of it")
+        return shared
 
     def _single(self, reason: str) -> Any:
         array = self._array(reason)

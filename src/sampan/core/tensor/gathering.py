@@ -21,7 +21,8 @@ class Gathering(TensorBase):
     def gather(self, dim: int, index: TensorBase) -> Tensor:
         """Along `dim`, the element that `index` names, for each position of `index`."""
         x = self._read()
-        return wrap(take_along(x, *_checked("gather", x, dim, index)))
+        found = take_along(_with_an_axis(x), *_checked("gather", x, dim, index))
+        return wrap(views.reshape(found, index.shape))
 
     def scatter(
         self, dim: int, index: TensorBase, src: Other | None = None, *, value: float | None = None
@@ -52,7 +53,7 @@ def scattered(x: Node, dim: int, index: TensorBase, src: Other, add: bool) -> No
         for each, size in enumerate(indices.shape):
             source = views.narrow(source, each, 0, size)
     values = conform(source, indices.shape, x.dtype)
-    positions = _flat_positions(x.shape, axis, indices)
+    positions = _flat_positions(x.shape or (1,), axis, indices)
     return views.reshape(scatter(_flat(x), positions, values, add), x.shape)
 
 
@@ -64,7 +65,8 @@ def src_or_value(src: Other | None, value: float | None) -> Other:
 
 
 def _checked(operation: str, x: Node, dim: int, index: TensorBase) -> tuple[int, Node]:
-    axis, indices = axis_of(operation, dim, x.ndim), node_of(index)
+    x, indices = _with_an_axis(x), _with_an_axis(node_of(index))
+    axis = axis_of(operation, dim, x.ndim)
     pairs = enumerate(zip(indices.shape, x.shape, strict=False))
     if indices.ndim != x.ndim or any(n != axis and own > size for n, (own, size) in pairs):
         raise ValueError(
@@ -72,6 +74,10 @@ def _checked(operation: str, x: Node, dim: int, index: TensorBase) -> tuple[int,
             f"shape {describe(x.shape)} outside dimension {dim}"
         )
     return axis, check_index(indices, x.shape[axis], f"{operation}: index")
+
+
+def _with_an_axis(x: Node) -> Node:
+    return views.reshape(x, x.shape or (1,))
 
 
 def _flat(x: Node) -> Node:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import defaultdict
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Self
 
-from sampan.core.context import Scope, TraceError, context
+from sampan.core.context import TraceError, context, shared_state
 from sampan.core.tensor.base import TensorBase, node_of, wrap
 from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of
 from sampan.ir.autodiff import differentiable_ancestors, differentiate, total
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
 
 
 class Gradients(TensorBase):
-    _lent: tuple[tuple[weakref.ref[Tensor], Scope | None], ...] = ()  # by `data`, and where
-
     @property
     def requires_grad(self) -> bool:
         return self._read().requires_grad
@@ -42,7 +39,9 @@ class Gradients(TensorBase):
         if context.trace:
             context.trace.before_write(self, "_is_variable", requires_grad)
         self._is_variable = requires_grad
-        self._base = self._cached = None
+        if requires_grad and self._base is not None:  # a leaf is its own root
+            self._base = self._former = None
+        self._cached = None
         return self
 
     @property
@@ -74,30 +73,24 @@ class Gradients(TensorBase):
 
     @property
     def data(self) -> Tensor:
-        """`detach()`. Assigning to it copies values of the same shape and dtype in.
+        """`detach()`. Assigning to it moves this tensor to the memory of another.
 
-        What it gave before then keeps the old values, as `backup = weight.data` expects.
+        Earlier views, detached tensors and state dicts keep the old memory.
         """
-        alias = self.detach()
-        alive = (pair for pair in self._lent if pair[0]() is not None)
-        self._lent = (*alive, (weakref.ref(alias), context.scope))
-        return alias
+        return self.detach()
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        self._require_like("data", values)
-        # PyTorch points the tensor at other memory, but compiled steps rely on its address.
-        for reference, scope in self._lent:
-            alias = reference()
-            if alias is None or alias is values or scope is not context.scope:
-                continue
-            if alias._storage is self._storage:
-                alias._storage, alias._steps = self.detach().clone()._storage, ()
-        self.detach().copy_(values.detach())
+        dtype = node_of(values).dtype
+        if self.requires_grad and not dtype.is_floating_point:
+            raise TypeError(f"data: a tensor of {dtype.name} cannot require a gradient")
+        if not self.is_leaf:  # its history leads to a value of this form
+            self._require_like("data", values)
+        self._rebind(values)
 
     def clone(self) -> Tensor:
         """A copy, through which gradients flow."""
-        return wrap(COPY(self._read()))
+        return wrap(COPY(self._read()), self)
 
     def backward(
         self,
@@ -125,8 +118,9 @@ class Gradients(TensorBase):
                 if owner is not None and owner._is_variable:
                     shares[owner].append(grad)
             totals = {owner: total(owner._read(), shares.pop(owner)) for owner in list(shares)}
-            for owner in list(totals):
-                owner._accumulate(totals.pop(owner))
+            with shared_state:
+                for owner in list(totals):
+                    owner._accumulate(totals.pop(owner))
 
     def _require_like(self, name: str, other: TensorBase) -> None:
         if node_of(other).shape != self.shape or other.dtype is not self.dtype:
@@ -153,9 +147,13 @@ class Gradients(TensorBase):
         if isinstance(previous, RowGradient):
             grad, previous = total(self._read(), [rows_of(previous), grad]), None
         if previous is None:
-            self.grad = row_gradient(grad, self.shape) if isinstance(grad, Rows) else wrap(grad)
-        elif mode.grad_enabled:
-            self.grad = wrap(previous._read() + dense(grad, self._read()))
+            self.grad = (
+                row_gradient(grad, self.shape) if isinstance(grad, Rows) else wrap(grad, self)
+            )
+            return
+        self._require_like("grad", previous)  # `data` may have been assigned since
+        if mode.grad_enabled:
+            self.grad = wrap(previous._read() + dense(grad, self._read()), self)
         else:
             previous._write(previous._read() + dense(grad, self._read()))
 

@@ -1,4 +1,7 @@
-"""NumPy's indexing. Integers and slices make views; tensors of indices gather and scatter."""
+"""PyTorch's indexing. Integers and slices come first and make views; index tensors then gather.
+
+A tensor without dimensions counts as an integer.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
+from sampan.core.context import context
 from sampan.core.promotion import as_size, axis_of, broadcast_shape, conform, fit
 from sampan.core.tensor.arithmetic import masked
 from sampan.core.tensor.base import TensorBase, node_of, operand, to_array, wrap
@@ -22,6 +26,8 @@ from sampan.ir.sizes import Dim, Shape, Size, describe, example, numel, same
 
 if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
+
+_LONGEST_TUPLE = 31  # PyTorch may read a list of up to this many items as a tuple
 
 
 class Indexing(Shaping):
@@ -61,6 +67,8 @@ class Indexing(Shaping):
     def index_select(self, dim: int, index: TensorBase) -> Tensor:
         """A copy of the slices along `dim` that the vector `index` names."""
         axis = axis_of("index_select", dim, self.ndim)
+        if not self.ndim:
+            return self.view(1).index_select(0, index).view(())
         if node_of(index).ndim > 1:
             raise ValueError(f"index_select: the index {describe(index.shape)} must be a vector")
         checked = check_index(node_of(index), self.shape[axis], "index_select: index")
@@ -69,53 +77,56 @@ class Indexing(Shaping):
     def nonzero(self, *, as_tuple: bool = False) -> Any:
         """Where elements are not zero: as (found, dimensions), or a vector for each dimension."""
         found = np.argwhere(self._array("nonzero(), whose result has no fixed shape,"))
-        positions = wrap(literal(to_array(found, dtypes.int64))).to(self.device)
+        positions = wrap(literal(to_array(found.T, dtypes.int64))).to(self.device).T
         return positions.unbind(1) if as_tuple else positions
 
     def _locate(self, key: Any) -> tuple[Tensor, _Lookup | None]:
         """Apply the integers and slices of `key`, and describe what its index tensors select."""
-        items = self._spell_out(key if isinstance(key, tuple) else (key,))
         view = cast("Tensor", self)
         shape: list[Dim] = []
         indices: dict[int, Node] = {}  # by axis of the view
-        selectors = []  # where in the key the integers and tensors stand
         axis = 0
-        for position, item in enumerate(items):
-            if item is None:
+        for item in self._spell_out(_as_tuple(key)):
+            if not _axes_taken(item):
+                if item is not None:  # a boolean selects all or nothing of a new axis
+                    indices[len(shape)] = literal(np.zeros(int(item), np.int64))
                 shape.append(1)
-            if not _takes_an_axis(item):
                 continue
             size = self.shape[axis]
-            if isinstance(item, Node):
-                indices[len(shape)] = check_index(item, size, "index", wrap=True)
-                shape.append(size)
-            elif isinstance(item, slice):
+            if isinstance(item, slice):
                 start, length, step = _resolve_slice(item, size)
                 if step != 1 or not same(length, size):
                     view = view._view(views.SLICE, axis=axis, start=start, length=length, step=step)
                 shape.append(length)
+            elif isinstance(item, Node):
+                checked = check_index(item, size, "index", wrap=True)
+                if item.ndim:
+                    indices[len(shape)] = checked
+                    shape.append(size)
+                else:
+                    view = view._narrow_to(axis, checked)
             elif -size <= item < size:
                 view = view.narrow(axis, item, 1)
             else:
                 raise Failure.out_of_range("index").error(example(item), example(size))
-            if not isinstance(item, slice):
-                selectors.append(position)
             axis += 1
-        view = view.reshape(shape)  # type: ignore[arg-type]
+        view = view.view(shape)  # type: ignore[arg-type]
         if not indices:
             return view, None
-        adjacent = selectors[-1] - selectors[0] + 1 == len(selectors)
-        return view, _Lookup.of(view.shape, indices, place=min(indices) if adjacent else 0)
+        are_adjacent = max(indices) - min(indices) + 1 == len(indices)
+        return view, _Lookup.of(view.shape, indices, place=min(indices) if are_adjacent else 0)
+
+    def _narrow_to(self, axis: int, index: Node) -> Tensor:
+        """`narrow` to one position, which is known only when the compiled function runs."""
+        order = (axis, *(other for other in range(self.ndim) if other != axis))
+        rows = self.permute(order) if axis else self
+        row = rows._view(GATHER, index=views.reshape(index, (1,)))
+        return row.permute(views.inverse_order(order)) if axis else row
 
     def _spell_out(self, key: tuple[Any, ...]) -> list[Any]:
-        """One integer, slice or index node for each axis, with any `None` in between.
-
-        The ellipsis stays too: even if it stands for no axis, it separates the indices around it.
-        """
+        """One integer, slice or index node for each axis, with any None or boolean in between."""
         items = [_as_item(item) for item in key]
-        used = sum(
-            item.ndim if isinstance(item, TensorBase) else _takes_an_axis(item) for item in items
-        )
+        used = sum(map(_axes_taken, items))
         ellipses = sum(item is Ellipsis for item in items)
         if used > self.ndim or ellipses > 1:
             problem = "more than one ellipsis" if ellipses > 1 else f"{used} indices"
@@ -123,22 +134,26 @@ class Indexing(Shaping):
         spelled: list[Any] = []
         for item in items if ellipses else [*items, Ellipsis]:
             if item is Ellipsis:
-                spelled += [item, *[slice(None)] * (self.ndim - used)]
+                spelled += [slice(None)] * (self.ndim - used)
             elif isinstance(item, TensorBase):
-                self._check_mask(item, axis=sum(map(_takes_an_axis, spelled)))
-                found = item._array(
-                    "indexing by a mask, whose result has no fixed shape,"
-                ).nonzero()
-                spelled += [literal(np.ascontiguousarray(positions)) for positions in found]
+                self._check_mask(item, axis=sum(map(_axes_taken, spelled)))
+                mask = item._array("indexing by a mask, whose result has no fixed shape,")
+                if mask.ndim:
+                    spelled += [literal(np.ascontiguousarray(found)) for found in mask.nonzero()]
+                else:
+                    spelled.append(bool(mask))
             else:
                 spelled.append(item)
         return spelled
 
     def _check_mask(self, mask: TensorBase, axis: int) -> None:
-        if not mask.ndim or mask.shape != self.shape[axis : axis + mask.ndim]:
+        if mask.shape != self.shape[axis : axis + mask.ndim]:
+            advice = "; uint8 makes a mask, so convert positions with long()"
             raise IndexError(
                 f"index: a mask of shape {describe(mask.shape)} does not match "
                 f"shape {describe(self.shape)} from dimension {axis}"
+                + advice
+                * (mask.dtype is dtypes.uint8)
             )
 
 
@@ -174,21 +189,41 @@ class _Lookup(NamedTuple):
         return (*others[: self.place], *own, *others[self.place :])
 
 
-def _takes_an_axis(item: Any) -> bool:
-    return item is not None and item is not Ellipsis
+def _axes_taken(item: Any) -> int:
+    if isinstance(item, TensorBase):
+        return item.ndim
+    return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
+
+
+def _as_tuple(key: Any) -> tuple[Any, ...]:
+    if isinstance(key, tuple):
+        return key
+    if isinstance(key, list) and len(key) <= _LONGEST_TUPLE:
+        if any(item is None or item is Ellipsis or isinstance(item, slice) for item in key):
+            return tuple(key)
+        if any(isinstance(item, Sequence | np.ndarray | TensorBase) for item in key):
+            raise IndexError(
+                "index: PyTorch reads a list of lists, arrays or tensors as one index for each "
+                "dimension, and NumPy as one for the first; write tuple(key) or sampan.tensor(key)"
+            )
+    return (key,)
 
 
 def _as_item(item: Any) -> Any:
-    """Masks stay tensors, and other arrays of indices become nodes."""
-    if item is None or item is Ellipsis or isinstance(item, slice | Size):
+    """Masks stay tensors, other arrays become nodes, and a single known position an `int`."""
+    if item is None or item is Ellipsis or isinstance(item, bool | slice | Size):
         return item
     if isinstance(item, list | tuple | range | np.ndarray):
         array = np.asarray(item)
-        is_integer = array.dtype.kind in "iu" or (not array.size and array.dtype.kind != "b")
+        is_mask = array.dtype in (np.bool_, np.uint8)
+        is_integer = not is_mask and (array.dtype.kind in "iu" or not array.size)
         item = wrap(literal(to_array(array, dtypes.int64 if is_integer else None)))
     if isinstance(item, TensorBase):
-        return item if item.dtype is dtypes.bool_ else item._read()
-    if isinstance(item, bool) or not hasattr(item, "__index__"):
+        if item.dtype in (dtypes.bool_, dtypes.uint8):
+            return item
+        if item.ndim or context.trace or item.is_floating_point():
+            return item._read()
+    if not hasattr(item, "__index__"):
         raise TypeError(f"cannot index a tensor with a {type(item).__name__}")
     return operator.index(item)
 

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, Self
 
 from sampan.core import draws
-from sampan.core.operations import arithmetic, power, real
+from sampan.core.operations import arithmetic, power, real, widened
 from sampan.core.promotion import Value, fit, kind_of
-from sampan.core.tensor.arithmetic import Other, clamped, masked, scaled
+from sampan.core.tensor.arithmetic import Other, clamped, interpolated, masked, scaled_sum
 from sampan.core.tensor.base import TensorBase, node_of, operand
 from sampan.core.tensor.gathering import scattered, src_or_value
 from sampan.ir.node import Node, mode
@@ -32,10 +32,11 @@ class InPlace(TensorBase):
         return self._assign("zero_", 0)
 
     def add_(self, other: Other, *, alpha: Other = 1) -> Self:
-        return self._update("add_", partial(arithmetic, ew.ADD), scaled(other, alpha))
+        return self._update("add_", partial(scaled_sum, ew.ADD), operand(other), operand(alpha))
 
     def sub_(self, other: Other, *, alpha: Other = 1) -> Self:
-        return self._update("sub_", partial(arithmetic, ew.SUBTRACT), scaled(other, alpha))
+        subtract = partial(scaled_sum, ew.SUBTRACT)
+        return self._update("sub_", subtract, operand(other), operand(alpha))
 
     def mul_(self, other: Other) -> Self:
         return self._update("mul_", partial(arithmetic, ew.MULTIPLY), operand(other))
@@ -53,11 +54,7 @@ class InPlace(TensorBase):
         return self._update("sqrt_", partial(real, ew.SQRT))
 
     def lerp_(self, end: TensorBase, weight: Other) -> Self:
-        def moved(x: Node, end: Node, weight: Value) -> Node:
-            gap = arithmetic(ew.SUBTRACT, end, x)
-            return arithmetic(ew.ADD, x, arithmetic(ew.MULTIPLY, gap, weight))
-
-        return self._update("lerp_", moved, node_of(end), operand(weight))
+        return self._update("lerp_", interpolated, node_of(end), operand(weight))
 
     def clamp_(self, min: Other | None = None, max: Other | None = None) -> Self:
         return self._update("clamp_", lambda x: clamped(x, min, max))
@@ -87,11 +84,11 @@ class InPlace(TensorBase):
 
     def uniform_(self, a: float = 0.0, b: float = 1.0) -> Self:
         values = draws.uniform(self.shape, self.dtype, self._storage.place)
-        return self._assign("uniform_", values * (b - a) + a)
+        return self._assign("uniform_", widened(values) * (b - a) + a)
 
     def normal_(self, mean: float = 0.0, std: float = 1.0) -> Self:
         values = draws.normal(self.shape, self.dtype, self._storage.place)
-        return self._assign("normal_", values * std + mean)
+        return self._assign("normal_", widened(values) * std + mean)
 
     def bernoulli_(self, p: Other = 0.5) -> Self:
         return self._assign(

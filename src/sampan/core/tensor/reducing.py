@@ -94,10 +94,11 @@ class Reducing(TensorBase):
         return root(self.var(dim, unbiased, keepdim, correction=correction), 2)
 
     @in_float32
-    def norm(self, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    def norm(self, p: float | str = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """The vector norm of order `p`. Its gradient at zero is zero."""
-        if not p > 0:
-            raise ValueError(f"norm: the order must be positive, not {p}")
+        p = 2 if p == "fro" else p
+        if isinstance(p, str) or not p > 0:
+            raise ValueError(f"norm: the order must be positive, not {p!r}")
         x = wrap(self._real())
         if p == math.inf:
             return x.abs().amax(dim, keepdim)
@@ -123,14 +124,14 @@ class Reducing(TensorBase):
         With a tensor in place of `dim`, it is `maximum`.
         """
         if isinstance(dim, TensorBase):
-            return dim.maximum(self)
+            return cast("Tensor", self).maximum(dim)
         return self.amax(None, keepdim) if dim is None else self._select(MAX, dim, keepdim)
 
     @numpy_names
     def min(self, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
         """As `max`, for the smallest."""
         if isinstance(dim, TensorBase):
-            return dim.minimum(self)
+            return cast("Tensor", self).minimum(dim)
         return self.amin(None, keepdim) if dim is None else self._select(MIN, dim, keepdim)
 
     @numpy_names
@@ -148,12 +149,16 @@ class Reducing(TensorBase):
     @numpy_names
     def any(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """Whether any element is true."""
-        return wrap(ew.cast(self._read(), dtypes.bool_)).sum(dim, keepdim) > 0
+        truths = wrap(ew.cast(self._read(), dtypes.bool_))
+        if not isinstance(dim, Sequence) or dim:  # here alone, no dimensions do not mean all
+            truths = truths.sum(dim, keepdim) > 0
+        return self._as_truth(truths)
 
     @numpy_names
     def all(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         """Whether every element is true."""
-        return ~wrap(ew.NOT(ew.cast(self._read(), dtypes.bool_))).any(dim, keepdim)
+        falsehoods = wrap(ew.NOT(ew.cast(self._read(), dtypes.bool_)))
+        return self._as_truth(~falsehoods.any(dim, keepdim))
 
     @numpy_names
     @in_float32
@@ -190,15 +195,23 @@ class Reducing(TensorBase):
             return Selection(wrap(x), wrap(ew.cast(x.like(0), dtypes.int64)))
         axis = axis_of("sort", dim, x.ndim)
         indices = _sorted_order(detach(x), axis, descending)
-        return Selection(wrap(take_along(x, axis, indices)), wrap(indices))
+        return Selection(wrap(take_along(x, axis, indices), self), wrap(indices, self))
 
     def topk(self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Selection:
         """The `k` largest values along `dim`, and their indices: in order, even if not `sorted`."""
-        values, indices = self.sort(dim, descending=largest)
-        return Selection(values.narrow(dim, 0, k), indices.narrow(dim, 0, k))
+        ordered = self.sort(dim, descending=largest)
+        if not self.ndim and k in (0, 1):
+            return ordered
+        return Selection(*(wrap(each.narrow(dim, 0, k)._read()) for each in ordered))
+
+    def _as_truth(self, truths: Tensor) -> Tensor:
+        """Bytes were PyTorch's first masks, and still answer in their own type."""
+        return truths.to(self.dtype) if self.dtype is dtypes.uint8 else truths
 
     def _axes(self, operation: str, dim: Dims) -> Axes:
-        dims = range(self.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
+        """As in PyTorch, an empty list of dimensions stands for all of them."""
+        dims = [] if dim is None else dim if isinstance(dim, Sequence) else [dim]
+        dims = dims or range(self.ndim)
         axes = sorted(axis_of(operation, each, self.ndim) for each in dims)
         if len(set(axes)) < len(axes):
             raise ValueError(f"{operation}: {dim} names a dimension twice")

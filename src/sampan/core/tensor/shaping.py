@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from sampan.core.context import context
 from sampan.core.promotion import as_shape, as_size, axis_of, broadcast_shape
 from sampan.core.tensor.base import TensorBase, wrap
-from sampan.ir.layout import Layout
 from sampan.ir.primitives import views
 from sampan.ir.sizes import Dim, Shape, describe, example, numel, same, same_shape
 
@@ -18,25 +18,28 @@ if TYPE_CHECKING:
 
 
 class Shaping(TensorBase):
-    def _layout(self) -> Layout:
-        layout = Layout.contiguous(self._storage.read().shape)
-        for op, attrs in self._steps:
-            layout = cast(Layout, layout.viewed(op, attrs))
-        return layout
-
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
-        """The same elements in another shape, where one size may be -1."""
+        """The same elements in another shape, where one size may be -1.
+
+        It is a view wherever PyTorch's is, and otherwise a copy.
+        """
         target = _complete(self.shape, as_shape(shape))
-        if self._layout().reshaped(target) is None:
+        layout = self._layout()
+        if not layout.is_contiguous and layout.reshaped(target) is None:
             return wrap(views.RESHAPE(self._read(), shape=target))
+        if context.trace and _merges_axes(self.shape, target):
+            context.trace.taken_as_contiguous.add(self._storage)
         return self._view(views.RESHAPE, shape=target)
 
-    view = reshape
+    def view(self, *shape: int | Sequence[int]) -> Tensor:
+        """`reshape` that always shares this tensor's memory, whatever its strides."""
+        return self._view(views.RESHAPE, shape=_complete(self.shape, as_shape(shape)))
 
     def view_as(self, other: TensorBase) -> Tensor:
-        return self.reshape(other.shape)
+        return self.view(other.shape)
 
-    reshape_as = view_as
+    def reshape_as(self, other: TensorBase) -> Tensor:
+        return self.reshape(other.shape)
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
         """With the dimensions from `start_dim` to `end_dim` merged into one."""
@@ -44,6 +47,8 @@ class Shaping(TensorBase):
         end = axis_of("flatten", end_dim, self.ndim) + 1
         if start >= end:
             raise ValueError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
+        if self.ndim and start + 1 == end:
+            return cast("Tensor", self)
         merged = cast(int, numel(self.shape[start:end]))
         return self.reshape(*self.shape[:start], merged, *self.shape[end:])
 
@@ -51,19 +56,18 @@ class Shaping(TensorBase):
         """With `dim` split into several, of which one may have the size -1."""
         axis = axis_of("unflatten", dim, self.ndim)
         parts = _complete(self.shape[axis : axis + 1], as_shape([sizes]))
-        return self.reshape(*self.shape[:axis], *parts, *self.shape[axis + 1 :])  # type: ignore[arg-type]
+        return self.view(*self.shape[:axis], *parts, *self.shape[axis + 1 :])  # type: ignore[arg-type]
 
     def unsqueeze(self, dim: int) -> Tensor:
         """With a new dimension of size one."""
         axis = axis_of("unsqueeze", dim, self.ndim + 1)
-        return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
+        return self.view(*self.shape[:axis], 1, *self.shape[axis:])
 
-    def squeeze(self, dim: int | None = None) -> Tensor:
-        """Without the dimensions of size one, or without `dim` if it is one."""
-        chosen = range(self.ndim) if dim is None else [axis_of("squeeze", dim, self.ndim)]
-        return self.reshape(
-            [n for axis, n in enumerate(self.shape) if axis not in chosen or n != 1]
-        )
+    def squeeze(self, dim: int | Sequence[int] | None = None) -> Tensor:
+        """Without the dimensions of size one, or without those among `dim`."""
+        dims = range(self.ndim) if dim is None else as_shape([dim])
+        chosen = [axis_of("squeeze", int(each), self.ndim) for each in dims]
+        return self.view([n for axis, n in enumerate(self.shape) if axis not in chosen or n != 1])
 
     def permute(self, *dims: int | Sequence[int]) -> Tensor:
         """The dimensions in the order `dims`."""
@@ -103,7 +107,7 @@ class Shaping(TensorBase):
             raise ValueError(
                 f"expand: shape {describe(self.shape)} cannot become {describe(wanted)}"
             )
-        source = self.reshape(
+        source = self.view(
             [n if example(n) == example(m) else 1 for n, m in zip(own, shape, strict=True)]
         )
         return (
@@ -187,8 +191,9 @@ class Shaping(TensorBase):
         node = self._read()
         for dim in as_shape(axes, dims):
             axis = axis_of("flip", int(dim), self.ndim)
-            node = views.narrow(node, axis, node.shape[axis] - 1, node.shape[axis], step=-1)
-        return wrap(node)
+            if self.ndim:
+                node = views.narrow(node, axis, node.shape[axis] - 1, node.shape[axis], step=-1)
+        return wrap(node, self)
 
     def roll(self, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
         """A copy moved on by `shifts` along `dims`, or as if flat. What falls off comes round."""
@@ -206,10 +211,21 @@ class Shaping(TensorBase):
         return wrap(node)
 
     def is_contiguous(self) -> bool:
-        return self._layout().is_contiguous
+        if context.trace:
+            context.trace.taken_as_contiguous.add(self._storage)
+        return self._layout().is_contiguous or any(same(size, 0) for size in self.shape)
 
     def contiguous(self) -> Tensor:
         return cast("Tensor", self) if self.is_contiguous() else wrap(self._read())
+
+
+def _merges_axes(current: Shape, target: Shape) -> bool:
+    """Whether a reshape does more than split axes, and so needs them to be adjacent in memory."""
+
+    def boundaries(shape: Shape) -> set[int]:
+        return {example(numel(shape[: axis + 1])) for axis in range(len(shape))} - {1}
+
+    return not boundaries(current) <= boundaries(target)
 
 
 def _complete(current: Shape, wanted: Shape) -> Shape:

@@ -31,6 +31,7 @@ class Split(Storage):
     def __init__(self, tensor: Tensor, cut: Cut) -> None:
         super().__init__(None, None)
         self.place = tensor._storage.place
+        self.is_pinned = True
         self.tensor = tensor
         self.cut = cut
         self.share = cut.part(tensor.detach()).clone()
@@ -45,7 +46,7 @@ class Split(Storage):
         self.share.detach().copy_(self.cut.part(self.tensor.detach()))
         self.share.requires_grad_(self.tensor.requires_grad)
         self.tensor.grad = None
-        self.tensor._storage, self.tensor._cached = self, None
+        self.tensor._storage, self.tensor._steps, self.tensor._cached = self, (), None
         if isinstance(self.tensor, Parameter):
             self.tensor.__class__ = SplitParameter
 

@@ -81,6 +81,8 @@ def _declare_reduction(name: str, reduce: Reduction) -> None:
     ) -> Tensor:
         chosen = axes or ([] if noop_with_empty_axes else range(x.ndim))
         distinct = sorted({axis_of(name, axis, x.ndim) for axis in chosen})
+        if not distinct:  # which to a tensor's methods would mean all axes
+            return reduce(x[None], [0], False).to(x.dtype)
         return reduce(x, distinct, bool(keepdims)).to(x.dtype)
 
 
