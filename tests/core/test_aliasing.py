@@ -298,6 +298,24 @@ def test_a_compiled_step_follows_assignments_to_data(change, is_inside, most_tra
     assert step.traces <= most_traces
 
 
+def test_a_parameter_shares_the_memory_of_a_view(mode, torch):
+    def train(t, compile):
+        encoder = t.nn.Parameter(t.arange(6.0).view(2, 3) / 10)
+        decoder = t.nn.Parameter(encoder.T)
+        optimizer = t.optim.SGD([encoder, decoder], lr=0.1)
+
+        @compile
+        def step():
+            optimizer.zero_grad()
+            (decoder @ encoder).square().sum().backward()
+            optimizer.step()
+
+        step(), step()
+        return encoder, decoder
+
+    assert_close(train(sp, mode), train(torch, lambda function: function))
+
+
 def test_data_can_change_shape_and_dtype(mode):
     weight = nn.Parameter(sp.ones(2))
     total = mode(lambda: weight.sum())

@@ -87,11 +87,12 @@ class Lessons:
     def __init__(self) -> None:
         self.sizes: dict[Any, set[int]] = {}  # those seen on each axis of each tensor passed in
         self.assigned: set[Any] = set()  # the keys of the slots that the function sets
-        self.rebindings: dict[int, int] = {}  # of each tensor, by id, when a trace first read it
+        self.rebindings: dict[Any, int] = {}  # of each tensor, when a trace first read it
 
     def has_moved(self, tensor: Tensor) -> bool:
         """Whether `data` has been assigned since an earlier trace, and so may be again."""
-        return self.rebindings.setdefault(id(tensor), tensor._rebindings) != tensor._rebindings
+        key = id(tensor), tensor.dtype, tensor._storage.place  # a conversion is not a habit
+        return self.rebindings.setdefault(key, tensor._rebindings) != tensor._rebindings
 
 
 class Trace:

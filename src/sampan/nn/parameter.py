@@ -11,6 +11,7 @@ from sampan.core.context import TraceError, context
 from sampan.core.creation import untouched_zeros
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient
+from sampan.ir.primitives.views import EXPAND
 from sampan.ir.sizes import Shape, describe, example, numel
 
 # Of a network that settings or a file describe
@@ -30,7 +31,10 @@ class Parameter(Tensor):
             raise TraceError("create parameters before calling the compiled function, not in it")
         if not isinstance(data, Tensor):
             raise TypeError(f"Parameter: expected a tensor, not {type(data).__name__}")
-        self._hold(data)
+        if any(step.op is EXPAND for step in data._steps):  # which no optimizer could write to
+            data = data.detach().clone()
+        self._start(data._storage, data.shape, data.dtype)
+        self._steps = data._steps
         self.requires_grad_(requires_grad)
         if made := _made.get():
             _made.set((made[0] + 1, made[1] + data.numel()))
@@ -39,19 +43,13 @@ class Parameter(Tensor):
         """Change the device or dtype of the value and of the gradient."""
         grad = self.grad
         with no_grad():
-            if (data := convert(self)) is not self:
-                self._hold(data)
+            self._rebind(convert(self))
             if isinstance(grad, RowGradient):
                 self.grad = RowGradient(
                     grad.indices.to(self.device), convert(grad.rows), grad.shape
                 )
             elif grad is not None:
                 self.grad = convert(grad)
-
-    def _hold(self, data: Tensor) -> None:
-        whole = data.detach().clone() if data._steps else data  # compiled steps update it in place
-        self._start(whole._storage, whole.shape, whole.dtype)
-        self._cached = None
 
 
 @contextmanager

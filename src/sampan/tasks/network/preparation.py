@@ -132,7 +132,7 @@ class Preparation:
         if mean_image is not None:
             top, left = (mean_image.shape[1] - height) // 2, (mean_image.shape[2] - width) // 2
             x = x - mean_image[:, top : top + height, left : left + width]
-        mean, std = (tensor(values)[:, None, None] for values in (self.mean, self.std))
+        mean, std = (tensor(values).float()[:, None, None] for values in (self.mean, self.std))
         x = (x * self.scale - mean) / std
         if self.layout == "nhwc":
             x = x.permute(0, 2, 3, 1)

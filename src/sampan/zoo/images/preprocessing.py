@@ -56,5 +56,7 @@ class Preprocessing:
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """The network's input, from values of 0 to 255 in (..., channels, height, width)."""
-        mean, std = (tensor(x, device=pixels.device)[:, None, None] for x in (self.mean, self.std))
+        mean, std = (
+            tensor(x, device=pixels.device).float()[:, None, None] for x in (self.mean, self.std)
+        )
         return (pixels.float() / 255 - mean) / std
