@@ -320,6 +320,7 @@ def test_each_attribute_assigned_later_has_its_effect_or_is_refused(name, torch)
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.filterwarnings("ignore:.* has been traced")
 def test_an_attribute_assigned_after_tracing_is_obeyed(name, torch, monkeypatch):
     # Noticing a change is the trace's job, so the graphs run on NumPy and no kernel is built.
     monkeypatch.setattr(backend_at(None), "toolchain", None)
