@@ -78,6 +78,7 @@ def test_a_malformed_body_is_explained(serve, body, status, message):
         ("classify-images", [], {"top_k": 1001}, 422, "less than or equal to 1000"),
         ("classify-images", [], {"layer": "embedding"}, 422, "there is no field layer"),
         ("translate", [], dict.fromkeys(map(str, range(999))), 422, "the body: there are 1,000"),
+        ("translate", ["a " * 9000] * 4, {}, 413, "too many tokens to translate"),
         ("translate", ["a"], {"beam": 999}, 422, "less than or equal to 20"),
         ("tag", [["a", 1]], {}, 422, "inputs[0][1]: input should be a valid string"),
         ("recommend", [{"user": 1}], {}, 422, "give either an item"),

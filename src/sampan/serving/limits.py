@@ -12,6 +12,7 @@ MAX_SEQUENCE_LENGTH = 4096  # along an axis whose size the client chooses
 MAX_PIXELS = 64_000_000  # of all a request's images
 MAX_ANSWERED = 10_000_000  # numbers in the outputs of an imported network
 MAX_GENERATED = 2000  # tokens
+MAX_TRANSLATED = 32_000  # tokens, in all of a request's texts
 MAX_TOP_K = 1000
 MAX_BEAM = 20
 

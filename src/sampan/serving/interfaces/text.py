@@ -24,6 +24,7 @@ from sampan.tasks.classify_text import TextClassifier
 from sampan.tasks.language_model import LanguageModel
 from sampan.tasks.tag import Tagger
 from sampan.tasks.translate import Translator
+from sampan.tasks.translate.tokens import split
 
 _WORDS = "The boat left Hong Kong today , and it was a good day 这 是 一 个 好 天".split()  # noqa: SIM905
 
@@ -145,3 +146,8 @@ class Translating(_OfText[Translator]):
         super().__init__(model)
         beam = Annotated[int, Field(ge=1, le=max(limits.MAX_BEAM, model.settings.beam))]
         self.options = {"beam": (beam, model.settings.beam)}
+
+    def check(self, inputs: list[Any], **options: Any) -> list[Any]:
+        tokens = sum(len(split(text)) for text in inputs)
+        limits.require_at_most(limits.MAX_TRANSLATED, tokens, "tokens to translate")
+        return inputs
