@@ -337,9 +337,10 @@ def test_check_mode_assigns_data_once():
 
 def test_a_deep_copy_keeps_sharing_and_gradients():
     x = sp.zeros(2, 2, requires_grad=True)
-    x.grad = sp.ones(2, 2)
+    x.grad, x.note = sp.ones(2, 2), "kept"
     twin, column = copy.deepcopy([x, x.data[:, 0]])
     column += 1
+    assert twin.note == "kept"
     assert_same([twin, twin.grad, x], [sp.tensor([[1.0, 0], [1, 0]]), x.grad, sp.zeros(2, 2)])
 
 
@@ -365,6 +366,22 @@ def test_a_compiled_write_that_depends_on_an_arguments_strides_is_refused(alias)
     assert x.sum() == 6
     clear(x)
     assert x.sum() == 0
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda F, x: F.layer_norm(x, (3,)),
+        lambda F, x: F.rms_norm(x, (3,)),
+        lambda F, x: F.group_norm(x, 2),
+        lambda F, x: F.batch_norm(x, None, None, training=True),
+        lambda F, x: F.dropout(x),
+        lambda F, x: F.gelu(x),
+    ],
+)
+def test_a_layers_result_is_contiguous_where_pytorchs_is(layer, torch):
+    ours, peer = (layer(t.nn.functional, t.ones(2, 3, 4).mT) for t in (sp, torch))
+    assert ours.is_contiguous() == peer.is_contiguous()
 
 
 def test_a_view_without_strides_cannot_be_exported():

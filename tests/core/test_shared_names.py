@@ -19,7 +19,7 @@ FLOATS = ["float16", "bfloat16", "float32", "float64"]
 DTYPES = ["bool", "uint8", "int32", "int64", *FLOATS]
 TIED = [0.0, 1, -1, 2]
 SPECIAL = [0.0, -0.0, 1, -1, 0.5, -2.5, 1e-4, 30, -100, 250, math.inf, -math.inf, math.nan]
-REFUSALS = (TypeError, ValueError, IndexError, RuntimeError, OverflowError)
+REFUSALS = (TypeError, ValueError, IndexError, RuntimeError, ArithmeticError)
 
 
 class Given(NamedTuple):

@@ -64,6 +64,22 @@ def test_ranks_that_race_on_different_rows_lose_no_update(ranks):
     assert ranks(SIZE)["racing"] == [[150] * SIZE] * SIZE
 
 
+def case_assigning_data():
+    def act(run):
+        weight = run.model.table.weight
+        with pytest.raises(RuntimeError, match=r"data\.copy_\(\)"):
+            weight.data = weight.data.clone()
+
+    model = Tally()
+    tally(model, Hogwild(), 2, act)
+    model.table.weight.data = model.table.weight.data + 1
+    return model.counts()
+
+
+def test_a_parameter_cannot_leave_the_shared_memory_while_it_trains(ranks):
+    assert ranks(SIZE)["assigning_data"] == [[3] * SIZE] * SIZE
+
+
 def case_unhindered():
     """Rank 0 stands still after one step until the others have made all of theirs."""
     model, seen = Tally(), []

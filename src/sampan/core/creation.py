@@ -212,7 +212,8 @@ def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 
 def arange(start: Any, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
     """Values from `start` up to `end`, or from 0 up to `start`."""
-    start, end, step = map(operand, (0, start, step) if end is None else (start, end, step))
+    given = (0, start, step) if end is None else (start, end, step)
+    start, end, step = (x.item() if isinstance(x, Tensor) else operand(x) for x in given)
     if step == 0:
         raise ValueError("arange: the step cannot be zero")
     if any(isinstance(value, float) for value in (start, end, step)):
@@ -293,8 +294,19 @@ def randint(
     span = as_size(high) - as_size(low)
     if not 0 < example(span) <= 2**62:
         raise ValueError(f"randint: the range from {low} to {high} must hold 1 to 2**62 integers")
+    if dtype := _dtype(options):
+        require_exact("randint", example(as_size(low)), example(as_size(high)) - 1, dtype)
     offsets = draws.integers(_shape([size]), _place(options), generator)
     return _finish(ew.REMAINDER(offsets, offsets.like(span)) + as_size(low), options)
+
+
+def require_exact(operation: str, first: int, last: int, dtype: DType) -> None:
+    limit = 2**dtype.digits
+    lowest, highest = (-limit, limit) if dtype.is_floating_point else dtypes.bounds(dtype)
+    if first < lowest or last > highest:
+        raise OverflowError(
+            f"{operation}: {dtype.name} cannot hold every integer from {first} to {last}"
+        )
 
 
 def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:

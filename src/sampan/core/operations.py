@@ -23,11 +23,15 @@ from sampan.ir.sizes import describe, numel
 
 _ON_BOOLEANS = {ew.ADD: ew.OR, ew.MAXIMUM: ew.OR, ew.MULTIPLY: ew.AND, ew.MINIMUM: ew.AND}
 _BITWISE = (ew.AND, ew.OR, ew.XOR, ew.NOT)
+_DIVISIONS = (ew.FLOOR_DIVIDE, ew.REMAINDER)
 
 
 def arithmetic(op: Primitive, *values: Value) -> Node:
     """An elementwise primitive whose result has its operands' promoted dtype."""
     dtype = result_dtype(values)
+    is_zero = op in _DIVISIONS and isinstance(values[1], int) and values[1] == 0
+    if is_zero and not dtype.is_floating_point:
+        raise ZeroDivisionError(f"{op}: integers cannot be divided by zero")
     if op in _BITWISE:
         if dtype.is_floating_point:
             raise TypeError(f"bitwise {op}: needs integers or booleans, not {dtype.name}")

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from sampan.core.checks import require
-from sampan.core.creation import Options, like, rand, randint, randn, zeros_like
+from sampan.core.creation import Options, like, rand, randint, randn, require_exact, zeros_like
 from sampan.core.draws import Generator
 from sampan.core.functions import where
-from sampan.core.promotion import broadcast_shape
+from sampan.core.promotion import as_dtype, as_size, broadcast_shape
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import laid_out_like
 from sampan.ir import dtypes
 from sampan.ir.primitives.elementwise import Failure
-from sampan.ir.sizes import describe
+from sampan.ir.sizes import describe, example
 
 _BAD_WEIGHTS = Failure(ValueError, "multinomial: a weight is negative, infinite or NaN")
 _FEW_WEIGHTS = Failure(ValueError, "multinomial: a row has too few positive weights to draw from")
@@ -52,7 +52,8 @@ def randint_like(
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """The integers below `n`, in a random order."""
-    dtype = options.pop("dtype", None)
+    dtype = as_dtype(options.pop("dtype", None) or dtypes.int64)
+    require_exact("randperm", 0, example(as_size(n)) - 1, dtype)
     return randint(2**62, (n,), generator=generator, **options).argsort().to(dtype)
 
 

@@ -80,7 +80,9 @@ class Exchange(TensorBase):
 
     def __copy__(self) -> TensorBase:
         """Another leaf on the same memory."""
-        return self._twin(self._storage)
+        twin = self._twin(self._storage)
+        vars(twin).update(self._user_attributes())
+        return twin
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> TensorBase:
         """As in PyTorch, the copies of tensors that share memory do too, parameters excepted."""
@@ -93,12 +95,17 @@ class Exchange(TensorBase):
             memo[storage].layout = storage.layout
         twin = self._twin(memo[storage])
         twin._grad = deepcopy(self._grad, memo)
+        vars(twin).update(deepcopy(self._user_attributes(), memo))
         return twin
 
     def _twin(self, storage: Storage) -> TensorBase:
         twin = object.__new__(type(self))._start(storage, self.shape, self.dtype)
         twin._steps, twin._is_variable = self._steps, self._is_variable
         return twin
+
+    def _user_attributes(self) -> dict[str, Any]:
+        own = TensorBase.__annotations__.keys() | vars(TensorBase).keys()
+        return {name: value for name, value in vars(self).items() if name not in own}
 
     def _shared(self) -> Any:
         shared = self._read().value if self._storage.place else self._array("DLPack export")

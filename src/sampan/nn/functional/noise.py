@@ -5,6 +5,7 @@ from __future__ import annotations
 from sampan.core.creation import rand
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import laid_out_like
 from sampan.ir.sizes import describe
 from sampan.nn.functional.overwriting import applied
 
@@ -42,4 +43,4 @@ def _dropped(input: Tensor, p: float, mask_shape: tuple[int, ...], inplace: bool
     require_floats("dropout", input)
     is_kept = rand(mask_shape, device=input.device) >= p
     scale = 1 / (1 - p) if p < 1 else 0.0
-    return applied(lambda x: where(is_kept, x * scale, 0.0), input, inplace)
+    return applied(lambda x: laid_out_like(where(is_kept, x * scale, 0.0), [x]), input, inplace)

@@ -27,7 +27,7 @@ def layer_norm(
 ) -> Tensor:
     """Give the last dimensions a mean of zero and a variance of one; then scale and shift."""
     mean, variance = moments(input, _last_dims("layer_norm", input, normalized_shape, weight, bias))
-    output = (input - mean) * (variance + eps).rsqrt()
+    output = (input - mean).contiguous() * (variance + eps).rsqrt()
     if weight is not None:
         output = output * weight
     return output if bias is None else output + bias
@@ -46,7 +46,7 @@ def rms_norm(
     dims = _last_dims("rms_norm", input, normalized_shape, weight)
     eps = finfo(input.dtype).eps if eps is None else eps
     output = input * (input.square().mean(dims, keepdim=True) + eps).rsqrt()
-    return output if weight is None else output * weight
+    return (output if weight is None else output * weight).contiguous()
 
 
 @in_float32(like="input")
@@ -135,7 +135,8 @@ def batch_norm(
             widened(x.clone()).reshape(per_channel) for x in (running_mean, running_var)
         )
     scale = (variance + eps).rsqrt()
-    output = (input - mean) * (scale if weight is None else scale * weight.reshape(per_channel))
+    centred = input - mean if input.ndim == 4 else (input - mean).contiguous()  # as in PyTorch
+    output = centred * (scale if weight is None else scale * weight.reshape(per_channel))
     return output if bias is None else output + bias.reshape(per_channel)
 
 
