@@ -2,14 +2,17 @@
 
     python tests/onnx_suite.py [--compiled] [PATTERN]
 
-prints the counts by operator, and the reason for each refusal and each failure.
+prints the counts by operator, and the reason for each refusal and each failure. With `--pin`, it
+rewrites the lists of the cases that are answered and refused, to which the tests hold the importer.
 """
 
 import functools
+import json
 import re
 import sys
 import warnings
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import numpy as np
 from exported import runtime_session
@@ -19,6 +22,8 @@ import sampan as sp
 from sampan.formats.onnx import UnsupportedError
 from sampan.formats.onnx.network import checked_net
 from sampan.formats.onnx.reader import read_graph
+
+PINNED = Path(__file__).parent / "formats/onnx/suite_cases.json"
 
 
 @functools.cache
@@ -102,6 +107,7 @@ def main(arguments, cases):
     compiled = "--compiled" in arguments
     pattern = next((x for x in arguments if not x.startswith("--")), "")
     counts, refusals = defaultdict(Counter), Counter()
+    names = {"answered": [], "refused": []}
     for case in cases:
         if not re.search(pattern, case.name):
             continue
@@ -110,8 +116,10 @@ def main(arguments, cases):
         try:
             check(case, compiled)
             row["passed"] += 1
+            names["answered"].append(case.name)
         except UnsupportedError as error:
             row["refused"] += 1
+            names["refused"].append(case.name)
             refusals[str(error).rpartition(": ")[2]] += 1
         except Exception as error:
             row["FAILED"] += 1
@@ -123,6 +131,8 @@ def main(arguments, cases):
     for reason, count in refusals.most_common():
         print(f"refused {count}: {reason}")
     print(dict(sum(counts.values(), Counter())))
+    if "--pin" in arguments and not pattern:
+        PINNED.write_text(json.dumps(names, indent=0) + "\n", "utf-8")
 
 
 if __name__ == "__main__":

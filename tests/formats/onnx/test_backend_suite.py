@@ -1,10 +1,11 @@
 """ONNX's own cases: each is answered within its tolerance, or refused by name."""
 
+import json
 import random
 
 import pytest
 from helpers import examples
-from onnx_suite import check, node_cases
+from onnx_suite import PINNED, check, node_cases
 
 from sampan.formats.onnx import UnsupportedError
 
@@ -25,8 +26,14 @@ def _passing(cases, compiled=False):
     return passed
 
 
-def test_every_case_is_right_or_refused_and_most_are_right():
-    assert len(_passing(node_cases())) >= max(800, len(node_cases()) * 2 // 3)
+def test_every_case_is_right_or_refused_as_pinned():
+    """A case that a newer onnx adds may be either."""
+    pinned = json.loads(PINNED.read_text("utf-8"))
+    answered = set(_passing(node_cases()))
+    refused = {case.name for case in node_cases()} - answered
+    assert sorted(refused.intersection(pinned["answered"])) == []
+    assert sorted(answered.intersection(pinned["refused"])) == [], "run tests/onnx_suite.py --pin"
+    assert len(answered.intersection(pinned["answered"])) >= 800, "the cases have been renamed"
 
 
 @pytest.mark.on_numpy
