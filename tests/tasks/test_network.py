@@ -162,6 +162,13 @@ def test_rows_that_affect_each_other_run_alone():
     np.testing.assert_allclose(whole, np.exp(ROWS) / np.exp(ROWS).sum(0), rtol=1e-5)
 
 
+def test_rows_that_the_first_batch_happens_not_to_mix_run_alone_too():
+    model = NetworkModel.from_module(Function(lambda x: x / x.amax()), sp.zeros(2, 2))
+    rows = [[1, 2], [1, 1], [2, 1]]  # the first and the last both hold the maximum
+    with pytest.warns(UserWarning, match="each example runs alone"):
+        assert [x["outputs"]["output"] for x in model.predict(rows)] == [[0.5, 1], [1, 1], [1, 0.5]]
+
+
 def test_copies_of_one_example_do_not_show_that_rows_are_independent():
     ports = [Port("x", np.dtype("f"), ("n", 3))], [Port("y")]
     operations = [

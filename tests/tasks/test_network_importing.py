@@ -77,13 +77,52 @@ def test_an_onnx_file_predicts_with_or_without_importing_and_exports(sampan):
     module, x = small_network(), sp.randn(3, 3, 2, 2)
     onnx.export(module, x, "net.onnx", ["x"], ["y"], {"x": {0: "batch"}})
     assert "input 'x' float32 (batch, 3, 2, 2)" in sampan("import net.onnx --out a/model")[1]
-    assert sampan("predict net.onnx photos")[0] == sampan("predict a/model photos")[0] != ""
+    direct = sampan("predict net.onnx photos --set scale=1/255")[0]
+    assert direct == sampan("predict a/model photos --set scale=1/255")[0] != ""
     sampan("export a/model again.onnx")
     (found,) = runtime.InferenceSession("again.onnx").run(None, {"x": x.numpy()})
     assert_close(found, module(x))
 
 
 @pytest.mark.filterwarnings("default::UserWarning")
+def test_images_are_refused_until_something_says_how_they_are_scaled(sampan):
+    module, x = small_network(), sp.randn(3, 3, 2, 2)
+    onnx.export(module, x, "net.onnx")
+    np.save("x.npy", x.numpy())
+    assert "images are refused for now" in sampan("import net.onnx --out a")[1]
+    sampan("export a again.onnx")
+    for model in "net.onnx", "a", "again.onnx":
+        assert "set scale" in sampan(f"predict {model} photos", 1)[1]
+        sampan(f"predict {model} x.npy")
+    assert "set scale" in sampan("evaluate a photos --set top_k=2", 1)[1]
+    sampan("import net.onnx --out b --set mean=0.5")
+    (answer,) = tasks.load("b").predict(["photos/red/0.png"])
+    pixels = sp.tensor([200 / 255 - 0.5, -0.5, -0.5])[None, :, None, None].expand(1, 3, 2, 2)
+    assert_close(sp.tensor(answer["outputs"]["output"]), module(pixels)[0])
+    network.train("photos", "run", model="a", steps=2)
+    assert tasks.load("run").settings.scale == 1 / 255
+    sampan("predict run photos")
+
+
+def test_images_are_refused_while_their_mean_image_is_missing(sampan):
+    text = FILES["train.prototxt"].replace("mean_value: [10, 20, 30]", 'mean_file: "absent"')
+    Path("train.prototxt").write_text(text)
+    sampan("import deploy.prototxt train.prototxt --out a")
+    with pytest.warns(UserWarning, match="answers are random"):
+        assert "set mean_image" in sampan("predict a photos --set scale=1", 1)[1]
+
+
+def test_a_run_on_an_onnx_file_resumes_with_the_graph_that_it_began_with(sampan, monkeypatch):
+    """As when a later release finds other parameters in the file."""
+    onnx.export(nn.Linear(3, 2), sp.zeros(4, 3), "net.onnx")
+    np.savez("data.npz", x=np.eye(40, 3), y=np.eye(40, 2))
+    with monkeypatch.context() as patch:
+        patch.setattr(OperatorGraph, "learn_only", lambda graph, _: graph.frozen.add("bias"))
+        _, scores = network.train("data.npz", "run", model="net.onnx", steps=3)
+    model, again = network.train("data.npz", "run", model="net.onnx", steps=3, resume=True)
+    assert (again, list(dict(model.body.named_parameters()))) == (scores, ["weight"])
+
+
 def test_caffes_files_say_how_to_read_images_in_any_order(sampan):
     runtime = pytest.importorskip("onnxruntime")
     err = sampan("import solver.prototxt deploy.prototxt --out a")[1]
@@ -175,8 +214,8 @@ def test_a_larger_mean_image_gives_the_size_before_the_crop(sampan):
     assert "size=2,2 resize=4 crop=whole" in err
     assert "less a mean image" in err
     sampan("export a a.onnx")
-    with pytest.warns(UserWarning, match="a mean image, which it does not hold"):
-        assert network.import_files("a.onnx").settings.resize == 4
+    again = network.import_files("a.onnx")
+    assert (again.settings.resize, again.network.mean_image.shape) == (4, (3, 4, 4))
     Path("a.onnx").write_bytes(Path("a.onnx").read_bytes().replace(b'"whole"', b'"whale"'))
     assert "a.onnx: the metadata 'sampan' is damaged" in sampan("import a.onnx --out b", 1)[1]
 

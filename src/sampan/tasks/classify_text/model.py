@@ -114,6 +114,11 @@ class TextClassifier(TaskModel[Settings]):
         forms = self._method.input_forms(len(self.settings.text))
         return Example.of(self.network, forms, ["logits"])
 
+    def _note(self) -> dict[str, Any]:
+        if not isinstance(self._method, Bag):
+            return super()._note()
+        return super()._note() | {"keys": self._method.network.keys.tolist()}
+
     def _describe(self) -> dict[str, Any]:
         labels = self._labels
         described = {"classes": labels.classes, "several": labels.several}

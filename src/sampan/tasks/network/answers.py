@@ -75,10 +75,14 @@ class Meaning:
             scores = np.log(scores.clip(min=np.finfo(np.float32).tiny))
         return scores
 
+    @property
+    def gives_probabilities(self) -> bool:
+        return self.ending in ("Softmax", "Sigmoid")
+
     def are_probabilities(self, scores: Array) -> bool:
         """By the graph, or else by the numbers."""
         is_whole = abs(scores.sum(dtype=np.float64) - 1) <= _SUM_OF_ONE
-        return self.ending in ("Softmax", "Sigmoid") or bool(is_whole and scores.min() >= 0)
+        return self.gives_probabilities or bool(is_whole and scores.min() >= 0)
 
     def answer(self, outputs: Outputs, top_k: int) -> dict[str, Any]:
         values = {name: _as_lists(x) for name, x in outputs.items()}

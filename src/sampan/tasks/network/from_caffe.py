@@ -15,7 +15,7 @@ from sampan.formats import caffe
 from sampan.formats.caffe.files import MAX_TEXT_BYTES, find_inside
 from sampan.tasks.network.lesson import Lesson
 from sampan.tasks.network.model import NetworkModel
-from sampan.tasks.network.settings import Settings
+from sampan.tasks.network.settings import OF_MEAN, OF_SCALING, Settings, still_unknown
 from sampan.tasks.network.side_files import read_mean_image
 
 DEPLOYED, TRAINING, SOLVER = "Caffe definition", "Caffe definition for training", "Caffe solver"
@@ -61,6 +61,7 @@ def caffe_model(files: Mapping[str, Path], given: Settings) -> NetworkModel:
     if transform is None and deployed and weights:
         with contextlib.suppress(ValueError):  # it often holds the definition that trained it
             transform = caffe.read_model(weights, input_shape=_input_shape(model)).transform
+    unknown: tuple[str, ...] = OF_SCALING if weights and transform is None else ()
     transform = transform or caffe.Transform()
     lesson = _lesson(model, teacher, solver)
     if len(lesson.losses) > 1 and model is teacher:  # the others belong to auxiliary heads
@@ -68,14 +69,17 @@ def caffe_model(files: Mapping[str, Path], given: Settings) -> NetworkModel:
         if main.type == "SoftmaxWithLoss":
             given = given.filled(output=main.inputs[0])
     mean = None if transform.mean_image is None or given.mean else tensor(transform.mean_image)
-    if transform.mean_file and mean is None and not (given.mean_image or given.mean):
-        warnings.warn(
-            f"the network is fed images less the mean in {transform.mean_file}, which is missing; "
-            "import that file too, or set mean",
-            stacklevel=2,
-        )
-    settings = _for_images(given, model, transform)
-    return NetworkModel(settings, model.net, None, mean, is_trained=bool(weights), lesson=lesson)
+    if transform.mean_file and mean is None:
+        unknown = OF_MEAN
+    return NetworkModel(
+        _for_images(given, model, transform),
+        model.net,
+        None,
+        mean,
+        is_trained=bool(weights),
+        lesson=lesson,
+        unknown=still_unknown(unknown, vars(given)),
+    )
 
 
 def _named_by(solver: caffe.Solver, reference: str | None, is_needed: bool) -> Path | None:

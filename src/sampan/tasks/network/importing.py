@@ -19,7 +19,7 @@ from sampan.tasks.network import from_caffe
 from sampan.tasks.network.from_weights import described_network, zoo_classifier
 from sampan.tasks.network.model import NetworkModel
 from sampan.tasks.network.ports import described
-from sampan.tasks.network.settings import OF_IMAGES, OF_TRAINING, Settings, listed
+from sampan.tasks.network.settings import OF_IMAGES, OF_TRAINING, Settings, how_to_scale, listed
 from sampan.tasks.settings import CheckedSettings, Names, Table, setting
 from sampan.zoo import IMAGE_NETWORKS
 
@@ -102,10 +102,12 @@ def summary(imported: TaskModel[Any] | Snapshot) -> Iterator[str]:
     yield from (f"input {described(port)}" for port in imported._ports.inputs)
     yield from (f"output {described(imported._ports.value(x))}" for x in imported.network.outputs)
     if rule := imported.network.preparation:
-        values = {name: getattr(rule, name) for name in OF_IMAGES}
+        values = {name: getattr(rule, name) for name in OF_IMAGES if name not in imported._unknown}
         words = [f"{name}={_spelt(x)}" for name, x in values.items() if x is not None]
         less = ", less a mean image" * (imported.network.mean_image is not None)
         yield f"images are read with {' '.join(words)}{less}"
+        if imported._unknown:
+            yield f"images are refused for now: {how_to_scale(imported._unknown)}"
     if isinstance(imported.body, OnnxNet):
         yield from sorted(set(imported.body.graph.doubts.values()))
     if not imported._is_trained:

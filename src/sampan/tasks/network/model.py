@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
+from sampan.core.autograd import no_grad
 from sampan.core.creation import zeros
 from sampan.core.device import Device
 from sampan.core.tensor import Tensor
@@ -16,6 +17,7 @@ from sampan.core.trees import flatten
 from sampan.data.text import Files
 from sampan.formats import onnx
 from sampan.formats.onnx import OnnxNet
+from sampan.formats.onnx.graph import Port
 from sampan.ir.dtypes import float32, from_numpy
 from sampan.nn import FeedForwardNet, Module
 from sampan.tasks.class_scores import require_distinct
@@ -24,13 +26,13 @@ from sampan.tasks.model import Answer, Scores, TaskModel
 from sampan.tasks.network import scoring
 from sampan.tasks.network.answers import Meaning
 from sampan.tasks.network.lesson import Lesson
-from sampan.tasks.network.note import note_of, with_note
+from sampan.tasks.network.note import Noted, with_note
 from sampan.tasks.network.ports import Body, Ports, described
 from sampan.tasks.network.preparation import Preparation
 from sampan.tasks.network.prepared import Prepared
 from sampan.tasks.network.running import Outputs, Runner
 from sampan.tasks.network.samples import Part, Sampler
-from sampan.tasks.network.settings import OF_IMAGES, Settings
+from sampan.tasks.network.settings import OF_IMAGES, Settings, still_unknown
 from sampan.tasks.network.side_files import read_labels, read_mean_image
 from sampan.tasks.predictions import Predictions
 
@@ -63,8 +65,12 @@ class NetworkModel(TaskModel[Settings]):
         *,
         is_trained: bool = True,
         lesson: Lesson | None = None,
+        unknown: Sequence[str] = (),
     ) -> None:
-        """The files that `settings` name are read now, in place of `classes` and `mean_image`."""
+        """The files that `settings` name are read now, in place of `classes` and `mean_image`.
+
+        Images are refused until one of the settings in `unknown` is given.
+        """
         if settings.labels:
             classes = read_labels(settings.labels, settings.encoding)
         if settings.mean_image:
@@ -78,7 +84,10 @@ class NetworkModel(TaskModel[Settings]):
         rule = Preparation.of(settings, ports.inputs)
         outputs = [settings.output] if settings.output else [x.name for x in ports.outputs]
         self.network = Prepared(body, outputs, rule, mean_image).eval()
-        settings = rule.filled(settings) if rule else settings
+        self._unknown = tuple(unknown) if rule is None or rule.takes_floats else ()
+        if rule:
+            left_open = {name: getattr(settings, name) for name in self._unknown}
+            settings = dataclasses.replace(rule.filled(settings), **left_open)
         self.settings = dataclasses.replace(settings, labels=None, mean_image=None)
 
         is_batched = (
@@ -86,7 +95,7 @@ class NetworkModel(TaskModel[Settings]):
         )
         self._meaning = Meaning.of(settings, ports, self.classes, takes_images=bool(rule))
         self._sampler = Sampler(ports.inputs, rule, is_batched)
-        self._runner = Runner(self.network, ports, is_batched)
+        self._runner = Runner(self.network, ports, is_batched, self._unknown)
 
     @classmethod
     def from_module(
@@ -125,8 +134,8 @@ class NetworkModel(TaskModel[Settings]):
     @classmethod
     def _from_onnx(cls, path: Path, given: Mapping[str, Any]) -> Self:
         body = onnx.load(path)
-        settings, classes = with_note(given, path)
-        return cls(settings, body, classes)
+        settings, classes, mean_image, unknown = with_note(given, path)
+        return cls(settings, body, classes, mean_image, unknown=unknown)
 
     def _predict(self, examples: Any, settings: Settings) -> list[Answer]:
         model = self._ready_for(settings)
@@ -165,9 +174,19 @@ class NetworkModel(TaskModel[Settings]):
                 stacklevel=4,
             )
 
-    def _with(self, settings: Settings, body: Body, classes: Sequence[str] | None) -> Self:
-        mean, is_trained = self.network.mean_image, self._is_trained
-        return type(self)(settings, body, classes, mean, is_trained=is_trained, lesson=self._lesson)
+    def _with(
+        self, settings: Settings, body: Body, classes: Sequence[str] | None, settles: bool = False
+    ) -> Self:
+        changed = {k: x for k, x in vars(settings).items() if x != getattr(self.settings, k)}
+        return type(self)(
+            settings,
+            body,
+            classes,
+            self.network.mean_image,
+            is_trained=self._is_trained,
+            lesson=self._lesson,
+            unknown=() if settles else still_unknown(self._unknown, changed),
+        )
 
     def _example(self) -> Example:
         rule, forms = self.network.preparation, {}
@@ -186,17 +205,32 @@ class NetworkModel(TaskModel[Settings]):
     def _exported(self) -> Example:
         """With the value that answers, even if that is no output of the body."""
         if isinstance(self.body, OnnxNet):
-            return Example(self.body, {}, {}, [])
+            return Example(self._with_output(self.body, self._meaning.output), {}, {}, [])
         example = self._example()
         names = list(dict.fromkeys([*example.output_names, self._meaning.output]))
         module = WithForward(self.body, lambda *inputs: self.body(*inputs, outputs=names))
         return example._replace(module=module, output_names=names)
 
+    @no_grad()
+    def _with_output(self, body: OnnxNet, name: str) -> OnnxNet:
+        if name in [port.name for port in body.outputs]:
+            return body
+        device = next((x.device for x in body.state_dict().values()), "cpu")
+        value = body(*(x.to(device) for x in self._example().inputs.values()), outputs=name)
+        port = Port(name, value.dtype.numpy, (None,) * value.ndim)
+        return OnnxNet(dataclasses.replace(body.graph, outputs=[*body.outputs, port]))
+
     def _note(self) -> dict[str, Any]:
         settings = self.settings
         if settings.output:  # which becomes an output, and so might then look like classes
             settings = settings.filled(classify=self._meaning.has_classes)
-        return note_of(settings, self.classes, self.network.mean_image is not None)
+        noted = Noted(settings, self.classes, self.network.mean_image, self._unknown)
+        scores = "probabilities" if self._meaning.gives_probabilities else "logits"
+        return noted.to_json() | {
+            "batched": self._sampler.is_batched,
+            "output": self._meaning.output,
+            "scores": scores if self._meaning.has_classes else None,
+        }
 
     def _describe(self) -> dict[str, Any]:
         mean = self.network.mean_image
@@ -207,7 +241,7 @@ class NetworkModel(TaskModel[Settings]):
             "mean_image": None if mean is None else mean.shape,
             "is_trained": self._is_trained,
             "lesson": self._lesson.to_json(),
-        }
+        } | ({"unknown": self._unknown} if self._unknown else {})
 
     @classmethod
     def _rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
@@ -223,4 +257,5 @@ class NetworkModel(TaskModel[Settings]):
             None if shape is None else zeros(shape),
             is_trained=bool(metadata["is_trained"]),
             lesson=Lesson.from_json(metadata["lesson"]),
+            unknown=still_unknown(metadata.get("unknown", ()), {}),
         )

@@ -53,7 +53,6 @@ class Preparation:
         layout, channels, sides = axes
         if settings.size:
             sides = int(settings.size[0]), int(settings.size[-1])
-        is_float = port.dtype is None or port.dtype.kind not in "biu"
         return Preparation(
             sides,
             settings.resize,
@@ -61,7 +60,7 @@ class Preparation:
             settings.interpolation or "bilinear",
             settings.colour or ("grey" if channels == 1 else "rgb"),
             layout,
-            settings.scale or (1 / 255 if is_float else 1.0),
+            settings.scale or (1 / 255 if _is_float(port) else 1.0),
             settings.mean or (0.0,),
             settings.std or (1.0,),
             port,
@@ -92,6 +91,10 @@ class Preparation:
     @property
     def channels(self) -> int:
         return 1 if self.colour == "grey" else 3
+
+    @property
+    def takes_floats(self) -> bool:
+        return _is_float(self.port)
 
     @property
     def detail(self) -> int | None:
@@ -172,6 +175,10 @@ class Preparation:
         if self.size is None:  # only the channels can be compared
             return (None, None, self.port.shape[3]) if is_last else (self.port.shape[1], None, None)
         return self.port.shape[1:]
+
+
+def _is_float(port: Port) -> bool:
+    return port.dtype is None or port.dtype.kind not in "biu"
 
 
 def _axes(port: Port, settings: Settings) -> tuple[str, int, tuple[int, int] | None] | None:

@@ -57,6 +57,9 @@ def train(
     learnt, held_out = feeding.read_for_training(model._sampler, files, valid, settings)
     if settings.flip and not model._lesson.flip and isinstance(learnt, Arrays):
         raise ValueError("the setting flip is for images, but these are arrays of the inputs")
+    if model._unknown and not isinstance(learnt, Arrays):
+        # Training suits the weights to any scaling, so the default one becomes the model's.
+        model = model._with(settings, model.body, model.classes, settles=True)
     manual_seed(settings.seed)
     model, objective, size = _fitted_to(model, learnt)
     if resume:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from sampan.ir.node import Array
 from sampan.tasks.example import MAX_MADE_UP
 from sampan.tasks.network.ports import Ports
 from sampan.tasks.network.prepared import Prepared
+from sampan.tasks.network.settings import how_to_scale
 from sampan.training.modes import mode
 
 Outputs: TypeAlias = dict[str, Array]  # of one example, by name
@@ -24,6 +26,8 @@ _ELEMENTS_A_BATCH = 3 << 19  # ten colour images of 224 x 224
 _LARGEST_BATCH = 100
 MAX_COPIES = 1 << 16  # that fill a fixed batch
 _SAME_ANSWER = 1e-3  # of an output's peak; sums in another order differ by far less
+_SAME_SUMS = 1e-5  # likewise, for a batch of the same size
+_EXTREME = 16
 
 
 class Sample(NamedTuple):
@@ -41,8 +45,11 @@ class Sample(NamedTuple):
 
 
 class Runner:
-    def __init__(self, network: Prepared, ports: Ports, is_batched: bool) -> None:
+    def __init__(
+        self, network: Prepared, ports: Ports, is_batched: bool, unknown: Sequence[str]
+    ) -> None:
         self._network = network
+        self._unknown = unknown
         self._is_batched = is_batched
         self._rows = ports.fixed_batch() if is_batched else None
         self._declared_with_rows = set(filter(ports.declares_batch, network.outputs))
@@ -55,6 +62,8 @@ class Runner:
         """In order. Neighbours of one shape run together."""
         group: list[Sample] = []
         for sample in samples:
+            if sample.is_frame and self._unknown:
+                raise ValueError(how_to_scale(self._unknown))
             if group and (len(group) >= self._room(sample) or sample.form() != group[0].form()):
                 yield from self._of_group(group)
                 group = []
@@ -103,14 +112,26 @@ class Runner:
         """Copies of one example cannot show that, so two that differ are tried alone."""
         unlike = (n for n in reversed(range(len(group))) if not group[n].is_like(group[0]))
         tried = {0, next(unlike, 0)}
-        if all(_are_close(self.alone(group[n], eagerly=True), together[n]) for n in tried):
-            return True if len(tried) > 1 else None
+        if all(_are_close(self.alone(group[n], True), together[n], _SAME_ANSWER) for n in tried):
+            if len(tried) == 1:
+                return None
+            if all(_are_close(x, together[0], _SAME_SUMS) for x in self._among_extremes(group)):
+                return True
         warnings.warn(
             "the network's outputs depend on the other rows of a batch, so each example runs "
             "alone; if the first axis does not count examples, set batched=false",
             stacklevel=2,
         )
         return False
+
+    def _among_extremes(self, group: list[Sample]) -> Iterator[Outputs]:
+        """The first example's answers, beside rows that would move a mean or an extreme."""
+        first = group[0]
+        for factor in (_EXTREME, -_EXTREME):
+            arrays = tuple(_extreme(x, factor, first.is_frame) for x in first.arrays)
+            with contextlib.suppress(ValueError):  # a network may refuse such numbers
+                others = [first._replace(arrays=arrays)] * (len(group) - 1)
+                yield from self._together([first, *others])[:1]
 
     @no_grad()
     def _run(self, group: list[Sample], eagerly: bool = False) -> Outputs:
@@ -143,10 +164,22 @@ def _filled(group: list[Sample], rows: int) -> list[Sample]:
     return group + [last] * copies
 
 
-def _are_close(alone: Outputs, in_batch: Outputs) -> bool:
+def _extreme(array: Array, factor: int, is_frame: bool) -> Array:
+    """Integers stay as they are, since they may be indices."""
+    if is_frame:
+        return np.full_like(array, 255 if factor > 0 else 0)
+    with np.errstate(all="ignore"):
+        return (
+            array
+            if array.dtype.kind in "biu"
+            else np.asarray((abs(array) + 1) * factor, array.dtype)
+        )
+
+
+def _are_close(alone: Outputs, in_batch: Outputs, share: float) -> bool:
     for name, x in alone.items():
         first, second = x.astype(np.float64), in_batch[name].astype(np.float64)
-        slack = _SAME_ANSWER * np.abs(first[np.isfinite(first)]).max(initial=0) + 1e-6
+        slack = share * np.abs(first[np.isfinite(first)]).max(initial=0) + 1e-6
         if first.shape != second.shape or not np.allclose(first, second, 0, slack, equal_nan=True):
             return False
     return True

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from fractions import Fraction
+from typing import Any
 
 from sampan.data.images.transforms import INTERPOLATIONS
 from sampan.tasks.images import MAX_SIDE, ImageSettings
@@ -12,6 +14,8 @@ from sampan.tasks.settings import Numbers, setting
 
 # Those that say how an image becomes the network's input
 OF_IMAGES = ("size", "resize", "crop", "interpolation", "colour", "layout", "scale", "mean", "std")
+OF_MEAN = ("mean", "mean_image")
+OF_SCALING = ("scale", "std", *OF_MEAN)
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,22 @@ OF_TRAINING = {
     x.name for x in fields(Settings) if x.metadata.get("about", "training") == "training"
 }
 OF_TRAINING -= {"seed"}  # which also draws the weights that an import lacks
+
+
+def still_unknown(names: Sequence[str], given: Mapping[str, Any]) -> tuple[str, ...]:
+    """`names` are settings of scaling, of which one must be given. Any one settles them all."""
+    if not set(names) <= set(OF_SCALING):
+        raise ValueError(f"only {', '.join(OF_SCALING)} can be unknown")
+    return () if any(given.get(name) is not None for name in names) else tuple(names)
+
+
+def how_to_scale(unknown: Sequence[str]) -> str:
+    if "scale" not in unknown:
+        return "this network takes images less a mean image that it lacks; set mean_image or mean"
+    return (
+        "the network's files do not say how it takes pixels; set scale, and any mean and std, as "
+        "it was trained: for example --set scale=1/255 --set mean=0 for values from 0 to 1"
+    )
 
 
 def listed(numbers: Numbers) -> str:

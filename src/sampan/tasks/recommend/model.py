@@ -146,13 +146,16 @@ class Recommender(TaskModel[Settings]):
         return Predictions(table, answers, lines)
 
     def _example(self) -> Example:
-        def ratings(users: Tensor, items: Tensor) -> Tensor:
+        def ratings(users: Tensor, items: Tensor) -> tuple[Tensor, Tensor]:
             mean, deviation, lowest, highest = self._scale
             scores: Tensor = self.network(users, items)[0]
-            return (scores * deviation + mean).clamp(lowest, highest)
+            return (scores * deviation + mean).clamp(lowest, highest), scores
 
         inputs = dict.fromkeys(["users", "items"], (int64, ("batch",)))
-        return Example.of(WithForward(self.network, ratings), inputs, ["ratings"])
+        return Example.of(WithForward(self.network, ratings), inputs, ["ratings", "scores"])
+
+    def _note(self) -> dict[str, Any]:
+        return super()._note() | {"rated_pairs": self.network.rated.tolist()}
 
     def _describe(self) -> dict[str, Any]:
         return {

@@ -157,6 +157,11 @@ class SeriesModel(TaskModel[Settings]):
         output = "logits" if self.classes else "forecasts"
         return Example.of(self.network, {"windows": windows}, [output])
 
+    def _note(self) -> dict[str, Any]:
+        if not isinstance(self.network, Forecaster):
+            return super()._note()
+        return super()._note() | {"spread": self.network.spread.tolist()}
+
     def _describe(self) -> dict[str, Any]:
         scaling = {name: values.tolist() for name, values in self._scaling._asdict().items()}
         return {**scaling, "classes": self.classes}

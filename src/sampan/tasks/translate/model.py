@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
 from sampan.data import Dataset, Lengths, Loader, Vocabulary
 from sampan.data.text import Files
@@ -17,7 +18,7 @@ from sampan.ir.dtypes import int64
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.tasks.distribution import in_turns
-from sampan.tasks.example import Example
+from sampan.tasks.example import Example, WithForward
 from sampan.tasks.model import Answer, Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.settings import with_columns_of
@@ -163,12 +164,25 @@ class Translator(TaskModel[Settings]):
         )
 
     def _example(self) -> Example:
+        network = self.network
+
+        def attending(source: Tensor, lengths: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+            """The network's logits, and the attention by which an unknown word is copied."""
+            memory, state = network.encode(source, lengths)
+
+            def cell(state: Any, token: Tensor) -> tuple[Any, tuple[Tensor, Tensor]]:
+                state, features, attention = network.decode(memory, state, token)
+                return state, (features, attention)
+
+            _, (features, attention) = scan(cell, state, previous.transpose(0, 1))
+            return network.out(features.transpose(0, 1)), attention.transpose(0, 1)
+
         inputs = {
             "source": (int64, ("batch", "source_time")),
             "lengths": (int64, ("batch",)),
             "previous": (int64, ("batch", "time")),
         }
-        return Example.of(self.network, inputs, ["logits"])
+        return Example.of(WithForward(network, attending), inputs, ["logits", "attention"])
 
     def _describe(self) -> dict[str, Any]:
         return {
