@@ -244,6 +244,11 @@ def test_a_bias_that_tf2onnx_merged_is_parted_between_different_layers(producer,
     assert sum(x.numel() for x in learnt.values()) == size
 
 
+def test_weights_that_only_resemble_constants_are_learnt():
+    text = "(float[n, 2] x) => (float[] y) { a = MatMul(x, turn) y = Add(a, log_std) }"
+    assert len(learnt_in(text, turn=np.eye(2, dtype="f"), log_std=floats(2))) == 2
+
+
 def test_matrices_that_only_start_alike_are_not_tied():
     text = "(float[n, 3] x) => (float[] y) { a = MatMul(x, u) y = MatMul(a, v) }"
     assert len(learnt_in(text, u=np.zeros((3, 2), "f"), v=np.zeros((2, 3), "f"))) == 2

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ _MASKED = -1e4  # the least that is commonly added to the scores that attention 
 # The constants of TorchScript, Paddle2ONNX and Sampan, and what modules usually call a buffer
 _CONSTANT_NAME = re.compile(
     r"Constant(_\d+)?_output_|helper\.constant|^constant_\d+$"
-    r"|(^|[._])(mean|std|var|variance|mask|eps|epsilon|inv_freq|(cos|sin)_cached)$"
+    r"|(^|\.|(?<!log)_)(mean|std|var|variance|mask|eps|epsilon|inv_freq|(cos|sin)_cached)$"
 )
 # As PyTorch, Paddle and TensorFlow call their layers' variables
 _WEIGHT_NAME = re.compile(r"(^|[._/])(weight|bias|kernel|gamma|beta|[wb]_\d+)(\b|_)|ReadVariableOp")
@@ -48,7 +49,7 @@ class _Reading(NamedTuple):
     operation: Operation
     position: int
 
-    def is_among(self, inputs: dict[str, tuple[int, ...]]) -> bool:
+    def is_among(self, inputs: Mapping[str, tuple[int, ...]]) -> bool:
         return self.position in inputs.get(self.operation.type, ())
 
 
@@ -168,8 +169,9 @@ def _is_mask(array: Array) -> bool:
 
 def _is_table_of_sines(array: Array) -> bool:
     """Rows of positions: a sine and a cosine for each frequency, side by side or in two halves."""
-    if array.ndim < 2 or array.shape[-1] % 2 or array.size <= array.shape[-1]:
+    width = array.shape[-1] if array.ndim else 0
+    if width < 4 or width % 2 or array.size <= width:
         return False
-    squares = array.reshape(-1, array.shape[-1])[:64].astype(np.float64) ** 2
+    squares = array.reshape(-1, width)[:64].astype(np.float64) ** 2
     pairs = squares[:, ::2] + squares[:, 1::2], sum(np.split(squares, 2, axis=1))
     return any(np.allclose(x, 1, atol=2e-3) for x in pairs)

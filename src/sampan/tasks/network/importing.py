@@ -19,7 +19,15 @@ from sampan.tasks.network import from_caffe
 from sampan.tasks.network.from_weights import described_network, zoo_classifier
 from sampan.tasks.network.model import NetworkModel
 from sampan.tasks.network.ports import described
-from sampan.tasks.network.settings import OF_IMAGES, OF_TRAINING, Settings, how_to_scale, listed
+from sampan.tasks.network.settings import (
+    OF_IMAGES,
+    OF_SCALING,
+    OF_TRAINING,
+    Settings,
+    how_to_scale,
+    listed,
+    still_unknown,
+)
 from sampan.tasks.settings import CheckedSettings, Names, Table, setting
 from sampan.zoo import IMAGE_NETWORKS
 
@@ -81,7 +89,8 @@ def import_files(files: Files, /, **settings: Any) -> TaskModel[Any] | Snapshot:
             body = described_network(kinds["network description"])
             if "weights" in kinds:
                 load_weights(body, kinds["weights"], fitting.names, transposed=fitting.transposed)
-            return NetworkModel(given, body, is_trained="weights" in kinds)
+            unknown = still_unknown(OF_SCALING if "weights" in kinds else (), chosen)
+            return NetworkModel(given, body, is_trained="weights" in kinds, unknown=unknown)
     parts = [f"{path} ({kind})" for kind, path in kinds.items()]
     parts += [f"{mean} (mean image)"] * bool(mean)
     parts += [f"the setting {name}" for name in own if name in settings]
