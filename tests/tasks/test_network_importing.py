@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from caffe_files import caffemodel
 from exported import Function
 from helpers import assert_close, real_data
 from PIL import Image
@@ -138,6 +139,15 @@ def test_caffes_files_say_how_to_read_images_in_any_order(sampan):
     assert json.loads(out)["outputs"]["prob"] == pytest.approx(expected, rel=1e-5)
     again = json.loads(sampan("predict a.onnx photos/red/0.png --json")[0])
     assert again["outputs"]["prob"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("default::UserWarning")
+def test_layers_without_weights_are_named_at_each_use_until_they_are_trained(sampan):
+    weights = caffemodel(Path(), {"side": [np.ones((2, 12), "f"), np.ones(2, "f")]})
+    sampan(f"import train.prototxt {weights} {SHAPE} --out a")
+    assert "without weights for 'fc', so its" in sampan("predict a photos/red/0.png")[1]
+    sampan("train network photos --model a --out b --steps 1")
+    assert "random" not in sampan("predict b photos/red/0.png")[1]
 
 
 def test_an_inner_output_survives_exporting(sampan):

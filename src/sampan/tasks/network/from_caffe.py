@@ -77,6 +77,7 @@ def caffe_model(files: Mapping[str, Path], given: Settings) -> NetworkModel:
         None,
         mean,
         is_trained=bool(weights),
+        untrained=model.untrained if weights else (),
         lesson=lesson,
         unknown=still_unknown(unknown, vars(given)),
     )

@@ -64,12 +64,14 @@ class NetworkModel(TaskModel[Settings]):
         mean_image: Tensor | None = None,
         *,
         is_trained: bool = True,
+        untrained: Sequence[str] = (),
         lesson: Lesson | None = None,
         unknown: Sequence[str] = (),
     ) -> None:
         """The files that `settings` name are read now, in place of `classes` and `mean_image`.
 
-        Images are refused until one of the settings in `unknown` is given.
+        Images are refused until one of the settings in `unknown` is given. `untrained` names the
+        layers that a trained network got no weights for.
         """
         if settings.labels:
             classes = read_labels(settings.labels, settings.encoding)
@@ -79,6 +81,7 @@ class NetworkModel(TaskModel[Settings]):
         self.body = body
         self.classes = tuple(classes) if classes else None
         self._is_trained = is_trained
+        self._untrained = tuple(untrained)
         self._lesson = lesson or Lesson()
         self._ports = ports = Ports(body)
         rule = Preparation.of(settings, ports.inputs)
@@ -167,9 +170,10 @@ class NetworkModel(TaskModel[Settings]):
         return self if is_same else self._with(settings, self.body, self.classes)
 
     def _warn_if_untrained(self) -> None:
-        if not self._is_trained:
+        if self._untrained or not self._is_trained:
+            layers = f" for {', '.join(map(repr, self._untrained))}" if self._untrained else ""
             warnings.warn(
-                "this network was imported without weights, so its answers are random; "
+                f"this network was imported without weights{layers}, so its answers are random; "
                 "import it together with them, or train it",
                 stacklevel=4,
             )
@@ -184,6 +188,7 @@ class NetworkModel(TaskModel[Settings]):
             classes,
             self.network.mean_image,
             is_trained=self._is_trained,
+            untrained=self._untrained,
             lesson=self._lesson,
             unknown=() if settles else still_unknown(self._unknown, changed),
         )
@@ -234,6 +239,7 @@ class NetworkModel(TaskModel[Settings]):
 
     def _describe(self) -> dict[str, Any]:
         mean = self.network.mean_image
+        rare = {"unknown": self._unknown, "untrained": self._untrained}
         return {
             "kind": "OnnxNet" if isinstance(self.body, OnnxNet) else "FeedForwardNet",
             "network": self.body.to_config(),
@@ -241,7 +247,7 @@ class NetworkModel(TaskModel[Settings]):
             "mean_image": None if mean is None else mean.shape,
             "is_trained": self._is_trained,
             "lesson": self._lesson.to_json(),
-        } | ({"unknown": self._unknown} if self._unknown else {})
+        } | {key: names for key, names in rare.items() if names}
 
     @classmethod
     def _rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
@@ -256,6 +262,7 @@ class NetworkModel(TaskModel[Settings]):
             metadata["classes"],
             None if shape is None else zeros(shape),
             is_trained=bool(metadata["is_trained"]),
+            untrained=list(map(str, metadata.get("untrained", ()))),
             lesson=Lesson.from_json(metadata["lesson"]),
             unknown=still_unknown(metadata.get("unknown", ()), {}),
         )

@@ -85,7 +85,7 @@ def train(
     optimizer, scheduler = _optimizer(model, steps)
     usual_outputs, network.outputs = network.outputs, objective.values
     network.bytes_are_frames = not isinstance(learnt, Arrays)  # a network may take bytes itself
-    model._is_trained = True
+    model._is_trained, model._untrained = True, ()
     weights = sum(x.numel() for group in optimizer.param_groups for x in group.params)
     run.fit(
         model,
