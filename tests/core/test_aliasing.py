@@ -52,7 +52,9 @@ class Writer:
     def mask(self, shape):
         flags = [self.rng.random() < 0.6 for _ in range(math.prod(shape))]
         forms = ["t.tensor({}).bool().view({})", "t.tensor({}).to(t.uint8).view({})"]
-        return self.rng.choice([*forms, "np.array({}, bool).reshape({})"]).format(flags, shape)
+        if len(shape) == 1:  # PyTorch miscounts the axes of any other mask from NumPy
+            forms.append("np.array({}, bool).reshape({})")
+        return self.rng.choice(forms).format(flags, shape)
 
     def key(self, shape):
         rng, items, axis = self.rng, [], 0
@@ -172,7 +174,8 @@ def random_program(torch, seed, is_traced, requires_grad):
 def outcome(library, statements, tensors, weight):
     tensors = execute(library, statements, list(tensors), weight)
     total = sum((x * (n + 1)).sum() for n, x in enumerate(tensors)) + weight * 0
-    return tensors, library.autograd.grad(total, weight) if weight.requires_grad else None
+    gradient = library.autograd.grad(total, weight) if weight.requires_grad else None
+    return tensors, [x.is_contiguous() for x in tensors], gradient
 
 
 @pytest.mark.parametrize("requires_grad", [False, True], ids=["values", "gradients"])

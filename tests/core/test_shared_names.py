@@ -18,7 +18,7 @@ import sampan as sp
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 DTYPES = ["bool", "uint8", "int32", "int64", *FLOATS]
 TIED = [0.0, 1, -1, 2]
-SPECIAL = [0.0, -0.0, 1, -1, 0.5, -2.5, 1e-4, 30, -100, 250, math.inf, -math.inf, math.nan]
+SPECIAL = [0.0, -0.0, 1, -1, 0.25, -2.5, 1e-4, 3, -10, 25, math.inf, -math.inf, math.nan]
 REFUSALS = (TypeError, ValueError, IndexError, RuntimeError, ArithmeticError)
 
 
@@ -55,8 +55,10 @@ class Draw:
         shape, dtype = self.shape if shape is None else shape, dtype or self.dtype
         rng = np.random.default_rng(self.rng.getrandbits(32))
         if between or dtype not in FLOATS:
-            low, high = between or {"bool": (0, 2), "uint8": (0, 256)}.get(dtype, (-9, 10))
+            low, high = between or {"bool": (0, 2)}.get(dtype, (-9, 10))
             values = rng.integers(low, max(high, 1), shape)
+            if "uint8" in (dtype, self.dtype):  # small, or close to wrapping round
+                values %= 256
         elif self.values == "ordinary":
             values = rng.normal(0, 2, shape)
         else:

@@ -133,7 +133,7 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     else:
         result = adopt_array(array, dtypes.from_numpy(array.dtype))
     if isinstance(data, np.ndarray) and (layout := _layout_of(data)):
-        result._storage.layout = inherited_layout(array.shape, [layout])
+        result._storage.layout = inherited_layout(array.shape, [layout.strides])
     return result
 
 
@@ -232,9 +232,11 @@ def arange(start: Any, end: Any = None, step: Any = 1, **options: Unpack[Options
 def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
     """`steps` evenly spaced values, from `start` to `end` inclusive."""
     [count] = _shape([steps])
+    options["dtype"] = dtype = _dtype(options) or dtypes.float32
+    if not dtype.is_floating_point:  # as in PyTorch, the ends are converted first
+        start, end = (int(x) if isinstance(x, float) else x for x in (start, end))
     places = wrap(sources.arange(count, dtypes.float64))
     values = places * (end - start) / max(count - 1, 1) + start
-    options["dtype"] = _dtype(options) or dtypes.float32
     return _finish(node_of(values.masked_fill((places > 0) & (places == count - 1), end)), options)
 
 

@@ -61,14 +61,14 @@ def overwritten(base: Node, steps: Sequence[View], value: Node) -> Node:
     return value
 
 
-def inherited_layout(shape: Shape, operands: Sequence[Layout]) -> Layout | None:
-    """How PyTorch lays out an elementwise result, or None for C order.
+def inherited_layout(shape: Shape, operands: Sequence[Shape]) -> Layout | None:
+    """How PyTorch lays out an elementwise result, from its operands' strides. None is C order.
 
     Of two axes, the first operand that moves along both says which is the inner one.
     """
     all_strides = [
-        [0] * (len(shape) - len(x.shape)) + [abs(example(stride)) for stride in x.strides]
-        for x in operands
+        [0] * (len(shape) - len(strides)) + [abs(example(stride)) for stride in strides]
+        for strides in operands
     ]
     axes = [axis for axis in reversed(range(len(shape))) if not same(shape[axis], 1)]
     for moving in range(1, len(axes)):  # an insertion sort, innermost first

@@ -263,8 +263,8 @@ def wrap(node: Node, *operands: object) -> Tensor:
 def laid_out_like(new: Tensor, operands: Sequence[object]) -> Tensor:
     for operand in operands:
         if isinstance(operand, TensorBase) and operand._may_be_permuted():
-            layouts = [x._layout() for x in operands if isinstance(x, TensorBase)]
-            new._storage.layout = inherited_layout(new.shape, layouts)
+            strides = [x._layout().strides for x in operands if isinstance(x, TensorBase)]
+            new._storage.layout = inherited_layout(new.shape, strides)
             break
     return new
 
@@ -285,6 +285,8 @@ def adopt_array(array: Contents, dtype: DType) -> Tensor:
 
 def to_array(data: Any, dtype: DType | None) -> Array:
     """A fresh array in C order, of `dtype` or of the type that PyTorch would infer."""
+    if isinstance(data, np.ndarray) and dtype is None:
+        return np.array(data, dtypes.from_numpy(data.dtype).numpy, order="C")
     found = set(_dtypes_in(data))
     if dtype is None:
         # A small integer beside a float needs no type of its own.
@@ -306,9 +308,9 @@ def _dtypes_in(data: Any) -> Iterator[np.dtype[Any]]:
     elif isinstance(data, bool | int | float | Size):
         yield dtype_of(data).numpy
     elif isinstance(data, Sequence) and not isinstance(data, str | bytes):
-        samples = dict(zip(map(type, data), data, strict=True))  # one item of each class
-        is_flat = all(issubclass(kind, int | float | np.generic) for kind in samples)
-        for item in samples.values() if is_flat else data:
+        kinds = set(map(type, data))
+        is_flat = all(issubclass(kind, np.number) or kind in (bool, int, float) for kind in kinds)
+        for item in [kind(0) for kind in kinds] if is_flat else data:
             yield from _dtypes_in(item)
     else:
         yield from _dtypes_in(np.asarray(data))

@@ -13,6 +13,7 @@ import numpy as np
 
 from sampan.core.context import context
 from sampan.core.promotion import as_size, axis_of, broadcast_shape, conform, fit
+from sampan.core.storage import inherited_layout
 from sampan.core.tensor.arithmetic import masked
 from sampan.core.tensor.base import TensorBase, node_of, operand, to_array, wrap
 from sampan.core.tensor.shaping import Shaping
@@ -36,7 +37,11 @@ class Indexing(Shaping):
         if lookup is None:
             return view
         rows = GATHER(lookup.table(view._read()), lookup.rows)
-        return wrap(views.permute(rows, lookup.result_order(rows.ndim)))
+        result = wrap(views.permute(rows, lookup.result_order(rows.ndim)))
+        indices = [x for x in _as_tuple(key) if isinstance(x, TensorBase) and not _is_mask(x)]
+        if any(x._may_be_permuted() for x in (view, *indices)):
+            result._storage.layout = inherited_layout(result.shape, lookup.strides(view, indices))
+        return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
         new = operand(to_array(value, self.dtype) if isinstance(value, Sequence) else value)
@@ -188,6 +193,17 @@ class _Lookup(NamedTuple):
         own, others = range(self.rows.ndim), range(self.rows.ndim, ndim)
         return (*others[: self.place], *own, *others[self.place :])
 
+    def strides(self, source: TensorBase, indices: Sequence[TensorBase]) -> list[Shape]:
+        """How far the source and each index tensor move along the last axes of the result."""
+        others = [source._layout().strides[axis] for axis in self.order[self.indexed :]]
+        before, after = others[: self.place], others[self.place :]
+        padded = [(*index._layout().strides, *[0] * len(after)) for index in indices]
+        return [(*before, *[0] * self.rows.ndim, *after), *padded]
+
+
+def _is_mask(index: TensorBase) -> bool:
+    return index.dtype is dtypes.bool_ or index.dtype is dtypes.uint8
+
 
 def _axes_taken(item: Any) -> int:
     if isinstance(item, TensorBase):
@@ -219,7 +235,7 @@ def _as_item(item: Any) -> Any:
         is_integer = not is_mask and (array.dtype.kind in "iu" or not array.size)
         item = wrap(literal(to_array(array, dtypes.int64 if is_integer else None)))
     if isinstance(item, TensorBase):
-        if item.dtype in (dtypes.bool_, dtypes.uint8):
+        if _is_mask(item):
             return item
         if item.ndim or context.trace or item.is_floating_point():
             return item._read()
