@@ -14,7 +14,7 @@ from sampan.core import draws
 from sampan.core.context import TraceError, context, shared_state
 from sampan.core.device import Device, place_for
 from sampan.core.draws import Generator
-from sampan.core.promotion import as_dtype, as_shape, as_size, conform, dtype_of
+from sampan.core.promotion import as_dtype, as_shape, as_size, conform, dtype_of, kind_of
 from sampan.core.storage import inherited_layout
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import (
@@ -233,7 +233,7 @@ def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -
     """`steps` evenly spaced values, from `start` to `end` inclusive."""
     [count] = _shape([steps])
     options["dtype"] = dtype = _dtype(options) or dtypes.float32
-    if not dtype.is_floating_point:  # as in PyTorch, the ends are converted first
+    if kind_of(dtype) == 1:  # as in PyTorch, an integer type converts the ends first
         start, end = (int(x) if isinstance(x, float) else x for x in (start, end))
     places = wrap(sources.arange(count, dtypes.float64))
     values = places * (end - start) / max(count - 1, 1) + start

@@ -153,9 +153,9 @@ class Storage:
 
     def mark_overwritten(self) -> None:
         """Start a new version of an eager storage whose array has changed."""
-        node, self._node = self._node, None
-        if node is not None:
+        if (node := self._node) is not None:
             node.memory.overwritten = True
+            self._node = None
 
     def invalidate(self) -> None:
         """Start a new version with the same value, so that a backward pass refuses the last."""
