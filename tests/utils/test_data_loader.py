@@ -7,7 +7,7 @@ import pytest
 from helpers import assert_same
 
 import sampan as sp
-from sampan.utils.data import DataLoader, TensorDataset, default_collate, random_split
+from sampan.utils.data import DataLoader, Subset, TensorDataset, default_collate, random_split
 
 Pair = namedtuple("Pair", ["left", "right"])
 
@@ -88,3 +88,24 @@ def test_random_split_deals_every_example_once(lengths, torch):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+def test_positions_may_be_tensors():
+    rows = sp.arange(12).reshape(3, 4)
+    subset = Subset(TensorDataset(rows), sp.tensor([2, 0]))
+    ((batch,),) = DataLoader(subset, 2)
+    assert batch.tolist() == [[8, 9, 10, 11], [0, 1, 2, 3]]
+
+
+def test_a_dataset_that_fetches_whole_batches_is_asked_to(torch):
+    def batches(module):
+        class Batched(module.Dataset):
+            def __getitem__(self, position):
+                return -1
+
+            def __getitems__(self, positions):
+                return [10 * x for x in positions]
+
+        return [x.tolist() for x in module.DataLoader(module.Subset(Batched(), [3, 1, 2]), 2)]
+
+    assert batches(sp.utils.data) == batches(torch.utils.data) == [[30, 10], [20]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -80,9 +81,28 @@ def random_split(
     return [Subset(dataset, order[start:stop]) for start, stop in bounds]
 
 
-def is_columnar(dataset: object) -> bool:
-    """Whether indexing `dataset` by a list gives those examples, stacked."""
-    lookup = getattr(type(dataset), "__getitem__", None)  # which a subclass may have replaced
-    if isinstance(dataset, Subset) and lookup is Subset.__getitem__:
-        return is_columnar(dataset.dataset)
-    return lookup is TensorDataset.__getitem__
+def examples_at(dataset: Any, positions: list[Any]) -> Any:
+    """By the dataset's `__getitems__`, if it has one."""
+    if _is_plain(dataset, Subset):
+        return examples_at(dataset.dataset, [dataset.indices[x] for x in positions])
+    fetch = getattr(dataset, "__getitems__", None)
+    return fetch(positions) if fetch else [dataset[x] for x in positions]
+
+
+def stacked_at(dataset: Any, positions: list[Any]) -> tuple[Tensor, ...] | None:
+    """The examples as one batch, if they are rows of tensors that can be taken at once."""
+    if _is_plain(dataset, Subset):
+        return stacked_at(dataset.dataset, [dataset.indices[x] for x in positions])
+    if not _is_plain(dataset, TensorDataset):
+        return None
+    try:
+        rows = list(map(operator.index, positions))  # a list of tensors would index several axes
+    except TypeError:
+        return None
+    return tuple(x[rows] for x in dataset.tensors)
+
+
+def _is_plain(dataset: object, kind: type[Dataset[Any]]) -> bool:
+    """Whether it is a `kind`, with no way of its own to fetch examples."""
+    lookup = getattr(type(dataset), "__getitem__", None)
+    return lookup is kind.__getitem__ and not hasattr(dataset, "__getitems__")

@@ -13,7 +13,7 @@ from sampan.core.draws import Generator
 from sampan.core.functions import stack
 from sampan.core.sampling import randperm
 from sampan.core.tensor import Tensor
-from sampan.utils.data.datasets import IterableDataset, is_columnar
+from sampan.utils.data.datasets import IterableDataset, examples_at, stacked_at
 
 
 class DataLoader:
@@ -76,9 +76,9 @@ class DataLoader:
                 yield group
 
     def _batch(self, positions: list[int]) -> Any:
-        if self.collate_fn is default_collate and is_columnar(self.dataset):
-            return list(self.dataset[positions])
-        return self.collate_fn([self.dataset[position] for position in positions])
+        if self.collate_fn is default_collate and (rows := stacked_at(self.dataset, positions)):
+            return list(rows)
+        return self.collate_fn(examples_at(self.dataset, positions))
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
