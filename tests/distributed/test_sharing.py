@@ -7,23 +7,24 @@ import json
 import math
 import os
 import signal
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+from division_cases import CASES, Centred, assert_as_written_out, contrastive, trained
 from helpers import ON_NUMPY
 
 import sampan as sp
 from sampan import nn, optim
 from sampan.data import ImageLoader, Images
-from sampan.distributed import AllReduce, Group, buckets, world
+from sampan.distributed import AllReduce, Group, ParameterServer, Partition, buckets, world
 from sampan.distributed.strategy import Role
 from sampan.formats import Snapshot
+from sampan.ir.node import mode
 from sampan.metrics import F1, Accuracy, Metric, Perplexity
 from sampan.nn import functional as F
 from sampan.training import Callback, EarlyStopping
-from sampan.training.division import Division
+from sampan.training.division import Axes, Division
 
 pytestmark = pytest.mark.on_numpy
 
@@ -160,15 +161,15 @@ def case_five_examples():
 @on("3")
 def case_unequal_shares():
     def run(strategy):
-        seen = set()
+        seen = []
 
         def loss(output, target):
-            seen.add(len(target))
+            seen.append(len(target))
             return F.mse_loss(output, target)
 
         trainer = regression(strategy or AllReduce(shares=[5, 1, 2]), loss=loss)
         outcome = results(trainer, points(16, 16), points(16))
-        assert seen == {16 if strategy else (10, 2, 4)[world().rank]}
+        assert seen[-1] == (16 if strategy else (10, 2, 4)[world().rank])
         return outcome
 
     return with_reference(run)
@@ -374,6 +375,9 @@ def case_refusals():
         "evaluation": lambda: regression().evaluate(batches[: 2 - rank]),
         "axis": lambda: regression(batch_dim=1).fit(batches),
         "count": lambda: regression(count=lambda target: 1).fit(batches),
+        "contrastive": lambda: regression(loss=contrastive).fit(batches),
+        "mixing": lambda: trainer_of(lambda: Centred(6, 2), loss=F.mse_loss).fit(batches),
+        "time": lambda: trainer_of(Reader, stateful=True, batch_dim=0).fit(text()),
         "scoring": lambda: regression(count=lambda target: 1).evaluate(batches),
         "diverged": lambda: diverging.fit(poisoned),
     }
@@ -387,9 +391,12 @@ def case_refusals():
         ("inputs", "ranks 0 and 1 differ in the batch for step 1"),
         ("length", "ranks 0 and 1 differ in the batch for step 2"),
         ("evaluation", "ranks 0 and 1 differ in their evaluation batches"),
-        ("axis", "cannot divide a batch of shapes (4, 6), (4, 2) among the ranks with batch_dim=1"),
-        ("count", "count gives 1 for a batch, but 2 for the ranks' rows together"),
-        ("scoring", "count gives 1 for a batch, but 2 for the ranks' rows together"),
+        ("axis", "cannot divide a batch of shapes (4, 6), (4, 2) along the axes (1, 1)"),
+        ("count", "count gives 1 for some rows, but 2 for their halves"),
+        ("scoring", "count gives 1 for some rows, but 2 for their halves"),
+        ("contrastive", "as in a contrastive loss"),
+        ("mixing", "the model's output for one example depends on the others"),
+        ("time", "with batch_dim=0 (without it, the axis is found)"),
         ("diverged", "FloatingPointError: the loss at step 2 is not finite"),
     ],
 )
@@ -402,32 +409,77 @@ def test_a_loss_that_is_not_finite_on_one_rank_updates_none(job):
     assert all(difference < 1e-6 for _, difference in job("2")["refusals"])
 
 
+@on("2", "3")
+def case_any_loss():
+    """Two ranks take a batch each step. Three run eagerly, and accumulate parts with few rows."""
+    is_eager = world().size == 3
+    return {
+        name: trained(case, (2, 6) if is_eager else (8,), compile=case.can_compile and not is_eager)
+        for name, case in CASES.items()
+    }
+
+
+@pytest.mark.parametrize("name", ["2", "3"])
+@pytest.mark.parametrize("case", CASES)
+def test_any_loss_and_layout_gives_the_update_of_one_process(job, name, case):
+    for outcomes in job(name)["any_loss"]:
+        assert_as_written_out(outcomes[case], CASES[case])
+
+
+STRATEGIES = {
+    "servers": ParameterServer,
+    "partition": lambda: Partition(group_size=2),
+    "fp16": lambda: AllReduce(compression="fp16"),
+    "top-k": lambda: AllReduce(compression="top-k"),
+    "allreduce": AllReduce,
+}
+EXACT = [(x, y) for x in ("servers", "partition") for y in ("two counts", "penalty", "root")]
+
+
+@on("4")
+def case_any_loss_by_any_strategy():
+    return [trained(CASES[case], strategy=STRATEGIES[name]()) for name, case in EXACT]
+
+
+def test_servers_and_partitions_divide_a_loss_too(job):
+    for outcomes in job("4")["any_loss_by_any_strategy"]:
+        for outcome, (_, case) in zip(outcomes, EXACT, strict=True):
+            assert_as_written_out(outcome, CASES[case])
+
+
 @on("2")
-def case_wrong_axis():
-    class Stateless(Reader):
-        def forward(self, tokens):
-            return super().forward(tokens, None)[0]
+def case_infinite_gradient():
+    """Only rank 1's rows have it, or of a split layer only its features."""
 
-    class Transposing(Stateless):
-        def forward(self, tokens):
-            return super().forward(tokens.T).permute(2, 1, 0)
+    def attempt(strategy, compile):
+        [(inputs, targets)], loss = points(4), lambda o, t: ((o - o.detach() + t) ** 0.5).mean()
+        targets = abs(targets)
+        targets[3, 1] = 0
+        trainer = regression(strategy, loss=loss, compile=compile)
+        before = trainer.model.weight.numpy()
+        message = refusal(lambda: trainer.fit([(inputs, targets)]))
+        return message, np.array_equal(trainer.model.weight.numpy(), before)
 
-    def count_warnings(kind, action, **options):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            getattr(trainer_of(kind, compile=False, **options), action)(text()[:2])
-        return sum("give batch_dim=1" in str(x.message) for x in caught)
-
-    return [
-        count_warnings(Stateless, "fit"),
-        count_warnings(Reader, "evaluate", stateful=True),
-        count_warnings(Stateless, "fit", batch_dim=1),
-        count_warnings(Transposing, "fit"),
-    ]
+    names = ["allreduce", "fp16", "top-k", "partition"]
+    return [attempt(STRATEGIES[name](), compile) for name in names for compile in (False, True)]
 
 
-def test_rank_0_warns_once_if_batches_are_cut_along_time(job):
-    assert job("2")["wrong_axis"] == [[1, 1, 0, 0], [0, 0, 0, 0]]
+def test_a_gradient_that_is_not_finite_on_one_rank_stops_all(job):
+    for outcomes in job("2")["infinite_gradient"]:
+        for message, is_unchanged in outcomes:
+            assert "a gradient at step 1 is not finite" in message
+            assert is_unchanged
+
+
+@on("2")
+def case_scoring_what_cannot_be_divided():
+    batches = [(x, x[:, :2]) for x, _ in points(4, 5)]
+    return with_reference(lambda x: regression(x, loss=contrastive).evaluate(batches))
+
+
+def test_every_rank_scores_all_rows_of_a_loss_that_cannot_be_divided(job):
+    (first, alone), (second, _) = job("2")["scoring_what_cannot_be_divided"]
+    assert first == second == alone
 
 
 class Median(Metric):
@@ -501,13 +553,15 @@ def case_dropout():
         for _ in range(3):
             yield sp.ones(2, 64), sp.randn(2, 64)  # from the generator that dropout draws from
 
-    def loss(output, target):
-        masks.append((output != 0).tolist())
-        return F.mse_loss(output, target)
+    class Noting(nn.Dropout):
+        def forward(self, x):
+            output = super().forward(x)
+            masks.extend([(output != 0).tolist()] * (len(x) == 1))  # a trial has more rows
+            return output
 
     masks = []
-    model = lambda: nn.Sequential(nn.Linear(64, 64), nn.Dropout())  # noqa: E731
-    trainer_of(model, loss=loss, compile=False).fit(batches())
+    model = lambda: nn.Sequential(nn.Linear(64, 64), Noting())  # noqa: E731
+    trainer_of(model, loss=F.mse_loss, compile=False).fit(batches())
     return masks
 
 
@@ -555,7 +609,7 @@ def case_whole_images():
 
     class Network(nn.Linear):
         def forward(self, pixels):
-            darkest.append(pixels.amin().item())
+            darkest.extend([pixels.amin().item()] * (not mode.rows_apart))  # not in a trial
             return super().forward(pixels.flatten(1).float())
 
     darkest, images = [], Images.from_array(np.ones((4, 1, 2, 2), "u1"), np.arange(4) % 2)
@@ -683,7 +737,7 @@ def test_a_bad_argument_of_the_trainer_is_refused(options, message):
 @pytest.mark.parametrize("fewest", [1, 2])
 @pytest.mark.parametrize("shares", [(1, 1), (1, 1, 1), (9, 1), (0.1, 0.2, 0.7), (1,) * 7])
 def test_every_row_goes_to_one_replica(shares, fewest):
-    division = Division(Role(Group(), 0, shares), 0, len, fewest)
+    division = Division(Role(Group(), 0, shares), fewest)
     for size in range(1, 40):
         pieces = division.pieces(size)
         assert [row for piece in pieces for row in piece] == list(range(size))
@@ -694,5 +748,5 @@ def test_every_row_goes_to_one_replica(shares, fewest):
 
 def test_each_part_of_a_batch_may_have_its_own_axis():
     batch = sp.zeros(5, 4), sp.zeros(4), sp.zeros(3, 3), sp.zeros(4, 5)
-    division = Division(Role(Group(), 1, (3, 1)), (1, 1, None, 0), len)
-    assert [x.shape for x in division.own(batch)] == [(5, 1), (1,), (3, 3), (1, 5)]
+    portion = Division(Role(Group(), 1, (3, 1))).portion(batch, Axes((1, 1, None, 0)))
+    assert [x.shape for x in portion.batch] == [(5, 1), (1,), (3, 3), (1, 5)]

@@ -158,3 +158,33 @@ def test_a_diverged_model_or_no_data_shows_in_the_score():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("make", "output", "as_probabilities", "as_logits"),
+    [
+        (metrics.Accuracy, [0.1, 0.4, 0.9], 1, 1 / 3),
+        (
+            metrics.Perplexity,
+            [[1.0, 0], [0.5, 0.5], [0, 1]],
+            2 ** (1 / 3),
+            (2 * (1 + 1 / math.e) ** 2) ** (1 / 3),
+        ),
+    ],
+)
+def test_what_may_be_probabilities_is_not_taken_for_logits(
+    make, output, as_probabilities, as_logits
+):
+    with pytest.raises(ValueError, match="from_logits=False or True"):
+        score(make(), output, [0, 0, 1])
+    for from_logits, expected in (False, as_probabilities), (True, as_logits):
+        (found,) = score(make(from_logits=from_logits), output, [0, 0, 1]).values()
+        assert found == pytest.approx(expected, rel=1e-5)
+
+
+def test_one_logit_beyond_the_range_of_probabilities_settles_all_batches():
+    first, second = metrics.Accuracy(), metrics.Accuracy()
+    first.update(sp.tensor([0.3]), sp.tensor([1]))
+    second.update(sp.tensor([-2.0]), sp.tensor([0]))
+    first.merge(second)
+    assert first.compute() == {"accuracy": 1}

@@ -1,6 +1,8 @@
 """Training on an accelerator reaches the CPU's loss, and a run can move between the two."""
 
+import numpy as np
 import pytest
+from division_cases import CASES, built, parts_of, weights_of, written_out
 from helpers import assert_close, assert_same
 from training_cases import At, Crash, crash
 
@@ -53,3 +55,23 @@ def test_a_run_resumes_on_another_device(accelerator, starts_on_the_cpu, tmp_pat
         fit(first, out=tmp_path, save_every=3, callbacks=[At(7, crash)])
     resumed = fit(second, out=tmp_path, resume=True, callbacks=[At(6, crash)])  # which is past
     assert_alike(resumed, fit("cpu"))
+
+
+@pytest.mark.slow
+def test_a_loss_is_divided_and_its_gradient_checked_on_an_accelerator(accelerator):
+    case = CASES["two counts"]
+    model, optimizer, loss, batches = built(case)
+    model.to(accelerator)
+    trainer = sp.Trainer(model, optimizer, loss, accumulation=2, progress=False)
+    trainer.fit([part for batch in batches for part in parts_of(batch, case.dims, (4, 4))])
+    np.testing.assert_allclose(weights_of(model), written_out(case)[0], atol=1e-5)
+
+    before, (x, y) = weights_of(model), batches[0]
+    with pytest.raises(FloatingPointError, match="a gradient"):
+        sp.Trainer(model, optimizer, lambda o, t: (o * 0).sqrt().mean()).fit([(x, y)])
+    np.testing.assert_array_equal(weights_of(model), before)
+
+    noisy = nn.Sequential(model, nn.BatchNorm1d(4), nn.Dropout()).to(accelerator)
+    root = lambda o, t: o.square().mean().sqrt()  # noqa: E731
+    sp.Trainer(noisy, optimizer, root, accumulation=2).fit(batches[:2])
+    assert noisy[1].num_batches_tracked.item() == 2

@@ -28,6 +28,8 @@ from training_cases import (
 
 import sampan as sp
 from sampan import nn, optim
+from sampan.nn import functional as F
+from sampan.optim.lr_scheduler import LinearLR, ReduceLROnPlateau, SequentialLR, StepLR
 from sampan.training import Callback, EarlyStopping
 
 OPTIONS = {"statistics_every": 2, "steps": 18}  # two epochs and a part
@@ -246,12 +248,12 @@ def test_a_loss_that_turns_nan_leaves_the_last_good_checkpoint(tmp_path, compile
     assert mended.model.shift.item() == -3
 
 
-def test_weights_spoilt_by_the_gradient_of_a_finite_loss_are_not_saved(tmp_path):
+def test_weights_that_overflow_under_a_finite_gradient_are_not_saved(tmp_path):
     model = Shift()
-    optimizer = optim.SGD(model.parameters(), lr=0.0)
-    trainer = sp.Trainer(model, optimizer, lambda x, _: x.sqrt().mean(), compile=False)
+    optimizer = optim.SGD(model.parameters(), lr=1e30)
+    trainer = sp.Trainer(model, optimizer, lambda x, y: (x * y).mean(), compile=False)
     with pytest.raises(FloatingPointError, match="shift after step 2 is not finite"):
-        trainer.fit([batch(1), batch(0)], out=tmp_path, save_every=1, keep=1)
+        trainer.fit([batch(0), batch(1e30)[::-1]], out=tmp_path, save_every=1, keep=1)
     assert saved_steps(tmp_path) == [1]
 
 
@@ -379,3 +381,151 @@ def test_a_run_that_stopped_early_goes_on_when_asked_for_more(tmp_path):
     for epochs, made in [(4, 2), (5, 5)]:
         history = shifting_trainer().fit([batch(0)], epochs=epochs, out=tmp_path, resume=True)
         assert len(history) == made
+
+
+def two_layers(groups=((0, 1),), lr=0.1, schedule=None, frozen=(), loss=F.cross_entropy, **options):
+    sp.manual_seed(0)
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    for number in frozen:
+        model[number].requires_grad_(False)
+    listed = [{"params": [x for n in group for x in model[n].parameters()]} for group in groups]
+    optimizer = optim.Adam(listed, lr, weight_decay=options.pop("weight_decay", 0))
+    scheduler = schedule and schedule(optimizer)
+    return sp.Trainer(model, optimizer, loss, scheduler=scheduler, compile=False, **options)
+
+
+def go_on(trainer, out, epochs):
+    batches = [(sp.tensor([[1.0, -2], [0.5, 3], [-1, 0]]), sp.tensor([0, 1, 1]))]
+    trainer.fit(batches, epochs=epochs, out=out, resume=out is not None)
+    return trainer.model.state_dict()
+
+
+def set_rate(rate):
+    return lambda run: run.optimizer.param_groups[0].__setitem__("lr", rate)
+
+
+def warm_then_fall(start, gamma):
+    return lambda x: SequentialLR(x, [LinearLR(x, start), StepLR(x, 1, gamma)], [2])
+
+
+def test_optimizer_state_goes_to_the_parameter_of_its_name(tmp_path):
+    go_on(two_layers(), tmp_path, 3)
+    assert_same(go_on(two_layers([(1, 0)]), tmp_path, 6), go_on(two_layers(), None, 6))
+
+
+def forget_settings(out):
+    """As the first release saved a checkpoint."""
+    for path in (out / "checkpoints").iterdir():
+        saved = sp.Snapshot.load(path)
+        del saved.metadata["state"]["settings"]
+        saved.save(path)
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize(
+    ("change", "by_callback"),
+    [
+        ({"lr": 0.01}, set_rate(0.01)),
+        ({"frozen": [0]}, lambda run: run.model[0].requires_grad_(False)),
+        (
+            {"weight_decay": 0.5},
+            lambda run: run.optimizer.param_groups[0].__setitem__("weight_decay", 0.5),
+        ),
+    ],
+)
+def test_a_changed_setting_holds_from_the_resumption_on(tmp_path, change, by_callback, is_old):
+    go_on(two_layers(), tmp_path, 2)
+    if is_old:
+        forget_settings(tmp_path)
+    go_on(two_layers(**change), tmp_path, 3)
+    expected = go_on(two_layers(callbacks=[At(2, by_callback)]), None, 5)
+    assert_same(go_on(two_layers(**change), tmp_path, 5), expected)
+
+
+def test_a_rate_may_be_changed_under_a_plateau_schedule(tmp_path):
+    go_on(two_layers(schedule=ReduceLROnPlateau), tmp_path, 2)
+    resumed = two_layers(lr=0.01, schedule=ReduceLROnPlateau)
+    assert_same(
+        go_on(resumed, tmp_path, 4), go_on(two_layers(callbacks=[At(2, set_rate(0.01))]), None, 4)
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"callbacks": [At(1, set_rate(0.5))]},
+        {"schedule": warm_then_fall(0.5, 0.9)},
+        {
+            "groups": [(1,)],
+            "callbacks": [
+                At(1, lambda run: run.optimizer.add_param_group({"params": run.model[0].weight}))
+            ],
+        },
+    ],
+    ids=["callback", "schedule", "new group"],
+)
+def test_what_the_run_itself_changed_is_no_change(tmp_path, options):
+    expected = go_on(two_layers(**options), None, 7)
+    go_on(two_layers(**options), tmp_path, 3)
+    again = two_layers(**options)
+    again._callbacks.append(At(6, crash))
+    with pytest.raises(Crash):  # which leaves the objects ahead of the last checkpoint
+        go_on(again, tmp_path, 7)
+    again._callbacks.pop()
+    assert_same(go_on(again, tmp_path, 7), expected)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        ({}, {"groups": [(0,), (1,)]}, "1.weight was in the optimizer's group 0, and is now in"),
+        ({}, {"loss": F.nll_loss}, r"loss.kind was cross_entropy\(\), and is now nll_loss"),
+        ({}, {"loss": functools.partial(F.cross_entropy, ignore_index=0)}, "ignore_index=0"),
+        (
+            {"loss": nn.CrossEntropyLoss(sp.ones(2))},
+            {"loss": nn.CrossEntropyLoss(sp.tensor([1.0, 2]))},
+            "loss.weight was the values",
+        ),
+        ({"schedule": LinearLR}, {"schedule": LinearLR, "lr": 0.3}, "optimizer.0.lr was 0.03"),
+        (
+            {"schedule": warm_then_fall(0.5, 0.9)},
+            {"schedule": warm_then_fall(0.5, 0.8)},
+            "1.gamma was 0.9, and is now 0.8",
+        ),
+    ],
+)
+def test_a_change_that_cannot_be_honoured_is_refused_by_name(tmp_path, before, after, message):
+    go_on(two_layers(**before), tmp_path, 3)
+    with pytest.raises(ValueError, match=message):
+        go_on(two_layers(**after), tmp_path, 4)
+
+
+def test_a_checkpoint_holds_no_path_of_a_loss(tmp_path):
+    loss = nn.CrossEntropyLoss()
+    loss.source = str(tmp_path)
+    go_on(two_layers(loss=loss), tmp_path, 1)
+    assert not any(str(tmp_path).encode() in x for x in contents(tmp_path).values())
+
+
+def test_an_attribute_that_a_callback_changed_is_restored(tmp_path):
+    for epochs in (1, 2):
+        model = nn.Sequential(Shift(), nn.Dropout(0.5))
+        anneal = At(1, lambda run: setattr(run.model[1], "p", 0.25))
+        trainer = sp.Trainer(
+            model, optim.SGD(model.parameters()), difference, callbacks=[anneal], compile=False
+        )
+        trainer.fit([batch(0)], epochs=epochs, out=tmp_path, resume=True)
+    assert model[1].p == 0.25
+
+
+def test_parameters_outside_the_model_may_not_change_places(tmp_path):
+    def fit(*values):
+        loose = [nn.Parameter(sp.tensor(x)) for x in values]
+        trainer = sp.Trainer(
+            Shift(), optim.SGD(loose), lambda x, _: (x + sum(loose)).mean(), compile=False
+        )
+        trainer.fit([batch(0)], out=tmp_path, resume=True)
+
+    fit(1.0, 2.0)
+    with pytest.raises(ValueError, match="have changed their order"):
+        fit(2.0, 1.0)

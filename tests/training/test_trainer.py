@@ -342,8 +342,8 @@ def test_options_that_cannot_work_are_refused(options, arguments, message):
 
 
 def test_a_loss_or_a_plateau_that_would_mislead_is_refused():
-    with pytest.raises(ValueError, match="must be a mean"):
-        sp.Trainer(Shift(), loss=nn.CrossEntropyLoss(reduction="sum"))
+    with pytest.raises(ValueError, match="must be one number"):
+        sp.Trainer(Shift(), loss=nn.CrossEntropyLoss(reduction="none"))
     with pytest.raises(ValueError, match="mode is 'min', but maximize is True"):
         scheduled(ReduceLROnPlateau, maximize=True)
 

@@ -144,6 +144,12 @@ class Storage:
             current.memory.overwritten = True
         elif context.trace:
             context.trace.shadow_of(self).write(steps, value)
+        elif mode.recorded and self._node in mode.recorded:  # its graph needs the old value too
+            current = self.read()
+            with mode.using(grad_enabled=False):
+                self._node = COPY(moved(overwritten(current, steps, value), self.place))
+            self.array = self._node.value
+            self._node.memory.owned = current.memory.overwritten = True
         else:
             self._store(steps, ..., value.value)
 

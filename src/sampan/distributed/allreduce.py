@@ -95,6 +95,9 @@ class AllReduce(Strategy):
     def _rate_factor(self, step: int) -> float:
         return 1 + (self._full_factor - 1) * min(step / self._warm_up if self._warm_up else 1, 1)
 
+    def _team(self) -> Group:
+        return self.group if self._every == 1 else Group()
+
     @no_grad()
     def _exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
         if self.group.size == 1 or self._every > 1:

@@ -11,7 +11,7 @@ import numpy as np
 
 from sampan.core.context import untraced
 from sampan.core.creation import zeros, zeros_like
-from sampan.core.functions import cat
+from sampan.core.functions import cat, where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
 from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of
@@ -66,7 +66,9 @@ class Buckets:
         for parameter, value in values.items():
             owed = self._residual(parameter).add_(value)
             limit = _LARGEST_FP16 / 2 / self._group.size  # so that no sum overflows
-            fitting = owed.clamp(-limit, limit) if self._compression == "fp16" else owed.clone()
+            fitting = owed.clone()
+            if self._compression == "fp16":  # an infinity must arrive, to stop all ranks
+                fitting = where(owed.isfinite(), owed.clamp(-limit, limit), owed)
             halves.append(fitting.to(_HALVES[self._compression]))
             owed.sub_(halves[-1].to(owed.dtype))
         return start_sum(halves, self._group).wait

@@ -5,7 +5,7 @@ Every rank of `group` calls `fit` with the same batches and rank 0's state. Then
     role = _start(model, optimizer)
     on a server:   _serve()
     on a worker:   _spread()
-                   for each step:  backward, _exchange(), _update()     one compiled program
+                   for each step:  backward, _exchange(), _pool_faults(), _update()     one program
                                    _after_step(), _before_meeting()
                    around each validation and checkpoint:  _gather(), _spread()
                    _gather(), _finish()
@@ -24,6 +24,7 @@ from dataclasses import dataclass
 
 from sampan.core.context import Watched
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.sparse import stored_values
 from sampan.distributed.group import Group
 from sampan.nn import Module
 from sampan.nn.utils import clip_grad_norm_
@@ -78,6 +79,10 @@ class Strategy(Watched):
         """What multiplies the learning rates in the update that follows `step` earlier ones."""
         return 1.0
 
+    def _team(self) -> Group:
+        """One rank of each replica in this worker's team."""
+        return Group()
+
     def _exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
         """Sum each parameter's `grad` over the team, and return the sum of `loss`.
 
@@ -86,6 +91,14 @@ class Strategy(Watched):
         If the result is not finite, the step raises and writes no state.
         """
         return loss
+
+    def _gradients(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """What this rank holds of their gradients after the exchange."""
+        return [stored_values(x.grad) for x in parameters if x.grad is not None]
+
+    def _pool_faults(self, faults: Tensor) -> Tensor:
+        """Sum a number over the ranks that make one update from different `_gradients`."""
+        return faults
 
     def _update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         """Clip the gradients, and change the weights."""

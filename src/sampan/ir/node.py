@@ -36,9 +36,11 @@ class Mode(threading.local):
     grad_enabled = True
     in_backward = False
     batch_invariant = False  # compile so that no rounding depends on the number of rows
+    rows_apart = False  # batch norm takes no statistics of the batch, in a trial of a model
+    recorded: set[Node] | None = None  # eager nodes that keep their inputs without a gradient
 
     @contextmanager
-    def using(self, **settings: bool) -> Iterator[None]:
+    def using(self, **settings: Any) -> Iterator[None]:
         previous = {name: getattr(self, name) for name in settings}
         vars(self).update(settings)
         try:
@@ -112,8 +114,11 @@ class Primitive:
                 node.value = accelerator.evaluate(node)
             else:
                 node.value = self.run([source.value for source in inputs], attrs)
-            if not node.requires_grad:
-                node.inputs = ()
+            if inputs and not node.requires_grad:
+                if mode.recorded is None:
+                    node.inputs = ()
+                else:
+                    mode.recorded.add(node)
         return node
 
     def run(self, arrays: Sequence[Any], attrs: dict[str, Any]) -> Any:

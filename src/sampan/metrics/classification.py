@@ -8,26 +8,25 @@ from statistics import fmean
 import numpy as np
 
 from sampan.ir.node import Array
-from sampan.metrics.labels import class_scores, predictions
-from sampan.metrics.metric import Tally
+from sampan.metrics.labels import ClassTally
 
 _OUTCOMES = ("correct", "predicted", "true")
 
 
-class Accuracy(Tally):
+class Accuracy(ClassTally):
     """The share of targets among the `top_k` highest scores. The lower class wins a tie."""
 
-    def __init__(self, top_k: int = 1) -> None:
+    def __init__(self, top_k: int = 1, *, from_logits: bool | None = None) -> None:
         if not isinstance(top_k, int) or top_k < 1:
             raise ValueError(f"Accuracy: top_k must be a positive whole number, not {top_k!r}")
-        super().__init__()
+        super().__init__(from_logits=from_logits)
         self.top_k = top_k
 
     def _tally(self, output: Array, target: Array) -> dict[str, int]:
         if self.top_k == 1 and output.dtype.kind != "f":
-            is_hit = np.equal(*predictions(output, target))
+            is_hit = np.equal(*self._predictions(output, target))
         else:
-            scores, classes = class_scores(output, target)
+            scores, classes = self._scores(output, target)
             own = np.take_along_axis(scores, classes[:, None], axis=1)
             is_lower = np.arange(scores.shape[1]) < classes[:, None]
             ahead = np.where(is_lower, scores >= own, scores > own).sum(axis=1)
@@ -35,22 +34,23 @@ class Accuracy(Tally):
         return {"sum": int(is_hit.sum()), "count": is_hit.size}
 
     def compute(self) -> dict[str, float]:
+        self._require_settled()
         return {"accuracy" if self.top_k == 1 else f"top{self.top_k}_accuracy": self._mean()}
 
 
-class F1(Tally):
+class F1(ClassTally):
     """Precision, recall and F1: of class 1 ("binary"), of all classes' counts pooled ("micro"),
     or the mean of each over the classes that were predicted or true ("macro").
     """
 
-    def __init__(self, average: str = "macro") -> None:
+    def __init__(self, average: str = "macro", *, from_logits: bool | None = None) -> None:
         if average not in ("binary", "micro", "macro"):
             raise ValueError(f"F1: average must be 'binary', 'micro' or 'macro', not {average!r}")
-        super().__init__()
+        super().__init__(from_logits=from_logits)
         self.average = average
 
     def _tally(self, output: Array, target: Array) -> Counter[tuple[str, int]]:
-        predicted, true = predictions(output, target)
+        predicted, true = self._predictions(output, target)
         highest = max(predicted.max(initial=0), true.max(initial=0))
         if self.average == "binary" and highest > 1:
             raise ValueError(f"class {highest} is not binary; use average='macro' or 'micro'")
@@ -58,6 +58,7 @@ class F1(Tally):
         return Counter((name, label) for name, labels in outcomes for label in labels.tolist())
 
     def compute(self) -> dict[str, float]:
+        self._require_settled()
         labels = {label for _, label in self._totals}
         if self.average == "macro" and labels:
             each = [self._pooled({label}) for label in labels]

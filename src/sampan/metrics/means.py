@@ -9,22 +9,23 @@ from typing import Any
 import numpy as np
 
 from sampan.ir.node import Array
-from sampan.metrics.labels import class_scores
+from sampan.metrics.labels import ClassTally
 from sampan.metrics.metric import Tally
 
 
-class Perplexity(Tally):
-    """The exponential of the mean cross-entropy, from logits."""
+class Perplexity(ClassTally):
+    """The exponential of the mean cross-entropy."""
 
     @np.errstate(all="ignore")
     def _tally(self, output: Array, target: Array) -> dict[str, Any]:
-        scores, classes = class_scores(output, target)
+        scores, classes = self._scores(output, target, is_ranking=False)
         shifted = scores.astype(np.float64) - scores.max(axis=1, keepdims=True)
         own = shifted[np.arange(len(classes)), classes]
         return _totals(np.log(np.exp(shifted).sum(axis=1)) - own)
 
     @np.errstate(over="ignore")
     def compute(self) -> dict[str, float]:
+        self._require_settled()
         return {"perplexity": float(np.exp(self._mean()))}
 
 

@@ -19,6 +19,8 @@ class Metric(ABC):
     Ranks share the work of one that also has `state_dict()` and `load_state_dict(state)`.
     """
 
+    _follows_loss = True  # whether a Trainer should find out for it how the loss reads a batch
+
     @abstractmethod
     def update(self, output: Tensor, target: Tensor) -> None:
         """Take in one batch, leaving out the positions whose target class is -100."""
@@ -83,6 +85,9 @@ class Tally(Metric):
 
 def _values(tensor: Tensor) -> Array:
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"a metric takes tensors, not a {type(tensor).__name__}")
+        raise TypeError(
+            f"a metric takes tensors, not a {type(tensor).__name__}; in a subclass, override "
+            "update to pass on the output and the target that are meant"
+        )
     values = tensor.detach().numpy()
     return values.astype("float32") if tensor.dtype.is_half else values

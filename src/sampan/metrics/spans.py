@@ -9,15 +9,14 @@ import numpy as np
 
 from sampan.ir.node import Array
 from sampan.metrics.classification import f1_scores
-from sampan.metrics.labels import predictions
-from sampan.metrics.metric import Tally
+from sampan.metrics.labels import ClassTally
 from sampan.nn.functional.losses import IGNORE_INDEX
 
 # Each prefix as the one of BIOES that means the same
 _ROLES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S"}
 
 
-class SpanF1(Tally):
+class SpanF1(ClassTally):
     """Precision, recall and F1 of spans with the right type and both ends right.
 
     `tags` names the classes in order, in the BIO, BIOES, BILOU or BMES scheme, typed or not:
@@ -25,8 +24,8 @@ class SpanF1(Tally):
     "B" or its "E" still counts as a span.
     """
 
-    def __init__(self, tags: Sequence[str]) -> None:
-        super().__init__()
+    def __init__(self, tags: Sequence[str], *, from_logits: bool | None = None) -> None:
+        super().__init__(from_logits=from_logits)
         self.tags = tuple(tags)
         try:
             self._parts = [split_tag(tag) for tag in self.tags]
@@ -36,7 +35,7 @@ class SpanF1(Tally):
     def _tally(self, output: Array, target: Array) -> Counter[str]:
         if target.ndim != 2:
             raise ValueError(f"the target must have shape (batch, time), not {target.shape}")
-        classes = np.stack(predictions(output, target))  # (2, positions that count)
+        classes = np.stack(self._predictions(output, target))  # (2, positions that count)
         unknown = classes[(classes < 0) | (classes >= len(self.tags))]
         if unknown.size:
             raise ValueError(f"class {unknown[0]} has no name among the {len(self.tags)} tags")
@@ -47,6 +46,7 @@ class SpanF1(Tally):
         return totals
 
     def compute(self) -> dict[str, float]:
+        self._require_settled()
         totals = self._totals
         scores = f1_scores(totals["correct"], totals["predicted"], totals["true"])
         return {f"span_{name}": score for name, score in scores.items()}

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from sampan import nn
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
 from sampan.core.trees import flatten, unflatten
-from sampan.nn import CrossEntropyLoss, NLLLoss
+from sampan.ir.node import Array
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX
 
@@ -20,7 +21,12 @@ Batch: TypeAlias = Sequence[Any]  # the model's inputs, and then the target
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
 Count: TypeAlias = Callable[[Any], float | Tensor]
 
-_CLASS_LOSSES = (CrossEntropyLoss, NLLLoss)  # a subclass may lay out its input in another way
+# These very ones: a subclass may compute anything.
+CLASS_LOSSES = (F.cross_entropy, F.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
+_ELEMENT_LOSSES = (
+    *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss),
+    *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits, nn.BCELoss, nn.BCEWithLogitsLoss),
+)
 
 
 def as_tensors(batch: Batch) -> Batch:
@@ -45,37 +51,41 @@ def digest(batch: Batch) -> str:
     return hashed.hexdigest()[:16]
 
 
+def is_built_in_mean(loss: Loss) -> bool:
+    """Whether `loss` is known to be a mean over what `default_count` counts."""
+    is_built_in = kind_of(loss) in (*CLASS_LOSSES, *_ELEMENT_LOSSES)
+    return is_built_in and option_of(loss, "reduction", "mean") == "mean"
+
+
 def default_count(loss: Loss) -> Count:
     """What `loss` divides its sum by, if it follows the conventions of the built-in losses."""
 
     def count(target: Any) -> float:
         tensors, _ = flatten(target)
         if not tensors:
-            raise TypeError("a batch must end with its target, a tensor or a container of tensors")
-        if tensors[0].is_floating_point():
+            return 1
+        if tensors[0].is_floating_point() or kind_of(loss) in _ELEMENT_LOSSES:
             return tensors[0].numel()
-        classes = tensors[0].numpy()
-        counted = classes != option_of(loss, "ignore_index", IGNORE_INDEX)
-        weight = option_of(loss, "weight", None)
-        if isinstance(weight, Tensor) and weight.ndim == 1:
-            # A class out of range is left for the loss to report.
-            return float(weight.numpy().take(classes[counted], mode="clip").sum(dtype=np.float64))
-        return int(np.count_nonzero(counted))
+        return float(class_weights(loss, tensors[0].numpy()).sum(dtype=np.float64))
 
     return count
 
 
-def for_metrics(loss: Loss, output: Any, target: Any) -> tuple[Any, Any]:
-    """What `loss` was given, as metrics read it: the classes last, and -100 for what is ignored."""
-    kind = loss.func if isinstance(loss, functools.partial) else loss
-    has_classes_second = kind in (F.cross_entropy, F.nll_loss) or type(kind) in _CLASS_LOSSES
-    if has_classes_second and output.ndim > 2:
-        output = output.permute(0, *range(2, output.ndim), 1)
-    ignored = option_of(loss, "ignore_index", IGNORE_INDEX)
-    if ignored != IGNORE_INDEX and isinstance(target, Tensor) and not target.is_floating_point():
-        classes = target.numpy().astype(np.int64)
-        target = tensor(np.where(classes == ignored, IGNORE_INDEX, classes))
-    return output, target
+def class_weights(loss: Loss, classes: Array) -> Array:
+    """What each target weighs under the `ignore_index` and `weight` of a loss of classes."""
+    counted: Array = classes != option_of(loss, "ignore_index", IGNORE_INDEX)
+    weight = option_of(loss, "weight", None)
+    if isinstance(weight, Tensor) and weight.ndim == 1:
+        # A class out of range is left for the loss to report.
+        return np.where(counted, weight.detach().numpy().take(classes, mode="clip"), 0)
+    return counted
+
+
+def kind_of(loss: Loss) -> Any:
+    """A module's class, or a function without the keywords that are bound to it."""
+    if isinstance(loss, functools.partial) and not loss.args:
+        return loss.func
+    return type(loss) if isinstance(loss, nn.Module) else loss
 
 
 def option_of(loss: Loss, name: str, default: Any) -> Any:

@@ -1,20 +1,81 @@
-"""Which rows of a batch a replica takes, and what they weigh in the batch's mean."""
+"""Where a batch has its rows, and which of them a replica takes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Sequence
+from itertools import accumulate, islice, pairwise, product
 from typing import Any, NamedTuple, TypeAlias
 
 from sampan.core.functions import cat
 from sampan.core.tensor import Tensor
-from sampan.core.trees import flatten, map_tensors
+from sampan.core.trees import flatten, map_tensors, unflatten
 from sampan.distributed.strategy import Role
-from sampan.training.batches import Batch, Count
+from sampan.training.batches import Batch
 
 # One axis for all parts of a batch, or one for each. None marks a part that has no rows.
 BatchDim: TypeAlias = int | Sequence[int | None]
+
+_MOST_CANDIDATES = 12  # each costs a few trial runs
+
+
+class Axes(NamedTuple):
+    """The axis of each part of a batch that runs over its examples."""
+
+    dims: tuple[int | None, ...]
+
+    @staticmethod
+    def given(batch_dim: BatchDim, batch: Batch) -> Axes:
+        dims = [batch_dim] * len(batch) if isinstance(batch_dim, int) else batch_dim
+        if len(dims) != len(batch):
+            raise ValueError(
+                f"Trainer: batch_dim has {len(dims)} axes, but a batch has {len(batch)} parts"
+            )
+        return Axes(tuple(dims))
+
+    @staticmethod
+    def candidates(batch: Batch, last: int | None = None) -> list[Axes]:
+        """Those along which the parts are equally long, the likeliest first.
+
+        `last` is the target's axis, where that is known.
+        """
+        lengths = [_lengths(part) for part in batch]
+        found: dict[tuple[int | None, ...], None] = {}
+        for leader in lengths[-1], lengths[0]:
+            for dim, size in leader.items():
+                choices: list[list[int | None]] = []
+                for own in lengths:
+                    fitting = sorted((x for x in own if own[x] == size), key=dim.__ne__)
+                    choices.append([dim] if own is leader else [*fitting, None])
+                found |= dict.fromkeys(islice(product(*choices), _MOST_CANDIDATES))
+        allowed = None if last is None else min(last, max(lengths[-1], default=0))
+        return [
+            Axes(dims)
+            for dims in sorted(found, key=lambda dims: dims.count(None))
+            if any(x is not None for x in dims[:-1]) and allowed in (None, dims[-1])
+        ][:_MOST_CANDIDATES]
+
+    def size(self, batch: Batch) -> int:
+        """How many rows `batch` has."""
+        shapes, sizes = [], set()
+        for part, dim in zip(batch, self.dims, strict=True):
+            for tensor in flatten(part)[0]:
+                if (axis := _axis(tensor, dim)) is not None:
+                    shapes.append(str(tensor.shape))
+                    sizes.add(tensor.shape[axis])
+        if len(sizes) != 1 or 0 in sizes:
+            raise ValueError(
+                f"Trainer: cannot divide a batch of shapes {', '.join(shapes) or '()'} along the "
+                f"axes {self.dims}; as batch_dim, give the axis that runs over examples, or one "
+                "for each part of the batch, with None for a part that all examples share"
+            )
+        return sizes.pop()
+
+    def cut(self, batch: Batch, rows: range) -> Batch:
+        return tuple(_cut(*pair, rows) for pair in zip(batch, self.dims, strict=True))
+
+    def joined(self, first: Batch, second: Batch) -> Batch:
+        return tuple(_joined(*each) for each in zip(first, second, self.dims, strict=True))
 
 
 class Portion(NamedTuple):
@@ -24,54 +85,32 @@ class Portion(NamedTuple):
     """
 
     batch: Batch
-    items: float  # its own, as `count` finds them
-    team_items: float  # those of the update that it goes into
+    is_own: bool
+    team_batch: Batch | None  # the rows that go into the same update, if there are any
     size_ratio: int = 1  # the team's rows, stand-ins included, are at most this many times its own
 
 
 class Division:
-    """No replica gets fewer than `fewest` rows, unless it gets none or the batch has fewer.
+    """No replica gets fewer than `fewest` rows, unless it gets none or the batch has fewer."""
 
-    `check` is shown the first batch that is cut.
-    """
-
-    def __init__(
-        self,
-        role: Role,
-        batch_dim: BatchDim,
-        count: Count,
-        fewest: int = 1,
-        check: Callable[[Batch, Division], None] | None = None,
-    ) -> None:
+    def __init__(self, role: Role, fewest: int = 1) -> None:
         self.is_whole = len(role.shares) == 1
+        self.in_lock_step = role.team is None
+        self.team = role.team or range(len(role.shares))
         self._role = role
-        self._team = role.team or range(len(role.shares))
-        self._batch_dim = batch_dim
-        self._count = count
         self._fewest = fewest
         self._pieces: dict[int, list[range]] = {}  # by the size of the batch
-        self._check = check
-        self._is_checked = False
 
-    def portion(self, batch: Batch) -> Portion:
+    def portion(self, batch: Batch, axes: Axes | None) -> Portion:
         if self.is_whole:
-            count = float(self._count(batch[-1]))
-            return Portion(batch, count, count)
-        size = self.size(batch)
-        pieces = self._checked(batch, self.pieces(size))
-        rows, count = self.rows(size), self._counted(batch, pieces[self._role.replica])
-        team = [pieces[replica] for replica in self._team]
-        team_count = self._counted(batch, range(team[0].start, team[-1].stop))
-        most = max(map(len, pieces))
-        ratio = len(team) * math.ceil(most / len(rows))
-        return Portion(self.cut(batch, rows), count, team_count, ratio)
-
-    def own(self, batch: Batch) -> Batch | None:
-        """This replica's rows, with none standing in."""
-        if self.is_whole:
-            return batch
-        rows = self._checked(batch, self.pieces(self.size(batch)))[self._role.replica]
-        return self.cut(batch, rows) if rows else None
+            return Portion(batch, True, batch)
+        assert axes
+        size = axes.size(batch)
+        pieces, rows = self.pieces(size), self.rows(size)
+        team_rows = range(pieces[self.team[0]].start, pieces[self.team[-1]].stop)
+        team_batch = axes.cut(batch, team_rows) if team_rows else None
+        ratio = len(self.team) * math.ceil(max(map(len, pieces)) / len(rows))
+        return Portion(axes.cut(batch, rows), bool(pieces[self._role.replica]), team_batch, ratio)
 
     def rows(self, size: int) -> range:
         """This replica's rows in a batch of `size`, or those that stand in for them."""
@@ -89,60 +128,6 @@ class Division:
             self._pieces[size] = [range(*bounds) for bounds in pairwise(ends)]
         return self._pieces[size]
 
-    def size(self, batch: Batch) -> int:
-        """How many rows `batch` has."""
-        shapes, sizes = [], set()
-        for part, dim in zip(batch, self._dims(batch), strict=True):
-            for tensor in flatten(part)[0]:
-                if (axis := _axis(tensor, dim)) is not None:
-                    shapes.append(str(tensor.shape))
-                    sizes.add(tensor.shape[axis])
-        if len(sizes) != 1 or 0 in sizes:
-            raise ValueError(
-                f"Trainer: cannot divide a batch of shapes {', '.join(shapes) or '()'} among the "
-                f"ranks with batch_dim={self._batch_dim}; give the axis that runs over examples, "
-                "or one for each part of the batch, with None for a part that all examples share"
-            )
-        return sizes.pop()
-
-    def cut(self, batch: Batch, rows: range) -> Batch:
-        return tuple(_cut(*pair, rows) for pair in zip(batch, self._dims(batch), strict=True))
-
-    def doubled(self, batch: Batch) -> Batch:
-        """`batch` with all its rows twice."""
-        parts = zip(batch, self._dims(batch), strict=True)
-        return tuple(_along_rows(lambda x, axis: cat([x, x], axis), *pair) for pair in parts)
-
-    def _dims(self, batch: Batch) -> Sequence[int | None]:
-        dims = self._batch_dim
-        if isinstance(dims, int):
-            return [dims] * len(batch)
-        if len(dims) != len(batch):
-            raise ValueError(
-                f"Trainer: batch_dim has {len(dims)} axes, but a batch has {len(batch)} parts"
-            )
-        return dims
-
-    def _counted(self, batch: Batch, rows: range) -> float:
-        return float(self._count(_cut(batch[-1], self._dims(batch)[-1], rows))) if rows else 0.0
-
-    def _checked(self, batch: Batch, pieces: list[range]) -> list[range]:
-        if not self._is_checked:
-            self._require_additive_count(batch, pieces)
-            if self._check:
-                self._check(batch, self)
-            self._is_checked = True
-        return pieces
-
-    def _require_additive_count(self, batch: Batch, pieces: list[range]) -> None:
-        whole = float(self._count(batch[-1]))
-        parts = sum(self._counted(batch, rows) for rows in pieces)
-        if not math.isclose(whole, parts, rel_tol=1e-4):
-            raise ValueError(
-                f"Trainer: count gives {whole:g} for a batch, but {parts:g} for the ranks' rows "
-                "together; it must count the items of a target that is cut along batch_dim"
-            )
-
 
 def require_batch_dim(batch_dim: Any) -> None:
     *inputs, target = (batch_dim or [None]) if isinstance(batch_dim, tuple | list) else [batch_dim]
@@ -158,9 +143,23 @@ def _axis(tensor: Tensor, dim: int | None) -> int | None:
     return None if dim is None or not tensor.ndim else min(dim, tensor.ndim - 1)
 
 
+def _lengths(part: Any) -> dict[int, int]:
+    """By axis, where the part's tensors agree."""
+    shapes = [x.shape for x in flatten(part)[0] if x.ndim]
+    dims = range(max(map(len, shapes), default=0))
+    sizes = ({shape[min(dim, len(shape) - 1)] for shape in shapes} for dim in dims)
+    return {dim: each.pop() for dim, each in enumerate(sizes) if len(each) == 1}
+
+
 def _cut(part: Any, dim: int | None, rows: range) -> Any:
-    return _along_rows(lambda x, axis: x.narrow(axis, rows.start, len(rows)), part, dim)
+    def cut(x: Tensor) -> Tensor:
+        return x if (axis := _axis(x, dim)) is None else x.narrow(axis, rows.start, len(rows))
+
+    return map_tensors(cut, part)
 
 
-def _along_rows(change: Callable[[Tensor, int], Tensor], part: Any, dim: int | None) -> Any:
-    return map_tensors(lambda x: x if (axis := _axis(x, dim)) is None else change(x, axis), part)
+def _joined(first: Any, second: Any, dim: int | None) -> Any:
+    tensors, structure = flatten(first)
+    pairs = zip(tensors, flatten(second)[0], strict=True)
+    joined = [x if (axis := _axis(x, dim)) is None else cat([x, y], axis) for x, y in pairs]
+    return unflatten(structure, joined)

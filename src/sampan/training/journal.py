@@ -22,10 +22,6 @@ class Mean:
         self.total = total
         self.count = count
 
-    def add(self, mean: float, count: float) -> None:
-        self.total += mean * count
-        self.count += count
-
     def merge(self, other: Mean) -> None:
         self.total += other.total
         self.count += other.count

@@ -20,6 +20,7 @@ from sampan.training.journal import Record
 from sampan.training.learners import Learners
 from sampan.training.plan import Plan
 from sampan.training.run import Run
+from sampan.training.settings import Settings
 
 if TYPE_CHECKING:
     from sampan.training.loop import Loop
@@ -38,6 +39,9 @@ class Keeper:
         if isinstance(trainer._loss, Module):
             self._modules["loss"] = trainer._loss
         self._learners = Learners(self._modules, run.optimizer)
+        self.settings = Settings(
+            out, self._learners, run.optimizer, trainer.scheduler, trainer._loss
+        )
         self._parts: dict[str, Any] = {
             "data": loop.feed,  # in the order of loading: the data can refuse, so are first
             **self._modules,
@@ -45,6 +49,7 @@ class Keeper:
             "learners": self._learners,
             "journal": loop.journal,
             **_optional_parts(trainer),
+            "settings": self.settings,
             "run": loop,
         }
         _require_tensors(self._modules)
@@ -91,6 +96,7 @@ class Keeper:
             state = broadcast_state(workers, state)
             if state["run"]["best"] is not None:  # until then, a mistaken monitor can be mended
                 require_same(state["goal"], self._goal)
+            self.settings.reconcile(state)
             for name, part in self._parts.items():
                 if name in state:  # a callback may be new
                     part.load_state_dict(state[name])
@@ -100,7 +106,7 @@ class Keeper:
         return Path(latest)
 
     def _require_finite_weights(self) -> None:
-        """A finite loss can have a gradient that is not, and its update must not be saved."""
+        """An update can overflow though its gradient is finite, and must not be saved."""
         for name in self._not_finite():
             if name not in self._infinite_by_design:
                 raise diverged(self._run, f"{name} after step {self._run.step}")

@@ -26,26 +26,26 @@ class Learners:
     def state_dict(self) -> dict[str, Any]:
         return {
             "loose": self.loose_parameters(),
-            "frozen": [name for name, x in self._parameters().items() if not x.requires_grad],
-            "evaluating": [name for name, x in self._modules().items() if not x.training],
+            "frozen": [name for name, x in self.parameters().items() if not x.requires_grad],
+            "evaluating": [name for name, x in self.modules().items() if not x.training],
         }
 
     @no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, parameter in self.loose_parameters().items():
             parameter.copy_(state["loose"][name])
-        for name, parameter in self._parameters().items():
+        for name, parameter in self.parameters().items():
             parameter.requires_grad_(name not in state["frozen"])
-        for name, module in self._modules().items():
+        for name, module in self.modules().items():
             module.training = name not in state["evaluating"]
 
-    def _parameters(self) -> dict[str, Tensor]:
+    def parameters(self) -> dict[str, Tensor]:
         return self._owned_parameters() | self.loose_parameters()
 
     def _owned_parameters(self) -> dict[str, Tensor]:
         roots = self._roots.items()
         return {f"{key}.{name}": x for key, root in roots for name, x in root.named_parameters()}
 
-    def _modules(self) -> dict[str, Module]:
+    def modules(self) -> dict[str, Module]:
         roots = self._roots.items()
         return {f"{key}.{name}": x for key, root in roots for name, x in root.named_modules()}

@@ -13,9 +13,11 @@ from sampan.distributed.strategy import Role
 from sampan.optim import Optimizer
 from sampan.optim.lr_scheduler import ReduceLROnPlateau
 from sampan.training import directory
+from sampan.training.analysis import Analysis
 from sampan.training.batches import Batch, digest
 from sampan.training.carried import CarriedRows
 from sampan.training.crew import Crew, require_same_batches
+from sampan.training.division import Axes
 from sampan.training.feed import Feed
 from sampan.training.journal import Journal, Mean, Record
 from sampan.training.keeper import Keeper, diverged
@@ -26,6 +28,7 @@ from sampan.training.replication import replicate
 from sampan.training.run import Run
 from sampan.training.signals import HeldSignals
 from sampan.training.statistics import statistics
+from sampan.training.steps import Update
 
 if TYPE_CHECKING:
     from sampan.training.trainer import Trainer
@@ -74,13 +77,14 @@ class Loop:
         self._crew = trainer._crew = Crew(trainer.strategy, role, self.run.model)
         stack.callback(setattr, trainer, "_crew", None)
         self._division = self.feed.division = trainer._division(role)
-        self._carried_rows = CarriedRows(self.run.model, self._crew, self._division)
+        self._carried_rows = CarriedRows(self.run.model, self._crew, self._division, self._axes)
         stack.callback(self.feed.close)
         restored = None
         if self._keeper:
             if not self.run.rank:
                 stack.enter_context(directory.claim(self._keeper.out, self._plan.resume))
             restored = self._keeper.restore(role.workers)
+            stack.callback(self._leave, self._keeper, self.run.step)
             stack.enter_context(self._signals)
         self.journal.open()
         self.run.records[:] = broadcast_state(role.workers, self.run.records)
@@ -99,8 +103,14 @@ class Loop:
         if self._train():
             self._notify("on_end")
 
+    def _leave(self, keeper: Keeper, first_step: int) -> None:
+        if self.run.step > first_step:
+            keeper.settings.remember()
+
     def _train(self) -> bool:
         """Go on to the end, or until a signal. Returns whether it was the end."""
+        if self.run.epoch > (self._plan.epochs or math.inf):  # a later call of `fit` went further
+            return True
         while self._in_epoch or not self._is_over():
             is_first = not self._in_epoch
             if is_first:
@@ -162,17 +172,31 @@ class Loop:
                 self._progress.say(f"failed after step {self.run.step}; saved {path}")
             raise
 
+    def _axes(self, batch: Batch) -> Axes:
+        axes = self._trainer._analyzer.apply(lambda x: x.axes, [batch], self._division, self._whole)
+        assert axes
+        return axes
+
+    def _whole(self) -> None:
+        """Trials need the weights in one piece."""
+        if self._trainer.strategy._holds_shares:
+            self._crew.gather()
+
     def _learn(self, group: list[Batch]) -> None:
-        trainer, portions = self._trainer, [self._division.portion(batch) for batch in group]
+        trainer, optimizer, division = self._trainer, self.run.optimizer, self._division
         factor = trainer.strategy._rate_factor(self.run.step)
         inspect = self._is_due(self._plan.statistics_every, ahead=1)
+
+        def step(analysis: Analysis) -> Update:
+            with self._crew.stepping(), _scaled_rates(optimizer, factor):
+                learn = trainer._steps.learn
+                return learn(optimizer, group, division, analysis, self._carried, inspect)
+
         try:
-            with self._crew.stepping(), _scaled_rates(self.run.optimizer, factor):
-                update = trainer._steps.learn(self.run.optimizer, portions, self._carried, inspect)
-        except FloatingPointError:
-            if trainer.strategy._holds_shares:
-                self._crew.gather()  # all ranks fail together, and may go on with the model
-            raise diverged(self.run, f"the loss at step {self.run.step + 1}") from None
+            update = trainer._analyzer.apply(step, group, division, self._whole)
+        except FloatingPointError as error:
+            self._whole()  # all ranks fail together, and may go on with the model
+            raise diverged(self.run, f"{error} at step {self.run.step + 1}") from None
         self.run.step += 1
         self._carried = update.state
         trainer.strategy._after_step(self.run.step)

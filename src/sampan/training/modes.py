@@ -1,12 +1,15 @@
-"""Putting a model in training or evaluation mode for a while."""
+"""Putting a model in a mode for a while, and taking back what its calls have changed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from sampan.core import draws
 from sampan.core.autograd import no_grad
+from sampan.core.context import context
 from sampan.core.creation import get_rng_state, set_rng_state
+from sampan.ir.primitives.external import chained
 from sampan.nn import Module
 
 
@@ -35,3 +38,46 @@ def trial(model: Module) -> Iterator[None]:
     with no_grad(), mode(model, training=False):
         yield
     set_rng_state(generator)
+
+
+def modules_of(*candidates: object) -> list[Module]:
+    return [x for x in candidates if isinstance(x, Module)]
+
+
+def saved(roots: Sequence[Module]) -> Callable[[], None]:
+    """A function that gives the modules back the attributes and buffers that they have now."""
+    attributes = [(vars(x), dict(vars(x))) for root in roots for x in root.modules()]
+    buffers = [(x, x.detach().clone()) for root in roots for x in root.buffers()]
+    versions = [x._storage.read() for x, _ in buffers]
+
+    @no_grad()
+    def restore() -> None:
+        for current, before in attributes:
+            current.clear()
+            current.update(before)
+        for (buffer, values), version in zip(buffers, versions, strict=True):
+            if buffer._storage.read() is not version:
+                buffer.copy_(values)
+
+    return restore
+
+
+@contextmanager
+def undone(roots: Sequence[Module]) -> Iterator[None]:
+    """Take back all that happens within to the modules, but not the random draws.
+
+    In a trace, this must hold the whole function, whose program then computes only its results.
+    """
+    if (trace := context.trace) is None:
+        restore = saved(roots)
+        try:
+            yield
+        finally:
+            restore()
+        return
+    with chained(in_loop=False):
+        yield
+    trace.assigned.clear()
+    counter = trace.captured.get(draws.default._counter)
+    for storage in trace.placeholders.keys() - {counter}:
+        storage._node = trace.placeholders[storage]

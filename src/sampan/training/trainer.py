@@ -15,7 +15,7 @@ from sampan.nn import functional as F
 from sampan.nn.normalization import _BatchNorm
 from sampan.optim import Optimizer
 from sampan.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from sampan.training.batch_axis import BatchAxisCheck
+from sampan.training.analysis import Analyzer
 from sampan.training.batches import Batch, Count, Loss, as_tensors, default_count, option_of
 from sampan.training.callbacks import Callback
 from sampan.training.crew import Crew
@@ -32,9 +32,9 @@ from sampan.training.steps import Steps
 class Trainer:
     """Trains and evaluates `model` on batches of the form `(*inputs, target)`.
 
-    `loss(output, target)` returns a mean, and `count(target)` says over how many items. By default
-    those are the elements of `target`, with the loss's `ignore_index` and class `weight` applied.
-    `accumulation` batches make one step, equal to the step on all of them joined.
+    `loss(output, target)` returns one number. `accumulation` batches make one step, equal to the
+    step on all of them joined. The sums and means in the loss are found for that; where they cannot
+    be, `count(target)` may say over how many items the loss is a mean.
 
     `scheduler` advances after each step or epoch, as `schedule_by` says. The best weights, early
     stopping and a plateau schedule follow `monitor`: by default "valid_loss", or else "loss".
@@ -45,9 +45,9 @@ class Trainer:
     `precision="bf16"` multiplies in bfloat16 and keeps all else in float32, as `compile` says.
 
     Under an MPI launcher, all ranks call `fit` and `evaluate` with the same batches, and each takes
-    its own rows along `batch_dim`: one axis, or one for each part of a batch. `strategy`, an object
-    or a name, says how they learn together; by default it is "allreduce", or "partition"
-    for a `FeedForwardNet` that has a `partition_dim` of 1.
+    its own rows. Their axis is found, or is `batch_dim`: one axis, or one for each part of a batch.
+    `strategy`, an object or a name, says how they learn together; by default it is "allreduce", or
+    "partition" for a `FeedForwardNet` that has a `partition_dim` of 1.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Trainer:
         precision: str = "fp32",
         progress: bool = True,
         strategy: Strategy | str | None = None,
-        batch_dim: BatchDim = 0,
+        batch_dim: BatchDim | None = None,
     ) -> None:
         require_count("accumulation", accumulation)
         if max_grad_norm is not None and not max_grad_norm > 0:
@@ -79,9 +79,10 @@ class Trainer:
             raise ValueError(f"Trainer: precision={precision!r} needs compile=True")
         if schedule_by not in ("step", "epoch"):
             raise ValueError(f"Trainer: schedule_by must be 'step' or 'epoch', not {schedule_by!r}")
-        require_batch_dim(batch_dim)
-        if option_of(loss, "reduction", "mean") in ("sum", "none"):
-            raise ValueError("Trainer: the loss must be a mean; give it reduction='mean'")
+        if batch_dim is not None:
+            require_batch_dim(batch_dim)
+        if option_of(loss, "reduction", "mean") == "none":
+            raise ValueError("Trainer: the loss must be one number; give it reduction='mean'")
         if maximize is None and monitor not in (None, "loss", "valid_loss"):
             raise ValueError(f"Trainer: is a higher {monitor} better? Give maximize=True or False")
         maximize = bool(maximize)
@@ -93,9 +94,8 @@ class Trainer:
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.strategy = as_strategy(strategy, model)
-        self._batch_dim = batch_dim
-        is_guessed = batch_dim == 0 and self.strategy.group.rank == 0
-        self._axis_check = BatchAxisCheck(model, stateful, is_guessed)
+        ranks = self.strategy.group.size
+        self._analyzer = Analyzer(model, loss, count, batch_dim, stateful, compile, ranks)
         self._crew: Crew | None = None  # during `fit`
         self._loss = loss
         self._metrics = list(metrics)
@@ -136,7 +136,7 @@ class Trainer:
         which are saved after each pass, each `save_every` steps, and on Ctrl-C or SIGTERM. With
         `resume`, training goes on from the latest, provided that `metadata` is the same.
 
-        A loss that is not finite raises FloatingPointError, and makes no update.
+        A loss or a gradient that is not finite raises FloatingPointError, and changes nothing.
         """
         if self.optimizer is None:
             raise ValueError("Trainer: fit needs an optimizer")
@@ -169,7 +169,7 @@ class Trainer:
             replicate(group, self.model, self._loss)
             role = Role(group, group.rank, self.strategy._evaluation_shares())
         with mode(self.model, training=False):
-            return evaluate(batches, self._steps, self._loss, self._metrics, role, self._division)
+            return evaluate(self, batches, role)
 
     @no_grad()
     def predict(self, batches: Iterable[Any]) -> list[Any]:
@@ -185,4 +185,4 @@ class Trainer:
     def _division(self, role: Role) -> Division:
         # Batch norm may be left with one value a channel by one row.
         fewest = 2 if any(isinstance(x, _BatchNorm) for x in self.model.modules()) else 1
-        return Division(role, self._batch_dim, self._steps.count, fewest, self._axis_check.look_at)
+        return Division(role, fewest)

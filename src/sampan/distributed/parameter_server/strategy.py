@@ -57,7 +57,9 @@ class ParameterServer(Strategy):
         self._teams = [range(*pair) for pair in pairwise(bounds)]
         self._link = pservers or Link.among(self.group)
         self._workers = self.group.split(int(self.group.rank >= workers))
-        self._team = self.group.split(sum(team.stop <= self.group.rank for team in self._teams))
+        self._teammates = self.group.split(
+            sum(team.stop <= self.group.rank for team in self._teams)
+        )
         self._pushed: tuple[list[Tensor | RowGradient | None], float | None] = [], None
 
     def _start(self, model: Module, optimizer: Optimizer) -> Role | None:
@@ -82,16 +84,22 @@ class ParameterServer(Strategy):
         if self.group.rank == 0:
             self._client.load(self._staleness)
 
+    def _team(self) -> Group:
+        return self._teammates
+
     def _exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
         """The servers sum the gradients."""
-        return all_reduce(loss, self._team)
+        return all_reduce(loss, self._teammates)
+
+    def _pool_faults(self, faults: Tensor) -> Tensor:
+        return all_reduce(faults, self._teammates)
 
     def _update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         """Only keep the gradients: how many rows of a table travel depends on the data."""
         self._pushed = [x.grad for x in optimizer._params()], max_grad_norm
 
     def _team_gradients(self, exchanged: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: all_reduce(grad, self._team) for name, grad in exchanged.items()}
+        return {name: all_reduce(grad, self._teammates) for name, grad in exchanged.items()}
 
     def _after_step(self, step: int) -> None:
         if self._client.is_outdated():

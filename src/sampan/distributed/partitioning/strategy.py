@@ -9,6 +9,7 @@ from sampan.core.autograd import no_grad
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import stored_values
 from sampan.distributed.allreduce import AllReduce
+from sampan.distributed.collectives import all_reduce
 from sampan.distributed.group import Group
 from sampan.distributed.joining import world
 from sampan.distributed.nccl import connect
@@ -93,6 +94,9 @@ class Partition(Strategy):
             setattr(module, name, method)
         self._is_spread = True
 
+    def _team(self) -> Group:
+        return self._twins
+
     @no_grad()
     def _exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
         """Partners average what they all computed, so that rounding cannot draw them apart."""
@@ -106,6 +110,12 @@ class Partition(Strategy):
             if x.grad is not None:
                 stored_values(x.grad).div_(size)
         return self._among_all._exchange(whole, loss / size)
+
+    def _gradients(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        return super()._gradients(list(map(held, parameters)))
+
+    def _pool_faults(self, faults: Tensor) -> Tensor:
+        return all_reduce(faults, self._partners)
 
     def _update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         if self._splits:

@@ -13,6 +13,7 @@ from sampan.core.promotion import broadcast_shape
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
 from sampan.core.tensor.halves import in_float32, widened
+from sampan.ir.node import mode
 from sampan.ir.sizes import describe, example, numel
 from sampan.nn.functional.noise import require_floats
 
@@ -114,6 +115,11 @@ def batch_norm(
                 f"dimension 1, and as many as the parameters and statistics, of shape {found}"
             )
     per_channel = (input.shape[1], *[1] * (input.ndim - 2))
+    if training and mode.rows_apart:
+        training = False
+        if running_mean is None or running_var is None:
+            running_mean = zeros(input.shape[1], dtype=input.dtype)
+            running_var = running_mean + 1
     if training:
         dims = [0, *range(2, input.ndim)]
         count = numel(input.shape[dim] for dim in dims)

@@ -173,7 +173,7 @@ class CustomModel(TaskModel[Settings]):
         objective = self.objective.to(_device_of(self.network))
         by_class = ClassScores()
         metrics = [*objective.metrics(settings.metrics), *[by_class] * objective.has_classes]
-        trainer = Trainer(network, None, objective, count=objective.count, metrics=metrics)
+        trainer = Trainer(network, None, objective, metrics=metrics)
         scores: Scores = trainer.evaluate(self._batches(stream, network, settings.batch_size))
         if objective.has_classes:
             scores |= by_class.scores()

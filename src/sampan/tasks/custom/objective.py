@@ -19,7 +19,6 @@ from sampan.metrics import F1, RMSE, Accuracy, Metric, Perplexity
 from sampan.tasks.class_scores import score_counts
 from sampan.tasks.custom.user_code import call
 from sampan.tasks.model import Scores
-from sampan.training.batches import default_count
 
 _OF_CLASSES = {"cross_entropy": nn.CrossEntropyLoss, "nll": nn.NLLLoss}
 _OF_VECTORS = {"mse": nn.MSELoss, "l1": nn.L1Loss, "bce_with_logits": nn.BCEWithLogitsLoss}
@@ -63,7 +62,6 @@ class Objective(nn.Module):
             k: tensor(x, dtype=float32) if isinstance(x, list) else x for k, x in arguments.items()
         }
         self.loss = call(LOSSES[self.name], "loss_args", given)
-        self.count = default_count(self.loss)
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         wanted = (*target.shape, self.label.dim) if self.has_classes else target.shape

@@ -81,7 +81,6 @@ def train(
             "validation": _fingerprint(held_out),
             "contents": _contents([*training.files, *held_out.files]),
         },
-        count=objective.count,
         metrics=objective.metrics(settings.metrics),
         max_grad_norm=settings.max_grad_norm or None,
     )

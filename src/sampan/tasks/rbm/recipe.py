@@ -64,7 +64,6 @@ def train(
         steps=run.count_steps(settings, len(batches), _DEFAULT_EPOCHS, _AT_LEAST_STEPS),
         summary=_summary(shape, images, held_out, initial),
         data={"training": images.fingerprint(), "validation": held_out.fingerprint()},
-        count=len,
     )
     if not world().rank:
         draw_filters(network.rbm.weight.detach().numpy().reshape(-1, *shape), Path(out, _FILTERS))

@@ -106,7 +106,6 @@ def train(
         summary=_summary(settings, training, validation),
         data={"training": _fingerprint(training), "validation": _fingerprint(validation)},
         scheduler=OneCycleLR(optimizer, settings.lr, steps),
-        count=None if model.classes else _count_known,
         max_grad_norm=1.0,
     )
     return model, model._scores(valid_history, held, settings)
@@ -196,10 +195,6 @@ def _forecast_loss(network: Forecaster) -> Loss:
         return errors.square().sum() / is_known.sum()
 
     return loss
-
-
-def _count_known(target: Tensor) -> int:
-    return int(np.count_nonzero(~np.isnan(target.numpy())))
 
 
 def _fingerprint(part: _Part) -> str:

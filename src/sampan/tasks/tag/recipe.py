@@ -92,6 +92,8 @@ def train(
 
 
 class _PathAccuracy(Accuracy):
+    _follows_loss = False  # the tags mark what is ignored, and a CRF's gradient is slow to ask
+
     def __init__(self, decode: Callable[[Any], Tensor]) -> None:
         super().__init__()
         self._decode = decode

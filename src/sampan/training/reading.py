@@ -1,0 +1,202 @@
+"""Handing metrics a batch as the loss reads it.
+
+The loss's gradient at made-up outputs tells how it reads them, whatever its code looks like: it is
+zero for what is ignored, and negative for the true class along the axis of classes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sampan.core.autograd import enable_grad, grad
+from sampan.core.creation import from_numpy, get_rng_state, set_rng_state
+from sampan.core.tensor import Tensor
+from sampan.core.trees import flatten, map_tensors
+from sampan.ir.dtypes import bool_
+from sampan.ir.node import Array
+from sampan.metrics import Metric
+from sampan.metrics.labels import ClassTally
+from sampan.metrics.metric import Tally
+from sampan.nn.functional.losses import IGNORE_INDEX
+from sampan.training.analysis import generic_like
+from sampan.training.batches import (
+    CLASS_LOSSES,
+    Loss,
+    class_weights,
+    is_built_in_mean,
+    kind_of,
+    option_of,
+)
+from sampan.training.modes import modules_of, undone
+
+_MOST_DISSENT = 0.1  # the share of true classes whose scores a loss may be found to push down
+
+
+class _Pair(NamedTuple):
+    """A tensor of a model's output, and the tensor of the target that it is compared with."""
+
+    output: Any
+    target: Any
+    scores: Tensor
+    labels: Tensor
+
+
+class Reading:
+    """Updates `metrics` through one evaluation."""
+
+    def __init__(self, loss: Loss, metrics: Sequence[Metric]) -> None:
+        self._loss = loss
+        self._metrics = metrics
+        self._is_wanted = any(getattr(x, "_follows_loss", True) for x in metrics)
+        self._classifying = [x for x in metrics if isinstance(x, ClassTally)]
+        self._has_asked = False  # whether the loss takes logits
+        self._class_axis = -1  # the last that was found
+
+    def update(self, output: Any, target: Any, is_empty: bool) -> None:
+        """`is_empty` says that the loss counts no item of this batch."""
+        if not self._is_wanted or (pair := _pair_in(output, target)) is None:
+            if _holds_classes(target) and self._metrics:
+                target = _marked(target, class_weights(self._loss, target.numpy()) != 0)
+            for metric in self._metrics:
+                metric.update(output, target)
+            return
+        counted, axis = self._counted(pair, is_empty)
+        is_bare = output is pair.scores
+        if is_bare and self._classifying and not self._has_asked and counted.any():
+            self._has_asked, takes_logits = True, self._takes_logits(pair, axis)
+            for metric in self._classifying:
+                metric._loss_takes_logits = takes_logits
+        if is_bare and axis is not None:
+            output = output.permute(*(x for x in range(output.ndim) if x != axis), axis)
+        labels, marked = pair.labels, _marked(pair.labels, counted)
+        for metric in self._metrics:
+            if not (is_bare and _is_built_in(metric)):
+                metric.update(output, marked if _holds_classes(target) else target)
+            elif isinstance(metric, ClassTally) or counted.all():
+                metric.update(output, marked)
+            else:  # among numbers, no value can stand for none
+                chosen = from_numpy(counted)
+                metric.update(output[chosen.to(output.device)], labels[chosen.to(labels.device)])
+
+    def _counted(self, pair: _Pair, is_empty: bool) -> tuple[Array, int | None]:
+        """Which labels the loss looks at, and the scores' axis of classes if they have one."""
+        scores, labels = pair.scores, pair.labels
+        axes = _class_axes(scores, labels)
+        if kind_of(self._loss) in CLASS_LOSSES and axes:
+            return class_weights(self._loss, labels.numpy()) != 0, min(1, scores.ndim - 1)
+        if is_built_in_mean(self._loss) and option_of(self._loss, "weight", None) is None:
+            return np.ones(labels.shape, bool), None
+        counted: Any = np.full(labels.shape, not is_empty)
+        is_moved, axis, has_slope = np.zeros(scores.shape, bool), axes[-1] if axes else None, False
+        for point in _trial_scores(scores, labels, bool(axes)):
+            if (slope := self._slope(pair, point)) is None:
+                continue
+            if axes and not has_slope:
+                axis = self._choose_axis(axes, slope, labels.numpy())
+            is_moved, has_slope = is_moved | (abs(slope) > 0), True
+            counted = is_moved.reshape(labels.shape) if axis is None else is_moved.any(axis)
+            if counted.all():
+                break
+        return np.asarray(counted), axis
+
+    def _choose_axis(self, axes: Sequence[int], slope: Array, classes: Array) -> int:
+        def dissent(axis: int) -> float:
+            is_known = (classes >= 0) & (classes < slope.shape[axis]) & (abs(slope) > 0).any(axis)
+            chosen = np.expand_dims(np.where(is_known, classes, 0).astype(np.int64), axis)
+            own = np.take_along_axis(slope, chosen, axis).squeeze(axis)[is_known]
+            return float((own >= 0).mean()) if own.size else 0.0
+
+        def is_unbalanced(axis: int) -> bool:  # as the slopes of a softmax's classes never are
+            return bool(abs(slope.sum(axis)).max() > 1e-3 * abs(slope).max())
+
+        last = self._class_axis % slope.ndim
+        self._class_axis = min(axes[::-1], key=lambda x: (dissent(x), is_unbalanced(x), x != last))
+        is_misread = dissent(self._class_axis) > _MOST_DISSENT
+        if is_misread and any(map(_is_built_in, self._classifying)):
+            raise ValueError(
+                "Trainer: the loss does not favour each target's class at its own position "
+                "in the output, as when it shifts one against the other; align them in the data, "
+                "or subclass the metric and do so in its update"
+            )
+        return self._class_axis
+
+    def _takes_logits(self, pair: _Pair, axis: int | None) -> bool | None:
+        """A loss of logits goes on pushing below 0 and above 1. None if it has no slope at all."""
+        if kind_of(self._loss) in CLASS_LOSSES:
+            return True
+        if axis is None:  # against class 0, which wants a lower output
+            lowest = pair.labels.masked_fill(pair.labels == 1, 0)
+            pair = pair._replace(target=_replaced(pair.target, pair.labels, lowest))
+        point = generic_like(pair.scores)
+        slopes = [self._slope(pair, point + shift) for shift in (0, -1, 1)]
+        pushes = [x is not None and ((x > 0) if axis is None else (x < 0)).any() for x in slopes]
+        return all(pushes) if pushes[0] else None
+
+    @enable_grad()
+    def _slope(self, pair: _Pair, point: Tensor) -> Array | None:
+        """The loss's gradient at other scores, unless those are outside its domain."""
+        point, generator = point.detach().clone().requires_grad_(), get_rng_state()
+        try:
+            with undone(modules_of(self._loss)):
+                value = self._loss(_replaced(pair.output, pair.scores, point.clone()), pair.target)
+                if not (value.requires_grad and value.isfinite().all()):
+                    return None
+                (slope,) = grad(value, point, allow_unused=True)
+        except (ValueError, RuntimeError, AssertionError):  # its own check of the domain
+            return None
+        finally:
+            set_rng_state(generator)
+        return None if slope is None else np.nan_to_num(slope.float().numpy())
+
+
+def _pair_in(output: Any, target: Any) -> _Pair | None:
+    """The first tensor of `output` that just one of `target` fits. A boolean one is a mask."""
+    for scores in (x for x in flatten(output)[0] if x.is_floating_point() and x.numel()):
+        fitting = [
+            x
+            for x in flatten(target)[0]
+            if x is target or x.dtype is not bool_
+            if scores.shape in (x.shape, (*x.shape, 1))
+            or (_class_axes(scores, x) and (x is target or not x.is_floating_point()))
+        ]
+        if len(fitting) == 1:
+            return _Pair(output, target, scores, fitting[0])
+    return None
+
+
+def _replaced(tree: Any, old: Tensor, new: Tensor) -> Any:
+    return map_tensors(lambda x: new if x is old else x, tree)
+
+
+def _is_built_in(metric: Metric) -> bool:
+    return isinstance(metric, Tally) and type(metric).update is Tally.update
+
+
+def _holds_classes(target: Any) -> bool:
+    return isinstance(target, Tensor) and not target.is_floating_point()
+
+
+def _class_axes(output: Tensor, labels: Tensor) -> list[int]:
+    shape = output.shape
+    axes = (x for x in range(len(shape)) if shape[:x] + shape[x + 1 :] == labels.shape)
+    return [x for x in axes if shape[x] > 1]
+
+
+def _trial_scores(output: Tensor, labels: Tensor, has_classes: bool) -> Iterator[Tensor]:
+    """A loss may be flat at any one of these, as a hinge or a truncated one is."""
+    point = generic_like(output)
+    yield point
+    yield point * -3
+    if not has_classes:
+        yield output
+        yield labels.to(output.device, output.dtype).reshape(output.shape) + (point - 0.5) / 10
+
+
+def _marked(labels: Tensor, counted: Array) -> Tensor:
+    if counted.all():
+        return labels
+    values = labels.float().numpy() if labels.is_floating_point() else labels.long().numpy()
+    return from_numpy(np.where(counted, values, IGNORE_INDEX).astype(values.dtype))
