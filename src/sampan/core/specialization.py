@@ -98,11 +98,7 @@ class Specialization:
                 result = _call(function, args, kwargs)
                 self.assigned = list(trace.assigned.values())
                 values = [slot.get(trace.proxies) for slot in self.assigned]
-                for tensor in flatten([result, *values])[0]:
-                    node_of(tensor)  # which may be the first read of a captured one
-                # A program has the address of a captured storage built in, so others are passed in.
-                movable = [x for x, holders in trace.holders.items() if _moves(x, holders, lessons)]
-                captured = [x for x in trace.captured if x not in movable]
+                movable, captured = _lasting_inputs(trace, flatten([result, *values])[0])
                 storages = [*trace.passed, *movable, *captured]
                 values = [
                     _as_shared(x, storages) if isinstance(slot, DataSlot) else x
@@ -262,9 +258,19 @@ class Specialization:
                 raise TraceError(_SHARED_MEMORY)
 
 
-def _moves(storage: Storage, holders: Sequence[Holder], lessons: Lessons) -> bool:
-    have_moved = [lessons.has_moved(holder.tensor) for holder in holders]
-    return storage.array is not None and (all(have_moved) or not is_dense(storage.array))
+def _lasting_inputs(trace: Trace, results: Sequence[Tensor]) -> tuple[list[Storage], list[Storage]]:
+    """Of the storages that the function reached: those to pass in, and those to capture.
+
+    A program has the address of a captured array built in, and takes it to be in C order.
+    """
+    for tensor in results:
+        node_of(tensor)  # which may be the first read of its storage
+    movable = []
+    for storage, holders in trace.holders.items():
+        have_moved = [trace.lessons.has_moved(holder.tensor) for holder in holders]
+        if storage.array is not None and (all(have_moved) or not is_dense(storage.array)):
+            movable.append(storage)
+    return movable, [storage for storage in trace.captured if storage not in movable]
 
 
 def _memory_guards(holders: dict[Storage, list[Holder]], movable: list[Storage]) -> list[Guard]:

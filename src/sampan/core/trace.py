@@ -97,7 +97,8 @@ class Lessons:
 
 class Trace:
     """Tensors reach a trace in two ways. Arguments, gradients and attributes that the function
-    both reads and sets are *passed in*: any tensor of that form will do. All others are *captured*.
+    both reads and sets are *passed in*: any tensor of that form will do. All others are *captured*,
+    though the memory of one whose `data` keeps being assigned is passed in too.
     """
 
     def __init__(self, lessons: Lessons) -> None:
