@@ -109,3 +109,10 @@ def test_a_dataset_that_fetches_whole_batches_is_asked_to(torch):
         return [x.tolist() for x in module.DataLoader(module.Subset(Batched(), [3, 1, 2]), 2)]
 
     assert batches(sp.utils.data) == batches(torch.utils.data) == [[30, 10], [20]]
+
+
+def test_a_subset_may_be_chosen_by_a_tensor():
+    data = sp.utils.data
+    subset = data.Subset(data.TensorDataset(sp.arange(12).view(4, 3)), sp.tensor([2, 0, 3]))
+    batches = [rows[:, 0].tolist() for (rows,) in data.DataLoader(subset, batch_size=2)]
+    assert batches == [[6, 0], [9]]

@@ -8,6 +8,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from sampan.core.draws import Generator
 from sampan.core.sampling import randperm
 from sampan.core.tensor import Tensor
@@ -40,6 +42,7 @@ class TensorDataset(Dataset[tuple[Tensor, ...]]):
         self.tensors = tensors
 
     def __getitem__(self, index: Any) -> tuple[Tensor, ...]:
+        index = np.array(index) if isinstance(index, list) else index  # its items may be tensors
         return tuple(x[index] for x in self.tensors)
 
     def __len__(self) -> int:
