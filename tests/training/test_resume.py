@@ -421,6 +421,17 @@ def forget_settings(out):
         saved.save(path)
 
 
+def test_without_names_the_saved_models_order_says_whose_the_state_is(tmp_path):
+    go_on(two_layers([(1, 0)]), tmp_path, 3)
+    forget_settings(tmp_path)
+    path = tmp_path / "checkpoints/step-00000003.safetensors"
+    saved = sp.Snapshot.load(path)
+    state = saved.metadata["state"]
+    state["model"] = dict(sorted(state["model"].items(), key=lambda x: x[0][0] == "0"))
+    saved.save(path)
+    assert_same(go_on(two_layers(), tmp_path, 6), go_on(two_layers(), None, 6))
+
+
 @pytest.mark.parametrize("is_old", [False, True])
 @pytest.mark.parametrize(
     ("change", "by_callback"),
