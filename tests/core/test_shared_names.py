@@ -451,3 +451,11 @@ def test_float16_does_not_overflow_inside(name, mode, torch):
     found = mode(with_gradient)(sp, sp.tensor(values, dtype=sp.half, requires_grad=True))
     assert_close(found[0], exact[0], 0.01)
     assert_close(found[1], exact[1], 0.01)
+
+
+def test_a_number_is_rounded_before_it_meets_a_16_bit_element(mode, torch):
+    def jumps(x):
+        return x == 0.1, x < 0.1, x % 0.1
+
+    ours, peer = (t.tensor([0.1, 3], dtype=t.half) for t in (sp, torch))
+    assert_close(mode(jumps)(ours), jumps(peer), 1e-3)

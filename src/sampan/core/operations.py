@@ -39,6 +39,8 @@ def arithmetic(op: Primitive, *values: Value) -> Node:
         if op not in _ON_BOOLEANS:
             raise TypeError(f"{op}: is not defined for booleans; use ~, & and |, or convert them")
         op = _ON_BOOLEANS[op]
+    if op is ew.REMAINDER:
+        return op(*_as_stored(op, values, dtype))
     return _rounded_to(dtype, op, values)
 
 
@@ -64,10 +66,13 @@ def compare(op: Primitive, left: Value, right: Value) -> Node:
     dtype = result_dtype([left, right])
     if dtype in (dtypes.bool_, dtypes.uint8):  # room for any number that they are compared with
         dtype = dtypes.int32
-    operands = align(op.name, [left, right], dtype)
-    if dtype.is_half:  # a number is rounded as the tensor was, so that it can equal an element
-        operands = [ew.COPY(x) if x.op is CONSTANT else x for x in operands]
-    return op(*operands)
+    return op(*_as_stored(op, [left, right], dtype))
+
+
+def _as_stored(op: Primitive, values: Sequence[Value], dtype: DType) -> list[Node]:
+    """Where a result jumps, a number is rounded as the tensor was, to equal its elements."""
+    operands = align(op.name, values, dtype)
+    return [ew.COPY(x) if x.op is CONSTANT else x for x in operands] if dtype.is_half else operands
 
 
 def power(base: Value, exponent: Value) -> Node:

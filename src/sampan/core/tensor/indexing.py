@@ -77,7 +77,7 @@ class Indexing(Shaping):
         if node_of(index).ndim > 1:
             raise ValueError(f"index_select: the index {describe(index.shape)} must be a vector")
         checked = check_index(node_of(index), self.shape[axis], "index_select: index")
-        return self[(*[slice(None)] * axis, wrap(checked).flatten())]
+        return self[(*[slice(None)] * axis, wrap(checked).flatten())].contiguous()
 
     def nonzero(self, *, as_tuple: bool = False) -> Any:
         """Where elements are not zero: as (found, dimensions), or a vector for each dimension."""

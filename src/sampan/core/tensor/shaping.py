@@ -141,7 +141,7 @@ class Shaping(TensorBase):
         if isinstance(repeats, TensorBase):
             counts = repeats._array("repeat_interleave with a tensor of counts")
             positions = np.arange(self.shape[axis]).repeat(counts)
-            return cast("Tensor", self)[(*[slice(None)] * axis, positions)]
+            return cast("Tensor", self)[(*[slice(None)] * axis, positions)].contiguous()
         if as_size(repeats) < 0:
             raise ValueError(f"repeat_interleave: the count {repeats} is negative")
         # Unlike a gather, this fuses with its neighbours, and its gradient is a plain sum.
