@@ -387,6 +387,27 @@ def test_a_layers_result_is_contiguous_where_pytorchs_is(layer, torch):
     assert ours.is_contiguous() == peer.is_contiguous()
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda t, F, x: F.conv2d(x, t.ones(2, 4, 2, 2), t.ones(2)),
+        lambda t, F, x: F.conv_transpose2d(x, t.ones(4, 2, 2, 2)),
+        lambda t, F, x: F.max_pool2d(x, 2),
+        lambda t, F, x: F.avg_pool2d(x, 2),
+        lambda t, F, x: F.adaptive_avg_pool2d(x, 2),
+        lambda t, F, x: F.interpolate(x, scale_factor=2),
+        lambda t, F, x: F.pad(x, (1, 1)),
+        lambda t, F, x: F.group_norm(x, 2),
+        lambda t, F, x: F.batch_norm(x, None, None, training=True),
+        lambda t, F, x: t.cat([x, x], 1),
+    ],
+)
+def test_images_stay_channels_last(layer, torch):
+    for t in (sp, torch):
+        y = layer(t, t.nn.functional, t.ones(2, 5, 6, 4).permute(0, 3, 1, 2))
+        assert y.permute(0, 2, 3, 1).is_contiguous(), t.__name__
+
+
 def test_a_view_without_strides_cannot_be_exported():
     with pytest.raises(BufferError, match="clone"):
         np.from_dlpack(sp.ones(2, 3).T.view(-1))

@@ -2,18 +2,51 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from sampan.core import operations
-from sampan.core.aliases import numpy_names
+from sampan.core.aliases import Function, numpy_names
 from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, operand, wrap
 from sampan.core.trees import flatten
+from sampan.ir.layout import Layout
 from sampan.ir.primitives.views import concat
-from sampan.ir.sizes import describe, same_shape
+from sampan.ir.sizes import describe, same, same_shape
+
+_CHANNELS_LAST = (0, 2, 3, 1)  # the axes of images in memory, outermost first
+
+
+def keeps_channels_last(function: Function) -> Function:
+    """For a function of images: as in PyTorch, its result is channels-last if its input is."""
+
+    @functools.wraps(function)
+    def wrapper(input: Any, *args: Any, **kwargs: Any) -> Any:
+        result = function(input, *args, **kwargs)
+        return _channels_last_like(result, [input]) if isinstance(result, Tensor) else result
+
+    return cast("Function", wrapper)
+
+
+def _channels_last_like(result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    if not all(map(_is_channels_last, inputs)):
+        return result
+    result = wrap(node_of(result))
+    result._storage.layout = Layout.dense(result.shape, _CHANNELS_LAST)
+    return result
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    if x.ndim != 4 or not x._may_be_permuted():
+        return False
+    layout = x._layout()
+    moving = [axis for axis in layout.order if not same(layout.strides[axis], 0)]
+    is_ordered = moving == [axis for axis in _CHANNELS_LAST if axis in moving]
+    return is_ordered and 0 in moving and moving != sorted(moving)
 
 
 @numpy_names
@@ -25,7 +58,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = operations.promoted(parts)
     # As in PyTorch, `tensor([])` can start a concatenation of any shape.
     parts = [part for part in parts if not same_shape(part.shape, (0,))] or parts
-    return wrap(concat(parts, axis_of("cat", dim, parts[0].ndim)))
+    joined = wrap(concat(parts, axis_of("cat", dim, parts[0].ndim)))
+    return _channels_last_like(joined, tensors)
 
 
 @numpy_names

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sampan.core.functions import keeps_channels_last
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
 from sampan.ir.dtypes import float32
@@ -29,6 +30,7 @@ def conv1d(
     return convolve(Images("conv1d", input, 1), weight, bias, stride, padding, dilation, groups)
 
 
+@keeps_channels_last
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -57,6 +59,7 @@ def conv_transpose1d(
     return convolve_back(images, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
+@keeps_channels_last
 def conv_transpose2d(
     input: Tensor,
     weight: Tensor,

@@ -8,7 +8,7 @@ from typing import Any
 from sampan.core.autograd import no_grad
 from sampan.core.creation import zeros
 from sampan.core.finfo import finfo
-from sampan.core.functions import cat
+from sampan.core.functions import cat, keeps_channels_last
 from sampan.core.promotion import broadcast_shape
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
@@ -50,6 +50,7 @@ def rms_norm(
     return (output if weight is None else output * weight).contiguous()
 
 
+@keeps_channels_last
 @in_float32(like="input")
 def group_norm(
     input: Tensor,

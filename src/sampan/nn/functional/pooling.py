@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sampan.core.functions import keeps_channels_last
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.halves import in_float32
 from sampan.ir.node import Node
@@ -29,6 +30,7 @@ def max_pool1d(
     return _largest(x, *_windows(x, kernel_size, stride, padding, dilation, ceil_mode))
 
 
+@keeps_channels_last
 def max_pool2d(
     input: Tensor,
     kernel_size: Ints,
@@ -56,6 +58,7 @@ def avg_pool1d(
     return _average(x, *_windows(x, kernel_size, stride, padding, 1, ceil_mode), count_include_pad)
 
 
+@keeps_channels_last
 @in_float32
 def avg_pool2d(
     input: Tensor,
@@ -76,6 +79,7 @@ def adaptive_max_pool1d(input: Tensor, output_size: Ints) -> Tensor:
     return _largest(x, *_adaptive(x, output_size))
 
 
+@keeps_channels_last
 def adaptive_max_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """`adaptive_max_pool1d` for images. A size of None stays as it is."""
     x = Images("adaptive_max_pool2d", input, 2)
@@ -89,6 +93,7 @@ def adaptive_avg_pool1d(input: Tensor, output_size: Ints) -> Tensor:
     return _average(x, *_adaptive(x, output_size), count_padding=False)
 
 
+@keeps_channels_last
 @in_float32
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """Averages of as many windows as `output_size` asks for. A size of None stays as it is."""
