@@ -90,6 +90,16 @@ def elementwise(name, function, dtypes, rounding="none", domain=(-3, 3), numpy=N
     return Operation(name, function, specials(count), dtypes, smooth, numpy, rounding)
 
 
+def division(name, function, numpy):
+    """An integer divisor of zero is an error, so it becomes 5."""
+
+    def inputs(rng, dtype):
+        x, y = specials(2)(rng, dtype)
+        return [x, y if dtype in FLOATS else np.where(y == 0, 5, y).astype(dtype)]
+
+    return elementwise(name, function, NUMBERS, "relative", POSITIVE, numpy)._replace(inputs=inputs)
+
+
 def real(name, domain=(-3, 3)):
     return elementwise(name, lambda lib, x: getattr(x, name)(), SOME, "relative", domain)
 
@@ -174,10 +184,8 @@ ELEMENTWISE = [
     elementwise("subtract", lambda lib, x, y: x - y, NUMBERS),
     elementwise("multiply", lambda lib, x, y: x * y, ALL),
     elementwise("divide", lambda lib, x, y: x / y, ALL, "relative", POSITIVE),
-    elementwise(
-        "floor_divide", lambda lib, x, y: x // y, NUMBERS, "relative", POSITIVE, np.floor_divide
-    ),
-    elementwise("remainder", lambda lib, x, y: x % y, NUMBERS, "relative", POSITIVE, np.remainder),
+    division("floor_divide", lambda lib, x, y: x // y, np.floor_divide),
+    division("remainder", lambda lib, x, y: x % y, np.remainder),
     elementwise("power", lambda lib, x, y: x**y, FLOATS, "relative", POSITIVE),
     elementwise("integer power", lambda lib, x, y: x**y, INTEGERS, "none", None, _integer_power),
     elementwise(

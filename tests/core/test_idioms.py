@@ -223,6 +223,25 @@ def test_multinomial_checks_its_weights(weights, message, mode):
 
 
 @pytest.mark.parametrize(
+    ("function", "good", "bad", "kind"),
+    [
+        (lambda x: 7 // x, 2, 0, ZeroDivisionError),
+        (lambda x: (x + 3) % x, 2, 0, ZeroDivisionError),
+        (lambda x: x.fmod(x), 2, 0, ZeroDivisionError),
+        (lambda x: x.div(x, rounding_mode="trunc"), 2, 0, ZeroDivisionError),
+        (sp.bernoulli, 1.0, 1.5, ValueError),
+        (lambda x: sp.ones(2).bernoulli_(x), 0.0, sp.nan, ValueError),
+    ],
+)
+@pytest.mark.on_numpy
+def test_an_element_that_has_no_result_is_an_error(function, good, bad, kind, mode):
+    function = mode(function)
+    function(sp.tensor([good, good]))
+    with pytest.raises(kind):
+        function(sp.tensor([good, bad]))
+
+
+@pytest.mark.parametrize(
     ("mistake", "kind", "message"),
     [
         (lambda x: x.bmm(x), ValueError, "must both be 3-D"),

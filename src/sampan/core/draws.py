@@ -34,6 +34,9 @@ class Counter(Storage):
     __slots__ = ()
 
 
+_NO_PROBABILITY = ew.Failure(ValueError, "bernoulli: a probability is not between 0 and 1")
+
+
 class Generator:
     """A stream of random numbers beside the global one, for any device. Its first seed is 0."""
 
@@ -114,4 +117,7 @@ def bernoulli(
     if isinstance(probability, int | float) and not 0 <= probability <= 1:
         raise ValueError(f"bernoulli: the probability {probability} is not between 0 and 1")
     threshold = detach(fit("bernoulli", probability, shape, dtypes.float32))
+    if isinstance(probability, Node):
+        is_bad = ew.NOT((threshold >= 0) & (threshold <= 1))
+        threshold = ew.checked(threshold, is_bad, _NO_PROBABILITY)
     return uniform(shape, dtypes.float32, place, generator) < threshold

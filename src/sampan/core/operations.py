@@ -24,14 +24,14 @@ from sampan.ir.sizes import describe, numel
 _ON_BOOLEANS = {ew.ADD: ew.OR, ew.MAXIMUM: ew.OR, ew.MULTIPLY: ew.AND, ew.MINIMUM: ew.AND}
 _BITWISE = (ew.AND, ew.OR, ew.XOR, ew.NOT)
 _DIVISIONS = (ew.FLOOR_DIVIDE, ew.REMAINDER)
+_BY_ZERO = ew.Failure(ZeroDivisionError, "integers cannot be divided by zero")
 
 
 def arithmetic(op: Primitive, *values: Value) -> Node:
     """An elementwise primitive whose result has its operands' promoted dtype."""
     dtype = result_dtype(values)
-    is_zero = op in _DIVISIONS and isinstance(values[1], int) and values[1] == 0
-    if is_zero and not dtype.is_floating_point:
-        raise ZeroDivisionError(f"{op}: integers cannot be divided by zero")
+    if op in _DIVISIONS and not dtype.is_floating_point and dtype is not dtypes.bool_:
+        values = values[0], _nonzero(values[1], dtype)
     if op in _BITWISE:
         if dtype.is_floating_point:
             raise TypeError(f"bitwise {op}: needs integers or booleans, not {dtype.name}")
@@ -42,6 +42,15 @@ def arithmetic(op: Primitive, *values: Value) -> Node:
     if op is ew.REMAINDER:
         return op(*_as_stored(op, values, dtype))
     return _rounded_to(dtype, op, values)
+
+
+def _nonzero(divisor: Value, dtype: DType) -> Value:
+    if isinstance(divisor, Node):
+        divisor = ew.cast(divisor, dtype)
+        return ew.checked(divisor, ew.equal(divisor, 0), _BY_ZERO)
+    if divisor == 0:
+        raise _BY_ZERO.error(0, 0)
+    return divisor
 
 
 def real(op: Primitive, *values: Value) -> Node:

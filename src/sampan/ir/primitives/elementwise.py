@@ -196,6 +196,12 @@ def equal(left: Node, right: Operand) -> Node:
     return EQUAL(left, left.like(right))
 
 
+def checked(x: Node, is_bad: Node, failure: Failure) -> Node:
+    """The numbers `x`, or `failure` if any element `is_bad`."""
+    zeros = CHECK_INDEX(cast(is_bad, dtypes.int64), bound=1, wrap=False, failure=failure)
+    return x - cast(zeros, x.dtype)
+
+
 def moved(x: Node, place: Place) -> Node:
     return x if x.place is place else TRANSFER(x, place=place)
 
