@@ -153,6 +153,7 @@ def test_a_byte_order_mark_and_wrapped_base64_are_read(serve):
     assert client.post("/predict", content=body).json()["outputs"] == outputs(client, plain)
 
 
+@sp.batch_invariant()  # as the server rounds
 def test_the_other_forms_of_input(serve):
     model, client = make("recommend"), serve("recommend")
     assert outputs(client, {"user": 2}, top_k=3) == model.predict([{"user": "2"}], top_k=3)

@@ -15,7 +15,7 @@ from sampan.ir.node import Node
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives.sources import arange, constant
 from sampan.ir.primitives.views import along, concat
-from sampan.ir.sizes import describe, same
+from sampan.ir.sizes import describe, example
 
 if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
@@ -49,7 +49,8 @@ class Cumulative(TensorBase):
         dtype = self.dtype if self.is_floating_point() else dtypes.int64
         wide = dtypes.float64 if self.is_floating_point() else dtype  # as a sum accumulates
         x = wrap(ew.cast(self._read(), wide))
-        if not self.ndim or same(self.shape[axis], 0):
+        # Compared only if it is so now, since the gradient of a scan assumes the opposite.
+        if not self.ndim or (example(self.shape[axis]) == 0 and self.shape[axis] == 0):
             return x.to(dtype)
         x = x.transpose(0, axis)
         if context.trace:  # one loop serves every length
