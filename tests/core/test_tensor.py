@@ -196,3 +196,10 @@ def test_a_shape_mismatch_names_the_operation_and_both_shapes(name, operation, m
 def test_other_mistakes_are_named(mistake, error, message, mode):
     with pytest.raises(error, match=message):
         mode(mistake)(sp.ones(2, 3))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_a_softmax_over_none_is_refused(name):
+    for owner in sp, sp.Tensor, sp.nn.functional:
+        with pytest.raises(TypeError, match=f"{name}: dim must be a dimension"):
+            getattr(owner, name)(sp.ones(2, 3), None)

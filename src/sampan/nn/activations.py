@@ -167,7 +167,7 @@ class Softmax(Module):
         self.dim = dim
 
     def forward(self, input: Tensor) -> Tensor:
-        return input.softmax(_dim_of(self))
+        return input.softmax(self.dim)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}"
@@ -180,13 +180,7 @@ class LogSoftmax(Module):
         self.dim = dim
 
     def forward(self, input: Tensor) -> Tensor:
-        return input.log_softmax(_dim_of(self))
+        return input.log_softmax(self.dim)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}"
-
-
-def _dim_of(layer: Softmax | LogSoftmax) -> int:
-    if layer.dim is None:
-        raise TypeError(f"{type(layer).__name__}: dim must be a dimension, such as 1, not None")
-    return layer.dim

@@ -173,14 +173,14 @@ class Reducing(TensorBase):
     @in_float32
     def softmax(self, dim: int, *, dtype: DType | None = None) -> Tensor:
         """The exponentials, scaled to sum to one along `dim`, after any conversion to `dtype`."""
-        axes = self._axes("softmax", dim)
+        axes = self._axes("softmax", _given("softmax", dim))
         weights = ew.EXP(_shifted(self._real(), axes))
         return wrap(weights * broadcast(1 / SUM(weights, axes=axes), weights.shape))
 
     @in_float32
     def log_softmax(self, dim: int, *, dtype: DType | None = None) -> Tensor:
         """The logarithm of `softmax`, without underflow."""
-        axes = self._axes("log_softmax", dim)
+        axes = self._axes("log_softmax", _given("log_softmax", dim))
         shifted = _shifted(self._real(), axes)
         return wrap(shifted - broadcast(ew.LOG(SUM(ew.EXP(shifted), axes=axes)), shifted.shape))
 
@@ -222,6 +222,13 @@ class Reducing(TensorBase):
         indices = _first_extreme(op, x, axes)
         values = take_along(x, axes[0], indices) if axes else x
         return Selection(_finish(values, axes, keepdim), _finish(indices, axes, keepdim))
+
+
+def _given(operation: str, dim: int | None) -> int:
+    """To a softmax in PyTorch, None stands for a guess at one dimension, and not for all."""
+    if dim is None:
+        raise TypeError(f"{operation}: dim must be a dimension, such as 1 or -1, not None")
+    return dim
 
 
 def _finish(reduced: Node, axes: Axes, keepdim: bool) -> Tensor:
