@@ -10,7 +10,7 @@ import pytest
 
 import sampan as sp
 from sampan.cli import main
-from sampan.tasks.series import SeriesModel, Settings, train
+from sampan.tasks.series import SeriesModel, Settings, recipe, train
 from sampan.tasks.series.autoregression import _autoregression
 from sampan.tasks.series.columns import with_columns
 from sampan.tasks.series.timeline import Timeline
@@ -210,6 +210,19 @@ def test_series_of_one_class_each_are_held_out_whole(tmp_path):
     _, scores = train(path, tmp_path / "run", group="site", held_out=0.25, **UNTRAINED)
     assert scores["examples"] == 50
     assert {row["count"] for row in scores["classes"].values()} == {20, 30}
+    assert train(path, tmp_path / "run", resume=True)[1] == scores
+
+
+@pytest.mark.on_numpy
+def test_a_run_that_began_by_holding_out_ends_resumes_so(tmp_path, monkeypatch):
+    rows = [(f"s{n}", n, "ab"[n % 2]) for n in range(20) for _ in range(10)]
+    path, out = write(tmp_path / "a.csv", rows, "site,level,label"), tmp_path / "run"
+    with monkeypatch.context() as patch:
+        patch.setattr(recipe, "_held_out", lambda timeline, *_: (timeline.last(0.1), {}))
+        _, scores = train(path, out, group="site", **UNTRAINED)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="began by holding out the end"):
+            assert train(path, out, resume=True)[1] == scores
 
 
 def test_hours_do_not_sort_the_rows_of_dates_that_cannot_be_read(tmp_path, capsys):

@@ -82,10 +82,19 @@ def recipe(kind: type[TaskModel[Any]], *also_writes: str) -> Callable[[Train], T
 
 
 def _begun_with(out: Path, kind: type[TaskModel[Any]]) -> dict[str, Any]:
-    """Only rank 0 need see the directory."""
+    return _read_by_rank_0(lambda: stored.settings_to_resume(out, kind.task, kind._settings_type))
+
+
+def data_begun_with(out: str | Path, task: str) -> dict[str, str]:
+    """The `data` that `fit` was given for the run in `out`. Empty if that has no checkpoint."""
+    return _read_by_rank_0(lambda: stored.identity_in(Path(out), task).get("data", {}))
+
+
+def _read_by_rank_0(read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """The other ranks need not see the run's directory."""
     group = world()
-    settings = {} if group.rank else stored.settings_to_resume(out, kind.task, kind._settings_type)
-    return dict(group.broadcast_value(settings)) if group.size > 1 else settings
+    found = {} if group.rank else read()
+    return dict(group.broadcast_value(found)) if group.size > 1 else found
 
 
 def _paths_in(files: object) -> list[str]:

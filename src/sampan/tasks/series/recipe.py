@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,9 +68,14 @@ def train(
         settings.refuse("held_out", "has no use with since")
     timeline = Timeline.read(files, settings)
     chosen = settings if earlier else with_columns(settings, timeline)
+    split: dict[str, str] = {}
     if valid is None:
         valid_timeline = timeline
-        held = timeline.since(settings.since) if settings.since else _held_out(timeline, chosen)
+        if settings.since:
+            held = timeline.since(settings.since)
+        else:
+            begun = run.data_begun_with(out, SeriesModel.task) if resume else {}
+            held, split = _held_out(timeline, chosen, begun)
         learnt = ~held
     else:
         valid_timeline = Timeline.read(valid, settings)
@@ -104,27 +110,37 @@ def train(
         resume=resume,
         steps=steps,
         summary=_summary(settings, training, validation),
-        data={"training": _fingerprint(training), "validation": _fingerprint(validation)},
+        data={"training": _fingerprint(training), "validation": _fingerprint(validation), **split},
         scheduler=OneCycleLR(optimizer, settings.lr, steps),
         max_grad_norm=1.0,
     )
     return model, model._scores(valid_history, held, settings)
 
 
-def _held_out(timeline: Timeline, settings: Settings) -> Array:
+def _held_out(
+    timeline: Timeline, settings: Settings, begun: dict[str, str]
+) -> tuple[Array, dict[str, str]]:
     """The end of each series; or whole series, if each has one class and some class has several.
 
     A network can tell such a series by its looks, and would be right about its end whatever it
-    had learnt of the class.
+    had learnt of the class. The second result is for the run's `data`, which a resumed run has as
+    `begun`: it must not validate on rows that it has learnt.
     """
     labels = read_classes(timeline.rows, settings.label[0]) if settings.classify else []
     pairs = sorted({pair for pair in zip(timeline.first.tolist(), labels, strict=False) if pair[1]})
     classes = dict(pairs)  # by each series' first row
     if not len(set(classes.values())) < len(classes) == len(pairs):
-        return timeline.last(settings.held_out)
+        return timeline.last(settings.held_out), {}
+    if begun and "split" not in begun:
+        warnings.warn(
+            "this run began by holding out the end of each series, which flatters a classifier of "
+            "whole series; for a fair score, train afresh, or evaluate it on other series",
+            stacklevel=2,
+        )
+        return timeline.last(settings.held_out), {}
     series = Dataset({"first": classes.keys(), "class": classes.values()})
     _, held = series.split(settings.held_out, settings.seed, stratify="class")
-    return np.isin(timeline.first, held["first"])
+    return np.isin(timeline.first, held["first"]), {"split": "whole series"}
 
 
 def _new_model(
