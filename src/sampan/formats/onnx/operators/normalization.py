@@ -6,6 +6,7 @@ from typing import Literal
 
 from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.halves import widened
 from sampan.formats.onnx.registry import operator
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
@@ -36,7 +37,7 @@ def batch_norm(
     """
     updated = []
     if training_mode:
-        pairs = zip((mean, variance), moments(_widened(x), [0, *range(2, x.ndim)]), strict=True)
+        pairs = zip((mean, variance), moments(widened(x), [0, *range(2, x.ndim)]), strict=True)
         updated = [
             (old * momentum + new.reshape(old.shape) * (1 - momentum)).to(old.dtype)
             for old, new in pairs
@@ -80,7 +81,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: StashType = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    wide = _widened(x)
+    wide = widened(x)
     mean, variance = moments(wide, _axes_from(x, axis))
     factor = (variance + epsilon).rsqrt()
     y = ((wide - mean) * factor).to(x.dtype) * scale.expand(x.shape)
@@ -103,7 +104,7 @@ def norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
 
 @operator("MeanVarianceNormalization", since=9)
 def standardize(x: Tensor, *, axes: list[int] | None = None, epsilon: float = 1e-9) -> Tensor:
-    wide, chosen = _widened(x), [0, 2, 3] if axes is None else axes or None
+    wide, chosen = widened(x), [0, 2, 3] if axes is None else axes or None
     deviation = wide.std(chosen, correction=0, keepdim=True)
     return ((wide - wide.mean(chosen, keepdim=True)) / (deviation + epsilon)).to(x.dtype)
 
@@ -120,10 +121,6 @@ def local_response_norm(
         return F.local_response_norm(x, useful, alpha, beta, bias)
     # An even window reaches further forward, where PyTorch's reaches further back.
     return F.local_response_norm(x.flip(1), useful, alpha, beta, bias).flip(1)
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.float() if x.dtype.is_half else x
 
 
 def _axes_from(x: Tensor, axis: int) -> range:
