@@ -230,3 +230,42 @@ def test_what_is_not_finite_changes_nothing(compile, accumulation, fault, sparse
     with pytest.raises(FloatingPointError, match=f"{fault} at step 1 is not finite"):
         trainer.fit([good, bad][-accumulation:])
     assert_same(everything(), before)
+
+
+class Marked(nn.Linear):
+    """Each call leaves a mark of every kind, and its output shows them all."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.seen, self.scale, self.generator = [], sp.ones(4), sp.Generator()
+        self.register_buffer("calls", sp.zeros(()))
+
+    def forward(self, x):
+        if not self.seen:
+            self.bias.data = self.bias.data + 1
+            self.weight.data.mul_(2)
+        self.seen.append(len(x))
+        self.calls = self.calls + 1
+        noise = sp.rand(4, generator=self.generator)
+        return super().forward(x) * self.scale.mul_(0.9) + noise * self.calls / len(self.seen)
+
+
+class Annealed:
+    calls = 0
+
+    def __call__(self, output, target):
+        self.calls += 1
+        return F.mse_loss(output, target) / self.calls
+
+
+def test_trials_leave_no_mark_on_a_model_or_a_loss_that_keeps_state():
+    case = CASES["sum"]._replace(model=Marked)
+    (model, _, _, batches), (expected, optimizer, _, _) = built(case), built(case)
+    trainer_for(model, Annealed(), compile=False).fit(batches)
+    loss = Annealed()
+    for x, y in batches:
+        optimizer.zero_grad()
+        loss(expected(x), y).backward()
+        optimizer.step()
+    assert model.seen == expected.seen
+    np.testing.assert_allclose(weights_of(model), weights_of(expected), atol=1e-6)

@@ -34,7 +34,7 @@ from sampan.nn import Module
 from sampan.training.batches import Batch, Count, Loss, is_built_in_mean
 from sampan.training.division import Axes, BatchDim, Division
 from sampan.training.feed import random_state, set_random_state
-from sampan.training.modes import modules_of, undone
+from sampan.training.modes import saved
 from sampan.training.totals import (
     MixesRowsError,
     OpaqueError,
@@ -254,6 +254,7 @@ class Analyzer:
         trace = Trace(Lessons())
         with ExitStack() as stack:
             stack.callback(set_random_state, random_state())
+            stack.callback(saved([self._model, self._loss], parameters=not self._is_traced))
             stack.enter_context(mode.using(rows_apart=True))
             if self._is_traced:
                 stack.enter_context(_tracing.lock)
@@ -262,7 +263,6 @@ class Analyzer:
                 stack.enter_context(chained(in_loop=False))
             else:
                 batch = map_tensors(Tensor.clone, batch)
-                stack.enter_context(undone(modules_of(self._model, self._loss)))
                 stack.enter_context(mode.using(recorded=set()))
             output = forward(batch[:-1])
             outputs = list(map(node_of, flatten(output)[0]))

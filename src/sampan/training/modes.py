@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from inspect import ismethod
 
 from sampan.core import draws
 from sampan.core.autograd import no_grad
 from sampan.core.context import context
 from sampan.core.creation import get_rng_state, set_rng_state
+from sampan.core.tensor import Tensor
+from sampan.ir.primitives.elementwise import COPY
 from sampan.ir.primitives.external import chained
 from sampan.nn import Module
+
+_CONTAINERS = (dict, list, set, deque)
 
 
 @contextmanager
@@ -40,36 +47,54 @@ def trial(model: Module) -> Iterator[None]:
     set_rng_state(generator)
 
 
-def modules_of(*candidates: object) -> list[Module]:
-    return [x for x in candidates if isinstance(x, Module)]
+def saved(roots: Sequence[object], parameters: bool = False) -> Callable[[], None]:
+    """A function that gives a model or a loss back the state that it has now.
 
+    That is the attributes of it and its modules, and the contents of those that are tensors,
+    generators or containers. Parameters are large and seldom written to, so they are optional.
+    """
+    owners: list[object] = []
+    for root in (x.__self__ if ismethod(x) else x for x in roots):
+        owners += root.modules() if isinstance(root, Module) else [root]
+    attributes = [vars(x) for x in owners if isinstance(getattr(x, "__dict__", None), dict)]
+    values = [x for each in attributes for x in each.values()]
+    containers = [(x, copy.copy(x)) for x in (*attributes, *values) if isinstance(x, _CONTAINERS)]
+    for module in (x for x in owners if isinstance(x, Module)):
+        values += module.buffers(recurse=False)
+        values += module.parameters(recurse=False) if parameters else ()
+    tensors = [
+        (x, x.detach()) for x in values if isinstance(x, Tensor) and not x._storage.is_traced
+    ]
+    storages = {x._storage for x, _ in tensors}
+    for x in values:
+        if isinstance(x, draws.Generator) and x is not draws.default:
+            storages |= {x._seed, x._counter}
+    versions = [(x, x.read(), COPY(x.read())) for x in storages]
 
-def saved(roots: Sequence[Module]) -> Callable[[], None]:
-    """A function that gives the modules back the attributes and buffers that they have now."""
-    attributes = [(vars(x), dict(vars(x))) for root in roots for x in root.modules()]
-    buffers = [(x, x.detach().clone()) for root in roots for x in root.buffers()]
-    versions = [x._storage.read() for x, _ in buffers]
-
-    @no_grad()
     def restore() -> None:
-        for current, before in attributes:
-            current.clear()
-            current.update(before)
-        for (buffer, values), version in zip(buffers, versions, strict=True):
-            if buffer._storage.read() is not version:
-                buffer.copy_(values)
+        for container, contents in containers:
+            container.clear()
+            (container.extend if isinstance(container, list | deque) else container.update)(
+                contents
+            )
+        for tensor, data in tensors:
+            if tensor._storage is not data._storage:
+                tensor.data = data
+        for storage, version, before in versions:
+            if storage.read() is not version:
+                storage.write((), before)
 
     return restore
 
 
 @contextmanager
-def undone(roots: Sequence[Module]) -> Iterator[None]:
-    """Take back all that happens within to the modules, but not the random draws.
+def undone(roots: Sequence[object]) -> Iterator[None]:
+    """Take back all that happens within to a model or a loss, but not the global random draws.
 
     In a trace, this must hold the whole function, whose program then computes only its results.
     """
     if (trace := context.trace) is None:
-        restore = saved(roots)
+        restore = saved(roots, parameters=True)
         try:
             yield
         finally:

@@ -30,7 +30,7 @@ from sampan.training.batches import (
     kind_of,
     option_of,
 )
-from sampan.training.modes import modules_of, undone
+from sampan.training.modes import undone
 
 _MOST_DISSENT = 0.1  # the share of true classes whose scores a loss may be found to push down
 
@@ -140,7 +140,7 @@ class Reading:
         """The loss's gradient at other scores, unless those are outside its domain."""
         point, generator = point.detach().clone().requires_grad_(), get_rng_state()
         try:
-            with undone(modules_of(self._loss)):
+            with undone([self._loss]):
                 value = self._loss(_replaced(pair.output, pair.scores, point.clone()), pair.target)
                 if not (value.requires_grad and value.isfinite().all()):
                     return None

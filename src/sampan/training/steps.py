@@ -30,7 +30,7 @@ from sampan.training.analysis import Analysis
 from sampan.training.batches import Batch, Count, Loss
 from sampan.training.division import Division, Portion
 from sampan.training.journal import Mean
-from sampan.training.modes import modules_of, saved, undone
+from sampan.training.modes import saved, undone
 from sampan.training.totals import Totals, UnfamiliarError, recording
 
 
@@ -70,7 +70,7 @@ class Steps:
         precision: str,
         strategy: Strategy,
     ) -> None:
-        roots = modules_of(model, loss)
+        roots = model, loss
 
         def forward(inputs: Batch, state: Any) -> tuple[Any, Any]:
             output, state = model(*inputs, state) if stateful else (model(*inputs), None)
