@@ -119,3 +119,33 @@ def test_a_subclass_that_picks_its_output_is_told_what_the_loss_ignores():
     assert scores(loss, OfSecond(), output, CLASSES) == 3 / 4
     with pytest.raises(TypeError, match="in a subclass, override update"):
         scores(loss, Accuracy(), output, CLASSES)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, y: F.cross_entropy(x, y, reduction="none").topk(4).values.mean(),
+        lambda x, y: F.cross_entropy(x * 500, y),
+        lambda x, y: F.mse_loss(x.softmax(1) @ sp.arange(5.0), y.float()),
+    ],
+    ids=["hardest examples", "low temperature", "ordinal"],
+)
+def test_a_loss_that_ignores_no_target_has_all_classes_scored(loss):
+    output, target = sp.randn(41, 5), sp.arange(41) % 5
+    output[:20] += 9 * sp.eye(5)[target[:20]]
+    expected = (output.argmax(1) == target).sum().item() / 41
+    assert scores(loss, Accuracy(), output, target) == expected
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, y: F.mse_loss(x.clamp(1, 5), y),
+        lambda x, y: (x - y).square().topk(3).values.mean(),
+    ],
+    ids=["clamped", "hardest examples"],
+)
+def test_a_loss_that_ignores_no_target_has_all_numbers_scored(loss):
+    output, target = sp.linspace(5.5, 9, 40), sp.arange(40) % 5 + 1.0
+    expected = F.mse_loss(output, target).sqrt().item()
+    assert scores(loss, RMSE(), output, target) == pytest.approx(expected)

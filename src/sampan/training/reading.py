@@ -89,22 +89,30 @@ class Reading:
             return class_weights(self._loss, labels.numpy()) != 0, min(1, scores.ndim - 1)
         if is_built_in_mean(self._loss) and option_of(self._loss, "weight", None) is None:
             return np.ones(labels.shape, bool), None
-        counted: Any = np.full(labels.shape, not is_empty)
-        is_moved, axis, has_slope = np.zeros(scores.shape, bool), axes[-1] if axes else None, False
-        for point in _trial_scores(scores, labels, bool(axes)):
+        axis = axes[-1] if axes else None
+        counted: Array | None = None
+        points = _trial_scores(scores, labels, bool(axes))
+        while (point := next(points, None)) is not None:
+            # A loss may keep only the hardest examples, so those already found are made easy.
+            point = point if counted is None else _solved(point, labels, counted, axis)
             if (slope := self._slope(pair, point)) is None:
                 continue
-            if axes and not has_slope:
+            if axes and counted is None:
                 axis = self._choose_axis(axes, slope, labels.numpy())
-            is_moved, has_slope = is_moved | (abs(slope) > 0), True
-            counted = is_moved.reshape(labels.shape) if axis is None else is_moved.any(axis)
+            moved = np.asarray(
+                slope.reshape(labels.shape) != 0 if axis is None else slope.any(axis)
+            )
+            if counted is not None and (moved & ~counted).any():
+                points = _trial_scores(scores, labels, bool(axes))
+            counted = moved if counted is None else counted | moved
             if counted.all():
                 break
-        return np.asarray(counted), axis
+        return np.full(labels.shape, not is_empty) if counted is None else counted, axis
 
     def _choose_axis(self, axes: Sequence[int], slope: Array, classes: Array) -> int:
         def dissent(axis: int) -> float:
-            is_known = (classes >= 0) & (classes < slope.shape[axis]) & (abs(slope) > 0).any(axis)
+            # A saturated softmax favours no class.
+            is_known = (classes >= 0) & (classes < slope.shape[axis]) & (slope < 0).any(axis)
             chosen = np.expand_dims(np.where(is_known, classes, 0).astype(np.int64), axis)
             own = np.take_along_axis(slope, chosen, axis).squeeze(axis)[is_known]
             return float((own >= 0).mean()) if own.size else 0.0
@@ -114,7 +122,8 @@ class Reading:
 
         last = self._class_axis % slope.ndim
         self._class_axis = min(axes[::-1], key=lambda x: (dissent(x), is_unbalanced(x), x != last))
-        is_misread = dissent(self._class_axis) > _MOST_DISSENT
+        may_shift = classes.ndim > 1 or not slope.any(self._class_axis).all()
+        is_misread = may_shift and dissent(self._class_axis) > _MOST_DISSENT
         if is_misread and any(map(_is_built_in, self._classifying)):
             raise ValueError(
                 "Trainer: the loss does not favour each target's class at its own position "
@@ -186,13 +195,27 @@ def _class_axes(output: Tensor, labels: Tensor) -> list[int]:
 
 
 def _trial_scores(output: Tensor, labels: Tensor, has_classes: bool) -> Iterator[Tensor]:
-    """A loss may be flat at any one of these, as a hinge or a truncated one is."""
+    """A loss may be flat at any one of these, as a hinge, a truncated or a clamped one is."""
     point = generic_like(output)
     yield point
     yield point * -3
     if not has_classes:
         yield output
-        yield labels.to(output.device, output.dtype).reshape(output.shape) + (point - 0.5) / 10
+        exact = labels.to(output.device, output.dtype).reshape(output.shape)
+        yield exact + point / 10
+        yield exact - point / 10
+
+
+def _solved(point: Tensor, labels: Tensor, chosen: Array, axis: int | None) -> Tensor:
+    """`point` with nearly right answers for the `chosen` labels, as logits or probabilities."""
+    answers = labels.float().numpy()
+    if axis is None:
+        answers, chosen = answers.reshape(point.shape), chosen.reshape(point.shape)
+    else:
+        is_true = np.moveaxis(answers[..., None] == np.arange(point.shape[axis]), -1, axis)
+        answers, chosen = np.where(is_true, *np.float32([0.99, 0.01])), np.expand_dims(chosen, axis)
+    solved = np.where(chosen, answers, point.detach().float().numpy())
+    return from_numpy(solved).to(point.device, point.dtype)
 
 
 def _marked(labels: Tensor, counted: Array) -> Tensor:
