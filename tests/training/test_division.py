@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from division_cases import (
     CASES,
+    Case,
     Centred,
     assert_as_written_out,
     built,
@@ -269,3 +270,53 @@ def test_trials_leave_no_mark_on_a_model_or_a_loss_that_keeps_state():
         optimizer.step()
     assert model.seen == expected.seen
     np.testing.assert_allclose(weights_of(model), weights_of(expected), atol=1e-6)
+
+
+class Pooled(nn.Linear):
+    """It takes only whole batches, but sequences of any length."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x, names, labels=None):
+        output = super().forward(x.mean(1)).reshape(len(names), 4)
+        return output if labels is None else ignoring(output, labels)
+
+
+@both_modes
+def test_a_mean_over_time_is_not_taken_for_one_over_examples(compile):
+    x, y, names = sp.randn(8, 5, 4), sp.tensor([1, 2, 3, 1, 0, 0, 2, 0]), list("abcdefgh")
+    whole, divided = Pooled(), Pooled()
+    divided.load_state_dict(whole.state_dict())
+    parts = [(x[rows], names[rows], y[rows]) for rows in (slice(4), slice(4, 8))]
+    trainer_for(whole, ignoring, compile=compile).fit([(x, names, y)])
+    trainer_for(divided, ignoring, accumulation=2, compile=compile).fit(parts)
+    np.testing.assert_allclose(weights_of(divided), weights_of(whole), atol=1e-6)
+    returning = trainer_for(divided, lambda o, t: o, accumulation=2, compile=compile)
+    with pytest.raises(ValueError, match="give count="):
+        returning.fit([(*part, sp.zeros(())) for part in parts])
+
+
+def test_a_model_may_trim_its_output_to_the_longest_example():
+    class Trimmed(nn.Linear):
+        def forward(self, x, lengths):
+            return super().forward(x[:, : int(lengths.max())])
+
+    def batch(random, is_first):
+        lengths = sp.tensor([5, 5, 4, 3, 3, 2, 2, 1])
+        return sp.ones(8, 5, 4).cumsum(0) / 8, lengths, (sp.arange(5) < lengths[:, None]).long()
+
+    def loss(model, output, target):
+        return ignoring(output.transpose(1, 2), target[:, : output.shape[1]])
+
+    case = Case(loss, batch, lambda: Trimmed(4, 4), (0, 0, 0))
+    assert_as_written_out(trained(case, (4, 4), compile=False), case)
+
+
+def test_a_first_batch_of_one_row_does_not_hide_that_a_loss_compares_rows():
+    def hardest(output, target):
+        return (output - target).square().sum(1).topk(max(len(target) // 2, 1)).values.mean()
+
+    batches = [(sp.randn(n, 4), sp.randn(n, 4)) for n in (1, 6)]
+    with pytest.raises(ValueError, match="not made of sums"):
+        trainer_for(nn.Linear(4, 4), hardest, accumulation=2, compile=False).fit(batches)

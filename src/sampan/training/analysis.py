@@ -31,7 +31,7 @@ from sampan.ir.primitives.reductions import SUM
 from sampan.ir.primitives.sources import LITERAL, constant, literal
 from sampan.ir.primitives.views import DETACH
 from sampan.nn import Module
-from sampan.training.batches import Batch, Count, Loss, is_built_in_mean
+from sampan.training.batches import Batch, Count, Loss, digest, is_built_in_mean
 from sampan.training.division import Axes, BatchDim, Division
 from sampan.training.feed import random_state, set_random_state
 from sampan.training.modes import saved
@@ -52,8 +52,8 @@ _HALF_ROUNDING = 3e-2
 _MOST_REVISIONS = 3  # a loss that changes more often changes with every batch
 
 _MODEL_MIXES = (
-    "the model's output for one example depends on the others; if each batch is one example "
-    "without a batch axis, give batch_dim=(None, 0)"
+    "the model's output for one example depends on the others, or on noise that Sampan did not "
+    "draw; if each batch is one example without a batch axis, give batch_dim=(None, 0)"
 )
 _LOSS_MIXES = "what one example adds to the loss depends on the others, as in a contrastive loss"
 _NO_SUM = (
@@ -106,7 +106,7 @@ class Analyzer:
             return Analysis()
         key = self._key(batches[0])
         known = self._known.get(key)
-        has_rows = known and known.lacks_rows and known.axes and known.axes.size(batches[0]) > 1
+        has_rows = known and known.lacks_rows and known.axes and _has_rows(known.axes, batches)
         if known is None or has_rows or (known.lacks_values and is_divided):
             prepare()
             known = self._known[key] = self._analyse(batches)
@@ -211,10 +211,8 @@ class Analyzer:
         samples = axes.joined(*halves), *halves
         runs = [self._run(forward, x) for x in samples]
         outputs = [run.evaluate([run.loss, *run.outputs]) for run in runs]
-        if not all(
-            x.shape == y.shape or _is_split(x, y, z) for x, y, z in zip(*outputs, strict=True)
-        ):
-            return _Failure(_Stage.MODEL, _MODEL_MIXES)
+        if failure := _output_failure(outputs, _shares_alike(axes, batches)):
+            return failure
 
         totals, lacks_values = None, False
         try:
@@ -244,7 +242,7 @@ class Analyzer:
         elif self._is_counted() and not totals.is_nested:
             totals = None
         lacks_values &= totals is not None
-        return Analysis(axes, totals, "", "", axes.size(batches[0]) == 1, lacks_values)
+        return Analysis(axes, totals, "", "", not _has_rows(axes, batches), lacks_values)
 
     def _forward(self, inputs: Batch) -> Any:
         return self._model(*inputs, None)[0] if self._stateful else self._model(*inputs)
@@ -342,9 +340,37 @@ def _is_zero(weight: Tensor | None) -> bool:
     return array is not None and not np.asarray(array).any()
 
 
+def _has_rows(axes: Axes, batches: Sequence[Batch]) -> bool:
+    return any(axes.size(batch) > 1 for batch in batches)
+
+
+def _shares_alike(axes: Axes, batches: Sequence[Batch]) -> bool:
+    """Whether the parts that have no rows are the same in all `batches`."""
+    shared = (
+        [x for x, dim in zip(each, axes.dims, strict=True) if dim is None] for each in batches
+    )
+    return len(set(map(digest, shared))) == 1
+
+
+def _output_failure(outputs: Sequence[Sequence[Array]], shares_alike: bool) -> _Failure | None:
+    """From the outputs for some rows, and for each of their halves."""
+    triples = list(zip(*outputs, strict=True))
+    with_rows = [each for each in triples if len({x.shape for x in each}) > 1]
+    unsplit = [each for each in with_rows if not _is_split(*each)]
+    if any(first.shape == second.shape for _, first, second in unsplit):
+        return _Failure(_Stage.MODEL, _MODEL_MIXES)
+    if unsplit:
+        return _Failure(_Stage.RUNNING, "the model pads its output to fit the examples of a batch")
+    # A mean over time looks like one over examples. Only a loss is taken for the latter.
+    if not with_rows and not (shares_alike and all(x.size == 1 for x in outputs[0])):
+        return _Failure(_Stage.RUNNING, "the model's output has no axis of examples")
+    return None
+
+
 def _halves(axes: Axes, batches: Sequence[Batch]) -> tuple[Batch, Batch]:
     """Two pairs of rows, since a single row is often a special case."""
-    batch, size = batches[0], axes.size(batches[0])
+    batch = max(batches, key=axes.size)
+    size = axes.size(batch)
     if size >= 4:
         return axes.cut(batch, range(2)), axes.cut(batch, range(size - 2, size))
     first, last = axes.cut(batch, range(1)), axes.cut(batch, range(size - 1, size))
