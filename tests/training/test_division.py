@@ -313,10 +313,18 @@ def test_a_model_may_trim_its_output_to_the_longest_example():
     assert_as_written_out(trained(case, (4, 4), compile=False), case)
 
 
-def test_a_first_batch_of_one_row_does_not_hide_that_a_loss_compares_rows():
-    def hardest(output, target):
-        return (output - target).square().sum(1).topk(max(len(target) // 2, 1)).values.mean()
+def hardest(output, target):
+    return (output - target).square().sum(1).topk(max(len(target) // 2, 1)).values.mean()
 
-    batches = [(sp.randn(n, 4), sp.randn(n, 4)) for n in (1, 6)]
-    with pytest.raises(ValueError, match="not made of sums"):
-        trainer_for(nn.Linear(4, 4), hardest, accumulation=2, compile=False).fit(batches)
+
+def by_largest(output, target):
+    return F.mse_loss(output, target) / target.max().item()
+
+
+@pytest.mark.parametrize("loss", [hardest, by_largest])
+@pytest.mark.parametrize("sizes", [(4, 4), (1, 4)])
+def test_rows_that_happen_to_suit_a_loss_do_not_hide_that_it_compares_them(loss, sizes):
+    target = sp.tensor([[8.0], [1], [2], [9]])  # each half has one of the two hardest
+    batches = [(sp.zeros(n, 1), target[:n]) for n in sizes]
+    with pytest.raises(ValueError, match="would not give the update of one whole batch"):
+        trainer_for(nn.Linear(1, 1), loss, accumulation=2, compile=False).fit(batches)

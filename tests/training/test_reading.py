@@ -149,3 +149,11 @@ def test_a_loss_that_ignores_no_target_has_all_numbers_scored(loss):
     output, target = sp.linspace(5.5, 9, 40), sp.arange(40) % 5 + 1.0
     expected = F.mse_loss(output, target).sqrt().item()
     assert scores(loss, RMSE(), output, target) == pytest.approx(expected)
+
+
+def test_a_metric_forgets_the_loss_of_an_earlier_evaluation():
+    metric = Accuracy()
+    scores(nn.BCELoss(), metric, sp.tensor([0.1, 0.7]), sp.ones(2))
+    metric.reset()
+    metric.update(sp.tensor([0.2, 3, -4]), sp.tensor([1, 1, 0]))
+    assert metric.compute() == {"accuracy": 1}

@@ -23,7 +23,7 @@ class ClassTally(Tally):
     def __init__(self, *, from_logits: bool | None = None) -> None:
         super().__init__()
         self._from_logits = from_logits
-        self._loss_takes_logits: bool | None = None  # a Trainer says so
+        self._loss_takes_logits: bool | None = None  # a Trainer says so, for one evaluation
         self._evidence: Counter[str] = Counter()  # of batches
 
     def merge(self, other: Self) -> None:
@@ -33,6 +33,7 @@ class ClassTally(Tally):
     def reset(self) -> None:
         super().reset()
         self._evidence.clear()
+        self._loss_takes_logits = None
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"evidence": dict(self._evidence)}

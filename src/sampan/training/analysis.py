@@ -398,7 +398,7 @@ def _adds_up(totals: Totals, runs: Sequence[_Run]) -> bool:
     return (
         all(starmap(_is_split, zip(*terms, strict=True)))
         and all(starmap(_is_sum, zip(*others, strict=True)))
-        and all(_is_close(each[0], each[-1]) for each in zip(*fixed, strict=True))
+        and all(_is_close(x, y) for each in fixed[1:] for x, y in zip(fixed[0], each, strict=True))
     )
 
 

@@ -28,6 +28,7 @@ from sampan.ir.node import Array, Node, Primitive, mode
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import views
 from sampan.ir.primitives.custom import CUSTOM
+from sampan.ir.primitives.indexed import ARGSORT
 from sampan.ir.primitives.reductions import MATMUL, SUM
 from sampan.ir.primitives.sources import CONSTANT, LITERAL, constant, placeholder
 from sampan.ir.sizes import numel, same
@@ -266,8 +267,8 @@ class _Survey:
         has_rows = node.shape != twin.shape
         if node.op is twin.op and (node.op is CONSTANT or (node.op is LITERAL and not has_rows)):
             return self._classify_number(node, twin)
-        if node.serial > self._boundary and numel(twin.shape) > 3 * max(numel(node.shape), 1):
-            return _Kind.MIXED  # it has a value for each pair of rows
+        if node.serial > self._boundary and _compares_rows(node, twin):
+            return _Kind.MIXED
         if not _is_comparable(node, twin):
             is_fixed = node.op is ew.CHECK_INDEX or not (node.inputs or twin.inputs)
             return _Kind.ROWS if has_rows else _Kind.FIXED if is_fixed else _Kind.OPAQUE
@@ -382,6 +383,13 @@ def _form(node: Node) -> tuple[Primitive, int] | None:
 def _is_comparable(node: Node, twin: Node) -> bool:
     """A check counts its faults over all rows, but changes no value."""
     return bool(node.inputs) and _form(node) == _form(twin) and node.op is not ew.CHECK_INDEX
+
+
+def _compares_rows(node: Node, twin: Node) -> bool:
+    """Whether it ranks the rows, or has a value for each pair of them."""
+    if node.op is twin.op is ARGSORT and node.shape[-1] != twin.shape[-1]:
+        return True
+    return numel(twin.shape) > 3 * max(numel(node.shape), 1)
 
 
 def _has_several_results(node: Node) -> bool:
