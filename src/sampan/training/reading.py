@@ -213,9 +213,9 @@ def _solved(point: Tensor, labels: Tensor, chosen: Array, axis: int | None) -> T
         answers, chosen = answers.reshape(point.shape), chosen.reshape(point.shape)
     else:
         is_true = np.moveaxis(answers[..., None] == np.arange(point.shape[axis]), -1, axis)
-        answers, chosen = np.where(is_true, *np.float32([0.99, 0.01])), np.expand_dims(chosen, axis)
+        answers, chosen = np.where(is_true, 0.99, 0.01), np.expand_dims(chosen, axis)
     solved = np.where(chosen, answers, point.detach().float().numpy())
-    return from_numpy(solved).to(point.device, point.dtype)
+    return from_numpy(solved.astype(np.float32)).to(point.device, point.dtype)
 
 
 def _marked(labels: Tensor, counted: Array) -> Tensor:
