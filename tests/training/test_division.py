@@ -23,6 +23,7 @@ from training_cases import At
 import sampan as sp
 from sampan import nn, optim
 from sampan.nn import functional as F
+from sampan.training.modes import saved
 
 pytestmark = pytest.mark.on_numpy
 
@@ -328,3 +329,13 @@ def test_rows_that_happen_to_suit_a_loss_do_not_hide_that_it_compares_them(loss,
     batches = [(sp.zeros(n, 1), target[:n]) for n in sizes]
     with pytest.raises(ValueError, match="would not give the update of one whole batch"):
         trainer_for(nn.Linear(1, 1), loss, accumulation=2, compile=False).fit(batches)
+
+
+@pytest.mark.parametrize("parameters", [False, True])
+def test_parameters_are_copied_only_on_request(parameters):
+    model = nn.BatchNorm1d(2)
+    restore = saved([model], parameters)
+    model.weight.detach().zero_()
+    model.running_var.zero_()
+    restore()
+    assert (model.weight.tolist(), model.running_var.tolist()) == ([parameters] * 2, [1, 1])

@@ -59,24 +59,21 @@ def saved(roots: Sequence[object], parameters: bool = False) -> Callable[[], Non
     attributes = [vars(x) for x in owners if isinstance(getattr(x, "__dict__", None), dict)]
     values = [x for each in attributes for x in each.values()]
     containers = [(x, copy.copy(x)) for x in (*attributes, *values) if isinstance(x, _CONTAINERS)]
-    for module in (x for x in owners if isinstance(x, Module)):
-        values += module.buffers(recurse=False)
-        values += module.parameters(recurse=False) if parameters else ()
-    tensors = [
-        (x, x.detach()) for x in values if isinstance(x, Tensor) and not x._storage.is_traced
-    ]
-    storages = {x._storage for x, _ in tensors}
+    learnt = {x for owner in owners if isinstance(owner, Module) for x in owner.parameters(False)}
+    left_out = {x for x in learnt if not parameters or x._storage.is_pinned}  # ranks share those
+    held = (x for x in values if isinstance(x, Tensor) and x not in left_out)
+    tensors = [(x, x.detach()) for x in held if not x._storage.is_traced]
+    storages = [x._storage for x, _ in tensors]
     for x in values:
         if isinstance(x, draws.Generator) and x is not draws.default:
-            storages |= {x._seed, x._counter}
+            storages += x._seed, x._counter
     versions = [(x, x.read(), COPY(x.read())) for x in storages]
 
     def restore() -> None:
         for container, contents in containers:
             container.clear()
-            (container.extend if isinstance(container, list | deque) else container.update)(
-                contents
-            )
+            fill = container.extend if isinstance(container, list | deque) else container.update
+            fill(contents)
         for tensor, data in tensors:
             if tensor._storage is not data._storage:
                 tensor.data = data
