@@ -331,11 +331,30 @@ def test_rows_that_happen_to_suit_a_loss_do_not_hide_that_it_compares_them(loss,
         trainer_for(nn.Linear(1, 1), loss, accumulation=2, compile=False).fit(batches)
 
 
-@pytest.mark.parametrize("parameters", [False, True])
-def test_parameters_are_copied_only_on_request(parameters):
-    model = nn.BatchNorm1d(2)
-    restore = saved([model], parameters)
-    model.weight.detach().zero_()
-    model.running_var.zero_()
+@pytest.mark.parametrize("sparse", [False, True])
+def test_all_but_a_sparse_table_is_put_back(sparse):
+    table, norm = nn.Embedding(1, 1, sparse=sparse), nn.BatchNorm1d(1)
+    tensors = table.weight.detach().fill_(1), norm.weight.detach(), norm.running_var
+    restore = saved([table, norm])
+    for x in tensors:
+        x.zero_()
     restore()
-    assert (model.weight.tolist(), model.running_var.tolist()) == ([parameters] * 2, [1, 1])
+    assert [x.item() for x in tensors] == [not sparse, 1, 1]
+
+
+@pytest.mark.on_numpy
+@pytest.mark.parametrize(("compile", "accumulation"), [(False, 1), (True, 2)])
+def test_a_refused_step_puts_back_a_parameter_that_forward_wrote(compile, accumulation):
+    class Centred(nn.Linear):
+        def forward(self, x):
+            self.bias.data.lerp_(x.mean(0), 0.1)
+            return F.linear(x, self.weight)
+
+    model, y = Centred(2, 2), sp.tensor([0, 1, 0, 1])
+    before = model.bias.detach().clone()
+    options = {"compile": compile, "accumulation": accumulation, "progress": False}
+    trainer = sp.Trainer(model, optim.SGD(model.parameters(), lr=0.1), **options)
+    batches = [(sp.randn(4, 2), y), (sp.full((4, 2), sp.nan), y)]
+    with pytest.raises(FloatingPointError):
+        trainer.fit(batches[-accumulation:])
+    assert sp.equal(model.bias, before)

@@ -252,7 +252,7 @@ class Analyzer:
         trace = Trace(Lessons())
         with ExitStack() as stack:
             stack.callback(set_random_state, random_state())
-            stack.callback(saved([self._model, self._loss], parameters=not self._is_traced))
+            stack.callback(saved([self._model, self._loss]))
             stack.enter_context(mode.using(rows_apart=True))
             if self._is_traced:
                 stack.enter_context(_tracing.lock)

@@ -15,7 +15,7 @@ from sampan.core.creation import get_rng_state, set_rng_state
 from sampan.core.tensor import Tensor
 from sampan.ir.primitives.elementwise import COPY
 from sampan.ir.primitives.external import chained
-from sampan.nn import Module
+from sampan.nn import Embedding, EmbeddingBag, Module
 
 _CONTAINERS = (dict, list, set, deque)
 
@@ -47,11 +47,12 @@ def trial(model: Module) -> Iterator[None]:
     set_rng_state(generator)
 
 
-def saved(roots: Sequence[object], parameters: bool = False) -> Callable[[], None]:
+def saved(roots: Sequence[object]) -> Callable[[], None]:
     """A function that gives a model or a loss back the state that it has now.
 
     That is the attributes of it and its modules, and the contents of those that are tensors,
-    generators or containers. Parameters are large and seldom written to, so they are optional.
+    generators or containers. Left out are those that ranks share, and sparse tables, whose
+    copies would cost more than a step.
     """
     owners: list[object] = []
     for root in (x.__self__ if ismethod(x) else x for x in roots):
@@ -59,10 +60,9 @@ def saved(roots: Sequence[object], parameters: bool = False) -> Callable[[], Non
     attributes = [vars(x) for x in owners if isinstance(getattr(x, "__dict__", None), dict)]
     values = [x for each in attributes for x in each.values()]
     containers = [(x, copy.copy(x)) for x in (*attributes, *values) if isinstance(x, _CONTAINERS)]
-    learnt = {x for owner in owners if isinstance(owner, Module) for x in owner.parameters(False)}
-    left_out = {x for x in learnt if not parameters or x._storage.is_pinned}  # ranks share those
-    held = (x for x in values if isinstance(x, Tensor) and x not in left_out)
-    tensors = [(x, x.detach()) for x in held if not x._storage.is_traced]
+    tables = {x.weight for x in owners if isinstance(x, Embedding | EmbeddingBag) and x.sparse}
+    held = (x for x in values if isinstance(x, Tensor) and x not in tables)
+    tensors = [(x, x.detach()) for x in held if not (x._storage.is_traced or x._storage.is_pinned)]
     storages = [x._storage for x, _ in tensors]
     for x in values:
         if isinstance(x, draws.Generator) and x is not draws.default:
@@ -91,7 +91,7 @@ def undone(roots: Sequence[object]) -> Iterator[None]:
     In a trace, this must hold the whole function, whose program then computes only its results.
     """
     if (trace := context.trace) is None:
-        restore = saved(roots, parameters=True)
+        restore = saved(roots)
         try:
             yield
         finally:
