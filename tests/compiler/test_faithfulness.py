@@ -79,7 +79,8 @@ def test_a_failed_step_leaves_running_statistics_and_weights_as_they_were(device
     @sp.compile
     def step(x, labels):
         optimizer.zero_grad()
-        loss = require_finite(nn.functional.cross_entropy(model(x), labels))
+        loss = nn.functional.cross_entropy(model(x), labels)
+        loss = require_finite(loss, loss, "the loss")
         loss.backward()
         optimizer.step()
         return loss

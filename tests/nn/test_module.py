@@ -219,7 +219,7 @@ def test_the_trainer_refuses_extra_state_that_its_files_cannot_hold(tmp_path):
             return "a note"
 
     model = Noted(1, 1)
-    trainer = sp.Trainer(model, nn.MSELoss(), sp.optim.SGD(model.parameters(), 0.1), compile=False)
+    trainer = sp.Trainer(model, sp.optim.SGD(model.parameters(), 0.1), nn.MSELoss(), compile=False)
     with pytest.raises(TypeError, match="'_extra_state' is a str"):
         trainer.fit([(sp.ones(2, 1), sp.ones(2, 1))], epochs=1, out=tmp_path / "run")
 

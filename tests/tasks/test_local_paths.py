@@ -75,7 +75,7 @@ def assert_run_has_no_path(run="new"):
 
 
 def cases(home):
-    vectors, size = {"vectors": home / "data/vectors.txt", **SMALL}, {"size": 4}
+    vectors, size = {"vectors": home / "data/vectors.txt", "hidden": 2}, {"size": 4}
     code = {"network": f"{home}/data/own.py:Network", "provider": f"{home}/reading.py:process"}
     return {
         "language-model": ("text.txt", SMALL | {"batch_size": 2, "window": 8}),
