@@ -13,6 +13,7 @@ MIB = 2**20
 
 
 @pytest.mark.sampled(0.5)
+@pytest.mark.slow
 def test_adam_trains_without_float64(fresh, mode):
     def run(device, mode):
         model, _, step = learner(device, mode)

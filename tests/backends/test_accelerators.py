@@ -156,6 +156,7 @@ class TestModules:
             assert weight.requires_grad
             assert_same([model.state_dict(), grad], before)
 
+    @pytest.mark.slow
     def test_training_goes_on_after_a_move_there_and_back(self, accelerator, mode):
         model, optimizer, step = learner("cpu", mode)
         losses = []

@@ -154,11 +154,13 @@ def test_a_product_reads_nothing_beside_its_operands(pose, name):
 
 
 @pytest.mark.parametrize("sizes", [(1, 65, 17, 67), (1, 1, 9, 1), (1, 5, 1, 3)], ids=str)
+@pytest.mark.slow
 def test_clblast_multiplies(declined, sizes):
     compare_products(*sizes)
     assert not declined
 
 
+@pytest.mark.slow
 def test_clblast_multiplies_parts_of_matrices(declined):
     compare(lambda a, b: a[1:, 2:] @ b[1:, 3:].T, normal(20, 11), normal(8, 12))
     assert not declined

@@ -75,6 +75,7 @@ def test_each_device_of_a_platform_is_offered_with_its_own_limits(accelerator, r
     assert output == "opencl:1 16 [4498500.0, 13498500.0, 22498500.0]"
 
 
+@pytest.mark.slow
 def test_processes_race_safely_into_an_empty_cache(start_python, run_python, tmp_path):
     processes = [start_python(SCRIPT, SAMPAN_CACHE_DIR=tmp_path) for _ in range(3)]
     for process in processes:
@@ -149,6 +150,7 @@ def oclgrind(kind, *faults, cache):
 
 
 @pytest.mark.parametrize("kind", ["cpu", "gpu"])
+@pytest.mark.slow
 def test_oclgrind_finds_nothing_in_a_sample_of_the_kernels(kind, tmp_path):
     assert oclgrind(kind, cache=tmp_path) == ""
 
@@ -156,5 +158,6 @@ def test_oclgrind_finds_nothing_in_a_sample_of_the_kernels(kind, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "report"), [("no barriers", "data race"), ("short blocks", "Invalid write")]
 )
+@pytest.mark.slow
 def test_oclgrind_finds_a_planted_fault(fault, report, tmp_path):
     assert report in oclgrind("gpu", fault, cache=tmp_path)

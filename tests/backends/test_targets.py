@@ -139,12 +139,13 @@ def test_training(variant):
     [
         ("aarch64-macos", "apple_m1", tools.NEON, b"\xcf\xfa\xed\xfe"),
         ("x86_64-windows-gnu", "skylake_avx512", tools.AVX512, b"\x64\x86"),
-        slow("aarch64-linux-gnu", "neoverse_n1", tools.NEON, b"\x7fELF"),
-        slow("x86_64-linux-gnu", "skylake_avx512", tools.AVX512, b"\x7fELF"),
-        slow("x86_64-windows-gnu", "haswell", tools.AVX2, b"\x64\x86"),
+        ("aarch64-linux-gnu", "neoverse_n1", tools.NEON, b"\x7fELF"),
+        ("x86_64-linux-gnu", "skylake_avx512", tools.AVX512, b"\x7fELF"),
+        ("x86_64-windows-gnu", "haswell", tools.AVX2, b"\x64\x86"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_cross_compiles(backend, tmp_path, triple, processor, target, magic):
     """The runtime, the written kernels and a training step's generated ones."""
     require_zig()

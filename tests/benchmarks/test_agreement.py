@@ -64,6 +64,7 @@ def assert_trains_as_pytorch(contender, workload, steps, tolerance):
 @pytest.mark.parametrize(
     ("name", "steps"), [("char-lstm", 20), ("char-gru", 8), ("char-custom", 8)]
 )
+@pytest.mark.slow
 def test_compiled_sampan_at_full_size(name, steps):
     assert_trains_as_pytorch("sampan", WORKLOADS[name], steps, tolerance=1e-4)
 
@@ -80,11 +81,13 @@ def test_compiled_sampan_at_full_size(name, steps):
         ("jax", "transformer"),
     ],
 )
+@pytest.mark.slow
 def test_at_a_small_size(contender, name):
     assert_trains_as_pytorch(contender, SMALL[name], STEPS, tolerance=1e-5)
 
 
 @pytest.mark.parametrize("contender", ["sampan", "jax"])
+@pytest.mark.slow
 def test_a_small_resnet_and_its_running_statistics(contender):
     subject, reference = assert_trains_as_pytorch(contender, SMALL["resnet"], STEPS, tolerance=1e-5)
     state = subject.state.statistics if contender == "jax" else subject.model.state_dict()
@@ -94,6 +97,7 @@ def test_a_small_resnet_and_its_running_statistics(contender):
 
 
 @pytest.mark.parametrize("contender", ["sampan", "torch", "jax"])
+@pytest.mark.slow
 def test_a_small_text_cnn_without_dropout_and_then_with_it(contender):
     workload = SMALL["text-cnn"]
     subject, reference = assert_trains_as_pytorch(contender, workload, STEPS, tolerance=1e-5)
@@ -102,6 +106,7 @@ def test_a_small_text_cnn_without_dropout_and_then_with_it(contender):
 
 
 @pytest.mark.parametrize("contender", ["sampan", "torch"])
+@pytest.mark.slow
 def test_generating_token_by_token_gives_the_logits_of_the_whole_text(contender, torch):
     workload = Generation(RECURRENT)
     tokens = torch.tensor(np.array([token for [token] in batches(workload)] * 2))  # (time, 1)
@@ -110,6 +115,7 @@ def test_generating_token_by_token_gives_the_logits_of_the_whole_text(contender,
     assert_close(logits, expected)
 
 
+@pytest.mark.slow
 def test_the_zoos_resnet50_is_the_one_that_pytorch_runs():
     """Eagerly, because its kernels would take long to build."""
     subject = runner("sampan", workload := ResNet50(side=33, classes=7))
@@ -121,6 +127,7 @@ def test_the_zoos_resnet50_is_the_one_that_pytorch_runs():
 
 @pytest.mark.filterwarnings("ignore:this device has no bfloat16")
 @pytest.mark.parametrize("contender", ["sampan", "torch"])
+@pytest.mark.slow
 def test_bf16_rounds_a_little(contender):
     exact, rounded = (
         runner(contender, SMALL["mlp"], CPU._replace(precision=precision)).outputs(3)

@@ -77,6 +77,7 @@ def test_a_whole_run(benchmark, tmp_path, capsys):
     assert None not in document["import_seconds"].values()
 
 
+@pytest.mark.slow
 def test_a_peer_is_compared_and_an_absent_one_is_named(warm_cache, monkeypatch):
     if not CONTENDERS["torch"].is_installed():
         pytest.skip("PyTorch is not installed")
@@ -90,6 +91,7 @@ def test_a_peer_is_compared_and_an_absent_one_is_named(warm_cache, monkeypatch):
 
 
 @pytest.mark.usefixtures("warm_cache", "torch")
+@pytest.mark.slow
 def test_on_opencl_pytorch_gives_the_losses_and_is_not_timed(benchmark, tmp_path):
     if not any(device.type == "opencl" for device in sp.devices()):
         pytest.skip("there is no OpenCL device")

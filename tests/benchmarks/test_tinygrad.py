@@ -33,11 +33,13 @@ def emulated(monkeypatch):
 
 @pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.slow
 def test_losses(emulated, name):
     expected = CONTENDERS["torch"].load(TINY[name])(TINY[name], CPU).outputs(STEPS)
     assert emulated(TINY[name]).outputs(STEPS) == pytest.approx(expected, rel=0, abs=1e-5)
     assert abs(expected[0] - expected[-1]) > 1e-4, "too little was learnt to tell"
 
 
+@pytest.mark.slow
 def test_it_lacks_the_transformer():
     assert CONTENDERS["tinygrad"].load(Transformer(3, 2, 1, 1, 2, 2)) is None

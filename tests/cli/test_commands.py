@@ -140,6 +140,7 @@ def scores_in(outcome):
     return [float(score) for score in out.split()[1::2]]
 
 
+@pytest.mark.slow
 def test_an_accelerator_trains_to_the_cpus_loss_and_either_reads_the_model(sampan, accelerator):
     expected = pytest.approx(scores_in(sampan(f"{TRAIN} text.txt {RESUME}")), abs=2e-3)
     assert scores_in(sampan(f"{TRAIN} text.txt --out new {RUN} --device {accelerator}")) == expected

@@ -12,5 +12,6 @@ def test_compiled_matches_eager(seed, device):
 
 
 @pytest.mark.parametrize("seed", range(examples(2)))
+@pytest.mark.slow
 def test_an_accelerator_matches_the_cpu_eagerly(seed, accelerator):
     random_graphs.check(seed, accelerator, mode=lambda function: function)

@@ -22,6 +22,9 @@ TESTS = Path(__file__).parents[1]
 STEPS = 4  # one is launched directly, and the others replay
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def outcomes(ranks, tmp_path_factory):
     if not all(map(importlib.util.find_spec, ("nccl", "cudnn", "nvmath"))):

@@ -265,6 +265,7 @@ def test_a_fine_tuned_encoder_needs_only_its_model_file(tiny, data, tmp_path, mo
         tasks.load(tmp_path / "out", "cpu")
 
 
+@pytest.mark.slow
 def test_a_published_encoder_brings_its_knowledge(tmp_path):
     pytest.importorskip("tokenizers", reason="install the hub extra")
     from_hub(MINI_LM, "model.safetensors")

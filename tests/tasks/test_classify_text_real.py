@@ -1,8 +1,10 @@
+import pytest
 from helpers import real_data
 
 from sampan.tasks import classify_text
 
 
+@pytest.mark.slow
 def test_the_default_is_level_with_a_linear_svm_on_real_data(tmp_path):
     folder = real_data("sst2")
     model, _ = classify_text.train(

@@ -227,6 +227,7 @@ def test_a_damaged_model_file_is_refused(run, tmp_path, changes):
         Recommender.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_movielens_is_predicted_better_than_by_biases_alone(tmp_path):
     with gzip.open(real_data("movielens-small/ratings.csv.gz")) as file:
         table = np.loadtxt(file, delimiter=",", skiprows=1, usecols=(0, 1, 2))

@@ -46,6 +46,7 @@ def simulate(folder, *arguments, **variables):
     return run.stdout
 
 
+@pytest.mark.slow
 def test_simulated_runs_match_the_cpu_and_nvrtc_builds_their_kernels(folder):
     tests = HERE / "test_on_device.py", f"{OPERATIONS}::test_compiled_matches_eager"
     options = "-q", "-s", "-p", "cuda_simulator", "-k", "test_on_device or cuda:0"
