@@ -62,17 +62,22 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _unsampled(items):
-    """Kernels build slowly for accelerators, so a `sampled` test runs a fixed part of its cases."""
+    """Kernels build slowly for accelerators, so a `sampled` test runs a fixed part of its cases.
+
+    OpenCL's builds are the slowest, so there the sample is all that runs.
+    """
     cases, dropped = defaultdict(list), set()
     for item in items:
-        if marker := item.get_closest_marker("sampled"):
-            device = item.callspec.params.get("accelerator") or item.callspec.params.get("device")
-            if not device or device.type == "cpu":
-                continue
-            if item.callspec.params.get("mode") == "eager" and not marker.kwargs.get("eager", True):
-                dropped.add(item)
-            else:
-                cases[item.function, device, marker.args[0]].append(item)
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        device = params.get("accelerator") or params.get("device")
+        if not isinstance(device, sp.Device) or device.type == "cpu":
+            continue
+        if not (marker := item.get_closest_marker("sampled")):
+            dropped.update([item] if device.type == "opencl" else [])
+        elif params.get("mode") == "eager" and not marker.kwargs.get("eager", True):
+            dropped.add(item)
+        else:
+            cases[item.function, device, marker.args[0]].append(item)
     for (_, _, share), group in cases.items():
         group.sort(key=lambda item: zlib.crc32(item.name.encode()))
         dropped.update(group[math.ceil(len(group) * share * EFFORT) :])

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ON_NUMPY, assert_close, assert_same
+from helpers import assert_close, assert_same
 
 import sampan as sp
 from sampan import nn, optim
 from sampan.cli import main
-from sampan.core.device import backend_at
 from sampan.distributed import Partition, world
 from sampan.distributed.partitioning.rows import SplitRows
 from sampan.distributed.partitioning.tensors import held
@@ -20,7 +19,7 @@ from sampan.nn import functional as F
 from sampan.training import Callback
 from sampan.zoo.translator import AttentionTranslator
 
-pytestmark = pytest.mark.on_numpy
+pytestmark = pytest.mark.slow
 
 SIZES = 7, 5, 1  # of the batches: none divides evenly, and one leaves ranks without rows
 
@@ -158,7 +157,7 @@ RUNS = {
         },
     ),
 }
-# For each (ranks, ranks in a group), the runs that are compiled. One of two ranks builds kernels.
+# For each (ranks, ranks in a group), the runs that are compiled.
 COMPILED = {
     (2, 2): ["recurrent", "hybrid"],
     (3, 3): ["convolutions", "slopes", "translator"],
@@ -171,7 +170,7 @@ MADE = COMPILED | {(3, 3): RUNS, (4, 2): RUNS, (4, 4): ["tied", "features", "con
 
 @pytest.fixture
 def job(ranks):
-    return lambda count: ranks(count) if count == 2 else ranks(count, **ON_NUMPY)
+    return ranks
 
 
 def on(*counts):
@@ -200,8 +199,6 @@ def run(name, **options):
 
 
 def case_runs():
-    if world().rank and ON_NUMPY:  # it would only build the kernels that rank 0 does
-        backend_at(None).toolchain, backend_at(None)._has_warned = None, True
     return {
         (name, size): run(name, group_size=size, compile=name in COMPILED[count, size])
         for (count, size), names in MADE.items()

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ON_NUMPY
 
 from sampan import tasks
 from sampan.distributed import world
@@ -17,7 +16,7 @@ from sampan.tasks.distribution import Distribution
 from sampan.tasks.job import Job
 from sampan.tasks.registry import TASKS
 
-pytestmark = pytest.mark.on_numpy
+pytestmark = pytest.mark.slow
 
 PROVIDER = """
 from sampan.data import dense_vector, integer_value, provider
@@ -89,7 +88,7 @@ def case_tasks():
 
 @pytest.fixture(scope="module")
 def job(ranks):
-    return ranks(2, **ON_NUMPY)
+    return ranks(2)
 
 
 @pytest.mark.parametrize("task", TASKS)

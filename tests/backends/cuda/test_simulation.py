@@ -50,7 +50,8 @@ def simulate(folder, *arguments, **variables):
 def test_simulated_runs_match_the_cpu_and_nvrtc_builds_their_kernels(folder):
     tests = HERE / "test_on_device.py", f"{OPERATIONS}::test_compiled_matches_eager"
     options = "-q", "-s", "-p", "cuda_simulator", "-k", "test_on_device or cuda:0"
-    assert re.search(r"\d{3} passed", simulate(folder, "-m", "pytest", *options, *tests))
+    printed = simulate(folder, "-m", "pytest", *options, *tests, SAMPAN_TEST_NATIVE=0)
+    assert re.search(r"\d{3} passed", printed)
 
     # Generated kernels share their library, so one build serves them all.
     kernels = defaultdict(dict)
