@@ -70,6 +70,7 @@ def products(a, b, a_transposed, b_transposed, bias):
 
 
 @pytest.mark.parametrize("tile", [None, *OTHER_TILES], ids=lambda x: x and x.instructions)
+@pytest.mark.slow
 def test_products_of_every_edge_and_layout(backend, use, tile):
     use(tile)
     compiled = sp.compile(products)

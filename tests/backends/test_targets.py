@@ -34,7 +34,7 @@ def require_zig():
     pytest.importorskip("ziglang", reason="install the cc extra to test with Zig's compiler")
 
 
-@pytest.fixture(params=[*TILES, "sse2", "zig"])
+@pytest.fixture(params=[*TILES, slow("sse2"), slow("zig")])
 def variant(request, backend):
     if request.param in TILES:
         backend.toolchain = copy.copy(backend.toolchain)

@@ -26,6 +26,7 @@ SCRIPT = """
 EXPECTED = "[120, 480, 1200]"
 
 
+@pytest.mark.slow
 def test_processes_race_safely_into_an_empty_cache(backend, start_python, run_python, tmp_path):
     processes = [start_python(SCRIPT, SAMPAN_CACHE_DIR=tmp_path) for _ in range(3)]
     for process in processes:

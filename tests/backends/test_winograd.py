@@ -97,7 +97,7 @@ def given_gradient(stride, padding):
     ("images", "weight", "stride", "padding"),
     [
         ((5, 24, 19, 13), (17, 24, 3, 3), 1, 1),
-        ((3, 147, 8, 9), (140, 147, 3, 3), 1, 1),
+        pytest.param((3, 147, 8, 9), (140, 147, 3, 3), 1, 1, marks=pytest.mark.slow),
         pytest.param((3, 75, 16, 15), (130, 75, 3, 3), 2, 1, marks=pytest.mark.slow),
         pytest.param((7, 100, 1, 53), (300, 100, 1, 4), 1, (0, 5), marks=pytest.mark.slow),
     ],

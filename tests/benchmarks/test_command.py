@@ -54,6 +54,7 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_whole_run(benchmark, tmp_path, capsys):
     file = tmp_path / "run.json"
     cache = tmp_path / "tiny" / "sampan"

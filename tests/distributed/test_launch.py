@@ -51,6 +51,7 @@ def weights(run):
 
 @pytest.mark.on_numpy
 @pytest.mark.usefixtures("mpiexec")
+@pytest.mark.slow
 def test_a_job_that_loses_a_rank_restarts_and_ends_as_one_process_does(sampan):
     _, scores, _ = sampan("train job.toml --out alone --epochs 4")
     Path("doomed").touch()

@@ -13,7 +13,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import ON_NUMPY, arrays_in, assert_close, assert_same, examples
+from helpers import arrays_in, assert_close, assert_same, examples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,7 +25,7 @@ from sampan.distributed.link import Link
 from sampan.distributed.parameter_server.pieces import deal
 from sampan.training import Callback
 
-pytestmark = pytest.mark.on_numpy
+pytestmark = pytest.mark.slow
 
 
 class Tagger(nn.Module):
@@ -138,7 +138,7 @@ def case_recipes():
 
 @pytest.mark.parametrize(("size", "recipe"), [(3, THOROUGH), *((4, recipe) for recipe in RECIPES)])
 def test_all_ranks_end_with_the_single_process_weights_state_and_losses(ranks, size, recipe):
-    for outcome in ranks(size, **ON_NUMPY)["recipes"]:
+    for outcome in ranks(size)["recipes"]:
         assert_close(outcome[recipe], alone(recipe))
 
 
@@ -149,7 +149,7 @@ def case_one_server_compiled():
 
 
 def test_compiled_workers_with_unequal_shares(ranks):
-    for outcome in ranks(4, **ON_NUMPY)["one_server_compiled"]:
+    for outcome in ranks(4)["one_server_compiled"]:
         assert_close(outcome, alone(THOROUGH))
 
 
@@ -165,7 +165,7 @@ def case_resuming():
 
 
 def test_checkpoints_pass_between_strategies(ranks, tmp_path):
-    job, recipe = ranks(4, **ON_NUMPY), THOROUGH
+    job, recipe = ranks(4), THOROUGH
     assert_close(job["resuming"][0], alone(recipe))
     shutil.copytree(job.folder / "begun-with-servers", tmp_path / "run")
     assert_close(train(recipe, "single", out=tmp_path / "run", resume=True), alone(recipe))
@@ -189,7 +189,7 @@ def case_statistics():
 
 
 def test_statistics_are_of_the_whole_gradient(ranks):
-    assert_close(ranks(4, **ON_NUMPY)["statistics"][0], case_statistics())
+    assert_close(ranks(4)["statistics"][0], case_statistics())
 
 
 @on_four_ranks
@@ -226,7 +226,7 @@ def case_bytes():
 
 def test_only_the_rows_in_use_travel_either_way(ranks):
     row, headers = 16 * 4 + 8, 2 * 400  # its values and its index; the JSON of two servers
-    for pushed, pulled in ranks(4, **ON_NUMPY)["bytes"][:2]:
+    for pushed, pulled in ranks(4)["bytes"][:2]:
         assert 8 * row < pushed < 8 * row + headers  # this worker's rows
         assert 16 * row < pulled < 16 * row + headers  # those of both workers
 
@@ -272,7 +272,7 @@ def case_staleness():
 @pytest.mark.parametrize("size", [3, 4])
 @pytest.mark.parametrize("staleness", [0, 2])
 def test_groups_run_ahead_of_a_slow_worker_exactly_as_far_as_the_bound(ranks, size, staleness):
-    outcomes = [seen[staleness] for seen in ranks(size, **ON_NUMPY)["staleness"]]
+    outcomes = [seen[staleness] for seen in ranks(size)["staleness"]]
     for *views, _ in outcomes[1:-1]:
         assert [fast for _, fast in views] == list(range(1, 9))  # its own updates are never late
         assert max(fast - slow for slow, fast in views) == staleness
@@ -301,7 +301,7 @@ def case_groups_with_clipping():
 
 
 def test_asynchronous_groups_clip_across_servers_and_end_alike(ranks):
-    first, *others = ranks(4, **ON_NUMPY)["groups_with_clipping"]
+    first, *others = ranks(4)["groups_with_clipping"]
     for outcome in others:
         assert_same(outcome, first)
     assert {int(x) for x in first if x.dtype == np.int64} == {16}  # Adam's steps: 8 of each group
@@ -356,7 +356,7 @@ def test_impossible_settings_are_refused(options, message):
 
 
 def test_writing_to_weights_that_the_servers_hold_ends_the_job(launch):
-    job = launch(2, __file__, "clamp", **ON_NUMPY)
+    job = launch(2, __file__, "clamp")
     assert job.returncode
     assert "wrote to parameter 0, of shape (2,), while the servers held it" in job.stderr
 
@@ -376,7 +376,7 @@ def clamp():
 def test_pserver_ranks_serve_a_script_that_they_never_see(launch, tmp_path):
     """A server is the launcher's rank 0, and the script's ranks count from 0."""
     script = (":", "-n", 2, sys.executable, __file__, "with_pservers")
-    job = launch(2, "-m", "sampan", "pserver", *script, cwd=tmp_path, **ON_NUMPY)
+    job = launch(2, "-m", "sampan", "pserver", *script, cwd=tmp_path)
     assert job.returncode == 0, job.stderr
     outcome = json.loads((tmp_path / "outcome.json").read_text())
     assert outcome.pop("size") == 2

@@ -173,6 +173,7 @@ def test_the_examples_run(page, reader):
     reader.skip_if_anything_lacked()
 
 
+@pytest.mark.slow
 def test_the_tutorial_gives_what_it_promises(reader):
     reader.follow(TUTORIAL)
     accuracy = re.search(r"^accuracy +(\S+)", reader.output_of("sampan evaluate"), re.MULTILINE)[1]

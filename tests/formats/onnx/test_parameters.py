@@ -149,7 +149,7 @@ def size_of(net):
 def pairs_of_networks_and_exporters():
     for make in encoder, trained_encoder, decoder, vision, recurrent:
         for name in EXPORTERS:
-            is_quick = name == "torchscript" or (make, name) == (encoder, "dynamo")
+            is_quick = name == "torchscript"
             if name.endswith(("unfolded", "unoptimized")) and "encoder" in make.__name__:
                 continue
             yield pytest.param(make, name, marks=() if is_quick else pytest.mark.slow)
