@@ -29,7 +29,11 @@ class Timing(NamedTuple):
 
 
 class Executable(Protocol):
-    """A program that is ready to run. If a run raises, its inputs are unchanged."""
+    """A program that is ready to run. If a run raises, its inputs are unchanged.
+
+    A Ctrl-C may stop a run that has written nothing yet, inside `interrupts.held()` too. One that
+    comes later takes effect as the run returns, so hold it to tell the two apart.
+    """
 
     def run(
         self, inputs: Sequence[Any], sizes: Bindings, timings: list[Timing] | None = None

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from sampan.backends.interface import Timing
 from sampan.compiler.merging import merge_scans
 from sampan.compiler.pipeline import optimise
+from sampan.interrupts import held, interruptible
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 from sampan.ir.node import Array, mode
@@ -34,10 +35,12 @@ class NumpyExecutable:
     ) -> list[Array]:
         start = time.perf_counter()
         inputs = [*inputs, *self._captured]
-        outputs = [x.copy() for x in self._bound(tuple(sizes.items())).evaluate(inputs)]
+        with interruptible():
+            outputs = [x.copy() for x in self._bound(tuple(sizes.items())).evaluate(inputs)]
         results = len(outputs) - len(self._written)
-        for position, value in zip(self._written, outputs[results:], strict=True):
-            inputs[position][...] = value
+        with held():
+            for position, value in zip(self._written, outputs[results:], strict=True):
+                inputs[position][...] = value
         if timings is not None:
             timings.append(Timing("the whole graph, on NumPy", 1, time.perf_counter() - start, 0))
         return outputs[:results]

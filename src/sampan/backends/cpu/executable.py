@@ -17,6 +17,7 @@ from sampan.compiler.expressions import Access, Expression
 from sampan.compiler.listing import list_program, summarise
 from sampan.compiler.memory import lifetimes, plan_arena
 from sampan.compiler.program import Program, Repeat, Start, Step, Wait, count_unsafe, walk
+from sampan.interrupts import interruptible
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array
 from sampan.ir.primitives.external import Flight
@@ -118,6 +119,7 @@ class CpuExecutable:
         sources = [f"// {', '.join(names)}\n{source}" for source, names in users.items()]
         return "\n\n".join([list_program(self._program, labels), *sources])
 
+    @interruptible()
     def _call(self, prepared: _Prepared, number: int) -> None:
         step = self._steps[number]
         if isinstance(step, Wait):

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from sampan.backends.gpu.driver import Driver, Handle
-from sampan.backends.gpu.interrupts import interruptible
 from sampan.backends.gpu.plan import Plan
 from sampan.compiler.program import Start, Wait
 from sampan.compiler.render import Pointer
+from sampan.interrupts import interruptible
 from sampan.ir.dtypes import DType
 from sampan.ir.primitives.external import ExternalCall, Flight
 

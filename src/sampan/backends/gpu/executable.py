@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sampan.backends.gpu.interrupts import Uninterrupted
 from sampan.backends.interface import Timing
 from sampan.backends.reference import NumpyExecutable
 from sampan.compiler.pipeline import compile_graph
+from sampan.interrupts import held
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph, ancestors
 from sampan.ir.node import Fusion, Node
@@ -70,7 +70,7 @@ class GpuExecutable:
         self, inputs: Sequence[Any], sizes: Bindings, timings: list[Timing] | None = None
     ) -> list[Contents]:
         inputs = [*inputs, *self._on_host]
-        with self._backend.lock, Uninterrupted():
+        with self._backend.lock, held():
             resident = self._backend.arrays.resident(inputs, for_one_run=True)
             results = self._runner.run(resident, sizes, timings)
             if self._counters:
