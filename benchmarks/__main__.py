@@ -14,9 +14,10 @@ from pathlib import Path
 
 import sampan as sp
 from benchmarks import machine, method, report
-from benchmarks.contenders import CONTENDERS, PEERS, REFERENCE, SUBJECT
+from benchmarks.contenders import CONTENDERS, DECORATED, PEERS, REFERENCE, SUBJECT
 from benchmarks.entrants import Variant
 from benchmarks.imports import import_seconds
+from benchmarks.loops import LOOPS
 from benchmarks.options import parse
 from benchmarks.results import Run
 from benchmarks.target import CPU, Target
@@ -36,9 +37,11 @@ def main() -> int:
 
 def _settings(workload: str, options: argparse.Namespace) -> method.Settings:
     peers = PEERS[options.device.type]
-    usual = [REFERENCE] if workload in INFERENCE else peers
+    is_training_step = workload not in INFERENCE | LOOPS
+    ours = [SUBJECT, DECORATED] if is_training_step else [SUBJECT]
+    usual = peers if is_training_step else [REFERENCE]
     asked = usual if options.peers is None else options.peers
-    contenders = [SUBJECT, *(name for name in peers if name in asked)]
+    contenders = [*ours, *(name for name in peers if name in asked)]
     return method.Settings(
         contenders=contenders,
         rounds=options.rounds,
@@ -48,6 +51,7 @@ def _settings(workload: str, options: argparse.Namespace) -> method.Settings:
         cold=contenders if options.cold is None else options.cold,
         variants=options.variants,
         target=options.device,
+        warm_up_seconds=options.warm_up,
     )
 
 
@@ -60,7 +64,7 @@ def _compare(plan: dict[str, method.Settings], options: argparse.Namespace) -> i
         run.machine["bfloat16 instructions"] = "yes" if machine.has_bfloat16() else absent
     for name, settings in plan.items():
         method.progress(name)
-        run.results[name] = method.measure(WORKLOADS[name], settings)
+        run.results[name] = method.measure((WORKLOADS | LOOPS)[name], settings)
         if options.json:  # as it goes, so that an interrupted run keeps what it has
             options.json.write_text(report.as_json(run))
     if options.cold is None:
@@ -69,7 +73,7 @@ def _compare(plan: dict[str, method.Settings], options: argparse.Namespace) -> i
     print(report.as_text(run))
     if options.json:
         options.json.write_text(report.as_json(run))
-    own = {SUBJECT, *(variant.of(SUBJECT) for variant in Variant)}
+    own = {x for name in (SUBJECT, DECORATED) for x in (name, *(each.of(name) for each in Variant))}
     entries = (item for result in run.results.values() for item in result.entries.items())
     return int(any(entry.problem for name, entry in entries if name in own))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from benchmarks.contenders import REFERENCE, SUBJECT
+from benchmarks.contenders import DECORATED, REFERENCE, SUBJECT
 from benchmarks.entrants import GROWTH, Variant
 from benchmarks.results import Ratio, Result
 
@@ -41,6 +41,20 @@ def _time_ratio(top: str, bottom: str, factor: int = 1) -> Column:
     return column
 
 
+def _decorated(column: Callable[[str], Column]) -> Column:
+    """A column for whichever of Sampan's entries is under `sp.compile`: in inference, its only."""
+    return lambda result: column(DECORATED if DECORATED in result.entries else SUBJECT)(result)
+
+
+def _first_step(measure: str, peer: str) -> Column:
+    return _decorated(lambda ours: _quotient(measure, ours, peer))
+
+
+def _over_bf16(peer: str | None = None) -> Column:
+    """The time of a peer, or else Sampan's own in float32, over Sampan's in bfloat16."""
+    return _decorated(lambda ours: _time_ratio(peer or ours, Variant.BF16.of(ours)))
+
+
 def _peak_gain(result: Result) -> Ratio | None:
     return Ratio.of(result.peak_rates, result.one_thread_peak_rates)
 
@@ -65,20 +79,20 @@ def _growth(variant: Variant) -> dict[str, Column]:
 
 COMPARISONS = [
     Comparison(
-        f"Sampan's peak memory over {REFERENCE}'s, and its first step over a peer's:",
+        f"Sampan's peak memory over {REFERENCE}'s, and its decorated first step over a peer's:",
         {
             "memory in total": _quotient("peak_bytes", SUBJECT, REFERENCE),
             "memory above import": _quotient("bytes_above_import", SUBJECT, REFERENCE),
-            "cold, over torch.compile": _quotient("cold_seconds", SUBJECT, "torch.compile"),
-            "warm, over jax": _quotient("warm_seconds", SUBJECT, "jax"),
+            "cold, over torch.compile": _first_step("cold_seconds", "torch.compile"),
+            "warm, over jax": _first_step("warm_seconds", "jax"),
         },
     ),
     Comparison(
         f"Speed-ups with bfloat16 products, which for {REFERENCE} means autocast:",
         {
-            "sampan bf16 over fp32": _time_ratio(SUBJECT, Variant.BF16.of(SUBJECT)),
+            "sampan bf16 over fp32": _over_bf16(),
             "autocast over fp32": _time_ratio(REFERENCE, Variant.BF16.of(REFERENCE)),
-            "sampan bf16 over autocast": _time_ratio(*map(Variant.BF16.of, (REFERENCE, SUBJECT))),
+            "sampan bf16 over autocast": _over_bf16(Variant.BF16.of(REFERENCE)),
         },
     ),
     Comparison(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from benchmarks.contenders import REFERENCE, SUBJECT
+from benchmarks.contenders import REFERENCE, SUBJECT, decorated
 from benchmarks.target import Target
 from benchmarks.workloads import Workload
 
@@ -46,7 +46,7 @@ def line_up(
 
 
 def _vary(plain: Entrant) -> Iterator[Entrant]:
-    if plain.contender in (SUBJECT, REFERENCE):
+    if (ours := decorated(plain.workload)) and plain.contender in (ours, REFERENCE):
         yield replace(plain, variant=Variant.BF16, target=plain.target._replace(precision="bf16"))
     if plain.contender == SUBJECT:
         yield replace(plain, variant=Variant.ONE_THREAD, threads=1)

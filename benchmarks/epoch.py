@@ -11,9 +11,7 @@ from __future__ import annotations
 
 import argparse
 import json
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -103,10 +101,7 @@ def main() -> None:
     seconds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
     for number in range(options.rounds):
         for name in in_turn(CONTENDERS, number):
-            with tempfile.TemporaryDirectory() as cache:  # so every kernel is built anew
-                command = [sys.executable, "-m", __spec__.name, *options.files, "--only", name]
-                environment = machine.environment() | {"SAMPAN_CACHE_DIR": cache}
-                result = json.loads(subprocess.check_output(command, env=environment))
+            result = json.loads(machine.run_cold(__spec__.name, *options.files, "--only", name))
             seconds[name].append(result["seconds"])
             print(f"{name}: {result['seconds']:.1f} s, loss {result['loss']:.3f}", file=sys.stderr)
     print(f"speed-up {Ratio.of(seconds['torch'], seconds['sampan'])}")

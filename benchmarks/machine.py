@@ -9,6 +9,7 @@ import re
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -57,6 +58,14 @@ def environment(threads: int | None = None) -> dict[str, str]:
     counts = dict.fromkeys(_THREAD_COUNTS, str(threads or cores()))
     # Only glibc's main arena can keep the large blocks that JAX's threads allocate and free.
     return kept | counts | {"MALLOC_ARENA_MAX": "1"}
+
+
+def run_cold(module: str, *arguments: str) -> str:
+    """What a module prints, in a fresh process that must build every kernel anew."""
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-m", module, *arguments]
+        variables = environment() | {"SAMPAN_CACHE_DIR": cache}
+        return subprocess.check_output(command, env=variables, text=True)
 
 
 def wait_until_idle() -> None:

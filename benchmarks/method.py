@@ -6,8 +6,9 @@
 2. From equal weights, its first losses or logits must match PyTorch's, or it is not timed. Dropout
    is off for these steps, and on for the timed ones. Where PyTorch is not timed on the same work
    and device, it gives its outputs on the CPU and takes no further part.
-3. Its peak memory is read after those steps, and only then is its allocator tuned for speed at the
-   cost of memory, so that it is at its best in both figures.
+3. It warms up for some seconds, in which plain Sampan code goes from NumPy to compiled programs.
+   Its peak memory is read after that, and only then is its allocator tuned for speed at the cost of
+   memory, so that it is at its best in both figures.
 4. The contenders take turns, round after round; on the CPU, its peak is measured in each round.
    A shared machine can drift by a factor of two, so only times from one round are compared.
 
@@ -25,7 +26,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import machine
-from benchmarks.contenders import PEERS, REFERENCE, SUBJECT
+from benchmarks.contenders import PEERS, REFERENCE, decorated
 from benchmarks.contenders.runner import Output
 from benchmarks.entrants import Entrant, Variant, line_up
 from benchmarks.peak import Peak
@@ -57,6 +58,7 @@ class Settings:
     cold: Collection[str] = ()  # those whose folders are emptied, and whose first steps are timed
     variants: Collection[Variant] = ()
     target: Target = CPU
+    warm_up_seconds: float = 0  # the least, for each entrant
 
 
 def measure(workload: Workload, settings: Settings) -> Result:
@@ -73,9 +75,8 @@ def measure(workload: Workload, settings: Settings) -> Result:
                 seconds, output = _start(worker, entrant, entrant.name)
                 entry.warm_seconds = seconds if is_cold else None
                 entry.outputs = [output, *worker.ask("outputs", CHECKED_STEPS - 1)]
-                memory = worker.ask("memory")
-                entry.peak_bytes, entry.bytes_above_import, entry.device_bytes = memory
         _check(result, entrants, settings)
+        _warm_up(result, workers, settings)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         _run_rounds(result, workers, Peak(scratch) if settings.target == CPU else None, settings)
     return result
@@ -84,7 +85,7 @@ def measure(workload: Workload, settings: Settings) -> Result:
 def profile(workload: Workload, settings: Settings) -> str:
     """The time of each of Sampan's kernels in a typical warm step, under each variant."""
     profiles = []
-    for entrant in line_up(workload, settings.target, [SUBJECT], settings.variants):
+    for entrant in line_up(workload, settings.target, [decorated(workload)], settings.variants):
         with _worker(entrant, settings) as worker:
             _start(worker, entrant, entrant.name)
             profiles.append(f"{entrant.name}\n{worker.ask('profile', PROFILED_STEPS)}")
@@ -137,20 +138,26 @@ def _consult(reference: Entrant, settings: Settings) -> Entry:
 
 
 def _tolerances(entrant: Entrant) -> list[float]:
-    limits = RESNET_TOLERANCES if isinstance(entrant.workload, ResNet) else TOLERANCES
+    network = getattr(entrant.workload, "network", entrant.workload)
+    limits = RESNET_TOLERANCES if isinstance(network, ResNet) else TOLERANCES
     least = TF32_TOLERANCE if entrant.target.type == "cuda" else 0
     if entrant.target.precision == "bf16":
         least = BF16_TOLERANCE
     return [max(limit, least) for limit in limits]
 
 
+def _warm_up(result: Result, workers: dict[str, Worker], settings: Settings) -> None:
+    for name, entry in _competing(result):
+        with _noting_failure(name, entry):
+            workers[name].ask("warm_up", settings.warm_up_seconds, settings.turn_seconds)
+            memory = workers[name].ask("memory")
+            entry.peak_bytes, entry.bytes_above_import, entry.device_bytes = memory
+            workers[name].ask("tune_allocator")
+
+
 def _run_rounds(
     result: Result, workers: dict[str, Worker], peak: Peak | None, settings: Settings
 ) -> None:
-    for name, entry in _competing(result):
-        with _noting_failure(name, entry):
-            workers[name].ask("warm_up", settings.turn_seconds)
-
     for number in range(1, settings.rounds + 1):
         if peak:
             result.peak_rates.append(peak.measure(settings.turn_seconds / 2, machine.cores()))

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import sampan as sp
 from benchmarks import machine
-from benchmarks.contenders import PEERS, REFERENCE, SUBJECT
+from benchmarks.contenders import DECORATED, PEERS, REFERENCE, SUBJECT
 from benchmarks.entrants import Variant
+from benchmarks.loops import LOOPS
 from benchmarks.target import CPU, Target
 from benchmarks.workloads import AWKWARD, INFERENCE, LARGE, STANDARD, WORKLOADS
 
@@ -17,11 +18,12 @@ GROUPS = {
     "standard": STANDARD,
     "awkward": AWKWARD,
     "inference": INFERENCE,
+    "loops": LOOPS,
     "large": LARGE,
-    "all": STANDARD | AWKWARD | INFERENCE,
+    "all": STANDARD | AWKWARD | INFERENCE | LOOPS,
 }
 CACHE = Path(__file__).resolve().parent.parent / "build" / "benchmark-cache"
-_CHOICES = ", ".join([*WORKLOADS, *GROUPS])
+_CHOICES = ", ".join([*WORKLOADS, *LOOPS, *GROUPS])
 
 
 def parse(description: str) -> argparse.Namespace:
@@ -31,20 +33,22 @@ def parse(description: str) -> argparse.Namespace:
     groups = [GROUPS.get(name, [name]) for name in options.workloads or ["standard"]]
     options.workloads = list(dict.fromkeys(name for group in groups for name in group))
     for name in options.workloads:
-        if name not in WORKLOADS:
+        if name not in WORKLOADS | LOOPS:
             parser.error(f"there is no workload {name!r}; choose from {_CHOICES}")
+        if options.profile and name in LOOPS:
+            parser.error(f"--profile needs a decorated step, and {name!r} is a plain loop")
     offered = PEERS[options.device.type]
     for name in options.peers or []:
         if name not in offered:
             peers = ", ".join(offered)
             parser.error(f"there is no peer {name!r} on {options.device.type}; choose from {peers}")
-    contenders = [SUBJECT, *(offered if options.peers is None else options.peers)]
+    contenders = [SUBJECT, DECORATED, *(offered if options.peers is None else options.peers)]
     for name in options.cold or []:
         if name not in contenders:
             parser.error(f"--cold: {name!r} is not one of {', '.join(contenders)}")
-    for name in ("rounds", "seconds", "limit", "threads"):
+    for name in ("rounds", "seconds", "warm_up", "limit", "threads"):
         if (value := getattr(options, name)) is not None and not value > 0:
-            parser.error(f"--{name} must be positive, not {value}")
+            parser.error(f"--{name.replace('_', '-')} must be positive, not {value}")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no directory {options.json.parent}")
     if options.device == CPU and not options.profile and not shutil.which("cc"):
@@ -77,11 +81,12 @@ def _parser(description: str) -> argparse.ArgumentParser:
         "--peers",
         nargs="*",
         metavar="PEER",
-        help=f"those to run (default: all, but only {REFERENCE} for inference); {by_device}. "
-        f"Outputs go unchecked if {REFERENCE} is left out of a list that has it",
+        help=f"those to run (default: all, but only {REFERENCE} for inference and loops); "
+        f"{by_device}. Outputs go unchecked if {REFERENCE} is left out of a list that has it",
     )
     add("--rounds", type=int, default=9, metavar="N", help="turns for each contender (default: 9)")
     add("--seconds", type=float, default=0.5, metavar="S", help="of each turn (default: 0.5)")
+    add("--warm-up", type=float, default=5, metavar="S", help="before the turns (default: 5)")
     add("--limit", type=float, default=600, metavar="S", help="for a first step (default: 600)")
     add("--threads", type=int, metavar="N", help="cores for everyone to use (default: all)")
 

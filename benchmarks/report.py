@@ -9,13 +9,14 @@ from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
 from benchmarks.comparisons import COMPARISONS, Comparison, Figure
-from benchmarks.contenders import REFERENCE
+from benchmarks.contenders import DECORATED, REFERENCE
 from benchmarks.results import Ratio, Result, Run
 
 Row: TypeAlias = list[str]
 
 _LEGEND = f"""\
 Speed-up: the fastest peer's time over Sampan's; the median and range of the rounds' ratios.
+Decorated: the same for {DECORATED}, whose training step is under `sp.compile`.
 Of peak: the operations of the matrix products, against the CPU's multiply-add peak in that round.
 Cold, warm: the first step of a process, with an empty and with a filled cache of compiled code.
 Error: the largest difference from {REFERENCE}'s first losses or logits. A dash: not measured."""
@@ -25,15 +26,16 @@ def as_text(run: Run) -> str:
     results = run.results.items()
     summary = [_summary_row(name, result) for name, result in results]
     if len(summary) > 1:
-        summary.append(["geometric mean", "", _figure(run.mean_speedup(), ".2f"), "", "", ""])
+        plain, decorated = run.mean_speedup(), run.mean_speedup(DECORATED)
+        summary.append(["geometric mean", "", _ratio(plain), "", _ratio(decorated), "", ""])
     times = ["ms a step", "of peak", "cold s", "warm s"]
     sections = [
         "\n".join(f"{name}: {fact}" for name, fact in run.machine.items()),
         _table(
             ["workload", "fastest peer"],
-            ["speed-up", "range", "GFLOP a step", "peak GFLOP/s"],
+            ["speed-up", "range", "decorated", "GFLOP a step", "peak GFLOP/s"],
             summary,
-            optional=["peak GFLOP/s"],
+            optional=["decorated", "GFLOP a step", "peak GFLOP/s"],
         ),
         _table(
             ["workload", "contender"],
@@ -60,9 +62,11 @@ def as_text(run: Run) -> str:
 
 def as_json(run: Run) -> str:
     document = dataclasses.asdict(run) | {"mean_speedup": run.mean_speedup()}
+    document["mean_decorated_speedup"] = run.mean_speedup(DECORATED)
     for workload, result in run.results.items():
-        record, speedup = document["results"][workload], result.speedup()
-        record["speedup"] = speedup._asdict() if speedup else None
+        record = document["results"][workload]
+        speedups = {"speedup": result.speedup(), "decorated_speedup": result.speedup(DECORATED)}
+        record |= {name: speedup and speedup._asdict() for name, speedup in speedups.items()}
         record["comparisons"] = {
             name: figure._asdict() if isinstance(figure, Ratio) else figure
             for comparison in COMPARISONS
@@ -80,7 +84,14 @@ def _summary_row(workload: str, result: Result) -> Row:
         peer, median, lowest, highest = speedup
         comparison = [peer, f"{median:.2f}", f"{lowest:.2f} to {highest:.2f}"]
     peak = statistics.median(result.peak_rates) if result.peak_rates else None
-    return [workload, *comparison, f"{result.flops / 1e9:.3f}", _figure(peak, ".0f", 1e-9)]
+    decorated = result.speedup(DECORATED)
+    return [
+        workload,
+        *comparison,
+        _ratio(decorated and Ratio(*decorated[1:])),
+        _figure(result.flops or None, ".3f", 1e-9),
+        _figure(peak, ".0f", 1e-9),
+    ]
 
 
 def _contender_rows(workload: str, result: Result) -> Iterator[Row]:

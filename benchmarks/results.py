@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from benchmarks.contenders import REFERENCE, SUBJECT
+from benchmarks.contenders import DECORATED, REFERENCE, SUBJECT
 from benchmarks.contenders.runner import Output
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ class Speedup(NamedTuple):
 
 @dataclass
 class Result:
-    flops: int  # in one step
+    flops: int  # in one step, or 0 if they are not counted
     entries: dict[str, Entry]
     peak_rates: list[float] = field(default_factory=list)  # the CPU's operations a second, by round
     one_thread_peak_rates: list[float] = field(default_factory=list)
@@ -96,20 +96,21 @@ class Result:
     def time_ratio(self, top: str, bottom: str) -> Ratio | None:
         return Ratio.of(self.sound(top).step_seconds, self.sound(bottom).step_seconds)
 
-    def speedup(self) -> Speedup | None:
+    def speedup(self, subject: str = SUBJECT) -> Speedup | None:
         """Against the peer with the lowest median time."""
         medians = self.medians()
-        peers = [name for name in medians if name != SUBJECT and not self.entries[name].variant]
-        if SUBJECT not in medians or not peers:
+        plain = [name for name in medians if not self.entries[name].variant]
+        peers = [name for name in plain if name not in (SUBJECT, DECORATED)]
+        if subject not in medians or not peers:
             return None
         peer = min(peers, key=medians.__getitem__)
-        return Speedup(peer, *self.time_ratio(peer, SUBJECT))
+        return Speedup(peer, *self.time_ratio(peer, subject))
 
     def share_of_peak(self, name: str) -> float | None:
         """The median over the rounds of a plain entrant's rate over that round's peak."""
         entry = self.sound(name)
         share = Ratio.of([self.flops / seconds for seconds in entry.step_seconds], self.peak_rates)
-        return share.median if share and not entry.variant else None
+        return share.median if share and self.flops and not entry.variant else None
 
 
 @dataclass
@@ -120,9 +121,9 @@ class Run:
     results: dict[str, Result] = field(default_factory=dict)
     import_seconds: dict[str, float | None] = field(default_factory=dict)
 
-    def mean_speedup(self) -> float | None:
+    def mean_speedup(self, subject: str = SUBJECT) -> float | None:
         """The geometric mean over the workloads, if every one of them has a speedup."""
-        speedups = [result.speedup() for result in self.results.values()]
+        speedups = [result.speedup(subject) for result in self.results.values()]
         if not speedups or None in speedups:
             return None
         return statistics.geometric_mean(speedup.median for speedup in speedups if speedup)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 import traceback
@@ -14,8 +15,9 @@ from benchmarks.target import Target
 from benchmarks.worker import WorkerError
 from benchmarks.workloads import Workload
 
-RECORDING_STEPS = 3  # a framework that replays steps may run a few before it records one
-SLOW_STEP_SECONDS = 1.0  # beside which waking up takes no time worth a step to hide
+RECORDING_TURNS = 3  # a framework that replays steps may run a few before it records one
+STEADY_RATIO = 1.25  # between two turns' times: above a shared machine's noise, below a build
+SLOW_PERIOD_SECONDS = 1.0  # beside which waking up takes no time worth a period to hide
 
 
 class Service:
@@ -44,22 +46,37 @@ class Service:
     def outputs(self, steps: int) -> list[Output]:
         return self._runner.outputs(steps)
 
-    def warm_up(self, turn_seconds: float) -> None:
-        """Prepare for timing, and find how many steps fill a turn."""
+    def warm_up(self, seconds: float, turn_seconds: float) -> None:
+        """Take turns for `seconds`, and for up to as long again while their speed still changes.
+
+        Steadiness alone would not do: code that is yet to be compiled is steady too.
+        """
         self._runner.set_dropout(True)
+        self._turn_seconds, self._period_seconds = turn_seconds, math.inf
+        start, times = time.perf_counter(), []
+        while True:
+            times.append(self._time_turn())
+            self._period_seconds = times[-1] * self._runner.period
+            if len(times) > RECORDING_TURNS:
+                is_steady = max(times[-2:]) < STEADY_RATIO * min(times[-2:])
+                if time.perf_counter() - start > (seconds if is_steady else 2 * seconds):
+                    break
+        self._period_seconds = min(times[-2:]) * self._runner.period
+
+    def tune_allocator(self) -> None:
         machine.keep_freed_memory()
-        self._runner.time(RECORDING_STEPS)
-        steps = 1
-        while (seconds := self._runner.time(steps)) * steps < turn_seconds / 8:
-            steps *= 4
-        self._turn_steps = max(1, round(turn_seconds / seconds))
-        self._is_slow = seconds > SLOW_STEP_SECONDS
+        self._runner.time(self._runner.period)  # takes the memory that it will keep
 
     def take_turn(self) -> float:
         """The mean seconds for a step."""
-        if not self._is_slow:
-            self._runner.time(1)  # wakes its threads and refills the processor's caches
-        return self._runner.time(self._turn_steps)
+        if self._period_seconds < SLOW_PERIOD_SECONDS:
+            self._runner.time(self._runner.period)  # wakes its threads and refills the caches
+        return self._time_turn()
+
+    def _time_turn(self) -> float:
+        """Whole periods, so that everyone times the same steps in the same order."""
+        periods = max(1, round(self._turn_seconds / self._period_seconds))
+        return self._runner.time(periods * self._runner.period)
 
     def profile(self, steps: int) -> str:
         self._runner.set_dropout(True)

@@ -13,11 +13,14 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from benchmarks.loops import Loop
 
 Array: TypeAlias = NDArray[Any]
 Weights: TypeAlias = dict[str, Array]
@@ -105,7 +108,7 @@ class LanguageModel:
 
     def _standard_layer(self, random: Generator, layer: int, inputs: int) -> Weights:
         return {
-            f"recurrent.{kind}_l{layer}": _uniform(random, shape, self.width)
+            f"recurrent.{kind}_l{layer}": uniform(random, shape, self.width)
             for kind, shape in self.standard_shapes(inputs).items()
         }
 
@@ -113,7 +116,7 @@ class LanguageModel:
         name = f"recurrent.{layer}"
         return {
             **_linear(random, f"{name}.from_input", inputs, self.gates),
-            f"{name}.from_hidden.weight": _uniform(random, (self.gates, self.width), self.width),
+            f"{name}.from_hidden.weight": uniform(random, (self.gates, self.width), self.width),
             **_norm(f"{name}.gate_norm", self.gates),
             **_norm(f"{name}.memory_norm", self.width),
         }
@@ -148,8 +151,8 @@ class TextCnn:
         weights = {"embedding.weight": table}
         for index, width in enumerate(self.widths):
             shape, fan_in = (self.filters, self.embedding, width), self.embedding * width
-            weights[f"convs.{index}.weight"] = _uniform(random, shape, fan_in)
-            weights[f"convs.{index}.bias"] = _uniform(random, (self.filters,), fan_in)
+            weights[f"convs.{index}.weight"] = uniform(random, shape, fan_in)
+            weights[f"convs.{index}.bias"] = uniform(random, (self.filters,), fan_in)
         return weights | _linear(random, "head", self.features, self.classes)
 
     def draw_batch(self, random: Generator) -> Batch:
@@ -259,7 +262,7 @@ class ResNet:
     def draw_weights(self, random: Generator) -> Weights:
         weights: Weights = {}
         for name, shape, _ in self.conv_norms():
-            weights[f"{name}.conv.weight"] = _uniform(random, shape, math.prod(shape[1:]))
+            weights[f"{name}.conv.weight"] = uniform(random, shape, math.prod(shape[1:]))
             weights |= _norm(f"{name}.norm", shape[0])
         return weights | _linear(random, "head", self.widths[-1], self.classes)
 
@@ -335,7 +338,7 @@ class ResNet50:
         }
         weights: Weights = {}
         for name, shape, _ in self.conv_norms():
-            weights[f"{name}.weight"] = _uniform(random, shape, math.prod(shape[1:]))
+            weights[f"{name}.weight"] = uniform(random, shape, math.prod(shape[1:]))
             norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
             for kind, limits in ranges.items():
                 weights[f"{norm}.{kind}"] = random.uniform(*limits, shape[0]).astype(np.float32)
@@ -346,7 +349,7 @@ class ResNet50:
 
 
 Inference: TypeAlias = Generation | ResNet50
-Workload: TypeAlias = Mlp | LanguageModel | TextCnn | Transformer | ResNet | Inference
+Workload: TypeAlias = "Mlp | LanguageModel | TextCnn | Transformer | ResNet | Inference | Loop"
 
 _CHAR = LanguageModel("lstm", vocabulary=65, embedding=128, width=256, layers=2, batch=32, steps=64)
 _ODD_CHAR = replace(_CHAR, vocabulary=83, embedding=100, width=300, batch=17, steps=50)
@@ -408,8 +411,8 @@ def batches(workload: Workload) -> list[Batch]:
 
 def _linear(random: Generator, name: str, inputs: int, outputs: int) -> Weights:
     return {
-        f"{name}.weight": _uniform(random, (outputs, inputs), inputs),
-        f"{name}.bias": _uniform(random, (outputs,), inputs),
+        f"{name}.weight": uniform(random, (outputs, inputs), inputs),
+        f"{name}.bias": uniform(random, (outputs,), inputs),
     }
 
 
@@ -417,7 +420,7 @@ def _norm(name: str, size: int) -> Weights:
     return {f"{name}.weight": np.ones(size, np.float32), f"{name}.bias": np.zeros(size, np.float32)}
 
 
-def _uniform(random: Generator, shape: tuple[int, ...], fan_in: int) -> Array:
+def uniform(random: Generator, shape: tuple[int, ...], fan_in: int) -> Array:
     values = random.random(shape, np.float32)
     values -= 0.5  # in place, because temporaries would count towards a contender's peak memory
     values *= 2 / math.sqrt(fan_in)

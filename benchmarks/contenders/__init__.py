@@ -7,6 +7,7 @@ import importlib.util
 from typing import NamedTuple
 
 from benchmarks.contenders.runner import Runner
+from benchmarks.loops import Loop
 from benchmarks.workloads import Inference, Workload
 
 
@@ -14,6 +15,7 @@ class Contender(NamedTuple):
     library: str  # what a user imports, and the name of the module here that uses it
     training: str  # the names of its runners in that module
     inference: str | None = None
+    loop: str | None = None
 
     def is_installed(self) -> bool:
         return importlib.util.find_spec(self.library) is not None
@@ -21,24 +23,35 @@ class Contender(NamedTuple):
     def load(self, workload: Workload) -> type[Runner] | None:
         """Its runner for `workload`, if it has one."""
         name = self.inference if isinstance(workload, Inference) else self.training
+        if isinstance(workload, Loop):
+            name = self.loop
         if name is None:
             return None
         runner = getattr(importlib.import_module(f"{__name__}.{self.library}"), name)
-        return runner if type(workload) in runner.models else None
+        return runner if isinstance(workload, (Loop, *runner.models)) else None
 
 
 CONTENDERS = {
-    "sampan": Contender("sampan", "SampanTraining", "SampanInference"),
-    "torch": Contender("torch", "EagerTraining", "EagerInference"),
+    "sampan": Contender("sampan", "PlainTraining", "SampanInference", "SampanLoop"),
+    "sampan.compile": Contender("sampan", "SampanTraining"),
+    "torch": Contender("torch", "EagerTraining", "EagerInference", "EagerLoop"),
     "torch.compile": Contender("torch", "CompiledTraining", "CompiledInference"),
     "torch.graph": Contender("torch", "GraphTraining"),
     "jax": Contender("jax", "JaxTraining"),
     "tinygrad": Contender("tinygrad", "TinygradTraining"),
 }
-SUBJECT = "sampan"
+SUBJECT = "sampan"  # which trains with no decorator
+DECORATED = "sampan.compile"  # the same step under `sp.compile`, and no peer
 REFERENCE = "torch"  # whose outputs the others must match
 PEERS = {  # on each type of device
     "cpu": ["torch", "torch.compile", "jax"],
     "opencl": ["tinygrad"],
     "cuda": ["torch", "torch.compile", "torch.graph", "jax"],
 }
+
+
+def decorated(workload: Workload) -> str | None:
+    """The contender that runs it under `sp.compile`, and so can be profiled or given bf16."""
+    if isinstance(workload, Loop):
+        return None
+    return SUBJECT if isinstance(workload, Inference) else DECORATED

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
+from benchmarks.loops import Loop, Script
 from benchmarks.target import Target
 from benchmarks.workloads import Array, Workload, batches
 
@@ -22,6 +23,7 @@ class Runner(ABC):
     """
 
     models: ClassVar[Mapping[type, Callable[..., Any]]]  # for each kind of workload that it has
+    period = 1  # the steps after which it makes the same calls again
 
     def __init__(self, workload: Workload, target: Target) -> None:
         self.target = target
@@ -76,3 +78,22 @@ class Runner(ABC):
                 self.step(*next(self.batches))
             self.synchronize()
             return (time.perf_counter() - start) / steps
+
+
+class LoopRunner(Runner):
+    """A plain loop, which brings its own model and data, and builds them in its first step."""
+
+    framework: ClassVar[Any]  # the module that the loop knows as `torch`
+
+    def __init__(self, loop: Loop, target: Target) -> None:
+        self.target = target
+        self.period = loop.period
+        self.batches = itertools.repeat(())
+        self.script = Script(self.framework, target.name, is_random=False)
+        self.steps = loop.run(self.script)
+
+    def set_dropout(self, on: bool) -> None:
+        self.script.is_random = on
+
+    def step(self) -> Any:
+        return next(self.steps)

@@ -8,7 +8,7 @@ from typing import Any
 
 import sampan as sp
 from benchmarks import workloads
-from benchmarks.contenders.runner import Runner
+from benchmarks.contenders.runner import LoopRunner, Runner
 from benchmarks.target import Target
 from sampan import Tensor, nn
 from sampan.nn import functional as F
@@ -169,12 +169,9 @@ MODELS = {
 
 class SampanRunner(Runner):
     models = MODELS
-    compiled: Any  # the function that a step calls
+    compiled: Any  # the function that a step calls, if that is decorated
 
     def __init__(self, workload: workloads.Workload, target: Target) -> None:
-        self.device = sp.Device(target.name)
-        if target.type == "cuda":
-            sp.set_float32_matmul_precision("high")  # TF32, as for every peer
         super().__init__(workload, target)
         model = self.model = MODELS[type(workload)](workload).to(self.device)
         model.load_state_dict(
@@ -182,6 +179,15 @@ class SampanRunner(Runner):
             | {name: self.tensor(x) for name, x in workloads.initial_weights(workload).items()}
         )
         self.state: list[Any] = []  # further arguments, which each call hands to the next
+
+    @property
+    def device(self) -> sp.Device:
+        return sp.Device(self.target.name)
+
+    @classmethod
+    def tune_process(cls, target: Target) -> None:
+        if target.type == "cuda":
+            sp.set_float32_matmul_precision("high")  # TF32, as for every peer
 
     def tensor(self, array: workloads.Array) -> Tensor:
         return sp.from_numpy(array).to(self.device)
@@ -201,14 +207,13 @@ class SampanRunner(Runner):
         return str(sorted(profiles, key=lambda profile: profile.seconds)[steps // 2])
 
 
-class SampanTraining(SampanRunner):
+class PlainTraining(SampanRunner):
     def __init__(self, workload: workloads.Workload, target: Target) -> None:
         super().__init__(workload, target)
         self.set_dropout(False)
         model = self.model
         optimizer = sp.optim.Adam(model.parameters(), lr=workloads.LEARNING_RATE)
 
-        @sp.compile(precision=target.precision)
         def step(inputs: Tensor, targets: Tensor) -> Tensor:
             optimizer.zero_grad()
             loss = F.cross_entropy(model(inputs), targets)
@@ -216,7 +221,7 @@ class SampanTraining(SampanRunner):
             optimizer.step()
             return loss
 
-        self.compiled = step
+        self.train = step
 
     def set_dropout(self, on: bool) -> None:
         for module in self.model.modules():
@@ -224,7 +229,19 @@ class SampanTraining(SampanRunner):
                 module.train(on)
 
     def step(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return self.compiled(inputs, targets)
+        return self.train(inputs, targets)
+
+
+class SampanTraining(PlainTraining):
+    """The same step, decorated."""
+
+    def __init__(self, workload: workloads.Workload, target: Target) -> None:
+        super().__init__(workload, target)
+        self.train = self.compiled = sp.compile(self.train, precision=target.precision)
+
+
+class SampanLoop(LoopRunner, SampanRunner):
+    framework = sp
 
 
 class SampanInference(SampanRunner):

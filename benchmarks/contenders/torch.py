@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from benchmarks import workloads
-from benchmarks.contenders.runner import Runner
+from benchmarks.contenders.runner import LoopRunner, Runner
 from benchmarks.target import Target
 
 
@@ -225,12 +225,15 @@ class TorchRunner(Runner):
 
     def __init__(self, workload: workloads.Workload, target: Target) -> None:
         super().__init__(workload, target)
-        self.on_gpu = target.type == "cuda"
         model = self.model = MODELS[type(workload)](workload)
         model.to(target.name, memory_format=torch.channels_last)
         state = model.state_dict()
         for name, x in workloads.initial_weights(workload).items():
             state[name].copy_(self.tensor(x).view(state[name].shape))
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.target.type == "cuda"
 
     @classmethod
     def tune_process(cls, target: Target) -> None:
@@ -342,6 +345,10 @@ class GraphTraining(EagerTraining):
         self.graph_targets.copy_(targets)
         self.graph.replay()  # capturing ran nothing
         return self.graph_loss
+
+
+class EagerLoop(LoopRunner, EagerTraining):
+    framework = torch
 
 
 class EagerInference(TorchRunner):

@@ -8,6 +8,7 @@ from helpers import assert_close
 
 from benchmarks import method
 from benchmarks.contenders import CONTENDERS
+from benchmarks.loops import LOOPS
 from benchmarks.target import CPU
 from benchmarks.workloads import (
     WORKLOADS,
@@ -32,6 +33,17 @@ SMALL = {
     # One block with each kind of shortcut. With four channels, PyTorch 2.13 crashes in the weight
     # gradient of a strided channels-last 1x1 convolution.
     "resnet": ResNet((8, 12), depth=1, batch=3, side=6),
+}
+SMALL_LOOPS = {
+    "python-cell": {"network": replace(SMALL["custom"], layers=1)},
+    "logged": {"network": SMALL["resnet"]},
+    "lengths": {"network": RECURRENT, "lengths": range(2, 5)},
+    "decoder": {"vocabulary": 11, "width": 6, "batch": 3, "source": 4, "lengths": range(2, 5)},
+    "gan": {"widths": (3, 7, 5), "batch": 4},
+    "accumulate": {"network": SMALL["transformer"], "decay": 0.5},
+    "acting": {},
+    "sampling": {"network": SMALL["transformer"], "top_k": 5},
+    "items": {"batch": 3, "side": 4},
 }
 STEPS = 21
 
@@ -66,18 +78,19 @@ def assert_trains_as_pytorch(contender, workload, steps, tolerance):
 )
 @pytest.mark.slow
 def test_compiled_sampan_at_full_size(name, steps):
-    assert_trains_as_pytorch("sampan", WORKLOADS[name], steps, tolerance=1e-4)
+    assert_trains_as_pytorch("sampan.compile", WORKLOADS[name], steps, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(
     ("contender", "name"),
     [
         ("sampan", "mlp"),
+        ("sampan.compile", "mlp"),
         ("jax", "mlp"),
         ("jax", "lstm"),
         ("jax", "gru"),
         ("jax", "custom"),
-        ("sampan", "transformer"),
+        ("sampan.compile", "transformer"),
         ("jax", "transformer"),
     ],
 )
@@ -86,7 +99,7 @@ def test_at_a_small_size(contender, name):
     assert_trains_as_pytorch(contender, SMALL[name], STEPS, tolerance=1e-5)
 
 
-@pytest.mark.parametrize("contender", ["sampan", "jax"])
+@pytest.mark.parametrize("contender", ["sampan.compile", "jax"])
 @pytest.mark.slow
 def test_a_small_resnet_and_its_running_statistics(contender):
     subject, reference = assert_trains_as_pytorch(contender, SMALL["resnet"], STEPS, tolerance=1e-5)
@@ -96,13 +109,44 @@ def test_a_small_resnet_and_its_running_statistics(contender):
     assert_close({name: state[name] for name in expected}, expected)
 
 
-@pytest.mark.parametrize("contender", ["sampan", "torch", "jax"])
+@pytest.mark.parametrize("contender", ["sampan", "sampan.compile", "torch", "jax"])
 @pytest.mark.slow
 def test_a_small_text_cnn_without_dropout_and_then_with_it(contender):
     workload = SMALL["text-cnn"]
     subject, reference = assert_trains_as_pytorch(contender, workload, STEPS, tolerance=1e-5)
     subject.set_dropout(True)
     assert np.abs(np.subtract(subject.outputs(4), reference.outputs(4))).max() > 1e-2
+
+
+@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.on_numpy
+def test_a_plain_loop_gives_pytorchs_values(name):
+    loop = replace(LOOPS[name], **SMALL_LOOPS[name])
+    subject, reference = runner("sampan", loop), runner("torch", loop)
+    expected = reference.outputs(6)
+    np.testing.assert_allclose(subject.outputs(6), expected, rtol=0, atol=1e-5)
+    assert np.ptp(expected, axis=0).max() > 1e-3, "the steps must tell"
+
+
+@pytest.mark.on_numpy
+def test_accumulate_keeps_pytorchs_average_of_the_weights():
+    loop = replace(LOOPS["accumulate"], **SMALL_LOOPS["accumulate"])
+    tables = []
+    for side in (runner("sampan", loop), runner("torch", loop)):
+        side.outputs(2)
+        variables = side.steps.gi_frame.f_locals
+        tables.append([variables[name].head.weight.tolist() for name in ("average", "model")])
+    np.testing.assert_allclose(*tables, rtol=0, atol=1e-5)
+    assert np.abs(np.subtract(*tables[0])).max() > 1e-4
+
+
+@pytest.mark.parametrize("name", ["gan", "sampling"])
+@pytest.mark.on_numpy
+def test_a_timed_loop_draws_its_own_numbers(name):
+    loop = replace(LOOPS[name], **SMALL_LOOPS[name])
+    checked, timed = runner("sampan", loop), runner("sampan", loop)
+    timed.set_dropout(True)
+    assert np.abs(np.subtract(checked.outputs(2), timed.outputs(2))).max() > 1e-4
 
 
 @pytest.mark.parametrize("contender", ["sampan", "torch"])
@@ -126,7 +170,7 @@ def test_the_zoos_resnet50_is_the_one_that_pytorch_runs():
 
 
 @pytest.mark.filterwarnings("ignore:this device has no bfloat16")
-@pytest.mark.parametrize("contender", ["sampan", "torch"])
+@pytest.mark.parametrize("contender", ["sampan.compile", "torch"])
 @pytest.mark.slow
 def test_bf16_rounds_a_little(contender):
     exact, rounded = (

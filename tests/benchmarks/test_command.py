@@ -15,6 +15,7 @@ from benchmarks import __main__ as command
 from benchmarks import machine, method
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.entrants import Variant, line_up
+from benchmarks.loops import LOOPS, Acting
 from benchmarks.results import Entry, Result
 from benchmarks.service import Service
 from benchmarks.target import CPU
@@ -33,7 +34,8 @@ TINY = Mlp((5, 3), batch=2)
 def warm_cache(tmp_path):
     """A lasting cache for "tiny", in which Sampan's part is the one that all tests use."""
     (tmp_path / "tiny").mkdir()
-    (tmp_path / "tiny" / "sampan").symlink_to(os.environ["SAMPAN_CACHE_DIR"])
+    for contender in ("sampan", "sampan.compile"):
+        (tmp_path / "tiny" / contender).symlink_to(os.environ["SAMPAN_CACHE_DIR"])
     return tmp_path / "tiny"
 
 
@@ -44,7 +46,7 @@ def benchmark(monkeypatch, tmp_path):
     monkeypatch.setitem(WORKLOADS, "tiny", TINY)
 
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["benchmarks", *arguments])
+        monkeypatch.setattr(sys, "argv", ["benchmarks", "--warm-up=0.01", *arguments])
         return command.main()
 
     return run
@@ -57,7 +59,7 @@ def python(*arguments):
 @pytest.mark.slow
 def test_a_whole_run(benchmark, tmp_path, capsys):
     file = tmp_path / "run.json"
-    cache = tmp_path / "tiny" / "sampan"
+    cache = tmp_path / "tiny" / "sampan.compile"
     (cache / "stale").mkdir(parents=True)
     assert benchmark("tiny", "--peers", "--rounds=2", "--seconds=0.01", f"--json={file}") == 0
     report, progress = capsys.readouterr()
@@ -102,9 +104,10 @@ def test_on_opencl_pytorch_gives_the_losses_and_is_not_timed(benchmark, tmp_path
     document = json.loads(file.read_text())
     assert document["machine"]["name"] == sp.Device("opencl").describe()["name"]
     result = document["results"]["tiny"]
-    assert (list(result["entries"]), result["peak_rates"]) == (["sampan"], [])
-    assert result["entries"]["sampan"]["error"] < 1e-4
-    assert result["entries"]["sampan"]["device_bytes"] > 0
+    assert (list(result["entries"]), result["peak_rates"]) == (["sampan", "sampan.compile"], [])
+    for entry in result["entries"].values():
+        assert entry["error"] < 1e-4
+        assert entry["device_bytes"] > 0
 
 
 @pytest.mark.usefixtures("warm_cache")
@@ -134,6 +137,20 @@ def test_a_grown_workload_is_checked_against_pytorch_at_its_own_size(
     method._check(result, entrants, settings)
     assert result.entries["sampan"].error == 0
     assert (result.entries["sampan 10x batch"].problem is None) == agrees
+
+
+@pytest.mark.usefixtures("warm_cache", "torch")
+@pytest.mark.slow
+def test_a_plain_loop_meets_only_pytorchs_eager_mode(benchmark, monkeypatch, tmp_path):
+    monkeypatch.setitem(LOOPS, "tiny", Acting((5, 4, 3)))
+    file = tmp_path / "run.json"
+    options = ["--quick", "--rounds=1", "--seconds=0.01", "--precision=bf16", f"--json={file}"]
+    assert benchmark("tiny", *options) == 0
+    result = json.loads(file.read_text())["results"]["tiny"]
+    assert (list(result["entries"]), result["speedup"]["peer"]) == (["sampan", "torch"], "torch")
+    assert result["entries"]["sampan"]["error"] < 1e-5
+    assert result["entries"]["sampan"]["share_of_peak"] is None
+    assert result["comparisons"]["memory in total"] > 0
 
 
 def test_a_contender_says_that_it_lacks_a_workload():
@@ -169,14 +186,16 @@ def test_running_out_of_time_is_reported_and_fails_the_run(tmp_path):
     [
         ("mpl", "there is no workload 'mpl'"),
         ("--rounds=0", "--rounds must be positive"),
-        ("--cold=sampam", "'sampam' is not one of sampan, torch,"),
+        ("--warm-up=0", "--warm-up must be positive"),
+        ("gan --profile", "'gan' is a plain loop"),
+        ("--cold=sampam", "'sampam' is not one of sampan, sampan.compile, torch,"),
         ("--device=abacus", "there is no device 'abacus'"),
         ("--peers=tinygrad", "there is no peer 'tinygrad' on cpu; choose from torch,"),
     ],
 )
 def test_bad_arguments(benchmark, capsys, argument, message):
     with pytest.raises(SystemExit, match=r"^2$"):
-        benchmark(argument)
+        benchmark(*argument.split())
     assert message in capsys.readouterr().err
 
 

@@ -104,13 +104,14 @@ def test_without_a_reference_no_agreement_is_claimed():
 
 def test_each_variant_changes_one_thing_where_it_applies():
     workload = STANDARD["char-lstm"]
-    entrants = line_up(workload, CPU, ["sampan", "torch", "jax"], list(Variant))
+    entrants = line_up(workload, CPU, ["sampan", "sampan.compile", "torch", "jax"], list(Variant))
     assert {
         x.name: (x.target.precision, x.threads, x.workload.batch, x.workload.steps)
         for x in entrants
     } == {
         "sampan": ("fp32", None, 32, 64),
-        "sampan bf16": ("bf16", None, 32, 64),
+        "sampan.compile": ("fp32", None, 32, 64),
+        "sampan.compile bf16": ("bf16", None, 32, 64),
         "sampan 1 thread": ("fp32", 1, 32, 64),
         "sampan 10x batch": ("fp32", None, 320, 64),
         "sampan 10x length": ("fp32", None, 32, 640),
@@ -140,6 +141,18 @@ def varied():
     }
     entries["sampan"].cold_seconds, entries["sampan"].warm_seconds = 3, 0.2
     return Run({}, {"net": Result(1, entries, peak_rates=[8, 5], one_thread_peak_rates=[4, 5])})
+
+
+def test_the_decorated_step_is_no_rival_and_has_its_own_figures():
+    result = timed(sampan=[2, 2, 2], torch=[3, 4, 5], **{"sampan.compile": [1, 1, 1]})
+    result.entries["sampan.compile bf16"] = Entry(Variant.BF16, step_seconds=[0.25] * 3)
+    run = Run({}, {"net": result, "other": result})
+    lines = [" ".join(line.split()) for line in report.as_text(run).splitlines()]
+    assert "| net | torch | 2.00 | 1.50 to 2.50 | 4.00 (3.00 to 5.00) | 2.000 | 4 |" in lines
+    assert "| geometric mean | | 2.00 | | 4.00 | | |" in lines
+    record = json.loads(report.as_json(run))["results"]["net"]
+    assert record["decorated_speedup"]["median"] == 4
+    assert record["comparisons"]["sampan bf16 over fp32"]["median"] == 4
 
 
 def test_a_variant_is_no_rival(varied):
