@@ -7,10 +7,10 @@ step reads it between its writers, except a writer that overwrites part of it.
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from sampan.compiler.expressions import Access, Buffer, Expression, load, transform
-from sampan.compiler.program import Nest, Product, Repeat, Step, Store, can_fail
+from sampan.compiler.program import Nest, Product, Repeat, Step, Store, can_fail, in_order
 from sampan.compiler.target import Target
 from sampan.ir.layout import Layout
 from sampan.ir.primitives.elementwise import CHECK_INDEX
@@ -18,20 +18,22 @@ from sampan.ir.sizes import Size, same
 
 _MOST_PARTS = 192  # of one kernel, beyond which registers spill and builds slow down
 _SIBLINGS_TRIED = 6  # the latest readers of a buffer
+_MOST_DEPENDENTS = 256  # of a step that can still be joined, so that no search for a cycle is long
 
 
 @dataclass(eq=False)
 class _Group:
-    """Some of the original steps, as one. Sets of steps are bit masks of their positions."""
+    """Some of the original steps, as one."""
 
     step: Step
-    members: int
-    needs: int  # the steps that must run first, directly or not
+    members: list[int]  # their positions
+    needs: set[_Group]  # those that write what it reads
+    followers: set[_Group] = field(default_factory=set)  # those that read what it writes
+    is_closed: bool = False  # it has too many dependents
 
 
 def fuse(steps: list[Step], target: Target) -> list[Step]:
     """The fused steps, in an order in which they can run."""
-    groups: list[_Group] = []
     owners: list[_Group] = []  # by position
     writers: dict[Buffer, list[int]] = defaultdict(list)
     readers: dict[Buffer, list[int]] = defaultdict(list)
@@ -39,23 +41,20 @@ def fuse(steps: list[Step], target: Target) -> list[Step]:
         if isinstance(step, Repeat):
             step = replace(step, body=fuse(step.body, target))
         producers = sorted({n for buffer in step.reads for n in writers[buffer]}, reverse=True)
-        group = _Group(step, 1 << position, 0)
-        for producer in producers:
-            group.needs |= owners[producer].members | owners[producer].needs
-        groups.append(group)
+        group = _Group(step, [position], {owners[producer] for producer in producers})
+        for needed in group.needs:
+            needed.followers.add(group)
         owners.append(group)
 
         streamed = _streamed(step)
         siblings = [n for buffer in streamed for n in readers[buffer][-_SIBLINGS_TRIED:]]
         for candidate in [*producers, *siblings]:
-            other = owners[candidate]
-            if other is not group and _absorb(group, other, groups, owners, target):
-                owners = [group if owner is other else owner for owner in owners]
+            _absorb(owners[position], owners[candidate], owners, target)
         for buffer in step.writes:
             writers[buffer].append(position)
         for buffer in streamed:
             readers[buffer].append(position)
-    return _without_dead_stores(_in_order(groups))
+    return _without_dead_stores(_in_order(set(owners)))
 
 
 def _streamed(step: Step) -> list[Buffer]:
@@ -70,30 +69,43 @@ def _streamed(step: Step) -> list[Buffer]:
     return list(dict.fromkeys(buffer for buffer, layout in accesses if not layout.is_broadcast))
 
 
-def _absorb(
-    group: _Group, other: _Group, groups: list[_Group], owners: list[_Group], target: Target
-) -> bool:
-    first, second = (group, other) if other.needs & group.members else (other, group)
-    step = None if _has_group_between(first, second, owners) else _join(first.step, second.step)
+def _absorb(group: _Group, other: _Group, owners: list[_Group], target: Target) -> None:
+    first, second = (group, other) if other in group.followers else (other, group)
+    if first is second or not isinstance(second.step, Nest):
+        return
+    if not isinstance(first.step, Nest | Product) or _may_have_group_between(first, second):
+        return
+    if second not in first.followers and _may_have_group_between(second, first):
+        return
+    step = _join(first.step, second.step)
     if step is None or not _suits(step, target):
-        return False
-    groups.remove(other)
-    group.step = step
-    group.members |= other.members
-    group.needs = (group.needs | other.needs) & ~group.members
-    for later in groups:
-        if later.needs & group.members:
-            later.needs |= group.members | group.needs
-    return True
+        return
+    for needed in group.needs:
+        needed.followers.remove(group)
+        needed.followers.add(other)
+    for follower in group.followers:
+        follower.needs.remove(group)
+        follower.needs.add(other)
+    for member in group.members:
+        owners[member] = other
+    other.step = step
+    other.members += group.members
+    other.needs = (other.needs | group.needs) - {group, other}
+    other.followers = (other.followers | group.followers) - {group, other}
 
 
-def _has_group_between(first: _Group, second: _Group, owners: list[_Group]) -> bool:
-    pending = second.needs & ~first.members
+def _may_have_group_between(first: _Group, second: _Group) -> bool:
+    found, pending = {first}, [first]
     while pending:
-        third = owners[pending.bit_length() - 1]
-        if third.needs & first.members:
+        third = pending.pop()
+        if third is not first and second in third.followers:
             return True
-        pending &= ~(third.members | third.needs)  # what it needs does not need `first` either
+        if third.is_closed or len(found) + len(third.followers) > _MOST_DEPENDENTS:
+            first.is_closed = True
+            return True
+        fresh = third.followers - found - {second}
+        found |= fresh
+        pending += sorted(fresh, key=lambda group: group.members[0])  # the same on every run
     return False
 
 
@@ -108,13 +120,11 @@ def _suits(step: Step, target: Target) -> bool:
     return 2 * (len(loads) + len(step.stores)) + checks + len(atoms) <= target.max_parameters
 
 
-def _join(first: Step, second: Step) -> Step | None:
+def _join(first: Nest | Product, second: Nest) -> Step | None:
     """One step that does both, where `second` may read what `first` writes."""
-    if not isinstance(second, Nest):
-        return None
     if isinstance(first, Product):
         return _add_epilogue(first, second)
-    if not isinstance(first, Nest) or (first.reduced and second.reduced not in ((), first.reduced)):
+    if first.reduced and second.reduced not in ((), first.reduced):
         return None
     if aligned := second.reshaped(first.shape):
         return _chain(first, aligned)
@@ -168,16 +178,11 @@ def _is_transposing(nest: Nest) -> bool:
     return len({x.order[-1] for x in nest.layouts if x.shape and not x.is_broadcast}) > 1
 
 
-def _in_order(groups: list[_Group]) -> list[Step]:
+def _in_order(groups: set[_Group]) -> list[Step]:
     """As close to the original order as the dependencies allow."""
-    waiting = sorted(groups, key=lambda group: group.members.bit_length())
-    steps, done = [], 0
-    while waiting:
-        group = next(group for group in waiting if not group.needs & ~done)
-        waiting.remove(group)
-        steps.append(group.step)
-        done |= group.members
-    return steps
+    by_last = sorted(groups, key=lambda group: max(group.members))
+    ranks = {group: rank for rank, group in enumerate(by_last)}
+    return [by_last[rank].step for rank in in_order([[ranks[x] for x in y.needs] for y in by_last])]
 
 
 def _without_dead_stores(steps: list[Step]) -> list[Step]:
@@ -189,6 +194,8 @@ def _without_dead_stores(steps: list[Step]) -> list[Step]:
             for store in nest.stores
             if store.buffer in read or store.buffer.escapes or store.value.op is CHECK_INDEX
         )
+        if len(stores) == len(nest.stores):
+            return nest
         reduced = nest.reduced if any(store.reduction for store in stores) else ()
         return Nest(nest.shape, stores, reduced) if stores else None
 

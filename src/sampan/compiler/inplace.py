@@ -12,14 +12,18 @@ from sampan.compiler.program import (
     Program,
     Repeat,
     Scatter,
+    Slide,
     Step,
     Store,
     can_fail,
     count_unsafe,
+    in_order,
     nest_of,
 )
 from sampan.ir.layout import Layout
 from sampan.ir.sizes import same
+
+_SMALL_STATE = 4096  # elements, such as a counter or a norm's statistics: cheap to copy
 
 
 class _Positions:
@@ -41,10 +45,12 @@ def update_state_in_place(program: Program) -> None:
     It is safe after the old value's last reader, and after the last step that can fail, so that an
     error leaves all state as it was. On a GPU the steps after a failure still run, and only
     generated code and scatters can be told to hold back.
+
+    Ctrl-C can stop a program only before its first write, so small state waits for the long steps.
     """
     steps = program.steps = _with_updates_delayed(program)
     positions = _Positions(steps)
-    unsafe = count_unsafe(steps)
+    unsafe, last_long = count_unsafe(steps), _last_long_step(program)
     for old, new in program.updates.items():
         first_write = min(positions.writers[new], default=len(steps))
         last_read = max(positions.readers[old], default=-1)
@@ -54,7 +60,10 @@ def update_state_in_place(program: Program) -> None:
         can_hold_back = all(
             nest_of(steps[n]) or isinstance(steps[n], Scatter) for n in positions.writers[new]
         )
-        if is_free and can_hold_back and first_write >= unsafe:
+        is_early = first_write < unsafe or (
+            first_write < last_long and isinstance(old.size, int) and old.size <= _SMALL_STATE
+        )
+        if is_free and can_hold_back and not is_early:
             new.parent = old
         else:
             layout = Layout.contiguous((old.size,))
@@ -81,7 +90,7 @@ def reuse_dying_buffers(steps: list[Step]) -> None:
             for old in dying:
                 fits = old.dtype is new.dtype and same(old.size, new.size)
                 if fits and old not in taken and _can_overwrite(step, old, new):
-                    new.parent = old
+                    new.parent, new.offset = old.root, old.offset_in_root  # chains stay short
                     taken.add(old)
                     break
 
@@ -104,8 +113,15 @@ def _can_overwrite(step: Step, old: Buffer, new: Buffer) -> bool:
     return len({part.layout for part in loads} | {store.layout for store in stores}) == 1
 
 
+def _last_long_step(program: Program) -> int:
+    """The position of the last loop, product or convolution that writes no state, or -1."""
+    updates = set(program.updates.values())
+    long = (n for n, step in enumerate(program.steps) if isinstance(step, Repeat | Product | Slide))
+    return max((n for n in long if updates.isdisjoint(program.steps[n].writes)), default=-1)
+
+
 def _with_updates_delayed(program: Program) -> list[Step]:
-    """The steps, with each state's writers after its readers and all that can fail.
+    """The steps, with each state's writers after its readers and all that can fail or is long.
 
     A writer that other work needs stays where it is, or all the rest would pile up before it.
     """
@@ -115,23 +131,18 @@ def _with_updates_delayed(program: Program) -> list[Step]:
         {n for buffer in step.reads for n in positions.writers[buffer] if n < position}
         for position, step in enumerate(steps)
     ]
-    failing = {position for position, step in enumerate(steps) if can_fail(step)}
-    preferred: dict[int, set[int]] = defaultdict(set)
-    for old, new in program.updates.items():
-        for writer in positions.writers[new]:
-            preferred[writer] |= {*positions.readers[old], *failing} - {writer}
+    delayed = {writer for new in program.updates.values() for writer in positions.writers[new]}
     for position in reversed(range(len(steps))):
-        for needed in () if position in preferred else required[position]:
-            preferred.pop(needed, None)
-
-    done: dict[int, None] = {}
-    waiting = list(range(len(steps)))
-    while waiting:
-        ready = (n for n in waiting if done.keys() >= required[n])
-        chosen = next((n for n in ready if done.keys() >= preferred.get(n, set())), waiting[0])
-        waiting.remove(chosen)
-        done[chosen] = None
-    return [steps[position] for position in done]
+        if position not in delayed:
+            delayed -= required[position]
+    failing = [position for position, step in enumerate(steps) if can_fail(step)]
+    # The steps that are not delayed keep their order, so the last of them stands for all.
+    last = max([_last_long_step(program), *(n for n in failing if n not in delayed)])
+    awaited = {last, *delayed.intersection(failing)}
+    for old, new in program.updates.items():
+        for writer in delayed.intersection(positions.writers[new]):
+            required[writer] |= {*positions.readers[old], *awaited} - {writer, -1}
+    return [steps[position] for position in in_order(required)]
 
 
 def without_idle_copies(steps: list[Step]) -> list[Step]:
@@ -143,7 +154,7 @@ def without_idle_copies(steps: list[Step]) -> list[Step]:
         elif not isinstance(step, Nest):
             kept.append(step)
         elif stores := tuple(store for store in step.stores if not _is_idle(store)):
-            kept.append(replace(step, stores=stores))
+            kept.append(step if len(stores) == len(step.stores) else replace(step, stores=stores))
     return kept
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import heapq
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -255,6 +256,26 @@ def walk(steps: list[Step]) -> Iterator[Step]:
         yield step
         if isinstance(step, Repeat):
             yield from walk(step.body)
+
+
+def in_order(needs: Sequence[Collection[int]]) -> list[int]:
+    """Each position after those that it needs, lowest first. If none is ready, the lowest goes."""
+    followers: list[list[int]] = [[] for _ in needs]
+    for position, needed in enumerate(needs):
+        for other in needed:
+            followers[other].append(position)
+    lacking = [len(needed) for needed in needs]
+    ready = [position for position, count in enumerate(lacking) if not count]
+    done: dict[int, None] = {}
+    waiting = (position for position in range(len(needs)) if position not in done)
+    while len(done) < len(needs):
+        position = heapq.heappop(ready) if ready else next(waiting)
+        done[position] = None
+        for follower in followers[position]:
+            lacking[follower] -= 1
+            if not lacking[follower] and follower not in done:
+                heapq.heappush(ready, follower)
+    return list(done)
 
 
 def can_fail(step: Step) -> bool:
