@@ -1,10 +1,14 @@
 """Signals wait for the end of an update, and Ctrl-C stops a long program that has written none."""
 
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
+import sampan as sp
+from sampan.core.device import backend_at
 from sampan.interrupts import held, interruptible
 
 
@@ -76,3 +80,69 @@ def test_a_handler_that_runs_early_may_set_the_next_one(handle):
         assert events == ["first"]
     assert events == ["first", "second"]
     assert signal.getsignal(signal.SIGINT) is second
+
+
+@contextmanager
+def ctrl_c_soon():
+    timer = threading.Timer(0.1, signal.raise_signal, [signal.SIGINT])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+
+
+def counting_loop(rows):
+    """A step that updates state before a loop and after it, and takes len(turns) ** 2 turns."""
+    calls, total = sp.zeros(()), sp.zeros(rows, 64)
+
+    @sp.compile
+    def step(turns):
+        def turn(h, _):
+            return sp.scan(lambda h, _: (h + calls, None), h, turns)[0], None
+
+        calls.add_(1)
+        total.copy_(sp.scan(turn, total, turns)[0])
+
+    return step, calls, total
+
+
+@pytest.mark.parametrize("block", [nullcontext, held])
+@pytest.mark.parametrize(("threads", "rows"), [(1, 2), (3, 2), (3, 2000), (None, 2)])
+def test_ctrl_c_stops_a_program_that_would_run_for_days(monkeypatch, block, threads, rows):
+    backend = backend_at(None)
+    monkeypatch.setattr(backend, "_has_warned", True)
+    monkeypatch.setattr(backend, "threads" if threads else "toolchain", threads)
+    step, calls, total = counting_loop(rows)
+    step(sp.zeros(3))
+    assert (calls.item(), total.mean().item()) == (1, 9)
+    with pytest.raises(KeyboardInterrupt), ctrl_c_soon(), block():
+        step(sp.zeros(10**7))
+    assert (calls.item(), total.mean().item()) == (1, 9)
+    step(sp.zeros(3))
+    assert (calls.item(), total.mean().item()) == (2, 27)
+
+
+@pytest.mark.parametrize("block", [nullcontext, held])
+def test_a_handler_that_does_not_raise_stops_nothing_and_may_run_a_program(
+    monkeypatch, handle, block
+):
+    monkeypatch.setattr(backend_at(None), "threads", 2)
+    double, x, seen = sp.compile(lambda x: x * 2), sp.ones(100_000), []
+    double(x).sum().item()
+    step, _, total = counting_loop(2)
+    step.program(sp.zeros(3))
+
+    def handler(number, frame):
+        seen.append(double(x).sum().item())
+        if len(seen) == 1:
+            threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        else:
+            raise TimeoutError
+
+    handle(signal.SIGINT, handler)
+    with pytest.raises(TimeoutError), ctrl_c_soon(), block():
+        step(sp.zeros(10**7))
+    assert seen == [200_000] * 2
+    assert not total.any()

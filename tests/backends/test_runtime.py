@@ -9,7 +9,10 @@ import pytest
 
 import sampan as sp
 from sampan import nn
-from sampan.backends.cpu import processors
+from sampan.backends.cpu import allocator, processors
+from sampan.ir.graph import Graph
+from sampan.ir.node import mode
+from sampan.ir.primitives.sources import placeholder
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
@@ -151,3 +154,40 @@ def test_the_memory_of_kept_results_is_given_back(backend):
         assert tracemalloc.get_traced_memory()[0] < 50 * x.numel() * 4
     finally:
         tracemalloc.stop()
+
+
+def test_programs_that_take_turns_keep_their_blocks(monkeypatch):
+    made, make = [], allocator._new_block
+    monkeypatch.setattr(allocator, "_new_block", lambda size: made.append(size) or make(size))
+    orders = [
+        allocator.Order([((n * 10_000,), sp.float32), ((9_000,), sp.float32)]) for n in (1, 2, 3)
+    ]
+    memory = allocator.Allocator()
+    for _ in range(3):
+        made.clear()
+        results = [memory.results(order, program) for program, order in enumerate(orders)]
+        del results
+    assert not made
+
+
+@pytest.mark.parametrize("programs", [1, 20, 200])
+def test_ever_changing_sizes_keep_few_blocks(programs):
+    memory = allocator.Allocator()
+    tracemalloc.start()
+    try:
+        for n in range(200):
+            memory.results(allocator.Order([((250_000 + n,), sp.float32)]), n % programs)
+        assert tracemalloc.get_traced_memory()[0] < (9 if programs == 20 else 2) * 10**6
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_input_is_refused_unless_it_is_an_array_in_c_order(backend):
+    with mode.using(symbolic=True):
+        x = placeholder((4,), sp.float32)
+        executable = backend.load(Graph([x], [x + x]), [], [], None)
+    values = np.arange(8, dtype=np.float32)
+    assert executable.run([values[:4].view(np.recarray)], {})[0].tolist() == [0, 2, 4, 6]
+    for wrong in (values[::2], np.float32(1)):
+        with pytest.raises(TypeError, match="arrays in C order"):
+            executable.run([wrong], {})

@@ -16,20 +16,12 @@ from sampan.ir.dtypes import DType
 from sampan.ir.node import Array
 
 _KEEP_FROM = 1 << 15  # bytes; the C library recycles smaller blocks well enough
-_share: Any = (ctypes.c_char * 0).from_buffer
-
-
-def address_of(array: Array) -> int:
-    """Of a writable array in C order. This takes a quarter of the time of `array.ctypes.data`."""
-    try:
-        return ctypes.addressof(_share(array))
-    except ValueError:  # Python's buffers have no code for bfloat16
-        return ctypes.addressof(_share(array.view(np.uint16)))
+_PROGRAMS_KEPT = 8  # that take turns, such as two networks' passes and their optimizers' steps
 
 
 def aligned_bytes(count: int) -> Array:
     block = np.empty(count + ALIGNMENT, np.uint8)
-    start = -address_of(block) % ALIGNMENT
+    start = -ctypes.addressof((ctypes.c_char * 0).from_buffer(block.data)) % ALIGNMENT
     return block[start : start + count]
 
 
@@ -41,54 +33,67 @@ class Order:
         self.blocks = Counter(size for _, _, size in self.arrays if size >= _KEEP_FROM)
 
 
+class _Loan(weakref.ref[Array]):
+    __slots__ = ("block",)
+    block: Any
+
+
 class Allocator:
+    """Keeps spare blocks for the latest run of each program that has lately run more than once."""
+
     def __init__(self) -> None:
-        self._arena = _new_block(0)
+        self._arena = aligned_bytes(0)
         self._spare: dict[int, list[Any]] = {}  # by size
-        self._demand: dict[int, int] = {}  # the most blocks of each size that one run took
-        self._lent: dict[int, tuple[weakref.ref[Array], Any]] = {}  # blocks, by the reference's id
+        self._demand: Counter[int] = Counter()  # the most spare blocks to keep of each size
+        # Each program's latest order, and whether it had one before. The most recent is last.
+        self._orders: dict[int, tuple[Order, bool]] = {}
+        self._loans: dict[int, _Loan] = {}  # by id
 
-    def arena(self, size: int) -> int:
-        """The address of the one arena, which all programs share because they run in turn."""
+    def arena(self, size: int) -> Array:
+        """The one arena, which all programs share because they run in turn."""
         if size > len(self._arena):
-            self._arena = _new_block(0)  # release it first
-            self._arena = _new_block(size)
-        return ctypes.addressof(self._arena)
-
-    def in_arena(self, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
-        return np.ndarray(shape, dtype.numpy, self._arena, offset)
+            self.leave_arena()  # release it first
+            self._arena = aligned_bytes(size)
+        return self._arena
 
     def leave_arena(self) -> None:
         """Its memory stays with the arrays on it, and the next run gets another."""
-        self._arena = _new_block(0)
+        self._arena = aligned_bytes(0)
 
-    def results(self, order: Order) -> list[Array]:
+    def results(self, order: Order, program: int) -> list[Array]:
         """Arrays whose memory comes back here when they and all views of them are gone."""
-        for size, count in order.blocks.items():
-            if len(self._spare.get(size, ())) < count:
-                self._keep_only(order.blocks)  # before taking more from the system
-                break
+        if order.blocks:
+            has_run = self._orders.pop(program, None) is not None
+            self._orders[program] = order, has_run
+            for size, count in order.blocks.items():
+                if len(self._spare.get(size, ())) < count:
+                    self._release_unwanted(order)  # before taking more from the system
+                    break
         return [
             np.empty(shape, dtype) if size < _KEEP_FROM else self._lend(shape, dtype, size)
             for shape, dtype, size in order.arrays
         ]
 
-    def _keep_only(self, blocks: Counter[int]) -> None:
-        self._demand = {size: max(n, self._demand.get(size, 0)) for size, n in blocks.items()}
-        self._spare = {size: self._spare.get(size, []) for size in blocks}
+    def _release_unwanted(self, current: Order) -> None:
+        self._orders = dict(list(self._orders.items())[-_PROGRAMS_KEPT:])
+        wanted = [x.blocks for x, has_run in self._orders.values() if has_run or x is current]
+        self._demand = sum(wanted, Counter())
+        self._spare = {size: self._spare.get(size, [])[:n] for size, n in self._demand.items()}
 
     def _lend(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
         spare = self._spare[size]
         block = spare.pop() if spare else _new_block(size)
         array: Array = np.ndarray(shape, dtype, block)
-        reference = weakref.ref(array, self._take_back)
-        self._lent[id(reference)] = reference, block
+        loan = _Loan(array, self._take_back)
+        loan.block = block
+        self._loans[id(loan)] = loan
         return array
 
     def _take_back(self, reference: weakref.ref[Array]) -> None:
-        _, block = self._lent.pop(id(reference))
-        spare = self._spare.get(len(block))
-        if spare is not None and len(spare) < self._demand.get(len(block), 0):
+        block = self._loans.pop(id(reference)).block
+        size = len(block)
+        spare = self._spare.get(size)
+        if spare is not None and len(spare) < self._demand[size]:
             spare.append(block)
 
 
