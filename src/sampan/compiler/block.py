@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from sampan.compiler.buckets import Bucket
@@ -26,11 +27,14 @@ class Block:
         self.homes: dict[Node, Buffer] = {}  # where a node should be written, to save a copy
         self.results: dict[Node, list[Access]] = {}  # of scans
         self.buckets: dict[Node, Bucket] = {}  # of starts
+        self.uses_as_weight: Counter[Node] = Counter()  # as the right operand of a product
+        self.concatenations: dict[Node, Access] = {}  # that have some of their parts
         self.literals: dict[Buffer, Array] = outer.literals if outer else {}
         self.loop_numbers: Iterator[int] = outer.loop_numbers if outer else itertools.count()
         self._outer = outer
         self._counters = counters
         self._packed: dict[Access, Buffer] = {}
+        self._packed_outside: dict[Access, Buffer | None] = {}
 
     def place_for(self, node: Node, like: Sequence[Expression] = ()) -> Access:
         """Memory for `node`: its home, or else a buffer laid out as the values in `like` are."""
@@ -79,12 +83,16 @@ class Block:
 
     def pack_outside(self, matrix: Access) -> Buffer | None:
         """Pack a matrix before the outermost loop in which it stays the same, if there is one."""
-        moves = not set(self._counters).isdisjoint(symbols_in(matrix.layout.offset))
-        if not self._outer or moves or any(matrix.buffer in step.writes for step in self.steps):
-            return None
-        return self._outer.pack_outside(matrix) or self._outer._pack(matrix)
+        if self._outer and matrix not in self._packed_outside:
+            moves = not set(self._counters).isdisjoint(symbols_in(matrix.layout.offset))
+            if moves or any(matrix.buffer in step.writes for step in self.steps):
+                packed = None
+            else:
+                packed = self._outer.pack_outside(matrix) or self._outer.pack(matrix)
+            self._packed_outside[matrix] = packed
+        return self._packed_outside.get(matrix)
 
-    def _pack(self, matrix: Access) -> Buffer:
+    def pack(self, matrix: Access) -> Buffer:
         if matrix not in self._packed:
             _, depth, columns = matrix.layout.shape
             together = 2 if matrix.buffer.dtype.is_half else 1  # rows that a panel holds as one

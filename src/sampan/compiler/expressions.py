@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sampan.ir.dtypes import DType
 from sampan.ir.layout import Layout
 from sampan.ir.node import Primitive
-from sampan.ir.primitives.indexed import GATHER
 from sampan.ir.primitives.sources import INPUT
 from sampan.ir.sizes import Dim
 
@@ -46,7 +45,7 @@ class Access(NamedTuple):
     layout: Layout
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # never changed, but a frozen one takes much longer to make
 class Expression:
     """One of four things, by `op`:
 
@@ -62,13 +61,21 @@ class Expression:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     buffer: Buffer | None = None
     layout: Layout | None = None
+    access: Access | None = field(init=False)  # where a plain load reads
+    weight: int = field(init=False)  # its parts, with those that repeat counted each time
 
-    @property
-    def access(self) -> Access | None:
-        """Where a plain load reads."""
-        if self.buffer is None or self.layout is None or self.op is GATHER:
-            return None
-        return Access(self.buffer, self.layout)
+    def __post_init__(self) -> None:
+        buffer, layout = self.buffer, self.layout
+        self.access = Access(buffer, layout) if buffer and layout and self.op is INPUT else None
+        self.weight = 1
+        for argument in self.arguments:
+            self.weight += argument.weight
+
+    def with_arguments(self, arguments: tuple[Expression, ...]) -> Expression:
+        return Expression(self.op, self.dtype, arguments, self.attrs, self.buffer, self.layout)
+
+    def at(self, layout: Layout) -> Expression:
+        return Expression(self.op, self.dtype, self.arguments, self.attrs, self.buffer, layout)
 
 
 def load(access: Access) -> Expression:
@@ -78,14 +85,16 @@ def load(access: Access) -> Expression:
 def parts_of(roots: Iterable[Expression]) -> list[Expression]:
     """Each distinct subexpression, after its arguments."""
     found: dict[Expression, None] = {}
-    pending = [(root, False) for root in roots][::-1]
+    pending = list(roots)[::-1]
+    opened = set()
     while pending:
-        expression, is_ready = pending.pop()
-        if is_ready:
+        expression = pending.pop()
+        if expression in opened or not expression.arguments:
             found[expression] = None
-        elif expression not in found:
-            pending.append((expression, True))
-            pending += [(argument, False) for argument in reversed(expression.arguments)]
+        else:
+            opened.add(expression)
+            pending.append(expression)
+            pending += expression.arguments[::-1]
     return list(found)
 
 
@@ -95,8 +104,8 @@ def transform(
     """`roots` with `function` applied from the leaves up, or None if it ever returns None."""
     copies: dict[Expression, Expression] = {}
     for part in parts_of(roots):
-        arguments = tuple(copies[argument] for argument in part.arguments)
-        copy = function(part if arguments == part.arguments else replace(part, arguments=arguments))
+        arguments = tuple(map(copies.__getitem__, part.arguments))
+        copy = function(part if arguments == part.arguments else part.with_arguments(arguments))
         if copy is None:
             return None
         copies[part] = copy
@@ -110,6 +119,6 @@ def with_layouts(
         if part.layout is None:
             return part
         layout = function(part.layout)
-        return None if layout is None else replace(part, layout=layout)
+        return None if layout is None else part.at(layout)
 
     return transform(roots, move)

@@ -48,8 +48,12 @@ def fuse(steps: list[Step], target: Target) -> list[Step]:
 
         streamed = _streamed(step)
         siblings = [n for buffer in streamed for n in readers[buffer][-_SIBLINGS_TRIED:]]
-        for candidate in [*producers, *siblings]:
-            _absorb(owners[position], owners[candidate], owners, target)
+        refused = set()  # by this step's group as it now is
+        for candidate in [*producers, *siblings] if isinstance(step, Nest) else ():
+            if (other := owners[candidate]) not in refused:
+                refused.add(other)
+                if _absorb(owners[position], other, owners, target):
+                    refused = {other}
         for buffer in step.writes:
             writers[buffer].append(position)
         for buffer in streamed:
@@ -65,21 +69,22 @@ def _streamed(step: Step) -> list[Buffer]:
     """
     if not isinstance(step, Nest):
         return []
-    accesses = filter(None, (part.access for part in step.parts))
+    accesses = dict.fromkeys(part.access for part in step.parts if part.access)
     return list(dict.fromkeys(buffer for buffer, layout in accesses if not layout.is_broadcast))
 
 
-def _absorb(group: _Group, other: _Group, owners: list[_Group], target: Target) -> None:
+def _absorb(group: _Group, other: _Group, owners: list[_Group], target: Target) -> bool:
+    """Make `group` a part of `other`, if they can be one step."""
     first, second = (group, other) if other in group.followers else (other, group)
-    if first is second or not isinstance(second.step, Nest):
-        return
-    if not isinstance(first.step, Nest | Product) or _may_have_group_between(first, second):
-        return
+    if not (isinstance(first.step, Nest | Product) and isinstance(second.step, Nest)):
+        return False
+    if _may_have_group_between(first, second):
+        return False
     if second not in first.followers and _may_have_group_between(second, first):
-        return
+        return False
     step = _join(first.step, second.step)
     if step is None or not _suits(step, target):
-        return
+        return False
     for needed in group.needs:
         needed.followers.remove(group)
         needed.followers.add(other)
@@ -92,6 +97,7 @@ def _absorb(group: _Group, other: _Group, owners: list[_Group], target: Target) 
     other.members += group.members
     other.needs = (other.needs | group.needs) - {group, other}
     other.followers = (other.followers | group.followers) - {group, other}
+    return True
 
 
 def _may_have_group_between(first: _Group, second: _Group) -> bool:
@@ -134,10 +140,10 @@ def _join(first: Nest | Product, second: Nest) -> Step | None:
 
 def _add_epilogue(product: Product, nest: Nest) -> Product | None:
     batch, *shape = product.shape
-    aligned = nest.reshaped(tuple(shape))
-    if not (aligned and same(batch, 1)) or nest.reduced or can_fail(nest):
+    if nest.reduced or not same(batch, 1) or set(product.writes).isdisjoint(nest.reads):
         return None
-    if set(product.writes).isdisjoint(nest.reads):
+    aligned = nest.reshaped(tuple(shape))
+    if not aligned or can_fail(nest):
         return None
     # A store of the product to itself stands for it, so that the usual rules apply to its readers.
     out = Access(product.out, Layout.contiguous(aligned.shape))
@@ -155,7 +161,7 @@ def _chain(first: Nest, second: Nest) -> Nest | None:
         return None
     if any(store.overwrites and store.buffer in written for store in second.stores):
         return None
-    if _is_transposing(first) != _is_transposing(second):  # it would slow the other to its pace
+    if first.is_transposing != second.is_transposing:  # it would slow the other to its pace
         return None
     fresh = {Access(x.buffer, x.layout): x.value for x in first.stores if not x.reduction}
 
@@ -169,13 +175,6 @@ def _chain(first: Nest, second: Nest) -> Nest | None:
         return None
     stores = first.stores + second.with_values(values).stores
     return Nest(first.shape, stores, first.reduced or second.reduced)
-
-
-def _is_transposing(nest: Nest) -> bool:
-    """Whether a nest is a plain copy that reads along one axis and writes along another."""
-    if nest.reduced or not all(store.value.access for store in nest.stores):
-        return False
-    return len({x.order[-1] for x in nest.layouts if x.shape and not x.is_broadcast}) > 1
 
 
 def _in_order(groups: set[_Group]) -> list[Step]:

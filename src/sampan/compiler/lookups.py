@@ -38,7 +38,8 @@ class _Lookup(NamedTuple):
 
 
 def multiply_tables(graph: Graph) -> Graph:
-    return rewrite(graph, _rule)
+    applies = any(_rule(node, node.inputs) for node in graph.nodes)
+    return rewrite(graph, _rule) if applies else graph
 
 
 def _rule(node: Node, inputs: Sequence[Node]) -> Node | None:

@@ -7,7 +7,8 @@ it again would cost more. Fusion later joins the loops of the stores that remain
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from sampan.compiler.block import Block, buffer_for, whole
@@ -27,7 +28,7 @@ from sampan.compiler.program import (
     Store,
     Wait,
 )
-from sampan.compiler.storing import C_ORDER, CHANNELS_LAST, StoragePolicy
+from sampan.compiler.storing import C_ORDER, CHANNELS_LAST, MANY_STEPS, StoragePolicy
 from sampan.compiler.target import Target
 from sampan.ir import dtypes, loop
 from sampan.ir.graph import Graph
@@ -41,6 +42,8 @@ from sampan.ir.primitives.reductions import MATMUL, SUM, accumulator_dtype
 from sampan.ir.primitives.sources import ARANGE, CONSTANT, INPUT, LITERAL
 from sampan.ir.primitives.windows import CORRELATE, WINDOWED
 from sampan.ir.sizes import Dim, numel, same
+
+_FEW_ROWS = 8  # a product of no more reads a weight as quickly where it lies as from panels
 
 
 def lower(
@@ -79,16 +82,37 @@ def _fill(
     joined = {bucket.joined for bucket in block.buckets.values()}
     for bucket in block.buckets.values():
         block.homes |= bucket.homes
+    block.uses_as_weight.update(node.inputs[1] for node in graph.nodes if node.op is MATMUL)
+    nodes = [node for node in graph.nodes if node not in joined]
+    places = _places_in_long_concatenations(nodes)
+    # A Python loop's values go to their places as they come, from the kernels that make them.
+    bases = {view: chain[-1] for chain in map(_views_to_base, places) for view in chain}
     policy = StoragePolicy(graph)
-    for node in graph.nodes:
-        if node.op is INPUT or node in joined:
-            continue
-        value = block.values[node] = _value_of(block, node)
-        if node.op.is_view or value.access or node.op is loop.SCAN:
-            continue
-        if node in block.homes or policy.stores(node, value):
-            block.store(node, like=[value])
+    for node in sorted(nodes, key=lambda node: bases.get(node, node).serial):
+        if node.op is not INPUT:
+            value = block.values[node] = _value_of(block, node)
+            is_computed = not (node.op.is_view or value.access or node.op is loop.SCAN)
+            if is_computed and (node in block.homes or policy.stores(node, value)):
+                block.store(node, like=[value])
+        for concatenation, start in places.get(node, ()):
+            _write_part(block, concatenation, node, start)
     block.deliver(outputs)
+
+
+def _places_in_long_concatenations(nodes: list[Node]) -> dict[Node, list[tuple[Node, Dim]]]:
+    places = defaultdict(list)
+    for node in nodes:
+        if node.op is views.CONCAT and len(node.inputs) >= MANY_STEPS:
+            for part, start in _parts(node):
+                places[part].append((node, start))
+    return places
+
+
+def _views_to_base(node: Node) -> list[Node]:
+    chain = [node]
+    while chain[-1].op.is_view:
+        chain.append(chain[-1].inputs[0])
+    return chain
 
 
 def _value_of(block: Block, node: Node) -> Expression:
@@ -146,12 +170,26 @@ def _reduce(block: Block, node: Node) -> Expression:
 
 
 def _concat(block: Block, node: Node) -> Expression:
-    axis, out = node.attrs["axis"], block.place_for(node, [block.values[x] for x in node.inputs])
+    if node not in block.concatenations:
+        for part, start in _parts(node):
+            _write_part(block, node, part, start)
+    return load(block.concatenations[node])
+
+
+def _parts(concatenation: Node) -> Iterator[tuple[Node, Dim]]:
+    """Each, with its start along the axis."""
     start: Dim = 0
-    for part in node.inputs:
-        block.write(part, Access(out.buffer, out.layout.sliced(axis, start, part.shape[axis])))
-        start += part.shape[axis]
-    return load(out)
+    for part in concatenation.inputs:
+        yield part, start
+        start += part.shape[concatenation.attrs["axis"]]
+
+
+def _write_part(block: Block, concatenation: Node, part: Node, start: Dim) -> None:
+    if concatenation not in block.concatenations:
+        known = [block.values[x] for x in concatenation.inputs if x in block.values]
+        block.concatenations[concatenation] = block.place_for(concatenation, like=known)
+    (buffer, layout), axis = block.concatenations[concatenation], concatenation.attrs["axis"]
+    block.write(part, Access(buffer, layout.sliced(axis, start, part.shape[axis])))
 
 
 def _update(block: Block, node: Node) -> Expression:
@@ -181,7 +219,11 @@ def _argsort(block: Block, node: Node) -> Expression:
 def _matmul(block: Block, node: Node) -> Expression:
     batch, target = numel(node.shape[:-2]), block.target
     left, right = (block.strided(x, (batch, *x.shape[-2:])) for x in node.inputs)
-    packed = block.pack_outside(right) if same(batch, 1) and target.panel_bytes else None
+    packed, rows = None, node.shape[-2]
+    if same(batch, 1) and target.panel_bytes:
+        has_few_rows = isinstance(rows, int) and rows <= _FEW_ROWS
+        is_shared = block.uses_as_weight[node.inputs[1]] >= MANY_STEPS and not has_few_rows
+        packed = block.pack_outside(right) or (block.pack(right) if is_shared else None)
     if packed:
         right = Access(packed, right.layout._replace(offset=0))
     if node.dtype.is_half and target.has_epilogues:  # which round the sums

@@ -19,9 +19,11 @@ from sampan.compiler.program import Program
 from sampan.compiler.simplify import simplify
 from sampan.compiler.splitting import split_loops
 from sampan.compiler.target import HalfProducts, Target
+from sampan.compiler.unrolled import join_summed_products
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
-from sampan.ir.node import mode
+from sampan.ir.loop import SCAN
+from sampan.ir.node import Primitive, mode
 
 
 def compile_graph(
@@ -51,11 +53,21 @@ def optimise(graph: Graph, mixed: DType | None, half_products: HalfProducts) -> 
             stacklevel=1,
         )
     with mode.using(symbolic=True, grad_enabled=False, in_backward=False):
-        graph = inline_single_steps(merge_scans(graph))
-        for graph_pass in (simplify, hoist, simplify, multiply_tables, simplify):
-            graph = graph_pass(graph)
-        graph = look_up_in_loops(graph)
+        if _has(graph, SCAN):
+            graph = inline_single_steps(merge_scans(graph))
+        graph = simplify(graph)
+        if _has(graph, SCAN):
+            graph = simplify(hoist(graph))
+        for graph_pass in (join_summed_products, multiply_tables):
+            if (changed := graph_pass(graph)) is not graph:
+                graph = simplify(changed)
+        if _has(graph, SCAN):
+            graph = look_up_in_loops(graph)
         if mixed or (half_products and any(node.dtype.is_half for node in graph.nodes)):
             graph = simplify(narrow_products(graph, mixed, half_products))
             graph = simplify(narrow_early(graph)) if half_products else graph
     return graph
+
+
+def _has(graph: Graph, op: Primitive) -> bool:
+    return any(node.op is op for node in graph.nodes)

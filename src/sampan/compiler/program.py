@@ -54,6 +54,13 @@ class Nest:
         loaded = [part.layout for part in self.parts if part.layout]
         return loaded + [store.layout for store in self.stores]
 
+    @cached_property
+    def is_transposing(self) -> bool:
+        """Whether it is a plain copy that reads along one axis and writes along another."""
+        if self.reduced or not all(store.value.access for store in self.stores):
+            return False
+        return len({x.order[-1] for x in self.layouts if x.shape and not x.is_broadcast}) > 1
+
     def with_values(self, values: list[Expression]) -> Nest:
         pairs = zip(self.stores, values, strict=True)
         return replace(self, stores=tuple(store._replace(value=value) for store, value in pairs))

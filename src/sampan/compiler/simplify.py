@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,7 +31,8 @@ Rules = dict[Primitive | Fusion, Callable[[Make, Node], Node | None]]
 
 def simplify(graph: Graph, splits_reductions: bool = True) -> Graph:
     readers = graph.count_readers()
-    builder = _Builder(_RULES | {Fusion.REDUCE: _split_reduce} if splits_reductions else _RULES)
+    rules = _RULES | {views.SLICE: functools.partial(_slice, functools.cache(_parts_by_start))}
+    builder = _Builder(rules | {Fusion.REDUCE: _split_reduce} if splits_reductions else rules)
 
     def rule(node: Node, inputs: Sequence[Node]) -> Node:
         attrs = node.attrs
@@ -41,7 +43,11 @@ def simplify(graph: Graph, splits_reductions: bool = True) -> Graph:
             return builder.make(MATMUL, right, left)  # written in the layout that is wanted
         return builder.make(node.op, *inputs, **attrs)
 
-    return rewrite(graph, rule)
+    simpler = rewrite(graph, rule)
+    # A product may have lost readers on the way, and so be left with only its transpose.
+    products = [x.inputs[0] for x in simpler.nodes if _is_transpose(x) and x.inputs[0].op is MATMUL]
+    left = simpler.count_readers() if products else {}
+    return simplify(simpler, splits_reductions) if any(left[x] == 1 for x in products) else simpler
 
 
 class _Builder:
@@ -52,12 +58,15 @@ class _Builder:
         self._built: dict[Any, Node] = {}
 
     def make(self, op: Primitive, *inputs: Node, **attrs: Any) -> Node:
-        key = (op, inputs, tuple((name, _attr_key(attrs[name])) for name in sorted(attrs)))
-        if key not in self._built:
+        key = (op, inputs, *[(name, _attr_key(attrs[name])) for name in sorted(attrs)])
+        built = self._built.get(key)
+        if built is None:
             node = op.build(*inputs, **attrs)
             rule = self._rules.get(op) or self._rules.get(op.fusion)
-            self._built[key] = self._folded(node) or (rule and rule(self.make, node)) or node
-        return self._built[key]
+            built = self._built[key] = (
+                self._folded(node) or (rule and rule(self.make, node)) or node
+            )
+        return built
 
     def _folded(self, node: Node) -> Node | None:
         if not node.inputs or any(source.op is not CONSTANT for source in node.inputs):
@@ -74,14 +83,15 @@ class _Builder:
 
 
 def _attr_key(value: Any) -> Any:
-    if isinstance(value, np.ndarray | weakref.ref):
+    if isinstance(value, (np.ndarray, weakref.ref)):
         return id(value)
     return repr(value) if isinstance(value, float) else value  # tells 0.0 from -0.0
 
 
 def _is_transpose(node: Node) -> bool:
-    swap = (*range(node.ndim - 2), node.ndim - 1, node.ndim - 2)
-    return node.op is views.PERMUTE and node.attrs["order"] == swap
+    if node.op is not views.PERMUTE:
+        return False
+    return bool(node.attrs["order"] == (*range(node.ndim - 2), node.ndim - 1, node.ndim - 2))
 
 
 def _first_input(make: Make, node: Node) -> Node:
@@ -105,16 +115,19 @@ def _permute(make: Make, node: Node) -> Node | None:
     return None
 
 
-def _slice(make: Make, node: Node) -> Node | None:
+def _slice(parts_of: Callable[[Node, int], dict[Dim, Node]], make: Make, node: Node) -> Node | None:
     """A slice that is the whole of its input, or of one part of a concatenation, is that."""
-    (x,), axis = node.inputs, node.attrs["axis"]
-    parts = x.inputs if x.op is views.CONCAT and x.attrs["axis"] == axis else [x]
+    part = parts_of(node.inputs[0], node.attrs["axis"]).get(node.attrs["start"])
+    return part if part and node.attrs["step"] == 1 and same_shape(part.shape, node.shape) else None
+
+
+def _parts_by_start(x: Node, axis: int) -> dict[Dim, Node]:
+    parts: dict[Dim, Node] = {}
     start: Dim = 0
-    for part in parts if node.attrs["step"] == 1 else ():
-        if same(start, node.attrs["start"]) and same_shape(part.shape, node.shape):
-            return part
+    for part in x.inputs if x.op is views.CONCAT and x.attrs["axis"] == axis else [x]:
+        parts[start] = part
         start += part.shape[axis]
-    return None
+    return parts
 
 
 def _concat(make: Make, node: Node) -> Node | None:
@@ -189,7 +202,6 @@ _RULES: Rules = {
     views.RESHAPE: _repeated_view,
     views.EXPAND: _repeated_view,
     views.PERMUTE: _permute,
-    views.SLICE: _slice,
     views.CONCAT: _concat,
     ew.CAST: _cast,
     ew.ADD: _add,

@@ -18,6 +18,9 @@ from sampan.ir.primitives.windows import WINDOWED
 from sampan.ir.sizes import Shape, same
 
 C_ORDER, CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)  # in memory, of the axes of (N, C, H, W)
+# A value with so many readers or parts is taken to belong to a Python loop. It goes by the graph
+# and not the sizes, so that a step rounds the same way whatever batch it was first traced with.
+MANY_STEPS = 8
 
 _MOST_PARTS = 48  # of one expression; fusion can join a few of these
 _MOST_REPEATED_PARTS = 8  # of an expression that each of its readers computes for itself
@@ -38,19 +41,26 @@ class StoragePolicy:
             if node.op is SLICE and readers == 1:
                 readers = int(sources[0] not in sliced)
                 sliced.add(sources[0])
-            self._readers.update(dict.fromkeys(sources, readers))
+            for source in sources:
+                self._readers[source] += readers
             self._needed_in_memory.update(self._memory_operands(node))
 
     def stores(self, node: Node, value: Expression) -> bool:
         if not value.arguments:
             return False
-        parts = parts_of([value])
-        if node in self._needed_in_memory or value.op is CHECK_INDEX or len(parts) > _MOST_PARTS:
+        if node in self._needed_in_memory or value.op is CHECK_INDEX:
             return True
+        is_shared = self._readers[node] > 1
+        most = _MOST_REPEATED_PARTS if is_shared else _MOST_PARTS
+        if not is_shared and value.weight <= most:
+            return False
+        parts = parts_of([value])
+        if len(parts) > most or not is_shared:
+            return len(parts) > most
         streams = {x.access for x in parts if x.access and not x.access.layout.is_broadcast}
-        is_costly = any(part.op.fusion is Fusion.COSTLY or part.op is GATHER for part in parts)
-        is_trivial = not is_costly and len(streams) <= 1 and len(parts) <= _MOST_REPEATED_PARTS
-        return self._readers[node] > 1 and not is_trivial
+        return len(streams) > 1 or any(
+            x.op.fusion is Fusion.COSTLY or x.op is GATHER for x in parts
+        )
 
     def _memory_operands(self, node: Node) -> tuple[Node, ...]:
         if node.op is SCAN:  # initial states are written straight to their slots
@@ -67,10 +77,10 @@ def layout_like(values: Sequence[Expression], shape: Shape) -> Layout:
 
     This is how channels-last spreads from a convolution through the work that follows it.
     """
-    streams = [x.access.layout for x in parts_of(values) if x.access]
-    streams = [layout for layout in streams if not layout.is_broadcast]
+    streams = dict.fromkeys(x.access.layout for x in parts_of(values) if x.access)
     last = max((axis for axis, size in enumerate(shape) if not same(size, 1)), default=0)
     for layout in streams:
-        if shape and layout.order[-1] != last and not same(layout.strides[last], 0):
+        stride = layout.strides[last] if shape else 0
+        if not (same(stride, 0) or layout.is_broadcast) and layout.order[-1] != last:
             return Layout.dense(shape, layout.order)
     return Layout.contiguous(shape)

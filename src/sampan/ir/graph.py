@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
@@ -85,7 +86,7 @@ def ancestors(outputs: Iterable[Node], stop: Container[Node] = ()) -> list[Node]
                 if source not in found:
                     found.add(source)
                     pending.append(source)
-    return sorted(found, key=lambda node: node.serial)
+    return sorted(found, key=operator.attrgetter("serial"))
 
 
 def dependents(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:

@@ -65,6 +65,8 @@ class Allocator:
         if order.blocks:
             has_run = self._orders.pop(program, None) is not None
             self._orders[program] = order, has_run
+            if len(self._orders) > _PROGRAMS_KEPT:
+                del self._orders[next(iter(self._orders))]
             for size, count in order.blocks.items():
                 if len(self._spare.get(size, ())) < count:
                     self._release_unwanted(order)  # before taking more from the system
@@ -75,7 +77,6 @@ class Allocator:
         ]
 
     def _release_unwanted(self, current: Order) -> None:
-        self._orders = dict(list(self._orders.items())[-_PROGRAMS_KEPT:])
         wanted = [x.blocks for x, has_run in self._orders.values() if has_run or x is current]
         self._demand = sum(wanted, Counter())
         self._spare = {size: self._spare.get(size, [])[:n] for size, n in self._demand.items()}

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import gc
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from sampan.backends.cpu import processors
@@ -26,6 +28,18 @@ _NO_COMPILER = (
     "no C compiler was found, so compiled functions run on NumPy, many times slower; "
     "install GCC or Clang, or run: pip install ziglang"
 )
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """The compiler makes many objects that last, which the collector would scan again and again."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class CpuBackend:
@@ -73,12 +87,13 @@ class CpuBackend:
                 warnings.warn(_NO_COMPILER, RuntimeWarning, stacklevel=5)
             return NumpyExecutable(graph, captured, written, mixed)
         target = self.toolchain.target._replace(uses_dots=not mode.batch_invariant)
-        program = compile_graph(graph, written, target.for_compiler(), mixed)
-        launches: dict[Step, Launch] = {
-            step: plan_launch(step, target)
-            for step in walk(program.steps)
-            if not isinstance(step, Repeat | Start | Wait)
-        }
+        with _without_collections():
+            program = compile_graph(graph, written, target.for_compiler(), mixed)
+            launches: dict[Step, Launch] = {
+                step: plan_launch(step, target)
+                for step in walk(program.steps)
+                if not isinstance(step, Repeat | Start | Wait)
+            }
         units = [function.unit for launch in launches.values() for function in functions_of(launch)]
         libraries = self.toolchain.load([RUNTIME_UNIT, *units], jobs=self.threads)
         self._runtime = self._runtime or Runtime(libraries[RUNTIME_UNIT])
