@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 
 import sampan as sp
+from sampan import nn
 from sampan.core.device import backend_at
 from sampan.interrupts import held, interruptible
 
@@ -146,3 +147,19 @@ def test_a_handler_that_does_not_raise_stops_nothing_and_may_run_a_program(
         step(sp.zeros(10**7))
     assert seen == [200_000] * 2
     assert not total.any()
+
+
+@pytest.mark.skipif(backend_at(None).toolchain is None, reason="there is no C compiler")
+def test_a_long_step_writes_no_state_until_its_last_product_is_done():
+    model = nn.Sequential(nn.Linear(512, 512), nn.BatchNorm1d(512), nn.Linear(512, 512))
+    optimizer = sp.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x.expand(50_000, 512)).square().mean().backward()
+        optimizer.step()
+
+    lines = sp.compile(step).program(sp.ones(512)).splitlines()
+    products = [n for n, line in enumerate(lines) if "matmul" in line]
+    writes = [n for n, line in enumerate(lines) if " in" in line.partition("->")[2]]
+    assert max(products) < min(writes)

@@ -7,6 +7,7 @@ step reads it between its writers, except a writer that overwrites part of it.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
 from sampan.compiler.expressions import Access, Buffer, Expression, load, transform
@@ -32,8 +33,8 @@ class _Group:
     is_closed: bool = False  # it has too many dependents
 
 
-def fuse(steps: list[Step], target: Target) -> list[Step]:
-    """The fused steps, in an order in which they can run."""
+def fuse(steps: list[Step], target: Target, apart: Set[Buffer] = frozenset()) -> list[Step]:
+    """The fused steps, in an order in which they can run. No epilogue writes what is `apart`."""
     owners: list[_Group] = []  # by position
     writers: dict[Buffer, list[int]] = defaultdict(list)
     readers: dict[Buffer, list[int]] = defaultdict(list)
@@ -52,7 +53,7 @@ def fuse(steps: list[Step], target: Target) -> list[Step]:
         for candidate in [*producers, *siblings] if isinstance(step, Nest) else ():
             if (other := owners[candidate]) not in refused:
                 refused.add(other)
-                if _absorb(owners[position], other, owners, target):
+                if _absorb(owners[position], other, owners, target, apart):
                     refused = {other}
         for buffer in step.writes:
             writers[buffer].append(position)
@@ -73,10 +74,14 @@ def _streamed(step: Step) -> list[Buffer]:
     return list(dict.fromkeys(buffer for buffer, layout in accesses if not layout.is_broadcast))
 
 
-def _absorb(group: _Group, other: _Group, owners: list[_Group], target: Target) -> bool:
+def _absorb(
+    group: _Group, other: _Group, owners: list[_Group], target: Target, apart: Set[Buffer]
+) -> bool:
     """Make `group` a part of `other`, if they can be one step."""
     first, second = (group, other) if other in group.followers else (other, group)
     if not (isinstance(first.step, Nest | Product) and isinstance(second.step, Nest)):
+        return False
+    if isinstance(first.step, Product) and not apart.isdisjoint(second.step.writes):
         return False
     if _may_have_group_between(first, second):
         return False

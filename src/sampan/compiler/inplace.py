@@ -21,8 +21,9 @@ from sampan.compiler.program import (
     nest_of,
 )
 from sampan.ir.layout import Layout
-from sampan.ir.sizes import same
+from sampan.ir.sizes import example, numel, same
 
+_LONG_PROGRAM = 5e10  # multiply-adds, which take one core a second or two
 _SMALL_STATE = 4096  # elements, such as a counter or a norm's statistics: cheap to copy
 
 
@@ -37,6 +38,15 @@ class _Positions:
                 self.readers[buffer].append(position)
             for buffer in step.writes:
                 self.writers[buffer].append(position)
+
+
+def updates_kept_apart(program: Program) -> set[Buffer]:
+    """The new states that no product should write. A weight's gradient that updates the weight
+    saves a pass over it, but Ctrl-C cannot stop it, and such products are a third of a step.
+    """
+    products = [step for step in program.steps if isinstance(step, Product)]
+    work = sum(example(numel(x.shape) * x.left.layout.shape[2]) for x in products)
+    return set(program.updates.values()) if work >= _LONG_PROGRAM else set()
 
 
 def update_state_in_place(program: Program) -> None:

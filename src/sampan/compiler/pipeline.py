@@ -9,7 +9,12 @@ from sampan.compiler.casts import narrow_early
 from sampan.compiler.fusion import fuse
 from sampan.compiler.hoisting import hoist
 from sampan.compiler.inlining import inline_single_steps
-from sampan.compiler.inplace import reuse_dying_buffers, update_state_in_place, without_idle_copies
+from sampan.compiler.inplace import (
+    reuse_dying_buffers,
+    update_state_in_place,
+    updates_kept_apart,
+    without_idle_copies,
+)
 from sampan.compiler.lookups import look_up_in_loops, multiply_tables
 from sampan.compiler.lowering import lower
 from sampan.compiler.merging import merge_scans
@@ -34,7 +39,7 @@ def compile_graph(
     `mixed` is the 16-bit type of mixed precision, if that is wanted.
     """
     program = lower(optimise(graph, mixed, target.half_products), written, target)
-    program.steps = overlap_calls(fuse(program.steps, target))
+    program.steps = overlap_calls(fuse(program.steps, target, updates_kept_apart(program)))
     update_state_in_place(program)
     reuse_dying_buffers(program.steps)
     program.steps = without_idle_copies(program.steps)
