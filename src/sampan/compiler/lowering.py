@@ -86,9 +86,9 @@ def _fill(
     nodes = [node for node in graph.nodes if node not in joined]
     places = _places_in_long_concatenations(nodes)
     # A Python loop's values go to their places as they come, from the kernels that make them.
-    bases = {view: chain[-1] for chain in map(_views_to_base, places) for view in chain}
+    serials = {view: chain[-1].serial for chain in map(_views_to_base, places) for view in chain}
     policy = StoragePolicy(graph)
-    for node in sorted(nodes, key=lambda node: bases.get(node, node).serial):
+    for node in sorted(nodes, key=lambda node: serials.get(node, node.serial)):
         if node.op is not INPUT:
             value = block.values[node] = _value_of(block, node)
             is_computed = not (node.op.is_view or value.access or node.op is loop.SCAN)
