@@ -14,7 +14,7 @@ from sampan.core.autograd import (
     set_grad_enabled,
 )
 from sampan.core.compile import Compiled, compile
-from sampan.core.context import TraceError
+from sampan.core.context import TraceError, eager
 from sampan.core.creation import (
     arange,
     as_tensor,
@@ -39,6 +39,7 @@ from sampan.core.creation import (
     zeros,
     zeros_like,
 )
+from sampan.core.deferred.report import explain
 from sampan.core.device import Device, devices, get_num_threads, set_num_threads
 from sampan.core.draws import Generator
 from sampan.core.einsum import einsum
@@ -249,6 +250,7 @@ __all__ = [
     "dot",
     "double",
     "dtype",
+    "eager",
     "einsum",
     "empty",
     "empty_like",
@@ -257,6 +259,7 @@ __all__ = [
     "equal",
     "erf",
     "exp",
+    "explain",
     "expm1",
     "eye",
     "finfo",

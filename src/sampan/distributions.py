@@ -11,6 +11,7 @@ from typing import Any
 
 from sampan.core.checks import require
 from sampan.core.creation import as_tensor, bernoulli, randn_like
+from sampan.core.deferred.calls import recorded
 from sampan.core.finfo import finfo
 from sampan.core.promotion import broadcast_shape, floating
 from sampan.core.sampling import multinomial
@@ -154,21 +155,25 @@ def kl_divergence(p: Normal | Independent, q: Normal | Independent) -> Tensor:
     return _normal_divergence(p.loc, p.scale, q.loc, q.scale)
 
 
+@recorded
 @in_float32
 def _normal_draws(loc: Tensor, scale: Tensor, sample_shape: Sequence[int]) -> Tensor:
     return loc + _checked_scale(scale) * randn_like(_repeated(loc, sample_shape))
 
 
+@recorded
 @in_float32
 def _normal_log_prob(loc: Tensor, scale: Tensor, value: Tensor) -> Tensor:
     return -((value - loc) / scale).square() / 2 - _checked_scale(scale).log() - _LOG_ROOT_TAU
 
 
+@recorded
 @in_float32
 def _normal_entropy(scale: Tensor) -> Tensor:
     return _checked_scale(scale).log() + (0.5 + _LOG_ROOT_TAU)
 
 
+@recorded
 @in_float32
 def _normal_divergence(p_loc: Tensor, p_scale: Tensor, q_loc: Tensor, q_scale: Tensor) -> Tensor:
     ratio = (_checked_scale(p_scale) / _checked_scale(q_scale)).square()
@@ -179,6 +184,7 @@ def _checked_scale(scale: Tensor) -> Tensor:
     return require(~(scale < 0), _NEGATIVE_SCALE, scale)  # a NaN shows in the result
 
 
+@recorded
 def _checked_probs(probs: Tensor) -> Tensor:
     return require((probs >= 0) & (probs <= 1), _NO_PROBABILITY, probs)
 
@@ -202,6 +208,7 @@ def _either(name: str, probs: Any, logits: Any) -> Any:
     return logits if probs is None else probs
 
 
+@recorded
 def _inside(probs: Tensor) -> Tensor:
     """Held off 0 and 1, so that logarithms are finite."""
     eps = finfo(probs.dtype).eps

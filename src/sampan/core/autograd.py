@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
+from sampan.core.context import context
+from sampan.core.deferred.backward import origin_of
+from sampan.core.deferred.tape import current
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
-from sampan.core.tensor.gradients import seed, variables_of
+from sampan.core.tensor.gradients import gradients_of, seed
 from sampan.core.tensor.sparse import RowGradient
-from sampan.ir.autodiff import differentiate
-from sampan.ir.node import mode
+from sampan.ir.node import Node, mode
+from sampan.ir.primitives.views import DETACH
 from sampan.ir.rows import dense
 
 P = ParamSpec("P")
@@ -107,12 +112,22 @@ def inference_mode(mode: Any = True) -> Any:
     return no_grad(mode) if callable(mode) else _GradMode(not mode)
 
 
+def at_once() -> AbstractContextManager[None]:
+    """`no_grad`, for setting weights: work that does not recur, and need not wait on the tape."""
+    return mode.using(grad_enabled=False, eager=mode.eager or not current.tape.depth)
+
+
 def is_grad_enabled() -> bool:
     """Whether results now record how to compute their gradients."""
     return mode.grad_enabled
 
 
 def clear_gradients(leaves: Iterable[Tensor], set_to_none: bool) -> None:
+    if set_to_none and context.scope is None:
+        for leaf in leaves:
+            if leaf._grad is not None or leaf._storage.is_pinned:
+                leaf.grad = None
+        return
     for leaf in leaves:
         if set_to_none or isinstance(leaf.grad, RowGradient):
             leaf.grad = None
@@ -142,14 +157,24 @@ def grad(
     seeds = [seed(*pair) for pair in zip(outputs, grad_outputs, strict=True)]
 
     # A leaf has one node for each of its versions, and they all name it as their owner.
-    targets = {id(x): [] if x._is_variable else [node_of(x)] for x in inputs}
-    for leaf in variables_of([output for output, _ in seeds]):
-        owner = leaf.attrs["owner"] and leaf.attrs["owner"]()
-        targets.get(id(owner), []).append(leaf)
+    leaves = {id(x) for x in inputs if x._is_variable}
+    others = {id(x): origin_of(node_of(x)) for x in inputs if not x._is_variable}
 
-    with mode.using(grad_enabled=create_graph):
-        wanted = [node for nodes in targets.values() for node in nodes]
-        grads = differentiate(seeds, wanted, release=not (retain_graph or create_graph))
+    def owner_of(node: Node) -> int | None:
+        owner = node.attrs.get("owner") if node.op is DETACH else None
+        return owner and id(owner())
+
+    with current.tape, mode.using(grad_enabled=create_graph):
+        computed = set(others.values())
+        grads = gradients_of(
+            seeds,
+            lambda node: node in computed or owner_of(node) in leaves,
+            release=not (retain_graph or create_graph),
+        )
+        targets = defaultdict(list, {key: [node] for key, node in others.items()})
+        for node in grads:
+            if (owner := owner_of(node)) in leaves:
+                targets[owner].append(node)
         results: list[Tensor | None] = []
         for position, x in enumerate(inputs):
             shares = [dense(grads[node], node) for node in targets[id(x)] if node in grads]

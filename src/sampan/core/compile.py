@@ -1,25 +1,23 @@
-"""`compile`: turn a Python function into programs, one for each kind of call."""
+"""`compile`: run a function as one program, built at first sight, that happens whole or not at all."""
 
 from __future__ import annotations
 
 import functools
-import gc
-import os
-import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
-from sampan.core.check_mode import run_checked
-from sampan.core.context import TraceError, context
+from sampan.core.context import context
+from sampan.core.deferred.entries import is_released
+from sampan.core.deferred.programs import Programs
+from sampan.core.deferred.tape import CALL, Tape, current
 from sampan.core.profile import Profile
-from sampan.core.specialization import Call, Specialization
-from sampan.core.trace import Lessons, signature_of
-from sampan.core.trees import flatten
+from sampan.core.static import Static
+from sampan.core.tensor import Tensor
+from sampan.core.trees import flatten, map_tensors
 from sampan.ir.dtypes import bfloat16
-from sampan.ir.node import mode
+from sampan.ir.node import mode, next_serial
 
 if TYPE_CHECKING:
     from sampan.backends.interface import Timing
@@ -29,173 +27,174 @@ R = TypeVar("R")
 
 PRECISIONS = {"fp32": None, "bf16": bfloat16}  # with the type of mixed products
 
-_TRACES_BEFORE_WARNING = 10
-MAX_SPECIALIZATIONS = 32  # for one function; the one that has gone unused longest makes room
-
-
-class _Tracing:
-    """One thread traces at a time, because a trace swaps attributes that guards would read."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self._has_paused_collector = False
-        if hasattr(os, "register_at_fork"):  # the thread that was tracing is not in the child
-            os.register_at_fork(after_in_child=self._after_fork)
-
-    @contextmanager
-    def collector_paused(self) -> Iterator[None]:
-        """Graphs have no cycles, and searching them for some took a third of a compilation."""
-        if not gc.isenabled():
-            yield
-            return
-        try:
-            self._has_paused_collector = True
-            gc.disable()
-            yield
-        finally:
-            self._resume_collector()
-
-    def _resume_collector(self) -> None:
-        if self._has_paused_collector:
-            gc.enable()
-            self._has_paused_collector = False
-
-    def _after_fork(self) -> None:
-        self.lock = threading.RLock()
-        self._resume_collector()
-
-
-_tracing = _Tracing()
-
 
 class Compiled(Generic[P, R]):
-    """A compiled function. `traces` counts how often it has been traced."""
+    """A compiled function."""
 
-    def __init__(self, function: Callable[P, R], check: bool, precision: str) -> None:
+    def __init__(self, function: Callable[P, R], check: bool, precision: str, static: bool) -> None:
         if precision not in PRECISIONS:
             raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
         if check and PRECISIONS[precision]:
             raise ValueError("compile: eager code has no mixed precision to check against")
         functools.update_wrapper(self, function, updated=())
-        self.traces = 0
         self._function = function
-        self._check = check
+        self._name = getattr(function, "__name__", type(function).__name__)
         self._mixed = PRECISIONS[precision]
-        self._known: list[tuple[Any, Specialization]] = []  # the latest to be used comes first
-        self._lessons = Lessons()
+        self._programs = Programs(self._name, check)
+        self._static = Static(function, self._name, check, self._mixed) if static else None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            """PyTorch programs use a compiled module as the module."""
-            is_modules = hasattr(vars(self).get("_function"), "named_parameters")
-            advice = "; keep the module, and compile the training step that calls it" * is_modules
-            raise AttributeError(f"a compiled function has no attribute {name!r}{advice}")
+    @property
+    def traces(self) -> int:
+        """How many programs have been made for it."""
+        if current.tape.programs is self._programs:
+            current.tape.flush(CALL)
+        return self._programs.builds + (self._static.traces if self._static else 0)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if context.trace:
+        if mode.symbolic or mode.eager:
             return self._function(*args, **kwargs)
-        specialization, call = self._prepare(args, kwargs)
-        if self._check:
-            eager = functools.partial(self._function, *args, **kwargs)
-            return run_checked(specialization, call, eager)  # type: ignore[no-any-return]
-        return specialization.run(call)  # type: ignore[no-any-return]
-
-    def _forget(self) -> None:
-        """Start again, and let go of the programs and of the tensors that they hold."""
-        self._known, self.traces = [], 0
+        if self._static and (prepared := self._static.prepare(args, kwargs)):
+            return self._static.run(prepared, args, kwargs)  # type: ignore[no-any-return]
+        tape = current.tape
+        passes, start = tape.backward_passes, self._begin(tape, args, kwargs)
+        result = self._record(tape, start, args, kwargs)
+        if tape.depth:
+            return result
+        has_history = any(x.requires_grad for x in flatten(result)[0])
+        if has_history and passes == tape.backward_passes:
+            return result  # it is part of a forward pass, which a cut would have to repeat
+        tape.flush(CALL)
+        return _without_used_graphs(result) if has_history else result  # type: ignore[no-any-return]
 
     def program(self, *args: P.args, **kwargs: P.kwargs) -> str:
-        """The program that these arguments would run, as text. Nothing is run."""
-        return self._prepare(args, kwargs)[0].executable.describe(kernels=False)
+        """The program that these arguments would run, as text. No tensor is changed."""
+        return self._describe(args, kwargs, kernels=False)
 
     def kernels(self, *args: P.args, **kwargs: P.kwargs) -> str:
         """The program, followed by the source of its generated kernels."""
-        return self._prepare(args, kwargs)[0].executable.describe(kernels=True)
+        return self._describe(args, kwargs, kernels=True)
 
     def profile(self, *args: P.args, **kwargs: P.kwargs) -> Profile:
         """Make a real call, with all of its effects, and time each kernel."""
-        specialization, call = self._prepare(args, kwargs)
         timings: list[Timing] = []
-        specialization.run(call, timings)
+        with self._apart() as tape:
+            if self._static and (prepared := self._static.prepare(args, kwargs)):
+                prepared[0].run(prepared[1], timings)
+                return Profile(timings)
+            try:
+                self._programs.timings = timings
+                _result = self._record(tape, next_serial(), args, kwargs)
+                tape.flush(CALL)
+            finally:
+                self._programs.timings = None
         return Profile(timings)
 
-    def _prepare(self, args: Any, kwargs: Any) -> tuple[Specialization, Call]:
-        arguments, structure = flatten((*args, *kwargs.values()))
-        key: list[Any] = [structure, mode.grad_enabled, mode.batch_invariant, *kwargs]
-        distinct: dict[int, int] = {}  # numbers the tensors, to tell which are passed twice
-        for tensor in arguments:
-            key += signature_of(tensor), distinct.setdefault(id(tensor), len(distinct))
-        with _tracing.lock:
-            cause = None
-            for position, (known_key, specialization) in enumerate(self._known):
-                if known_key == key:
-                    call = specialization.match(arguments)
-                    if isinstance(call, Call):
-                        if position:
-                            self._known.insert(0, self._known.pop(position))
-                        return specialization, call
-                    cause = cause or call
+    def _forget(self) -> None:
+        """Let go of the tensors that static programs hold."""
+        if self._static:
+            self._static.forget()
 
-            _require_hashable(structure)
-            with _tracing.collector_paused():
-                specialization = Specialization(
-                    self._function, structure, list(kwargs), arguments, self._lessons, self._mixed
-                )
-            self._known = [(key, specialization), *self._known][:MAX_SPECIALIZATIONS]
-            self.traces += 1
-        if self.traces == _TRACES_BEFORE_WARNING:
-            cause = (
-                cause
-                or "a Python argument, dtype or device changed; pass changing values as tensors"
-            )
-            name = getattr(self._function, "__name__", type(self._function).__name__)
-            message = f"{name} has been traced {self.traces} times, most recently because {cause}"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
-        call = specialization.match(arguments)
-        if isinstance(call, str):
-            raise TraceError(
-                f"while the function was being compiled, {call} in a way that cannot be replayed; "
-                "assign a new value to an attribute rather than change its container in place"
-            )
-        return specialization, call
+    def _begin(self, tape: Tape, args: Any, kwargs: Any) -> int:
+        """Earlier work runs by itself, unless this call continues a forward pass."""
+        if tape.length and not tape.depth:
+            if not any(x.node.requires_grad for x in tape.pending()) or tape.has_backward:
+                tape.flush(CALL)
+            elif tape.programs is self._programs:
+                if not any(x.requires_grad and x._storage.tape for x in flatten((args, kwargs))[0]):
+                    tape.cut_unless_too_soon(CALL)
+        return next_serial()
+
+    def _record(self, tape: Tape, start: int, args: Any, kwargs: Any) -> R:
+        """Of nested calls, the outermost decides how the program is made."""
+        outer = mode.mixed, context.before_setting
+        if not tape.steps_open:
+            tape.programs, mode.mixed = self._programs, self._mixed
+            context.before_setting = _before_setting
+        with tape:
+            tape.steps_open += 1
+            try:
+                result = self._function(*args, **kwargs)
+            except BaseException as error:
+                tape.abandon(error, start)
+                raise
+            finally:
+                tape.steps_open -= 1
+                mode.mixed, context.before_setting = outer
+            tape.steps.append(range(start, next_serial()))
+        return result
+
+    def _describe(self, args: Any, kwargs: Any, kernels: bool) -> str:
+        with self._apart() as tape:
+            if self._static and (prepared := self._static.prepare(args, kwargs)):
+                return prepared[0].executable.describe(kernels)
+            start = next_serial()
+            with tape:
+                _result = self._record(tape, start, args, kwargs)
+                try:
+                    return tape.describe(kernels)
+                finally:
+                    tape.abandon(RuntimeError("this tensor was made only to show a program"), start)
+
+    @contextmanager
+    def _apart(self) -> Iterator[Tape]:
+        """For a call that shares its program with no other work."""
+        with mode.using(eager=False):
+            current.tape.flush(CALL)
+            yield current.tape
+        current.tape.flush(CALL)
 
 
-def _require_hashable(structure: Any) -> None:
-    try:
-        hash(structure)
-    except TypeError as error:
-        raise TypeError(
-            f"a compiled function takes tensors and immutable values, but got an {error}; "
-            "convert arrays with sampan.tensor()"
-        ) from None
+def _before_setting(owner: object, name: str, value: object) -> None:
+    """A module's tensors stay as they were if the call fails, even those that it replaces."""
+    if isinstance(value, Tensor) or isinstance(vars(owner).get(name), Tensor):
+        current.tape.before_setting(owner, name)
+
+
+def _without_used_graphs(result: Any) -> Any:
+    def is_used_up(x: Tensor) -> bool:
+        history = x._root()._history
+        return history is not None and is_released(history)
+
+    if not any(map(is_used_up, flatten(result)[0])):
+        return result
+    return map_tensors(lambda x: x.detach() if is_used_up(x) else x, result)
 
 
 @overload
 def compile(
-    function: Callable[P, R], *, check: bool = False, precision: str = "fp32"
+    function: Callable[P, R], *, check: bool = False, precision: str = "fp32", static: bool = False
 ) -> Compiled[P, R]: ...
 @overload
 def compile(
-    *, check: bool = False, precision: str = "fp32"
+    *, check: bool = False, precision: str = "fp32", static: bool = False
 ) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
 def compile(
-    function: Callable[P, R] | None = None, *, check: bool = False, precision: str = "fp32"
+    function: Callable[P, R] | None = None,
+    *,
+    check: bool = False,
+    precision: str = "fp32",
+    static: bool = False,
 ) -> Any:
-    """Compile `function`, with any backward pass and optimizer step in it, into one program.
+    """Run `function`, with any backward pass and optimizer step in it, as one compiled step.
 
-    The first call traces it on symbolic tensors and finds the state that it reads and writes.
-    Later calls run the program alone, so Python side effects such as `print` happen only when it
-    is traced. It is traced again when something that it relied on changes: a dtype, a Python
-    argument, an attribute of a module or optimizer, or a variable that it names. Results are
-    fresh tensors that do not require gradients.
+    Its Python runs on every call. Unlike plain code it is compiled at first sight, and if it fails
+    it changes no tensor. Gradients flow through its results, unless it has run `backward` itself.
+    A module gives a module, with the same parameters and the same names for them.
 
-    With `check`, each call also runs eagerly, and the first difference raises an AssertionError.
+    With `static`, warm calls skip Python. The program then follows tensors and the attributes of
+    modules and optimizers, all else stays as it was when traced, and no value can be read.
+
+    With `check`, each call also runs on NumPy, and the first difference raises an AssertionError.
     With `precision="bf16"`, float32 products and convolutions take their operands in bfloat16;
     all else, weights included, stays float32. Of nested compiled functions, the outermost decides.
     """
-    decorator = functools.partial(Compiled, check=check, precision=precision)
+
+    def decorator(function: Any) -> Any:
+        if hasattr(type(function), "_compiled"):
+            return function._compiled({"check": check, "precision": precision, "static": static})
+        return Compiled(function, check, precision, static)
+
     return decorator if function is None else decorator(function)

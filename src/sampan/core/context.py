@@ -1,4 +1,4 @@
-"""Where the current thread is: in eager code, in a trace, or in a scan's cell."""
+"""Where the current thread is: in plain code, in a trace, or in a scan's cell."""
 
 from __future__ import annotations
 
@@ -29,10 +29,16 @@ class Scope:
         # In a traced cell: the number of this step's first random draw, and how many it has made.
         self.first_draw = first_draw
         self.draws: Dim = 0
+        self.seed: Node | None = None  # in a recorded call, which draws as a traced cell does
+        # In a cell on the tape: the seed and first number of each call's draws, and who is told
+        # of each call, with its tensors, its floats and its results
+        self.drawn: list[Node] = []
+        self.observe: Callable[[Any, list[Any], list[float], list[Any]], None] | None = None
 
 
 class Context(threading.local):
     trace: Trace | None = None
+    before_setting: Callable[[object, str, object], None] | None = None  # a `Watched` attribute
     scope: Scope | None = None
     before_creating: Callable[[Shape], None] | None = None  # a tensor of a given shape
 
@@ -51,7 +57,7 @@ class Context(threading.local):
 
 context = Context()
 
-# Held for the updates that threads may make at once: a generator's count of draws, and a `grad`
+# Held for what threads may do at once: recording and running tapes, drawing, and adding to a `grad`
 shared_state = threading.RLock()
 if hasattr(os, "register_at_fork"):  # or a child could find it held by a thread that it lacks
     os.register_at_fork(
@@ -61,9 +67,21 @@ if hasattr(os, "register_at_fork"):  # or a child could find it held by a thread
     )
 
 
-def untraced() -> Any:
-    """A context manager in which code runs eagerly even during a trace, to create lasting state."""
-    return context.inside(None, None)
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Within this, code runs eagerly even in a compiled function, to create lasting state."""
+    with context.inside(None, None), mode.using(eager=True):
+        yield
+
+
+@contextmanager
+def eager(enabled: bool = True) -> Iterator[None]:
+    """Within this, the thread runs each call at once on NumPy, those of compiled functions too.
+
+    That is slow, and the way to debug. SAMPAN_EAGER=1 makes it the default for all threads.
+    """
+    with mode.using(eager=enabled):
+        yield
 
 
 class Watched:
@@ -100,3 +118,5 @@ def _before_change(owner: Watched, name: str, value: Any) -> None:
         )
     if context.trace:
         context.trace.before_write(owner, name, value)
+    elif context.before_setting:
+        context.before_setting(owner, name, value)

@@ -12,6 +12,7 @@ import numpy as np
 
 from sampan.core import draws
 from sampan.core.context import TraceError, context, shared_state
+from sampan.core.deferred.calls import recorded
 from sampan.core.device import Device, place_for
 from sampan.core.draws import Generator
 from sampan.core.promotion import as_dtype, as_shape, as_size, conform, dtype_of, kind_of
@@ -169,6 +170,7 @@ def from_dlpack(source: Any) -> Tensor:
     return from_numpy(np.require(np.from_dlpack(source), requirements=["W", "A"]))
 
 
+@recorded
 def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:
     """A tensor of one value."""
     value = operand(fill_value)
@@ -176,6 +178,7 @@ def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> 
     return _finish(conform(value, _shape([size]), dtype), options)
 
 
+@recorded
 def zeros(
     *sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -188,6 +191,7 @@ def untouched_zeros(shape: Sequence[int]) -> Tensor:
     return adopt_array(np.zeros(list(map(int, _shape([shape]))), np.float32), dtypes.float32)
 
 
+@recorded
 def ones(
     *sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -195,21 +199,25 @@ def ones(
     return full(_shape(sizes, size), 1.0, **options)  # type: ignore[arg-type]
 
 
+@recorded
 def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:
     """`full` in the shape and dtype of `input`, on its device."""
     return laid_out_like(full(input.shape, fill_value, **like(input, options)), [input])
 
 
+@recorded
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """Zeros in the shape and dtype of `input`, on its device."""
     return full_like(input, 0, **options)
 
 
+@recorded
 def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """Ones in the shape and dtype of `input`, on its device."""
     return full_like(input, 1, **options)
 
 
+@recorded
 def arange(start: Any, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
     """Values from `start` up to `end`, or from 0 up to `start`."""
     given = (0, start, step) if end is None else (start, end, step)
@@ -229,6 +237,7 @@ def arange(start: Any, end: Any = None, step: Any = 1, **options: Unpack[Options
     return _finish(sources.arange(length, dtype, _place(options)) * step + start, options)
 
 
+@recorded
 def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
     """`steps` evenly spaced values, from `start` to `end` inclusive."""
     [count] = _shape([steps])
@@ -240,12 +249,14 @@ def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -
     return _finish(node_of(values.masked_fill((places > 0) & (places == count - 1), end)), options)
 
 
+@recorded
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """A matrix with ones on its diagonal."""
     diagonal = arange(n)[:, None] == arange(n if m is None else m)
     return _finish(ew.cast(node_of(diagonal), dtypes.float32), options)
 
 
+@recorded
 def rand(
     *sizes: int | Sequence[int],
     size: Sequence[int] | None = None,
@@ -257,6 +268,7 @@ def rand(
     return _finish(draws.uniform(_shape(sizes, size), dtype, _place(options), generator), options)
 
 
+@recorded
 def randn(
     *sizes: int | Sequence[int],
     size: Sequence[int] | None = None,
@@ -268,16 +280,19 @@ def randn(
     return _finish(draws.normal(_shape(sizes, size), dtype, _place(options), generator), options)
 
 
+@recorded
 def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """`rand` in the shape and dtype of `input`, on its device."""
     return laid_out_like(rand(input.shape, **like(input, options)), [input])
 
 
+@recorded
 def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """`randn` in the shape and dtype of `input`, on its device."""
     return laid_out_like(randn(input.shape, **like(input, options)), [input])
 
 
+@recorded
 def randint(
     low: int = 0,
     high: Any = None,
@@ -311,6 +326,7 @@ def require_exact(operation: str, first: int, last: int, dtype: DType) -> None:
         )
 
 
+@recorded
 def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
     """Ones and zeros, with the probability of a one given for each element."""
     chances = node_of(input)
@@ -328,6 +344,8 @@ def get_rng_state() -> Tensor:
     """The seed and the number of draws made, as two int64 values."""
     parts = draws.default._seed, draws.default._counter
     with shared_state:
+        if not context.trace:
+            return adopt_array(draws.default._state(), dtypes.int64)
         return wrap(views.concat([views.reshape(x.read(), (1,)) for x in parts], 0))
 
 
@@ -335,6 +353,8 @@ def set_rng_state(state: Tensor) -> None:
     """Go back to what `get_rng_state` returned."""
     if state.shape != (2,) or state.dtype is not dtypes.int64:
         raise ValueError("set_rng_state: expected the two int64 values from get_rng_state()")
-    with shared_state:
+    if context.trace:
         draws.default._seed.write((), node_of(state[0]))
         draws.default._counter.write((), node_of(state[1]))
+    else:
+        draws.default._restart(state.numpy())

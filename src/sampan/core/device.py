@@ -63,6 +63,9 @@ class Device:
 
     def synchronize(self) -> None:
         """Wait for all work on the device. Reading a value waits by itself; a timing needs this."""
+        from sampan.core.deferred.tape import current  # which runs its work on devices
+
+        current.tape.flush()
         backend_at(self._place).synchronize()
 
     def peak_memory(self) -> int:

@@ -1,28 +1,34 @@
 """Random nodes. Each element depends only on the seed, the draw's number and its own position.
 
 A generator's seed and counter live on the host and serve all devices, which draw the same numbers.
+A draw that is deferred takes its number at once.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import os
-from typing import Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
 
 import numpy as np
 
-from sampan.core.context import context, shared_state
+from sampan.core.context import Scope, context, shared_state
+from sampan.core.deferred.entries import known_like
+from sampan.core.deferred.tape import current
 from sampan.core.device import Device
 from sampan.core.promotion import Value, fit
 from sampan.core.storage import Storage
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
-from sampan.ir.node import Node
+from sampan.ir.node import Array, Memory, Node
 from sampan.ir.placement import Place
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives.sources import arange, literal
-from sampan.ir.primitives.views import broadcast, detach, reshape
+from sampan.ir.primitives.views import broadcast, detach, narrow, reshape
 from sampan.ir.sizes import Dim, Shape, example, numel
 
 MAX_ELEMENTS = 2**31 - 1  # in one draw: a position is an int32
@@ -47,17 +53,62 @@ class Generator:
         self.manual_seed(0)  # in a compiled function, this restarts it on each call
 
     def manual_seed(self, seed: int) -> Self:
-        wrapped = (operator.index(seed) + 2**63) % 2**64 - 2**63
-        with shared_state:
-            self._seed.write((), literal(np.array(wrapped, np.int64)))
-            self._counter.write((), literal(np.array(0, np.int64)))
+        self._restart(np.array([(operator.index(seed) + 2**63) % 2**64 - 2**63, 0], np.int64))
         return self
+
+    def _restart(self, state: Array) -> None:
+        """From a seed and a count."""
+        with shared_state:
+            if context.trace:
+                for storage, value in zip((self._seed, self._counter), state, strict=True):
+                    storage.write((), literal(np.array(value)))
+            else:
+                self._change(self._state(), state)
+
+    def _state(self) -> Array:
+        return np.array([self._seed.committed, self._counter.committed])
+
+    def _count(self) -> int:
+        return int(self._counter.committed)
+
+    def _reserve(self, count: int) -> Node:
+        """Take numbers for draws that may be made later. Returns the seed and the first."""
+        scope = context.scope
+        self._refuse_cell()
+        with shared_state:
+            before = self._state()
+            self._change(before, (before[0], before[1] + count))
+        node = known_like(_STATE, before, Memory())
+        if scope is not None:
+            scope.drawn.append(node)
+        return node
+
+    def _change(self, before: Any, after: Any) -> None:
+        self._seed.committed[()], self._counter.committed[()] = after
+        if (tape := current.tape).steps_open:
+            tape.log(functools.partial(self._take_back, before, after))
+
+    def _take_back(self, before: Any, after: Any) -> None:
+        if np.array_equal(self._state(), after):  # or another thread has drawn since
+            self._seed.committed[()], self._counter.committed[()] = before
+
+    def _refuse_cell(self) -> None:
+        if self is not default and context.scope and context.scope.is_cell:
+            raise RuntimeError("a scan's cell can draw only from the global generator")
+
+    def _draw(self) -> tuple[Node, Node]:
+        """The seed and the number of one more draw."""
+        if not context.trace:
+            return _halves(self._reserve(1))
+        seed = context.scope and context.scope.seed
+        numbers = seed or self._seed.read(), self._next_number()
+        self._advance(1)
+        return numbers
 
     def _next_number(self) -> Node:
         """The number that the next draw will have."""
         scope = context.scope
-        if scope and scope.is_cell and self is not default:
-            raise RuntimeError("a scan's cell can draw only from the global generator")
+        self._refuse_cell()
         return (
             scope.first_draw + scope.draws if scope and scope.first_draw else self._counter.read()
         )
@@ -70,7 +121,26 @@ class Generator:
             self._counter.write((), self._counter.read() + count)
 
 
+_STATE = literal(np.zeros(2, np.int64))
 default = Generator().manual_seed(int.from_bytes(os.urandom(7)))
+
+
+@contextmanager
+def drawing_from(state: Node | None) -> Iterator[Scope]:
+    """In the trace of a recorded call, draws count on from a seed and a number that it is given."""
+    scope = context.scope
+    assert scope is not None
+    scope.seed, scope.first_draw = _halves(state) if state else (None, None)
+    scope.draws = 0
+    try:
+        yield scope
+    finally:
+        scope.seed = scope.first_draw = None
+
+
+def _halves(pair: Node) -> tuple[Node, Node]:
+    first, second = (reshape(narrow(pair, 0, n, 1), ()) for n in range(2))
+    return first, second
 
 
 def bits(shape: Shape, place: Place, generator: Generator | None = None) -> Node:
@@ -78,12 +148,8 @@ def bits(shape: Shape, place: Place, generator: Generator | None = None) -> Node
     if example(numel(shape)) > MAX_ELEMENTS:
         raise ValueError(f"one random draw holds at most {MAX_ELEMENTS:,} elements")
     positions = reshape(arange(numel(shape), dtypes.int32, place), shape)
-    source = generator or default
-    with shared_state:
-        seed, number = (broadcast(x, shape) for x in (source._seed.read(), source._next_number()))
-        result = ew.RANDOM_BITS(seed, number, positions)
-        source._advance(1)
-    return result
+    seed, number = (broadcast(x, shape) for x in (generator or default)._draw())
+    return ew.RANDOM_BITS(seed, number, positions)
 
 
 def integers(shape: Shape, place: Place, generator: Generator | None = None) -> Node:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from sampan.core.creation import arange
+from sampan.core.deferred.calls import recorded
 from sampan.core.promotion import broadcast_shape, result_dtype
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
@@ -16,6 +17,7 @@ from sampan.ir.sizes import Dim, describe, numel
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 
+@recorded
 def einsum(equation: str, *operands: Tensor) -> Tensor:
     """Multiply `operands`, whose dimensions `equation` names, and sum those that its result lacks.
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from sampan.core import operations
 from sampan.core.aliases import Function, numpy_names
+from sampan.core.deferred.calls import recorded
 from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, operand, wrap
@@ -49,6 +50,7 @@ def _is_channels_last(x: Tensor) -> bool:
     return is_ordered and 0 in moving and moving != sorted(moving)
 
 
+@recorded
 @numpy_names
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an existing dimension."""
@@ -62,6 +64,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _channels_last_like(joined, tensors)
 
 
+@recorded
 @numpy_names
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
@@ -73,12 +76,14 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
 
 
+@recorded
 def where(condition: Tensor, input: Tensor | float, other: Tensor | float) -> Tensor:
     """`input` where `condition` holds, and `other` elsewhere."""
     chosen = operations.select(node_of(condition), operand(input), operand(other))
     return wrap(chosen, condition, input, other)
 
 
+@recorded
 def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str = "ij") -> tuple[Tensor, ...]:
     """Each vector expanded to the grid of them all. "xy" exchanges the first two dimensions."""
     vectors = flatten(tensors)[0]

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 
 from sampan.core.checks import require
 from sampan.core.creation import Options, like, rand, randint, randn, require_exact, zeros_like
+from sampan.core.deferred.calls import recorded
 from sampan.core.draws import Generator
 from sampan.core.functions import where
 from sampan.core.promotion import as_dtype, as_size, broadcast_shape
@@ -20,6 +21,7 @@ _BAD_WEIGHTS = Failure(ValueError, "multinomial: a weight is negative, infinite 
 _FEW_WEIGHTS = Failure(ValueError, "multinomial: a row has too few positive weights to draw from")
 
 
+@recorded
 def normal(
     mean: Tensor | float = 0.0,
     std: Tensor | float = 1.0,
@@ -43,6 +45,7 @@ def normal(
     return (randn(shape, generator=generator, **options) * std + mean).requires_grad_(requires_grad)
 
 
+@recorded
 def randint_like(
     input: Tensor, low: int = 0, high: int | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -50,6 +53,7 @@ def randint_like(
     return laid_out_like(randint(low, high, input.shape, **like(input, options)), [input])
 
 
+@recorded
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """The integers below `n`, in a random order."""
     dtype = as_dtype(options.pop("dtype", None) or dtypes.int64)
@@ -57,6 +61,7 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
     return randint(2**62, (n,), generator=generator, **options).argsort().to(dtype)
 
 
+@recorded
 def multinomial(
     input: Tensor,
     num_samples: int,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from sampan.core import creation, draws
 from sampan.core.context import Scope, context
+from sampan.core.deferred.calls import recorded
+from sampan.core.deferred.loops import record_scan
 from sampan.core.functions import stack, where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_node, node_of, wrap
@@ -40,6 +42,23 @@ def scan(
     a row's state stands still past its length and its `y` is zero there. The padding is never
     used, so it may hold anything. With `reverse`, each row runs from its last step to its first.
     """
+    return _scan(cell, getattr(cell, "__code__", type(cell)), state, xs, lengths, reverse)
+
+
+def uniform_scan(
+    cell: Cell,
+    state: Any,
+    xs: Any,
+    lengths: Tensor | Sequence[int] | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """`scan`, for a cell of Sampan's own that is known to do the same at every step."""
+    return _scan(cell, None, state, xs, lengths, reverse)
+
+
+def _scan(
+    cell: Cell, code: Hashable, state: Any, xs: Any, lengths: Any, reverse: bool
+) -> tuple[Any, Any]:
     sequences = flatten(xs)[0]
     if not sequences or not all(sequence.ndim for sequence in sequences):
         raise ValueError("scan: xs must hold at least one tensor, and each must have a time axis")
@@ -53,8 +72,12 @@ def scan(
     if lengths is not None:
         lengths = lengths if isinstance(lengths, Tensor) else creation.tensor(lengths)
         step, xs = _masked(step), _with_mask(xs, lengths)
-    run = _trace if context.trace else _iterate
-    return run(step, state, xs, sequences[0].shape[0], reverse)
+    length = sequences[0].shape[0]
+    if context.trace:
+        return _trace(step, state, xs, length, reverse)
+    if mode.eager or not length:
+        return _iterate(step, state, xs, length, reverse)
+    return record_scan(step, code, state, xs, reverse)
 
 
 def _iterate(cell: Cell, state: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:
@@ -156,6 +179,12 @@ def _with_mask(xs: Any, lengths: Tensor) -> tuple[Any, Tensor]:
     Zeros are no safer than the user's padding (think of log), so the longest row lends its first.
     """
     sequences, structure = flatten(xs)
+    cleaned, mask = _without_padding(sequences, lengths)
+    return unflatten(structure, cleaned), mask
+
+
+@recorded
+def _without_padding(sequences: list[Tensor], lengths: Tensor) -> tuple[list[Tensor], Tensor]:
     for sequence in sequences:
         if lengths.ndim != 1 or sequence.shape[1:2] != lengths.shape:
             raise ValueError(
@@ -166,13 +195,13 @@ def _with_mask(xs: Any, lengths: Tensor) -> tuple[Any, Tensor]:
     lengths = wrap(check_index(node_of(lengths), steps + 1, "scan: length"))
     mask = creation.arange(steps)[:, None] < lengths
     if lengths.shape[0] == 0 or steps == 0:
-        return xs, mask
+        return sequences, mask
     longest, row = lengths.max(0)
     cleaned = []
     for sequence in sequences:
         spare = sequence.detach()[0][row].masked_fill(longest == 0, 0)
         cleaned.append(where(_for_rows(mask, sequence), sequence, spare))
-    return unflatten(structure, cleaned), mask
+    return cleaned, mask
 
 
 def _masked(cell: Cell) -> Cell:

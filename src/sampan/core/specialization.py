@@ -12,6 +12,7 @@ import numpy as np
 
 from sampan.activity import Activity, doing
 from sampan.core.context import TraceError, context, shared_state
+from sampan.core.deferred.tape import has_pending_work
 from sampan.core.device import backend_at
 from sampan.core.draws import Counter
 from sampan.core.guards import Guard, attribute_guard
@@ -20,17 +21,16 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import TensorBase, adopt_array, node_of
 from sampan.core.trace import DataSlot, Holder, Lessons, Trace, signature_of
 from sampan.core.trees import Structure, flatten, unflatten
-from sampan.core.variables import variable_guards
 from sampan.core.watch import Watch
 from sampan.ir import sizes
 from sampan.ir.assumptions import Assumptions
+from sampan.ir.autodiff import differentiable_ancestors
 from sampan.ir.dtypes import DType, from_numpy
 from sampan.ir.graph import Graph
 from sampan.ir.node import Node
 from sampan.ir.placement import Accelerator, Contents, common_place, is_dense, may_share_memory
 from sampan.ir.primitives.external import chained
 from sampan.ir.primitives.indexed import GATHER
-from sampan.ir.primitives.sources import literal
 from sampan.ir.primitives.views import DETACH
 from sampan.ir.sizes import Bindings, Size, Symbol
 
@@ -106,6 +106,7 @@ class Specialization:
                 ]
                 results, self._structure = flatten([result, *values])
                 outputs = [node_of(tensor) for tensor in results]
+                self.has_history = any(map(_awaits_backward, outputs))
                 outputs += [] if calls.is_empty else [calls.last]  # a result that `run` ignores
                 stand_ins = [*trace.passed, *map(trace.shadow_of, [*movable, *captured])]
                 inputs = [trace.placeholders[storage] for storage in stand_ins]
@@ -115,7 +116,6 @@ class Specialization:
             trace.close()
 
         guards = trace.guards + _memory_guards(trace.holders, movable)
-        guards += variable_guards(function, args, kwargs, guards)
         for guard in guards:
             if any(isinstance(x, Tensor) and x._storage.is_traced for x in guard.objects()):
                 raise TraceError(
@@ -152,7 +152,9 @@ class Specialization:
         if place:
             _warn_of_uploads(place, captured)
         arrays = [storage.array for storage in captured]
-        with doing(Activity.COMPILING):
+        if self.has_history:  # it serves only to tell that Python must run
+            return
+        with doing(Activity.COMPILING), shared_state:
             self.executable = backend_at(place).load(graph, arrays, self._written, mixed)
 
     def match(self, arguments: Sequence[Tensor]) -> Call | str:
@@ -187,7 +189,13 @@ class Specialization:
         for position in self._taken_as_contiguous:
             if not tensors[position].is_contiguous():
                 raise TraceError(_NOT_CONTIGUOUS)
+        if has_pending_work():  # on another thread's tape
+            for storage in self._captured:
+                storage.array  # noqa: B018
         passed = [*map(_input_array, tensors)]
+        for storage in self.written(call) if self._written else ():
+            if storage.node is not None:
+                storage.prepare_to_overwrite()
         for slot in self._replaced_grads:  # free them first, so that their memory is used again
             slot.set(tensors, None)
         if self._draws:
@@ -199,7 +207,7 @@ class Specialization:
         for position in self._written_arguments:
             tensor = tensors[position]
             if passed[position] is not tensor._storage.array:
-                tensor._storage.write(tensor._steps, literal(passed[position]))
+                tensor._storage.store(tensor._steps, passed[position])
             tensor._storage.mark_overwritten()
         for storage in self._written_captured:
             storage.mark_overwritten()
@@ -273,6 +281,13 @@ def _lasting_inputs(trace: Trace, results: Sequence[Tensor]) -> tuple[list[Stora
     return movable, [storage for storage in trace.captured if storage not in movable]
 
 
+def _awaits_backward(result: Node) -> bool:
+    try:
+        return any(x.op is not DETACH for x in differentiable_ancestors([result]))
+    except RuntimeError:  # the function has made that pass itself
+        return False
+
+
 def _memory_guards(holders: dict[Storage, list[Holder]], movable: list[Storage]) -> list[Guard]:
     everyone = [holder for group in holders.values() for holder in group]
     same_views = Guard(
@@ -334,7 +349,7 @@ def _warn_of_uploads(place: Accelerator, captured: Sequence[Storage]) -> None:
             f"a function compiled for {place} uses {size / 2**20:,.0f} MiB of tensors on the CPU "
             "that are not its arguments, and each call must upload them; move them with to()",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
 
 
@@ -359,5 +374,5 @@ def _input_array(tensor: Tensor) -> Contents:
     storage = tensor._storage
     if storage.array is not None and not tensor._steps and storage.layout is None:
         return storage.array
-    value: Contents = tensor._read().value
+    value: Contents = tensor._contents()
     return value if is_dense(value) else value.copy()

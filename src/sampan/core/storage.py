@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sampan.core.context import TraceError, context
+import numpy as np
+
+from sampan.core.context import TraceError, context, shared_state
+from sampan.core.deferred.entries import known_like
+from sampan.core.deferred.tape import Failed, Tape, current, spare
 from sampan.ir.layout import Layout
-from sampan.ir.node import Array, Fusion, Memory, Node, Primitive, mode
+from sampan.ir.node import Fusion, Memory, Node, Primitive, mode
 from sampan.ir.placement import Contents, is_dense, may_share_memory, place_of
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import COPY, moved
@@ -41,6 +47,14 @@ def viewed(node: Node, steps: Sequence[View]) -> Node:
     for step in steps:
         node = step.of(node)
     return node
+
+
+def viewed_contents(contents: Any, steps: Sequence[View]) -> Any:
+    """On the same memory, unless a reshape has to copy."""
+    is_on_host = isinstance(contents, np.ndarray)
+    for op, attrs in steps:
+        contents = op.evaluate(contents, **attrs) if is_on_host else contents.viewed(op, attrs)
+    return contents
 
 
 def overwritten(base: Node, steps: Sequence[View], value: Node) -> Node:
@@ -95,33 +109,56 @@ def exclusive(node: Node) -> Node:
 class Storage:
     """A value that can be overwritten. It knows nothing of gradients.
 
-    An eager storage keeps one array, at one address, for life. A traced one has no array, and a
-    write replaces its node. Either way each version has its own node, and a write marks the last.
+    Each version has its own node, and a write marks the last. Once a storage has an array, it keeps
+    that one, at one address, for life. A deferred write is *staged*: it replaces the node, and its
+    tape later commits the value to the array. A traced storage has only nodes.
 
     `layout` has the strides that PyTorch would have given the value, unless those are C order's.
     They decide whether `reshape` and `contiguous` copy. Only a borrowed array really has them.
     """
 
-    __slots__ = ("_node", "array", "is_borrowed", "is_pinned", "layout", "place", "scope")
+    __slots__ = (
+        *("__weakref__", "committed", "is_borrowed", "is_pinned", "kept"),
+        *("layout", "node", "place", "scope", "tape"),
+    )
 
     def __init__(self, node: Node | None, array: Contents | None) -> None:
-        self.array = array
-        self.place = node.place if node else None if array is None else place_of(array)
-        self.is_borrowed = False  # from NumPy or DLPack, so another storage may overlap it
+        self.committed: Any = array
+        self.node: Any = node  # of the latest version; None if that is committed and unread
+        self.kept: Node | None = None  # that of the committed version, while another is staged
+        self.tape: Tape | Failed | None = None  # that owes it its latest version
+        self.is_borrowed = False  # from NumPy or DLPack, or lent, so others may see its memory
         self.is_pinned = False  # ranks share it, so its tensors cannot be given other memory
         self.layout: Layout | None = None
         self.scope = context.scope
-        self._node = node
-        if node is not None:
-            node.memory.owned = True
+        if node is None:
+            self.place = None if array is None else place_of(array)
+            return
+        self.place = node.place
+        node.memory.owned = True
+        if node.entry is not None:
+            with shared_state:
+                self.tape = tape = current.tape
+                tape.storages.append(weakref.ref(self))
 
     @property
     def is_traced(self) -> bool:
-        return self.array is None
+        return self.committed is None and self.tape is None
+
+    @property
+    def array(self) -> Any:
+        """The latest value, for which this waits."""
+        if self.tape is not None:
+            self.tape.flush()
+        return self.committed if self.tape is None else self.node.value
+
+    def shape(self) -> Shape:
+        return (
+            self.read().shape if self.committed is None or context.trace else self.committed.shape
+        )  # type: ignore[no-any-return]
 
     def read(self) -> Node:
-        node = self._node
-        if self.array is None:
+        if self.is_traced:
             if not (self.scope and self.scope.is_open and context.trace):
                 raise TraceError(
                     "this tensor was made while tracing and has no value here; return it from "
@@ -129,58 +166,148 @@ class Storage:
                 )
         elif context.trace:
             return context.trace.shadow_of(self).read()
-        elif node is None:
-            node = self._node = literal(self.array)
-            node.memory.owned = True
-        assert node is not None
-        return node
+        elif self.tape is not None and (self.tape is not current.tape or mode.eager):
+            self.tape.flush()
+        elif self.is_borrowed and self.tape is None and current.tape.is_urgent:
+            current.tape.refuse_overlap(self)
+        if self.node is None:
+            node = self.node = literal(self.committed)
+            node.memory.owned, node.memory.is_shared = True, self.is_borrowed
+        return self.node  # type: ignore[no-any-return]
 
     def write(self, steps: Sequence[View], value: Node) -> None:
-        if self.array is None:
-            current = self.read()
-            with mode.using(grad_enabled=False):
-                self._node = COPY(moved(overwritten(current, steps, value), self.place))
-            self._node.memory.owned = True
-            current.memory.overwritten = True
+        if self.is_traced:
+            before = self.read()
+            self.node = self._with(steps, value)
+            self.node.memory.owned = before.memory.overwritten = True
         elif context.trace:
             context.trace.shadow_of(self).write(steps, value)
-        elif mode.recorded and self._node in mode.recorded:  # its graph needs the old value too
-            current = self.read()
-            with mode.using(grad_enabled=False):
-                self._node = COPY(moved(overwritten(current, steps, value), self.place))
-            self.array = self._node.value
-            self._node.memory.owned = current.memory.overwritten = True
+        elif mode.recorded and self.node in mode.recorded:  # its graph needs the old value too
+            before = self.read()
+            self.node = self._with(steps, value)
+            self.committed = self.node.value
+            self.node.memory.owned = before.memory.overwritten = True
+        elif self.is_written_at_once() and (mode.eager or value.value is not None):
+            self.store(steps, current.tape.settled([value])[0].value)
         else:
-            self._store(steps, ..., value.value)
+            with shared_state, current.tape:
+                self.stage(self._with(steps, value), current.tape)
 
-    def write_rows(self, steps: Sequence[View], indices: Array, rows: Array) -> None:
-        """Write to some rows of a view of an eager storage on the host."""
-        self._store(steps, indices, rows)
+    def is_written_at_once(self) -> bool:
+        """Otherwise a write waits its turn, so that it is not made if an earlier call fails."""
+        tape = current.tape
+        return mode.eager or not (self.tape or tape.length or tape.depth)
+
+    def stage(self, node: Node, tape: Tape) -> None:
+        """Make a node that nothing else owns the latest version. The caller holds the lock."""
+        if self.tape is not tape:
+            self._enlist(tape)
+        before, self.node = self.node, node
+        node.memory.owned = True
+        tape.log(functools.partial(_unstage, weakref.ref(self), tape, before))
+        if before is not None:
+            before.memory.overwritten = True
+            if before.requires_grad:
+                tape.hold(before)
+
+    def settle(self, value: Contents, may_overwrite: bool) -> None:
+        """Take the value of the latest version. A node that awaits a backward pass keeps none."""
+        node = self.node
+        if node.value is None or node.memory.is_attached:
+            node = self.node = known_like(node, value, node.memory)
+            node.memory.is_attached = False
+        if self.committed is None:
+            self.committed = value
+        elif not may_overwrite:
+            return
+        elif value is not self.committed:
+            self.committed[...] = value
+            if self.is_borrowed:
+                self.node = None
+            else:
+                node.value = self.committed
+        self.tape = self.kept = None
+
+    def lose(self, failed: Failed) -> None:
+        self.tape, self.node = failed, None
+
+    def lend(self) -> None:
+        """From now on another library may read and write the array at any time."""
+        self.prepare_to_overwrite()
+        if self.tape is not None:
+            raise BufferError("a compiled function cannot share memory that it has written to")
+        if not self.is_borrowed and self.node is not None:
+            self.node = known_like(self.node, self.committed, self.node.memory)
+            self.node.memory.is_shared, self.node.memory.is_read = True, False
+        self.is_borrowed = True
+
+    def prepare_to_overwrite(self) -> None:
+        """Call this before changing `array` in place, and `mark_overwritten` afterwards."""
+        if self.tape is not None:
+            self.tape.flush()
+        if (node := self.node) is not None and node.memory.is_read:
+            with shared_state:
+                array = node.value
+                spare([node.memory])
+                if node.value is not array:
+                    self.node = known_like(node, array, node.memory)
 
     def mark_overwritten(self) -> None:
-        """Start a new version of an eager storage whose array has changed."""
-        if (node := self._node) is not None:
+        """Start a new version of a storage whose array has changed."""
+        if (node := self.node) is not None:
             node.memory.overwritten = True
-            self._node = None
+            self.node = None if self.tape is None else known_like(node, node.value, Memory())
 
     def invalidate(self) -> None:
         """Start a new version with the same value, so that a backward pass refuses the last."""
-        if self.array is None:
-            current = self.read()
-            self._node = views.DETACH(current)
-            self._node.memory = Memory()
-            self._node.memory.owned = current.memory.overwritten = True
+        if self.is_traced:
+            before = self.read()
+            self.node = views.DETACH(before)
+            self.node.memory = Memory()
+            self.node.memory.owned = before.memory.overwritten = True
         elif context.trace:
             context.trace.shadow_of(self).invalidate()
-        else:
+        elif self.tape is None:
+            self.prepare_to_overwrite()
             self.mark_overwritten()
+        elif isinstance(self.tape, Tape):
+            self.write((), self.read())
 
-    def _store(self, steps: Sequence[View], where: Any, values: Contents) -> None:
-        whole: Any = self.array
-        target = whole
-        for op, attrs in steps:
-            target = target.viewed(op, attrs) if self.place else op.evaluate(target, **attrs)
+    def store(self, steps: Sequence[View], values: Contents, where: Any = ...) -> None:
+        """Write at once to a view, or on the host to some of its rows."""
+        self.prepare_to_overwrite()
+        whole = self.array
+        target = viewed_contents(whole, steps)
         target[where] = values
         if steps and not may_share_memory(target, whole):  # a reshape had to copy
-            whole[...] = overwritten(self.read(), steps, literal(target)).value
+            with mode.using(eager=True, grad_enabled=False):
+                whole[...] = overwritten(literal(whole), steps, literal(target)).value
         self.mark_overwritten()
+
+    def _with(self, steps: Sequence[View], value: Node) -> Node:
+        with mode.using(grad_enabled=False):
+            return COPY(moved(overwritten(self.read(), steps, value), self.place))
+
+    def _enlist(self, tape: Tape) -> None:
+        if self.tape is not None:
+            self.tape.flush()
+        if self.tape is None:
+            self.kept = self.node
+        self.tape = tape
+        tape.storages.append(weakref.ref(self))
+        tape.is_urgent |= self.is_borrowed
+
+
+def _unstage(reference: weakref.ref[Storage], tape: Tape, before: Node | None) -> None:
+    if before is not None:
+        before.memory.overwritten = False
+    storage = reference()
+    if storage is None or isinstance(storage.tape, Failed):
+        return
+    if storage.tape is None:  # a read within a compiled call has given it its first array
+        storage._enlist(tape)
+    storage.node = before
+    if storage.committed is not None and before is storage.kept:
+        storage.tape = storage.kept = None
+        if before is not None and before.value is not storage.committed:
+            storage.node = known_like(before, storage.committed, before.memory)

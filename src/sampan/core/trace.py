@@ -9,7 +9,7 @@ from sampan.core.context import Scope, TraceError
 from sampan.core.guards import MISSING, Guard, attribute, attribute_guard
 from sampan.core.storage import Storage, View
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import TensorBase, adopt_node, variable
+from sampan.core.tensor.base import REBOUND, TensorBase, adopt_node, variable
 from sampan.core.trees import Structure, flatten, unflatten
 from sampan.ir.assumptions import Assumptions
 from sampan.ir.dtypes import DType, from_numpy
@@ -20,9 +20,6 @@ from sampan.ir.sizes import Dim, Symbol
 
 # What a trace fixes about a tensor that is passed in, apart from its sizes
 Signature: TypeAlias = tuple[DType, Place, int, bool, bool]
-
-# What assigning to a tensor's `data` sets
-_REBOUND = ("_storage", "_steps", "shape", "dtype", "_base", "_former", "_history", "_rebindings")
 
 
 class Slot:
@@ -189,7 +186,7 @@ class Trace:
 
     def before_new_history(self, tensor: TensorBase) -> None:
         """A call changes values only, so an eager graph through `tensor` would miss the write."""
-        is_eager = tensor._history is not None and tensor._history.value is not None
+        is_eager = tensor._history is not None and not tensor._history.is_traced
         if is_eager or id(tensor) in self._with_history:
             raise TraceError(
                 "a compiled function cannot write to a tensor that was computed outside it and "
@@ -202,7 +199,7 @@ class Trace:
             self.restore_afterwards(tensor._former, "tensor")
         if slot := self._slot(tensor, "data"):
             self.assigned[slot.key] = DataSlot(tensor, "data", slot.position)
-            for name in _REBOUND:
+            for name in REBOUND:
                 self.restore_afterwards(tensor, name)
 
     def restore_afterwards(self, owner: object, name: str) -> None:

@@ -36,7 +36,7 @@ class Hogwild(Strategy):
         self._own: list[Storage] = []  # where they live outside the steps
         self._shared: dict[Storage, Storage] = {}  # by their own
         self._deferred: tuple[list[Tensor | RowGradient | None], float | None] | None = None
-        self._compiled_update = compile_function(super()._update)
+        self._compiled_update = compile_function(super()._update, static=True)
 
     def _start(self, model: Module, optimizer: Optimizer) -> Role:
         self._optimizer = optimizer

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 from typing import Any
 
 from sampan.ir.graph import dependents
@@ -15,19 +15,21 @@ from sampan.ir.primitives.views import UPDATE, Part, concat, with_size
 from sampan.ir.rows import Rows, dense, joined
 from sampan.ir.sizes import Dim, example, same
 
+USED_UP = (
+    "backward has already used up this part of the graph; pass retain_graph=True "
+    "to the first call, or detach() what is carried over from an earlier step"
+)
 
-def differentiable_ancestors(outputs: Iterable[Node]) -> list[Node]:
-    """The nodes that a gradient of `outputs` can reach, oldest first."""
+
+def differentiable_ancestors(outputs: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """The nodes that a gradient of `outputs` can reach without passing `stop`, oldest first."""
     found = {node for node in outputs if node.requires_grad}
     pending = list(found)
     while pending:
         node = pending.pop()
         if node.released:
-            raise RuntimeError(
-                "backward has already used up this part of the graph; pass retain_graph=True "
-                "to the first call, or detach() what is carried over from an earlier step"
-            )
-        for source in node.inputs if node.op.gradient else ():
+            raise RuntimeError(USED_UP)
+        for source in node.inputs if node.op.gradient and node not in stop else ():
             if source.requires_grad and source not in found:
                 found.add(source)
                 pending.append(source)
@@ -35,17 +37,20 @@ def differentiable_ancestors(outputs: Iterable[Node]) -> list[Node]:
 
 
 def differentiate(
-    seeds: Iterable[tuple[Node, Node]], targets: Collection[Node], release: bool = False
+    seeds: Iterable[tuple[Node, Node]],
+    targets: Collection[Node],
+    release: bool = False,
+    stop: Container[Node] = (),
 ) -> dict[Node, Node | Rows]:
     """The gradient of each target that is reached, from pairs of an output and its gradient.
     It is `Rows` for a target that only sparse gathers read.
 
-    With `release`, an eager graph gives up its values as the pass goes by.
+    With `release`, a second pass is refused. No gradient flows on from the nodes in `stop`.
     """
     pending: dict[Node, list[Any]] = defaultdict(list)
     for output, grad in seeds:
         pending[output].append(grad)
-    nodes = differentiable_ancestors(pending)
+    nodes = differentiable_ancestors(pending, stop)
     targets = set(targets)
     relevant = dependents(nodes, targets)
     grads = {}
@@ -59,17 +64,20 @@ def differentiate(
             if node in targets:
                 grads[node] = grad
             wanted = [source.requires_grad and source in relevant for source in node.inputs]
-            if node.op.gradient is None or not any(wanted):
-                continue
-            shares = node.op.gradient(node, dense(grad, node), wanted)
-            for source, share in zip(node.inputs, shares, strict=True):
-                if share is not None:
-                    pending[source].append(share)
-            if release and not node.op.is_view:
-                node.released = True
-                if node.value is not None:
-                    node.inputs = ()
+            if node not in stop and pass_back(node, grad, wanted, pending):
+                node.released = release and not node.op.is_view
     return grads
+
+
+def pass_back(node: Node, grad: Any, wanted: list[bool], pending: dict[Node, list[Any]]) -> bool:
+    """Add the shares of a node's gradient to those `pending` for its inputs, if any wants one."""
+    if node.op.gradient is None or not any(wanted):
+        return False
+    shares = node.op.gradient(node, dense(grad, node), wanted)
+    for source, share in zip(node.inputs, shares, strict=True):
+        if share is not None:
+            pending[source].append(share)
+    return True
 
 
 def total(node: Node, shares: list[Any]) -> Any:

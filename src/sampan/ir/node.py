@@ -1,17 +1,19 @@
 """The graph node, and the declaration of a primitive.
 
-One node type serves both modes. An eager node holds its value, and keeps its inputs only when a
-gradient may flow through it, so the graph is also the autograd tape. A traced node has no value.
+One node type serves all modes. An eager node holds its value, and keeps its inputs only when a
+gradient may flow through it. A deferred node has an `entry` that can compute its value. A traced
+node has neither.
 """
 
 from __future__ import annotations
 
 import enum
 import itertools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,18 +28,23 @@ Operand: TypeAlias = "Node | float | Dim"
 GradientRule: TypeAlias = Callable[["Node", Any, Sequence[bool]], Sequence[Any]]
 
 PRIMITIVES: dict[str, Primitive] = {}
-_serials = itertools.count()
+next_serial = itertools.count().__next__
 
 
 class Mode(threading.local):
     """How the current thread builds nodes."""
 
     symbolic = False  # build without evaluating
+    eager = os.environ.get("SAMPAN_EAGER") == "1"  # evaluate at once, and defer nothing
     grad_enabled = True
     in_backward = False
     batch_invariant = False  # compile so that no rounding depends on the number of rows
+    mixed: DType | None = None  # compile so that float32 products take operands of this type
     rows_apart = False  # batch norm takes no statistics of the batch, in a trial of a model
     recorded: set[Node] | None = None  # eager nodes that keep their inputs without a gradient
+    # While a tape is traced: the input that holds a changing number, and which entry is at hand
+    input_for: Callable[[Any, DType], Node | None] | None = None
+    origin: int | None = None
 
     @contextmanager
     def using(self, **settings: Any) -> Iterator[None]:
@@ -65,6 +72,9 @@ class Fusion(enum.Enum):
 
 class Primitive:
     """An operation, declared once. Calling it builds a node, and in eager mode evaluates it."""
+
+    # Puts a new node on the thread's tape, or else sees to it that its inputs have values
+    defer: ClassVar[Callable[[Node], bool]] = staticmethod(lambda node: False)
 
     def __init__(
         self,
@@ -108,12 +118,8 @@ class Primitive:
             )
         if self.gradient and mode.grad_enabled and node.dtype.is_floating_point:
             node.requires_grad = any(source.requires_grad for source in inputs)
-        if not mode.symbolic:
-            accelerator = node.place or (inputs[0].place if inputs else None)
-            if accelerator:
-                node.value = accelerator.evaluate(node)
-            else:
-                node.value = self.run([source.value for source in inputs], attrs)
+        if not (mode.symbolic or (inputs and Primitive.defer(node))):
+            node.evaluate()
             if inputs and not node.requires_grad:
                 if mode.recorded is None:
                     node.inputs = ()
@@ -143,6 +149,10 @@ class Memory:
 
     owned = False  # by a tensor, which may write to it
     overwritten = False
+    is_shared = False  # with another library, which may write to it at any time
+    is_read = False  # by a deferred node, which a write must then spare
+    is_attached = False  # to a history, by a deferred node
+    readers: Any = None  # the graphs that have run, and may run again for a backward pass
 
 
 def _operator(name: str) -> tuple[Callable[[Node, Operand], Node], Callable[[Node, Operand], Node]]:
@@ -156,12 +166,15 @@ class Node:
     """The result of one primitive. Its operators take a number or a node of the same type."""
 
     __slots__ = (
+        "__weakref__",
         "attrs",
         "dtype",
+        "entry",
         "inputs",
         "memory",
         "op",
         "place",
+        "position",
         "released",
         "requires_grad",
         "serial",
@@ -188,10 +201,12 @@ class Node:
             else common_place(op, inputs[:1] if op.is_view else inputs)
         )
         self.value: Any = None
+        self.entry: Any = None
+        self.position = 0  # among the results of its entry
         self.requires_grad = False
         self.released = False  # a backward pass has used this node up
         self.memory: Memory = inputs[0].memory if op.is_view else Memory()
-        self.serial = next(_serials)  # creation order, which is always a topological order
+        self.serial = next_serial()  # creation order, which is always a topological order
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype.name}{list(self.shape)}>"
@@ -199,6 +214,18 @@ class Node:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def is_traced(self) -> bool:
+        return self.value is None and self.entry is None
+
+    def evaluate(self) -> None:
+        """Find the value, from those of the inputs."""
+        inputs = self.inputs
+        if accelerator := self.place or (inputs[0].place if inputs else None):
+            self.value = accelerator.evaluate(self)
+        else:
+            self.value = self.op.run([source.value for source in inputs], self.attrs)
 
     def like(self, operand: Operand) -> Node:
         """`operand` as a node: a number fills this node's shape and dtype."""

@@ -8,7 +8,7 @@ import statistics
 import numpy as np
 
 from sampan.core import creation
-from sampan.core.autograd import no_grad
+from sampan.core.autograd import at_once
 from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
 from sampan.nn.parameter import initializes
@@ -50,7 +50,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
     """Fill with `val`."""
-    with no_grad():
+    with at_once():
         return tensor.fill_(val)
 
 
@@ -68,7 +68,7 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
     """Uniform draws from [a, b)."""
     if a > b:
         raise ValueError(f"uniform_: the lower bound {a} is above the upper bound {b}")
-    with no_grad():
+    with at_once():
         return tensor.uniform_(a, b) if initializes.get() else tensor
 
 
@@ -76,7 +76,7 @@ def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     """Normal draws."""
     if std < 0:
         raise ValueError(f"normal_: the standard deviation {std} is negative")
-    with no_grad():
+    with at_once():
         return tensor.normal_(mean, std) if initializes.get() else tensor
 
 
@@ -130,7 +130,7 @@ def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     tall = creation.randn(max(rows, columns), min(rows, columns), dtype=dtypes.float64)
     q, r = np.linalg.qr(tall.numpy())
     q *= gain * np.copysign(1, np.diagonal(r))  # without these signs, q would be biased
-    with no_grad():
+    with at_once():
         return tensor.copy_(creation.tensor(q.T if rows < columns else q).reshape(tensor.shape))
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypedDict
 
-from sampan.core.autograd import clear_gradients, no_grad
+from sampan.core.autograd import at_once, clear_gradients
 from sampan.core.context import Watched
 from sampan.core.device import Device
 from sampan.core.guards import MISSING, attribute
@@ -22,6 +22,7 @@ from sampan.core.promotion import as_dtype
 from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
+from sampan.nn.compiled import compiled_twin
 from sampan.nn.members import IdentitySet, MembersView, children_holding, present, without
 from sampan.nn.parameter import Parameter
 
@@ -314,6 +315,9 @@ class Module(Watched):
         inside = "\n" + textwrap.indent(children, "  ") if children else ""
         return f"{self._get_name()}({self.extra_repr()}{inside})"
 
+    def _compiled(self, options: dict[str, Any]) -> Module:
+        return compiled_twin(self, options)
+
     def _get_name(self) -> str:
         return type(self).__name__
 
@@ -388,7 +392,7 @@ class Module(Watched):
                     value.requires_grad_(tensor.requires_grad)
                 setattr(self, name, value)
             elif not local_metadata.get("only_check"):
-                with no_grad():
+                with at_once():
                     tensor.copy_(value)
         for key, children in children_holding(state_dict, prefix, self._modules) if strict else ():
             if not children and key.removeprefix(prefix) not in own:

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from sampan.core.autograd import no_grad
 from sampan.core.context import TraceError, context
 from sampan.core.creation import untouched_zeros
+from sampan.core.deferred.tape import current
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient
 from sampan.ir.primitives.views import EXPAND
@@ -26,6 +27,8 @@ _made: ContextVar[tuple[int, int] | None] = ContextVar("made", default=None)
 class Parameter(Tensor):
     """A leaf tensor, on the memory of `data`, that a `Module` lists among its parameters."""
 
+    _is_parameter = True
+
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         if context.trace:
             raise TraceError("create parameters before calling the compiled function, not in it")
@@ -33,6 +36,8 @@ class Parameter(Tensor):
             raise TypeError(f"Parameter: expected a tensor, not {type(data).__name__}")
         if any(step.op is EXPAND for step in data._steps):  # which no optimizer could write to
             data = data.detach().clone()
+        if data._storage.tape is not None and not current.tape.depth:
+            data._storage.tape.flush()  # or the first step would differ from the others
         self._start(data._storage, data.shape, data.dtype)
         self._steps = data._steps
         self.requires_grad_(requires_grad)

@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 
 from sampan.core.creation import ones_like
 from sampan.core.functions import cat, stack
-from sampan.core.scan import scan
+from sampan.core.scan import uniform_scan
 from sampan.core.tensor import Tensor
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
@@ -98,7 +98,7 @@ class Recurrent(Recurrence):
             for direction in self._directions():
                 state = tuple(part[len(finals)] for part in initial)
                 cell = self._cell(f"_l{layer}{direction}", self._recurrent_mask(state[0]))
-                state, output = scan(cell, state, x, lengths, reverse=bool(direction))
+                state, output = uniform_scan(cell, state, x, lengths, reverse=bool(direction))
                 finals.append(state)
                 outputs.append(output)
             x = cat(outputs, dim=-1) if self.bidirectional else outputs[0]

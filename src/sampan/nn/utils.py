@@ -7,6 +7,7 @@ from typing import Any
 
 from sampan.core.autograd import no_grad
 from sampan.core.creation import zeros
+from sampan.core.deferred.calls import recorded
 from sampan.core.functions import stack
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.halves import widened
@@ -29,7 +30,11 @@ def clip_grad_norm_(
     grads = _gradients(parameters)
     if not grads:
         return zeros(())
-    norm_type = float(norm_type)
+    return _clip_norm(grads, max_norm, float(norm_type))
+
+
+@recorded
+def _clip_norm(grads: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
     norm = stack([widened(grad).norm(norm_type) for grad in grads]).norm(norm_type)
     scale_to_norm_(grads, norm, max_norm)
     return norm

@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from sampan.core.autograd import clear_gradients, enable_grad, no_grad
-from sampan.core.context import Watched, untraced
+from sampan.core.context import Watched, context, untraced
 from sampan.core.creation import zeros_like
+from sampan.core.deferred.calls import recorded
+from sampan.core.deferred.tape import STEP, current
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.halves import widened
 from sampan.core.tensor.sparse import RowGradient
@@ -88,22 +90,27 @@ class Optimizer(Watched):
                     param.grad = zeros_like(param)
         clear_gradients(self._params(), set_to_none)
 
-    @no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. Returns what `closure`, run first, does."""
-        with enable_grad():
-            loss = None if closure is None else closure()
-        work = [
-            (param, param.grad, group.operands)
-            for group in self.param_groups
-            for param in group.params
-            if param.grad is not None
-        ]
-        with untraced():
-            for param, _, settings in work:
-                self._start(param, settings)
-        for param, grad, settings in work:
-            self._apply(param, grad, self.state[param], settings)
+        loss = None if closure is None else enable_grad(closure)()
+        tape = current.tape
+        with no_grad():
+            for group in self.param_groups:
+                settings = group.operands
+                work = [(x, grad) for x in group.params if (grad := x.grad) is not None]
+                self._start([x for x, _ in work], settings)
+                state = self.state
+                if context.trace or not _is_built_in(type(self), vars(self).keys()):
+                    for param, grad in work:
+                        self._apply(param, grad, state[param], settings)
+                elif work:
+                    parts = [
+                        (x, g if isinstance(g, Tensor) else (g.indices, g.rows), state[x])
+                        for x, g in work
+                    ]
+                    _update_all(type(self), parts, settings)
+        if not (context.trace or tape.depth):
+            tape.flush(STEP)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -198,18 +205,35 @@ class Optimizer(Watched):
                 loaded[name] = _beside(param, x).clone()
         return loaded
 
-    def _start(self, param: Tensor, settings: Settings) -> None:
-        """Add what the state lacks: all of it at first, and more if a term is switched on.
+    def _start(self, params: list[Tensor], settings: Settings) -> None:
+        """Add what the states lack: all of it at first, and more if a term is switched on.
 
-        If the parameter has gone to another device or dtype, its state follows.
+        If a parameter has gone to another device or dtype, its state follows.
         """
         terms = [name for name, x in settings.items() if x is not None and x is not False]
-        form = terms, param.device, param.dtype
-        kept = self.state.get(param)
-        if kept is None or self._forms.get(param) != (*form, kept.keys()):
-            state = self.initial_state(param, settings) | (kept or {})
-            self.state[param] = {name: _beside(param, x) for name, x in state.items()}
-            self._forms[param] = *form, set(state)
+        states, forms = self.state, self._forms
+        for param in params:
+            form, kept = (terms, param._storage.place, param.dtype), states.get(param)
+            if kept is None or forms.get(param) != (*form, kept.keys()):
+                with untraced():
+                    state = self.initial_state(param, settings) | (kept or {})
+                    states[param] = {name: _beside(param, x) for name, x in state.items()}
+                forms[param] = *form, set(state)
+
+
+def _is_built_in(kind: type[Optimizer], own: Collection[str]) -> bool:
+    """Whether its updates run only Sampan's code, which reads nothing of the optimizer."""
+    return kind.update.__module__.startswith("sampan.optim.") and "update" not in own
+
+
+@recorded
+def _update_all(
+    kind: type[Optimizer], parts: list[tuple[Tensor, Any, State]], settings: Settings
+) -> None:
+    optimizer = object.__new__(kind)
+    for param, grad, state in parts:
+        whole = grad if isinstance(grad, Tensor) else RowGradient(*grad, param.shape)
+        optimizer._apply(param, whole, state, settings)
 
 
 def state_dtype(param: Tensor) -> DType:

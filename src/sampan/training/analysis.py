@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from sampan.core.compile import _tracing
 from sampan.core.context import context
 from sampan.core.creation import from_numpy
+from sampan.core.static import tracing
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
 from sampan.core.trace import Lessons, Trace
@@ -255,7 +255,7 @@ class Analyzer:
             stack.callback(saved([self._model, self._loss]))
             stack.enter_context(mode.using(rows_apart=True))
             if self._is_traced:
-                stack.enter_context(_tracing.lock)
+                stack.enter_context(tracing.lock)
                 stack.callback(trace.close)
                 stack.enter_context(context.inside(trace.scope, trace))
                 stack.enter_context(chained(in_loop=False))

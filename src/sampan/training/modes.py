@@ -102,4 +102,4 @@ def undone(roots: Sequence[object]) -> Iterator[None]:
     trace.assigned.clear()
     counter = trace.captured.get(draws.default._counter)
     for storage in trace.placeholders.keys() - {counter}:
-        storage._node = trace.placeholders[storage]
+        storage.node = trace.placeholders[storage]

@@ -149,7 +149,9 @@ class Steps:
             return value, items, state, gradients
 
         compiled: Callable[[Any], Any] = (
-            compile_function(precision=precision) if compile else lambda function: function
+            compile_function(precision=precision, static=True)
+            if compile
+            else lambda function: function
         )
         self.count = count
         self.forward = compiled(forward)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import numpy as np
 
 from sampan.core import operations
+from sampan.core.deferred.calls import recorded_methods
 from sampan.core.operations import arithmetic, compare, real, widened
 from sampan.core.promotion import Value, fit, result_dtype
 from sampan.core.tensor.base import TensorBase, node_of, operand, wrap
@@ -72,6 +72,7 @@ def interpolated(start: Node, end: Node, weight: Value) -> Node:
     return arithmetic(ew.ADD, first, arithmetic(ew.MULTIPLY, gap, weight))
 
 
+@recorded_methods
 class Arithmetic(TensorBase):
     __add__, __radd__ = _operator(partial(arithmetic, ew.ADD))
     __sub__, __rsub__ = _operator(partial(arithmetic, ew.SUBTRACT))
@@ -288,7 +289,7 @@ def clamped(x: Node, lowest: Other | None, highest: Other | None) -> Node:
         if given is not None:
             bound = operand(given)
             is_beyond = compare(ew.LESS, x, bound) if is_lowest else compare(ew.LESS, bound, x)
-            if isinstance(bound, Node) or (isinstance(bound, float) and math.isnan(bound)):
+            if isinstance(bound, Node) or (isinstance(bound, float) and bound != bound):
                 is_nan = ew.NOT(compare(ew.EQUAL, bound, bound))
                 is_beyond = arithmetic(ew.OR, is_beyond, is_nan)
             x = operations.select(is_beyond, bound, x)

@@ -9,15 +9,25 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from sampan.core.context import TraceError, context
+from sampan.core.context import TraceError, context, shared_state
+from sampan.core.deferred.entries import attached, bare_node, is_released, known_like
+from sampan.core.deferred.tape import current
 from sampan.core.device import Device
 from sampan.core.promotion import Value, axis_of, dtype_of, floating, promoted_dtype
-from sampan.core.storage import Storage, View, exclusive, inherited_layout, overwritten, viewed
+from sampan.core.storage import (
+    Storage,
+    View,
+    exclusive,
+    inherited_layout,
+    overwritten,
+    viewed,
+    viewed_contents,
+)
 from sampan.ir import dtypes, sizes
 from sampan.ir.dtypes import DType
 from sampan.ir.layout import Layout
-from sampan.ir.node import Array, Node, Primitive, mode
-from sampan.ir.placement import Contents
+from sampan.ir.node import Array, Node, Primitive, mode, next_serial
+from sampan.ir.placement import Contents, Place
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import cast
 from sampan.ir.primitives.indexed import scatter
@@ -29,10 +39,52 @@ if TYPE_CHECKING:
     from sampan.core.tensor.sparse import RowGradient
 
 
+# What assigning to a tensor's `data` sets
+REBOUND = (
+    *("_storage", "_steps", "shape", "dtype", "_base"),
+    *("_former", "_history", "_rebindings", "_cached", "_form"),
+)
+
+
 class _Former:
     """What a tensor was before its `data` was assigned: the base of the views made until then."""
 
     tensor: TensorBase | None = None
+
+
+class Form:
+    """All that a recorded call can learn about a tensor. Equal forms are nearly always the same."""
+
+    __slots__ = (
+        "dtype",
+        "layout",
+        "outline",
+        "place",
+        "requires_grad",
+        "selections",
+        "shape",
+        "tracked",
+    )
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: DType,
+        place: Place,
+        strides: sizes.Shape | None,
+        is_parameter: bool,
+        requires_grad: bool = False,
+    ) -> None:
+        self.shape, self.dtype, self.place, self.requires_grad = shape, dtype, place, requires_grad
+        self.layout = None if strides is None else Layout(shape, strides)
+        self.selections: dict[object, Form] = {}  # of its slices, by their lengths
+        # Without the sizes that may change. Another model's weights get kernels of their own.
+        self.outline = shape if is_parameter else len(shape), dtype, place, requires_grad
+        if not requires_grad:
+            self.tracked = Form(shape, dtype, place, strides, is_parameter, requires_grad=True)
+
+
+_form_of = functools.lru_cache(1 << 13)(Form)
 
 
 class TensorBase:
@@ -40,6 +92,7 @@ class TensorBase:
 
     _public: ClassVar[type[Tensor]]  # the class of every result
 
+    _is_parameter: ClassVar[bool] = False
     _last_new_steps: ClassVar[object] = None  # replaced whenever any tensor's `_steps` are
 
     _storage: Storage
@@ -51,6 +104,7 @@ class TensorBase:
     _is_variable = False  # a leaf that collects gradients in `grad`
     _grad: Tensor | RowGradient | None = None
     _cached: tuple[Node, Node] | None = None  # a version of the storage, and this tensor's node
+    _form: Form | None = None
 
     shape: tuple[int, ...]  # while tracing, some of these may be symbolic
     dtype: DType
@@ -67,8 +121,11 @@ class TensorBase:
         data = self._storage.read()
         cached = self._cached
         if cached is None or cached[0] is not data:
-            with mode.using(grad_enabled=True):
+            was_enabled, mode.grad_enabled = mode.grad_enabled, True
+            try:
                 cached = self._cached = data, self._derive(data)
+            finally:
+                mode.grad_enabled = was_enabled
         return cached[1]
 
     def _real(self) -> Node:
@@ -76,15 +133,60 @@ class TensorBase:
 
     def _derive(self, data: Node) -> Node:
         self._guard("_storage", "_is_variable")
-        if self._base is not None:
-            root = self._root()
-            return viewed(root._read(), self._steps[len(root._steps) :])
-        node = viewed(data, self._steps)
-        if self._history is None:
+        is_known, history = data.value is not None, self._history
+        if self._base is not None and not (is_known and not self._root()._is_tracked()):
+            history = self._earlier_node(data) if is_known else None
+            if history is None:
+                root = self._root()
+                return viewed(root._read(), self._steps[len(root._steps) :])
+        elif history is not None and is_known:
+            history = self._earlier_node(data) or history
+        if not is_known:
+            node = viewed(views.detach(data), self._steps)
+        elif self._steps or data.requires_grad:
+            node = known_like(data, viewed_contents(data.value, self._steps), data.memory)
+        else:
+            node = data
+        if history is None:
             return variable(node, self) if self._is_variable else node
-        if context.trace and self._history.value is not None:
+        if context.trace and not history.is_traced:
             return variable(node, None)
-        return views.ATTACH(node, self._history)
+        if not context.trace and is_released(history):
+            node = views.DETACH(node)
+            node.requires_grad = node.released = True
+            return node
+        if is_known:
+            return attached(node, history)
+        data.memory.is_attached = True
+        return views.ATTACH(node, history)
+
+    def _earlier_node(self, data: Node) -> Node | None:
+        """What graphs know this tensor as, if its value has been computed since and not changed."""
+        if self._cached and self._cached[0].memory is data.memory and self._cached[1].requires_grad:
+            return self._cached[1]
+        return None
+
+    def _is_tracked(self) -> bool:
+        return self._is_variable or self._history is not None
+
+    def _find_form(self) -> Form:
+        storage, strides = self._storage, None
+        if self._steps or storage.layout:
+            layout = self._layout()
+            strides = None if layout.is_contiguous else layout.strides
+        self._form = _form_of(self.shape, self.dtype, storage.place, strides, self._is_parameter)
+        return self._form
+
+    def _join(self, root: TensorBase) -> None:
+        """Become a view whose gradient flows to `root`."""
+        self._base = root
+        self._former = root._former = root._former or _Former()
+
+    def _before_setting(self, *names: str) -> None:
+        """Let the tape take back a change to these attributes, should an earlier call fail."""
+        if not (context.trace or mode.eager):
+            for name in names:
+                current.tape.before_setting(self, name)
 
     def _root(self) -> TensorBase:
         """The tensor that holds the history of this one and of the other views of it."""
@@ -94,7 +196,7 @@ class TensorBase:
         return self._base if self._former.tensor is None else self._former.tensor
 
     def _layout(self) -> Layout:
-        layout = self._storage.layout or Layout.contiguous(self._storage.read().shape)
+        layout = self._storage.layout or Layout.contiguous(self._storage.shape())
         for step in self._steps:
             layout = step.after(layout)
         return layout
@@ -124,10 +226,13 @@ class TensorBase:
                 "cannot write to an expanded tensor, whose elements share memory; clone() it first"
             )
 
-    def _write(self, value: Node) -> None:
-        """Overwrite this tensor with a node of its shape and dtype."""
+    def _write(self, value: Node, is_exclusive: bool = False) -> None:
+        """Overwrite this tensor with a node of its shape and dtype.
+
+        One that `is_exclusive` is a deferred result of its own, which the storage need not copy.
+        """
         self._require_writable()
-        root = self._root()
+        root, storage = self._root(), self._storage
         if root is not self:
             self._guard("_storage")
         previous = root._read()
@@ -140,18 +245,28 @@ class TensorBase:
             history = overwritten(previous, self._steps[len(root._steps) :], value)
             if context.trace:
                 context.trace.before_new_history(root)
+            root._before_setting("_history")
             root._history = history if history.requires_grad else None
-        self._storage.write(self._steps, value)
+            current.tape.hold(history)
+        if is_exclusive and not self._steps and type(storage) is Storage:
+            with shared_state:
+                storage.stage(value, current.tape)
+            if root is self and self._history is value:
+                self._cached = value, value
+        else:
+            storage.write(self._steps, value)
 
     def _write_rows(self, indices: Node, rows: Node) -> None:
         """Overwrite the rows at checked `indices`. Of repeated ones, the last counts."""
         old = self._read()
         is_recorded = mode.grad_enabled and (old.requires_grad or rows.requires_grad)
-        if context.trace or is_recorded or old.place or indices.place or rows.place:
+        is_on_host = not (old.place or indices.place or rows.place)
+        is_known = indices.value is not None and rows.value is not None
+        if is_on_host and is_known and not is_recorded and self._storage.is_written_at_once():
+            self._require_writable()  # without the copy of the table that a scatter would make
+            self._storage.store(self._steps, rows.value, indices.value)
+        else:
             self._write(scatter(old, indices, rows, add=False))
-        else:  # without the copy of the whole table that evaluating a scatter makes
-            self._require_writable()
-            self._storage.write_rows(self._steps, indices.value, rows.value)
 
     def _rebind(self, source: TensorBase) -> None:
         """Move to the memory of `source`. Views and aliases made so far stay where they are."""
@@ -169,6 +284,8 @@ class TensorBase:
         if context.trace:
             context.trace.before_rebinding(self)
         history = node if node.requires_grad else None
+        current.tape.hold(node)
+        self._before_setting(*REBOUND)
         if self._base is None and self._former is not None:
             self._former.tensor = self._alias(self._steps, self.shape)
             self._former.tensor._history = history
@@ -180,7 +297,7 @@ class TensorBase:
             TensorBase._last_new_steps = object()
         self._storage, self._steps = source._storage, source._steps
         self.shape, self.dtype = source.shape, source.dtype
-        self._base = self._former = self._cached = None
+        self._base = self._former = self._cached = self._form = None
         self._rebindings += 1
 
     def _view(self, op: Primitive, **attrs: Any) -> Tensor:
@@ -188,8 +305,7 @@ class TensorBase:
         node = step.of(self._read())
         view = self._alias((*self._steps, step), node.shape)
         if mode.grad_enabled:
-            view._base = root = self._root()
-            view._former = root._former = root._former or _Former()
+            view._join(self._root())
         view._cached = self._storage.read(), node
         return view
 
@@ -206,8 +322,13 @@ class TensorBase:
                 f"{reason} needs a tensor's value, which is unknown while a function is being "
                 "compiled; return the tensor and read it outside, or choose with sampan.where"
             )
-        is_whole = self._storage.array is not None and not self._steps
-        return np.asarray(self._storage.array if is_whole else self._read().value)
+        return np.asarray(self._contents())
+
+    def _contents(self) -> Contents:
+        array = self._storage.array
+        if array is None:  # a storage that has its own way to be read
+            return current.tape.settled([self._read()])[0].value  # type: ignore[no-any-return]
+        return viewed_contents(array, self._steps) if self._steps else array  # type: ignore[no-any-return]
 
     @property
     def device(self) -> Device:
@@ -246,8 +367,13 @@ class TensorBase:
 
 def variable(node: Node, owner: TensorBase | None) -> Node:
     """A leaf of the autograd graph. Without an owner, it marks where a trace's reach ends."""
-    leaf = views.DETACH(node, owner=None if owner is None else weakref.ref(owner))
-    leaf.requires_grad = True
+    reference = None if owner is None else weakref.ref(owner)
+    if node.value is None or mode.recorded is not None:
+        leaf = views.DETACH(node, owner=reference)
+        leaf.requires_grad = True
+        return leaf
+    leaf = bare_node(node.shape, node.dtype, node.place, True, node.memory, next_serial())
+    leaf.op, leaf.attrs, leaf.value = views.DETACH, {"owner": reference}, node.value
     return leaf
 
 
@@ -265,12 +391,13 @@ def laid_out_like(new: Tensor, operands: Sequence[object]) -> Tensor:
         if isinstance(operand, TensorBase) and operand._may_be_permuted():
             strides = [x._layout().strides for x in operands if isinstance(x, TensorBase)]
             new._storage.layout = inherited_layout(new.shape, strides)
+            new._form = None
             break
     return new
 
 
 def adopt_node(node: Node) -> Tensor:
-    data = views.detach(node)
+    data = node if node.entry else views.detach(node)
     storage = Storage(data, node.value)
     tensor = object.__new__(TensorBase._public)._start(storage, node.shape, node.dtype)
     tensor._history = node if node.requires_grad else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 from typing import TYPE_CHECKING, cast
 
+from sampan.core.deferred.calls import recorded_methods
 from sampan.core.device import Device, place_for
 from sampan.core.promotion import as_dtype
 from sampan.core.tensor.base import TensorBase, wrap
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
 
 
+@recorded_methods
 class Conversion(TensorBase):
     def to(
         self,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from sampan.core.aliases import numpy_names
 from sampan.core.context import context
+from sampan.core.deferred.calls import recorded_methods
 from sampan.core.promotion import axis_of
 from sampan.core.tensor.base import TensorBase, wrap
 from sampan.ir import dtypes
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
 
 
+@recorded_methods
 class Cumulative(TensorBase):
     @numpy_names
     def cumsum(self, dim: int) -> Tensor:

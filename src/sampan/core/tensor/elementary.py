@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from sampan.core import operations
+from sampan.core.deferred.calls import recorded_methods
 from sampan.core.finfo import finfo
 from sampan.core.promotion import align
 from sampan.core.tensor.base import TensorBase, operand, wrap
@@ -21,6 +22,7 @@ _LARGE = 2.0**28  # adding one to the square of this changes nothing, even in fl
 _STEEP = 2.0**60  # the arctangent of this is a right angle, even in float64
 
 
+@recorded_methods
 class Elementary(TensorBase):
     def reciprocal(self) -> Tensor:
         """One over each element."""

@@ -63,7 +63,7 @@ class Exchange(TensorBase):
     def __repr__(self) -> str:
         if context.trace or self._storage.is_traced:
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
-        node, values = self._read(), self.numpy()
+        values, node = self.numpy(), self._read()
         values = values.astype(np.float32) if self.dtype.is_half else values
         parts = [np.array2string(values, precision=4, separator=", ", prefix="tensor(")]
         if node.place:
@@ -87,7 +87,7 @@ class Exchange(TensorBase):
     def __deepcopy__(self, memo: dict[Any, Any]) -> TensorBase:
         """As in PyTorch, the copies of tensors that share memory do too, parameters excepted."""
         storage = self._storage
-        if type(self) is not self._public or storage.array is None or context.trace:
+        if type(self) is not self._public or context.trace or storage.array is None:
             rebuild, arguments = self.__reduce__()
             return laid_out_like(rebuild(*arguments), [self])
         if storage not in memo:
@@ -108,9 +108,10 @@ class Exchange(TensorBase):
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def _shared(self) -> Any:
-        shared = self._read().value if self._storage.place else self._array("DLPack export")
+        shared = self._contents() if self._storage.place else self._array("DLPack export")
         if self.numel() and not may_share_memory(shared, self._storage.array):
             raise BufferError("strides cannot describe this view; export a clone() of it")
+        self._storage.lend()
         return shared
 
     def _single(self, reason: str) -> Any:

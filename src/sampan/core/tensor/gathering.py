@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from sampan.core.deferred.calls import recorded_methods
 from sampan.core.promotion import axis_of, conform
 from sampan.core.tensor.arithmetic import Other
 from sampan.core.tensor.base import TensorBase, node_of, operand, wrap
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
 
 
+@recorded_methods
 class Gathering(TensorBase):
     def gather(self, dim: int, index: TensorBase) -> Tensor:
         """Along `dim`, the element that `index` names, for each position of `index`."""

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Self
 
 from sampan.core.context import TraceError, context, shared_state
+from sampan.core.deferred.backward import Seed, backpropagate
+from sampan.core.deferred.calls import recorded
+from sampan.core.deferred.tape import current
 from sampan.core.tensor.base import TensorBase, node_of, wrap
 from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of
 from sampan.ir.autodiff import differentiable_ancestors, differentiate, total
@@ -23,7 +26,9 @@ if TYPE_CHECKING:
 class Gradients(TensorBase):
     @property
     def requires_grad(self) -> bool:
-        return self._read().requires_grad
+        if context.trace or self._storage.is_traced:
+            return self._read().requires_grad
+        return self._root()._is_tracked()
 
     @requires_grad.setter
     def requires_grad(self, requires_grad: bool) -> None:
@@ -38,6 +43,7 @@ class Gradients(TensorBase):
             raise TypeError(f"a tensor of {self.dtype.name} cannot require a gradient")
         if context.trace:
             context.trace.before_write(self, "_is_variable", requires_grad)
+        self._before_setting("_is_variable", "_base", "_former", "_cached")
         self._is_variable = requires_grad
         if requires_grad and self._base is not None:  # a leaf is its own root
             self._base = self._former = None
@@ -65,6 +71,8 @@ class Gradients(TensorBase):
         self._refuse_change_from_cell()
         if context.trace:
             context.trace.before_write(self, "_grad", grad)
+        if grad is not None:  # an old one would stay in memory for the sake of an error
+            self._before_setting("_grad")
         self._grad = grad
 
     def detach(self) -> Tensor:
@@ -88,6 +96,7 @@ class Gradients(TensorBase):
             self._require_like("data", values)
         self._rebind(values)
 
+    @recorded
     def clone(self) -> Tensor:
         """A copy, through which gradients flow."""
         return wrap(COPY(self._read()), self)
@@ -102,14 +111,9 @@ class Gradients(TensorBase):
         if context.scope and context.scope.is_cell:
             raise RuntimeError("a scan's cell cannot call backward(), which writes gradients")
         seeds = [seed(self, gradient)]
-        leaves = variables_of([seeds[0][0]])
-        if any(leaf.attrs["owner"] is None for leaf in leaves):
-            raise TraceError(
-                "backward reached a tensor that was computed outside the compiled function; "
-                "compute it inside, or detach() it"
-            )
-        with mode.using(grad_enabled=create_graph):
-            grads = differentiate(seeds, leaves, release=not (retain_graph or create_graph))
+        tape = current.tape
+        with tape, mode.using(grad_enabled=create_graph):
+            grads = gradients_of(seeds, None, release=not (retain_graph or create_graph))
             # Leaves may share one gradient, so all sums come before any is written in place.
             shares: dict[Gradients, list[Node | Rows]] = defaultdict(list)
             while grads:
@@ -117,13 +121,21 @@ class Gradients(TensorBase):
                 owner = leaf.attrs["owner"]()
                 if owner is not None and owner._is_variable:
                     shares[owner].append(grad)
-            totals = {owner: total(owner._read(), shares.pop(owner)) for owner in list(shares)}
+            totals = {
+                owner: own[0] if len(own) == 1 else total(owner._read(), own)
+                for owner, own in shares.items()
+            }
+            shares.clear()
             with shared_state:
                 for owner in list(totals):
                     owner._accumulate(totals.pop(owner))
+            if not (context.trace or create_graph):
+                tape.after_backward(is_last=not retain_graph)
 
     def _require_like(self, name: str, other: TensorBase) -> None:
-        if node_of(other).shape != self.shape or other.dtype is not self.dtype:
+        if not isinstance(other, TensorBase):
+            node_of(other)
+        if other.shape != self.shape or other.dtype is not self.dtype:
             raise ValueError(
                 f"{name}: {other.dtype.name} of shape {describe(other.shape)} does not match "
                 f"the tensor's {self.dtype.name} of shape {describe(self.shape)}"
@@ -141,6 +153,10 @@ class Gradients(TensorBase):
 
     def _accumulate(self, grad: Node | Rows) -> None:
         place, previous = self._storage.place, self.grad
+        if previous is None and isinstance(grad, Node) and grad.place is place and grad.entry:
+            self._before_setting("_grad")
+            self._grad = wrap(grad, self)
+            return
         grad = (
             Rows(*(moved(x, place) for x in grad)) if isinstance(grad, Rows) else moved(grad, place)
         )
@@ -154,17 +170,19 @@ class Gradients(TensorBase):
         self._require_like("grad", previous)  # `data` may have been assigned since
         if mode.grad_enabled:
             self.grad = wrap(previous._read() + dense(grad, self._read()), self)
+        elif isinstance(grad, Node) and grad.entry:
+            previous.add_(wrap(grad))
         else:
             previous._write(previous._read() + dense(grad, self._read()))
 
 
-def seed(output: TensorBase, gradient: TensorBase | None) -> tuple[Node, Node]:
+def seed(output: TensorBase, gradient: TensorBase | None) -> Seed:
     """The node that a backward pass starts from, and its gradient."""
     node = node_of(output)
     if not node.requires_grad:
         raise RuntimeError(
-            "backward: this tensor does not depend on any that requires a gradient "
-            "(results of compiled functions and of no_grad blocks are detached)"
+            "backward: this tensor does not depend on any that requires a gradient (results of "
+            "no_grad blocks are detached, and so are those of a compiled backward pass)"
         )
     if gradient is None:
         if output.numel() != 1:
@@ -172,7 +190,7 @@ def seed(output: TensorBase, gradient: TensorBase | None) -> tuple[Node, Node]:
                 f"backward: shape {describe(node.shape)} is not a single value; "
                 "reduce it, or pass its gradient"
             )
-        return node, moved(node.like(1), node.place)
+        return node, None
     if gradient.shape != output.shape:
         raise ValueError(
             f"backward: the gradient has shape {describe(gradient.shape)}, "
@@ -181,5 +199,23 @@ def seed(output: TensorBase, gradient: TensorBase | None) -> tuple[Node, Node]:
     return node, moved(cast(node_of(gradient), node.dtype), node.place)
 
 
+def gradients_of(
+    seeds: Sequence[Seed], is_target: Callable[[Node], bool] | None, release: bool
+) -> dict[Node, Node | Rows]:
+    """Those of the targets that a backward pass reaches, which by default are all the leaves."""
+    if not mode.symbolic:
+        return backpropagate(current.tape, seeds, is_target, release)
+    nodes = differentiable_ancestors(output for output, _ in seeds)
+    targets = list(filter(is_target or (lambda node: node.op is DETACH), nodes))
+    if is_target is None and any(leaf.attrs["owner"] is None for leaf in targets):
+        raise TraceError(
+            "backward reached a tensor that was computed outside the compiled function; "
+            "compute it inside, or detach() it"
+        )
+    pairs = [(x, moved(x.like(1), x.place) if grad is None else grad) for x, grad in seeds]
+    return differentiate(pairs, targets, release)
+
+
 def variables_of(outputs: Collection[Node]) -> list[Node]:
+    """The leaves of a traced graph."""
     return [node for node in differentiable_ancestors(outputs) if node.op is DETACH]

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from sampan.core.context import context
+from sampan.core.deferred.calls import recorded
 from sampan.core.promotion import as_size, axis_of, broadcast_shape, conform, fit
-from sampan.core.storage import inherited_layout
+from sampan.core.storage import View, inherited_layout
 from sampan.core.tensor.arithmetic import masked
-from sampan.core.tensor.base import TensorBase, node_of, operand, to_array, wrap
+from sampan.core.tensor.base import TensorBase, adopt_array, node_of, operand, to_array, wrap
 from sampan.core.tensor.shaping import Shaping
 from sampan.ir import dtypes
-from sampan.ir.node import Node
+from sampan.ir.node import Node, mode
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import Failure
 from sampan.ir.primitives.indexed import GATHER, check_index, scatter
@@ -29,10 +30,87 @@ if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
 
 _LONGEST_TUPLE = 31  # PyTorch may read a list of up to this many items as a tuple
+_REMEMBERED = 64  # forms of slices, for each form of tensor
 
 
 class Indexing(Shaping):
     def __getitem__(self, key: Any) -> Tensor:
+        if mode.symbolic or mode.eager:
+            return self._get(key)
+        if self._storage.tape is None and not self._root()._is_tracked():
+            if (view := self._sliced(key)) is not None:
+                return view
+        return self._get(self._with_fixed_shapes(key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if mode.symbolic or mode.eager:
+            return self._set(key, value)
+        tensors = [x for x in (self, value) if isinstance(x, TensorBase)]
+        is_tracked = mode.grad_enabled and any(x._root()._is_tracked() for x in tensors)
+        if not is_tracked and self._storage.is_written_at_once():
+            with mode.using(eager=True):  # which touches only the elements concerned
+                return self._set(key, value)
+        if isinstance(value, Sequence | np.ndarray):
+            value = adopt_array(to_array(value, self.dtype), self.dtype)
+        is_filled = isinstance(key, TensorBase) and not getattr(value, "ndim", 0)
+        return self._set(key if is_filled else self._with_fixed_shapes(key), value)
+
+    def _sliced(self, key: Any) -> Tensor | None:
+        """A view of known values by integers and slices, which seldom come twice. Else None."""
+        steps, shape, selection = [], [], []
+        items = key if type(key) is tuple else (key,)
+        if len(items) > len(self.shape):
+            return None
+        for axis, (item, size) in enumerate(zip(items, self.shape, strict=False)):
+            if type(item) is int and -size <= item < size:
+                start, length, step = item % size, 1, 1
+            elif type(item) is slice and item.step is None:
+                start, stop, step = item.indices(size)
+                length = max(stop - start, 0)
+                shape.append(length)
+            else:
+                return None
+            selection.append(length if type(item) is slice else None)
+            if length != size:
+                where = {"axis": axis, "start": start, "length": length, "step": step}
+                steps.append(View(views.SLICE, where))
+        whole = (*shape, *self.shape[len(items) :])
+        if len(shape) < len(items):
+            steps.append(View(views.RESHAPE, {"shape": whole}))
+        view = self._alias((*self._steps, *steps), whole)
+        if mode.grad_enabled:
+            view._join(self._root())
+        known = (self._form or self._find_form()).selections
+        if (form := known.get(key := tuple(selection))) is None and len(known) < _REMEMBERED:
+            form = known[key] = view._find_form()
+        view._form = form
+        return view
+
+    def _with_fixed_shapes(self, key: Any) -> Any:
+        """`key` with its masks and single positions read, and with tensors for its arrays."""
+        if type(key) is int or type(key) is slice:
+            return key
+        items: list[Any] = []
+        given = list(map(_as_tensor, _as_tuple(key)))
+        for position, item in enumerate(given):
+            if not isinstance(item, TensorBase) or item.is_floating_point():
+                items.append(item)
+            elif not _is_mask(item):
+                items.append(item if item.ndim else int(item))  # type: ignore[call-overload]
+            elif not item.ndim:
+                items.append(bool(item))
+            else:
+                is_from_end = any(x is Ellipsis for x in given[:position])
+                taken = sum(
+                    _axes_of(x) for x in (given[position:] if is_from_end else given[:position])
+                )
+                self._check_mask(item, self.ndim - taken if is_from_end else taken)
+                found = item._array("indexing by a mask").nonzero()
+                items += [adopt_array(np.ascontiguousarray(x), dtypes.int64) for x in found]
+        return tuple(items)
+
+    @recorded
+    def _get(self, key: Any) -> Tensor:
         view, lookup = self._locate(key)
         if lookup is None:
             return view
@@ -43,7 +121,8 @@ class Indexing(Shaping):
             result._storage.layout = inherited_layout(result.shape, lookup.strides(view, indices))
         return result
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    @recorded
+    def _set(self, key: Any, value: Any) -> None:
         new = operand(to_array(value, self.dtype) if isinstance(value, Sequence) else value)
         is_single = not isinstance(new, Node) or not new.ndim
         if is_single and isinstance(key, TensorBase) and key.dtype is dtypes.bool_:
@@ -69,6 +148,7 @@ class Indexing(Shaping):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
 
+    @recorded
     def index_select(self, dim: int, index: TensorBase) -> Tensor:
         """A copy of the slices along `dim` that the vector `index` names."""
         axis = axis_of("index_select", dim, self.ndim)
@@ -225,15 +305,25 @@ def _as_tuple(key: Any) -> tuple[Any, ...]:
     return (key,)
 
 
+def _axes_of(item: Any) -> int:
+    """As `_axes_taken`, for an item whose index tensors are not yet nodes."""
+    return 1 if isinstance(item, TensorBase) and not _is_mask(item) else _axes_taken(item)
+
+
+def _as_tensor(item: Any) -> Any:
+    if not isinstance(item, list | tuple | range | np.ndarray):
+        return item
+    array = np.asarray(item)
+    is_mask = array.dtype in (np.bool_, np.uint8)
+    is_integer = not is_mask and (array.dtype.kind in "iu" or not array.size)
+    return wrap(literal(to_array(array, dtypes.int64 if is_integer else None)))
+
+
 def _as_item(item: Any) -> Any:
     """Masks stay tensors, other arrays become nodes, and a single known position an `int`."""
     if item is None or item is Ellipsis or isinstance(item, bool | slice | Size):
         return item
-    if isinstance(item, list | tuple | range | np.ndarray):
-        array = np.asarray(item)
-        is_mask = array.dtype in (np.bool_, np.uint8)
-        is_integer = not is_mask and (array.dtype.kind in "iu" or not array.size)
-        item = wrap(literal(to_array(array, dtypes.int64 if is_integer else None)))
+    item = _as_tensor(item)
     if isinstance(item, TensorBase):
         if _is_mask(item):
             return item

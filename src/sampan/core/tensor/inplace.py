@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from sampan.core import draws
+from sampan.core.deferred.calls import recorded_methods
 from sampan.core.operations import arithmetic, power, real, widened
 from sampan.core.promotion import Value, fit, kind_of
 from sampan.core.tensor.arithmetic import Other, clamped, interpolated, masked, scaled_sum
@@ -21,6 +22,7 @@ def _augmented(name: str, function: Callable[[Value, Value], Node]) -> Callable[
     return lambda self, other: self._update(name, function, operand(other))
 
 
+@recorded_methods
 class InPlace(TensorBase):
     def copy_(self, source: TensorBase) -> Self:
         return self._assign("copy_", node_of(source))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 from sampan.core.aliases import numpy_names
+from sampan.core.deferred.calls import recorded_methods
 from sampan.core.promotion import axis_of
 from sampan.core.tensor.base import TensorBase, wrap
 from sampan.core.tensor.gathering import take_along
@@ -35,6 +36,7 @@ class Selection(NamedTuple):
     indices: Tensor
 
 
+@recorded_methods
 class Reducing(TensorBase):
     @numpy_names
     def sum(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:

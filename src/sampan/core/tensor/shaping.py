@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from sampan.core.context import context
+from sampan.core.deferred.calls import recorded_methods
 from sampan.core.promotion import as_shape, as_size, axis_of, broadcast_shape
 from sampan.core.tensor.base import TensorBase, wrap
 from sampan.ir.primitives import views
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
 
 
+@recorded_methods
 class Shaping(TensorBase):
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """The same elements in another shape, where one size may be -1.

@@ -17,7 +17,8 @@ from sampan.core.tensor.base import node_of, wrap
 from sampan.core.tensor.sparse import RowGradient
 from sampan.distributed.partitioning.cuts import Cut
 from sampan.distributed.partitioning.roll_call import call_roll
-from sampan.ir.node import Array, Node
+from sampan.ir.node import Node
+from sampan.ir.placement import Contents
 from sampan.ir.primitives.external import outside_loops
 from sampan.ir.rows import Rows
 from sampan.nn import Parameter
@@ -35,7 +36,7 @@ class Split(Storage):
         self.tensor = tensor
         self.cut = cut
         self.share = cut.part(tensor.detach()).clone()
-        self._gathered_from: Node | None = None  # the version of the share that `_node` is of
+        self._gathered_from: Node | None = None  # the version of the share that `node` is of
 
     @property
     def is_traced(self) -> bool:
@@ -59,23 +60,23 @@ class Split(Storage):
 
     def forget(self) -> None:
         """Free what the last read gathered."""
-        self._node = self._gathered_from = self.tensor._cached = None
+        self.node = self._gathered_from = self.tensor._cached = None
 
     def read(self) -> Node:
         version = self.share._storage.read()
-        if self._node is None or version is not self._gathered_from:
+        if self.node is None or version is not self._gathered_from:
             if not context.trace:
                 call_roll(self.cut.group, is_reading=True)
             with outside_loops():  # the weights are the same in every step of a scan
-                self._node = node_of(self.cut.join(self.share.detach()))
+                self.node = node_of(self.cut.join(self.share.detach()))
             self._gathered_from = version
-        return self._node
+        return self.node
 
     @no_grad()
     def write(self, steps: Sequence[View], value: Node) -> None:
         self.share.copy_(self.cut.part(wrap(overwritten(self.read(), steps, value))))
 
-    def write_rows(self, steps: Sequence[View], indices: Array, rows: Array) -> None:
+    def store(self, steps: Sequence[View], values: Contents, where: Any = ...) -> None:
         raise RuntimeError("a split table is updated by the Trainer's optimizer, and by no other")
 
 

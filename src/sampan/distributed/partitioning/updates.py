@@ -55,7 +55,7 @@ class ShareUpdater:
         ]
         with untraced():
             for x, _, settings in work:
-                optimizer._start(x, settings)
+                optimizer._start([x], settings)
             self.spread()
         if max_grad_norm is not None and work:
             grads = {x: stored_values(grad) for x, grad, _ in work}

@@ -10,7 +10,7 @@ import numpy as np
 
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
-from sampan.ir.node import Array, Fusion, Node, Operand, Primitive, per_input
+from sampan.ir.node import Array, Fusion, Node, Operand, Primitive, mode, per_input
 from sampan.ir.placement import Place
 from sampan.ir.primitives.threefry import random_bits
 from sampan.ir.sizes import Shape
@@ -57,13 +57,24 @@ class Failure(NamedTuple):
 
     kind: type[Exception]
     message: str
+    origin: int | None = None  # which entry of a tape makes the check
 
     @staticmethod
     def out_of_range(what: str) -> Failure:
         return Failure(IndexError, what + " {index} is out of range for size {bound}")
 
     def error(self, index: int, bound: int) -> Exception:
-        return self.kind(self.message.format(index=index, bound=bound))
+        error = self.kind(self.message.format(index=index, bound=bound))
+        if self.origin is not None:
+            vars(error)["origin"] = self.origin
+        return error
+
+
+class _Check(Primitive):
+    def build(self, *inputs: Node, **attrs: Any) -> Node:
+        if mode.origin is not None and attrs["failure"].origin is None:
+            attrs["failure"] = attrs["failure"]._replace(origin=mode.origin)
+        return super().build(*inputs, **attrs)
 
 
 def _check_index(index: Array, bound: int, wrap: bool, failure: Failure) -> Array:
@@ -181,7 +192,7 @@ TRANSFER = _elementwise(
     only_moves=True,
 )
 # Indices within [0, bound), or a `failure`. With `wrap`, negative ones count from the end.
-CHECK_INDEX = _elementwise("check_index", COSTLY, _check_index)
+CHECK_INDEX = _Check("check_index", COSTLY, lambda x, **attrs: (x.shape, x.dtype), _check_index)
 # (int64 seed, int64 draw, int32 position) -> 32 random bits
 RANDOM_BITS = _elementwise("random_bits", COSTLY, random_bits)
 

@@ -172,9 +172,9 @@ def start(call: ExternalCall, source: Node, shape: Shape, dtype: DType) -> Node:
 def wait(started: Node) -> Node:
     """The result of a start, which takes exactly one wait."""
     call = started.attrs["call"]
-    if not mode.symbolic and started.value is not None:
+    if not (mode.symbolic or started.is_traced or started.released):
         result = WAIT(started, call=call)
-        started.value = None
+        started.value, started.released = None, True
         return result
     if not mode.symbolic or started not in open_chain().in_flight:
         raise _unmatched(started)

@@ -8,8 +8,9 @@ import numpy as np
 
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
-from sampan.ir.node import Array, Fusion, Node, Primitive
+from sampan.ir.node import Array, Fusion, Node, Primitive, mode
 from sampan.ir.placement import Contents, Place, place_of
+from sampan.ir.primitives.views import broadcast
 from sampan.ir.sizes import Dim, Shape, Size
 
 
@@ -22,8 +23,19 @@ def _fill(value: float, shape: tuple[int, ...], dtype: DType) -> Array:
     return np.ndarray(shape, dtype.numpy, element, strides=(0,) * len(shape))
 
 
+class _Constant(Primitive):
+    def __call__(self, *inputs: Node, **attrs: Any) -> Node:
+        """A number that changes from run to run is an input instead."""
+        if mode.input_for and type(attrs["value"]) not in (bool, int, float):
+            if source := mode.input_for(attrs["value"], attrs["dtype"]):
+                return broadcast(source, attrs["shape"])
+            if not isinstance(attrs["value"], Size):
+                attrs["value"] = np.asarray(attrs["value"]).item()
+        return self.build(**attrs)
+
+
 INPUT = Primitive("input", Fusion.SOURCE, lambda shape, dtype, place: (shape, dtype), _unbound)
-CONSTANT = Primitive("constant", Fusion.SOURCE, lambda value, shape, dtype: (shape, dtype), _fill)
+CONSTANT = _Constant("constant", Fusion.SOURCE, lambda value, shape, dtype: (shape, dtype), _fill)
 LITERAL = Primitive(
     "literal",
     Fusion.SOURCE,

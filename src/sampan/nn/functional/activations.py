@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from sampan.core.deferred.calls import recorded
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.halves import in_float32
@@ -20,11 +21,13 @@ _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805
 
 
+@recorded
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """Zeros in place of the negative elements."""
     return applied(Tensor.relu, input, inplace)
 
 
+@recorded
 def hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
@@ -38,16 +41,19 @@ def hardtanh(
     )
 
 
+@recorded
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """`input` held between 0 and 6."""
     return hardtanh(input, 0.0, 6.0, inplace)
 
 
+@recorded
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`input`, times `negative_slope` where it is negative."""
     return applied(lambda x: where(x > 0, x, x * negative_slope), input, inplace)
 
 
+@recorded
 @in_float32
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """A leaky ReLU with one slope, or with one for each channel, which is dimension 1."""
@@ -63,12 +69,14 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     return where(input > 0, input, input * slope)
 
 
+@recorded
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input`, or `alpha * (exp(input) - 1)` where it is negative."""
     # An overflow in the branch that is not taken would reach the gradient as 0 * inf.
     return applied(lambda x: where(x > 0, x, alpha * x.clamp(max=0).expm1()), input, inplace)
 
 
+@recorded
 @in_float32
 def celu(input: Tensor, alpha: float = 1.0) -> Tensor:
     """`input`, or `alpha * (exp(input / alpha) - 1)` where it is negative."""
@@ -77,11 +85,13 @@ def celu(input: Tensor, alpha: float = 1.0) -> Tensor:
     return where(input > 0, input, alpha * (input.clamp(max=0) / alpha).expm1())
 
 
+@recorded
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """The scaled ELU of self-normalising networks."""
     return applied(lambda x: _SELU_SCALE * elu(x, _SELU_ALPHA), input, inplace)
 
 
+@recorded
 @in_float32
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """`input` times the normal distribution function of it, exactly or by "tanh"."""
@@ -94,29 +104,34 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return 0.5 * input * (1 + gate)
 
 
+@recorded
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * sigmoid(input)`."""
     return applied(lambda x: x * x.sigmoid(), input, inplace)
 
 
+@recorded
 @in_float32
 def mish(input: Tensor) -> Tensor:
     """`input * tanh(softplus(input))`."""
     return input * log_one_plus_exp(input).tanh()
 
 
+@recorded
 @in_float32
 def hardsigmoid(input: Tensor) -> Tensor:
     """`relu6(input + 3) / 6`."""
     return relu6(input + 3) / 6
 
 
+@recorded
 @in_float32
 def hardswish(input: Tensor) -> Tensor:
     """`input * hardsigmoid(input)`."""
     return input * hardsigmoid(input)
 
 
+@recorded
 @in_float32
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * input)) / beta`, or `input` where `beta * input` passes `threshold`."""
@@ -126,12 +141,14 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     return where(scaled > threshold, input, log_one_plus_exp(scaled) / beta)
 
 
+@recorded
 @in_float32
 def logsigmoid(input: Tensor) -> Tensor:
     """The logarithm of the sigmoid, without underflow."""
     return -log_one_plus_exp(-input)
 
 
+@recorded
 @in_float32
 def softsign(input: Tensor) -> Tensor:
     """`input / (1 + abs(input))`."""

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from sampan.core.creation import arange
+from sampan.core.deferred.calls import recorded
 from sampan.core.functions import where
 from sampan.core.promotion import fit
 from sampan.core.tensor import Tensor
@@ -17,6 +18,7 @@ from sampan.ir.sizes import describe
 from sampan.nn.functional.noise import dropout
 
 
+@recorded
 @in_float32(like="query")
 def scaled_dot_product_attention(
     query: Tensor,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sampan.core.deferred.calls import recorded
 from sampan.core.functions import keeps_channels_last
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
@@ -17,6 +18,7 @@ from sampan.nn.functional.dense import may_overflow_before_bias
 from sampan.nn.functional.windows import Images, Ints, per_axis, planar, planar_windows
 
 
+@recorded
 def conv1d(
     input: Tensor,
     weight: Tensor,
@@ -30,6 +32,7 @@ def conv1d(
     return convolve(Images("conv1d", input, 1), weight, bias, stride, padding, dilation, groups)
 
 
+@recorded
 @keeps_channels_last
 def conv2d(
     input: Tensor,
@@ -44,6 +47,7 @@ def conv2d(
     return convolve(Images("conv2d", input, 2), weight, bias, stride, padding, dilation, groups)
 
 
+@recorded
 def conv_transpose1d(
     input: Tensor,
     weight: Tensor,
@@ -59,6 +63,7 @@ def conv_transpose1d(
     return convolve_back(images, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
+@recorded
 @keeps_channels_last
 def conv_transpose2d(
     input: Tensor,

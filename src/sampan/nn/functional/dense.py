@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sampan.core.deferred.calls import recorded
 from sampan.core.device import Device
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
@@ -11,6 +12,7 @@ from sampan.ir.node import Node
 from sampan.ir.sizes import describe, example
 
 
+@recorded
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, for a weight of shape (out, in)."""
     if node_of(input).shape[-1:] != weight.shape[-1:]:

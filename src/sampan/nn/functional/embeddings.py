@@ -6,6 +6,7 @@ import math
 
 from sampan.core.autograd import is_grad_enabled
 from sampan.core.creation import arange, full, ones_like, zeros
+from sampan.core.deferred.calls import recorded
 from sampan.core.functions import cat, where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
@@ -15,6 +16,7 @@ from sampan.ir.rows import sparse_gather
 from sampan.ir.sizes import describe
 
 
+@recorded
 def embedding(
     input: Tensor, weight: Tensor, padding_idx: int | None = None, *, sparse: bool = False
 ) -> Tensor:
@@ -31,6 +33,7 @@ def embedding(
     return where(is_padding.unsqueeze(-1), rows.detach(), rows)
 
 
+@recorded
 @in_float32(like="weight", keep=["weight"])
 def embedding_bag(
     input: Tensor,

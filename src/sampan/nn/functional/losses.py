@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from sampan.core.creation import arange
+from sampan.core.deferred.calls import recorded
 from sampan.core.functions import where
 from sampan.core.promotion import fit
 from sampan.core.tensor import Tensor
@@ -22,6 +23,7 @@ _LOWEST_LOG = -100.0
 _STEEPEST_LOG = 1e12
 
 
+@recorded
 @in_float32
 def cross_entropy(
     input: Tensor,
@@ -55,6 +57,7 @@ def cross_entropy(
     return labels.reduced(losses, reduction)
 
 
+@recorded
 @in_float32
 def nll_loss(
     input: Tensor,
@@ -71,6 +74,7 @@ def nll_loss(
     return labels.reduced(labels.weighted(-labels.select(input)), reduction)
 
 
+@recorded
 @in_float32
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
@@ -84,6 +88,7 @@ def binary_cross_entropy(
     return _reduced(losses, reduction)
 
 
+@recorded
 @in_float32
 def binary_cross_entropy_with_logits(
     input: Tensor,
@@ -105,18 +110,21 @@ def binary_cross_entropy_with_logits(
     return _reduced(losses, reduction)
 
 
+@recorded
 @in_float32
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The squared error."""
     return _reduced((input - _paired("mse_loss", input, target, reduction)).square(), reduction)
 
 
+@recorded
 @in_float32
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The absolute error."""
     return _reduced((input - _paired("l1_loss", input, target, reduction)).abs(), reduction)
 
 
+@recorded
 @in_float32
 def smooth_l1_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
@@ -130,6 +138,7 @@ def smooth_l1_loss(
     return _reduced(error, reduction)
 
 
+@recorded
 @in_float32
 def kl_div(
     input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from sampan.core.creation import rand
+from sampan.core.deferred.calls import recorded
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import laid_out_like
@@ -10,12 +11,14 @@ from sampan.ir.sizes import describe
 from sampan.nn.functional.overwriting import applied
 
 
+@recorded
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability `p`, and scale the rest to keep the expected value."""
     check_probability("dropout", p)
     return _dropped(input, p, input.shape, inplace) if training and p else input
 
 
+@recorded
 def dropout2d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 from sampan.core.autograd import no_grad
 from sampan.core.creation import zeros
+from sampan.core.deferred.calls import recorded
 from sampan.core.finfo import finfo
 from sampan.core.functions import cat, keeps_channels_last
 from sampan.core.promotion import broadcast_shape
@@ -18,6 +19,7 @@ from sampan.ir.sizes import describe, example, numel
 from sampan.nn.functional.noise import require_floats
 
 
+@recorded
 @in_float32(like="input")
 def layer_norm(
     input: Tensor,
@@ -34,6 +36,7 @@ def layer_norm(
     return output if bias is None else output + bias
 
 
+@recorded
 @in_float32(like="input")
 def rms_norm(
     input: Tensor,
@@ -50,6 +53,7 @@ def rms_norm(
     return (output if weight is None else output * weight).contiguous()
 
 
+@recorded
 @keeps_channels_last
 @in_float32(like="input")
 def group_norm(
@@ -80,12 +84,14 @@ def group_norm(
     return output if bias is None else output + bias.reshape(per_channel)
 
 
+@recorded
 @in_float32
 def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
     """Divide the vectors along `dim` by their norms, or by `eps` where that is greater."""
     return input / input.norm(p, dim, keepdim=True).clamp(min=eps)
 
 
+@recorded
 @in_float32
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosines between the vectors along `dim`, after broadcasting."""
@@ -94,6 +100,7 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     return (first * second).sum(dim)
 
 
+@recorded
 @in_float32(like="input", keep=["running_mean", "running_var"])
 def batch_norm(
     input: Tensor,
@@ -147,6 +154,7 @@ def batch_norm(
     return output if bias is None else output + bias.reshape(per_channel)
 
 
+@recorded
 @in_float32
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sampan.core.creation import full
+from sampan.core.deferred.calls import recorded
 from sampan.core.functions import cat, keeps_channels_last
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.halves import in_float32
@@ -13,6 +14,7 @@ from sampan.ir.sizes import describe, example
 _MODES = ("constant", "reflect", "replicate", "circular")
 
 
+@recorded
 @keeps_channels_last
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sampan.core.deferred.calls import recorded
 from sampan.core.functions import keeps_channels_last
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.halves import in_float32
@@ -17,6 +18,7 @@ from sampan.ir.sizes import Dim, describe, numel, same
 from sampan.nn.functional.windows import Images, Ints, per_axis, planar, planar_windows
 
 
+@recorded
 def max_pool1d(
     input: Tensor,
     kernel_size: Ints,
@@ -30,6 +32,7 @@ def max_pool1d(
     return _largest(x, *_windows(x, kernel_size, stride, padding, dilation, ceil_mode))
 
 
+@recorded
 @keeps_channels_last
 def max_pool2d(
     input: Tensor,
@@ -44,6 +47,7 @@ def max_pool2d(
     return _largest(x, *_windows(x, kernel_size, stride, padding, dilation, ceil_mode))
 
 
+@recorded
 @in_float32
 def avg_pool1d(
     input: Tensor,
@@ -58,6 +62,7 @@ def avg_pool1d(
     return _average(x, *_windows(x, kernel_size, stride, padding, 1, ceil_mode), count_include_pad)
 
 
+@recorded
 @keeps_channels_last
 @in_float32
 def avg_pool2d(
@@ -73,12 +78,14 @@ def avg_pool2d(
     return _average(x, *_windows(x, kernel_size, stride, padding, 1, ceil_mode), count_include_pad)
 
 
+@recorded
 def adaptive_max_pool1d(input: Tensor, output_size: Ints) -> Tensor:
     """The largest element of each of `output_size` windows."""
     x = Images("adaptive_max_pool1d", input, 1)
     return _largest(x, *_adaptive(x, output_size))
 
 
+@recorded
 @keeps_channels_last
 def adaptive_max_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """`adaptive_max_pool1d` for images. A size of None stays as it is."""
@@ -86,6 +93,7 @@ def adaptive_max_pool2d(input: Tensor, output_size: int | Sequence[int | None]) 
     return _largest(x, *_adaptive(x, output_size))
 
 
+@recorded
 @in_float32
 def adaptive_avg_pool1d(input: Tensor, output_size: Ints) -> Tensor:
     """The mean of each of `output_size` windows."""
@@ -93,6 +101,7 @@ def adaptive_avg_pool1d(input: Tensor, output_size: Ints) -> Tensor:
     return _average(x, *_adaptive(x, output_size), count_padding=False)
 
 
+@recorded
 @keeps_channels_last
 @in_float32
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:

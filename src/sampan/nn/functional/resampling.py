@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from sampan.core.creation import arange, full
+from sampan.core.deferred.calls import recorded
 from sampan.core.functions import keeps_channels_last, where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.halves import in_float32
@@ -39,6 +40,7 @@ def cubic(slope: float) -> Filter:
 _SMOOTH_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
 
 
+@recorded
 @keeps_channels_last
 @in_float32
 def interpolate(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from sampan.core.creation import arange, full, tensor
+from sampan.core.deferred.calls import recorded
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
@@ -19,6 +20,7 @@ Lengths: TypeAlias = Tensor | Sequence[Any]  # integers, in lists as deep as the
 _MODES = ("max", "mean", "sum", "first", "last")
 
 
+@recorded
 @in_float32
 def sequence_pool(
     input: Tensor, lengths: Lengths | None = None, mode: str = "max", batch_first: bool = False

@@ -43,7 +43,7 @@ class LanguageModel(TaskModel[Settings]):
         self.network = RecurrentLanguageModel(**_architecture(settings, vocabulary)).eval()
         self._scorer = Trainer(self.network, loss=scoring.TokenLoss(), stateful=True, batch_dim=1)
         self._line_scorer = scoring.LineScorer(self.network)
-        self._step = compile(self.network.forward)
+        self._step = compile(self.network.forward, static=True)
 
     def _predict(self, examples: Iterable[str], settings: Settings) -> list[Answer]:
         split = UNITS[self.settings.unit].split

@@ -46,7 +46,7 @@ class LineScorer:
             each = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
             return each.reshape(targets.shape).sum(0), state
 
-        self._losses = compile(losses)
+        self._losses = compile(losses, static=True)
 
     @no_grad()
     def __call__(self, lines: Sequence[NDArray[np.int32]]) -> list[float]:

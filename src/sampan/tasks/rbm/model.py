@@ -41,8 +41,8 @@ class RBMModel(TaskModel[Settings]):
         self.shape = shape
         self.network = Reconstruction(math.prod(shape), settings.hidden, settings.gibbs_steps)
         self.network.eval()
-        self._errors = compile(self.network.forward)
-        self._hidden = compile(self.network.hidden)
+        self._errors = compile(self.network.forward, static=True)
+        self._hidden = compile(self.network.hidden, static=True)
 
     @no_grad()
     def features(self, images: Iterable[Picture]) -> Array:

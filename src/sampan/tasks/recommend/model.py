@@ -70,8 +70,8 @@ class Recommender(TaskModel[Settings]):
         self._scale = scale
         self._layout = layout
         self.network = MatrixFactorization(len(users), len(items), settings.factors, rated).eval()
-        self._score = compile(lambda users, items: self.network(users, items)[0])
-        self._score_all = compile(self.network.score_all)
+        self._score = compile(lambda users, items: self.network(users, items)[0], static=True)
+        self._score_all = compile(self.network.score_all, static=True)
 
     def _predict(self, examples: Iterable[Any], settings: Settings) -> list[Answer]:
         ids: dict[str, list[str]] = {role: [] for role in self._known(settings)}

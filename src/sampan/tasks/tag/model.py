@@ -72,7 +72,7 @@ class Tagger(TaskModel[Settings]):
         ).eval()
         self._allowed = np.array(scheme.allowed())
         self._runner = Trainer(self.network, loss=self.network.loss)
-        self._viterbi = compile(self.network.crf.decode)
+        self._viterbi = compile(self.network.crf.decode, static=True)
 
     @property
     def tags(self) -> tuple[str, ...]:

@@ -33,8 +33,8 @@ class BeamSearch:
             state, features, attention = network.decode(memory, state, tokens)
             return state, network.out(features).log_softmax(1), attention
 
-        self._encode = compile(network.encode)
-        self._step = compile(step)
+        self._encode = compile(network.encode, static=True)
+        self._step = compile(step, static=True)
         self._network = network
 
     @no_grad()

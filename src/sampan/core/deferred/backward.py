@@ -1,0 +1,359 @@
+"""The backward pass over deferred and eager nodes.
+
+A run of deferred nodes gets all its gradients from one entry, which differentiates when the tape
+is traced. The runs end at eager nodes and at custom rules, which are called here, every time.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from sampan.core.context import shared_state
+from sampan.core.deferred.entries import Entry, Family, is_released, result_of
+from sampan.core.deferred.listing import Cache, Listing, Replay, Tracer
+from sampan.core.deferred.survivors import Survivors
+from sampan.ir import sizes
+from sampan.ir.autodiff import USED_UP, differentiate, pass_back, total
+from sampan.ir.graph import ancestors
+from sampan.ir.node import Node, mode
+from sampan.ir.primitives.custom import CUSTOM
+from sampan.ir.primitives.elementwise import CHECK_INDEX, COPY, cast, moved
+from sampan.ir.primitives.views import ATTACH, DETACH, broadcast, reshape
+from sampan.ir.rows import Rows, dense
+
+if TYPE_CHECKING:
+    from sampan.core.deferred.tape import Tape
+
+# An output and its gradient. None stands for ones.
+Seed: TypeAlias = tuple[Node, Node | None]
+# Takes traced nodes, and gives more of them and a description. Equal ones do the same.
+GraphFunction: TypeAlias = Callable[[list[Node]], tuple[Sequence[Node], Hashable]]
+
+_REMEMBERED_ITEMS = 1 << 17
+
+_forms: Tracer[tuple[_GraphCall, list[Any], Hashable]] = Tracer(lambda x: False, _REMEMBERED_ITEMS)
+# By where a tape was cut: which of its survivors a backward pass started from last time
+_followed: Cache[Hashable, list[int]] = Cache(256)
+
+
+class _GraphCall:
+    integers = ()
+    has_products = False
+
+    def __init__(
+        self, function: GraphFunction, count: int, about: Hashable, can_fail: bool
+    ) -> None:
+        self.family = Family.of(function, count, about)
+        self.count = count
+        self.can_fail = can_fail
+        self._function = function
+        self._about = about
+
+    def replay(self, inputs: list[Node], integers: Iterator[Any], floats: Any) -> Sequence[Node]:
+        results, about = self._function(inputs)
+        assert about == self._about, "a replay has taken another course"
+        return results
+
+
+def over_graph(
+    tape: Tape, function: GraphFunction, inputs: Sequence[Node], floor: int = -1
+) -> tuple[list[Node], Any]:
+    """Record a function that looks at how its `inputs` were computed, back to the serial `floor`.
+
+    Returns its results and its description of them.
+    """
+
+    def make(replay: Replay, *details: object) -> tuple[_GraphCall, list[Any], Hashable]:
+        for position in overwritten:
+            replay.traced(referred[position]).memory.overwritten = True
+        results, about = function(replay.outputs)
+        own = ancestors(results, stop=set(ancestors(replay.outputs)))
+        call = _GraphCall(function, len(results), about, any(x.op is CHECK_INDEX for x in own))
+        return call, [(x.shape, x.dtype, x.place, x.requires_grad) for x in results], about
+
+    with shared_state:
+        listing = Listing(inputs, floor)
+        if floor >= 0 and any(type(x.call) is _GraphCall for x in listing.entries):
+            listing = Listing(inputs)  # that entry looks further back
+        referred = listing.referred()
+        overwritten = [n for n, node in enumerate(referred) if node.memory.overwritten]
+        listing.key += function, *overwritten
+        found = _forms.find(listing, make)
+        call, forms, about = found.specialization.made
+        if found.bindings:
+            evaluate = functools.partial(sizes.evaluate, bindings=found.bindings)
+            forms = [(tuple(map(evaluate, shape)), *rest) for shape, *rest in forms]
+        entry = Entry(call, inputs, (), mode.grad_enabled and any(form[3] for form in forms))
+        if any(x.rounding for x in listing.entries):
+            entry.rounding = listing.rounding
+        tape.add(entry)
+        return [result_of(entry, n, *form) for n, form in enumerate(forms)], about
+
+
+class _Gradients(NamedTuple):
+    """Its inputs are outputs, then the gradients that are given for them, and then targets."""
+
+    is_given: tuple[bool, ...]
+    targets: int
+    create_graph: bool
+
+    def __call__(self, inputs: list[Node]) -> tuple[list[Node], tuple[int, ...]]:
+        """With how many nodes each target's gradient takes: 0, 1, or 2 for `Rows`."""
+        others = iter(inputs[len(self.is_given) :])
+        mode.grad_enabled = self.create_graph
+        seeds = [
+            (x, next(others) if is_given else _ones(x))
+            for x, is_given in zip(inputs, self.is_given, strict=False)
+        ]
+        targets = list(itertools.islice(others, self.targets))
+        grads = differentiate(seeds, targets, stop=set(targets))
+        found = [[COPY(node) for node in _parts(grads.get(x))] for x in targets]
+        return [node for parts in found for node in parts], tuple(map(len, found))
+
+
+def backpropagate(
+    tape: Tape, seeds: Sequence[Seed], is_target: Callable[[Node], bool] | None, release: bool
+) -> dict[Node, Node | Rows]:
+    """The gradient of each target that is reached. By default those are all the leaves.
+
+    The tape must not be cut until tensors hold the results.
+    """
+    seeds = [(origin_of(node), grad) for node, grad in seeds]
+    nodes = _reachable([node for node, _ in seeds])
+    leaves = [node for node in nodes if node.op is DETACH]
+    targets = set(leaves if is_target is None else filter(is_target, nodes))
+    order = sorted([node for node in nodes if node.op is not DETACH], key=_rank)
+    relevant = set(nodes)
+    if is_target is not None:
+        relevant = set(targets)
+        for node in order:
+            if not relevant.isdisjoint(_sources(node)):
+                relevant.add(node)
+        order = [node for node in order if node in relevant]
+    if order and not (is_target is not None or mode.grad_enabled):
+        foreseen = _foreseen(tape, order, [node for node, _ in seeds])
+    else:
+        foreseen = None
+
+    walk = _Pass(tape, relevant, targets)
+    for node, grad in seeds:
+        walk.pending[node].append(grad)
+    tape.in_hand.append(walk.in_hand)
+    try:
+        walk.run(order, foreseen)
+        for leaf in leaves:
+            if leaf in targets and leaf in walk.pending:
+                walk.grads[leaf] = walk.gradient_of(leaf)
+    finally:
+        tape.in_hand.pop()
+    if release:
+        _release(tape, [x for x in order if is_target is None or x in walk.passed])
+    return walk.grads
+
+
+class _Pass:
+    def __init__(self, tape: Tape, relevant: set[Node], targets: set[Node]) -> None:
+        self.pending: dict[Node, list[Any]] = defaultdict(list)
+        self.grads: dict[Node, Node | Rows] = {}
+        self.passed: set[Node] = set()
+        self._tape = tape
+        self._relevant = relevant
+        self._targets = targets
+
+    def run(self, order: list[Node], foreseen: tuple[Node, dict[Node, Any]] | None) -> None:
+        """`order` has the nodes other than leaves, oldest first."""
+        ends = {x.serial for x in self._targets if x.op is not DETACH}
+        ends.update([foreseen[0].serial] if foreseen else [])
+        run: list[Node] = []
+        for node in reversed(order):
+            is_deferred = node.entry is not None and node.op is not CUSTOM
+            is_end = node.serial in ends and run and run[-1].serial != node.serial
+            if run and (not is_deferred or is_end or _differ_in_rounding(run, node)):
+                self._pass_run(run, floor=math.floor(_rank(node)))
+                run = []
+            if node in self._targets and node in self.pending:
+                self.grads[node] = self.gradient_of(node)
+                self.pending[node] = [self.grads[node]]
+            if foreseen and node is foreseen[0]:
+                self._pass_foreseen(*foreseen)
+            elif is_deferred:
+                run.append(node)
+            elif node in self.pending:
+                wanted = [x in self._relevant for x in node.inputs]
+                with mode.using(in_backward=True):
+                    if pass_back(node, self.gradient_of(node), wanted, self.pending):
+                        self.passed.add(node)
+        self._pass_run(run, floor=-1)
+
+    def gradient_of(self, node: Node) -> Any:
+        shares = self.pending.pop(node)
+        if len(shares) == 1 and type(shares[0]) is Node:
+            return shares[0]
+        return total(node, [_ones(node) if x is None else x for x in shares])
+
+    def in_hand(self) -> list[Node]:
+        shares = [*self.grads.values(), *(x for each in self.pending.values() for x in each)]
+        return [node for share in shares for node in _parts(share)]
+
+    def _pass_run(self, run: list[Node], floor: int) -> None:
+        outputs = [node for node in run if node in self.pending]
+        if not outputs:
+            return
+        inside, relevant = set(run), self._relevant
+        sources = (x for node in run for x in _sources(node))
+        boundary = list(dict.fromkeys(x for x in sources if x not in inside and x in relevant))
+        if self._targets:
+            self.passed.update(x for x in run if not relevant.isdisjoint(_sources(x)))
+        grads = [
+            None if self.pending[x] == [None] else dense(self.gradient_of(x), x) for x in outputs
+        ]
+        inputs = [*outputs, *(x for x in grads if x is not None), *boundary]
+        if mode.grad_enabled:  # a second derivative may leave the new entry at any of these
+            inputs += run
+        function = _Gradients(tuple(x is not None for x in grads), len(boundary), mode.grad_enabled)
+        results, counts = over_graph(self._tape, function, inputs, floor) if boundary else ([], ())
+        for node in outputs:
+            self.pending.pop(node, None)
+        remaining = iter(self._tape.settled(results) if mode.eager else results)
+        for node, count in zip(boundary, counts, strict=True):
+            if count:
+                share = next(remaining)
+                self.pending[node].append(share if count == 1 else Rows(share, next(remaining)))
+
+    def _pass_foreseen(self, node: Node, grads: dict[Node, Any]) -> None:
+        if node not in self.pending:
+            return
+        is_one = self.pending[node] == [None]
+        factor = reshape(self.gradient_of(node), ())
+        for leaf, grad in grads.items():
+            values = grad.values if isinstance(grad, Rows) else grad
+            if not is_one:
+                values = values * broadcast(
+                    moved(cast(factor, values.dtype), values.place), values.shape
+                )
+            self.pending[leaf].append(Rows(grad.indices, values) if type(grad) is Rows else values)
+
+
+def origin_of(node: Node) -> Node:
+    """The node that a known value was computed as, before its tape was cut."""
+    while node.op is ATTACH and node.value is not None and node.inputs and not node.released:
+        node = node.inputs[1]
+    return node
+
+
+def foresee(
+    tape: Tape, cut: Hashable, survivors: Sequence[Node]
+) -> tuple[Node, dict[Node, Any]] | None:
+    """If a backward pass followed this cut last time, from one number, record its gradients now.
+
+    They are all that the pass needs, and a loop that reads its loss first then runs nothing twice.
+    """
+    positions = _followed.get(cut)
+    if not positions or (position := positions.pop()) >= len(survivors):
+        return None
+    loss = survivors[position]
+    if sizes.numel(loss.shape) != 1:
+        return None
+    try:
+        if all(x.op is DETACH or _is_plain(x) for x in _reachable([loss])):
+            with mode.using(grad_enabled=False, eager=False):
+                return loss, backpropagate(tape, [(loss, None)], lambda x: x.op is DETACH, False)
+    except RuntimeError:  # which is for the real pass to raise, if there is one
+        pass
+    return None
+
+
+def nodes_in(grads: dict[Node, Any] | None) -> list[Node]:
+    return [node for grad in (grads or {}).values() for node in _parts(grad)]
+
+
+def _is_plain(node: Node) -> bool:
+    return node.op is not CUSTOM and (node.entry is not None or node.op.is_view)
+
+
+def _foreseen(
+    tape: Tape, order: list[Node], outputs: list[Node]
+) -> tuple[Node, dict[Node, Any]] | None:
+    """The gradients that `foresee` has left for this pass. It also learns from the pass."""
+    entered = [*outputs, *(origin_of(x) for x in order if x.entry is None)]
+    entered = list({x: None for x in entered if x.entry is not None and x.entry.survivors})
+    for node in entered:
+        tape.note_recomputed(node.entry.survivors[0])
+    if len(entered) != 1 or tape.steps_open:
+        return None
+    [node] = entered
+    survivors: Survivors = node.entry.survivors[0]
+    if (position := survivors.position_of(node)) is not None:
+        _followed.put(survivors.cut, [position], 1)
+    foreseen, survivors.foreseen = survivors.foreseen, None
+    if foreseen is None or foreseen[0]() is not node or not survivors.is_intact():
+        return None
+    return node, foreseen[1]
+
+
+def _reachable(outputs: Sequence[Node]) -> list[Node]:
+    """The nodes that a gradient can reach, in an order that depends only on how they are wired."""
+    found = dict.fromkeys(outputs)
+    pending = list(found)
+    while pending:
+        node = pending.pop()
+        entry = node.entry
+        if node.released or (entry is not None and entry.released):
+            raise RuntimeError(USED_UP)
+        for source in entry.inputs if entry and entry.is_differentiable else _sources(node):
+            if source.requires_grad and source not in found:
+                found[source] = None
+                pending.append(source)
+    return list(found)
+
+
+def _sources(node: Node) -> Sequence[Node]:
+    if node.entry is not None and node.op is not CUSTOM:
+        return node.entry.inputs if node.entry.is_differentiable else ()  # type: ignore[no-any-return]
+    return node.inputs if node.op.gradient else ()
+
+
+def _rank(node: Node) -> float:
+    """A known view comes just after what it views, so that it does not end a later run."""
+    if node.op is DETACH:
+        return -1
+    if node.entry is None and node.op.is_view and node.op is not CUSTOM:
+        rank = _rank(node.inputs[-1])
+        return (rank + math.floor(rank) + 1) / 2
+    return node.serial
+
+
+def _differ_in_rounding(run: list[Node], node: Node) -> bool:
+    if node.entry.rounding is None:
+        return False
+    latest = next((x.entry.rounding for x in reversed(run) if x.entry.rounding), None)
+    return latest is not None and latest != node.entry.rounding
+
+
+def _release(tape: Tape, nodes: Sequence[Node]) -> None:
+    """A view is used up only with what it views, so that one of a leaf serves again."""
+    for node in nodes:
+        entry = node.entry
+        if node.op.is_view and not any(is_released(x) for x in _sources(node)):
+            continue
+        if entry is None:
+            node.released, node.inputs = True, ()
+        elif not entry.released:
+            entry.released = True
+            tape.released.append(entry)
+
+
+def _ones(node: Node) -> Node:
+    return moved(node.like(1), node.place)
+
+
+def _parts(grad: Any) -> list[Node]:
+    if isinstance(grad, Node):
+        return [grad]
+    parts = grad.values() if isinstance(grad, dict) else grad or ()
+    return [x for x in parts if isinstance(x, Node)]

@@ -1,0 +1,240 @@
+"""Entries: calls that have been recorded, and the nodes that stand for their results.
+
+Entries and nodes form a pure graph. A write gives a storage another node and changes no value, so
+any node can be computed at any time, or again, while the known values behind it are kept.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+from sampan.ir.dtypes import DType
+from sampan.ir.node import Fusion, Memory, Node, Primitive, mode, next_serial
+from sampan.ir.placement import Contents, Place
+from sampan.ir.primitives import external, views
+from sampan.ir.primitives.custom import CUSTOM
+from sampan.ir.primitives.elementwise import CHECK_INDEX
+from sampan.ir.primitives.reductions import MATMUL
+from sampan.ir.primitives.sources import CONSTANT, LITERAL
+from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK, CORRELATE
+from sampan.ir.sizes import Dim, numel
+
+if TYPE_CHECKING:
+    from sampan.core.deferred.survivors import Survivors
+
+PRODUCTS = (MATMUL, CONVOLVE, CONVOLVE_BACK, CORRELATE)
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_SIZES = ("bound", "length", "shape", "start")  # the attributes that may be symbolic
+_NO_ATTRS: dict[str, Any] = {}
+_new = object.__new__
+
+
+def _recorded_only(*operands: Any) -> Any:
+    raise AssertionError("only its entry can compute a recorded result")
+
+
+_RESULT = Primitive("recorded", Fusion.OTHER, _recorded_only, _recorded_only)
+VIEW = Primitive("recorded_view", Fusion.VIEW, _recorded_only, _recorded_only)
+
+
+class Site(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+    @staticmethod
+    def here() -> Site:
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+            frame = frame.f_back
+        return Site(frame.f_code.co_filename, frame.f_lineno)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Rounding(NamedTuple):
+    """The settings that decide how products round. A program has one choice of them."""
+
+    mixed: DType | None = None
+    batch_invariant: bool = False
+
+
+class Family:
+    """What the calls that differ only in their numbers have in common. Equal ones are the same."""
+
+    __slots__ = ("__weakref__",)
+    _all: ClassVar[weakref.WeakValueDictionary[Hashable, Family]] = weakref.WeakValueDictionary()
+
+    @staticmethod
+    def of(*description: Hashable) -> Family:
+        return Family._all.setdefault(description, Family())
+
+
+class Call(Protocol):
+    """An operation on inputs of given forms."""
+
+    family: Family
+    integers: tuple[int, ...]  # none is negative
+    count: int  # of results
+    has_products: bool
+    can_fail: bool
+
+    def replay(self, inputs: list[Node], integers: Iterator[Dim], floats: Any) -> Sequence[Node]:
+        """Trace it. The sizes of `inputs` may be symbolic, and so may its own numbers."""
+
+
+class Entry:
+    __slots__ = (
+        *("call", "floats", "inputs", "is_differentiable", "released"),
+        *("rounding", "serial", "site", "survivors"),
+    )
+
+    def __init__(
+        self, call: Call, inputs: Sequence[Node], floats: Sequence[float], is_differentiable: bool
+    ) -> None:
+        self.call = call
+        self.inputs = inputs
+        self.floats = floats
+        self.is_differentiable = is_differentiable  # whether gradients flow on to its inputs
+        self.released = False  # a backward pass has used it up
+        self.rounding = Rounding(mode.mixed, mode.batch_invariant) if call.has_products else None
+        self.serial = next_serial()
+        self.site = Site.here() if call.can_fail else None
+        self.survivors: tuple[Survivors, ...] = ()  # those that may need it to run again
+
+
+def bare_node(
+    shape: Any, dtype: DType, place: Place, requires_grad: bool, memory: Memory, serial: int
+) -> Node:
+    """A node without inputs, made in a third of the time that its constructor takes."""
+    node = _new(Node)
+    node.op = _RESULT
+    node.inputs = ()
+    node.attrs = _NO_ATTRS
+    node.shape = shape
+    node.dtype = dtype
+    node.place = place
+    node.value = node.entry = None
+    node.position = 0
+    node.requires_grad = requires_grad
+    node.released = False
+    node.memory = memory
+    node.serial = serial
+    return node
+
+
+def result_of(
+    entry: Entry, position: int, shape: Any, dtype: DType, place: Place, requires_grad: bool
+) -> Node:
+    node = bare_node(shape, dtype, place, requires_grad, Memory(), entry.serial)
+    node.entry, node.position = entry, position
+    return node
+
+
+def known_like(model: Node, value: Contents, memory: Memory) -> Node:
+    """A node that holds `value`, and needs no gradient."""
+    node = bare_node(value.shape, model.dtype, model.place, False, memory, next_serial())
+    node.op, node.value = LITERAL, value
+    node.attrs = {"array": value, "place": model.place}
+    return node
+
+
+def attached(value: Node, history: Node) -> Node:
+    """A known `value`, whose gradient flows to `history`."""
+    node = Node(views.ATTACH, (value, history), _NO_ATTRS, value.shape, value.dtype)
+    node.value, node.requires_grad = value.value, True
+    return node
+
+
+def is_released(node: Node) -> bool:
+    return node.released or (node.entry is not None and node.entry.released)
+
+
+class PrimitiveCall:
+    """One primitive, for code that builds nodes itself. Public calls are recorded whole."""
+
+    count = 1
+
+    def __init__(
+        self,
+        op: Primitive,
+        attrs: tuple[tuple[str, Any], ...],
+        shapes: tuple[tuple[int, ...], ...],
+        grad_enabled: bool,
+    ) -> None:
+        self._op = op
+        self._attrs = dict(attrs)
+        self._grad_enabled = grad_enabled
+        self._sizes = [
+            name for name, x in attrs if name in _SIZES and min(_tuple(x), default=0) >= 0
+        ]
+        own = [size for name in self._sizes for size in _tuple(self._attrs[name])]
+        self.integers = (*(size for shape in shapes for size in shape), *own)
+        fixed = tuple((name, len(_tuple(x)) if name in self._sizes else (x,)) for name, x in attrs)
+        self.family = Family.of(op, fixed, tuple(map(len, shapes)), grad_enabled)
+        self.has_products = op in PRODUCTS
+        self.can_fail = op is CHECK_INDEX
+
+    def replay(self, inputs: list[Node], integers: Iterator[Dim], floats: Any) -> list[Node]:
+        """A primitive takes its sizes on trust, so each is tied to the number that it had."""
+        for node in inputs:
+            require_shape(node, tuple(next(integers) for _ in node.shape))
+        op, attrs = self._op, dict(self._attrs)
+        for name in self._sizes:
+            sizes = tuple(next(integers) for _ in _tuple(attrs[name]))
+            attrs[name] = sizes if isinstance(attrs[name], tuple) else sizes[0]
+        if op is views.RESHAPE and numel(attrs["shape"]) != numel(inputs[0].shape):
+            raise AssertionError("a replay has changed a size")
+        if op is CONSTANT:
+            attrs["value"] = floats[0] if floats else attrs["value"][0]
+        mode.grad_enabled = self._grad_enabled
+        if op is external.START:
+            return [external.start(source=inputs[0], **attrs)]
+        if op is external.WAIT:
+            return [external.wait(inputs[0])]
+        node = op(**attrs) if op is CONSTANT else op.build(*inputs, **attrs)
+        node.requires_grad |= "owner" in attrs
+        return [node]
+
+
+_primitive_call = functools.lru_cache(4096)(PrimitiveCall)
+
+
+def entry_for(node: Node) -> Entry:
+    """The entry of a node that a primitive has just built."""
+    op, inputs, attrs = node.op, node.inputs, node.attrs
+    floats: tuple[float, ...] = ()
+    is_leaf = "owner" in attrs or (op is CUSTOM and node.requires_grad)
+    if is_leaf or op is CUSTOM:  # a backward pass calls a custom rule by itself
+        op, inputs, attrs = views.DETACH, inputs[:1], {"owner": None} if is_leaf else {}
+    elif op is CONSTANT:
+        value = attrs["value"]
+        floats = (value,) if is_variable_float(value) else ()
+        attrs = {**attrs, "value": () if floats else (value, repr(value))}
+    call = _primitive_call(
+        op, tuple(attrs.items()), tuple(x.shape for x in inputs), mode.grad_enabled
+    )
+    return Entry(call, inputs, floats, node.requires_grad and not is_leaf)
+
+
+def is_variable_float(value: Any) -> bool:
+    """Zero and NaN are fixed in a program, since equality cannot tell whether they have changed."""
+    return type(value) is float and (value > 0 or value < 0)
+
+
+def require_shape(node: Node, shape: Sequence[Dim]) -> None:
+    """Comparing symbolic sizes records that they must be equal."""
+    if node.shape != tuple(shape):
+        raise AssertionError("a replay has changed a shape")
+
+
+def _tuple(sizes: Any) -> tuple[int, ...]:
+    return sizes if isinstance(sizes, tuple) else (sizes,)

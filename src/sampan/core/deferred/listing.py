@@ -1,0 +1,325 @@
+"""The entries behind some nodes, in order: a pure function, which is looked up and else traced."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, NamedTuple, TypeVar, cast
+
+from sampan.core.context import Scope, TraceError, context
+from sampan.core.deferred.entries import Entry, Rounding
+from sampan.core.deferred.numbers import Numbers, Variation
+from sampan.ir import sizes
+from sampan.ir.assumptions import Assumptions
+from sampan.ir.node import Memory, Node, mode
+from sampan.ir.primitives.external import Chain, chained
+from sampan.ir.primitives.sources import placeholder
+from sampan.ir.primitives.views import DETACH
+from sampan.ir.sizes import Bindings, Dim, Size, Symbol
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+MAX_SPECIALIZATIONS = 32  # of one function or tape; the one that has gone unused longest makes room
+_REMEMBERED_ITEMS = 1 << 19  # in the keys of one cache
+
+_serial_of = operator.attrgetter("serial")
+
+
+class CallTrace:
+    """Takes the place of a `Trace` for library code that is given all the tensors that it uses."""
+
+    def __init__(self) -> None:
+        self.taken_as_contiguous: set[object] = set()
+
+    def shadow_of(self, storage: object) -> Any:
+        raise TraceError("a recorded call reads a tensor that it was not given")
+
+    def _ignore(self, *details: object, **options: object) -> None:
+        pass
+
+    adopt = before_read = before_write = before_new_history = _ignore
+
+
+@contextmanager
+def tracing(numbers: Numbers) -> Iterator[Chain]:
+    """Trace library code, whatever the thread was doing."""
+    settings = {"grad_enabled": mode.grad_enabled, "in_backward": False, "origin": None}
+    with (
+        context.inside(Scope(is_cell=False), cast("Any", CallTrace())),
+        mode.using(input_for=numbers.input_for, **settings),
+        chained(in_loop=False) as calls,
+    ):
+        yield calls
+
+
+class Listing:
+    """The entries that `roots` depend on, other than those whose serials are `floor` or less.
+
+    Equal keys mean the same calls, wired in the same way, on inputs of the same forms.
+    """
+
+    def __init__(self, roots: Sequence[Node], floor: int = -1) -> None:
+        starts: dict[Entry, int] = {}  # of each entry's results, among all
+        pending = list(roots)
+        while pending:
+            entry = pending.pop().entry
+            if entry is not None and entry not in starts and entry.serial > floor:
+                starts[entry] = 0
+                pending += entry.inputs
+        self.entries = sorted(starts, key=_serial_of)
+        self.roots = roots
+        self.inputs: dict[Node, int] = {}  # numbered from -1 down
+        self.arrays: list[Any] = []  # distinct; the node itself stands for an unknown value
+        self.floats: list[float] = []
+        self.key: list[Any] = []
+        self.rounding = Rounding()
+        self._starts = starts
+        self._sources: list[Node] = []  # a node for each array
+        self._positions: dict[int, int] = {}  # of the arrays, by id
+
+        key, count = self.key, 0
+        for entry in self.entries:
+            key.append(entry.call)
+            self._refer_to(entry.inputs)
+            starts[entry] = count
+            count += entry.call.count
+            if entry.floats:
+                self.floats += entry.floats
+            if entry.rounding is not None:
+                self.rounding = entry.rounding
+        key.append(self.rounding)
+        self._refer_to(roots)
+
+    def position_of(self, array: Any, model: Node) -> int:
+        """Where `array` is among `arrays`, which it joins if need be. It is like `model`."""
+        position = self._positions.setdefault(id(array), len(self.arrays))
+        if position == len(self.arrays):
+            self.arrays.append(array)
+            self._sources.append(model)
+            self.key.append((model.shape, model.dtype, model.place))
+        return position
+
+    def referred(self) -> list[Node]:
+        return [*(x for entry in self.entries for x in entry.inputs), *self.roots]
+
+    def outline(self) -> tuple[Hashable, list[int]]:
+        """The key without its sizes and other integers, and those."""
+        outline: list[Any] = []
+        for item in self.key:
+            if type(item) is tuple:
+                item = len(item[0]), *item[1:]
+            outline.append(getattr(item, "family", item))
+        integers = [size for node in self._sources for size in node.shape]
+        for entry in self.entries:
+            integers += entry.call.integers
+        return tuple(outline), cast("list[int]", integers)
+
+    def count_sizes(self) -> int:
+        """How many of the integers, from the first, are the sizes of the arrays."""
+        return sum(node.ndim for node in self._sources)
+
+    def replay(self, integers: Sequence[Dim], floats: Sequence[float]) -> Replay:
+        """Trace the entries on placeholders."""
+        remaining, start = iter(integers), 0
+        inputs = [
+            placeholder(tuple(next(remaining) for _ in x.shape), x.dtype, place=x.place)
+            for x in self._sources
+        ]
+        given = {x: inputs[self._positions[id(_array_of(x))]] for x in self.inputs}
+        given |= {x: leaf_on(source) for x, source in given.items() if x.requires_grad}
+        results: dict[Entry, Sequence[Node]] = {}
+
+        def traced(node: Node) -> Node:
+            return given[node] if node in given else results[node.entry][node.position]
+
+        for mode.origin, entry in enumerate(self.entries):
+            own = floats[start : (start := start + len(entry.floats))]
+            results[entry] = entry.call.replay(list(map(traced, entry.inputs)), remaining, own)
+        mode.origin = None
+        return Replay(inputs, list(map(traced, self.roots)), traced)
+
+    def _refer_to(self, nodes: Iterable[Node]) -> None:
+        key, starts, inputs = self.key, self._starts, self.inputs
+        for node in nodes:
+            if node.entry in starts:
+                key.append(starts[node.entry] + node.position)
+            elif node in inputs:
+                key.append(inputs[node])
+            else:
+                inputs[node] = -1 - len(inputs)
+                position = self.position_of(node if node.value is None else node.value, node)
+                key += _NEW_INPUT[node.requires_grad], position
+
+
+_NEW_INPUT = "input", "input that needs a gradient"
+
+
+def _array_of(node: Node) -> Any:
+    return node if node.value is None else node.value
+
+
+def leaf_on(node: Node) -> Node:
+    leaf = DETACH(node)
+    leaf.requires_grad, leaf.memory = True, Memory()
+    return leaf
+
+
+class Replay(NamedTuple):
+    inputs: list[Node]  # a placeholder for each array
+    outputs: list[Node]  # for the roots
+    traced: Callable[[Node], Node]  # what has become of any node that the listing refers to
+
+
+class Specialization(Generic[V]):
+    """What was made of one replay, and the numbers for which it holds."""
+
+    def __init__(self, listing: Listing, integers: list[int], family: Traces[V] | None) -> None:
+        """The numbers that `family` has seen to change are symbolic."""
+        self.assumptions = Assumptions()
+        self.integers: Sequence[Dim] = integers
+        varies = [False] * len(listing.floats)
+        if family:
+            self.integers = family.integers.as_sizes(integers, self.assumptions)
+            varies = family.floats.has_changed
+        axes = self.integers[: listing.count_sizes()]
+        self.numbers = Numbers(listing.floats, (y for x in axes for y in sizes.symbols_in(x)))
+        self.floats = [
+            self.numbers.scalar(n) if varies[n] else x for n, x in enumerate(listing.floats)
+        ]
+        self._fixed_floats = [(n, x) for n, x in enumerate(listing.floats) if not varies[n]]
+        self.made: V
+        self.is_dropped = False
+
+    def bind(self, integers: Sequence[int]) -> Bindings | None:
+        symbols: dict[Size, int] = {}
+        for size, actual in zip(self.integers, integers, strict=True):
+            if (symbols.setdefault(size, actual) if type(size) is Size else size) != actual:
+                return None
+        bindings: dict[Symbol, int] = {sizes.symbols_in(x)[0]: n for x, n in symbols.items()}
+        return bindings if self.assumptions.hold_for(bindings) else None
+
+    def takes(self, floats: list[float]) -> bool:
+        if floats == self.numbers.examples:
+            return True
+        return all(floats[n] == x for n, x in self._fixed_floats) and self.numbers.hold_for(floats)
+
+    def drop(self) -> None:
+        self.is_dropped = True
+        del self.made
+
+
+class Traces(Generic[V]):
+    """The specializations of the listings that have one outline."""
+
+    def __init__(self, integers: list[int], floats: list[float]) -> None:
+        self.integers = Variation(integers)
+        self.floats = Variation(floats)
+        self.known: list[Specialization[V]] = []  # the latest to be used comes first
+        self.reasons: list[str] = []  # for each trace after the first
+        self.usage: Any = None
+
+
+class Cache(Generic[K, V]):
+    """Past a total weight, it forgets the oldest items that have not been used of late."""
+
+    def __init__(self, limit: int, forget: Callable[[V], None] = lambda value: None) -> None:
+        self._items: dict[K, list[Any]] = {}  # a value, its weight, and whether it has been used
+        self._room = limit
+        self._forget = forget
+
+    def get(self, key: K) -> V | None:
+        item = self._items.get(key)
+        if item is None:
+            return None
+        item[2] = True
+        return item[0]  # type: ignore[no-any-return]
+
+    def put(self, key: K, value: V, weight: int) -> None:
+        self._room += self._items.pop(key, (None, 0))[1] - weight
+        while self._room < 0 and self._items:
+            oldest = next(iter(self._items))
+            item = self._items.pop(oldest)
+            if item[2]:
+                self._items[oldest] = [*item[:2], False]
+            else:
+                self._room += item[1]
+                self._forget(item[0])
+        self._items[key] = [value, weight, False]
+
+    def values(self) -> list[V]:
+        return [item[0] for item in self._items.values()]
+
+
+class Found(NamedTuple, Generic[V]):
+    family: Traces[V]
+    specialization: Specialization[V]
+    bindings: Bindings
+
+
+class Tracer(Generic[V]):
+    """Finds the specialization for a listing, or traces one."""
+
+    def __init__(self, is_worth_keeping: Callable[[V], bool], limit: int) -> None:
+        """`limit` is on the items in all outlines. A specialization that `is_worth_keeping` stays
+        when a more general one is traced.
+        """
+        self.families: Cache[Hashable, Traces[V]] = Cache(limit, _drop_all)
+        self._exact: Cache[Hashable, Found[V]] = Cache(_REMEMBERED_ITEMS)
+        self._is_worth_keeping = is_worth_keeping
+
+    def find(self, listing: Listing, make: Callable[[Replay, Chain, Numbers], V]) -> Found[V]:
+        """`make` is called within the trace, and depends on nothing but the listing's key."""
+        key = tuple(listing.key)
+        found = self._exact.get(key)
+        if found is None or found[1].is_dropped or not found[1].takes(listing.floats):
+            found = self._search(listing, make)
+            self._exact.put(key, found, len(key))
+        return found
+
+    def _search(self, listing: Listing, make: Callable[[Replay, Chain, Numbers], V]) -> Found[V]:
+        outline, integers = listing.outline()
+        family = self.families.get(outline)
+        if family is None:
+            family = Traces(integers, listing.floats)
+            self.families.put(outline, family, len(listing.key))
+        for position, known in enumerate(family.known):
+            if known.takes(listing.floats) and (bindings := known.bind(integers)) is not None:
+                family.known.insert(0, family.known.pop(position))
+                return Found(family, known, bindings)
+
+        new_integer, new_float = family.integers.see(integers), family.floats.see(listing.floats)
+        if family.known:
+            reason = "a size changed that some operation depends on, as a loop's length does"
+            reason = "a number changed for the first time" if new_float else reason
+            family.reasons.append("a size changed for the first time" if new_integer else reason)
+        try:
+            new = _traced(listing, Specialization(listing, integers, family), make)
+        except Exception:  # some operation needs plain numbers
+            if not any(family.integers.has_changed + family.floats.has_changed):
+                raise
+            new = _traced(listing, Specialization(listing, integers, None), make)
+        is_more_general = new_integer or new_float
+        for position, old in enumerate(family.known, 1):
+            is_outdone = is_more_general and not self._is_worth_keeping(old.made)
+            if is_outdone or position >= MAX_SPECIALIZATIONS:
+                old.drop()
+        family.known = [new, *(x for x in family.known if not x.is_dropped)]
+        return Found(family, new, new.bind(integers) or {})
+
+
+def _traced(
+    listing: Listing, new: Specialization[V], make: Callable[[Replay, Chain, Numbers], V]
+) -> Specialization[V]:
+    try:
+        with tracing(new.numbers) as calls:
+            new.made = make(listing.replay(new.integers, new.floats), calls, new.numbers)
+    finally:
+        new.assumptions.recording = False
+    return new
+
+
+def _drop_all(family: Traces[Any]) -> None:
+    while family.known:
+        family.known.pop().drop()

@@ -1,0 +1,293 @@
+"""A scan on the tape: the entries of one step, which stand for all if every step would make them.
+
+The first step is recorded as in a Python loop. Only afterwards is it known whether the cell has
+read a value or kept a tensor, and so whether the loop goes on in Python or is rolled up.
+"""
+
+from __future__ import annotations
+
+import random
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from sampan.core import draws
+from sampan.core.context import Scope, context, shared_state
+from sampan.core.deferred.calls import RecordedCall
+from sampan.core.deferred.entries import Entry, Family, known_like, require_shape, result_of
+from sampan.core.deferred.listing import Cache, leaf_on
+from sampan.core.deferred.tape import current
+from sampan.core.functions import stack
+from sampan.core.storage import Storage
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import Form, adopt_node, node_of
+from sampan.core.trees import Structure, flatten, unflatten
+from sampan.ir.dtypes import DType
+from sampan.ir.loop import Loop, State
+from sampan.ir.node import Memory, Node, mode
+from sampan.ir.placement import Place, common_place
+from sampan.ir.primitives.elementwise import COPY
+from sampan.ir.primitives.sources import placeholder
+from sampan.ir.sizes import Dim
+
+_SMALL = 256  # elements of a tensor that a cell makes from data, up to which steps are compared
+
+# By a cell's code and the calls of its first step: the most steps that have all been alike
+_proven: Cache[Hashable, int] = Cache(1 << 14)
+
+
+class _Given:
+    """What a step is given: a value, or once the loop is rolled, a placeholder in its body."""
+
+    count, has_products, can_fail = 1, False, False
+
+    def __init__(
+        self, shape: tuple[int, ...] | None, dtype: DType, place: Place, requires_grad: bool
+    ) -> None:
+        self.family = Family.of(_Given, shape and (len(shape),), dtype, place, requires_grad)
+        self.integers = shape or ()
+        self._form = dtype, requires_grad, place
+
+    def replay(self, inputs: list[Node], integers: Iterator[Dim], floats: Any) -> list[Node]:
+        if not inputs:
+            return [placeholder(tuple(next(integers) for _ in self.integers), *self._form)]
+        mode.grad_enabled = True
+        node = COPY(inputs[0])
+        return [leaf_on(node) if self._form[1] and not node.requires_grad else node]
+
+
+class _Rolled:
+    """Its inputs are the initial states and the sequences, a placeholder for each of those, the
+    next states, and the values to stack.
+    """
+
+    integers, has_products, can_fail = (), False, False
+
+    def __init__(self, states: int, sequences: int, reverse: bool, grads: tuple[bool, ...]) -> None:
+        self.family = Family.of(_Rolled, states, sequences, reverse, grads)
+        self.count = len(grads)
+        self._states, self._given, self._reverse = states, states + sequences, reverse
+        self._grads = grads
+
+    def replay(self, inputs: list[Node], integers: Iterator[Dim], floats: Any) -> list[Node]:
+        states, given = self._states, self._given
+        wholes, parts, outputs = inputs[:given], inputs[given : 2 * given], inputs[2 * given :]
+        loop = Loop(wholes[states].shape[0], self._reverse)
+        loop.states = list(map(State, parts[:states], wholes, outputs))
+        loop.sequences = dict(zip(parts[states:], wholes[states:], strict=True))
+        for state in loop.states:
+            require_shape(state.current, state.initial.shape)
+            require_shape(state.next, state.initial.shape)
+        for element, sequence in loop.sequences.items():
+            require_shape(sequence, (loop.length, *element.shape))
+        mode.grad_enabled = any(self._grads)
+        finals, stacks = loop.close(outputs[states:])
+        pairs = zip([*finals, *stacks], self._grads, strict=True)
+        return [leaf_on(x) if needs and not x.requires_grad else x for x, needs in pairs]
+
+
+_given = Cache[Hashable, _Given](1024)
+_rolled = Cache[Hashable, _Rolled](1024)
+
+
+def _interned(cache: Cache[Hashable, Any], make: Callable[..., Any], *details: Any) -> Any:
+    if (call := cache.get(details)) is None:
+        cache.put(details, call := make(*details), 1)
+    return call
+
+
+class Step:
+    """One call of a cell. It keeps the nodes of the results, and lets go of the tensors."""
+
+    def __init__(self, cell: Callable[[Any, Any], Any], state: Any, x: Any, is_first: bool) -> None:
+        tape = current.tape
+        (states, self._state_structure), (xs, structure) = flatten(state), flatten(x)
+        may_need = is_first and mode.grad_enabled  # later steps' states may depend on weights
+        self.given = [_bind(each, may_need and each.is_floating_point()) for each in states]
+        self.given += [_bind(each, False) for each in xs]
+        self.scope = Scope(is_cell=True)
+        self.scope.observe = self._observe
+        self.calls: list[Hashable] = []  # equal for steps that do the same
+        self.families: list[Family] = []
+        self._numbers: dict[weakref.ref[Storage], int] = {}  # of the storages that it has made
+        flushes = tape.flushes
+        tensors = self._number(list(map(adopt_node, self.given)))
+        with context.inside(self.scope, None):
+            new, y = cell(
+                unflatten(self._state_structure, tensors),
+                unflatten(structure, tensors[len(states) :]),
+            )
+        ys, self.y_structure = flatten(y)
+        tensors = [*flatten(new)[0], *ys]
+        self.calls.append((self.y_structure, *map(self._identify, tensors)))
+        self.outputs = [node_of(each.clone()) for each in tensors]
+        self._states = len(states)
+        self.scope.observe = None
+        del new, y, ys, tensors
+        is_kept = any(reference() for reference in self._numbers)
+        self.stands_alone = tape.flushes == flushes and not is_kept
+
+    def results(self) -> tuple[Any, list[Tensor]]:
+        """The next state, and the tensors of its `y`."""
+        tensors = [adopt_node(x) for x in self.outputs]
+        for tensor in tensors:
+            if tensor._history is not None and not self._reaches_gradients([tensor._history]):
+                tensor._history = tensor._cached = None
+        return unflatten(self._state_structure, tensors), tensors[self._states :]
+
+    def rolled(
+        self, state: Any, sequences: Sequence[Tensor], numbers: list[Any], reverse: bool
+    ) -> tuple[Any, Any]:
+        """The scan's results. `numbers` has, for each of the step's draws, those of all steps."""
+        wholes = [node_of(x) for x in (*flatten(state)[0], *sequences)]
+        needs_grad = mode.grad_enabled and self._reaches_gradients(self.outputs)
+        length, parts = sequences[0].shape[0], self.given + self.scope.drawn
+        for node, rows in zip(self.scope.drawn, numbers, strict=True):
+            wholes.append(known_like(node, rows[::-1].copy() if reverse else rows, Memory()))
+        for node in parts:
+            call = _interned(_given, _Given, node.shape, node.dtype, node.place, node.requires_grad)
+            node.value, node.entry = None, node.entry or Entry(call, (), (), False)
+            node.entry.call, node.entry.inputs, node.entry.serial = call, (), node.serial
+            node.entry.is_differentiable = False
+
+        grads = tuple(needs_grad and x.dtype.is_floating_point for x in self.outputs)
+        call = _interned(_rolled, _Rolled, self._states, len(parts) - self._states, reverse, grads)
+        entry = Entry(call, [*wholes, *parts, *self.outputs], (), any(grads))
+        current.tape.add(entry)
+        place = common_place("scan", entry.inputs)
+        results = []
+        for n, x in enumerate(self.outputs):
+            shape = x.shape if n < self._states else (length, *x.shape)
+            results.append(adopt_node(result_of(entry, n, shape, x.dtype, place, grads[n])))
+        ys = unflatten(self.y_structure, results[self._states :])
+        return unflatten(self._state_structure, results), ys
+
+    def _reaches_gradients(self, outputs: list[Node]) -> bool:
+        """Whether they need a gradient for another reason than that the state was said to."""
+        pending, seen = [x for x in outputs if x.requires_grad], set()
+        while pending:
+            node = pending.pop()
+            if node in self.given and not node.entry.is_differentiable:
+                continue
+            if node.entry is None or not node.entry.is_differentiable or node in self.given:
+                return True
+            if node.serial < self.given[0].serial:
+                return True
+            if node.entry not in seen:
+                seen.add(node.entry)
+                pending += [x for x in node.entry.inputs if x.requires_grad]
+        return False
+
+    def _observe(
+        self, call: RecordedCall, tensors: list[Any], floats: list[float], results: list[Any]
+    ) -> None:
+        self.families.append(call.family)
+        self.calls.append((call, floats, *map(self._identify, tensors)))
+        self._number(results)
+
+    def _number(self, tensors: list[Tensor]) -> list[Tensor]:
+        for tensor in tensors:
+            if tensor._storage.scope is self.scope or not self.calls:
+                self._numbers.setdefault(weakref.ref(tensor._storage), len(self._numbers))
+        return tensors
+
+    def _identify(self, tensor: Any) -> Any:
+        storage = getattr(tensor, "_storage", None)
+        if storage is None:
+            return tensor
+        identity: Any = self._numbers.get(weakref.ref(storage))
+        if identity is None and storage.scope is not self.scope:
+            identity = storage, tensor.requires_grad
+        elif identity is None:  # made from data, or in a way that was not recorded
+            is_plain = (
+                storage.tape is None and not tensor.requires_grad and tensor.numel() <= _SMALL
+            )
+            identity = tensor.numpy().tobytes() if is_plain else object()
+        return identity, tensor._steps
+
+    def is_like(self, other: Step) -> bool:
+        return self.stands_alone and list(map(_loosely, self.calls)) == list(
+            map(_loosely, other.calls)
+        )
+
+
+def _loosely(call: Any) -> Any:
+    """A state's layout, and whether it needs a gradient, may settle only after a few steps."""
+    if type(call[0]) is Structure:
+        return call
+    return [(x.shape, x.dtype) if type(x) is Form else x for x in call[0].key], *call[1:]
+
+
+def _bind(tensor: Tensor, may_need_gradient: bool) -> Node:
+    source = node_of(tensor)
+    is_tracked = source.requires_grad and mode.grad_enabled
+    if source.requires_grad and not is_tracked:
+        source = node_of(tensor.detach())
+    form = source.dtype, source.place, is_tracked or may_need_gradient
+    entry = Entry(_interned(_given, _Given, None, *form), [source], (), is_tracked)
+    with shared_state:
+        current.tape.add(entry)
+    return result_of(entry, 0, source.shape, *form)
+
+
+def record_scan(
+    cell: Callable[[Any, Any], Any], code: Hashable, state: Any, xs: Any, reverse: bool
+) -> tuple[Any, Any]:
+    """`code` tells the cell from others. It is None for a cell that is the same at every step."""
+    sequences, structure = flatten(xs)
+    length = sequences[0].shape[0]
+    times = reversed(range(length)) if reverse else iter(range(length))
+
+    def take(state: Any, is_first: bool = False) -> Step:
+        time = next(times)
+        return Step(cell, state, unflatten(structure, [x[time] for x in sequences]), is_first)
+
+    with current.tape:
+        generators, drawn = code and _python_generators(), draws.default._count()
+        first = take(state, is_first=True)
+        key = code, *first.families
+        is_uniform = first.stands_alone and (not code or generators == _python_generators())
+        if is_uniform and (not code or length <= (_proven.get(key) or 0)):
+            with shared_state:
+                return first.rolled(state, sequences, _later_draws(first, drawn, length), reverse)
+
+        steps, outputs = [first], []
+        while True:
+            current_state, ys = steps[-1].results()
+            outputs.append(ys)
+            if len(steps) == length:
+                break
+            steps.append(take(current_state))
+            is_uniform = is_uniform and steps[-1].is_like(first)
+        if is_uniform:
+            _proven.put(key, length, len(key))
+            numbers = [
+                np.stack([x.value for x in each])
+                for each in zip(*(step.scope.drawn for step in steps), strict=True)
+            ]
+            del current_state, ys, outputs
+            with shared_state:
+                return first.rolled(state, sequences, numbers, reverse)
+    stacks = [stack(each[::-1] if reverse else each) for each in zip(*outputs, strict=True)]
+    return current_state, unflatten(steps[-1].y_structure, stacks)
+
+
+def _later_draws(first: Step, before: int, length: int) -> list[Any]:
+    """The seed and number of each draw at each step, as a Python loop would have them."""
+    if not first.scope.drawn:
+        return []
+    stride = draws.default._count() - before
+    start = draws.default._reserve(stride * (length - 1)).value[1] - before
+    offsets = np.zeros((length, 2), np.int64)
+    offsets[1:, 1] = start + stride * np.arange(length - 1)
+    return [node.value + offsets for node in first.scope.drawn]
+
+
+def _python_generators() -> Any:
+    """A cell that tosses a coin may do the same for thousands of steps, and then not."""
+    numpy = sys.modules.get("numpy.random")
+    state = numpy.get_state(legacy=False)["state"] if numpy else {}
+    return random.getstate(), [np.asarray(x).tobytes() for x in state.values() if np.size(x) < 1000]

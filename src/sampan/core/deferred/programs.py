@@ -1,0 +1,267 @@
+"""Running a listing: on NumPy at first, and compiled once that has cost as much as compiling."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from sampan.activity import Activity, doing
+from sampan.core.deferred.agreement import require_agreement
+from sampan.core.deferred.entries import Rounding, Site, require_shape
+from sampan.core.deferred.listing import Found, Listing, Replay, Tracer
+from sampan.core.deferred.numbers import Numbers
+from sampan.core.device import backend_at
+from sampan.ir import sizes
+from sampan.ir.graph import Graph
+from sampan.ir.loop import SCAN
+from sampan.ir.node import Fusion, Node, mode
+from sampan.ir.placement import Contents, is_dense
+from sampan.ir.primitives import elementwise as ew
+from sampan.ir.primitives import windows
+from sampan.ir.primitives.external import Chain
+from sampan.ir.primitives.indexed import ARGSORT, SCATTER
+from sampan.ir.primitives.reductions import MATMUL
+from sampan.ir.sizes import Bindings, Dim, Size, Symbol
+
+if TYPE_CHECKING:
+    from sampan.backends.interface import Executable, Timing
+
+# Estimates, in microseconds. Measured times would make a script's rounding differ from run to run.
+_PER_BUILD, _PER_NODE_BUILT = 150_000, 100
+_PER_NODE, _PER_DEVICE_NODE = 1.5, 50
+_PER_ELEMENT = {ew.ERF: 0.1, ew.RANDOM_BITS: 0.05, ew.POWER: 0.01, ARGSORT: 0.05, SCATTER: 0.005}
+_PER_PRODUCT, _PER_CONVOLVED = 1e-5, 1e-4  # for each multiplication, beyond what a kernel takes
+_PER_DRAW = 150
+
+_REMEMBERED_ITEMS = 1 << 16  # in the outlines of one owner's tapes
+
+
+def cost_of(nodes: Sequence[Node], bindings: Bindings) -> float:
+    """About how many microseconds compiling them would save."""
+
+    def count(shape: Sequence[Dim]) -> int:
+        return sizes.evaluate(sizes.numel(shape), bindings)
+
+    total = 0.0
+    for node in nodes:
+        op = node.op
+        if op.fusion is Fusion.SOURCE:
+            continue
+        total += (
+            _PER_DEVICE_NODE if node.place else _PER_DRAW if op is ew.RANDOM_BITS else _PER_NODE
+        )
+        if op is SCAN:
+            total += count([node.attrs["length"]]) * cost_of(node.attrs["body"].nodes, bindings)
+        elif op is MATMUL:
+            total += count((*node.shape, node.inputs[0].shape[-1])) * _PER_PRODUCT
+        elif op in (windows.CONVOLVE, windows.CONVOLVE_BACK, windows.CORRELATE):
+            image = node.inputs[0] if op is windows.CONVOLVE_BACK else node
+            image, weight = (
+                (node.inputs[1], node) if op is windows.CORRELATE else (image, node.inputs[1])
+            )
+            total += count((*image.shape, *weight.shape[1:])) * _PER_CONVOLVED
+        elif not op.is_view:
+            elements = count(node.inputs[0].shape if op.fusion is Fusion.REDUCE else node.shape)
+            total += elements * _PER_ELEMENT.get(op, 0.001)
+    return total
+
+
+class Program:
+    """The graph of a listing. Its last outputs are new values for the arrays at `written`."""
+
+    def __init__(self, graph: Graph, written: Sequence[int], results: int) -> None:
+        self._symbols: set[Symbol] = set()
+        self._graph = graph
+        self._written = written
+        self._results = results
+        self._is_resolved = False
+        self._interpreter: Executable | None = None
+        self._costs: dict[tuple[int, ...], float] = {}
+        self._owed: float = _PER_BUILD + _PER_NODE_BUILT * len(graph.nodes)
+        self.compiled: Executable | None = None
+
+    def executable(self, bindings: Bindings, rounding: Rounding, at_once: bool) -> Executable:
+        if self.compiled is not None:
+            return self.compiled
+        graph = self._resolved(bindings)
+        places = {node.place for node in (*graph.inputs, *graph.nodes)} - {None}
+        if not at_once:
+            key = tuple(bindings.values())
+            self._costs = {key: self._costs.get(key) or cost_of(graph.nodes, bindings)}
+            self._owed -= self._costs[key]
+        # A device has no kernels for single steps of a loop, nor for mixed precision.
+        must_compile = places and (rounding.mixed or any(x.op is SCAN for x in graph.nodes))
+        if len(places) > 1 or not (at_once or must_compile or self._owed <= 0):
+            return _NodeByNode(graph, self._written) if places else self.on_numpy(rounding)
+        with (
+            doing(Activity.COMPILING),
+            collector_paused(),
+            mode.using(batch_invariant=rounding.batch_invariant, input_for=None, origin=None),
+        ):
+            backend = backend_at(places.pop() if places else None)
+            self.compiled = backend.load(graph, (), self._written, rounding.mixed)
+        self._interpreter = None
+        return self.compiled
+
+    def on_numpy(self, rounding: Rounding) -> Executable:
+        from sampan.backends.reference import NumpyExecutable  # which loads the compiler
+
+        if self._interpreter is None:
+            self._interpreter = NumpyExecutable(self._graph, (), self._written, rounding.mixed)
+        return self._interpreter
+
+    def run(
+        self,
+        executable: Executable,
+        arrays: list[Contents],
+        bindings: Bindings,
+        timings: list[Timing] | None = None,
+    ) -> Sequence[Contents]:
+        if bindings:
+            bindings = {symbol: n for symbol, n in bindings.items() if symbol in self._symbols}
+        return executable.run(arrays, bindings, timings)[: self._results]
+
+    def check(self, arrays: list[Contents], bindings: Bindings) -> Sequence[Contents]:
+        """Run it compiled and on NumPy, and raise at the first difference."""
+        assert self.compiled is not None
+        copies: list[Contents] = [np.array(x) for x in arrays]
+        expected = self.run(self.on_numpy(Rounding()), copies, bindings)
+        trial = [x.copy() if n in self._written else x for n, x in enumerate(arrays)]
+        for position, actual in enumerate(self.run(self.compiled, trial, bindings)):
+            require_agreement(
+                f"result {position}", np.asarray(expected[position]), np.asarray(actual)
+            )
+        for n in self._written:
+            require_agreement("an updated tensor", np.asarray(copies[n]), np.asarray(trial[n]))
+        return expected
+
+    def _resolved(self, bindings: Bindings) -> Graph:
+        def resolve(size: Size) -> Dim:
+            resolved = sizes.resolve(size)
+            self._symbols.update(sizes.symbols_in(resolved))
+            return resolved
+
+        if bindings and not self._is_resolved:
+            self._graph, self._is_resolved = self._graph.with_sizes(resolve), True
+        return self._graph
+
+
+class _NodeByNode:
+    """Runs a graph with each device's general kernels, as eager code does."""
+
+    def __init__(self, graph: Graph, written: Sequence[int]) -> None:
+        self._graph = graph
+        self._written = written
+
+    def run(
+        self, inputs: Sequence[Any], sizes: Bindings, timings: list[Timing] | None = None
+    ) -> list[Contents]:
+        graph = self._graph.bound(sizes)  # a copy, whose nodes can be given values
+        readers = graph.count_readers()
+        for node, array in zip(graph.inputs, inputs, strict=True):
+            node.value = array
+        for node in graph.nodes:
+            if node.value is None:
+                node.evaluate()
+            for source in node.inputs:
+                readers[source] -= 1
+                if not readers[source]:
+                    source.value = None
+        outputs = [x.value.copy() for x in graph.outputs]
+        results = len(outputs) - len(self._written)
+        for position, value in zip(self._written, outputs[results:], strict=True):
+            inputs[position][...] = value
+        return outputs[:results]
+
+    def describe(self, kernels: bool) -> str:
+        return str(self._graph)
+
+
+class Usage:
+    """What became of the tapes of one outline."""
+
+    def __init__(self, entries: int) -> None:
+        self.entries = entries
+        self.on_numpy = self.compiled = self.builds = self.repeated = 0
+        self.cuts: Counter[tuple[str, Site]] = Counter()
+
+
+class Programs:
+    """Those of plain code, or those of one compiled function, which are built at first sight."""
+
+    everyone: ClassVar[weakref.WeakSet[Programs]] = weakref.WeakSet()
+
+    def __init__(self, name: str | None = None, check: bool = False) -> None:
+        self.name = name
+        self.builds = 0
+        self.timings: list[Timing] | None = None  # to be filled by each run
+        self.tracer: Tracer[Program] = Tracer(lambda x: x.compiled is not None, _REMEMBERED_ITEMS)
+        self._check = check
+        Programs.everyone.add(self)
+
+    def prepare(
+        self, listing: Listing, results: int, written: Sequence[int]
+    ) -> tuple[Found[Program], Executable]:
+        """The listing's roots are its `results`, then new values for the arrays at `written`, and
+        then external calls.
+        """
+
+        def make(replay: Replay, calls: Chain, numbers: Numbers) -> Program:
+            updates = replay.outputs[results : results + len(written)]
+            for position, node in zip(written, updates, strict=True):
+                require_shape(node, replay.inputs[position].shape)
+            outputs = [*replay.outputs[:results], *([] if calls.is_empty else [calls.last])]
+            return Program(
+                Graph(replay.inputs + numbers.inputs, outputs + updates), written, results
+            )
+
+        listing.key += results, *written
+        found = self.tracer.find(listing, make)
+        program = found.specialization.made
+        if program.compiled is not None:
+            return found, program.compiled
+        executable = program.executable(found.bindings, listing.rounding, self.name is not None)
+        if program.compiled is not None:
+            self.builds += 1
+            usage_of(found, listing).builds += 1
+        return found, executable
+
+    def run(
+        self, listing: Listing, found: Found[Program], executable: Executable
+    ) -> Sequence[Contents]:
+        program, numbers = found.specialization.made, found.specialization.numbers
+        arrays = [x if is_dense(x) else x.copy() for x in listing.arrays]
+        if numbers.inputs:
+            with np.errstate(over="ignore"):
+                arrays += numbers.arrays(listing.floats, found.bindings)
+        if self._check and program.compiled is not None:
+            program.check(arrays, found.bindings)
+        return program.run(executable, arrays, found.bindings, self.timings)
+
+
+plain = Programs()
+
+
+def usage_of(found: Found[Program], listing: Listing) -> Usage:
+    if found.family.usage is None:
+        found.family.usage = Usage(len(listing.entries))
+    return found.family.usage  # type: ignore[no-any-return]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Graphs have no cycles, and searching them for some took a third of a compilation."""
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()

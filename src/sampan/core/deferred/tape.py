@@ -1,0 +1,462 @@
+"""A thread's pending work: which storages await a value, and when they get it.
+
+One lock, `shared_state`, covers the recording and the running of every thread's tape.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import linecache
+import threading
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from sampan import interrupts
+from sampan.core.context import TraceError, shared_state
+from sampan.core.deferred import backward, programs
+from sampan.core.deferred.entries import (
+    Call,
+    Entry,
+    Family,
+    Rounding,
+    Site,
+    attached,
+    entry_for,
+    known_like,
+)
+from sampan.core.deferred.listing import Listing
+from sampan.core.deferred.survivors import Survivors, behind, give_copies, release_dependents
+from sampan.ir.node import Memory, Node, Primitive, mode, next_serial
+from sampan.ir.placement import Contents, may_share_memory
+from sampan.ir.primitives.custom import CUSTOM
+from sampan.ir.primitives.external import START, WAIT
+from sampan.ir.primitives.sources import ARANGE, CONSTANT
+
+if TYPE_CHECKING:
+    from sampan.core.storage import Storage
+
+# A tape that nobody reads is cut where its first call comes round again, once it has the first
+# number of entries, and anywhere at the second. Cutting a graph before its backward pass means
+# running it twice, so that waits longer.
+_BOUNDS = 64, 1024
+_BOUNDS_WITH_GRADIENTS = 1024, 32768
+_MOST_BYTES_HELD = 1 << 28  # of inputs that may be kept for the tape's sake alone
+
+READ, STEP, CALL = "a read", "an optimizer's step", "a compiled call"
+FORWARD, BOUND, ROUNDING = "a new forward pass", "its length", "a change of precision"
+SHARED = "a write to shared memory"
+
+SHARED_MEMORY = (
+    "a compiled function uses two tensors that share memory through NumPy or DLPack, "
+    "and writes to one of them; pass a clone()"
+)
+
+_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
+_uncut: weakref.WeakSet[Family] = weakref.WeakSet()  # first calls of graphs that were cut too soon
+
+
+class Failed:
+    """Takes the place of the tape of a storage that an error has left without a value."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = copy.copy(error)  # without the frames
+
+    def flush(self, cause: str = READ) -> NoReturn:
+        raise copy.copy(self._error)
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.depth = 0  # of the blocks within which all calls wait, and the tape is not cut
+        self.steps_open = 0  # of those, the ones whose writes happen together or not at all
+        self.flushes = self.backward_passes = 0
+        self.is_urgent = False  # it writes to shared memory
+        self.in_hand: list[Callable[[], list[Node]]] = []  # each gives nodes that no tensor holds
+        self._clear()
+        _tapes.add(self)
+
+    def _clear(self) -> None:
+        self.storages: list[weakref.ref[Storage]] = []
+        self.undo_log: list[tuple[int, Callable[[], None]]] = []
+        self.released: list[Entry] = []
+        self.steps: list[range] = []  # the serials of each compiled call
+        self.programs = programs.plain
+        self.has_backward = self.is_urgent = False
+        self._histories: list[weakref.ref[Node]] = []
+        self._restart()
+
+    def _restart(self) -> None:
+        self.length = 0
+        self.watch_from = _BOUNDS[0]  # the length from which `consider_cut` has work to do
+        self.has_gradients = False  # recorded since the last backward pass
+        self.rounding: Rounding | None = None
+        self.first: Family | None = None
+        self._first_serial = 0
+        self._bytes_held = 0
+        self._effects: list[Node] = []
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        self.depth -= 1
+        if self.is_urgent and not self.depth:
+            self.flush(SHARED)
+
+    # Recording
+
+    def add(self, entry: Entry) -> None:
+        for node in entry.inputs:
+            if node.entry is None and not node.memory.is_read:
+                if node.memory.is_shared:
+                    entry.inputs = [_snapshot(x) if x is node else x for x in entry.inputs]
+                else:
+                    node.memory.is_read = True
+                if not node.requires_grad:
+                    self._bytes_held += getattr(node.value, "nbytes", 0)
+        if entry.rounding is not None:
+            if self.rounding not in (None, entry.rounding):
+                self.flush(ROUNDING)
+            self.rounding = entry.rounding
+        if not self.length:
+            self.first, self._first_serial = entry.call.family, entry.serial
+        self.length += 1
+        self.has_gradients |= entry.is_differentiable
+        if self._bytes_held > _MOST_BYTES_HELD:
+            self.watch_from = 0
+
+    def hold(self, history: Node) -> None:
+        """Note a node that a tensor keeps for a backward pass, and that is not its value."""
+        if history.entry is not None and history.requires_grad:
+            self._histories.append(weakref.ref(history))
+
+    def before_setting(self, owner: object, name: str) -> None:
+        """An attribute gets its present value back, if something before the change fails."""
+        if self.length or self.depth:
+            old = vars(owner).get(name, _ABSENT)
+            self.log(functools.partial(_restore, weakref.ref(owner), name, old))
+
+    def log(self, undo: Callable[[], None]) -> None:
+        self.undo_log.append((next_serial(), undo))
+
+    def after_backward(self, is_last: bool) -> None:
+        """Unless it `is_last`, another will follow through the same graph."""
+        self.backward_passes += 1
+        if self.length and is_last:
+            self.has_backward, self.has_gradients, self.watch_from = True, False, 0
+
+    def consider_cut(self, call: Call, is_differentiable: bool) -> None:
+        """Cuts fall at the same place in every turn of a loop, so that its tapes recur."""
+        if not self.length:
+            return
+        if self.has_backward and is_differentiable and not self.has_gradients:
+            self.flush(FORWARD)
+            return
+        usual, most = _BOUNDS_WITH_GRADIENTS if self.has_gradients else _BOUNDS
+        is_due = self.length >= usual or self._bytes_held > _MOST_BYTES_HELD
+        is_full = self._bytes_held > _MOST_BYTES_HELD and not self.has_gradients
+        if self.length >= most * (1 + 7 * self.has_backward) or is_full:
+            self.flush(BOUND)
+        elif is_due and call.family is self.first and not self.has_backward:
+            self.cut_unless_too_soon(BOUND)
+
+    def cut_unless_too_soon(self, cause: str) -> None:
+        if not (self.has_gradients and self.first in _uncut):
+            self.flush(cause)
+
+    def note_recomputed(self, survivors: Survivors) -> None:
+        cause, _, first = survivors.cut  # type: ignore[misc]
+        if cause in (BOUND, CALL) and first is not None:  # type: ignore[has-type]
+            _uncut.add(first)  # type: ignore[has-type]
+
+    # Running
+
+    def flush(self, cause: str = READ, wanted: Sequence[Node] = ()) -> list[Contents]:
+        """Give every pending storage its value, and return those of `wanted`."""
+        with shared_state:
+            errors: dict[int, Exception] = {}  # by where they happened
+            while self.length or self.storages or self.undo_log or wanted:
+                held = [] if errors else [x for nodes in self.in_hand for x in nodes()]
+                batch = _Batch(self, cause, [*wanted, *held])
+                try:
+                    values = batch.run()
+                except Exception as error:
+                    origin = vars(error).pop("origin", None)
+                    entry = None if origin is None else batch.listing.entries[origin]
+                    start, wanted = entry.serial if entry else -1, ()
+                    errors[start] = _located(error, entry)
+                    self.fail(error, start, entry)
+                    continue  # with what came before, which may hold an earlier error
+                except BaseException as error:  # after Ctrl-C, plain code's work can still be done
+                    starts = [x.start for x in self.steps] + [x.serial - 1 for x in self._effects]
+                    if starts:
+                        self.fail(RuntimeError(f"its call ended in {error!r}"), min(starts))
+                    raise
+                if not errors:
+                    return values[: len(wanted)]
+                break
+            if errors:
+                raise errors[min(errors)]
+            return []
+
+    def describe(self, kernels: bool) -> str:
+        """The program that a flush would run now."""
+        with shared_state:
+            batch = _Batch(self, CALL, (), is_final=True)
+            return batch.prepare()[1].describe(kernels)
+
+    def fail(self, error: BaseException, start: int, entry: Entry | None = None) -> None:
+        """Take back the writes from the serial `start` on, and those of a compiled call around it.
+
+        Whatever depends on `entry` is left without a value. Without one, all since `start` is.
+        """
+        step = next((x for x in self.steps if start in x), range(0))
+        self.undo(step.start if step else start)
+        failed = Failed(error)
+        storages = self.pending()
+        is_lost: dict[Entry, bool] = {}
+        for each in sorted(behind(x.node for x in storages)[0], key=lambda x: x.serial):
+            is_cause = each is entry or each.serial in step or (not entry and each.serial >= start)
+            is_lost[each] = is_cause or any(is_lost.get(x.entry) for x in each.inputs)
+        for storage in storages:
+            if is_lost.get(storage.node.entry):
+                storage.lose(failed)
+        self._effects = [x for x in self._effects if x.serial < (step.start if step else start)]
+
+    def abandon(self, error: BaseException, start: int) -> None:
+        """Take back a compiled call whose Python has raised. Its external calls are not made."""
+        with shared_state:
+            if any(x.serial > start for x in self._effects):
+                self.fail(error, start)
+            else:
+                self.undo(start)
+
+    def undo(self, start: int) -> None:
+        while self.undo_log and self.undo_log[-1][0] > start:
+            self.undo_log.pop()[1]()
+
+    def pending(self) -> list[Storage]:
+        alive = dict.fromkeys([reference() for reference in self.storages])
+        return [x for x in alive if x is not None and x.tape is self]
+
+    def histories(self) -> list[Node]:
+        return [node for x in self._histories if (node := x()) is not None]
+
+    def refuse_overlap(self, storage: Storage) -> None:
+        """A staged write to shared memory would not show through another tensor on it."""
+        for other in self.pending():
+            if other.is_borrowed and may_share_memory(other.committed, storage.committed):
+                raise TraceError(SHARED_MEMORY)
+
+    def settled(self, nodes: Sequence[Node]) -> list[Node]:
+        """`nodes` with values, and with the histories that they had."""
+        unknown = [x for x in nodes if x.value is None]
+        values = dict(zip(unknown, self.flush(READ, unknown), strict=True)) if unknown else {}
+        return [
+            x if x.value is not None else attached(known_like(x, values[x], x.memory), x)
+            for x in nodes
+        ]
+
+
+class _Batch:
+    """One flush. Within a compiled call it is not final, and overwrites nothing."""
+
+    def __init__(self, tape: Tape, cause: str, wanted: Sequence[Node], is_final: bool = False):
+        self._tape = tape
+        self._cause = cause
+        self._wanted = wanted
+        self._is_final = is_final or not tape.steps_open
+        self._storages, self._count = tape.pending(), len(tape.storages)
+        self._fresh: dict[Node, Any] = {}  # the nodes that get new memory
+        self._updated: list[Storage] = []  # those that the program writes in place
+        for storage in self._storages:
+            node = storage.node
+            if node.entry is None:
+                continue
+            if storage.committed is None or storage.is_borrowed or not self._is_final:
+                self._fresh[node] = None
+            else:
+                self._updated.append(storage)
+        updates = [storage.node for storage in self._updated]
+        self._fresh |= dict.fromkeys(x for x in wanted if x.entry is not None)
+        self._awaiting = self._find_awaiting([*self._fresh, *updates, *tape.histories()])
+        self._cut = cause, Site.here(), tape.first
+        self._foreseen = None
+        if self._awaiting and cause is READ and not tape.depth and tape.programs is programs.plain:
+            self._foreseen = backward.foresee(tape, self._cut, self._awaiting)
+            self._fresh |= dict.fromkeys(backward.nodes_in(self._foreseen and self._foreseen[1]))
+        if self._awaiting or not self._is_final:  # an external call cannot be made again
+            self._fresh |= dict.fromkeys(x for x in tape._effects if x.op is WAIT)
+        self._updates = updates
+        self.listing = Listing([*self._fresh, *updates, *tape._effects])
+
+    def prepare(self) -> Any:
+        listing = self.listing
+        written = [listing.position_of(x.committed, x.node) for x in self._updated]
+        return self._tape.programs.prepare(listing, len(self._fresh), written)
+
+    def run(self) -> list[Contents]:
+        tape, listing = self._tape, self.listing
+        prepared = self.prepare() if listing.entries else None
+        survivors = None
+        if self._awaiting:
+            computed = {*self._fresh, *self._updates}.difference(self._awaiting)
+            survivors = Survivors(self._awaiting, self._cut, computed)
+            if self._foreseen:
+                survivors.foreseen = weakref.ref(self._foreseen[0]), self._foreseen[1]
+        if self._is_final:
+            self._spare_old_values()
+        with interrupts.held():
+            if prepared:
+                tape.depth += 1  # a signal's handler may use tensors in the middle of a long run
+                tape.steps_open += 1
+                try:
+                    values = tape.programs.run(listing, *prepared)
+                finally:
+                    tape.depth -= 1
+                    tape.steps_open -= 1
+                self._fresh = dict(zip(self._fresh, values, strict=True))
+                self._note_usage(*prepared)
+            return self._commit()
+
+    def _find_awaiting(self, nodes: list[Node]) -> list[Node]:
+        nodes = [x for x in nodes if x.requires_grad and x.entry and not x.entry.released]
+        if nodes:
+            self._tape.released += release_dependents(nodes)
+        return [x for x in dict.fromkeys(nodes) if not x.entry.released]
+
+    def _spare_old_values(self) -> None:
+        olds = {
+            x.kept.memory: x.committed for x in self._storages if x.kept and x.kept.memory.is_read
+        }
+        arrays = self.listing.arrays
+        for node in self.listing.inputs if olds else ():
+            if node.memory in olds and node.value is not olds[node.memory]:  # a view of it
+                position = self.listing.position_of(node.value, node)
+                arrays[position] = arrays[position].copy()
+        spare(olds, self._tape)
+
+    def _note_usage(self, found: Any, executable: Any) -> None:
+        usage = programs.usage_of(found, self.listing)
+        usage.cuts[self._cut[:2]] += 1
+        if executable is found.specialization.made.compiled:
+            usage.compiled += 1
+        else:
+            usage.on_numpy += 1
+        oldest = self.listing.entries[0]
+        usage.repeated += bool(oldest.survivors) and oldest.serial < self._tape._first_serial
+
+    def _commit(self) -> list[Contents]:
+        tape, values, awaiting = self._tape, self._fresh, set(self._awaiting)
+        for storage, node in zip(self._updated, self._updates, strict=True):
+            values[node] = storage.committed
+        wanted = [values.get(x, x.value) for x in self._wanted]
+        for node, value in values.items():
+            if node not in awaiting:
+                node.released = node.requires_grad
+                node.value, node.entry, node.inputs = value, None, ()
+        for storage in self._storages:
+            if (
+                storage.tape is tape
+                and (value := values.get(storage.node, storage.node.value)) is not None
+            ):
+                storage.settle(value, self._is_final)
+        tape.flushes += 1
+        if not self._is_final:
+            tape._restart()
+            return wanted
+        for entry in tape.released:
+            if not (entry.survivors and any(x.is_needed() for x in entry.survivors)):
+                entry.inputs = ()
+        left = tape.pending() if len(tape.storages) > self._count else ()
+        tape._clear()
+        tape.storages += map(weakref.ref, left)
+        return wanted
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.tape = Tape()
+
+
+current = _Current()
+
+
+def spare(memories: Collection[Memory], but: Tape | None = None) -> None:
+    """Give copies to the graphs that read `memories`, which are about to change in place."""
+    nodes = [x for each in memories for graph in each.readers or () for x in graph.reads(each)]
+    for tape in list(_tapes) if but is None or len(_tapes) > 1 else ():
+        if tape.length and tape is not but:
+            roots = [x.node for x in tape.pending()] + tape.histories() + tape._effects
+            nodes += [x for x in behind(roots)[1] if x.memory in memories]
+    give_copies(nodes)
+
+
+def has_pending_work() -> bool:
+    return len(_tapes) > 1 and any(tape.storages for tape in list(_tapes))
+
+
+def _defer(node: Node) -> bool:
+    """Code that builds nodes itself has them wait if they must, or if they need a gradient."""
+    tape, op, inputs = current.tape, node.op, node.inputs
+    operands = inputs[:1] if op.is_view else inputs
+    if op is WAIT and inputs[0].value is not None:
+        return False
+    if mode.eager or mode.recorded is not None or (op is START and not tape.steps_open):
+        if any(x.value is None for x in operands):
+            node.inputs = (*tape.settled(operands), *inputs[len(operands) :])
+        return False
+    is_known = all(x.value is not None for x in operands)
+    if is_known and (op.is_view or not (node.requires_grad or tape.depth)):
+        return False
+    with shared_state:
+        node.inputs = tuple(map(_as_formula, inputs))
+        _record(tape, node)
+        if op is START or op is WAIT:
+            tape._effects.append(node)
+    return True
+
+
+Primitive.defer = staticmethod(_defer)
+
+
+def _as_formula(node: Node) -> Node:
+    """A constant is better made again in the program than passed to it."""
+    if node.entry is not None or (node.op is not CONSTANT and node.op is not ARANGE):
+        return node
+    formula = node.with_inputs(())
+    _record(current.tape, formula)
+    return formula
+
+
+def _record(tape: Tape, node: Node) -> None:
+    node.entry = entry = entry_for(node)
+    node.serial = entry.serial
+    if node.op is not CUSTOM:
+        node.inputs = ()
+    tape.add(entry)
+
+
+def _snapshot(node: Node) -> Node:
+    value = known_like(node, node.value.copy(), Memory())
+    return attached(value, node) if node.requires_grad else value
+
+
+_ABSENT = object()
+
+
+def _restore(reference: weakref.ref[Any], name: str, old: object) -> None:
+    if (owner := reference()) is not None:
+        if old is _ABSENT:
+            vars(owner).pop(name, None)
+        else:
+            vars(owner)[name] = old
+
+
+def _located(error: Exception, entry: Entry | None) -> Exception:
+    if entry and entry.site and len(error.args) == 1:
+        source = linecache.getline(*entry.site).strip()
+        error.args = (f"{error.args[0]}\n  in the call at {entry.site}: {source}".rstrip(": "),)
+    return error
