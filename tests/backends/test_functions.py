@@ -51,6 +51,16 @@ def test_within_the_stated_units_in_the_last_place(backend, name):
     assert_within(ulps, actual, reference(x.astype(np.float64)))
 
 
+@np.errstate(all="ignore")
+def test_square_roots_are_rounded_correctly(backend):
+    """For every mantissa with an odd and an even exponent, and beside special values."""
+    one_to_four = np.arange(127 << 23, 129 << 23, dtype=np.uint32).view(np.float32)
+    x = np.concatenate([SPECIAL, np.repeat(SPECIAL, 32), one_to_four, spread(1021)])
+    actual, exact = sp.compile(sp.sqrt)(sp.tensor(x)).numpy(), np.sqrt(x)
+    assert np.array_equal(actual, exact, equal_nan=True)
+    assert np.array_equal(np.signbit(actual[x == 0]), np.signbit(x[x == 0]))
+
+
 def test_sine_and_cosine_keep_their_digits_at_their_zeros(backend):
     x = np.float32(np.arange(1, 700_000) * (np.pi / 2))
     sine, cosine = sp.compile(lambda x: (x.sin(), x.cos()))(sp.tensor(x))

@@ -72,6 +72,7 @@ def test_products_of_every_edge_and_layout(variant, dtype):
     # The first two make every axis symbolic. The rest cross each tile, group and block boundary.
     shapes = [(2, 3, 4), (5, 6, 7)]
     shapes += itertools.product([1, 5, 13, 49, 101], [1, 7, 259, 530], [1, 8, 33, 64, 90, 600])
+    shapes += [(rows, 21, 83) for rows in range(54, 58) for _ in range(4)]  # a short last group
     for number, (rows, depth, columns) in enumerate(shapes):
         variant.threads = 1 + number % 4
         # Small integers, so that any order of summation is exact

@@ -13,6 +13,8 @@ from sampan.ir.sizes import example, numel
 # Rounding grows quickly with the points of an axis, and the two axes multiply theirs.
 _MOST_POINTS, _MOST_POINTS_OF_ONE_AXIS = 6, 8
 _MOST_PRODUCTS = 81  # of a tile, for four blocks of each to fit a thread's scratch memory
+# With 16 lanes, larger tiles (those of strides) waited for memory and took a third longer.
+_MOST_PRODUCTS_OF_WIDE_VECTORS = 36
 _TRANSFORM_COST = 14  # of one value, in multiply-adds; 11 to 19 were measured
 _WORTH_BUILDING = 1 << 20  # multiply-adds saved; less would not repay the build of a kernel
 # Each partial sum costs a pass over the weight, so it has many pixels and the parts fit a cache.
@@ -33,12 +35,14 @@ def choose_tile(node: Node, lanes: int) -> tuple[int, int] | None:
     if any(window.dilation > 1 or window.stride > window.taps for window in windows):
         return None
 
+    most_products = _MOST_PRODUCTS if lanes < 16 else _MOST_PRODUCTS_OF_WIDE_VECTORS
+
     def cost(tile: tuple[int, int]) -> float:
         products = math.prod(map(_count_products, windows, tile))
         tiles = images * math.prod(-(-n // size) for n, size in zip(counts, tile, strict=True))
         transformed = tiles * (inputs + outputs) + inputs * outputs
         total = products * (tiles * inputs * outputs + _TRANSFORM_COST * transformed)
-        return total if products <= _MOST_PRODUCTS else math.inf
+        return total if products <= most_products else math.inf
 
     is_flat = any(window.taps == 1 for window in windows)
     points = _MOST_POINTS_OF_ONE_AXIS if is_flat else _MOST_POINTS

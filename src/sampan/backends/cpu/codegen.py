@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sampan.backends.cpu.target import CpuTarget
 from sampan.backends.cpu.toolchain import GENERATED_FLAGS, Unit
 from sampan.compiler.axes import in_memory_order
-from sampan.compiler.expressions import Expression
+from sampan.compiler.expressions import Access, Expression
 from sampan.compiler.listing import kernel_name
 from sampan.compiler.program import Nest, Store
 from sampan.compiler.render import (
@@ -63,6 +63,7 @@ VECTOR_C = Dialect(
 
 _ACCUMULATED_COLUMNS = 512  # at a time; their totals stay in the first-level cache
 _RUN_ROWS = 8  # no more than the ways of that cache, since rows often fall in the same set
+_PREFETCH_DISTANCE = 512  # elements; twice as far, into the second-level cache, gained less
 
 
 class Source(NamedTuple):
@@ -74,13 +75,13 @@ class Source(NamedTuple):
 
 
 def generate_kernel(nest: Nest, target: CpuTarget) -> Source:
-    writer = _Writer(in_memory_order(nest), target)
+    writer = _Writer(in_memory_order(nest), target, target.prefetches)
     return writer.source("const Worker *worker", writer.shared_loops())
 
 
 def generate_epilogue(nest: Nest, target: CpuTarget) -> Source:
     """A kernel over a block of a product's rows and columns."""
-    writer = _Writer(nest, target)
+    writer = _Writer(nest, target, prefetches=False)  # the product does that
     row = writer.row("columns.begin", "columns.end")
     loops = block("for (int64_t i0 = rows.begin; i0 < rows.end; i0++)", row)
     return writer.source("Range rows, Range columns", loops)
@@ -89,8 +90,9 @@ def generate_epilogue(nest: Nest, target: CpuTarget) -> Source:
 class _Writer:
     """The last axis runs along the lanes. Threads share the other axes that are not reduced."""
 
-    def __init__(self, nest: Nest, target: CpuTarget) -> None:
+    def __init__(self, nest: Nest, target: CpuTarget, prefetches: bool) -> None:
         self.nest = nest
+        self.prefetches = prefetches
         self.render = Renderer(nest, VECTOR_C)
         self.last = len(nest.shape) - 1
         self.lanes = _count_lanes(nest, target)
@@ -186,10 +188,44 @@ class _Writer:
     def _point(self, is_tail: bool) -> list[str]:
         stores = [store for store in self.nest.stores if not store.reduction]
         return [
+            *([] if is_tail else self._prefetches()),
             *self.render.statements[EACH_ELEMENT],
             *(self.render.store(store, self.render.value(store.value)) for store in stores),
             *(total.accumulate(is_tail) for total in self.totals),
         ]
+
+    def _prefetches(self) -> list[str]:
+        """Of what each contiguous access will reach a little later: along a long row, or below."""
+        nest, width = self.nest, self.nest.shape[-1]
+        if not self.prefetches:
+            return []
+        runs = [] if self.last in nest.reduced else nest.reduced
+        down = max(runs, default=self.last - 1)  # the axis of the loop around the vectors
+        rows = -(-_PREFETCH_DISTANCE // max(width, 1)) if isinstance(width, int) else 1
+        is_long = not isinstance(width, int) or width >= 4 * _PREFETCH_DISTANCE
+        lines = []
+        for buffer, layout in contiguous_accesses(nest):
+            if down >= 0 and same(layout.strides[down], 0):
+                continue
+            if runs:
+                ahead = layout.strides[down] * max(rows, _RUN_ROWS)
+            else:
+                ahead = _PREFETCH_DISTANCE if is_long or down < 0 else layout.strides[down] * rows
+            address = self.render.address(buffer, layout)
+            lines.append(f"__builtin_prefetch({address} + {self.render.size(ahead)});")
+        return lines
+
+
+def contiguous_accesses(nest: Nest) -> list[Access]:
+    """The loads and stores that run along the last axis, once for each place in memory."""
+    loads = [(x.buffer, x.layout) for x in nest.parts if not x.arguments]
+    stores = [(x.buffer, x.layout) for x in nest.stores if not x.reduction]
+    places = {}
+    for buffer, layout in (*loads, *stores):
+        if buffer and layout and same(layout.strides[-1], 1):
+            place = buffer.root, buffer.offset_in_root + layout.offset, layout.strides
+            places[place] = Access(buffer, layout)
+    return list(places.values())
 
 
 class _Total:

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sampan.backends.cpu.codegen import VECTOR_C, generate_epilogue, generate_kernel
+from sampan.backends.cpu.codegen import (
+    VECTOR_C,
+    contiguous_accesses,
+    generate_epilogue,
+    generate_kernel,
+)
 from sampan.backends.cpu.target import CpuTarget
 from sampan.backends.cpu.toolchain import Unit, written_unit
 from sampan.backends.cpu.transforms import define_transforms
@@ -17,6 +22,7 @@ from sampan.ir.primitives import windows
 from sampan.ir.sizes import Dim, numel, same
 
 _COSTLY_OPERATION = 12  # as so many cheap ones
+_PREFETCHED_OPERANDS = 4  # as in product.h
 _MOST_DEPTHWISE_TAPS = 2048  # so that a few channels' filters fit a thread's scratch memory
 
 
@@ -77,6 +83,7 @@ def _product(product: Product, target: CpuTarget) -> Launch:
     arguments: list[Argument | Function] = [batch, rows, depth, columns]
     arguments += [*_strided(product.left), *_strided(product.right)]
     arguments += [Pointer(product.out, 0), int(product.is_packed)]
+    arguments += _epilogue_operands(product)
     if product.epilogue:
         source = generate_epilogue(product.epilogue, target)
         arguments += [Function(source.unit, source.name), *source.arguments]
@@ -85,6 +92,16 @@ def _product(product: Product, target: CpuTarget) -> Launch:
     function = Function(matmul_unit(product.left.buffer.dtype, target), "multiply")
     outputs, loaded = numel(product.shape), batch * depth * columns
     return Launch(function, arguments, outputs, outputs * depth + 2 * loaded, 2 * outputs * depth)
+
+
+def _epilogue_operands(product: Product) -> list[Argument]:
+    """The start and the row stride of some large ones, for the product to prefetch, or zeros."""
+    operands: list[Argument] = []
+    for buffer, layout in contiguous_accesses(product.epilogue) if product.epilogue else ():
+        is_alike = buffer.dtype.itemsize == product.out.dtype.itemsize
+        if is_alike and buffer.root is not product.out.root and not same(layout.strides[0], 0):
+            operands += [Pointer(buffer, layout.offset), layout.strides[0]]
+    return [*operands, *[0] * 2 * _PREFETCHED_OPERANDS][: 2 * _PREFETCHED_OPERANDS]
 
 
 def _sort(step: Sort, target: CpuTarget) -> Launch:

@@ -18,6 +18,11 @@ class CpuTarget(NamedTuple):
     has_pairs: bool = False  # whether one instruction multiplies and adds pairs of bfloat16
     uses_dots: bool = True  # whether products of few rows take `dots.h`, which rounds differently
 
+    @property
+    def prefetches(self) -> bool:
+        """Whether kernels ask for their operands early, which is cheap if a vector is a line."""
+        return self.vector_bytes == 64
+
     def for_compiler(self) -> Target:
         return Target(
             self.tile_vectors * self.vector_bytes,

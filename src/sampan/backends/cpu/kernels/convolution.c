@@ -217,6 +217,7 @@ static Panels supply_patches(const void *source, int64_t group, Range pixels, Ra
             const int is_real = is_inside(&s->x, patch->row + down, patch->column + across);
             const real *from = is_real ? patch->origin + offset : zeros;
             if (length == PANEL) copy_panel_row(to, from);
+            else if (length >= LANES) copy_run(to, from, length);
             else for (int64_t column = 0; column < length; column++) to[column] = from[column];
         }
     }

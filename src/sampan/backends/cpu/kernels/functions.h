@@ -20,7 +20,7 @@
 
 FROM_LIBRARY(abs, fabs)
 FROM_LIBRARY(floor, floor)
-FROM_LIBRARY(sqrt, sqrt)
+UNARY_BY_LANE(sqrt, f64, __builtin_sqrt)
 UNARY_BY_LANE(expm1, f64, __builtin_expm1)
 UNARY_BY_LANE(log1p, f64, __builtin_log1p)
 UNARY_BY_LANE(erf, f64, __builtin_erf)
@@ -30,6 +30,23 @@ UNARY_BY_LANE(exp, f64, __builtin_exp)
 UNARY_BY_LANE(log, f64, __builtin_log)
 UNARY_BY_LANE(tanh, f64, __builtin_tanh)
 BINARY_BY_LANE(power, f64, __builtin_pow)
+
+#if defined(X86) && LANES == 16
+// The instruction takes 20 cycles on Intel's cores, most of Adam's update. Newton's method from a
+// 14-bit estimate of the inverse takes 6, and rounds alike unless a value is tiny or not finite.
+INLINE f32 sqrt_f32(f32 x) {
+    const mask is_unusual = (x != 0) & ((u32)x - (u32)splat_f32(0x1p-78f) >= 206u << 23);
+    if (__builtin_expect(any_lane(is_unusual), 0)) return X86(sqrtps, x);
+    const f32 inverse = (f32)((i32)__builtin_ia32_rsqrt14ps512_mask(x, x, -1) & (x != 0));
+    f32 root = x * inverse, half_inverse = 0.5f * inverse;
+    const f32 error = multiply_add(-root, half_inverse, splat_f32(0.5f));
+    root = multiply_add(root, error, root);
+    half_inverse = multiply_add(half_inverse, error, half_inverse);
+    return multiply_add(multiply_add(-root, root, x), half_inverse, root);
+}
+#else
+UNARY_BY_LANE(sqrt, f32, __builtin_sqrtf)
+#endif
 
 INLINE f64 sigmoid_f64(f64 x) { return 1 / (1 + exp_f64(-x)); }
 

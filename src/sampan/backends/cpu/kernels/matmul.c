@@ -16,8 +16,18 @@ static Panels supply_matrix(const void *source, int64_t batch, Range depth, Rang
 
 EXPORT void multiply(const int64_t *arguments, const Worker *worker) {
     const Matmul *m = (const Matmul *)arguments;
-    const Product product = {m->batches, m->rows, m->depth,    m->columns,
-                             m->left,    m->out,  m->epilogue, m->epilogue_arguments};
+    const Product product = {
+        .batches = m->batches,
+        .rows = m->rows,
+        .depth = m->depth,
+        .columns = m->columns,
+        .left = m->left,
+        .right = m->is_packed ? (Matrix){0} : m->right,
+        .out = m->out,
+        .epilogue = m->epilogue,
+        .epilogue_arguments = m->epilogue_arguments,
+        .epilogue_operands = m->epilogue_operands,
+    };
     const int takes_dots = USES_DOTS && !m->is_packed && suits_dots(&product, m->right);
     if (takes_dots) dot_share(&product, m->right, worker);
     else multiply_share(&product, supply_matrix, m, worker);

@@ -7,6 +7,7 @@ typedef struct {
     Operand left, right;
     real *out;
     int64_t is_packed;  // `right.data` holds what `pack` wrote
+    Rows epilogue_operands[EPILOGUE_OPERANDS];
     Epilogue *epilogue;
     int64_t epilogue_arguments[];
 } Matmul;

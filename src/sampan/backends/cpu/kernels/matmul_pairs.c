@@ -58,6 +58,7 @@ EXPORT void multiply(const int64_t *arguments, const Worker *worker) {
         .out = m->out,
         .epilogue = m->epilogue,
         .epilogue_arguments = m->epilogue_arguments,
+        .epilogue_operands = m->epilogue_operands,
         .gather = gather_pairs,
         .gathered = m,
     };

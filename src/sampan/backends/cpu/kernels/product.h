@@ -3,18 +3,31 @@
 // A block of the right matrix is packed into panels, each one tile wide, and stays in the
 // second-level cache. A few rows of the left matrix, in the first-level cache, then pass along it.
 #pragma once
-#include "tile.h"
+#include "prefetch.h"
 
-enum { BLOCK_DEPTH = 256, GROUP_ROWS = 8 * TILE_ROWS, STRIP_ROWS = 8 };
-_Static_assert(BLOCK_BYTES + sizeof(real[BLOCK_DEPTH][GROUP_ROWS]) <= SCRATCH_BYTES,
-               "a block of panels and a group of rows share the scratch memory");
+enum { BLOCK_DEPTH = 256, GROUP_TILES = 8, GROUP_ROWS = GROUP_TILES * TILE_ROWS };
+enum { STRIP_ROWS = 8, STRIP_SIZE = BLOCK_DEPTH * STRIP_ROWS + LINE };  // the line staggers strips
+
+typedef struct {
+    real panels[BLOCK_BYTES / sizeof(real)];
+    real group[BLOCK_DEPTH * GROUP_ROWS], strips[GROUP_TILES][STRIP_SIZE];
+} Scratch;
+_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "a block and a group fit the scratch memory");
+
+// Matrices with the result's shape that an epilogue reads or writes. Spare ones are null.
+enum { EPILOGUE_OPERANDS = MOST_RUNS - 3 };
+typedef struct {
+    const real *data;
+    int64_t row_stride;
+} Rows;
 
 typedef struct {
     int64_t batches, rows, depth, columns;
-    Matrix left;
+    Matrix left, right;  // the right one is only prefetched, and may be left out
     real *out;
     Epilogue *epilogue;
     const int64_t *epilogue_arguments;
+    const Rows *epilogue_operands;
     // If set, it stands for `left`: it gives a group of rows, which it may copy into `scratch`.
     Matrix (*gather)(const void *gathered, int64_t batch, Range rows, Range depth, real *scratch);
     const void *gathered;
@@ -29,27 +42,28 @@ typedef struct {
 typedef Panels Supplier(const void *source, int64_t batch, Range depth, Range columns,
                         real *scratch);
 
-// Gathers a few rows of a transposed left matrix, which would otherwise cost a cache line, and
-// often a page, for every step of the microkernel.
-static Matrix pack_rows(real *group, Matrix m, int64_t rows, int64_t depth) {
-    for (int64_t k = 0; k < depth; k++) {
-        const real *from = corner(m, 0, k).data;
-        real *to = group + k * GROUP_ROWS;
-        UNROLL for (int n = 0; n <= GROUP_ROWS; n += LINE)
-            __builtin_prefetch(from + 8 * m.column_stride + n);
-        if (rows == GROUP_ROWS) __builtin_memcpy(to, from, sizeof(real[GROUP_ROWS]));
-        else __builtin_memcpy(to, from, rows * sizeof(real));
-    }
-    return (Matrix){group, 0, 1, GROUP_ROWS};
+// A strip holds a tile's rows and a few neighbours, from this row of the group on.
+INLINE int64_t strip_start(int64_t tile_start, int64_t rows) {
+    return rows < STRIP_ROWS ? 0 : smaller(tile_start, rows - STRIP_ROWS);
 }
 
-// One tile's rows of such a group, close enough together to stay in the first-level cache. The
-// values after them, which the scratch memory always has, come along.
-INLINE Matrix pack_strip(real *strip, Matrix group, int64_t depth) {
-    for (int64_t k = 0; k < depth; k++)
-        __builtin_memcpy(strip + k * STRIP_ROWS, group.data + k * GROUP_ROWS,
-                         sizeof(real[STRIP_ROWS]));
-    return (Matrix){strip, 0, 1, STRIP_ROWS};
+// Copies a group of rows of a transposed left matrix, which would otherwise cost a cache line, and
+// often a page, for every step of the microkernel.
+static void pack_strips(real strips[][STRIP_SIZE], Matrix m, int64_t rows, int64_t depth) {
+    const int64_t tiles = divide_up(rows, TILE_ROWS);
+    int64_t starts[GROUP_TILES];
+    for (int64_t n = 0; n < tiles; n++) starts[n] = strip_start(rows * n / tiles, rows);
+    for (int64_t k = 0; k < depth; k++) {
+        const real *from = corner(m, 0, k).data;
+        UNROLL for (int n = 0; n <= GROUP_ROWS; n += LINE)
+            __builtin_prefetch(from + 8 * m.column_stride + n);
+        UNROLL for (int n = 0; n < GROUP_TILES; n++) {
+            if (n == tiles) break;
+            real *to = strips[n] + k * STRIP_ROWS;
+            if (rows < STRIP_ROWS) __builtin_memcpy(to, from, rows * sizeof(real));
+            else __builtin_memcpy(to, from + starts[n], sizeof(real[STRIP_ROWS]));
+        }
+    }
 }
 
 typedef struct {
@@ -59,6 +73,7 @@ typedef struct {
     real *out;
     int64_t out_stride;
     int accumulate;
+    Prefetcher *prefetcher;
 } Tile;
 
 INLINE void multiply_tile_of(const Tile *tile, const int rows, const int vectors) {
@@ -70,8 +85,8 @@ INLINE void multiply_tile_of(const Tile *tile, const int rows, const int vectors
     }
     Sums sums;
     start_tile(sums, out, rows, vectors);
-    add_to_tile(sums, left, tile->left.column_stride, tile->panel, PANEL, PREFETCH_ROWS * PANEL,
-                tile->depth, rows, vectors);
+    add_and_prefetch(tile->prefetcher, sums, left, tile->left.column_stride, tile->panel, PANEL,
+                     PREFETCH_ROWS * PANEL, tile->depth, rows, vectors);
     store_tile(sums, out, tile->columns, tile->accumulate, rows, vectors);
 }
 
@@ -83,65 +98,100 @@ INLINE void prefetch_run(const real *run, int64_t length) {
     for (int64_t n = 0; n < length; n += LINE) __builtin_prefetch(run + n, 0, 2);
 }
 
-// A group of rows times a block. Tiles have nearly equal heights, since a low one is slow.
-static void multiply_group(const Product *p, Matrix left, Panels right, real *out, Range rows,
-                           Range depth, Range columns, const real *scratch) {
-    _Alignas(64) real packed[BLOCK_DEPTH * STRIP_ROWS];
-    const int is_gathered = left.data == scratch && left.column_stride == GROUP_ROWS;
-    const int packs = is_gathered && length_of(columns) > 4 * PANEL;  // enough to repay the copy
-    const int64_t tiles = divide_up(length_of(rows), TILE_ROWS);
-    for (int64_t number = 0; number < tiles; number++) {
-        const Range part = part_of(length_of(rows), number, tiles);
-        const Range strip = {rows.begin + part.begin, rows.begin + part.end};
-        Tile tile = {
-            .left = corner(left, part.begin, 0),
-            .panel = right.data,
-            .depth = length_of(depth),
-            .columns = length_of(columns),
-            .out = out + strip.begin * p->columns + columns.begin,
-            .out_stride = p->columns,
-            .accumulate = depth.begin > 0,
-        };
-        if (packs) tile.left = pack_strip(packed, tile.left, tile.depth);
-        for (int64_t n = 0; tile.columns > 0; tile.columns -= PANEL, n++) {
-            if (n < TILE_ROWS && left.column_stride == 1)  // a row of the next strip
-                prefetch_run(corner(left, part.end + n, 0).data, tile.depth);
-            multiply_tile(&tile, length_of(part));
-            tile.panel += right.stride;
-            tile.out += PANEL;
-        }
-        if (p->epilogue && depth.end == p->depth)
-            p->epilogue(p->epilogue_arguments, strip, columns);
+// Moves a tile along its columns. The rows `below` come next.
+INLINE void multiply_strip(Tile *tile, int64_t rows, int64_t panel_stride, Matrix below) {
+    for (int64_t n = 0; tile->columns > 0; tile->columns -= PANEL, n++) {
+        if (!PREFETCHES && n < TILE_ROWS && below.column_stride == 1)
+            prefetch_run(corner(below, n, 0).data, tile->depth);
+        multiply_tile(tile, rows);
+        tile->panel += panel_stride;
+        tile->out += PANEL;
     }
 }
 
-static void multiply_block(const Product *p, int64_t batch, Panels right, Range rows, Range depth,
-                           Range columns, real *scratch) {
-    const Matrix left = corner(batch_of(p->left, batch), 0, depth.begin);
-    real *out = p->out + batch * p->rows * p->columns;
-    const int is_transposed = left.row_stride == 1 && left.column_stride > GROUP_ROWS;
-    for (int64_t row = rows.begin; row < rows.end; row += GROUP_ROWS) {
-        const Range group = {row, smaller(row + GROUP_ROWS, rows.end)};
-        Matrix source = corner(left, row, 0);
-        if (is_transposed)
-            source = pack_rows(scratch, source, group.end - row, length_of(depth));
-        if (p->gather) source = p->gather(p->gathered, batch, group, depth, scratch);
-        multiply_group(p, source, right, out, group, depth, columns, scratch);
+// A part of the right matrix, and what it takes part in
+typedef struct {
+    int64_t batch;
+    Range rows, depth, columns;
+    Panels panels;
+    Runs next;  // of the block after it
+} Block;
+
+// While a group is multiplied: its epilogue's operands, the next group's rows of the result and of
+// the left matrix, and, during the last few groups, the next block.
+static void plan_prefetches(Prefetcher *f, const Product *p, const Block *b, Range group) {
+    const int64_t groups = smaller(divide_up(length_of(b->rows), GROUP_ROWS), 3);
+    const int64_t remaining = divide_up(b->rows.end - group.begin, GROUP_ROWS);
+    const Range next = {group.end, smaller(group.end + GROUP_ROWS, b->rows.end)};
+    const Matrix out = {p->out, p->rows * p->columns, p->columns, 1};
+    clear_prefetcher(f);
+    if (remaining <= groups) add_runs(f, part_of_runs(b->next, groups - remaining, groups));
+    add_runs(f, runs_of(batch_of(p->left, b->batch), next, b->depth));
+    if (b->depth.begin == 0) add_runs(f, runs_of(batch_of(out, b->batch), next, b->columns));
+    for (int n = 0; p->epilogue && b->depth.end == p->depth && n < EPILOGUE_OPERANDS; n++) {
+        const Rows x = p->epilogue_operands[n];
+        if (x.data) add_runs(f, runs_of((Matrix){x.data, 0, x.row_stride, 1}, group, b->columns));
     }
+    start_prefetcher(f, length_of(group), length_of(b->depth), length_of(b->columns));
+}
+
+// A group of rows times a block. Tiles have nearly equal heights, since a low one is slow.
+static void multiply_group(const Product *p, const Block *b, Range group, Scratch *scratch) {
+    const int64_t rows = length_of(group), tiles = divide_up(rows, TILE_ROWS);
+    const Matrix left = p->gather
+                            ? p->gather(p->gathered, b->batch, group, b->depth, scratch->group)
+                            : corner(batch_of(p->left, b->batch), group.begin, b->depth.begin);
+    const int is_wide = length_of(b->columns) > 4 * PANEL;  // enough to repay a shorter stride
+    const int packs = left.row_stride == 1 && left.column_stride + is_wide > GROUP_ROWS;
+    if (packs) pack_strips(scratch->strips, left, rows, length_of(b->depth));
+    Prefetcher prefetcher;
+    if (PREFETCHES) plan_prefetches(&prefetcher, p, b, group);
+
+    // AVX-512's panels are wide enough to fill the first-level cache. One that fits stays there
+    // while the whole group passes, and the epilogue follows when its operands have all arrived.
+    const int64_t depth = length_of(b->depth), columns = length_of(b->columns);
+    const int64_t width = PREFETCHES && depth <= BLOCK_DEPTH / 2 ? PANEL : columns;
+    const int finishes = p->epilogue && b->depth.end == p->depth;
+    real *out = p->out + (b->batch * p->rows + group.begin) * p->columns + b->columns.begin;
+    for (int64_t column = 0; column < columns; column += width) {
+        for (int64_t number = 0; number < tiles; number++) {
+            const Range part = part_of(rows, number, tiles);
+            const int64_t place = part.begin - strip_start(part.begin, rows);
+            const Matrix strip = {scratch->strips[number] + place, 0, 1, STRIP_ROWS};
+            Tile tile = {
+                .left = packs ? strip : corner(left, part.begin, 0),
+                .panel = b->panels.data + column / PANEL * b->panels.stride,
+                .depth = depth,
+                .columns = smaller(width, columns - column),
+                .out = out + part.begin * p->columns + column,
+                .out_stride = p->columns,
+                .accumulate = b->depth.begin > 0,
+                .prefetcher = &prefetcher,
+            };
+            multiply_strip(&tile, length_of(part), b->panels.stride, corner(left, part.end, 0));
+            if (finishes && !PREFETCHES)
+                p->epilogue(p->epilogue_arguments, piece_of(group, number, tiles), b->columns);
+        }
+    }
+    if (finishes && PREFETCHES) p->epilogue(p->epilogue_arguments, group, b->columns);
 }
 
 static void multiply_share(const Product *p, Supplier *supply, const void *source,
                            const Worker *worker) {
-    real *panels = worker->scratch, *rows = panels + BLOCK_BYTES / sizeof(real);
+    Scratch *scratch = worker->scratch;
     const Share share = share_result(p->batches, p->rows, p->depth, p->columns, worker);
     const int64_t slices = p->depth ? divide_up(p->depth, BLOCK_DEPTH) : 1;
-    const int64_t blocks = count_blocks(share.panels, divide_up(p->depth, slices));
+    const int64_t widths = count_blocks(share.panels, divide_up(p->depth, slices));
     for (int64_t batch = share.batches.begin; batch < share.batches.end; batch++)
-        for (int64_t block = 0; block < blocks; block++)
-            for (int64_t slice = 0; slice < slices; slice++) {
-                const Range columns = block_columns(share.panels, block, blocks, p->columns);
-                const Range depth = part_of(p->depth, slice, slices);
-                const Panels right = supply(source, batch, depth, columns, panels);
-                multiply_block(p, batch, right, share.rows, depth, columns, rows);
-            }
+        for (int64_t n = 0; n < widths * slices; n++) {
+            Block b = {batch, share.rows, part_of(p->depth, n % slices, slices),
+                       block_columns(share.panels, n / slices, widths, p->columns)};
+            b.panels = supply(source, batch, b.depth, b.columns, scratch->panels);
+            if (PREFETCHES && n + 1 < widths * slices)
+                b.next = runs_of(batch_of(p->right, batch),
+                                 part_of(p->depth, (n + 1) % slices, slices),
+                                 block_columns(share.panels, (n + 1) / slices, widths, p->columns));
+            for (int64_t row = b.rows.begin; row < b.rows.end; row += GROUP_ROWS)
+                multiply_group(p, &b, (Range){row, smaller(row + GROUP_ROWS, b.rows.end)}, scratch);
+        }
 }

@@ -14,7 +14,7 @@ enum {
     LINE = 64 / sizeof(real),
     BLOCK_BYTES = 256 << 10,  // of packed panels: half the second-level cache of the smaller cores
     SEAM_COST = 6000,         // in multiply-adds
-    PREFETCH_ROWS = 16,       // of a panel, ahead of the one in use
+    PREFETCH_ROWS = VECTOR_BYTES == 64 ? 6 : 16,  // of a panel, ahead of the one in use
 };
 
 typedef struct {
@@ -51,7 +51,8 @@ INLINE void add_row_to_tile(Sums sums, const real *const left[], int64_t offset,
                             int64_t ahead, const int rows, const int vectors) {
     vector right[TILE_VECTORS];
     UNROLL for (int v = 0; v < vectors; v++) right[v] = ((const vector *)row)[v];
-    UNROLL for (int n = 0; n < vectors * LANES; n += LINE) __builtin_prefetch(row + ahead + n);
+    if (!__builtin_constant_p(ahead) || ahead)
+        UNROLL for (int n = 0; n < vectors * LANES; n += LINE) __builtin_prefetch(row + ahead + n);
     UNROLL for (int n = 0; n < rows; n++) {
         const real factor = left[n][offset];
         UNROLL for (int v = 0; v < vectors; v++)
@@ -60,8 +61,9 @@ INLINE void add_row_to_tile(Sums sums, const real *const left[], int64_t offset,
 }
 
 // Adds the product of `depth` elements, `stride` apart, of each left row with as many panel rows,
-// `pitch` apart. It fetches what lies `ahead` of each of those. Unrolling takes long to build, so
-// it is kept for the usual tiles of two vectors; a wider one has enough work in each step.
+// `pitch` apart. It fetches what lies `ahead` of each of those, unless that is the constant 0.
+// Unrolling takes long to build, so it is kept for the usual tiles of two vectors; a wider one has
+// enough work in each step.
 INLINE void add_to_tile(Sums sums, const real *const left[], int64_t stride, const real *panel,
                         int64_t pitch, int64_t ahead, int64_t depth, const int rows,
                         const int vectors) {
@@ -122,6 +124,35 @@ typedef real_bits quad_indices __attribute__((vector_size(sizeof(quad))));
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (quad_indices){__VA_ARGS__})
 #endif
 
+// The lanes of the first or the second half of `a` and `b`, in turn
+INLINE vector zip_lanes(vector a, vector b, const int half) {
+#ifdef __clang__
+    vector mixed;
+    UNROLL for (int n = 0; n < LANES; n++) mixed[n] = (n % 2 ? b : a)[(half * LANES + n) / 2];
+    return mixed;
+#else
+    vector_bits indices;
+    UNROLL for (int n = 0; n < LANES; n++) indices[n] = (half * LANES + n) / 2 + n % 2 * LANES;
+    return __builtin_shuffle(a, b, indices);
+#endif
+}
+
+// LANES columns of LANES values become rows of a panel, and the next columns are fetched. This
+// suits AVX-512, where `zip_lanes` is one instruction.
+INLINE void transpose_square(real *to, const real *from, int64_t stride) {
+    vector in[LANES], out[LANES];
+    UNROLL for (int n = 0; n < LANES; n++, from += stride) {
+        in[n] = *(const vector *)from;
+        __builtin_prefetch(from + LANES * stride, 0, 2);
+    }
+    UNROLL for (int stage = 0; stage < __builtin_ctz(LANES); stage++) {
+        UNROLL for (int n = 0; n < LANES; n++)
+            out[n] = zip_lanes(in[n / 2], in[(n + LANES) / 2], n % 2);
+        UNROLL for (int n = 0; n < LANES; n++) in[n] = out[n];
+    }
+    UNROLL for (int n = 0; n < LANES; n++) *(vector *)(to + n * PANEL) = in[n];
+}
+
 // Four columns of four values, each contiguous in `from`, become four rows of a panel.
 INLINE void transpose_quads(real *to, const real *from, int64_t stride) {
     quad in[4], pairs[4];
@@ -140,39 +171,61 @@ INLINE void copy_panel_row(real *to, const real *from) {
     UNROLL for (int v = 0; v < TILE_VECTORS; v++) ((vector *)to)[v] = ((const vector *)from)[v];
 }
 
-// Rows `first` to `depth` of one panel, of which `width` columns are real and the rest zero.
-static void pack_by_element(real *panel, Matrix m, int64_t first, int64_t depth, int64_t width) {
-    for (int64_t k = first; k < depth; k++)
-        for (int64_t column = 0; column < PANEL; column++)
-            panel[k * PANEL + column] = column < width ? *corner(m, k, column).data : 0;
+// Touches nothing beyond `length`. The last vector overlaps the one before it.
+INLINE void copy_run(real *to, const real *from, int64_t length) {
+    if (length < LANES) {
+        UNROLL for (int piece = 1; piece < LANES; piece *= 2) {
+            const int64_t start = length & -2 * piece;
+            if (length & piece) __builtin_memcpy(to + start, from + start, piece * sizeof(real));
+        }
+        return;
+    }
+    for (int64_t done = 0; done < length; done += LANES) {
+        const int64_t n = smaller(done, length - LANES);
+        *(vector *)(to + n) = *(const vector *)(from + n);
+    }
+}
+
+// One panel, of which `width` columns are real. The rest of their last vector is zero. Where the
+// columns are contiguous, the last square down each may overlap the one before it.
+static void pack_panel(real *panel, Matrix m, int64_t depth, int64_t width) {
+    if (width % LANES)
+        for (int64_t k = 0; k < depth; k++)
+            ((vector *)(panel + k * PANEL))[width / LANES] = (vector){0};
+    int64_t n = 0;
+    for (; VECTOR_BYTES == 64 && m.row_stride == 1 && depth >= LANES && n + LANES <= width;
+         n += LANES)
+        for (int64_t done = 0; done < depth; done += LANES) {
+            const int64_t k = smaller(done, depth - LANES);
+            transpose_square(panel + k * PANEL + n, corner(m, k, n).data, m.column_stride);
+        }
+    for (; m.row_stride == 1 && depth >= 4 && n + 4 <= width; n += 4)
+        for (int64_t done = 0; done < depth; done += 4) {
+            const int64_t k = smaller(done, depth - 4);
+            const real *from = corner(m, k, n).data;
+            __builtin_prefetch(from + (4 + k / 4 % 4) * m.column_stride);  // the next four
+            transpose_quads(panel + k * PANEL + n, from, m.column_stride);
+        }
+    for (int64_t k = 0; n < width && k < depth; k++) {
+        real *row = panel + k * PANEL;
+        if (m.column_stride == 1) copy_run(row + n, corner(m, k, n).data, width - n);
+        else for (int64_t at = n; at < width; at++) row[at] = *corner(m, k, at).data;
+    }
 }
 
 // Copies (depth, columns) of `m` into panels that are `pitch` rows long, reading along whichever
 // way it lies.
 HELPER void pack_panels(real *panels, int64_t pitch, Matrix m, int64_t depth, int64_t columns) {
-    const int64_t whole = columns / PANEL * PANEL;
-    if (m.column_stride == 1) {
-        for (int64_t k = 0; k < depth; k++)
-            for (int64_t column = 0; column < whole; column += PANEL) {
-                __builtin_prefetch(corner(m, k + 4, column).data);
-                copy_panel_row(panels + column * pitch + k * PANEL, corner(m, k, column).data);
-            }
-    } else {
-        const int64_t quads = m.row_stride == 1 && depth >= 4 ? depth : 0;  // the last may overlap
-        for (int64_t column = 0; column < whole; column += PANEL) {
-            real *panel = panels + column * pitch;
-            for (int64_t n = 0; n < PANEL; n += 4)
-                for (int64_t done = 0; done < quads; done += 4) {
-                    const int64_t k = smaller(done, depth - 4);
-                    const real *from = corner(m, k, column + n).data;
-                    __builtin_prefetch(from + (4 + k / 4 % 4) * m.column_stride);  // the next four
-                    transpose_quads(panel + k * PANEL + n, from, m.column_stride);
-                }
-            pack_by_element(panel, corner(m, 0, column), quads, depth, PANEL);
+    const int64_t copied = m.column_stride == 1 ? columns / PANEL * PANEL : 0;
+    for (int64_t k = 0; copied && k < depth; k++)
+        for (int64_t column = 0; column < copied; column += PANEL) {
+            UNROLL for (int n = 0; n < PANEL; n += LINE)
+                __builtin_prefetch(corner(m, k + 4, column + n).data);
+            copy_panel_row(panels + column * pitch + k * PANEL, corner(m, k, column).data);
         }
-    }
-    if (whole < columns)
-        pack_by_element(panels + whole * pitch, corner(m, 0, whole), 0, depth, columns - whole);
+    for (int64_t column = copied; column < columns; column += PANEL)
+        pack_panel(panels + column * pitch, corner(m, 0, column), depth,
+                   smaller(columns - column, PANEL));
 }
 
 // ---- Sharing out a result

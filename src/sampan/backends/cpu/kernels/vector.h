@@ -121,15 +121,21 @@ typedef struct {
 
 INLINE wide add_wide(wide total, f32 x) {
     const f64 values = convert(x, f64);
+#if LANES == 16  // too many for GCC to see that the loops below only split a vector
+    wide halves;
+    __builtin_memcpy(&halves, &values, sizeof values);
+    const half low = halves.low, high = halves.high;
+#else
     half low = {0}, high = {0};
     UNROLL for (int lane = 0; lane < HALF; lane++) low[lane] = values[lane];
     UNROLL for (int lane = HALF; lane < LANES; lane++) high[lane - HALF] = values[lane];
+#endif
     return (wide){total.low + low, total.high + high};
 }
 INLINE wide merge_wide(wide a, wide b) { return (wide){a.low + b.low, a.high + b.high}; }
 INLINE f64 join_halves(wide total) {
-    f64 values = {0};
-    EACH_LANE values[lane] = lane < HALF ? total.low[lane % HALF] : total.high[lane % HALF];
+    f64 values;
+    __builtin_memcpy(&values, &total, sizeof values);
     return values;
 }
 INLINE double sum_lanes_wide(wide total) {

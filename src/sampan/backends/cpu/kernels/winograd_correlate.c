@@ -97,7 +97,9 @@ static void correlate_part(const Winograd *w, int64_t part, const Worker *worker
     const Blocks widths = blocks_of(share.panels, PANEL, SIDE, x->channels);
 
     // A slice as deep as the block is wide takes no more cache than the sums that it adds to.
-    const int64_t most_tiles = smaller(round_up(x->channels + y->channels, 32), SIDE);
+    // A panel stays in the first-level cache.
+    const int64_t deepest = smaller(SIDE, (16 << 10) / sizeof(real[PANEL]));
+    const int64_t most_tiles = smaller(round_up(x->channels + y->channels, 32), deepest);
     const int64_t slices = length_of(tiles) ? divide_up(length_of(tiles), most_tiles) : 1;
     real *scratch = worker->scratch;
     const Stack gradients = take_stack(&scratch, POINTS, most_tiles, heights.widest);
