@@ -223,7 +223,8 @@ class Storage:
         elif value is not self.committed:
             self.committed[...] = value
             if self.is_borrowed:
-                self.node = None
+                self.node = known_like(node, self.committed, node.memory)
+                node.memory.is_shared, node.memory.is_read = True, False
             else:
                 node.value = self.committed
         self.tape = self.kept = None

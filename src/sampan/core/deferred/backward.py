@@ -43,7 +43,7 @@ _followed: Cache[Hashable, list[int]] = Cache(256)
 
 class _GraphCall:
     integers = ()
-    has_products = False
+    has_products = has_views = False
 
     def __init__(
         self, function: GraphFunction, count: int, about: Hashable, can_fail: bool
@@ -91,7 +91,7 @@ def over_graph(
         entry = Entry(call, inputs, (), mode.grad_enabled and any(form[3] for form in forms))
         if any(x.rounding for x in listing.entries):
             entry.rounding = listing.rounding
-        tape.add(entry)
+        tape.add(entry, names_nodes=True)
         return [result_of(entry, n, *form) for n, form in enumerate(forms)], about
 
 
@@ -132,7 +132,7 @@ def backpropagate(
     if is_target is not None:
         relevant = set(targets)
         for node in order:
-            if not relevant.isdisjoint(_sources(node)):
+            if not relevant.isdisjoint(sources_of(node)):
                 relevant.add(node)
         order = [node for node in order if node in relevant]
     if order and not (is_target is not None or mode.grad_enabled):
@@ -205,10 +205,10 @@ class _Pass:
         if not outputs:
             return
         inside, relevant = set(run), self._relevant
-        sources = (x for node in run for x in _sources(node))
+        sources = (x for node in run for x in sources_of(node))
         boundary = list(dict.fromkeys(x for x in sources if x not in inside and x in relevant))
         if self._targets:
-            self.passed.update(x for x in run if not relevant.isdisjoint(_sources(x)))
+            self.passed.update(x for x in run if not relevant.isdisjoint(sources_of(x)))
         grads = [
             None if self.pending[x] == [None] else dense(self.gradient_of(x), x) for x in outputs
         ]
@@ -305,14 +305,14 @@ def _reachable(outputs: Sequence[Node]) -> list[Node]:
         entry = node.entry
         if node.released or (entry is not None and entry.released):
             raise RuntimeError(USED_UP)
-        for source in entry.inputs if entry and entry.is_differentiable else _sources(node):
+        for source in entry.inputs if entry and entry.is_differentiable else sources_of(node):
             if source.requires_grad and source not in found:
                 found[source] = None
                 pending.append(source)
     return list(found)
 
 
-def _sources(node: Node) -> Sequence[Node]:
+def sources_of(node: Node) -> Sequence[Node]:
     if node.entry is not None and node.op is not CUSTOM:
         return node.entry.inputs if node.entry.is_differentiable else ()  # type: ignore[no-any-return]
     return node.inputs if node.op.gradient else ()
@@ -339,7 +339,7 @@ def _release(tape: Tape, nodes: Sequence[Node]) -> None:
     """A view is used up only with what it views, so that one of a leaf serves again."""
     for node in nodes:
         entry = node.entry
-        if node.op.is_view and not any(is_released(x) for x in _sources(node)):
+        if node.op.is_view and not any(is_released(x) for x in sources_of(node)):
             continue
         if entry is None:
             node.released, node.inputs = True, ()

@@ -232,6 +232,7 @@ class RecordedCall:
         self.count = len(outputs)
         self.is_differentiable = any(x.requires_grad for x in outputs)
         self.has_products = any(x.op in PRODUCTS or "body" in x.attrs for x in graph)
+        self.has_views = any(x.steps is not None for x in self._results)
         self.can_fail = any(x.op is CHECK_INDEX for x in graph)
         self._is_views = all(x.steps is not None for x in self._results) and not self._writes
         self._is_copied_as_view = any(
@@ -327,7 +328,7 @@ class RecordedCall:
     def replay(self, inputs: list[Node], integers: Iterator[Dim], floats: Any) -> list[Node]:
         given = {
             n: x if is_tracked else views.detach(x)
-            for (n, is_tracked), x in zip(self._reads, inputs, strict=False)
+            for (n, is_tracked), x in zip(self._reads, inputs[: len(self._reads)], strict=True)
         }
         for n, form in enumerate(self._forms):
             if form and n not in given:

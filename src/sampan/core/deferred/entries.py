@@ -85,6 +85,7 @@ class Call(Protocol):
     integers: tuple[int, ...]  # none is negative
     count: int  # of results
     has_products: bool
+    has_views: bool
     can_fail: bool
 
     def replay(self, inputs: list[Node], integers: Iterator[Dim], floats: Any) -> Sequence[Node]:
@@ -181,6 +182,7 @@ class PrimitiveCall:
         fixed = tuple((name, len(_tuple(x)) if name in self._sizes else (x,)) for name, x in attrs)
         self.family = Family.of(op, fixed, tuple(map(len, shapes)), grad_enabled)
         self.has_products = op in PRODUCTS
+        self.has_views = op.is_view
         self.can_fail = op is CHECK_INDEX
 
     def replay(self, inputs: list[Node], integers: Iterator[Dim], floats: Any) -> list[Node]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from sampan.core import draws
 from sampan.core.context import Scope, context, shared_state
+from sampan.core.deferred.backward import sources_of
 from sampan.core.deferred.calls import RecordedCall
 from sampan.core.deferred.entries import Entry, Family, known_like, require_shape, result_of
 from sampan.core.deferred.listing import Cache, leaf_on
@@ -31,6 +32,7 @@ from sampan.ir.node import Memory, Node, mode
 from sampan.ir.placement import Place, common_place
 from sampan.ir.primitives.elementwise import COPY
 from sampan.ir.primitives.sources import placeholder
+from sampan.ir.primitives.views import DETACH
 from sampan.ir.sizes import Dim
 
 _SMALL = 256  # elements of a tensor that a cell makes from data, up to which steps are compared
@@ -42,7 +44,8 @@ _proven: Cache[Hashable, int] = Cache(1 << 14)
 class _Given:
     """What a step is given: a value, or once the loop is rolled, a placeholder in its body."""
 
-    count, has_products, can_fail = 1, False, False
+    count = 1
+    has_products = has_views = can_fail = False
 
     def __init__(
         self, shape: tuple[int, ...] | None, dtype: DType, place: Place, requires_grad: bool
@@ -64,7 +67,8 @@ class _Rolled:
     next states, and the values to stack.
     """
 
-    integers, has_products, can_fail = (), False, False
+    integers = ()
+    has_products = has_views = can_fail = False
 
     def __init__(self, states: int, sequences: int, reverse: bool, grads: tuple[bool, ...]) -> None:
         self.family = Family.of(_Rolled, states, sequences, reverse, grads)
@@ -170,15 +174,14 @@ class Step:
         pending, seen = [x for x in outputs if x.requires_grad], set()
         while pending:
             node = pending.pop()
-            if node in self.given and not node.entry.is_differentiable:
-                continue
-            if node.entry is None or not node.entry.is_differentiable or node in self.given:
+            if node in self.given:
+                if node.entry.is_differentiable:
+                    return True
+            elif node.op is DETACH or node.serial < self.given[0].serial:
                 return True
-            if node.serial < self.given[0].serial:
-                return True
-            if node.entry not in seen:
-                seen.add(node.entry)
-                pending += [x for x in node.entry.inputs if x.requires_grad]
+            elif node not in seen:
+                seen.add(node)
+                pending += [x for x in sources_of(node) if x.requires_grad]
         return False
 
     def _observe(

@@ -107,13 +107,14 @@ class Tape:
 
     # Recording
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Entry, names_nodes: bool = False) -> None:
+        """An entry that `names_nodes` of the autograd graph must keep those very ones."""
         for node in entry.inputs:
             if node.entry is None and not node.memory.is_read:
-                if node.memory.is_shared:
-                    entry.inputs = [_snapshot(x) if x is node else x for x in entry.inputs]
-                else:
+                if not node.memory.is_shared:
                     node.memory.is_read = True
+                elif not (names_nodes and node.requires_grad):
+                    entry.inputs = [_snapshot(x) if x is node else x for x in entry.inputs]
                 if not node.requires_grad:
                     self._bytes_held += getattr(node.value, "nbytes", 0)
         if entry.rounding is not None:
@@ -367,8 +368,8 @@ class _Batch:
         if not self._is_final:
             tape._restart()
             return wanted
-        for entry in tape.released:
-            if not (entry.survivors and any(x.is_needed() for x in entry.survivors)):
+        for entry in tape.released:  # a tensor may go on using its view's node
+            if not (entry.call.has_views or any(x.is_needed() for x in entry.survivors)):
                 entry.inputs = ()
         left = tape.pending() if len(tape.storages) > self._count else ()
         tape._clear()
@@ -440,7 +441,7 @@ def _record(tape: Tape, node: Node) -> None:
 
 
 def _snapshot(node: Node) -> Node:
-    value = known_like(node, node.value.copy(), Memory())
+    value = known_like(node, node.value.copy(), node.memory)
     return attached(value, node) if node.requires_grad else value
 
 
