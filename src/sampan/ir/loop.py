@@ -154,6 +154,8 @@ def _gradient(scan: Node, grads: dict[int, Node], wanted: Sequence[bool]) -> lis
     steps are taken one by one until the same states have gradients at every step, usually at once.
     """
     length, states = scan.attrs["length"], scan.attrs["states"]
+    for inner, outer in zip(scan.attrs["body"].inputs, scan.inputs, strict=True):
+        inner.memory.overwritten |= outer.memory.overwritten  # refused as in a Python loop
     carried = {position: grad for position, grad in grads.items() if position < states}
     of_stacks = {position: grad for position, grad in grads.items() if position >= states}
     shares: list[list[Any]] = [[] for _ in scan.inputs]

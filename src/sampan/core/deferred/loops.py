@@ -30,9 +30,8 @@ from sampan.ir.dtypes import DType
 from sampan.ir.loop import Loop, State
 from sampan.ir.node import Memory, Node, mode
 from sampan.ir.placement import Place, common_place
-from sampan.ir.primitives.elementwise import COPY
 from sampan.ir.primitives.sources import placeholder
-from sampan.ir.primitives.views import DETACH
+from sampan.ir.primitives.views import DETACH, RESHAPE
 from sampan.ir.sizes import Dim
 
 _SMALL = 256  # elements of a tensor that a cell makes from data, up to which steps are compared
@@ -58,7 +57,7 @@ class _Given:
         if not inputs:
             return [placeholder(tuple(next(integers) for _ in self.integers), *self._form)]
         mode.grad_enabled = True
-        node = COPY(inputs[0])
+        node = RESHAPE(inputs[0], shape=inputs[0].shape)
         return [leaf_on(node) if self._form[1] and not node.requires_grad else node]
 
 
@@ -175,7 +174,7 @@ class Step:
         while pending:
             node = pending.pop()
             if node in self.given:
-                if node.entry.is_differentiable:
+                if node.entry is None or node.entry.is_differentiable:
                     return True
             elif node.op is DETACH or node.serial < self.given[0].serial:
                 return True
