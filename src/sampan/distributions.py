@@ -92,17 +92,11 @@ class Categorical:
 
     def __init__(self, probs: Tensor | None = None, logits: Tensor | None = None) -> None:
         given: Tensor = _either("Categorical", probs, logits)
-        self._dtype, given = floating(given.dtype), widened(given)
-        if probs is None:
-            self.probs, self.logits = given.softmax(-1), given.log_softmax(-1)
-        else:
-            self.probs = _checked_probs(given / given.sum(-1, keepdim=True))
-            self.logits = _inside(self.probs).log()
+        self._dtype = floating(given.dtype)
+        self.probs, self.logits = _categorical_parameters(given, probs is None)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        *batch, classes = self.probs.shape
-        draws = multinomial(self.probs.reshape(-1, classes), math.prod(sample_shape), True)
-        return draws.T.reshape((*sample_shape, *batch))
+        return _categorical_draws(self.probs, sample_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
         if value.is_floating_point():
@@ -178,6 +172,22 @@ def _normal_entropy(scale: Tensor) -> Tensor:
 def _normal_divergence(p_loc: Tensor, p_scale: Tensor, q_loc: Tensor, q_scale: Tensor) -> Tensor:
     ratio = (_checked_scale(p_scale) / _checked_scale(q_scale)).square()
     return (ratio + ((p_loc - q_loc) / q_scale).square() - 1 - ratio.log()) / 2
+
+
+@recorded
+def _categorical_parameters(given: Tensor, is_logits: bool) -> tuple[Tensor, Tensor]:
+    given = widened(given)
+    if is_logits:
+        return given.softmax(-1), given.log_softmax(-1)
+    probs = _checked_probs(given / given.sum(-1, keepdim=True))
+    return probs, _inside(probs).log()
+
+
+@recorded
+def _categorical_draws(probs: Tensor, sample_shape: Sequence[int]) -> Tensor:
+    *batch, classes = probs.shape
+    draws = multinomial(probs.reshape(-1, classes), math.prod(sample_shape), True)
+    return draws.T.reshape((*sample_shape, *batch))
 
 
 def _checked_scale(scale: Tensor) -> Tensor:

@@ -95,10 +95,11 @@ class Watched:
             context.trace.adopt(self)
         return self
 
-    def __getattribute__(self, name: str) -> Any:
-        if context.trace:
-            context.trace.before_read(self, name)
-        return object.__getattribute__(self, name)
+    @staticmethod
+    def report_reads() -> None:
+        """From the first trace on. Until then, an attribute is read at Python's own speed."""
+        if Watched.__getattribute__ is object.__getattribute__:
+            Watched.__getattribute__ = _reported  # type: ignore[method-assign,assignment]
 
     def __setattr__(self, name: str, value: Any) -> None:
         _before_change(self, name, value)
@@ -107,6 +108,12 @@ class Watched:
     def __delattr__(self, name: str) -> None:
         _before_change(self, name, None)
         object.__delattr__(self, name)
+
+
+def _reported(owner: Watched, name: str) -> Any:
+    if context.trace:
+        context.trace.before_read(owner, name)
+    return object.__getattribute__(owner, name)
 
 
 def _before_change(owner: Watched, name: str, value: Any) -> None:

@@ -129,7 +129,8 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     if isinstance(data, Size):
         return full((), data, **options)  # type: ignore[arg-type]
     array = to_array(data, _dtype(options))
-    if context.trace or options.keys() - {"dtype"}:
+    is_on_host = options.get("device") in (None, "cpu")
+    if context.trace or not is_on_host or options.keys() - {"dtype", "device"}:
         result = _finish(sources.literal(array), options)
     else:
         result = adopt_array(array, dtypes.from_numpy(array.dtype))

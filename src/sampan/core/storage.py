@@ -14,7 +14,7 @@ from sampan.core.deferred.entries import known_like
 from sampan.core.deferred.tape import Failed, Tape, current, spare
 from sampan.ir.layout import Layout
 from sampan.ir.node import Fusion, Memory, Node, Primitive, mode
-from sampan.ir.placement import Contents, is_dense, may_share_memory, place_of
+from sampan.ir.placement import Contents, Place, is_dense, may_share_memory
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import COPY, moved
 from sampan.ir.primitives.indexed import GATHER, scatter
@@ -122,17 +122,19 @@ class Storage:
         *("layout", "node", "place", "scope", "tape"),
     )
 
-    def __init__(self, node: Node | None, array: Contents | None) -> None:
+    def __init__(
+        self, node: Node | None, array: Contents | None, layout: Layout | None = None
+    ) -> None:
         self.committed: Any = array
         self.node: Any = node  # of the latest version; None if that is committed and unread
         self.kept: Node | None = None  # that of the committed version, while another is staged
         self.tape: Tape | Failed | None = None  # that owes it its latest version
         self.is_borrowed = False  # from NumPy or DLPack, or lent, so others may see its memory
         self.is_pinned = False  # ranks share it, so its tensors cannot be given other memory
-        self.layout: Layout | None = None
+        self.layout = layout
         self.scope = context.scope
         if node is None:
-            self.place = None if array is None else place_of(array)
+            self.place: Place = getattr(array, "place", None)
             return
         self.place = node.place
         node.memory.owned = True
@@ -191,24 +193,12 @@ class Storage:
             self.store(steps, current.tape.settled([value])[0].value)
         else:
             with shared_state, current.tape:
-                self.stage(self._with(steps, value), current.tape)
+                stage([(self, self._with(steps, value))], current.tape)
 
     def is_written_at_once(self) -> bool:
         """Otherwise a write waits its turn, so that it is not made if an earlier call fails."""
         tape = current.tape
         return mode.eager or not (self.tape or tape.length or tape.depth)
-
-    def stage(self, node: Node, tape: Tape) -> None:
-        """Make a node that nothing else owns the latest version. The caller holds the lock."""
-        if self.tape is not tape:
-            self._enlist(tape)
-        before, self.node = self.node, node
-        node.memory.owned = True
-        tape.log(functools.partial(_unstage, weakref.ref(self), tape, before))
-        if before is not None:
-            before.memory.overwritten = True
-            if before.requires_grad:
-                tape.hold(before)
 
     def settle(self, value: Contents, may_overwrite: bool) -> None:
         """Take the value of the latest version. A node that awaits a backward pass keeps none."""
@@ -289,26 +279,43 @@ class Storage:
         with mode.using(grad_enabled=False):
             return COPY(moved(overwritten(self.read(), steps, value), self.place))
 
-    def _enlist(self, tape: Tape) -> None:
-        if self.tape is not None:
-            self.tape.flush()
-        if self.tape is None:
-            self.kept = self.node
-        self.tape = tape
-        tape.storages.append(weakref.ref(self))
-        tape.is_urgent |= self.is_borrowed
+
+def stage(writes: Sequence[tuple[Storage, Node]], tape: Tape) -> None:
+    """Make nodes that nothing else owns the latest versions. The caller holds the lock."""
+    undone = []
+    for storage, node in writes:
+        reference = weakref.ref(storage)
+        if storage.tape is not tape:
+            if storage.tape is not None:
+                storage.tape.flush()
+            if storage.tape is None:
+                storage.kept = storage.node
+            if storage.is_borrowed:
+                tape.is_urgent = True
+            storage.tape = tape
+            tape.storages.append(reference)
+        before, storage.node = storage.node, node
+        node.memory.owned = True
+        undone.append((reference, before))
+        if before is not None:
+            before.memory.overwritten = True
+            if before.requires_grad:
+                tape.hold(before)
+    tape.log(functools.partial(_unstage, undone, tape))
 
 
-def _unstage(reference: weakref.ref[Storage], tape: Tape, before: Node | None) -> None:
-    if before is not None:
-        before.memory.overwritten = False
-    storage = reference()
-    if storage is None or isinstance(storage.tape, Failed):
-        return
-    if storage.tape is None:  # a read within a compiled call has given it its first array
-        storage._enlist(tape)
-    storage.node = before
-    if storage.committed is not None and before is storage.kept:
-        storage.tape = storage.kept = None
-        if before is not None and before.value is not storage.committed:
-            storage.node = known_like(before, storage.committed, before.memory)
+def _unstage(undone: list[tuple[weakref.ref[Storage], Node | None]], tape: Tape) -> None:
+    for reference, before in undone:
+        if before is not None:
+            before.memory.overwritten = False
+        storage = reference()
+        if storage is None or isinstance(storage.tape, Failed):
+            continue
+        if storage.tape is None:  # a read within a compiled call has given it its first array
+            storage.kept, storage.tape = storage.node, tape
+            tape.storages.append(reference)
+        storage.node = before
+        if storage.committed is not None and before is storage.kept:
+            storage.tape = storage.kept = None
+            if before is not None and before.value is not storage.committed:
+                storage.node = known_like(before, storage.committed, before.memory)

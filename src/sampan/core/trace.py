@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from sampan.core.context import Scope, TraceError
+from sampan.core.context import Scope, TraceError, Watched
 from sampan.core.guards import MISSING, Guard, attribute, attribute_guard
 from sampan.core.storage import Storage, View
 from sampan.core.tensor import Tensor
@@ -99,6 +99,7 @@ class Trace:
     """
 
     def __init__(self, lessons: Lessons) -> None:
+        Watched.report_reads()
         self.lessons = lessons
         self.scope = Scope(is_cell=False)
         self.assumptions = Assumptions()

@@ -75,7 +75,7 @@ def may_share_memory(first: object, second: object) -> bool:
 def is_dense(contents: Contents) -> bool:
     """Whether an array is in C order and can be written to."""
     if isinstance(contents, np.ndarray):
-        return contents.flags.c_contiguous and contents.flags.writeable
+        return contents.flags.carray
     return contents.is_contiguous
 
 

@@ -59,6 +59,10 @@ class _Members(MutableMapping[str, Any]):
         Watched.__delattr__(self._module, name)
         Watched.__setattr__(self._module, self._listing, without(self._names(), name))
 
+    def values(self) -> Any:
+        """A list, which a container walks on every call."""
+        return [Watched.__getattribute__(self._module, name) for name in self._names()]
+
     def popitem(self) -> tuple[str, Any]:
         """The last member, as a dict gives."""
         if not self:

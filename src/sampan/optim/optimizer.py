@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 from sampan.core.autograd import clear_gradients, enable_grad, no_grad
@@ -94,21 +95,16 @@ class Optimizer(Watched):
         """Update each parameter that has a gradient. Returns what `closure`, run first, does."""
         loss = None if closure is None else enable_grad(closure)()
         tape = current.tape
+        work = [
+            (group.operands, {x: grad for x in group.params if (grad := x.grad) is not None})
+            for group in self.param_groups
+        ]
         with no_grad():
-            for group in self.param_groups:
-                settings = group.operands
-                work = [(x, grad) for x in group.params if (grad := x.grad) is not None]
-                self._start([x for x, _ in work], settings)
-                state = self.state
-                if context.trace or not _is_built_in(type(self), vars(self).keys()):
-                    for param, grad in work:
-                        self._apply(param, grad, state[param], settings)
-                elif work:
-                    parts = [
-                        (x, g if isinstance(g, Tensor) else (g.indices, g.rows), state[x])
-                        for x, g in work
-                    ]
-                    _update_all(type(self), parts, settings)
+            with untraced() if context.trace else nullcontext():
+                for settings, grads in work:
+                    self._start(grads, settings)
+            for settings, grads in work:
+                self._apply_all(grads, settings)
         if not (context.trace or tape.depth):
             tape.flush(STEP)
         return loss
@@ -149,6 +145,20 @@ class Optimizer(Watched):
         self.state = defaultdict(dict, {x: self._loaded(x, state) for x, state in states.items()})
         self._forms = {}
         self._is_loaded = True
+
+    def _apply_all(self, grads: dict[Tensor, Any], settings: Settings) -> None:
+        """Sampan's own rules read nothing of the optimizer, so all their work is one call."""
+        states, kind = self.state, type(self)
+        is_built_in = kind.update.__module__.startswith("sampan.optim.")
+        if context.trace or not is_built_in or "update" in vars(self):
+            for param, grad in grads.items():
+                self._apply(param, grad, states[param], settings)
+        elif grads:
+            parts: list[Any] = []
+            for param, grad in grads.items():
+                given = grad if isinstance(grad, Tensor) else (grad.indices, grad.rows)
+                parts += param, given, " ".join(states[param]), *states[param].values()
+            _update_all(kind, settings, *parts)
 
     def _apply(
         self, param: Tensor, grad: Tensor | RowGradient, state: State, settings: Settings
@@ -205,7 +215,7 @@ class Optimizer(Watched):
                 loaded[name] = _beside(param, x).clone()
         return loaded
 
-    def _start(self, params: list[Tensor], settings: Settings) -> None:
+    def _start(self, params: Iterable[Tensor], settings: Settings) -> None:
         """Add what the states lack: all of it at first, and more if a term is switched on.
 
         If a parameter has gone to another device or dtype, its state follows.
@@ -221,18 +231,13 @@ class Optimizer(Watched):
                 forms[param] = *form, set(state)
 
 
-def _is_built_in(kind: type[Optimizer], own: Collection[str]) -> bool:
-    """Whether its updates run only Sampan's code, which reads nothing of the optimizer."""
-    return kind.update.__module__.startswith("sampan.optim.") and "update" not in own
-
-
 @recorded
-def _update_all(
-    kind: type[Optimizer], parts: list[tuple[Tensor, Any, State]], settings: Settings
-) -> None:
-    optimizer = object.__new__(kind)
-    for param, grad, state in parts:
-        whole = grad if isinstance(grad, Tensor) else RowGradient(*grad, param.shape)
+def _update_all(kind: type[Optimizer], settings: Settings, *parts: Any) -> None:
+    """`parts` has each parameter, its gradient, the names in its state, and their tensors."""
+    optimizer, remaining = object.__new__(kind), iter(parts)
+    for param, grad, names in zip(remaining, remaining, remaining, strict=True):
+        state = {name: next(remaining) for name in names.split()}
+        whole = grad if isinstance(grad, Tensor) else RowGradient(grad[0], grad[1], param.shape)
         optimizer._apply(param, whole, state, settings)
 
 

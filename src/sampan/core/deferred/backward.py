@@ -6,6 +6,7 @@ is traced. The runs end at eager nodes and at custom rules, which are called her
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -14,8 +15,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from sampan.core.context import shared_state
-from sampan.core.deferred.entries import Entry, Family, is_released, result_of
-from sampan.core.deferred.listing import Cache, Listing, Replay, Tracer
+from sampan.core.deferred.entries import Entry, Family, is_released, results_of
+from sampan.core.deferred.listing import Cache, FormsOf, Listing, Replay, Tracer
 from sampan.core.deferred.survivors import Survivors
 from sampan.ir import sizes
 from sampan.ir.autodiff import USED_UP, differentiate, pass_back, total
@@ -42,7 +43,7 @@ _followed: Cache[Hashable, list[int]] = Cache(256)
 
 
 class _GraphCall:
-    integers = ()
+    integers = weights = ()
     has_products = has_views = False
 
     def __init__(
@@ -58,6 +59,12 @@ class _GraphCall:
         results, about = self._function(inputs)
         assert about == self._about, "a replay has taken another course"
         return results
+
+
+@functools.lru_cache(1024)
+def _sized(call: _GraphCall, sizes: tuple[int, ...]) -> _GraphCall:
+    """Another call of the same family, since a call stands for the forms of its inputs."""
+    return copy.copy(call)
 
 
 def over_graph(
@@ -82,17 +89,18 @@ def over_graph(
             listing = Listing(inputs)  # that entry looks further back
         referred = listing.referred()
         overwritten = [n for n, node in enumerate(referred) if node.memory.overwritten]
-        listing.key += function, *overwritten
+        listing.key += function, FormsOf(inputs), *overwritten
         found = _forms.find(listing, make)
         call, forms, about = found.specialization.made
         if found.bindings:
             evaluate = functools.partial(sizes.evaluate, bindings=found.bindings)
             forms = [(tuple(map(evaluate, shape)), *rest) for shape, *rest in forms]
+            call = _sized(call, tuple(found.bindings.values()))
         entry = Entry(call, inputs, (), mode.grad_enabled and any(form[3] for form in forms))
         if any(x.rounding for x in listing.entries):
             entry.rounding = listing.rounding
         tape.add(entry, names_nodes=True)
-        return [result_of(entry, n, *form) for n, form in enumerate(forms)], about
+        return results_of(entry, forms), about
 
 
 class _Gradients(NamedTuple):
@@ -140,7 +148,7 @@ def backpropagate(
     else:
         foreseen = None
 
-    walk = _Pass(tape, relevant, targets)
+    walk = _Pass(tape, relevant, targets, is_partial=is_target is not None)
     for node, grad in seeds:
         walk.pending[node].append(grad)
     tape.in_hand.append(walk.in_hand)
@@ -157,7 +165,10 @@ def backpropagate(
 
 
 class _Pass:
-    def __init__(self, tape: Tape, relevant: set[Node], targets: set[Node]) -> None:
+    def __init__(
+        self, tape: Tape, relevant: set[Node], targets: set[Node], is_partial: bool
+    ) -> None:
+        self._is_partial = is_partial  # some nodes may lead to no target
         self.pending: dict[Node, list[Any]] = defaultdict(list)
         self.grads: dict[Node, Node | Rows] = {}
         self.passed: set[Node] = set()
@@ -205,9 +216,9 @@ class _Pass:
         if not outputs:
             return
         inside, relevant = set(run), self._relevant
-        sources = (x for node in run for x in sources_of(node))
+        sources = [x for node in run if node.entry.is_differentiable for x in node.entry.inputs]
         boundary = list(dict.fromkeys(x for x in sources if x not in inside and x in relevant))
-        if self._targets:
+        if self._is_partial:
             self.passed.update(x for x in run if not relevant.isdisjoint(sources_of(x)))
         grads = [
             None if self.pending[x] == [None] else dense(self.gradient_of(x), x) for x in outputs

@@ -19,14 +19,14 @@ import numpy as np
 from sampan.core import draws
 from sampan.core.aliases import Function
 from sampan.core.context import TraceError, context, shared_state
-from sampan.core.deferred.entries import PRODUCTS, VIEW, Entry, Family, result_of
+from sampan.core.deferred.entries import PRODUCTS, VIEW, Entry, Family, results_of
 from sampan.core.deferred.listing import tracing
 from sampan.core.deferred.numbers import Numbers
 from sampan.core.deferred.programs import cost_of
 from sampan.core.deferred.short_path import ShortPath
 from sampan.core.deferred.tape import Tape, current
 from sampan.core.device import Device
-from sampan.core.storage import Storage, View
+from sampan.core.storage import Storage, View, stage
 from sampan.core.tensor.base import Form, TensorBase, adopt_node
 from sampan.ir import dtypes, sizes
 from sampan.ir.autodiff import differentiable_ancestors
@@ -43,7 +43,7 @@ Class = TypeVar("Class", bound=type)
 
 _REMEMBERED_FORMS = 4096
 _VARIANTS = 8  # of one form, for floats that lead the function different ways
-_SHORT = 25  # microseconds on NumPy, up to which a call on known values does not wait
+_SHORT = 20  # microseconds on NumPy, up to which a call on known values does not wait
 _SMALL = 4096  # elements
 _new = object.__new__
 
@@ -114,16 +114,13 @@ def _describe(
 ) -> bool:
     """Add what decides the course of a call to `key`. False if that is not possible."""
     for value in values:
-        kind = type(value)
-        if kind in _OWN_KEYS:
-            key.append(value)
-        elif isinstance(value, TensorBase):
+        if isinstance(value, TensorBase):
             tensors.append(value)
             form = value._form or value._find_form()
-            is_tracked = value._is_variable or value._history is not None
-            if is_tracked or (value._base is not None and value._root()._is_tracked()):
-                form = form.tracked
-            key.append(form)
+            root = value if value._base is None else value._root()
+            key.append(form.tracked if root._is_variable or root._history is not None else form)
+        elif (kind := type(value)) in _OWN_KEYS:
+            key.append(value)
         elif kind is float:
             if value > 0 or value < 0:
                 floats.append(value)
@@ -198,7 +195,7 @@ class _Result(NamedTuple):
     """A new tensor, a view of an argument, or a new value for one."""
 
     form: Form
-    argument: int | None = None
+    argument: int = -1
     steps: tuple[View, ...] | None = None
     keeps_history: bool = False  # a view has a base, or a write was made with gradients on
 
@@ -228,6 +225,7 @@ class RecordedCall:
         graph = ancestors(outputs)
         used, tracked = set(graph), set(differentiable_ancestors(outputs))
         self._reads = [(n, x in tracked) for n, x in enumerate(nodes) if x in used]
+        self.weights = tuple(n for n, (at, _) in enumerate(self._reads) if given[at].is_parameter)
         self._outputs = [(x.shape, x.dtype, x.place, x.requires_grad) for x in outputs]
         self.count = len(outputs)
         self.is_differentiable = any(x.requires_grad for x in outputs)
@@ -309,13 +307,13 @@ class RecordedCall:
         self._index_checks: tuple[list[int], ShortPath] | None = None
         self._only_selects = False
         inputs = inputs + self.numbers.inputs
-        if not (self._draws or self.is_differentiable or any(x.place for x in graph)):
-            # Picking a little out of much is exact, and must not move all of it to a device.
-            is_exact = all(x.op.only_moves or not _is_real(x) or not x.inputs for x in graph)
-            self._only_selects = (
-                is_exact and not self._writes and _size(outputs) * 4 < _size(inputs)
-            )
-            if self._only_selects or cost_of(graph, {}) <= _SHORT:
+        is_tracked = self.is_differentiable or any(x.keeps_history for x in self._writes)
+        if not (self._draws or is_tracked or any(x.place for x in graph)):
+            # Moving data is exact and gains nothing from a kernel. Picking a little out of much
+            # never waits, or all of it might be copied, or sent to a device.
+            only_moves = all(map(_is_exact, graph)) and not self._writes
+            self._only_selects = only_moves and _size(outputs) * 4 < _size(inputs)
+            if only_moves or cost_of(graph, {}) <= _SHORT:
                 self._short = ShortPath(inputs, outputs)
         checks = [
             x for x in graph if x.op is CHECK_INDEX and not any(map(_is_real, ancestors([x])))
@@ -336,7 +334,7 @@ class RecordedCall:
                 given[n] = placeholder(shape, form.dtype, place=form.place)
         mode.grad_enabled = True
         for write in self._writes:  # which must not mark the original as overwritten
-            given[write.argument] = COPY(given[write.argument])  # type: ignore[index]
+            given[write.argument] = COPY(given[write.argument])
         proxies = [form and adopt_node(given[n]) for n, form in enumerate(self._forms)]
         memories = {id(x.memory) for x in given.values()}
         result, _ = self._run(
@@ -346,10 +344,10 @@ class RecordedCall:
         returned, outputs = _tensors_in(result), []
         for position, (_, argument, _, _) in zip(self._picks, self._results, strict=True):
             node = returned[position]._read()
-            is_alias = argument is None and id(node.memory) in memories  # layouts are not replayed
+            is_alias = argument < 0 and id(node.memory) in memories  # layouts are not replayed
             outputs.append(COPY(node) if is_alias else node)
         for _, argument, _, keeps_history in self._writes:
-            proxy = proxies[argument]  # type: ignore[index]
+            proxy = proxies[argument]
             outputs.append(proxy._read() if keeps_history else proxy._storage.node)
         for node, (shape, *_) in zip(outputs, self._outputs, strict=True):
             assert node.ndim == len(shape), "a replay has taken another course"
@@ -380,28 +378,27 @@ class RecordedCall:
         """Those of known values need no entry, unless a program would be handed a large copy."""
         if not self._results:
             return []
-        storage = tensors[self._results[0].argument]._storage  # type: ignore[index]
+        storage = tensors[self._results[0].argument]._storage
         if storage.is_borrowed and self.is_differentiable:
             return None
         if storage.is_borrowed or not (
             storage.tape or self.is_differentiable or self._is_copied_as_view
         ):
-            return [_view(tensors[x.argument], x) for x in self._results]  # type: ignore[index]
+            return [_view(tensors[x.argument], x) for x in self._results]
         return self._defer(tensors, floats)
 
     def _write(self, tensors: list[Any], floats: list[float]) -> list[Any] | None:
-        storages = [x._storage for x in tensors if type(x) is not draws.Generator]
-        if len(set(storages)) < len(storages):
-            if any(storages.count(tensors[x.argument]._storage) > 1 for x in self._writes):  # type: ignore[index]
-                return None
+        storages = [getattr(x, "_storage", x) for x in tensors]
+        has_aliases = len(set(storages)) < len(storages)
+        if has_aliases and any(storages.count(storages[x.argument]) > 1 for x in self._writes):
+            return None
         if context.scope is not None:
             for write in self._writes:
-                tensors[write.argument]._require_writable()  # type: ignore[index]
+                tensors[write.argument]._require_writable()
         tape = current.tape
         is_short = self._short is not None and not tape.length
-        if is_short and not any(x.keeps_history for x in self._writes):
-            if (arrays := self._known_arrays(tensors)) is not None:
-                return self._run_now(arrays, floats, tensors)
+        if is_short and (arrays := self._known_arrays(tensors)) is not None:
+            return self._run_now(arrays, floats, tensors)
         with tape:
             return self._defer(tensors, floats, may_cut=tape.depth == 1)
 
@@ -422,9 +419,7 @@ class RecordedCall:
         values = self._short(arrays, self.numbers, floats)
         results = []
         for result, array in zip(self._results, values, strict=False):
-            storage = Storage(None, array)
-            storage.layout = result.form.layout
-            results.append(_tensor(storage, result.form))
+            results.append(_tensor(Storage(None, array, result.form.layout), result.form))
         for write, array in (
             zip(self._writes, values[len(results) :], strict=True) if tensors else ()
         ):
@@ -437,7 +432,8 @@ class RecordedCall:
         tape = current.tape
         with shared_state:
             if tape.length >= tape.watch_from and (may_cut or not tape.depth):
-                tape.consider_cut(self, self.is_differentiable)
+                weight = self.weights and tensors[self._reads[self.weights[0]][0]]._storage.node
+                tape.consider_cut(self, weight or None, self.is_differentiable)
             inputs = []
             for position, is_tracked in self._reads:
                 tensor = tensors[position]
@@ -465,29 +461,28 @@ class RecordedCall:
             return self._hand_out(tape, entry, tensors)
 
     def _hand_out(self, tape: Tape, entry: Entry, tensors: list[Any]) -> list[Any]:
-        results = []
-        for position, result in enumerate(self._results):
-            node = result_of(entry, position, *self._outputs[position])
+        results, nodes = [], results_of(entry, self._outputs)
+        for result, node in zip(self._results, nodes, strict=False):
             if result.steps is None:
-                storage = Storage(node, None)
-                storage.layout = result.form.layout
-                tensor = _tensor(storage, result.form)
+                tensor = _tensor(Storage(node, None, result.form.layout), result.form)
                 tensor._history = node if node.requires_grad else None
                 tensor._cached = node, node
             else:
-                tensor = _view(tensors[result.argument], result)  # type: ignore[index]
+                tensor = _view(tensors[result.argument], result)
                 data = tensor._storage.read()
                 node.op, node.memory = VIEW, data.memory
                 tensor._cached = data, node
             results.append(tensor)
-        for position, write in enumerate(self._writes, len(results)):
-            node = result_of(entry, position, *self._outputs[position])
-            tensor = tensors[write.argument]  # type: ignore[index]
-            if write.keeps_history or tensor._steps or type(tensor._storage) is not Storage:
-                with mode.using(grad_enabled=write.keeps_history):
-                    tensor._write(node, is_exclusive=True)
-            else:
-                tensor._storage.stage(node, tape)
+        if self._writes:
+            whole = []
+            for write, node in zip(self._writes, nodes[len(results) :], strict=True):
+                tensor = tensors[write.argument]
+                if write.keeps_history or tensor._steps or type(tensor._storage) is not Storage:
+                    with mode.using(grad_enabled=write.keeps_history):
+                        tensor._write(node, is_exclusive=True)
+                else:
+                    whole.append((tensor._storage, node))
+            stage(whole, tape)
         return results
 
 
@@ -532,6 +527,13 @@ def _packer(result: Any, places: dict[int, int]) -> Callable[[list[Any], list[An
         return lambda given, made: make([each(given, made) for each in parts])
 
     return None if isinstance(result, TensorBase) and places[id(result)] == 0 else packer(result)
+
+
+def _is_exact(node: Node) -> bool:
+    """Whether it only moves data, or works out where to."""
+    if node.op.only_moves or not node.inputs:
+        return "body" not in node.attrs
+    return node.op.is_elementwise and not any(map(_is_real, (node, *node.inputs)))
 
 
 def _is_real(node: Node) -> bool:

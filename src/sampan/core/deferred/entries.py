@@ -52,9 +52,9 @@ class Site(NamedTuple):
     @staticmethod
     def here() -> Site:
         frame = sys._getframe(1)
-        while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        while (file := frame.f_code.co_filename).startswith(_PACKAGE) and frame.f_back:
             frame = frame.f_back
-        return Site(frame.f_code.co_filename, frame.f_lineno)
+        return tuple.__new__(Site, (file, frame.f_lineno))
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -65,6 +65,9 @@ class Rounding(NamedTuple):
 
     mixed: DType | None = None
     batch_invariant: bool = False
+
+
+_rounding = functools.cache(Rounding)
 
 
 class Family:
@@ -84,6 +87,7 @@ class Call(Protocol):
     family: Family
     integers: tuple[int, ...]  # none is negative
     count: int  # of results
+    weights: tuple[int, ...]  # which of its inputs are a module's parameters
     has_products: bool
     has_views: bool
     can_fail: bool
@@ -106,7 +110,7 @@ class Entry:
         self.floats = floats
         self.is_differentiable = is_differentiable  # whether gradients flow on to its inputs
         self.released = False  # a backward pass has used it up
-        self.rounding = Rounding(mode.mixed, mode.batch_invariant) if call.has_products else None
+        self.rounding = _rounding(mode.mixed, mode.batch_invariant) if call.has_products else None
         self.serial = next_serial()
         self.site = Site.here() if call.can_fail else None
         self.survivors: tuple[Survivors, ...] = ()  # those that may need it to run again
@@ -132,12 +136,23 @@ def bare_node(
     return node
 
 
-def result_of(
-    entry: Entry, position: int, shape: Any, dtype: DType, place: Place, requires_grad: bool
-) -> Node:
-    node = bare_node(shape, dtype, place, requires_grad, Memory(), entry.serial)
-    node.entry, node.position = entry, position
-    return node
+def results_of(entry: Entry, forms: Sequence[tuple[Any, DType, Place, bool]]) -> list[Node]:
+    """A node for each shape, dtype, place and need of a gradient. This is `bare_node`, spelt out."""
+    nodes: list[Node] = []
+    for form in forms:
+        node = _new(Node)
+        node.shape, node.dtype, node.place, node.requires_grad = form
+        node.op = _RESULT
+        node.inputs = ()
+        node.attrs = _NO_ATTRS
+        node.value = None
+        node.entry = entry
+        node.position = len(nodes)
+        node.released = False
+        node.memory = Memory()
+        node.serial = entry.serial
+        nodes.append(node)
+    return nodes
 
 
 def known_like(model: Node, value: Contents, memory: Memory) -> Node:
@@ -163,14 +178,16 @@ class PrimitiveCall:
     """One primitive, for code that builds nodes itself. Public calls are recorded whole."""
 
     count = 1
+    weights = ()
 
     def __init__(
         self,
         op: Primitive,
         attrs: tuple[tuple[str, Any], ...],
-        shapes: tuple[tuple[int, ...], ...],
+        forms: tuple[tuple[Any, ...], ...],
         grad_enabled: bool,
     ) -> None:
+        shapes = [form[0] for form in forms]
         self._op = op
         self._attrs = dict(attrs)
         self._grad_enabled = grad_enabled
@@ -221,9 +238,8 @@ def entry_for(node: Node) -> Entry:
         value = attrs["value"]
         floats = (value,) if is_variable_float(value) else ()
         attrs = {**attrs, "value": () if floats else (value, repr(value))}
-    call = _primitive_call(
-        op, tuple(attrs.items()), tuple(x.shape for x in inputs), mode.grad_enabled
-    )
+    forms = tuple([(x.shape, x.dtype, x.place, x.requires_grad) for x in inputs])
+    call = _primitive_call(op, tuple(attrs.items()), forms, mode.grad_enabled)
     return Entry(call, inputs, floats, node.requires_grad and not is_leaf)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ V = TypeVar("V")
 MAX_SPECIALIZATIONS = 32  # of one function or tape; the one that has gone unused longest makes room
 _REMEMBERED_ITEMS = 1 << 19  # in the keys of one cache
 
+_USUAL_ROUNDING = Rounding()
 _serial_of = operator.attrgetter("serial")
 
 
@@ -57,48 +59,63 @@ def tracing(numbers: Numbers) -> Iterator[Chain]:
 class Listing:
     """The entries that `roots` depend on, other than those whose serials are `floor` or less.
 
-    Equal keys mean the same calls, wired in the same way, on inputs of the same forms.
+    Equal keys mean the same calls, wired in the same way. A call knows the forms of its inputs.
     """
 
     def __init__(self, roots: Sequence[Node], floor: int = -1) -> None:
         starts: dict[Entry, int] = {}  # of each entry's results, among all
-        pending = list(roots)
+        pending = [roots]
         while pending:
-            entry = pending.pop().entry
-            if entry is not None and entry not in starts and entry.serial > floor:
-                starts[entry] = 0
-                pending += entry.inputs
+            for node in pending.pop():
+                entry = node.entry
+                if entry is not None and entry not in starts and entry.serial > floor:
+                    starts[entry] = 0
+                    pending.append(entry.inputs)
         self.entries = sorted(starts, key=_serial_of)
         self.roots = roots
-        self.inputs: dict[Node, int] = {}  # numbered from -1 down
-        self.arrays: list[Any] = []  # distinct; the node itself stands for an unknown value
         self.floats: list[float] = []
+        self.rounding = _USUAL_ROUNDING
+        self.inputs: dict[Node, int] = {}  # numbered from -1 down
         self.key: list[Any] = []
-        self.rounding = Rounding()
-        self._starts = starts
-        self._sources: list[Node] = []  # a node for each array
-        self._positions: dict[int, int] = {}  # of the arrays, by id
 
-        key, count = self.key, 0
+        inputs, append, count = self.inputs, self.key.append, 0
         for entry in self.entries:
-            key.append(entry.call)
-            self._refer_to(entry.inputs)
+            append(entry.call)
+            for node in entry.inputs:
+                if node.entry in starts:
+                    append(starts[node.entry] + node.position)
+                else:
+                    append(inputs.setdefault(node, ~len(inputs)))
             starts[entry] = count
             count += entry.call.count
             if entry.floats:
                 self.floats += entry.floats
             if entry.rounding is not None:
                 self.rounding = entry.rounding
-        key.append(self.rounding)
-        self._refer_to(roots)
+        append(self.rounding)
+        for node in roots:
+            if node.entry in starts:
+                append(starts[node.entry] + node.position)
+            else:
+                append(inputs.setdefault(node, ~len(inputs)))
+
+        # Nodes may share an array. One without a value stands for its own.
+        values = [node if node.value is None else node.value for node in inputs]
+        ids = list(map(id, values))
+        self.arrays: list[Any] = list(dict(zip(ids, values, strict=True)).values())
+        self._sources = list(dict(zip(ids, inputs, strict=True)).values())  # a node for each array
+        self._positions = dict(zip(dict.fromkeys(ids), itertools.count()))
+        self._places = list(map(self._positions.__getitem__, ids))  # of each input's array
+        append(None)
+        self.key += self._places
 
     def position_of(self, array: Any, model: Node) -> int:
         """Where `array` is among `arrays`, which it joins if need be. It is like `model`."""
-        position = self._positions.setdefault(id(array), len(self.arrays))
-        if position == len(self.arrays):
+        position = self._positions.get(id(array))
+        if position is None:
+            position = self._positions[id(array)] = len(self.arrays)
             self.arrays.append(array)
             self._sources.append(model)
-            self.key.append((model.shape, model.dtype, model.place))
         return position
 
     def referred(self) -> list[Node]:
@@ -106,11 +123,9 @@ class Listing:
 
     def outline(self) -> tuple[Hashable, list[int]]:
         """The key without its sizes and other integers, and those."""
-        outline: list[Any] = []
-        for item in self.key:
-            if type(item) is tuple:
-                item = len(item[0]), *item[1:]
-            outline.append(getattr(item, "family", item))
+        outline = [getattr(item, "family", item) for item in self.key]
+        outline += [(len(x.shape), x.dtype, x.place) for x in self._sources]
+        outline += [x.requires_grad for x in self.inputs]
         integers = [size for node in self._sources for size in node.shape]
         for entry in self.entries:
             integers += entry.call.integers
@@ -127,37 +142,34 @@ class Listing:
             placeholder(tuple(next(remaining) for _ in x.shape), x.dtype, place=x.place)
             for x in self._sources
         ]
-        given = {x: inputs[self._positions[id(_array_of(x))]] for x in self.inputs}
+        given = {x: inputs[place] for x, place in zip(self.inputs, self._places, strict=True)}
         given |= {x: leaf_on(source) for x, source in given.items() if x.requires_grad}
         results: dict[Entry, Sequence[Node]] = {}
 
         def traced(node: Node) -> Node:
             return given[node] if node in given else results[node.entry][node.position]
 
-        for mode.origin, entry in enumerate(self.entries):
-            own = floats[start : (start := start + len(entry.floats))]
-            results[entry] = entry.call.replay(list(map(traced, entry.inputs)), remaining, own)
+        for position, entry in enumerate(self.entries):
+            mode.origin, end = position, start + len(entry.floats)
+            own = list(map(traced, entry.inputs))
+            results[entry], start = entry.call.replay(own, remaining, floats[start:end]), end
         mode.origin = None
         return Replay(inputs, list(map(traced, self.roots)), traced)
 
-    def _refer_to(self, nodes: Iterable[Node]) -> None:
-        key, starts, inputs = self.key, self._starts, self.inputs
-        for node in nodes:
-            if node.entry in starts:
-                key.append(starts[node.entry] + node.position)
-            elif node in inputs:
-                key.append(inputs[node])
-            else:
-                inputs[node] = -1 - len(inputs)
-                position = self.position_of(node if node.value is None else node.value, node)
-                key += _NEW_INPUT[node.requires_grad], position
 
+class FormsOf:
+    """An item of a key, for inputs whose forms no call in it knows."""
 
-_NEW_INPUT = "input", "input that needs a gradient"
+    family = None
 
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self._forms = tuple([(x.shape, x.dtype, x.place, x.requires_grad) for x in nodes])
 
-def _array_of(node: Node) -> Any:
-    return node if node.value is None else node.value
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FormsOf) and self._forms == other._forms
+
+    def __hash__(self) -> int:
+        return hash(self._forms)
 
 
 def leaf_on(node: Node) -> Node:

@@ -6,6 +6,7 @@ read a value or kept a tensor, and so whether the loop goes on in Python or is r
 
 from __future__ import annotations
 
+import functools
 import random
 import sys
 import weakref
@@ -18,8 +19,8 @@ from sampan.core import draws
 from sampan.core.context import Scope, context, shared_state
 from sampan.core.deferred.backward import sources_of
 from sampan.core.deferred.calls import RecordedCall
-from sampan.core.deferred.entries import Entry, Family, known_like, require_shape, result_of
-from sampan.core.deferred.listing import Cache, leaf_on
+from sampan.core.deferred.entries import Entry, Family, known_like, require_shape, results_of
+from sampan.core.deferred.listing import Cache, FormsOf, leaf_on
 from sampan.core.deferred.tape import current
 from sampan.core.functions import stack
 from sampan.core.storage import Storage
@@ -44,13 +45,14 @@ class _Given:
     """What a step is given: a value, or once the loop is rolled, a placeholder in its body."""
 
     count = 1
+    weights = ()
     has_products = has_views = can_fail = False
 
     def __init__(
-        self, shape: tuple[int, ...] | None, dtype: DType, place: Place, requires_grad: bool
+        self, is_rolled: bool, shape: Any, dtype: DType, place: Place, requires_grad: bool, *_: bool
     ) -> None:
-        self.family = Family.of(_Given, shape and (len(shape),), dtype, place, requires_grad)
-        self.integers = shape or ()
+        self.family = Family.of(_Given, is_rolled, len(shape), dtype, place, requires_grad)
+        self.integers = shape if is_rolled else ()
         self._form = dtype, requires_grad, place
 
     def replay(self, inputs: list[Node], integers: Iterator[Dim], floats: Any) -> list[Node]:
@@ -66,10 +68,12 @@ class _Rolled:
     next states, and the values to stack.
     """
 
-    integers = ()
+    integers = weights = ()
     has_products = has_views = can_fail = False
 
-    def __init__(self, states: int, sequences: int, reverse: bool, grads: tuple[bool, ...]) -> None:
+    def __init__(
+        self, states: int, sequences: int, reverse: bool, grads: tuple[bool, ...], *_: object
+    ) -> None:
         self.family = Family.of(_Rolled, states, sequences, reverse, grads)
         self.count = len(grads)
         self._states, self._given, self._reverse = states, states + sequences, reverse
@@ -92,14 +96,8 @@ class _Rolled:
         return [leaf_on(x) if needs and not x.requires_grad else x for x, needs in pairs]
 
 
-_given = Cache[Hashable, _Given](1024)
-_rolled = Cache[Hashable, _Rolled](1024)
-
-
-def _interned(cache: Cache[Hashable, Any], make: Callable[..., Any], *details: Any) -> Any:
-    if (call := cache.get(details)) is None:
-        cache.put(details, call := make(*details), 1)
-    return call
+# Equal calls are the same, and what follows their own arguments tells the forms of their inputs.
+_given, _rolled = (functools.lru_cache(1024)(kind) for kind in (_Given, _Rolled))
 
 
 class Step:
@@ -151,20 +149,21 @@ class Step:
         for node, rows in zip(self.scope.drawn, numbers, strict=True):
             wholes.append(known_like(node, rows[::-1].copy() if reverse else rows, Memory()))
         for node in parts:
-            call = _interned(_given, _Given, node.shape, node.dtype, node.place, node.requires_grad)
+            call = _given(True, node.shape, node.dtype, node.place, node.requires_grad)
             node.value, node.entry = None, node.entry or Entry(call, (), (), False)
             node.entry.call, node.entry.inputs, node.entry.serial = call, (), node.serial
             node.entry.is_differentiable = False
 
         grads = tuple(needs_grad and x.dtype.is_floating_point for x in self.outputs)
-        call = _interned(_rolled, _Rolled, self._states, len(parts) - self._states, reverse, grads)
+        call = _rolled(self._states, len(parts) - self._states, reverse, grads, FormsOf(wholes))
         entry = Entry(call, [*wholes, *parts, *self.outputs], (), any(grads))
         current.tape.add(entry)
         place = common_place("scan", entry.inputs)
-        results = []
-        for n, x in enumerate(self.outputs):
-            shape = x.shape if n < self._states else (length, *x.shape)
-            results.append(adopt_node(result_of(entry, n, shape, x.dtype, place, grads[n])))
+        forms = [
+            (x.shape if n < self._states else (length, *x.shape), x.dtype, place, grads[n])
+            for n, x in enumerate(self.outputs)
+        ]
+        results = list(map(adopt_node, results_of(entry, forms)))
         ys = unflatten(self.y_structure, results[self._states :])
         return unflatten(self._state_structure, results), ys
 
@@ -229,10 +228,12 @@ def _bind(tensor: Tensor, may_need_gradient: bool) -> Node:
     if source.requires_grad and not is_tracked:
         source = node_of(tensor.detach())
     form = source.dtype, source.place, is_tracked or may_need_gradient
-    entry = Entry(_interned(_given, _Given, None, *form), [source], (), is_tracked)
+    entry = Entry(
+        _given(False, source.shape, *form, source.requires_grad), [source], (), is_tracked
+    )
     with shared_state:
         current.tape.add(entry)
-    return result_of(entry, 0, source.shape, *form)
+    return results_of(entry, [(source.shape, *form)])[0]
 
 
 def record_scan(

@@ -21,7 +21,7 @@ from sampan.ir import sizes
 from sampan.ir.graph import Graph
 from sampan.ir.loop import SCAN
 from sampan.ir.node import Fusion, Node, mode
-from sampan.ir.placement import Contents, is_dense
+from sampan.ir.placement import Contents
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import windows
 from sampan.ir.primitives.external import Chain
@@ -37,7 +37,7 @@ _PER_BUILD, _PER_NODE_BUILT = 150_000, 100
 _PER_NODE, _PER_DEVICE_NODE = 1.5, 50
 _PER_ELEMENT = {ew.ERF: 0.1, ew.RANDOM_BITS: 0.05, ew.POWER: 0.01, ARGSORT: 0.05, SCATTER: 0.005}
 _PER_PRODUCT, _PER_CONVOLVED = 1e-5, 1e-4  # for each multiplication, beyond what a kernel takes
-_PER_DRAW = 150
+_PER_DRAW, _PER_REDUCTION, _PER_MOVE = 150, 4, 0.001
 
 _REMEMBERED_ITEMS = 1 << 16  # in the outlines of one owner's tapes
 
@@ -66,9 +66,10 @@ def cost_of(nodes: Sequence[Node], bindings: Bindings) -> float:
                 (node.inputs[1], node) if op is windows.CORRELATE else (image, node.inputs[1])
             )
             total += count((*image.shape, *weight.shape[1:])) * _PER_CONVOLVED
+        elif op.fusion is Fusion.REDUCE:
+            total += _PER_REDUCTION + count(node.inputs[0].shape) * _PER_MOVE
         elif not op.is_view:
-            elements = count(node.inputs[0].shape if op.fusion is Fusion.REDUCE else node.shape)
-            total += elements * _PER_ELEMENT.get(op, 0.001)
+            total += count(node.shape) * _PER_ELEMENT.get(op, _PER_MOVE)
     return total
 
 
@@ -236,7 +237,7 @@ class Programs:
         self, listing: Listing, found: Found[Program], executable: Executable
     ) -> Sequence[Contents]:
         program, numbers = found.specialization.made, found.specialization.numbers
-        arrays = [x if is_dense(x) else x.copy() for x in listing.arrays]
+        arrays = listing.arrays
         if numbers.inputs:
             with np.errstate(over="ignore"):
                 arrays += numbers.arrays(listing.floats, found.bindings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from sampan.ir.primitives import views
 from sampan.ir.primitives.sources import CONSTANT
 
 _UNCHANGED = (views.DETACH, views.ATTACH, ew.COPY, ew.TRANSFER)
+_METHODS = {views.RESHAPE: "reshape", views.PERMUTE: "transpose"}
 
 
 class ShortPath:
@@ -65,6 +67,8 @@ class ShortPath:
             return self._add(
                 evaluate, slots, np.broadcast_shapes(*(self._shapes[n] for n in slots))
             )
+        if op in _METHODS:
+            evaluate = operator.methodcaller(_METHODS[op], *node.attrs.values())
         if op.is_view:
             return self._add(evaluate, list(map(self._whole, node.inputs)), node.shape, False)
         is_ordered = op.fusion is Fusion.REDUCE  # the order in memory decides how a sum rounds
@@ -75,8 +79,9 @@ class ShortPath:
         slot = self._slots[node]
         if self._shapes[slot] != node.shape:
             is_spread = np.prod(self._shapes[slot]) != np.prod(node.shape)
-            spread = np.broadcast_to if is_spread else np.reshape
-            slot = self._add(functools.partial(spread, shape=node.shape), [slot], node.shape, False)
+            spread = functools.partial(np.broadcast_to, shape=node.shape)
+            reshape = operator.methodcaller("reshape", node.shape)
+            slot = self._add(spread if is_spread else reshape, [slot], node.shape, False)
         elif is_ordered and self._is_new[slot]:
             slot = self._add(functools.partial(np.asarray, order="C"), [slot], node.shape)
         return slot

@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 import linecache
+import math
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -29,7 +30,7 @@ from sampan.core.deferred.entries import (
 from sampan.core.deferred.listing import Listing
 from sampan.core.deferred.survivors import Survivors, behind, give_copies, release_dependents
 from sampan.ir.node import Memory, Node, Primitive, mode, next_serial
-from sampan.ir.placement import Contents, may_share_memory
+from sampan.ir.placement import Contents, is_dense, may_share_memory
 from sampan.ir.primitives.custom import CUSTOM
 from sampan.ir.primitives.external import START, WAIT
 from sampan.ir.primitives.sources import ARANGE, CONSTANT
@@ -37,12 +38,13 @@ from sampan.ir.primitives.sources import ARANGE, CONSTANT
 if TYPE_CHECKING:
     from sampan.core.storage import Storage
 
-# A tape that nobody reads is cut where its first call comes round again, once it has the first
-# number of entries, and anywhere at the second. Cutting a graph before its backward pass means
-# running it twice, so that waits longer.
+# A tape that nobody reads is cut where a loop comes round again, once it has the first number of
+# entries, and anywhere at the second. Cutting a graph before its backward pass means running it
+# twice, so that waits longer.
 _BOUNDS = 64, 1024
 _BOUNDS_WITH_GRADIENTS = 1024, 32768
 _MOST_BYTES_HELD = 1 << 28  # of inputs that may be kept for the tape's sake alone
+_NEGLIGIBLE = 1 << 12  # bytes
 
 READ, STEP, CALL = "a read", "an optimizer's step", "a compiled call"
 FORWARD, BOUND, ROUNDING = "a new forward pass", "its length", "a change of precision"
@@ -94,6 +96,10 @@ class Tape:
         self.rounding: Rounding | None = None
         self.first: Family | None = None
         self._first_serial = 0
+        self._landmark: tuple[Family | None, Memory | None] = (
+            None,
+            None,
+        )  # its first use of a weight
         self._bytes_held = 0
         self._effects: list[Node] = []
 
@@ -111,22 +117,40 @@ class Tape:
         """An entry that `names_nodes` of the autograd graph must keep those very ones."""
         for node in entry.inputs:
             if node.entry is None and not node.memory.is_read:
-                if not node.memory.is_shared:
-                    node.memory.is_read = True
-                elif not (names_nodes and node.requires_grad):
-                    entry.inputs = [_snapshot(x) if x is node else x for x in entry.inputs]
-                if not node.requires_grad:
-                    self._bytes_held += getattr(node.value, "nbytes", 0)
+                if node.memory.is_shared:
+                    self._snapshot(entry, node, names_nodes)
+                    continue
+                node.memory.is_read = True
+                if not (node.requires_grad or self.has_backward):
+                    self._count_held(entry, node)
         if entry.rounding is not None:
-            if self.rounding not in (None, entry.rounding):
+            if self.rounding is not None and self.rounding != entry.rounding:
                 self.flush(ROUNDING)
             self.rounding = entry.rounding
-        if not self.length:
-            self.first, self._first_serial = entry.call.family, entry.serial
+        if self._landmark[1] is None:
+            call = entry.call
+            if call.weights:
+                self._landmark = call.family, entry.inputs[call.weights[0]].memory
+            if not self.length:
+                self.first, self._first_serial = call.family, entry.serial
         self.length += 1
-        self.has_gradients |= entry.is_differentiable
-        if self._bytes_held > _MOST_BYTES_HELD:
-            self.watch_from = 0
+        if entry.is_differentiable:
+            self.has_gradients = True
+
+    def _snapshot(self, entry: Entry, node: Node, names_nodes: bool) -> None:
+        """Another library may change the memory before the entry runs, or runs again."""
+        if not (names_nodes and node.requires_grad) and node in entry.inputs:
+            self._count_held(entry, node)
+            copy = known_like(node, node.value.copy(), node.memory)
+            copy = attached(copy, node) if node.requires_grad else copy
+            entry.inputs = [copy if x is node else x for x in entry.inputs]
+
+    def _count_held(self, entry: Entry, node: Node) -> None:
+        size = math.prod(node.shape) * node.dtype.itemsize
+        if size > _NEGLIGIBLE and all(entry.inputs[n] is not node for n in entry.call.weights):
+            self._bytes_held += size
+            if self._bytes_held > _MOST_BYTES_HELD:
+                self.watch_from = 0
 
     def hold(self, history: Node) -> None:
         """Note a node that a tensor keeps for a backward pass, and that is not its value."""
@@ -148,19 +172,27 @@ class Tape:
         if self.length and is_last:
             self.has_backward, self.has_gradients, self.watch_from = True, False, 0
 
-    def consider_cut(self, call: Call, is_differentiable: bool) -> None:
-        """Cuts fall at the same place in every turn of a loop, so that its tapes recur."""
+    def consider_cut(self, call: Call, weight: Node | None, is_differentiable: bool) -> None:
+        """Cuts fall at the same place in every turn of a loop, so that its tapes recur.
+
+        A turn is over when the first weight is used in the same way again, or else the first call.
+        """
         if not self.length:
             return
         if self.has_backward and is_differentiable and not self.has_gradients:
             self.flush(FORWARD)
             return
         usual, most = _BOUNDS_WITH_GRADIENTS if self.has_gradients else _BOUNDS
-        is_due = self.length >= usual or self._bytes_held > _MOST_BYTES_HELD
-        is_full = self._bytes_held > _MOST_BYTES_HELD and not self.has_gradients
-        if self.length >= most * (1 + 7 * self.has_backward) or is_full:
+        holds_much = self._bytes_held > _MOST_BYTES_HELD
+        if self._landmark[1] is None:
+            is_turn_over = call.family is self.first
+        else:
+            is_turn_over = self._landmark == (call.family, weight and weight.memory)
+        if self.has_backward:  # what follows is the update, up to the next forward pass
+            most, is_turn_over = _BOUNDS_WITH_GRADIENTS[1], False
+        if self.length >= most or (holds_much and not (self.has_gradients or self.has_backward)):
             self.flush(BOUND)
-        elif is_due and call.family is self.first and not self.has_backward:
+        elif is_turn_over and (self.length >= usual or holds_much):
             self.cut_unless_too_soon(BOUND)
 
     def cut_unless_too_soon(self, cause: str) -> None:
@@ -307,6 +339,7 @@ class _Batch:
             survivors = Survivors(self._awaiting, self._cut, computed)
             if self._foreseen:
                 survivors.foreseen = weakref.ref(self._foreseen[0]), self._foreseen[1]
+        listing.arrays = [x if is_dense(x) else x.copy() for x in listing.arrays]
         if self._is_final:
             self._spare_old_values()
         with interrupts.held():
@@ -438,11 +471,6 @@ def _record(tape: Tape, node: Node) -> None:
     if node.op is not CUSTOM:
         node.inputs = ()
     tape.add(entry)
-
-
-def _snapshot(node: Node) -> Node:
-    value = known_like(node, node.value.copy(), node.memory)
-    return attached(value, node) if node.requires_grad else value
 
 
 _ABSENT = object()

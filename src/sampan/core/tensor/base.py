@@ -20,6 +20,7 @@ from sampan.core.storage import (
     exclusive,
     inherited_layout,
     overwritten,
+    stage,
     viewed,
     viewed_contents,
 )
@@ -55,17 +56,6 @@ class _Former:
 class Form:
     """All that a recorded call can learn about a tensor. Equal forms are nearly always the same."""
 
-    __slots__ = (
-        "dtype",
-        "layout",
-        "outline",
-        "place",
-        "requires_grad",
-        "selections",
-        "shape",
-        "tracked",
-    )
-
     def __init__(
         self,
         shape: tuple[int, ...],
@@ -76,6 +66,7 @@ class Form:
         requires_grad: bool = False,
     ) -> None:
         self.shape, self.dtype, self.place, self.requires_grad = shape, dtype, place, requires_grad
+        self.is_parameter = is_parameter
         self.layout = None if strides is None else Layout(shape, strides)
         self.selections: dict[object, Form] = {}  # of its slices, by their lengths
         # Without the sizes that may change. Another model's weights get kernels of their own.
@@ -121,6 +112,9 @@ class TensorBase:
         data = self._storage.read()
         cached = self._cached
         if cached is None or cached[0] is not data:
+            if self._is_variable and data.value is not None and not (self._steps or context.trace):
+                self._cached = data, variable(data, self)  # a weight, after each update
+                return self._cached[1]
             was_enabled, mode.grad_enabled = mode.grad_enabled, True
             try:
                 cached = self._cached = data, self._derive(data)
@@ -250,7 +244,7 @@ class TensorBase:
             current.tape.hold(history)
         if is_exclusive and not self._steps and type(storage) is Storage:
             with shared_state:
-                storage.stage(value, current.tape)
+                stage([(storage, value)], current.tape)
             if root is self and self._history is value:
                 self._cached = value, value
         else:
@@ -414,7 +408,8 @@ def to_array(data: Any, dtype: DType | None) -> Array:
     """A fresh array in C order, of `dtype` or of the type that PyTorch would infer."""
     if isinstance(data, np.ndarray) and dtype is None:
         return np.array(data, dtypes.from_numpy(data.dtype).numpy, order="C")
-    found = set(_dtypes_in(data))
+    is_numeric = isinstance(data, np.ndarray) and data.dtype.kind in "biuf"
+    found = set() if is_numeric else set(_dtypes_in(data))
     if dtype is None:
         # A small integer beside a float needs no type of its own.
         floats = {x for x in found if x.kind not in "biu"}

@@ -154,7 +154,7 @@ class Gradients(TensorBase):
     def _accumulate(self, grad: Node | Rows) -> None:
         place, previous = self._storage.place, self.grad
         if previous is None and isinstance(grad, Node) and grad.place is place and grad.entry:
-            self._before_setting("_grad")
+            current.tape.before_setting(self, "_grad")
             self._grad = wrap(grad, self)
             return
         grad = (

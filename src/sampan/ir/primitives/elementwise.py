@@ -78,6 +78,8 @@ class _Check(Primitive):
 
 
 def _check_index(index: Array, bound: int, wrap: bool, failure: Failure) -> Array:
+    if index.size and np.maximum.reduce(index.view(np.uint64), None) < bound:  # none is negative
+        return index.copy()
     outside = (index >= bound) | (index < (-bound if wrap else 0))
     if outside.any():
         raise failure.error(index[outside][0], bound)
