@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
-from sampan.core.context import context
+from sampan.core.context import context, eager
 from sampan.core.deferred.entries import is_released
 from sampan.core.deferred.programs import Programs
 from sampan.core.deferred.tape import CALL, Tape, current
@@ -55,6 +55,9 @@ class Compiled(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if mode.symbolic or mode.eager:
+            if mode.compiles_anyway and not mode.symbolic:
+                with eager(False):
+                    return self(*args, **kwargs)
             return self._function(*args, **kwargs)
         if self._static and (prepared := self._static.prepare(args, kwargs)):
             return self._static.run(prepared, args, kwargs)  # type: ignore[no-any-return]
@@ -145,6 +148,17 @@ class Compiled(Generic[P, R]):
             current.tape.flush(CALL)
             yield current.tape
         current.tape.flush(CALL)
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """Within this, no rounding depends on what the process has run before.
+
+    Compiled functions are built at first sight as ever, and all else runs at once on NumPy.
+    """
+    is_plain = not (mode.eager or mode.symbolic or current.tape.steps_open)
+    with mode.using(eager=True, compiles_anyway=True) if is_plain else nullcontext():
+        yield
 
 
 def _before_setting(owner: object, name: str, value: object) -> None:

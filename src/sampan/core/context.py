@@ -70,7 +70,7 @@ if hasattr(os, "register_at_fork"):  # or a child could find it held by a thread
 @contextmanager
 def untraced() -> Iterator[None]:
     """Within this, code runs eagerly even in a compiled function, to create lasting state."""
-    with context.inside(None, None), mode.using(eager=True):
+    with context.inside(None, None), mode.using(eager=True, compiles_anyway=False):
         yield
 
 
@@ -80,7 +80,7 @@ def eager(enabled: bool = True) -> Iterator[None]:
 
     That is slow, and the way to debug. SAMPAN_EAGER=1 makes it the default for all threads.
     """
-    with mode.using(eager=enabled):
+    with mode.using(eager=enabled, compiles_anyway=False):
         yield
 
 

@@ -36,12 +36,14 @@ class Mode(threading.local):
 
     symbolic = False  # build without evaluating
     eager = os.environ.get("SAMPAN_EAGER") == "1"  # evaluate at once, and defer nothing
+    compiles_anyway = False  # `eager` holds only outside compiled functions
     grad_enabled = True
     in_backward = False
     batch_invariant = False  # compile so that no rounding depends on the number of rows
     mixed: DType | None = None  # compile so that float32 products take operands of this type
     rows_apart = False  # batch norm takes no statistics of the batch, in a trial of a model
     recorded: set[Node] | None = None  # eager nodes that keep their inputs without a gradient
+    has_read = False  # Python has read a value while nodes were `recorded`
     # While a tape is traced: the input that holds a changing number, and which entry is at hand
     input_for: Callable[[Any, DType], Node | None] | None = None
     origin: int | None = None

@@ -76,6 +76,8 @@ class Tape:
         self.flushes = self.backward_passes = 0
         self.is_urgent = False  # it writes to shared memory
         self.in_hand: list[Callable[[], list[Node]]] = []  # each gives nodes that no tensor holds
+        # If it is set, a flush leaves the graph whole, and notes each value's node under its id.
+        self.origins: dict[int, tuple[Node, Contents]] | None = None
         self._clear()
         _tapes.add(self)
 
@@ -234,6 +236,16 @@ class Tape:
                 raise errors[min(errors)]
             return []
 
+    def advance(self, cause: str, nodes: Sequence[Node]) -> None:
+        """Within a compiled call, compute just these nodes, and let all else go on waiting."""
+        assert self.steps_open
+        with shared_state:
+            waiting, self.storages = self.storages, []
+            try:
+                self.flush(cause, nodes)
+            finally:
+                self.storages = waiting + self.storages
+
     def describe(self, kernels: bool) -> str:
         """The program that a flush would run now."""
         with shared_state:
@@ -388,7 +400,9 @@ class _Batch:
             values[node] = storage.committed
         wanted = [values.get(x, x.value) for x in self._wanted]
         for node, value in values.items():
-            if node not in awaiting:
+            if tape.origins is not None and node.op is not WAIT:
+                tape.origins[id(value)] = node, value
+            elif node not in awaiting:
                 node.released = node.requires_grad
                 node.value, node.entry, node.inputs = value, None, ()
         for storage in self._storages:

@@ -316,6 +316,8 @@ class TensorBase:
                 f"{reason} needs a tensor's value, which is unknown while a function is being "
                 "compiled; return the tensor and read it outside, or choose with sampan.where"
             )
+        if mode.recorded is not None:
+            mode.has_read = True
         return np.asarray(self._contents())
 
     def _contents(self) -> Contents:

@@ -1,0 +1,55 @@
+"""Corners of deferred execution that other layers rely on."""
+
+import sampan as sp
+from sampan.core.compile import repeatable
+from sampan.core.deferred.tape import READ, current
+from sampan.core.tensor.base import node_of
+from sampan.ir.node import mode
+
+
+def test_repeatable_code_is_eager_but_for_its_compiled_functions():
+    waited = []
+    function = sp.compile(lambda x: waited.append(node_of(x + 1).value is None))
+    x = sp.ones(300, 300)
+    with repeatable():
+        assert node_of(x @ x).value is not None
+        function(x)
+        with sp.eager():
+            function(x)
+    with sp.eager(), repeatable():
+        function(x)
+    assert waited == [True, False, False]
+
+
+def test_a_recorded_graph_knows_whether_python_has_read_a_value():
+    with sp.eager(), mode.using(recorded=set(), has_read=False):
+        total = sp.ones(2).sum()
+        assert not mode.has_read
+        total.item()
+        assert mode.has_read
+
+
+def test_a_read_can_leave_the_graph_whole():
+    @sp.compile
+    def step(x):
+        total = x.sum()
+        node, current.tape.origins = node_of(total), (origins := {})
+        try:
+            assert total.item() == 2
+        finally:
+            current.tape.origins = None
+        assert node.entry is not None
+        assert origins[id(node_of(total).value)][0] is node
+
+    step(sp.ones(2))
+
+
+def test_a_compiled_call_can_compute_some_nodes_ahead_of_the_others():
+    @sp.compile
+    def step(x):
+        first, second = x + 1, x * 3
+        current.tape.advance(READ, [node_of(first)])
+        assert (node_of(first).value is None, node_of(second).value is None) == (False, True)
+        return first, first + second
+
+    assert [x.item() for x in step(sp.ones(()))] == [2, 5]
