@@ -67,7 +67,7 @@ class Weighed(Group):
         self.buckets: list[int] = []
 
     def _start_sum(self, source: workloads.Array, destination: workloads.Array) -> Pending:
-        if source.dtype == np.float32:
+        if source.dtype == np.float32 and source.size > 1:  # one number is the count of targets
             self.buckets.append(source.nbytes)
         return super()._start_sum(source, destination)
 

@@ -18,7 +18,6 @@ class Case(NamedTuple):
     batch: Any  # of a generator, and whether the batch is the first, in which nothing is masked
     model: Any = functools.partial(nn.Linear, 4, 4)
     dims: tuple = (0, 0)  # where the rows really are. The Trainer is not told
-    can_compile: bool = True
 
 
 def normal(random, *shape):
@@ -125,7 +124,22 @@ def ignoring(output, target):
     return F.cross_entropy(output, target, ignore_index=0)
 
 
+def logged(model, output, target):
+    count = target["w"].sum()
+    first = (squares(output, target) * target["w"]).sum() / count
+    model.log = [first.item()]
+    loss = first + 0.1 * output.abs().sum() / count
+    model.log.append(loss.detach().numpy())
+    return loss
+
+
+def around_a_function(model, output, target):
+    return F.l1_loss(output, target) + Square.apply(output - target).mean() + output.mean()
+
+
 CASES = {
+    "logged": Case(logged, weighted),
+    "around a function": Case(around_a_function, vectors),
     "sum": Case(lambda m, o, t: (o - t).square().sum() / 10, vectors),
     "by len": Case(lambda m, o, t: (o - t).square().sum() / len(t), vectors),
     "by reciprocal": Case(lambda m, o, t: 0.5 / len(t) * (o - t).square().sum(), vectors),
@@ -157,13 +171,10 @@ CASES = {
         dims=(1, 1),
     ),
     "two axes": Case(lambda m, o, t: ignoring(o[-1], t), time_first_classes, Cell, (1, 0)),
-    "selection": Case(
-        lambda m, o, t: F.mse_loss(o[t["w"] > 0], t["y"][t["w"] > 0]), weighted, can_compile=False
-    ),
+    "selection": Case(lambda m, o, t: F.mse_loss(o[t["w"] > 0], t["y"][t["w"] > 0]), weighted),
     "item": Case(
         lambda m, o, t: (squares(o, t) * t["w"]).sum() / t["w"].sum().item(),
         lambda random, is_first: weighted(random, True),
-        can_compile=False,
     ),
 }
 

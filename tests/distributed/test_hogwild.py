@@ -155,7 +155,7 @@ def case_afterwards():
     model, views = Tally(), []
     earlier = model.state_dict()["table.weight"]
     trainer = tally(model, Hogwild(), 2, lambda run: views.append(model.state_dict()), epochs=3)
-    traces = trainer._steps._update.traces, trainer.strategy._compiled_update.traces
+    traces = trainer._steps.update.traces, trainer.strategy._compiled_update.traces
     model.table.weight.detach()[world().rank] = -1
     world().barrier()
 

@@ -291,7 +291,7 @@ def case_holdings():
     is_ordinary = all(type(x) is nn.Parameter and held(x) is x for x in model.parameters())
     is_ordinary &= not any("forward" in vars(x) for x in model.modules())
     alone = model(sp.tensor(VECTORS[0][0])) if world().rank == 0 else None
-    return holdings.steps, trainer._steps._update.traces, is_ordinary, alone
+    return holdings.steps, trainer._steps.update.traces, is_ordinary, alone
 
 
 def test_a_rank_holds_only_its_share_until_the_end(job):

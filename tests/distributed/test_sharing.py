@@ -8,14 +8,16 @@ import math
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-from division_cases import CASES, Centred, assert_as_written_out, contrastive, trained
+from division_cases import CASES, Centred, assert_as_written_out, contrastive, trained, weights_of
 from helpers import ON_NUMPY
 
 import sampan as sp
 from sampan import nn, optim
+from sampan.core.deferred.programs import Programs
 from sampan.data import ImageLoader, Images
 from sampan.distributed import AllReduce, Group, ParameterServer, Partition, buckets, world
 from sampan.distributed.strategy import Role
@@ -414,7 +416,7 @@ def case_any_loss():
     """Two ranks take a batch each step. Three run eagerly, and accumulate parts with few rows."""
     is_eager = world().size == 3
     return {
-        name: trained(case, (2, 6) if is_eager else (8,), compile=case.can_compile and not is_eager)
+        name: trained(case, (2, 6) if is_eager else (8,), compile=not is_eager)
         for name, case in CASES.items()
     }
 
@@ -445,6 +447,75 @@ def test_servers_and_partitions_divide_a_loss_too(job):
     for outcomes in job("4")["any_loss_by_any_strategy"]:
         for outcome, (_, case) in zip(outcomes, EXACT, strict=True):
             assert_as_written_out(outcome, CASES[case])
+
+
+class Headstrong(nn.Module):
+    """A rank may read values, and its rows decide which layers it uses, and in what order."""
+
+    def __init__(self, reads):
+        self.first, self.left, self.right = (nn.Linear(4, 4) for _ in range(3))
+        self.reads, self.calls = reads, 0
+
+    def forward(self, x):
+        self.calls += 1
+        hidden = self.first(x) * self.calls
+        if self.reads:
+            hidden.sum().item()
+        output, is_left = sp.zeros_like(hidden), x[:, 0] > 0
+        branches = [(self.left, is_left), (self.right, ~is_left)]
+        for layer, rows in branches[:: 1 if is_left[0] else -1]:
+            if rows.any():
+                output = output + layer(hidden) * rows[:, None]
+        return output
+
+
+def headstrong(strategy, reads):
+    sp.manual_seed(0)
+    model, x = Headstrong(reads), sp.randn(3, 12, 4)
+    x[:, :, 0] = sp.tensor([[1] * 6 + [-1] * 6, [1, -1] * 3 + [-1, 1] * 3, [1] * 12])
+    optimizer = optim.SGD(model.parameters(), 0.05, weight_decay=0.1)
+    loss = lambda o, t: (o - t).square().mean()  # noqa: E731
+    trainer = sp.Trainer(model, optimizer, loss, strategy=strategy, progress=False)
+    trainer.fit([(each, each.flip(1)) for each in x])
+    return weights_of(model), model.calls
+
+
+@on("4", "kernels")
+def case_own_courses():
+    names = ["allreduce", "servers", "partition"] if world().size == 4 else ["allreduce"]
+    with mock.patch.object(buckets, "BUCKET_BYTES", 80):
+        return [headstrong(STRATEGIES[name](), world().rank == 0) for name in names]
+
+
+@pytest.mark.parametrize("name", ["4", "kernels"])
+def test_ranks_may_read_and_branch_each_in_its_own_way(job, name):
+    expected, _ = headstrong("single", False)
+    for outcomes in job(name)["own_courses"]:
+        assert outcomes[0][1] == 3
+        for weights, _ in outcomes:
+            np.testing.assert_allclose(weights, expected, atol=1e-6)
+
+
+@on("kernels")
+def case_overlap():
+    def noting(self, listing, found, executable):
+        texts.append(executable.describe(False))
+        return run(self, listing, found, executable)
+
+    texts, run = [], Programs.run
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    trainer = sp.Trainer(model, optim.SGD(model.parameters(), 0.1), F.mse_loss, progress=False)
+    batch = np.ones((8, 4), np.float32), np.ones((8, 4), np.float32)
+    sp.Device("cpu").synchronize()
+    with mock.patch.object(buckets, "BUCKET_BYTES", 80), mock.patch.object(Programs, "run", noting):
+        trainer.fit([batch])
+    return texts
+
+
+def test_a_step_is_one_program_whose_sums_overlap_its_backward_pass(job):
+    for (text,) in job("kernels")["overlap"]:
+        assert text.index("start") < text.rindex("matmul") < text.index("wait")
+        assert "copy" not in text[text.rindex("wait") :]
 
 
 @on("2")

@@ -22,6 +22,9 @@ from training_cases import At
 
 import sampan as sp
 from sampan import nn, optim
+from sampan.core.deferred.programs import Programs
+from sampan.distributed.group import Group
+from sampan.distributed.strategy import Role
 from sampan.nn import functional as F
 from sampan.training.modes import saved
 
@@ -34,9 +37,8 @@ def trainer_for(model, loss, lr=0.1, **options):
     return sp.Trainer(model, optim.SGD(model.parameters(), lr), loss, progress=False, **options)
 
 
-@pytest.mark.parametrize(
-    ("name", "compile"), [(k, x) for k, case in CASES.items() for x in {False, case.can_compile}]
-)
+@both_modes
+@pytest.mark.parametrize("name", CASES)
 def test_parts_give_the_update_and_the_loss_of_the_whole(name, compile):
     assert_as_written_out(trained(CASES[name], (4, 1, 3), compile=compile), CASES[name])
 
@@ -190,23 +192,25 @@ def test_trials_and_measuring_leave_no_mark_on_draws_or_statistics(compile):
         np.testing.assert_allclose(model.state_dict()[name].numpy(), x.numpy(), atol=1e-6)
 
 
-def test_a_count_of_targets_is_measured_without_running_the_model():
+def test_a_count_of_targets_is_measured_without_running_the_model(monkeypatch):
+    def noting(self, listing, found, executable):
+        has_products.append("matmul" in executable.describe(False))
+        return run(self, listing, found, executable)
+
+    has_products, run = [], Programs.run
+    monkeypatch.setattr(Programs, "run", noting)
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.5))
-    trainer, batch = (
-        trainer_for(model, ignoring, accumulation=2),
-        built(CASES["ignore_index"])[3][0],
-    )
-    trainer.fit([batch] * 2)
-    (analysis,) = trainer._analyzer._known.values()
-    assert "matmul" not in trainer._steps._measure.program(batch, None, analysis.totals, [], False)
+    trainer_for(model, ignoring, accumulation=2).fit([built(CASES["ignore_index"])[3][0]] * 2)
+    assert has_products == [False, False, True, True]
 
 
 @pytest.mark.slow
 def test_the_check_of_the_gradients_comes_before_an_update_in_place():
     model = nn.Linear(4, 4)
     trainer = sp.Trainer(model, optim.Adam(model.parameters()), F.mse_loss)
-    batch = sp.randn(3, 4), sp.randn(3, 4)
-    program = trainer._steps._update.program(trainer.optimizer, batch, None, None, None, False)
+    whole = trainer._division(Role(Group()))
+    portions = [whole.portion((sp.randn(3, 4), sp.randn(3, 4)), None)]
+    program = trainer._steps.update.program(trainer.optimizer, portions, whole, None, None, False)
     assert "copy" not in program
 
 
@@ -260,10 +264,11 @@ class Annealed:
         return F.mse_loss(output, target) / self.calls
 
 
-def test_trials_leave_no_mark_on_a_model_or_a_loss_that_keeps_state():
+@both_modes
+def test_trials_leave_no_mark_on_a_model_or_a_loss_that_keeps_state(compile):
     case = CASES["sum"]._replace(model=Marked)
     (model, _, _, batches), (expected, optimizer, _, _) = built(case), built(case)
-    trainer_for(model, Annealed(), compile=False).fit(batches)
+    trainer_for(model, Annealed(), compile=compile).fit(batches)
     loss = Annealed()
     for x, y in batches:
         optimizer.zero_grad()
@@ -298,7 +303,8 @@ def test_a_mean_over_time_is_not_taken_for_one_over_examples(compile):
         returning.fit([(*part, sp.zeros(())) for part in parts])
 
 
-def test_a_model_may_trim_its_output_to_the_longest_example():
+@both_modes
+def test_a_model_may_trim_its_output_to_the_longest_example(compile):
     class Trimmed(nn.Linear):
         def forward(self, x, lengths):
             return super().forward(x[:, : int(lengths.max())])
@@ -311,7 +317,7 @@ def test_a_model_may_trim_its_output_to_the_longest_example():
         return ignoring(output.transpose(1, 2), target[:, : output.shape[1]])
 
     case = Case(loss, batch, lambda: Trimmed(4, 4), (0, 0, 0))
-    assert_as_written_out(trained(case, (4, 4), compile=False), case)
+    assert_as_written_out(trained(case, (4, 4), compile=compile), case)
 
 
 def hardest(output, target):
@@ -335,7 +341,8 @@ def test_rows_that_happen_to_suit_a_loss_do_not_hide_that_it_compares_them(loss,
 def test_all_but_a_sparse_table_is_put_back(sparse):
     table, norm = nn.Embedding(1, 1, sparse=sparse), nn.BatchNorm1d(1)
     tensors = table.weight.detach().fill_(1), norm.weight.detach(), norm.running_var
-    restore = saved([table, norm])
+    with sp.eager():
+        restore = saved([table, norm])
     for x in tensors:
         x.zero_()
     restore()
@@ -343,7 +350,7 @@ def test_all_but_a_sparse_table_is_put_back(sparse):
 
 
 @pytest.mark.on_numpy
-@pytest.mark.parametrize(("compile", "accumulation"), [(False, 1), (True, 2)])
+@pytest.mark.parametrize(("compile", "accumulation"), [(False, 1), (True, 1), (True, 2)])
 def test_a_refused_step_puts_back_a_parameter_that_forward_wrote(compile, accumulation):
     class Centred(nn.Linear):
         def forward(self, x):

@@ -40,13 +40,14 @@ def test_fit_equals_the_loop_written_out(compile):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-5, atol=1e-6)
 
 
-def test_warm_steps_trace_nothing():
+def test_warm_steps_call_the_loss_once_each_and_build_nothing():
     model, loss = Shift(), Mock(wraps=difference)
     trainer = sp.Trainer(model, optim.Adam(model.parameters()), loss)
     trainer.fit([batch(1, 2)] * 2, [batch(3, 4)], epochs=2)
-    traces = loss.call_count
+    loss.reset_mock()
     trainer.fit([batch(1, 2)] * 5, [batch(3, 4)], epochs=3)
-    assert loss.call_count == traces
+    assert loss.call_count == 3 * (5 + 1)
+    assert (trainer._steps.update.traces, trainer._steps.score.traces) == (1, 1)
 
 
 @pytest.mark.parametrize("compile", [False, True])

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from sampan.core.autograd import no_grad
-from sampan.core.context import context
 from sampan.core.creation import zeros_like
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient
@@ -98,12 +97,14 @@ class AllReduce(Strategy):
     def _team(self) -> Group:
         return self.group if self._every == 1 else Group()
 
-    @no_grad()
-    def _exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
+    def _exchange(self, parameters: Sequence[Tensor], uses: Sequence[int], loss: Tensor) -> Tensor:
         if self.group.size == 1 or self._every > 1:
             return loss
-        if not context.trace:
-            _give_same_gradients(self.group, parameters)
+        return self._sum(in_common_order(self.group, parameters, uses), loss)
+
+    @no_grad()
+    def _sum(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
+        """All ranks give the same `parameters`, with gradients of the same kinds."""
         grads = {x: x.grad for x in parameters}
         dense = {x: grad for x, grad in grads.items() if isinstance(grad, Tensor)}
         started = self._buckets.start(dense, loss)
@@ -115,8 +116,10 @@ class AllReduce(Strategy):
         sums = started.wait()
         loss = sums.pop(loss)
         for parameter, grad in sums.items():
+            parameter.grad = None  # or the step would keep the rank's own, in case it fails
             parameter.grad = grad
         for parameter, rows in started_rows.items():
+            parameter.grad = None
             parameter.grad = rows.wait()
         return loss
 
@@ -136,13 +139,23 @@ class AllReduce(Strategy):
         average_(self.group, [*parameters, *moments], self._weight)
 
 
-def _give_same_gradients(group: Group, parameters: Sequence[Tensor]) -> None:
-    """Eager code can branch on its rows, and leave a parameter without a gradient on some ranks."""
-    kinds = [(x.grad is not None, isinstance(x.grad, RowGradient)) for x in parameters]
-    counts = group.sum(np.array(kinds, np.int64))
-    for parameter, (present, sparse) in zip(parameters, counts, strict=True):
-        if present and sparse < group.size and not isinstance(grad := parameter.grad, Tensor):
+def in_common_order(
+    group: Group, parameters: Sequence[Tensor], uses: Sequence[int]
+) -> list[Tensor]:
+    """The parameters, in the order in which most ranks' backward passes finish them.
+
+    Python may branch on a rank's rows, and use parameters in another order or not at all. So the
+    ranks also see to it that each has a gradient of the same kind on all of them, or on none.
+    """
+    grads = [x.grad for x in parameters]
+    positions = np.argsort(np.argsort(uses, kind="stable"))
+    kinds = [x is not None for x in grads], [isinstance(x, RowGradient) for x in grads]
+    positions, present, sparse = group.sum(np.array([positions, *kinds], np.int64))
+    for number in np.flatnonzero((present > 0) & (sparse < group.size)):
+        if not isinstance(grad := grads[number], Tensor):
+            parameter = parameters[number]
             parameter.grad = zeros_like(parameter) if grad is None else grad.to_dense()
+    return [parameters[number] for number in np.argsort(positions, kind="stable")[::-1]]
 
 
 def _require(condition: bool, problem: str) -> None:

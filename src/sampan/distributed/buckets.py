@@ -11,6 +11,7 @@ import numpy as np
 
 from sampan.core.context import untraced
 from sampan.core.creation import zeros, zeros_like
+from sampan.core.deferred.calls import recorded
 from sampan.core.functions import cat, where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
@@ -18,6 +19,7 @@ from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of
 from sampan.distributed.collectives import all_gather, start_sum
 from sampan.distributed.group import Group, Pending
 from sampan.ir import dtypes
+from sampan.ir.dtypes import DType
 from sampan.ir.node import Array
 from sampan.ir.primitives import external
 from sampan.ir.primitives.elementwise import moved
@@ -62,42 +64,65 @@ class Buckets:
         return StartedBuckets([*waits, *((list(x), compress(x)) for x in _filled(values))])
 
     def _start_halves(self, values: Mapping[Tensor, Tensor]) -> _Wait:
-        halves = []
-        for parameter, value in values.items():
-            owed = self._residual(parameter).add_(value)
-            limit = _LARGEST_FP16 / 2 / self._group.size  # so that no sum overflows
-            fitting = owed.clone()
-            if self._compression == "fp16":  # an infinity must arrive, to stop all ranks
-                fitting = where(owed.isfinite(), owed.clamp(-limit, limit), owed)
-            halves.append(fitting.to(_HALVES[self._compression]))
-            owed.sub_(halves[-1].to(owed.dtype))
+        limit = _LARGEST_FP16 / 2 / self._group.size  # so that no sum overflows
+        halves = _take_halves(self._with_residuals(values), _HALVES[self._compression], limit)
         return start_sum(halves, self._group).wait
 
     def _start_largest(self, values: Mapping[Tensor, Tensor]) -> _Wait:
-        sizes = [parameter.numel() for parameter in values]
-        positions, kept = [], []
-        for (parameter, value), offset in zip(values.items(), np.cumsum([0, *sizes]), strict=False):
-            owed = self._residual(parameter).add_(value).view(-1)
-            chosen = owed.abs().topk(math.ceil(self._density * len(owed))).indices
-            positions.append((chosen + int(offset)).to(dtypes.int32))
-            kept.append(owed[chosen])
-            owed[chosen] = 0
+        own = _take_largest(self._with_residuals(values), self._density)
 
         def wait() -> Sequence[Tensor]:
-            places, terms = (node_of(all_gather(cat(x), self._group)) for x in (positions, kept))
-            places = check_index(places, sum(sizes), "a position that a rank sent")
-            total = node_of(zeros(sum(sizes), dtype=kept[0].dtype))
-            sums = wrap(scatter(total, places, terms, add=True)).split(sizes)
-            return [x.reshape(parameter.shape) for x, parameter in zip(sums, values, strict=True)]
+            positions, terms = (all_gather(x, self._group) for x in own)
+            return _scattered(positions, terms, [x.shape for x in values])
 
         return wait
 
+    def _with_residuals(self, values: Mapping[Tensor, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        return [(value, self._residual(parameter)) for parameter, value in values.items()]
+
     def _residual(self, parameter: Tensor) -> Tensor:
-        with untraced():
-            old = self._residuals.get(parameter)
-            if old is None or (old.device, old.dtype) != (parameter.device, parameter.dtype):
+        old = self._residuals.get(parameter)
+        if old is None or (old.device, old.dtype) != (parameter.device, parameter.dtype):
+            with untraced():
                 self._residuals[parameter] = zeros_like(parameter)
-            return self._residuals[parameter]
+        return self._residuals[parameter]
+
+
+@recorded
+def _take_halves(pairs: list[tuple[Tensor, Tensor]], dtype: DType, limit: float) -> list[Tensor]:
+    """Add each value to its residual, and take out what 16 bits can hold."""
+    halves = []
+    for value, residual in pairs:
+        owed = residual.add_(value)
+        fitting = owed.clone()
+        if dtype is dtypes.float16:  # an infinity must arrive, to stop all ranks
+            fitting = where(owed.isfinite(), owed.clamp(-limit, limit), owed)
+        halves.append(fitting.to(dtype))
+        owed.sub_(halves[-1].to(owed.dtype))
+    return halves
+
+
+@recorded
+def _take_largest(pairs: list[tuple[Tensor, Tensor]], density: float) -> tuple[Tensor, Tensor]:
+    """Likewise, the largest elements: their positions among all, and their values."""
+    positions, kept, offset = [], [], 0
+    for value, residual in pairs:
+        owed = residual.add_(value).view(-1)
+        chosen = owed.abs().topk(math.ceil(density * int(owed.numel()))).indices
+        positions.append((chosen + offset).to(dtypes.int32))
+        kept.append(owed[chosen])
+        owed[chosen] = 0
+        offset += owed.numel()
+    return cat(positions), cat(kept)
+
+
+@recorded
+def _scattered(positions: Tensor, terms: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+    sizes = list(map(math.prod, shapes))
+    places = check_index(node_of(positions), sum(sizes), "a position that a rank sent")
+    total = node_of(zeros(sum(sizes), dtype=terms.dtype))
+    sums = wrap(scatter(total, places, node_of(terms), add=True)).split(sizes)
+    return [x.reshape(shape).clone() for x, shape in zip(sums, shapes, strict=True)]
 
 
 @dataclass(frozen=True)

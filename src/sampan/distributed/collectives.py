@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from sampan.core.deferred.calls import recorded
 from sampan.core.promotion import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
@@ -100,28 +101,36 @@ class StartedSum:
 
     def wait(self) -> list[Tensor]:
         """A sum for each tensor. Call it once, in the compiled function that made the start."""
-        bucket = moved(external.wait(self._started), self._place)
-        sizes = [numel(shape) for shape in self._shapes]
-        places = zip(itertools.accumulate([0, *sizes]), sizes, self._shapes, strict=False)
-        return [wrap(views.reshape(views.narrow(bucket, 0, at, n), x)) for at, n, x in places]
+        return _split(wrap(moved(external.wait(self._started), self._place)), self._shapes)
 
 
 def start_sum(tensors: Sequence[Tensor], group: Group) -> StartedSum:
     """Begin to sum tensors of one dtype over the ranks, as one bucket. No gradient flows through.
 
     Compiled, a start runs as soon as its tensors are ready and the starts and waits that were
-    traced before it have run. So start all buckets, in the order in which they become ready,
+    made before it have run. So start all buckets, in the order in which they become ready,
     before waiting for the first. Each addition of 16-bit floats rounds to 16 bits.
     """
-    nodes = [views.detach(node_of(tensor)) for tensor in tensors]
-    kinds = sorted({x.dtype.name for x in nodes})
+    kinds = sorted({x.dtype.name for x in tensors})
     if len(kinds) != 1:
         raise TypeError(f"start_sum: needs tensors of one dtype, but got {kinds or 'none'}")
-    parts = [views.reshape(x, (numel(x.shape),)) for x in nodes]
-    bucket = views.concat(parts, 0) if len(parts) > 1 else parts[0]
+    bucket = node_of(_joined(list(tensors)))
     return StartedSum(
-        _start_sum(bucket, _BackgroundSum(group)), [x.shape for x in nodes], bucket.place
+        _start_sum(bucket, _BackgroundSum(group)), [x.shape for x in tensors], bucket.place
     )
+
+
+@recorded
+def _joined(tensors: list[Tensor]) -> Tensor:
+    parts = [views.reshape(views.detach(node_of(x)), (x.numel(),)) for x in tensors]
+    return wrap(views.concat(parts, 0) if len(parts) > 1 else parts[0])
+
+
+@recorded
+def _split(bucket: Tensor, shapes: list[Shape]) -> list[Tensor]:
+    whole, sizes = node_of(bucket), [numel(shape) for shape in shapes]
+    places = zip(itertools.accumulate([0, *sizes]), sizes, shapes, strict=False)
+    return [wrap(views.reshape(views.narrow(whole, 0, at, n), x)) for at, n, x in places]
 
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:

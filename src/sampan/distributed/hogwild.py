@@ -7,7 +7,6 @@ import functools
 import numpy as np
 
 from sampan.core.compile import compile as compile_function
-from sampan.core.context import context
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient
@@ -15,7 +14,7 @@ from sampan.distributed.group import Group
 from sampan.distributed.joining import world
 from sampan.distributed.shared_memory import shared_like
 from sampan.distributed.strategy import Role, Strategy, require_whole
-from sampan.ir.node import Array
+from sampan.ir.node import Array, mode
 from sampan.nn import Module
 from sampan.optim import Optimizer
 
@@ -36,7 +35,7 @@ class Hogwild(Strategy):
         self._own: list[Storage] = []  # where they live outside the steps
         self._shared: dict[Storage, Storage] = {}  # by their own
         self._deferred: tuple[list[Tensor | RowGradient | None], float | None] | None = None
-        self._compiled_update = compile_function(super()._update, static=True)
+        self._compiled_update = compile_function(super()._update)
 
     def _start(self, model: Module, optimizer: Optimizer) -> Role:
         self._optimizer = optimizer
@@ -73,7 +72,7 @@ class Hogwild(Strategy):
         Within the step's, new weights may be made by their gradient's product and copied in at
         the end, over whatever other workers have done meanwhile.
         """
-        if context.trace:
+        if not mode.eager:
             self._deferred = [x.grad for x in optimizer._params()], max_grad_norm
         else:
             super()._update(optimizer, max_grad_norm)
@@ -100,8 +99,7 @@ class Hogwild(Strategy):
         self._average_machines(is_quiet=True)
         self.group.machine.barrier()
         for own, shared in self._shared.items():
-            _array_of(own)[...] = shared.array
-            own.mark_overwritten()
+            own.store((), shared.array)
         self._move_to(self._own)
         self.group.machine.barrier()  # or one could train on while another is still copying
 
@@ -119,7 +117,6 @@ class Hogwild(Strategy):
                 array += (mean - before).astype(array.dtype)  # keeps the updates made meanwhile
 
     def _move_to(self, storages: list[Storage]) -> None:
-        """A compiled step guards each parameter's storage, and so finds the program for either."""
         for parameter, storage in zip(self._parameters, storages, strict=True):
             parameter._storage, parameter._cached = storage, None
 

@@ -5,7 +5,7 @@ Every rank of `group` calls `fit` with the same batches and rank 0's state. Then
     role = _start(model, optimizer)
     on a server:   _serve()
     on a worker:   _spread()
-                   for each step:  backward, _exchange(), _pool_faults(), _update()     one program
+                   for each step:  backward, _exchange(), _pool_faults(), _update()     one call
                                    _after_step(), _before_meeting()
                    around each validation and checkpoint:  _gather(), _spread()
                    _gather(), _finish()
@@ -22,7 +22,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sampan.core.context import Watched
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import stored_values
 from sampan.distributed.group import Group
@@ -43,11 +42,11 @@ class Role:
     team: range | None = None
 
 
-class Strategy(Watched):
+class Strategy:
     """As it stands, this is one process that trains by itself. A subclass overrides what differs.
 
-    `_exchange` and `_update` are traced, and traced again whenever one rank meets a new shape. So
-    they may communicate only through collectives on tensors, and keep their state in tensors.
+    `_exchange` and `_update` are part of a compiled step, which may fail after they have returned.
+    So they keep their state in tensors, and their collectives on tensors run when the step does.
     """
 
     _holds_shares = False  # whether `_spread` frees whole parameters, which nothing else may keep
@@ -83,18 +82,23 @@ class Strategy(Watched):
         """One rank of each replica in this worker's team."""
         return Group()
 
-    def _exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
+    def _held(self, parameter: Tensor) -> Tensor:
+        """What this rank holds of a parameter, and so has the `grad`."""
+        return parameter
+
+    def _exchange(self, parameters: Sequence[Tensor], uses: Sequence[int], loss: Tensor) -> Tensor:
         """Sum each parameter's `grad` over the team, and return the sum of `loss`.
 
         Both are already weighted by this replica's share of the team's items. `parameters` are the
-        optimizer's, in the order in which backward finishes them; some may have no gradient.
+        optimizer's, and some may have no gradient. `uses` orders them by their first use in this
+        rank's forward pass, which is the reverse of the order in which backward finishes them.
         If the result is not finite, the step raises and writes no state.
         """
         return loss
 
     def _gradients(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """What this rank holds of their gradients after the exchange."""
-        return [stored_values(x.grad) for x in parameters if x.grad is not None]
+        return [stored_values(x.grad) for x in map(self._held, parameters) if x.grad is not None]
 
     def _pool_faults(self, faults: Tensor) -> Tensor:
         """Sum a number over the ranks that make one update from different `_gradients`."""

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 
+from sampan.core.compile import repeatable
 from sampan.core.creation import element_limit
 from sampan.core.device import Device
 from sampan.data.text import Files
@@ -69,10 +70,12 @@ class TaskModel(ABC, Generic[S]):
     @abstractmethod
     def _predict_files(self, files: Files, settings: S) -> Predictions: ...
 
+    @repeatable()
     def evaluate(self, files: Files, /, **overrides: Any) -> Scores:
         """The task's scores by name, on files like those that it learns from."""
         return self._evaluate(files, self.settings.for_use(overrides))
 
+    @repeatable()
     def predict(self, examples: Iterable[Any], **overrides: Any) -> list[Answer]:
         """A dict of JSON values for each example, in order. The task's class says what both are."""
         require_several(examples)
@@ -84,6 +87,7 @@ class TaskModel(ABC, Generic[S]):
             )
         return self._predict(examples, self.settings.for_use(overrides))
 
+    @repeatable()
     def predict_files(self, files: Files, /, **overrides: Any) -> Predictions:
         """One prediction for each example, in order. The files need no labels."""
         return self._predict_files(files, self.settings.for_use(overrides))
@@ -121,6 +125,7 @@ class TaskModel(ABC, Generic[S]):
         return local_paths.concealed({**head, "settings": settings, **self._describe()})
 
     @classmethod
+    @repeatable()
     def _from_snapshot(cls, snapshot: Snapshot, path: Path, device: str | Device) -> Self:
         if (task := snapshot.metadata.get("task")) != cls.task:
             found = f"a {task} model" if task else "a snapshot of no task"

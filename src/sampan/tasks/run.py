@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from sampan.core.compile import repeatable
 from sampan.data import Dataset
 from sampan.data.text import Files
 from sampan.distributed import world
@@ -58,6 +59,7 @@ def recipe(kind: type[TaskModel[Any]], *also_writes: str) -> Callable[[Train], T
 
     def decorate(train: Train) -> Train:
         @functools.wraps(train)
+        @repeatable()
         def prepared(
             files: Files,
             out: str | Path,

@@ -7,40 +7,37 @@ from __future__ import annotations
 
 import enum
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import islice, starmap
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from sampan.core.context import context
+from sampan.core.context import eager
 from sampan.core.creation import from_numpy
-from sampan.core.static import tracing
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import node_of
-from sampan.core.trace import Lessons, Trace
+from sampan.core.tensor.base import node_of, wrap
 from sampan.core.trees import flatten, map_tensors
 from sampan.ir.dtypes import float32
 from sampan.ir.graph import Graph, ancestors
-from sampan.ir.loop import SCAN
 from sampan.ir.node import Array, Node, mode
 from sampan.ir.primitives.elementwise import RANDOM_BITS
-from sampan.ir.primitives.external import chained
 from sampan.ir.primitives.reductions import SUM
 from sampan.ir.primitives.sources import LITERAL, constant, literal
 from sampan.ir.primitives.views import DETACH
 from sampan.nn import Module
 from sampan.training.batches import Batch, Count, Loss, digest, is_built_in_mean
 from sampan.training.division import Axes, BatchDim, Division
-from sampan.training.feed import random_state, set_random_state
-from sampan.training.modes import saved
+from sampan.training.modes import undone
 from sampan.training.totals import (
     MixesRowsError,
     OpaqueError,
     Totals,
     UnfamiliarError,
     is_over_nothing,
+    items_in,
     rebuilt,
 )
 
@@ -68,7 +65,7 @@ class Analysis(NamedTuple):
     why_not_cut: str = ""  # why ranks cannot share a batch
     why_not_joined: str = ""  # why batches cannot be accumulated
     lacks_rows: bool = False  # it was made on one row, which shows too little
-    lacks_values: bool = False  # an eager total was 0, and Python may have hidden that it is one
+    lacks_values: bool = False  # a total was 0, and Python's reads may have hidden another
 
 
 class Analyzer:
@@ -81,18 +78,14 @@ class Analyzer:
         count: Count | None,
         batch_dim: BatchDim | None,
         stateful: bool,
-        is_traced: bool,
-        ranks: int,
     ) -> None:
         self._model = model
         self._loss = loss
         self._count = count
         self._batch_dim = batch_dim
         self._stateful = stateful
-        self._is_traced = is_traced
-        self._is_alone = ranks == 1
         self._known: dict[object, Analysis] = {}
-        self._revisions = 0
+        self._revisions: Counter[object] = Counter()
 
     def of(
         self,
@@ -109,7 +102,8 @@ class Analyzer:
         has_rows = known and known.lacks_rows and known.axes and _has_rows(known.axes, batches)
         if known is None or has_rows or (known.lacks_values and is_divided):
             prepare()
-            known = self._known[key] = self._analyse(batches)
+            with eager():
+                known = self._known[key] = self._analyse(batches)
         return known
 
     def apply(
@@ -129,21 +123,40 @@ class Analyzer:
                 raise _refusal("accumulation", analysis.why_not_joined, "accumulation=1")
             return action(analysis)
 
-        key = self._key(batches[0])
-        can_count = division.is_whole and (len(batches) == 1 or self._count is not None)
-        try:
+        with suppress(UnfamiliarError):
             return attempt()
-        except UnfamiliarError:
-            if not (self._is_traced or division.is_whole):  # the other ranks would not know
-                raise
-        self._revisions += 1
-        if not can_count or self._revisions <= _MOST_REVISIONS:
-            del self._known[key]
+        key = self._key(batches[0])
+        can_count = self._count is not None or (division.is_whole and len(batches) == 1)
+        if self._forget(key) or not can_count:
+            self._known.pop(key, None)
             with suppress(*[UnfamiliarError] * can_count):
                 return attempt()
-        why = "" if self._count else _NO_SUM
-        self._known[key] = Analysis(self._known[key].axes, None, _NO_SUM, why)
+        self._count_instead(key)
         return attempt()
+
+    def recount(
+        self, batch: Batch, division: Division, prepare: Callable[[], None]
+    ) -> float | None:
+        """What a whole batch weighs, whose loss had an unfamiliar graph. None is up to `count`."""
+        key = self._key(batch)
+        prepare()
+        if not self._forget(key):
+            self._count_instead(key)
+        if (totals := self.of([batch], division).totals) is None:
+            return None
+        with eager(), suppress(UnfamiliarError):
+            count = totals.count(totals.early(totals.own(self._run(self._forward, batch).loss)))
+            return items_in(count and wrap(count))
+        return None
+
+    def _forget(self, key: object) -> bool:
+        """Make way for a new analysis, unless there have been too many."""
+        self._revisions[key] += 1
+        return self._revisions[key] <= _MOST_REVISIONS and bool(self._known.pop(key))
+
+    def _count_instead(self, key: object) -> None:
+        why = "" if self._count else _NO_SUM
+        self._known[key] = Analysis(self._known[key].axes, None, why, why)
 
     def _key(self, batch: Batch) -> object:
         return self._model.training, mode.grad_enabled, *(x.ndim for x in flatten(batch)[0])
@@ -219,7 +232,7 @@ class Analyzer:
             for batch in samples[0], *batches:
                 run, twin = self._run(forward, batch), self._run(forward, axes.joined(batch, batch))
                 totals = Totals(run.loss, twin.loss, run.boundary)
-                values = [] if self._is_traced else [x.value for x in totals.own(run.loss)]
+                values = [x.value for x in totals.own(run.loss)] if run.has_read else []
                 if not (lacks_values := not all(np.asarray(x).any() for x in values)):
                     break
             if totals is not None and not _adds_up(totals, runs):
@@ -235,8 +248,6 @@ class Analyzer:
                 if totals is not None:
                     raise _WrongCountError(f"Trainer: {problem}; leave count out, and it is found")
                 return _Failure(_Stage.LOSS, problem)
-            if not (self._is_traced or self._is_alone):
-                totals = None  # a rank whose rows took another branch could not tell the others
         elif totals is None:
             return _Failure(_Stage.LOSS, _NO_SUM)
         elif self._is_counted() and not totals.is_nested:
@@ -248,26 +259,17 @@ class Analyzer:
         return self._model(*inputs, None)[0] if self._stateful else self._model(*inputs)
 
     def _run(self, forward: _Forward, batch: Batch) -> _Run:
-        """The graph of `batch`'s loss, made as the real step will make it."""
-        trace = Trace(Lessons())
-        with ExitStack() as stack:
-            stack.callback(set_random_state, random_state())
-            stack.callback(saved([self._model, self._loss]))
-            stack.enter_context(mode.using(rows_apart=True))
-            if self._is_traced:
-                stack.enter_context(tracing.lock)
-                stack.callback(trace.close)
-                stack.enter_context(context.inside(trace.scope, trace))
-                stack.enter_context(chained(in_loop=False))
-            else:
-                batch = map_tensors(Tensor.clone, batch)
-                stack.enter_context(mode.using(recorded=set()))
+        """The whole graph of `batch`'s loss."""
+        batch = map_tensors(Tensor.clone, batch)  # the model may write to it
+        with (
+            undone([self._model, self._loss]),
+            mode.using(rows_apart=True, recorded=set(), has_read=False),
+        ):
             output = forward(batch[:-1])
             outputs = list(map(node_of, flatten(output)[0]))
             boundary = constant(0, (), float32).serial
             loss = node_of(self._loss(output, batch[-1]))
-        arrays = {trace.placeholders[x]: storage.array for storage, x in trace.captured.items()}
-        return _Run(loss, output, outputs, boundary, arrays)
+            return _Run(loss, output, outputs, boundary, mode.has_read)
 
 
 class _WrongCountError(ValueError):
@@ -292,13 +294,13 @@ class _Run(NamedTuple):
     output: Any  # only the forms of its tensors can be used
     outputs: list[Node]
     boundary: int  # the serial between the model's nodes and the loss's
-    arrays: dict[Node, Any]  # of a trace's placeholders
+    has_read: bool  # whether Python has seen any value
 
     def evaluate(self, nodes: Sequence[Node]) -> list[Array]:
         with mode.using(symbolic=True):
             nodes = _typical(nodes)
         leaves = [x for x in ancestors(nodes) if not x.inputs]
-        given = {x: self.arrays.get(x, x.value) for x in leaves}
+        given = {x: x.value for x in leaves}
         given |= {x: x.attrs["array"] for x in leaves if x.op is LITERAL}
         arrays = {x: np.asarray(array) for x, array in given.items() if array is not None}
         return Graph(arrays, nodes).evaluate(list(arrays.values()))
@@ -315,11 +317,6 @@ def generic_like(x: Tensor) -> Tensor:
 def _typical(outputs: Sequence[Node]) -> list[Node]:
     """Without noise, which depends on a row's position, or weights of zero, which hide a layer."""
 
-    def typical_body(scan: Node) -> Node:
-        body = scan.attrs["body"]
-        attrs = {**scan.attrs, "body": Graph(body.inputs, _typical(body.outputs))}
-        return SCAN.build(*scan.inputs, **attrs)
-
     def small(weight: Node) -> Node:
         values = np.random.default_rng(0).uniform(0.01, 0.1, weight.shape)
         return literal(values.astype(weight.dtype.numpy))
@@ -328,8 +325,6 @@ def _typical(outputs: Sequence[Node]) -> list[Node]:
     for node in ancestors(outputs):
         if node.op is RANDOM_BITS:
             changes[node] = lambda bits: bits.like(-1)  # for which dropout keeps everything
-        elif node.op is SCAN:
-            changes[node] = typical_body
         elif node.op is DETACH and (owner := node.attrs.get("owner")) and _is_zero(owner()):
             changes[node] = small
     return rebuilt(outputs, changes)

@@ -23,8 +23,7 @@ from sampan.training.division import Division
 from sampan.training.feed import open_pass
 from sampan.training.journal import Mean
 from sampan.training.reading import Reading
-from sampan.training.steps import items_in
-from sampan.training.totals import Totals
+from sampan.training.totals import Totals, items_in
 
 if TYPE_CHECKING:
     from sampan.training.trainer import Trainer
@@ -124,7 +123,8 @@ def _begin(
         raise no_batches("evaluation")
     analysis = trainer._analyzer.of(first, division)
     is_nested = analysis.totals is not None and analysis.totals.is_nested
-    if not division.is_whole and (analysis.why_not_cut or is_nested):
+    refusals = np.array([bool(analysis.why_not_cut or is_nested)], np.int64)
+    if not division.is_whole and role.workers.sum(refusals).any():
         division = whole
         if hasattr(batches, "_only_rows"):  # it has made only this rank's rows
             first, iterator = [], map(as_tensors, open_pass(batches, whole))

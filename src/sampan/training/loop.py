@@ -196,14 +196,21 @@ class Loop:
             update = trainer._analyzer.apply(step, group, division, self._whole)
         except FloatingPointError as error:
             self._whole()  # all ranks fail together, and may go on with the model
-            raise diverged(self.run, f"{error} at step {self.run.step + 1}") from None
+            what = str(error).partition("\n")[0]  # without the line that called `fit`
+            raise diverged(self.run, f"{what} at step {self.run.step + 1}") from None
         self.run.step += 1
         self._carried = update.state
         trainer.strategy._after_step(self.run.step)
-        self._unpooled_loss.merge(update.loss)
+        items = update.items
+        if items is None:
+            items = trainer._analyzer.recount(group[0], division, self._whole)
+        if items is None:
+            items = float(trainer._steps.count(group[0][-1]))
+        own = Mean(update.loss * items, items)
+        self._unpooled_loss.merge(own)
         if self._is_meeting():
             self._pool_losses()
-        shown = self.journal.recent_loss if self._crew.in_lock_step else update.loss
+        shown = self.journal.recent_loss if self._crew.in_lock_step else own
         self._progress.advance(self.run.epoch, shown.value)
         if inspect:
             self._crew.gather()
@@ -214,7 +221,7 @@ class Loop:
             rate = self.run.optimizer.param_groups[0]["lr"] * factor
             self._record("step", {"loss": loss.value, "lr": rate})
         self._advance_schedule("step")
-        self._notify("on_step", update.loss.value)
+        self._notify("on_step", own.value)
         if self._is_due(self._plan.valid_every):
             self._judge(self._record("valid", self._validate()))
 

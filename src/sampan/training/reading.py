@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sampan.core.autograd import enable_grad, grad
-from sampan.core.creation import from_numpy, get_rng_state, set_rng_state
+from sampan.core.creation import from_numpy
 from sampan.core.tensor import Tensor
 from sampan.core.trees import flatten, map_tensors
 from sampan.ir.dtypes import bool_
@@ -147,7 +147,7 @@ class Reading:
     @enable_grad()
     def _slope(self, pair: _Pair, point: Tensor) -> Array | None:
         """The loss's gradient at other scores, unless those are outside its domain."""
-        point, generator = point.detach().clone().requires_grad_(), get_rng_state()
+        point = point.detach().clone().requires_grad_()
         try:
             with undone([self._loss]):
                 value = self._loss(_replaced(pair.output, pair.scores, point.clone()), pair.target)
@@ -156,8 +156,6 @@ class Reading:
                 (slope,) = grad(value, point, allow_unused=True)
         except (ValueError, RuntimeError, AssertionError):  # its own check of the domain
             return None
-        finally:
-            set_rng_state(generator)
         return None if slope is None else np.nan_to_num(slope.float().numpy())
 
 

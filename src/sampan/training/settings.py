@@ -114,11 +114,11 @@ class Settings:
         self._began = {x: y | began.get(x, {}) | changes[x] for x, y in self._began.items()}
 
     def _attributes(self) -> dict[tuple[str, str], Any]:
-        """The modules' plain ones, such as a rate of dropout that a callback may anneal."""
+        """The modules' plain ones, such as a rate that a callback anneals or a count of calls."""
         return {
             (key, name): copy.copy(value)
             for key, module in self._learners.modules().items()
-            for name, value in _plain_attributes(module).items()
+            for name, value in (_users_numbers(module) | _plain_attributes(module)).items()
         }
 
     def _current(self) -> _Values:
@@ -204,6 +204,14 @@ def _describe_loss(loss: Loss) -> Iterator[tuple[str, Any]]:
 def _plain_attributes(module: Module) -> dict[str, Any]:
     public = ((k, x) for k, x in vars(module).items() if k[0] != "_" and k != "training")
     return {name: value for name, value in public if _is_plain(value)}
+
+
+def _users_numbers(module: Module) -> dict[str, Any]:
+    """Those of a class from outside Sampan, even if they are private or begin as the class's."""
+    classes = [x for x in type(module).__mro__[-2::-1] if not x.__module__.startswith("sampan.")]
+    values = {k: x for each in (*classes, module) for k, x in vars(each).items()} if classes else {}
+    numbers = ((k, x) for k, x in values.items() if type(x) in (int, float, bool))
+    return {name: x for name, x in numbers if name != "training" and not name.endswith("__")}
 
 
 def _entries(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -1,41 +1,46 @@
-"""The work on batches that can be compiled: learning, scoring and predicting."""
+"""The work on batches: learning, scoring and predicting. Each is one compiled call."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from sampan.core.autograd import no_grad
 from sampan.core.checks import faults_in, require_finite
-from sampan.core.compile import Compiled
 from sampan.core.compile import compile as compile_function
-from sampan.core.context import context
-from sampan.core.creation import get_rng_state, ones, set_rng_state, tensor
-from sampan.core.functions import where
+from sampan.core.creation import ones, tensor, zeros_like
+from sampan.core.deferred.calls import recorded
+from sampan.core.deferred.tape import current
+from sampan.core.functions import cat, where
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import node_of, wrap
-from sampan.core.tensor.gradients import variables_of
-from sampan.core.tensor.sparse import RowGradient
+from sampan.core.tensor.base import node_of
+from sampan.core.tensor.halves import widened
+from sampan.core.tensor.sparse import RowGradient, stored_values
 from sampan.core.trees import map_tensors
+from sampan.distributed.collectives import all_reduce
 from sampan.distributed.strategy import Strategy
 from sampan.ir.dtypes import float32, float64
-from sampan.ir.node import Node
-from sampan.ir.primitives.elementwise import COPY
-from sampan.ir.primitives.views import detach
+from sampan.ir.node import Node, mode
 from sampan.nn import Module
 from sampan.optim import Optimizer
 from sampan.training.analysis import Analysis
 from sampan.training.batches import Batch, Count, Loss
 from sampan.training.division import Division, Portion
-from sampan.training.journal import Mean
-from sampan.training.modes import saved, undone
-from sampan.training.totals import Totals, UnfamiliarError, recording
+from sampan.training.feed import random_state, set_random_state
+from sampan.training.loss_graph import LossGraph, first_uses
+from sampan.training.modes import saved, saved_attributes
+from sampan.training.totals import Totals, UnfamiliarError, items_in
+
+_ACCUMULATED = "the end of an accumulated batch"
 
 
 class Update(NamedTuple):
-    loss: Mean  # over the team's items
+    loss: float  # over the team's items
+    items: float | None  # None if the loss's graph no longer shows how many
     state: Any  # to carry to the next batch
     gradients: dict[str, Tensor]  # by parameter, before clipping; empty unless asked for
 
@@ -48,14 +53,50 @@ class Score(NamedTuple):
     state: Any
 
 
-class _Part(NamedTuple):
-    """Makes a batch one part of an update."""
+class _Sum:
+    """The loss and the gradients of an update, to which each batch adds its share."""
 
-    share: Tensor  # of the update, which multiplies the loss
-    earlier_loss: Tensor  # of the batches accumulated so far, each times its share
-    is_empty: bool  # whether this rank has no items, while others may
-    early: Sequence[Tensor] = ()  # the whole update's, of the totals that must be known early
-    scale: Tensor | None = None  # of its own totals
+    def __init__(self, parameters: Sequence[Tensor], wants_order: bool) -> None:
+        self.loss: Any = None
+        self.parameters = parameters  # as this rank holds them
+        self.first_uses: dict[int, int] = {}  # in the latest batch, by the id of a parameter
+        self._wants_order = wants_order
+        self._earlier: dict[Tensor, Tensor] = {}
+
+    def add(self, loss: Tensor, share: float | None = None) -> None:
+        if self._wants_order:
+            self.first_uses = first_uses(node_of(loss))
+        if share is None:
+            loss.backward()
+            self.loss = loss.detach()
+            return
+        factor = _number(share)
+        (loss * factor.to(loss.dtype)).backward()
+        own = widened(loss.detach())
+        own = own * factor.to(own.dtype)
+        self.loss = own if self.loss is None else self.loss + own
+
+        earlier, self._earlier = self._earlier, {}
+        pairs = [(old, None if x.grad is None else _dense(x.grad)) for x, old in earlier.items()]
+        for parameter, total in zip(earlier, _added(pairs), strict=True):
+            parameter.grad = None
+            parameter.grad = total
+
+    def run_so_far(self, written: Sequence[Node] | None = None) -> None:
+        """Between batches, so that only one has its activations in memory. If later ones have
+        gone forward already, `written` is what the last to go backward has left besides.
+
+        The gradients are then kept out of `grad`, since a step remembers all that it overwrites.
+        """
+        self._earlier = {x: x.grad for x in self.parameters if isinstance(x.grad, Tensor)}
+        for parameter in self._earlier:
+            parameter.grad = None
+        if written is None:
+            current.tape.flush(_ACCUMULATED)
+        else:
+            rows = [x.grad for x in self.parameters if isinstance(x.grad, RowGradient)]
+            sparse = [x for grad in rows for x in (grad.indices, grad.rows)]
+            _run([self.loss, *self._earlier.values(), *sparse], written)
 
 
 class Steps:
@@ -66,104 +107,18 @@ class Steps:
         count: Count,
         max_grad_norm: float | None,
         stateful: bool,
-        compile: bool,
         precision: str,
         strategy: Strategy,
     ) -> None:
-        roots = model, loss
-
-        def forward(inputs: Batch, state: Any) -> tuple[Any, Any]:
-            output, state = model(*inputs, state) if stateful else (model(*inputs), None)
-            return output, map_tensors(Tensor.detach, state)
-
-        def score(batch: Batch, state: Any, totals: Totals | None, keep_output: bool) -> Score:
-            with _graph_for(totals):
-                output, state = forward(batch[:-1], state)
-                value = loss(output, batch[-1])
-                own = [] if totals is None else totals.own(node_of(value))
-                fixed = [] if totals is None else totals.fixed(node_of(value))
-            return Score(
-                value, _tensors(own), _tensors(fixed), output if keep_output else None, state
-            )
-
-        def measure(
-            batch: Batch, state: Any, totals: Totals, early: Sequence[Tensor], keep_state: bool
-        ) -> tuple[list[Tensor], Any]:
-            """Compiled, this runs no more of the model than the early totals need: often none."""
-            batch, state = map_tensors(Tensor.clone, (batch, state))  # the model may write to them
-            with undone(roots), _graph_for(totals):
-                output, state = forward(batch[:-1], state)
-                own = totals.own(node_of(loss(output, batch[-1])), list(map(node_of, early)))
-                return _tensors(totals.early(own)), state if keep_state else None
-
-        def learning_loss(
-            batch: Batch, state: Any, totals: Totals | None, part: _Part | None
-        ) -> tuple[Tensor, Tensor | None, Any]:
-            """With what it divides by, if the batch is a whole update and the totals show that."""
-            with _graph_for(totals):
-                output, state = forward(batch[:-1], state)
-                if part and part.is_empty:
-                    return _loss_of_nothing(loss, output, batch[-1]), None, state
-                value, items = loss(output, batch[-1]), None
-                if totals is not None and part and part.scale is not None:
-                    early = list(map(node_of, part.early))
-                    value = wrap(totals.of_whole(node_of(value), early, node_of(part.scale)))
-                elif totals is not None:
-                    items = totals.count(_tensors(totals.early(totals.own(node_of(value)))))
-            return value, items, state
-
-        def accumulate(
-            batch: Batch, state: Any, totals: Totals | None, part: _Part
-        ) -> tuple[Tensor, Any]:
-            value, _, state = learning_loss(batch, state, totals, part)
-            return _backward(value, part), state
-
-        def update(
-            optimizer: Optimizer,
-            batch: Batch,
-            state: Any,
-            totals: Totals | None,
-            part: _Part | None,
-            keep_grads: bool,
-        ) -> tuple[Tensor, Tensor | None, Any, dict[str, Tensor]]:
-            if part is None:
-                _clear_gradients(model, optimizer)
-            value, items, state = learning_loss(batch, state, totals, part)
-            parameters = _in_order_of_backward(optimizer, value)
-            value = _backward(value, part)
-            _require_connected(model, optimizer)
-            value = strategy._exchange(parameters, value)
-            # After the exchange, so that the whole team stops
-            value = require_finite(value, value, "the loss")
-            grads = strategy._gradients(parameters)
-            one = require_finite(strategy._pool_faults(faults_in(grads)), ones(()), "a gradient")
-            value = value * one
-            # An update that waits for the check writes in place. Otherwise it would join its
-            # gradient's product, and have all its results copied in afterwards.
-            for grad in grads if context.trace and max_grad_norm is None else ():
-                grad.mul_(one)
-            named = model.named_parameters() if keep_grads else ()
-            gradients = {name: _dense_copy(x.grad) for name, x in named if x.grad is not None}
-            strategy._update(optimizer, max_grad_norm)
-            _clear_gradients(model, optimizer)  # so that a compiled step need not hand them back
-            return value, items, state, gradients
-
-        compiled: Callable[[Any], Any] = (
-            compile_function(precision=precision, static=True)
-            if compile
-            else lambda function: function
-        )
+        compiled = compile_function(precision=precision)
         self.count = count
-        self.forward = compiled(forward)
-        self.score = compiled(score)
-        self._measure = compiled(measure)
-        self._accumulate = compiled(accumulate)
-        self._update = compiled(update)
-        self._is_compiled = compile
-        self._is_alone = strategy.group.size == 1
-        self._stateful = stateful
-        self._roots = roots
+        self.forward = compiled(self._forward)
+        self.score = compiled(self._score)
+        self.update = compiled(self._update)
         self._model = model
+        self._loss = loss
+        self._max_grad_norm = max_grad_norm
+        self._stateful = stateful
         self._strategy = strategy
 
     def learn(
@@ -176,23 +131,53 @@ class Steps:
         keep_grads: bool,
     ) -> Update:
         """Make the update that the team's rows of `batches` would give as one batch, or none."""
-        for function in (self.forward, self.score) if self._strategy._holds_shares else ():
-            if isinstance(function, Compiled):
-                function._forget()  # it would keep the whole weights that it last saw
         portions = [division.portion(batch, analysis.axes) for batch in batches]
         self._strategy.size_ratio = max(portion.size_ratio for portion in portions)
-        if self._is_compiled and len(batches) == 1:  # one program, which writes all or nothing
-            return self._learn(optimizer, portions, division, analysis.totals, state, keep_grads)
-        restore, generator = saved(self._roots), get_rng_state()
+        totals, is_divided = analysis.totals, len(batches) > 1 or not division.is_whole
+        self._clear_gradients(optimizer)
+        with self._whole_or_not_at_all(optimizer, may_repeat=is_divided and totals is not None):
+            loss, items, state, grads = self.update(
+                optimizer, portions, division, totals, state, keep_grads
+            )
+        if not is_divided and totals is None:
+            items = float(self.count(batches[0][-1]))
+        elif isinstance(items, Tensor):
+            items = items_in(items)
+        return Update(float(loss), items, state, self._strategy._team_gradients(grads))
+
+    @contextmanager
+    def _whole_or_not_at_all(self, optimizer: Optimizer, may_repeat: bool) -> Iterator[None]:
+        """A compiled call takes back its own writes to tensors, but nothing else of Python's."""
+        roots, is_eager = (self._model, self._loss), mode.eager and not mode.compiles_anyway
+        restore = saved(roots) if is_eager else saved_attributes(roots if may_repeat else ())
+        generators = random_state() if is_eager or may_repeat else None
         try:
-            return self._learn(optimizer, portions, division, analysis.totals, state, keep_grads)
-        except (FloatingPointError, UnfamiliarError):
+            yield
+        except Exception:
             restore()
-            set_rng_state(generator)
-            _clear_gradients(self._model, optimizer)
+            if generators:
+                set_random_state(generators)
+            self._clear_gradients(optimizer)
             raise
 
-    def _learn(
+    def _forward(self, inputs: Batch, state: Any) -> tuple[Any, Any]:
+        if not self._stateful:
+            return self._model(*inputs), None
+        output, state = self._model(*inputs, state)
+        return output, map_tensors(Tensor.detach, state)
+
+    def _score(self, batch: Batch, state: Any, totals: Totals | None, keep_output: bool) -> Score:
+        with ExitStack() as stack:
+            if graph := totals and _opened(totals, stack):
+                stack.enter_context(graph.recording())
+            output, state = self._forward(batch[:-1], state)
+            loss = self._loss(output, batch[-1])
+            if graph:
+                graph.take(loss)
+            own, fixed = graph.own_and_fixed() if graph else ([], [])
+        return Score(loss, own, fixed, output if keep_output else None, state)
+
+    def _update(
         self,
         optimizer: Optimizer,
         portions: Sequence[Portion],
@@ -200,99 +185,209 @@ class Steps:
         totals: Totals | None,
         state: Any,
         keep_grads: bool,
-    ) -> Update:
-        part, items = None, None
-        if len(portions) > 1 or not division.is_whole:
-            _clear_gradients(self._model, optimizer)
-            if totals is None:
-                parts, items = self._parts_by_count(portions)
-            else:
-                parts, items = self._parts_by_totals(portions, division, totals, state)
-            *earlier, part = parts
-            loss = 0.0
-            for portion, each in zip(portions, earlier, strict=False):
-                each = each._replace(earlier_loss=_number(loss))
-                value, state = self._accumulate(portion.batch, state, totals, each)
-                loss = float(value)
-            part = part._replace(earlier_loss=_number(loss))
-        batch = portions[-1].batch
-        value, own, state, grads = self._update(optimizer, batch, state, totals, part, keep_grads)
-        if items is None:
-            items = float(self.count(batch[-1])) if totals is None else items_in(own)
-        grads = self._strategy._team_gradients(grads)
-        return Update(Mean(float(value) * items, items), state, grads)
+    ) -> tuple[Tensor, Tensor | float | None, Any, dict[str, Tensor]]:
+        """The loss, the items that it is a mean over, the state, and any gradients to keep."""
+        strategy, parameters = self._strategy, optimizer._params()
+        total = _Sum(list(map(strategy._held, parameters)), strategy.group.size > 1)
+        items: Tensor | float | None
+        if len(portions) == 1 and division.is_whole:
+            items, state = self._add_whole(total, portions[0].batch, totals, state)
+        elif totals is None:
+            items, state = self._add_by_count(total, portions, state)
+        else:
+            items, state = self._add_by_totals(total, portions, division, totals, state)
+        if all(x.grad is None for x in total.parameters):
+            _require_connected(self._model, parameters)
+        uses = [total.first_uses.get(id(x), -1) for x in total.parameters]
+        loss = strategy._exchange(parameters, uses, total.loss)
+        # After the exchange, so that the whole team stops
+        grads = strategy._gradients(parameters)
+        loss, one = _checked(loss, strategy._pool_faults(_faults_in(grads)))
+        # An update that waits for the check writes in place. Otherwise it would join its
+        # gradient's product, and have all its results copied in afterwards.
+        if self._max_grad_norm is None and not mode.eager:
+            _scale_(grads, one)
+        named = self._model.named_parameters() if keep_grads else ()
+        gradients = {name: _dense(x.grad).clone() for name, x in named if x.grad is not None}
+        strategy._update(optimizer, self._max_grad_norm)
+        self._clear_gradients(optimizer)  # so that the program need not hand them back
+        return loss, items, state, gradients
 
-    def _parts_by_count(self, portions: Sequence[Portion]) -> tuple[list[_Part], float]:
-        """Each is a mean, and weighs as its items do. Returns the team's items too."""
-        own, team = [], 0.0
-        for batch, is_own, team_batch, _ in portions:
-            own.append(float(self.count(batch[-1])) if is_own else 0.0)
-            if team_batch is not None:
-                team += own[-1] if team_batch is batch else float(self.count(team_batch[-1]))
-        zero = _number(0)
-        return [_Part(_number(x / (team or 1)), zero, not (x or self._is_alone)) for x in own], team
+    def _loss_of(self, batch: Batch, state: Any, is_empty: bool = False) -> tuple[Tensor, Any]:
+        output, state = self._forward(batch[:-1], state)
+        if is_empty:
+            return _loss_of_nothing(self._loss, output, batch[-1]), state
+        return self._loss(output, batch[-1]), state
 
-    def _parts_by_totals(
-        self, portions: Sequence[Portion], division: Division, totals: Totals, state: Any
-    ) -> tuple[list[_Part], float]:
-        """Each is the whole update's loss, and all weigh the same."""
-        early: list[Tensor] = []
-        for _ in range(totals.rounds):
-            early = self._measured(portions, totals, early, state)
+    def _add_whole(
+        self, total: _Sum, batch: Batch, totals: Totals | None, state: Any
+    ) -> tuple[Tensor | float | None, Any]:
+        """The totals only tell what the batch weighs in the mean loss."""
+        items: Tensor | float | None = None
+        with ExitStack() as stack:
+            if graph := totals and _opened(totals, stack):
+                stack.enter_context(graph.recording())
+            loss, state = self._loss_of(batch, state)
+            if graph and totals:
+                graph.take(loss)
+                with suppress(UnfamiliarError):
+                    count = totals.count(graph.early())
+                    items = 1.0 if count is None else count
+            total.add(loss)
+        return items, state
+
+    def _add_by_count(
+        self, total: _Sum, portions: Sequence[Portion], state: Any
+    ) -> tuple[float, Any]:
+        """Each batch's loss is a mean, and weighs as its items do. Returns the team's items."""
+        counts, team = [], 0.0
+        with mode.using(eager=True, compiles_anyway=False):
+            for batch, is_own, team_batch, _ in portions:
+                counts.append(float(self.count(batch[-1])) if is_own else 0.0)
+                if team_batch is not None:
+                    team += counts[-1] if team_batch is batch else float(self.count(team_batch[-1]))
+        for portion, count in zip(portions, counts, strict=True):
+            if total.loss is not None:
+                total.run_so_far()
+            is_empty = not count and self._strategy.group.size > 1
+            loss, state = self._loss_of(portion.batch, state, is_empty)
+            total.add(loss, count / (team or 1))
+        return team, state
+
+    def _add_by_totals(
+        self,
+        total: _Sum,
+        portions: Sequence[Portion],
+        division: Division,
+        totals: Totals,
+        state: Any,
+    ) -> tuple[Tensor | float, Any]:
+        """Each batch's loss becomes the whole update's, and all weigh the same.
+
+        All batches go forward before any goes backward, so that the model's Python runs once.
+        """
         size = len(portions) * len(division.team)
-        items = items_in(totals.count(early)) if any(x.team_batch for x in portions) else 0.0
-        is_empty = not (items or division.in_lock_step)
-        return [
-            _Part(_number(1 / size), _number(0), is_empty, early, _number(size * x.is_own))
-            for x in portions
-        ], items
+        with ExitStack() as stack:
+            graphs, found, state = self._go_forward(portions, totals, state, stack)
+            early = self._added_up(found, portions)
+            for _ in range(1, totals.rounds):
+                found = []
+                for graph in graphs:
+                    found.append(graph.early(early))
+                    if len(graphs) > 1:
+                        _run(found[-1])
+                early = self._added_up(found, portions)
+            for graph, portion in zip(graphs, portions, strict=True):
+                with graph.resumed():
+                    total.add(graph.of_whole(early, _number(size * portion.is_own)), 1 / size)
+                graph.close()
+                if graph is not graphs[-1]:
+                    total.run_so_far(graph.written)
+        count = totals.count(early)
+        items = _number(0) if all(x.team_batch is None for x in portions) else count
+        if items is not None and not division.in_lock_step:  # the loss of no items may be 0 / 0
+            grads = [stored_values(x.grad) for x in total.parameters if x.grad is not None]
+            total.loss = total.loss.clone()
+            _zero_unless_any_([total.loss, *grads], items)
+        return 1.0 if items is None else items, state
 
-    def _measured(
-        self, portions: Sequence[Portion], totals: Totals, early: Sequence[Tensor], state: Any
-    ) -> list[Tensor]:
-        """The early totals of the team's rows, under the draws that the real pass will make."""
-        generator, found = get_rng_state(), []
+    def _go_forward(
+        self, portions: Sequence[Portion], totals: Totals, state: Any, stack: ExitStack
+    ) -> tuple[list[LossGraph], list[list[Tensor]], Any]:
+        """Each batch's graph and early totals, and the last state."""
+        graphs, found, team = [], [], self._strategy._team()
         for portion in portions:
-            is_needed = self._stateful and portion is not portions[-1]
-            own, state = self._measure(portion.batch, state, totals, early, is_needed)
-            values = [x.numpy().astype(np.float64).ravel() for x in own]
-            found.append(values if portion.is_own else list(map(np.zeros_like, values)))
-        set_rng_state(generator)
-        sizes = {tuple(map(len, each)) for each in found}
+            graphs.append(graph := _opened(totals, stack))
+            with graph.recording():
+                loss, state = self._loss_of(portion.batch, state)
+                graph.take(loss)
+                del loss
+                with suppress(UnfamiliarError):
+                    found.append(graph.early())
+                if len(portions) > 1 and totals.needs_model:
+                    current.tape.flush(_ACCUMULATED)
+            if len(portions) > 1:
+                _run(found[-1] if found else [])
+                graph.set_aside()
+        # One rank's rows may have led the loss another way, and all must start again.
+        unfamiliar = np.array([len(graphs) - len(found)], np.int64)
+        if (team.sum(unfamiliar) if team.size > 1 else unfamiliar).any():
+            raise UnfamiliarError
+        return graphs, found, state
+
+    @no_grad()
+    def _added_up(self, found: list[list[Tensor]], portions: Sequence[Portion]) -> list[Tensor]:
+        """The totals of the team's rows, from those of each of this rank's batches."""
+        sizes = {tuple(x.numel() for x in each) for each in found}
         if len(sizes) > 1:
             raise ValueError(
                 "Trainer: the loss has a sum over the examples for each position, and the batches "
                 "of one step differ in length; pad them alike, or use accumulation=1"
             )
-        sums = self._strategy._team().sum(np.sum(list(map(np.concatenate, found)), axis=0))
-        return [tensor(x) for x in np.split(sums, np.cumsum(sizes.pop())[:-1])]
+        if not found[0]:
+            return []
+        own = _joined_sum(found, [x.is_own for x in portions])
+        return list(all_reduce(own, self._strategy._team()).split(sizes.pop()))
+
+    def _clear_gradients(self, optimizer: Optimizer) -> None:
+        self._model.zero_grad()  # either may have parameters that the other lacks
+        optimizer.zero_grad()
 
 
-def items_in(count: Tensor | None) -> float:
-    """What a batch weighs in a mean, if its loss divides by `count`. A sum's batch weighs 1."""
-    return 1.0 if count is None else float(count.numpy().sum(dtype=np.float64))
+def _opened(totals: Totals, stack: ExitStack) -> LossGraph:
+    return stack.enter_context(closing(LossGraph(totals)))
 
 
-def _graph_for(totals: Totals | None) -> AbstractContextManager[None]:
-    return nullcontext() if totals is None or context.trace else recording()
-
-
-def _tensors(nodes: Sequence[Node]) -> list[Tensor]:
-    return [wrap(COPY(detach(x))) for x in nodes]
+def _run(tensors: Sequence[Tensor], nodes: Sequence[Node] = ()) -> None:
+    wanted = [x for x in (*(x._storage.node for x in tensors), *nodes) if x and x.entry]
+    if wanted:
+        current.tape.advance(_ACCUMULATED, wanted)
 
 
 def _number(value: float) -> Tensor:
     return tensor(value, dtype=float64)
 
 
-def _backward(loss: Tensor, part: _Part | None) -> Tensor:
-    """Add a batch's gradients to the update's, and return the update's loss so far."""
-    if part is None:
-        loss.backward()
-        return loss.detach()
-    (loss * part.share.to(loss.dtype)).backward()
-    dtype = float32 if loss.dtype.is_half else loss.dtype
-    return loss.detach().to(dtype) * part.share.to(dtype) + part.earlier_loss.to(dtype)
+def _dense(grad: Tensor | RowGradient) -> Tensor:
+    return grad.to_dense() if isinstance(grad, RowGradient) else grad
+
+
+# Each of these is one entry on the tape, however many parameters there are.
+
+_faults_in = recorded(faults_in)
+
+
+@recorded
+def _checked(loss: Tensor, faults: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss and the number 1, which both depend on the checks."""
+    loss = require_finite(loss, loss, "the loss")
+    one = require_finite(faults, ones(()), "a gradient")
+    return loss * one, one
+
+
+@recorded
+def _scale_(grads: list[Tensor], factor: Tensor) -> None:
+    for grad in grads:
+        grad.mul_(factor)
+
+
+@recorded
+def _zero_unless_any_(tensors: list[Tensor], items: Tensor) -> None:
+    for x in tensors:
+        x.masked_fill_(items.sum() == 0, 0)
+
+
+@recorded
+def _added(pairs: list[tuple[Tensor, Tensor | None]]) -> list[Tensor]:
+    return [x if y is None else x + y for x, y in pairs]
+
+
+@recorded
+def _joined_sum(parts: list[list[Tensor]], are_counted: list[bool]) -> Tensor:
+    dtype = float64 if any(x.dtype is float64 for x in parts[0]) else float32
+    device = next((x.device for x in parts[0] if x.device.type != "cpu"), "cpu")
+    rows = [cat([x.to(device, dtype).reshape(-1) for x in part]) for part in parts]
+    return sum(compress(rows, are_counted), zeros_like(rows[0]))
 
 
 def _loss_of_nothing(loss: Loss, output: Any, target: Any) -> Tensor:
@@ -302,29 +397,9 @@ def _loss_of_nothing(loss: Loss, output: Any, target: Any) -> Tensor:
     return where(never, loss(cut_off, target), 0.0)
 
 
-def _in_order_of_backward(optimizer: Optimizer, loss: Tensor) -> list[Tensor]:
-    """A gradient is finished when backward passes the parameter's first use.
-
-    Only a trace numbers those uses alike on all ranks, and only a trace gains from the order.
-    """
-    owners = [x.attrs["owner"] for x in variables_of([node_of(loss)])] if context.trace else []
-    first_use = {id(owner()): n for n, owner in reversed(list(enumerate(owners))) if owner}
-    return sorted(optimizer._params(), key=lambda x: first_use.get(id(x), -1))[::-1]
-
-
-def _require_connected(model: Module, optimizer: Optimizer) -> None:
-    learnt = set(optimizer._params())
-    if learnt.isdisjoint(model.parameters()) and all(x.grad is None for x in learnt):
+def _require_connected(model: Module, parameters: Sequence[Tensor]) -> None:
+    if set(parameters).isdisjoint(model.parameters()):
         raise ValueError(
             "Trainer: none of the optimizer's parameters is in the model or affects the loss; "
             "build the optimizer from this model's parameters()"
         )
-
-
-def _dense_copy(grad: Tensor | RowGradient) -> Tensor:
-    return grad.to_dense() if isinstance(grad, RowGradient) else grad.clone()
-
-
-def _clear_gradients(model: Module, optimizer: Optimizer) -> None:
-    model.zero_grad()  # either may have parameters that the other lacks
-    optimizer.zero_grad()

@@ -15,15 +15,14 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from sampan.core.tensor import Tensor
 from sampan.ir.dtypes import float32
 from sampan.ir.graph import Graph, ancestors
-from sampan.ir.loop import SCAN
 from sampan.ir.node import Array, Node, Primitive, mode
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import views
@@ -59,7 +58,8 @@ class UnfamiliarError(ValueError):
         super().__init__(
             "Trainer: the loss takes other operations from one batch to the next, so ranks or "
             "accumulation cannot add up its parts; choose with sampan.where rather than `if`, "
-            "or if it is one mean, give count=, which says over how many items"
+            "or if it is one mean, give count=, which says over how many items. A sum over the "
+            "examples that goes through an autograd.Function or a scan needs compile=False"
         )
 
 
@@ -97,7 +97,8 @@ class Totals:
         found = [x for x in nodes if survey.kinds[x] is _Kind.TOTAL]
         fixed = [x for x in nodes if survey.kinds[x] is _Kind.FIXED]
         early = [x for x in found if roles[x] is not _Role.LINEAR or not _is_float_sum(x)]
-        if any(x.requires_grad for x in early):  # its gradient may need any of the others
+        self.needs_model = any(x.requires_grad for x in early)  # to measure the early totals
+        if self.needs_model:  # such a total's gradient may need any of the others
             early = found
         depths: dict[Node, int] = {}
         for x in reversed(found):
@@ -186,10 +187,14 @@ class Totals:
 
     def _locate(self, loss: Node) -> list[Node]:
         nodes: list[Node] = []
-        for reader, position, form in self._links:
-            nodes.append(_essential(nodes[reader].inputs[position] if nodes else loss))
-            if _form(nodes[-1]) != form:
+        for link, (reader, position, form) in enumerate(self._links):
+            if nodes and _is_cut_off(nodes[reader]):
                 raise UnfamiliarError
+            node = _essential(nodes[reader].inputs[position] if nodes else loss)
+            is_input = link in self._fixed and (not node.inputs or _is_cut_off(node))
+            if _form(node) != form and not is_input:  # a tape may be given a value ready made
+                raise UnfamiliarError
+            nodes.append(node)
         return nodes
 
     def _key(self) -> tuple[object, ...]:
@@ -330,16 +335,9 @@ def is_over_nothing(loss: Node) -> bool:
     return _form(node) == (SUM, 1) and any(same(size, 0) for size in node.inputs[0].shape)
 
 
-@contextmanager
-def recording() -> Iterator[None]:
-    """Within, eager code keeps its whole graph as a trace does, and not only gradients' paths."""
-    recorded: set[Node] = set()
-    try:
-        with mode.using(recorded=recorded):
-            yield
-    finally:
-        for node in recorded:  # or a state that is carried on would hold every earlier step
-            node.inputs = ()
+def items_in(count: Tensor | None) -> float:
+    """What a batch weighs in a mean, if its loss divides by `count`. A sum's batch weighs 1."""
+    return 1.0 if count is None else float(count.numpy().sum(dtype=np.float64))
 
 
 def rebuilt(outputs: Sequence[Node], changes: Mapping[Node, _Change]) -> list[Node]:
@@ -371,12 +369,19 @@ def _value(node: Node) -> Node:
 
 
 def _essential(node: Node) -> Node:
-    while node.op in _INCIDENTAL and node.inputs:
+    while node.op in _INCIDENTAL and node.inputs and not _is_cut_off(node):
         node = node.inputs[0]
     return node
 
 
+def _is_cut_off(node: Node) -> bool:
+    """Whether it stands in a tape's trace for a result whose gradient follows a custom rule."""
+    return node.op is views.DETACH and node.attrs.get("owner", ...) is None
+
+
 def _form(node: Node) -> tuple[Primitive, int] | None:
+    if _is_cut_off(node):
+        return CUSTOM, 2
     return (node.op, len(node.inputs)) if node.inputs else None
 
 
@@ -393,8 +398,8 @@ def _compares_rows(node: Node, twin: Node) -> bool:
 
 
 def _has_several_results(node: Node) -> bool:
-    """A scan, or the junction of a `Function`. Its own shape says nothing."""
-    return node.op is SCAN or (node.op is CUSTOM and node.inputs[0].op is CONSTANT)
+    """The junction of a `Function`. Its own shape says nothing."""
+    return node.op is CUSTOM and node.inputs[0].op is CONSTANT
 
 
 def _is_float_sum(node: Node) -> bool:

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sampan.core.autograd import enable_grad, no_grad
+from sampan.core.compile import repeatable
+from sampan.core.context import eager
 from sampan.distributed.strategies import as_strategy
 from sampan.distributed.strategy import Role, Strategy
 from sampan.metrics import Metric
@@ -41,6 +43,9 @@ class Trainer:
 
     A `stateful` model is called as `output, state = model(*inputs, state)`. The state is None for
     the first batch of a pass, and is carried to the next batch without its gradient.
+
+    The Python of the model and the loss runs on every step, and their arithmetic is compiled.
+    `compile=False` runs everything under `sampan.eager()` instead.
 
     `precision="bf16"` multiplies in bfloat16 and keeps all else in float32, as `compile` says.
 
@@ -94,8 +99,8 @@ class Trainer:
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.strategy = as_strategy(strategy, model)
-        ranks = self.strategy.group.size
-        self._analyzer = Analyzer(model, loss, count, batch_dim, stateful, compile, ranks)
+        self._analyzer = Analyzer(model, loss, count, batch_dim, stateful)
+        self._running = repeatable if compile else eager
         self._crew: Crew | None = None  # during `fit`
         self._loss = loss
         self._metrics = list(metrics)
@@ -107,9 +112,7 @@ class Trainer:
         self._callbacks = list(callbacks)
         self._progress = progress
         count = count or default_count(loss)
-        self._steps = Steps(
-            model, loss, count, max_grad_norm, stateful, compile, precision, self.strategy
-        )
+        self._steps = Steps(model, loss, count, max_grad_norm, stateful, precision, self.strategy)
 
     @enable_grad()
     def fit(
@@ -154,28 +157,29 @@ class Trainer:
             metadata=metadata or {},
         )
         loop = Loop(self, self.optimizer, plan)
-        with mode(self.model, training=True):
+        with self._running(), mode(self.model, training=True):
             loop.execute()
         return [record for record in loop.run.records if record["event"] in ("epoch", "valid")]
 
     @no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         """The mean "loss" over all targets, and each metric's results, in evaluation mode."""
-        if self._crew:
-            self._crew.gather()
-            role = self._crew.evaluating
-        else:
-            group = self.strategy.group
-            replicate(group, self.model, self._loss)
-            role = Role(group, group.rank, self.strategy._evaluation_shares())
-        with mode(self.model, training=False):
-            return evaluate(self, batches, role)
+        with self._running():
+            if self._crew:
+                self._crew.gather()
+                role = self._crew.evaluating
+            else:
+                group = self.strategy.group
+                replicate(group, self.model, self._loss)
+                role = Role(group, group.rank, self.strategy._evaluation_shares())
+            with mode(self.model, training=False):
+                return evaluate(self, batches, role)
 
     @no_grad()
     def predict(self, batches: Iterable[Any]) -> list[Any]:
         """Each batch's output, in evaluation mode. A batch is an input, or a tuple of them."""
         outputs, state = [], None
-        with mode(self.model, training=False):
+        with self._running(), mode(self.model, training=False):
             for batch in batches:
                 inputs = as_tensors(batch if isinstance(batch, tuple | list) else [batch])
                 output, state = self._steps.forward(inputs, state)

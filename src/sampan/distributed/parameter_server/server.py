@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from sampan.core.compile import repeatable
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.sparse import RowGradient, stored_values
 from sampan.distributed.link import Link
@@ -25,6 +26,7 @@ from sampan.distributed.parameter_server.shard import Changes, Shard, squared_no
 from sampan.optim import Optimizer
 
 
+@repeatable()
 def serve(link: Link, own: Optimizer | None = None) -> bool:
     """Serve the workers of `link` for one call of `fit`. Returns whether another may follow."""
     shard, layout = None, None

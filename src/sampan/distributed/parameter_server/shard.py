@@ -82,7 +82,7 @@ class Shard:
             for name, value in wanted.items():
                 if group[name] != value:
                     group[name] = value
-        # The numbers of rows vary in every way, which would mean trace after trace.
+        # The numbers of rows vary in every way, which would mean program after program.
         for kind, step in (Tensor, self._dense_step), (RowGradient, self._optimizer.step):
             for position, grad in grads.items():
                 self.values[position].grad = grad if isinstance(grad, kind) else None

@@ -87,7 +87,7 @@ class ParameterServer(Strategy):
     def _team(self) -> Group:
         return self._teammates
 
-    def _exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
+    def _exchange(self, parameters: Sequence[Tensor], uses: Sequence[int], loss: Tensor) -> Tensor:
         """The servers sum the gradients."""
         return all_reduce(loss, self._teammates)
 

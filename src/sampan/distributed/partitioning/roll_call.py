@@ -8,7 +8,7 @@ from sampan.distributed.group import Group
 
 
 def call_roll(group: Group, is_reading: bool) -> None:
-    """Ranks answer before each eager read, and once more when the callbacks of a step are done."""
+    """Ranks answer before each read between steps, and once more when the callbacks are done."""
     if 0 < group.sum(np.array([is_reading], np.int64))[0] < group.size:
         raise RuntimeError(
             "partition: only some ranks read a split parameter between steps, and that takes all "

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sampan.core.autograd import no_grad
+from sampan.core.deferred.calls import recorded
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.sparse import stored_values
-from sampan.distributed.allreduce import AllReduce
+from sampan.distributed.allreduce import AllReduce, in_common_order
 from sampan.distributed.collectives import all_reduce
 from sampan.distributed.group import Group
 from sampan.distributed.joining import world
@@ -97,22 +97,26 @@ class Partition(Strategy):
     def _team(self) -> Group:
         return self._twins
 
+    def _held(self, parameter: Tensor) -> Tensor:
+        return held(parameter)
+
     @no_grad()
-    def _exchange(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
+    def _exchange(self, parameters: Sequence[Tensor], uses: Sequence[int], loss: Tensor) -> Tensor:
         """Partners average what they all computed, so that rounding cannot draw them apart."""
         size = self._partners.size
         self._among_all.size_ratio = self.size_ratio * size
         self._among_twins.size_ratio = self.size_ratio
+        if self.group.size == 1:
+            return loss
+        # Partners have the same rows, and so take the same course. One may be waiting for the
+        # other in the forward pass, where it has read a value, and so cannot be asked.
+        ordered = in_common_order(self._twins, list(map(held, parameters)), uses)
+        shares = {x.share for x in self._splits.values()}
         if self._twins.size > 1:
-            self._among_twins._exchange([held(x) for x in parameters if x in self._splits], loss)
-        whole = [x for x in parameters if x not in self._splits]
-        for x in whole:
-            if x.grad is not None:
-                stored_values(x.grad).div_(size)
-        return self._among_all._exchange(whole, loss / size)
-
-    def _gradients(self, parameters: Sequence[Tensor]) -> list[Tensor]:
-        return super()._gradients(list(map(held, parameters)))
+            self._among_twins._sum([x for x in ordered if x in shares], loss)
+        whole = [x for x in ordered if x not in shares]
+        _divide_(self._gradients(whole), size)
+        return self._among_all._sum(whole, loss / size)
 
     def _pool_faults(self, faults: Tensor) -> Tensor:
         return all_reduce(faults, self._partners)
@@ -144,3 +148,9 @@ class Partition(Strategy):
 
     def _all_splits(self) -> list[Split]:
         return [*self._splits.values(), *self._updater.splits.values()]
+
+
+@recorded
+def _divide_(grads: list[Tensor], divisor: int) -> None:
+    for grad in grads:
+        grad.div_(divisor)

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from sampan.core.autograd import no_grad
 from sampan.core.context import context
+from sampan.core.deferred.tape import current
 from sampan.core.storage import Storage, View, overwritten
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
@@ -27,7 +28,7 @@ from sampan.nn import Parameter
 class Split(Storage):
     """What stands in for a tensor's storage while its values are spread over a group."""
 
-    __slots__ = ("_gathered_from", "cut", "share", "tensor")
+    __slots__ = ("_flushes", "_gathered_from", "cut", "share", "tensor")
 
     def __init__(self, tensor: Tensor, cut: Cut) -> None:
         super().__init__(None, None)
@@ -37,6 +38,7 @@ class Split(Storage):
         self.cut = cut
         self.share = cut.part(tensor.detach()).clone()
         self._gathered_from: Node | None = None  # the version of the share that `node` is of
+        self._flushes = 0  # of the tape when that was recorded: a gather runs only once
 
     @property
     def is_traced(self) -> bool:
@@ -63,13 +65,14 @@ class Split(Storage):
         self.node = self._gathered_from = self.tensor._cached = None
 
     def read(self) -> Node:
-        version = self.share._storage.read()
-        if self.node is None or version is not self._gathered_from:
-            if not context.trace:
+        version, tape = self.share._storage.read(), current.tape
+        is_spent = self.node is None or (self.node.entry and self._flushes != tape.flushes)
+        if is_spent or version is not self._gathered_from:
+            if not (context.trace or tape.steps_open):
                 call_roll(self.cut.group, is_reading=True)
             with outside_loops():  # the weights are the same in every step of a scan
                 self.node = node_of(self.cut.join(self.share.detach()))
-            self._gathered_from = version
+            self._gathered_from, self._flushes = version, tape.flushes
         return self.node
 
     @no_grad()

@@ -34,7 +34,7 @@ class ShareUpdater:
         self._group = group
 
     def spread(self) -> None:
-        """Split the state that is whole. A tensor keeps its share, which compiled steps hold."""
+        """Split the state that is whole. A tensor keeps the share that it had."""
         splits = {}
         for parameter, state in self._optimizer.state.items():
             for x in state.values():

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, TypeV
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, create_model, model_validator
 
+from sampan.core.compile import repeatable
 from sampan.ir.rounding import batch_invariant
 from sampan.serving import limits
 from sampan.tasks import TaskModel
@@ -81,6 +82,7 @@ class Interface(ABC, Generic[M]):
     def answer(self, inputs: list[Any], **options: Any) -> Sequence[Mapping[str, Any]]:
         return self.model.predict(inputs, **options)
 
+    @repeatable()
     def run(self, inputs: list[Any], **options: Any) -> Sequence[Mapping[str, Any]]:
         with batch_invariant(), np.errstate(all="ignore"):
             return self.answer(inputs, **options) if inputs else []

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 
+from sampan.core.compile import repeatable
 from sampan.core.device import Device
 from sampan.data import Images
 from sampan.data.images.working import default_workers, mapped, with_progress
@@ -84,6 +85,7 @@ class ImageClassifier(TaskModel[Settings]):
         )
         return cls(settings, architecture, Normalised(body, rule).to(device), classes)
 
+    @repeatable()
     def features(
         self, images: Iterable[Picture], layer: str = LAST_FEATURES, **overrides: Any
     ) -> Array:

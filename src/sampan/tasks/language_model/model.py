@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, Self
 
 from sampan.core.autograd import no_grad
-from sampan.core.compile import compile
+from sampan.core.compile import compile, repeatable
 from sampan.core.tensor import Tensor
 from sampan.data import Vocabulary, read_lines
 from sampan.data.text import Files
@@ -53,6 +53,7 @@ class LanguageModel(TaskModel[Settings]):
         return [{"log_probability": -x["loss"] * x["tokens"], **x} for x in each]
 
     @no_grad()
+    @repeatable()
     def generate(
         self,
         prompt: str = "",

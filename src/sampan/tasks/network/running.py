@@ -53,7 +53,7 @@ class Runner:
         self._is_batched = is_batched
         self._rows = ports.fixed_batch() if is_batched else None
         self._declared_with_rows = set(filter(ports.declares_batch, network.outputs))
-        self._compiled = compile_function(network)
+        self._compiled = compile_function(network.forward, static=True)  # a graph is fixed
         self._can_compile = getattr(network.body, "can_compile", True)
         # Whether a batch gives each example what it would get alone; None until one has shown it
         self._may_share: bool | None = None if is_batched else False

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from sampan.core.autograd import no_grad
-from sampan.core.compile import compile
+from sampan.core.compile import compile, repeatable
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
 from sampan.data.images.pixels import as_pixels
@@ -45,6 +45,7 @@ class RBMModel(TaskModel[Settings]):
         self._hidden = compile(self.network.hidden, static=True)
 
     @no_grad()
+    @repeatable()
     def features(self, images: Iterable[Picture]) -> Array:
         """The answers as one array, with a row for each image."""
         require_several(images)
