@@ -48,7 +48,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("accelerator", sp.devices()[1:] or [absent], ids=str)
     if "mode" in metafunc.fixturenames and "mode" not in _parametrized(metafunc.definition):
         compiled = "traced-on-numpy" if _is_on_numpy(metafunc.definition) else "compiled"
-        metafunc.parametrize("mode", ["eager", compiled], indirect=True)
+        metafunc.parametrize("mode", ["eager", "plain", compiled], indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -74,7 +74,7 @@ def _unsampled(items):
             continue
         if not (marker := item.get_closest_marker("sampled")):
             dropped.update([item] if device.type == "opencl" else [])
-        elif params.get("mode") == "eager" and not marker.kwargs.get("eager", True):
+        elif params.get("mode") in ("eager", "plain") and not marker.kwargs.get("eager", True):
             dropped.add(item)
         else:
             cases[item.function, device, marker.args[0]].append(item)
@@ -113,8 +113,17 @@ def _seeded():
 
 @pytest.fixture
 def mode(request):
-    """A decorator that leaves a function as it is, or compiles it."""
-    return (lambda function: function) if request.param == "eager" else sp.compile
+    """A decorator that runs a function a call at a time, deferred as plain code is, or compiled."""
+    return {"eager": sp.eager(), "plain": _to_the_end}.get(request.param, sp.compile)
+
+
+def _to_the_end(function):
+    def run(*args, **kwargs):
+        result = function(*args, **kwargs)
+        sp.Device("cpu").synchronize()  # or an error could come later
+        return result
+
+    return run
 
 
 @pytest.fixture

@@ -362,8 +362,8 @@ def test_an_array_with_any_strides_is_shared(key, is_argument, mode):
 
 
 @pytest.mark.parametrize("alias", [sp.Tensor.contiguous, sp.Tensor.flatten])
-def test_a_compiled_write_that_depends_on_an_arguments_strides_is_refused(alias):
-    x, clear = sp.ones(2, 3), sp.compile(lambda x: alias(x).zero_())
+def test_a_static_write_that_depends_on_an_arguments_strides_is_refused(alias):
+    x, clear = sp.ones(2, 3), sp.compile(lambda x: alias(x).zero_(), static=True)
     with pytest.raises(sp.TraceError, match="not contiguous"):
         clear(x.T)
     assert x.sum() == 6

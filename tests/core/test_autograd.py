@@ -193,15 +193,18 @@ def test_threads_lose_none_of_a_shared_gradient():
     assert set(x.grad.tolist()) == {400}
 
 
-def test_backward_frees_the_graph_without_the_cycle_collector():
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_backward_frees_the_graph_without_the_cycle_collector(is_eager):
     gc.disable()
     try:
-        hidden = leaf([1, 2]).exp()
-        saved = weakref.ref(hidden._storage.array)
-        loss = hidden[None].tanh().sum()
-        del hidden
-        assert saved() is not None
-        loss.backward()
+        with sp.eager(is_eager):
+            hidden = leaf([1, 2]).exp()
+            saved = weakref.ref(hidden._storage.array)
+            loss = hidden[None].tanh().sum()
+            del hidden
+            assert saved() is not None
+            loss.backward()
+            loss.item()
         assert saved() is None
     finally:
         gc.enable()

@@ -99,7 +99,7 @@ def test_new_lengths_and_batches_share_a_trace():
     def slope(xs, w):
         return grad(sum(y.sum() for y in in_a_cell(sp, xs, w)), [xs, w])
 
-    compiled = sp.compile(slope)
+    compiled = sp.compile(slope, static=True)  # otherwise the cell's `backward` runs at each step
     for shape in [(4, 3, 5), (6, 2, 5), (5, 7, 5)]:
         inputs = [sp.tensor(x, requires_grad=True) for x in arrays(shape, (5,))]
         assert_close(compiled(*inputs), slope(*inputs))

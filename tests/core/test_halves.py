@@ -214,7 +214,7 @@ def test_mixed_training_follows_float32_and_keeps_its_weights_in_it(device):
 def graph_of(function, *inputs, monkeypatch):
     found = []
     monkeypatch.setattr(backend_at(None), "load", lambda graph, *_: found.append(graph))
-    sp.compile(function)._prepare(inputs, {})
+    sp.compile(function, static=True)._static.prepare(inputs, {})
     return found[0]
 
 
@@ -283,4 +283,4 @@ def test_a_processor_without_bfloat16_products_warns(monkeypatch):
     if toolchain := backend_at(None).toolchain:
         monkeypatch.setattr(toolchain, "target", toolchain.target._replace(has_pairs=False))
     with pytest.warns(RuntimeWarning, match="gains no speed"):
-        sp.compile(abs, precision="bf16")(sp.ones(2))
+        sp.compile(sp.mm, precision="bf16")(sp.ones(2, 2), sp.ones(2, 2))

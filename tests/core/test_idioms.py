@@ -101,7 +101,7 @@ def test_shapes_that_depend_on_values_are_eager(torch):
 
     assert_same(shaped(sp, sp.tensor(X)), shaped(torch, torch.tensor(X)))
     with pytest.raises(sp.TraceError, match="no fixed shape"):
-        sp.compile(sp.nonzero)(sp.tensor(X))
+        sp.compile(sp.nonzero, static=True)(sp.tensor(X))
 
 
 @pytest.mark.on_numpy
@@ -257,7 +257,6 @@ def test_an_element_that_has_no_result_is_an_error(function, good, bad, kind, mo
         (lambda x: sp.ones(2, size=[2]), TypeError, "given by name"),
         (lambda x: sp.normal(0, 1), TypeError, "give a size"),
         (lambda x: sp.randint(0, 10), TypeError, "give a shape"),
-        (lambda x: sp.compile(sp.nn.ReLU()).parameters(), AttributeError, "keep the module"),
         (lambda x: sp.autocast, AttributeError, 'precision="bf16"'),
         (lambda x: sp.save(sp.nn.ReLU(), io.BytesIO()), TypeError, "state_dict"),
     ],

@@ -319,7 +319,7 @@ def test_a_cell_may_build_a_module_of_its_own(mode):
 
 
 def test_a_tensor_cannot_escape_a_traced_cell():
-    @sp.compile
+    @sp.compile(static=True)
     def function(xs):
         seen = []
         sp.scan(lambda _, x: (None, seen.append(x * 2)), None, xs)

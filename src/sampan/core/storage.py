@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -173,6 +174,7 @@ class Storage:
         elif self.is_borrowed and self.tape is None and current.tape.is_urgent:
             current.tape.refuse_overlap(self)
         if self.node is None:
+            self.is_borrowed = self.is_borrowed and not self._is_sole_holder()
             node = self.node = literal(self.committed)
             node.memory.owned, node.memory.is_shared = True, self.is_borrowed
         return self.node  # type: ignore[no-any-return]
@@ -274,6 +276,14 @@ class Storage:
             with mode.using(eager=True, grad_enabled=False):
                 whole[...] = overwritten(literal(whole), steps, literal(target)).value
         self.mark_overwritten()
+
+    def _is_sole_holder(self) -> bool:
+        """Whether it has borrowed a temporary, as in `from_numpy(data[rows])`, which needs no care."""
+        if type(self.committed) is not np.ndarray or type(self.committed.base) is not np.ndarray:
+            return False
+        # Each is held once, and once more by the call that counts.
+        counts = sys.getrefcount(self.committed), sys.getrefcount(self.committed.base)
+        return counts == (2, 2) and self.committed.base.flags.owndata and is_dense(self.committed)
 
     def _with(self, steps: Sequence[View], value: Node) -> Node:
         with mode.using(grad_enabled=False):

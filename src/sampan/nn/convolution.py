@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Unpack
+from typing import Any, ClassVar, Unpack
 
+from sampan.core.deferred.calls import recorded
 from sampan.core.tensor import Tensor
 from sampan.nn.dense import reset_by_fan_in
 from sampan.nn.functional.convolution import check_named_padding, convolve, convolve_back
@@ -91,8 +92,8 @@ class _Filters(Module):
         padding = self.padding
         if self.padding_mode != "zeros":
             input, padding = pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
-        x = Images(type(self).__name__, input, self._axes)
-        return convolve(x, weight, bias, self.stride, padding, self.dilation, self.groups)
+        windows = self.stride, padding, self.dilation, self.groups
+        return _convolved(type(self).__name__, self._axes, False, input, weight, bias, *windows)
 
     def _margins(self) -> list[tuple[int, int]]:
         """The padding before and after each axis."""
@@ -129,11 +130,15 @@ class _TransposedFilters(_Filters):
         super().__init__(in_channels, out_channels, *windows, groups, bias, **placement)
 
     def forward(self, input: Tensor) -> Tensor:
-        y = Images(type(self).__name__, input, self._axes)
-        paddings = self.padding, self.output_padding
-        return convolve_back(
-            y, self.weight, self.bias, self.stride, *paddings, self.groups, self.dilation
-        )
+        name, paddings = type(self).__name__, (self.padding, self.output_padding)
+        windows = self.stride, *paddings, self.groups, self.dilation
+        return _convolved(name, self._axes, True, input, self.weight, self.bias, *windows)
+
+
+@recorded
+def _convolved(layer: str, axes: int, is_transposed: bool, input: Tensor, *others: Any) -> Tensor:
+    """As a function of `F`, but with the layer's name in its errors."""
+    return (convolve_back if is_transposed else convolve)(Images(layer, input, axes), *others)
 
 
 class Conv1d(_Filters):

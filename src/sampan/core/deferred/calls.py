@@ -313,7 +313,7 @@ class RecordedCall:
             # never waits, or all of it might be copied, or sent to a device.
             only_moves = all(map(_is_exact, graph)) and not self._writes
             self._only_selects = only_moves and _size(outputs) * 4 < _size(inputs)
-            if only_moves or cost_of(graph, {}) <= _SHORT:
+            if only_moves or cost_of(graph, {}, per_node=1.5) <= _SHORT:
                 self._short = ShortPath(inputs, outputs)
         checks = [
             x for x in graph if x.op is CHECK_INDEX and not any(map(_is_real, ancestors([x])))

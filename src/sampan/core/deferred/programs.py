@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # Estimates, in microseconds. Measured times would make a script's rounding differ from run to run.
 _PER_BUILD, _PER_NODE_BUILT = 150_000, 100
-_PER_NODE, _PER_DEVICE_NODE = 1.5, 50
+_PER_NODE, _PER_DEVICE_NODE = 6, 50
 _PER_ELEMENT = {ew.ERF: 0.1, ew.RANDOM_BITS: 0.05, ew.POWER: 0.01, ARGSORT: 0.05, SCATTER: 0.005}
 _PER_PRODUCT, _PER_CONVOLVED = 1e-5, 1e-4  # for each multiplication, beyond what a kernel takes
 _PER_DRAW, _PER_REDUCTION, _PER_MOVE = 150, 4, 0.001
@@ -42,7 +42,7 @@ _PER_DRAW, _PER_REDUCTION, _PER_MOVE = 150, 4, 0.001
 _REMEMBERED_ITEMS = 1 << 16  # in the outlines of one owner's tapes
 
 
-def cost_of(nodes: Sequence[Node], bindings: Bindings) -> float:
+def cost_of(nodes: Sequence[Node], bindings: Bindings, per_node: float = _PER_NODE) -> float:
     """About how many microseconds compiling them would save."""
 
     def count(shape: Sequence[Dim]) -> int:
@@ -53,9 +53,7 @@ def cost_of(nodes: Sequence[Node], bindings: Bindings) -> float:
         op = node.op
         if op.fusion is Fusion.SOURCE:
             continue
-        total += (
-            _PER_DEVICE_NODE if node.place else _PER_DRAW if op is ew.RANDOM_BITS else _PER_NODE
-        )
+        total += _PER_DEVICE_NODE if node.place else _PER_DRAW if op is ew.RANDOM_BITS else per_node
         if op is SCAN:
             total += count([node.attrs["length"]]) * cost_of(node.attrs["body"].nodes, bindings)
         elif op is MATMUL:

@@ -50,6 +50,7 @@ def scaled_dot_product_attention(
 
 
 @in_float32(like="query")
+@recorded
 def dot_product_weights(
     query: Tensor, key: Tensor, masks: Sequence[Tensor], is_causal: bool, scale: float | None = None
 ) -> Tensor:
