@@ -97,8 +97,8 @@ def test_the_arena_does_not_grow_with_depth():
                 x = x @ x
             return x
 
-        compiled = sp.compile(function)
-        specialization, _ = compiled._prepare((sp.ones(64, 64),), {})
+        compiled = sp.compile(function, static=True)
+        specialization, _ = compiled._static.prepare((sp.ones(64, 64),), {})
         return specialization.executable._prepare(()).arena_size
 
     assert arena_size(30) == arena_size(3) < 3 * 64 * 64 * 4

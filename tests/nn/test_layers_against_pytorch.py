@@ -469,8 +469,9 @@ def test_a_trace_cannot_tell_a_subclassed_layer_whether_its_mask_is_causal():
 
     encoder, mask = nn.TransformerEncoder(Layer(4, 2), 1), sp.full((3, 3), -math.inf).triu(1)
     assert encoder(sp.ones(3, 4), mask).all()
+    assert sp.compile(encoder)(sp.ones(3, 4), mask).all()
     with pytest.raises(sp.TraceError, match="pass is_causal=True or is_causal=False"):
-        sp.compile(encoder)(sp.ones(3, 4), mask)
+        sp.compile(encoder, static=True)(sp.ones(3, 4), mask)
 
 
 def test_an_output_projection_that_pytorch_would_not_call_is_refused():

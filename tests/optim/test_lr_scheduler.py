@@ -76,10 +76,10 @@ def test_a_cycle_can_be_given_in_epochs():
         cycle(optimizer, 0.1, 12, epochs=3)
 
 
-def test_stepping_inside_a_compiled_function_is_refused():
+def test_stepping_inside_a_static_function_is_refused():
     schedule = OneCycleLR(two_groups(sp, "Adam"), 0.1, total_steps=10)
-    with pytest.raises(sp.TraceError, match="after the compiled function"):
-        sp.compile(schedule.step)()
+    with pytest.raises(sp.TraceError, match="after the static function"):
+        sp.compile(schedule.step, static=True)()
 
 
 def test_the_cycle_holds_its_last_rate_and_then_ends():

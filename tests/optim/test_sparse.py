@@ -186,6 +186,7 @@ def test_rows_of_another_table_are_refused():
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@sp.eager()
 def test_an_eager_step_allocates_nothing_like_the_table(name):
     layer = nn.Embedding(50_021, 5, sparse=True)
     step, indices = training_step(layer, name), sp.randint(50_021, (6,))

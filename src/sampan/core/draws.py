@@ -71,16 +71,19 @@ class Generator:
     def _count(self) -> int:
         return int(self._counter.committed)
 
-    def _reserve(self, count: int) -> Node:
+    def _take(self, count: int) -> Array:
         """Take numbers for draws that may be made later. Returns the seed and the first."""
-        scope = context.scope
-        self._refuse_cell()
         with shared_state:
             before = self._state()
             self._change(before, (before[0], before[1] + count))
-        node = known_like(_STATE, before, Memory())
-        if scope is not None:
-            scope.drawn.append(node)
+        return before
+
+    def _reserve(self, count: int) -> Node:
+        """`_take`, as an input for an entry."""
+        self._refuse_cell()
+        node = known_like(_STATE, self._take(count), Memory())
+        if context.scope is not None:
+            context.scope.drawn.append(node)
         return node
 
     def _change(self, before: Any, after: Any) -> None:

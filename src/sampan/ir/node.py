@@ -153,7 +153,7 @@ class Memory:
     overwritten = False
     is_shared = False  # with another library, which may write to it at any time
     is_read = False  # by a deferred node, which a write must then spare
-    is_attached = False  # to a history, by a deferred node
+    is_attached = False  # to the autograd graph, by a deferred node
     readers: Any = None  # the graphs that have run, and may run again for a backward pass
 
 

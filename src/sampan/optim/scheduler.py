@@ -135,7 +135,7 @@ class LRScheduler:
 
 def refuse_trace() -> None:
     if context.trace:
-        raise TraceError("call a scheduler's step() after the compiled function, not in it")
+        raise TraceError("call a scheduler's step() after the static function, not in it")
 
 
 def _saved(value: Any) -> Any:

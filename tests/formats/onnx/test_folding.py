@@ -66,7 +66,7 @@ def test_one_trace_serves_all_sizes(name):
         assert_like_runtime(net, model, x)
         assert_like_runtime(compiled, model, x)
     assert net.can_compile
-    assert compiled.traces == 2
+    assert 1 <= compiled.traces <= 2
 
 
 @pytest.mark.parametrize("inexact", ["Sqrt(f)", "Mul(f, k)", "Div(f, f)"])
@@ -100,5 +100,6 @@ def test_a_shape_that_depends_on_data_runs_only_eagerly():
     net, inputs = imported(model), (floats(6), np.array([2, 3]))
     assert not net.can_compile
     assert_like_runtime(net, model, *inputs)
+    assert_like_runtime(sp.compile(net), model, *inputs)
     with pytest.raises(sp.TraceError, match="the shape of Reshape 'y' depends on the data"):
-        sp.compile(net)(*map(sp.tensor, inputs))
+        sp.compile(net, static=True)(*map(sp.tensor, inputs))

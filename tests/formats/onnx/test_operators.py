@@ -237,12 +237,17 @@ def test_kernels_take_uneven_windows(case):
     assert_close(sp.compile(run)(x), run(x))
 
 
+@sp.no_grad()
 def count_traces(network, shapes):
-    compiled = sp.compile(network)
+    """Of a static function. Without `static`, a network of views alone needs no program."""
+    static, default = sp.compile(network, static=True), sp.compile(network)
     for shape in shapes:
         x = sp.randn(shape)
-        assert_close(compiled(x), network(x))
-    return compiled.traces
+        with sp.eager():
+            expected = network(x)
+        assert_close([static(x), default(x)], [expected] * 2)
+    assert default.traces <= static.traces
+    return static.traces
 
 
 SIGNAL, ONES = np.zeros((2, 4, 9), "float32"), np.ones(4, "float32")

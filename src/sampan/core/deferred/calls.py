@@ -48,6 +48,10 @@ _SMALL = 4096  # elements
 _new = object.__new__
 
 
+class Fixed:
+    """An object that never changes, and so may be an argument of a recorded call."""
+
+
 class _Token(enum.Enum):
     """What stands in a call's key for an argument that is not its own key."""
 
@@ -131,6 +135,8 @@ def _describe(
             key.append(_TRUE if value else _FALSE)
         elif isinstance(value, np.number | np.bool_) and value.dtype.kind in "biuf":
             _describe([value.item()], key, tensors, floats)
+        elif isinstance(value, Fixed):
+            key.append(value)
         elif kind is Device:
             key += _Token.DEVICE, value._place, _END
         elif kind is draws.Generator:
@@ -428,7 +434,9 @@ class RecordedCall:
             tensor._storage.store(tensor._steps, array)
         return results
 
-    def _defer(self, tensors: list[Any], floats: list[float], may_cut: bool = False) -> list[Any]:
+    def _defer(
+        self, tensors: list[Any], floats: list[float], may_cut: bool = False
+    ) -> list[Any] | None:
         tape = current.tape
         with shared_state:
             if tape.length >= tape.watch_from and (may_cut or not tape.depth):
@@ -449,16 +457,28 @@ class RecordedCall:
                 if node.requires_grad and not is_tracked and self.is_differentiable:
                     node = views.DETACH(node)
                 inputs.append(node)
-            if self._index_checks is not None:
-                arrays = [inputs[n].value for n in self._index_checks[0]]
-                if all(x is not None for x in arrays):
-                    self._index_checks[1](arrays, self.numbers, floats)
+            if self._index_checks is not None and not self._has_good_indices(inputs):
+                return None
             if self._draws:
                 generator = draws.default if self._generator is None else tensors[self._generator]
                 inputs.append(generator._reserve(self._draws))
             entry = Entry(self, inputs, floats, self.is_differentiable)
             tape.add(entry)
             return self._hand_out(tape, entry, tensors)
+
+    def _has_good_indices(self, inputs: list[Node]) -> bool:
+        """Those that are known are checked now. Running the function raises its own error."""
+        assert self._index_checks is not None
+        positions, check = self._index_checks
+        arrays = [inputs[n].value for n in positions]
+        try:
+            if all(x is not None for x in arrays):
+                check(arrays, self.numbers, ())
+        except (LookupError, ValueError, ArithmeticError):
+            if current.tape.depth or any(x.value is None for x in inputs):
+                raise
+            return False
+        return True
 
     def _hand_out(self, tape: Tape, entry: Entry, tensors: list[Any]) -> list[Any]:
         results, nodes = [], results_of(entry, self._outputs)

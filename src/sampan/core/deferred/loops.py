@@ -11,22 +11,20 @@ import random
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sampan.core import draws
 from sampan.core.context import Scope, context, shared_state
 from sampan.core.deferred.backward import sources_of
-from sampan.core.deferred.calls import RecordedCall
 from sampan.core.deferred.entries import Entry, Family, known_like, require_shape, results_of
 from sampan.core.deferred.listing import Cache, FormsOf, leaf_on
 from sampan.core.deferred.tape import current
 from sampan.core.functions import stack
-from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import Form, adopt_node, node_of
-from sampan.core.trees import Structure, flatten, unflatten
+from sampan.core.trees import flatten, unflatten
 from sampan.ir.dtypes import DType
 from sampan.ir.loop import Loop, State
 from sampan.ir.node import Memory, Node, mode
@@ -100,36 +98,85 @@ class _Rolled:
 _given, _rolled = (functools.lru_cache(1024)(kind) for kind in (_Given, _Rolled))
 
 
+class _Inner(NamedTuple):
+    """Stands in a log for something other than a recorded call, such as a scan within the cell."""
+
+    key: tuple[Any, ...]
+    family: Hashable
+
+
+class _Log:
+    """The calls of one step, in terms that are equal for steps that do the same."""
+
+    def __init__(self, scope: Scope, given: list[Tensor]) -> None:
+        self.families: list[Hashable] = []
+        self.outside: dict[Hashable, Tensor] = {}  # what it has used, by storage
+        self._calls: list[tuple[Any, ...]] = []
+        self._scope = scope
+        self._made = {weakref.ref(x._storage): n for n, x in enumerate(given)}
+        self._reached: dict[Hashable, int] = {}
+
+    def add(self, call: Any, tensors: list[Any], floats: list[float], results: list[Any]) -> None:
+        self.families.append(call.family)
+        self._calls.append((call, floats, *map(self._identify, tensors)))
+        for x in results:
+            if x._storage.scope is self._scope:
+                self._made.setdefault(weakref.ref(x._storage), len(self._made))
+
+    def is_any_kept(self) -> bool:
+        return any(reference() for reference in self._made)
+
+    def calls(self) -> tuple[Any, ...]:
+        """A state's layout, and whether it needs a gradient, may settle only after a few steps."""
+        return tuple(
+            ([(x.shape, x.dtype) if type(x) is Form else x for x in call.key], *operands)
+            for call, *operands in self._calls
+        )
+
+    def is_like(self, other: _Log) -> bool:
+        return list(self.outside) == list(other.outside) and self.calls() == other.calls()
+
+    def _identify(self, tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        storage = tensor._storage
+        identity: Any = self._made.get(weakref.ref(storage))
+        if identity is None and storage.scope is not self._scope:
+            self.outside.setdefault(key := (storage, tensor.requires_grad), tensor)
+            identity = self._reached.setdefault(key, ~len(self._reached))
+        elif identity is None:  # made from data, or in a way that was not recorded
+            is_known = storage.tape is None and not tensor.requires_grad
+            identity = (
+                tensor.numpy().tobytes() if is_known and tensor.numel() <= _SMALL else object()
+            )
+        return identity, tensor._steps
+
+
 class Step:
     """One call of a cell. It keeps the nodes of the results, and lets go of the tensors."""
 
     def __init__(self, cell: Callable[[Any, Any], Any], state: Any, x: Any, is_first: bool) -> None:
-        tape = current.tape
         (states, self._state_structure), (xs, structure) = flatten(state), flatten(x)
         may_need = is_first and mode.grad_enabled  # later steps' states may depend on weights
         self.given = [_bind(each, may_need and each.is_floating_point()) for each in states]
         self.given += [_bind(each, False) for each in xs]
+        self._states, flushes = len(states), current.tape.flushes
+        tensors = list(map(adopt_node, self.given))
         self.scope = Scope(is_cell=True)
-        self.scope.observe = self._observe
-        self.calls: list[Hashable] = []  # equal for steps that do the same
-        self.families: list[Family] = []
-        self._numbers: dict[weakref.ref[Storage], int] = {}  # of the storages that it has made
-        flushes = tape.flushes
-        tensors = self._number(list(map(adopt_node, self.given)))
-        with context.inside(self.scope, None):
-            new, y = cell(
-                unflatten(self._state_structure, tensors),
-                unflatten(structure, tensors[len(states) :]),
-            )
+        self.log = log = _Log(self.scope, tensors)
+        self.scope.observe = log.add
+        try:
+            with context.inside(self.scope, None):
+                x = unflatten(structure, tensors[self._states :])
+                new, y = cell(unflatten(self._state_structure, tensors), x)
+        finally:
+            self.scope.observe = None
         ys, self.y_structure = flatten(y)
         tensors = [*flatten(new)[0], *ys]
-        self.calls.append((self.y_structure, *map(self._identify, tensors)))
+        log.add(_Inner((self.y_structure,), ()), tensors, [], [])
         self.outputs = [node_of(each.clone()) for each in tensors]
-        self._states = len(states)
-        self.scope.observe = None
-        del new, y, ys, tensors
-        is_kept = any(reference() for reference in self._numbers)
-        self.stands_alone = tape.flushes == flushes and not is_kept
+        del new, x, y, ys, tensors
+        self.stands_alone = current.tape.flushes == flushes and not log.is_any_kept()
 
     def results(self) -> tuple[Any, list[Tensor]]:
         """The next state, and the tensors of its `y`."""
@@ -158,6 +205,8 @@ class Step:
         call = _rolled(self._states, len(parts) - self._states, reverse, grads, FormsOf(wholes))
         entry = Entry(call, [*wholes, *parts, *self.outputs], (), any(grads))
         current.tape.add(entry)
+        if context.scope is not None:  # an outer loop has other numbers for each of its steps
+            context.scope.drawn += wholes[len(self.given) :]
         place = common_place("scan", entry.inputs)
         forms = [
             (x.shape if n < self._states else (length, *x.shape), x.dtype, place, grads[n])
@@ -182,45 +231,6 @@ class Step:
                 pending += [x for x in sources_of(node) if x.requires_grad]
         return False
 
-    def _observe(
-        self, call: RecordedCall, tensors: list[Any], floats: list[float], results: list[Any]
-    ) -> None:
-        self.families.append(call.family)
-        self.calls.append((call, floats, *map(self._identify, tensors)))
-        self._number(results)
-
-    def _number(self, tensors: list[Tensor]) -> list[Tensor]:
-        for tensor in tensors:
-            if tensor._storage.scope is self.scope or not self.calls:
-                self._numbers.setdefault(weakref.ref(tensor._storage), len(self._numbers))
-        return tensors
-
-    def _identify(self, tensor: Any) -> Any:
-        storage = getattr(tensor, "_storage", None)
-        if storage is None:
-            return tensor
-        identity: Any = self._numbers.get(weakref.ref(storage))
-        if identity is None and storage.scope is not self.scope:
-            identity = storage, tensor.requires_grad
-        elif identity is None:  # made from data, or in a way that was not recorded
-            is_plain = (
-                storage.tape is None and not tensor.requires_grad and tensor.numel() <= _SMALL
-            )
-            identity = tensor.numpy().tobytes() if is_plain else object()
-        return identity, tensor._steps
-
-    def is_like(self, other: Step) -> bool:
-        return self.stands_alone and list(map(_loosely, self.calls)) == list(
-            map(_loosely, other.calls)
-        )
-
-
-def _loosely(call: Any) -> Any:
-    """A state's layout, and whether it needs a gradient, may settle only after a few steps."""
-    if type(call[0]) is Structure:
-        return call
-    return [(x.shape, x.dtype) if type(x) is Form else x for x in call[0].key], *call[1:]
-
 
 def _bind(tensor: Tensor, may_need_gradient: bool) -> Node:
     source = node_of(tensor)
@@ -240,6 +250,25 @@ def record_scan(
     cell: Callable[[Any, Any], Any], code: Hashable, state: Any, xs: Any, reverse: bool
 ) -> tuple[Any, Any]:
     """`code` tells the cell from others. It is None for a cell that is the same at every step."""
+    outer = context.scope or Scope(is_cell=False)
+    observe, outer.observe = outer.observe, None
+    try:
+        with current.tape:
+            results, log = _record(cell, code, state, xs, reverse)
+    finally:
+        outer.observe = observe
+    if observe and log:
+        tensors = [*flatten((state, xs))[0], *log.outside.values()]
+        observe(
+            _Inner((reverse, log.calls()), tuple(log.families)), tensors, [], flatten(results)[0]
+        )
+    return results
+
+
+def _record(
+    cell: Callable[[Any, Any], Any], code: Hashable, initial: Any, xs: Any, reverse: bool
+) -> tuple[tuple[Any, Any], _Log | None]:
+    """With the log of the step that stands for all, if one does."""
     sequences, structure = flatten(xs)
     length = sequences[0].shape[0]
     times = reversed(range(length)) if reverse else iter(range(length))
@@ -248,34 +277,29 @@ def record_scan(
         time = next(times)
         return Step(cell, state, unflatten(structure, [x[time] for x in sequences]), is_first)
 
-    with current.tape:
-        generators, drawn = code and _python_generators(), draws.default._count()
-        first = take(state, is_first=True)
-        key = code, *first.families
-        is_uniform = first.stands_alone and (not code or generators == _python_generators())
-        if is_uniform and (not code or length <= (_proven.get(key) or 0)):
-            with shared_state:
-                return first.rolled(state, sequences, _later_draws(first, drawn, length), reverse)
-
-        steps, outputs = [first], []
-        while True:
-            current_state, ys = steps[-1].results()
+    generators, drawn = code and _python_generators(), draws.default._count()
+    first = take(initial, is_first=True)
+    key = code, *first.log.families
+    is_uniform = first.stands_alone and (not code or generators == _python_generators())
+    if is_uniform and (not code or length <= (_proven.get(key) or 0)):
+        numbers = _later_draws(first, drawn, length)
+    else:
+        steps, (state, ys) = [first], first.results()
+        outputs = [ys]
+        while len(steps) < length:
+            steps.append(step := take(state))
+            is_uniform = is_uniform and step.stands_alone and step.log.is_like(first.log)
+            state, ys = step.results()
             outputs.append(ys)
-            if len(steps) == length:
-                break
-            steps.append(take(current_state))
-            is_uniform = is_uniform and steps[-1].is_like(first)
-        if is_uniform:
-            _proven.put(key, length, len(key))
-            numbers = [
-                np.stack([x.value for x in each])
-                for each in zip(*(step.scope.drawn for step in steps), strict=True)
-            ]
-            del current_state, ys, outputs
-            with shared_state:
-                return first.rolled(state, sequences, numbers, reverse)
-    stacks = [stack(each[::-1] if reverse else each) for each in zip(*outputs, strict=True)]
-    return current_state, unflatten(steps[-1].y_structure, stacks)
+        if not is_uniform:
+            stacks = [stack(each[::-1] if reverse else each) for each in zip(*outputs, strict=True)]
+            return (state, unflatten(first.y_structure, stacks)), None
+        _proven.put(key, length, len(key))
+        each_draw = zip(*(step.scope.drawn for step in steps), strict=True)
+        numbers = [np.stack([x.value for x in nodes]) for nodes in each_draw]
+        del state, ys, outputs
+    with shared_state:
+        return first.rolled(initial, sequences, numbers, reverse), first.log
 
 
 def _later_draws(first: Step, before: int, length: int) -> list[Any]:
@@ -283,10 +307,10 @@ def _later_draws(first: Step, before: int, length: int) -> list[Any]:
     if not first.scope.drawn:
         return []
     stride = draws.default._count() - before
-    start = draws.default._reserve(stride * (length - 1)).value[1] - before
+    start = draws.default._take(stride * (length - 1))[1] - before
     offsets = np.zeros((length, 2), np.int64)
     offsets[1:, 1] = start + stride * np.arange(length - 1)
-    return [node.value + offsets for node in first.scope.drawn]
+    return [x.value + offsets.reshape(length, *[1] * (x.ndim - 1), 2) for x in first.scope.drawn]
 
 
 def _python_generators() -> Any:

@@ -141,6 +141,8 @@ class TensorBase:
             node = known_like(data, viewed_contents(data.value, self._steps), data.memory)
         else:
             node = data
+        if not is_known and (history is not None or self._is_variable):
+            data.memory.is_attached = True
         if history is None:
             return variable(node, self) if self._is_variable else node
         if context.trace and not history.is_traced:
@@ -151,7 +153,6 @@ class TensorBase:
             return node
         if is_known:
             return attached(node, history)
-        data.memory.is_attached = True
         return views.ATTACH(node, history)
 
     def _earlier_node(self, data: Node) -> Node | None:

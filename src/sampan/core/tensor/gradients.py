@@ -11,7 +11,7 @@ from sampan.core.deferred.backward import Seed, backpropagate
 from sampan.core.deferred.calls import recorded
 from sampan.core.deferred.tape import current
 from sampan.core.tensor.base import TensorBase, node_of, wrap
-from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of
+from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of, stored_values
 from sampan.ir.autodiff import differentiable_ancestors, differentiate, total
 from sampan.ir.node import Node, mode
 from sampan.ir.primitives.elementwise import COPY, cast, moved
@@ -71,7 +71,10 @@ class Gradients(TensorBase):
         self._refuse_change_from_cell()
         if context.trace:
             context.trace.before_write(self, "_grad", grad)
-        if grad is not None:  # an old one would stay in memory for the sake of an error
+        # An error takes the change back, but no gradient is kept or computed just for that.
+        if self._grad is not None and stored_values(self._grad)._storage.committed is None:
+            self._grad = None
+        if grad is not None:
             self._before_setting("_grad")
         self._grad = grad
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from sampan.core.deferred.calls import recorded
 from sampan.core.tensor.base import node_of, wrap
 from sampan.ir.primitives.indexed import check_index
 from sampan.ir.primitives.sources import constant
@@ -31,8 +32,13 @@ class RowGradient:
 
 
 def row_gradient(grad: Rows, shape: tuple[int, ...]) -> RowGradient:
-    indices, rows = coalesced(grad)
-    return RowGradient(wrap(indices), wrap(rows), shape)
+    return RowGradient(*_coalesced(*map(wrap, grad)), shape)
+
+
+@recorded
+def _coalesced(indices: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    indices_node, rows_node = coalesced(Rows(node_of(indices), node_of(rows)))
+    return wrap(indices_node), wrap(rows_node)
 
 
 def rows_of(grad: RowGradient) -> Rows:

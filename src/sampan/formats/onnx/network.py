@@ -14,6 +14,7 @@ import numpy as np
 from sampan.activity import Activity, doing
 from sampan.core import creation
 from sampan.core.context import TraceError, context
+from sampan.core.deferred.calls import Fixed, recorded
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_array
 from sampan.formats.onnx.analysis import Analysis
@@ -130,11 +131,8 @@ class OnnxNet(Module):
         program = self._program
         outputs = program.outputs if outputs is None else outputs
         names = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-        plan = program.plan(names)
-        given = _bind(program.graph.inputs, inputs, named, plan.needed)
-        values: dict[str, Value] = {**program.constants, **self._stored, **given}
-        Run(program.graph.opset, program.analysis.wanted, self.training).follow(plan, values)
-        results = tuple(as_tensor(values[name]) for name in names)
+        given = _bind(program.graph.inputs, inputs, named, program.plan(names).needed)
+        results = _follow(program, names, self.training, self._stored | given)
         return results[0] if isinstance(outputs, str) else results
 
     @property
@@ -147,7 +145,7 @@ class OnnxNet(Module):
         return list((self._stored | dict(super()._own_tensors())).items())  # in the graph's order
 
 
-class _Program:
+class _Program(Fixed):
     """All that never changes, in one object, which is cheap for a compiled function to guard."""
 
     def __init__(self, graph: OperatorGraph) -> None:
@@ -167,6 +165,17 @@ class _Program:
                 raise ValueError(f"OnnxNet: there is no value {name!r}{hint(name, self._names)}")
             self._plans[outputs] = Plan.of(self.graph, outputs)
         return self._plans[outputs]
+
+
+@recorded
+def _follow(
+    program: _Program, outputs: tuple[str, ...], training: bool, tensors: dict[str, Tensor]
+) -> tuple[Tensor, ...]:
+    values: dict[str, Value] = {**program.constants, **tensors}
+    Run(program.graph.opset, program.analysis.wanted, training).follow(
+        program.plan(outputs), values
+    )
+    return tuple(as_tensor(values[name]) for name in outputs)
 
 
 def _tensor_of(array: Array) -> Tensor:
