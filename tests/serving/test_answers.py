@@ -2,7 +2,6 @@
 
 import base64
 import csv
-import importlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +13,7 @@ from served import running, wait_for_queue
 from tiny_models import CASES, make
 
 import sampan as sp
+from sampan.core.device import backend_at
 from sampan.serving import create_app
 from sampan.serving.interfaces import INTERFACES, interface_for
 from sampan.tasks.registry import TASKS
@@ -67,8 +67,8 @@ def test_mixed_requests_get_their_solo_answers(task, gate, monkeypatch, tmp_path
             assert reply.status_code == 200, reply.text
             return reply.content
 
-        with monkeypatch.context() as patch:  # a trace after the warming up would fail
-            patch.setattr(importlib.import_module("sampan.core.compile"), "Specialization", None)
+        with monkeypatch.context() as patch:  # a build after the warming up would fail
+            patch.setattr(backend_at(None), "load", None)
             solo = list(map(ask, bodies))
             for _ in range(examples(1)):
                 with gate.shut(client, bodies[0]):

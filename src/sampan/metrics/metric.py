@@ -14,7 +14,7 @@ from sampan.ir.node import Array
 
 
 class Metric(ABC):
-    """A score over many batches. It reads values, so it is used outside compiled functions.
+    """A score over many batches.
 
     Ranks share the work of one that also has `state_dict()` and `load_state_dict(state)`.
     """
