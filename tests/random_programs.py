@@ -20,6 +20,7 @@ u, v, x = (sp.tensor(data(n)) for _ in range(3))
 array = data(n, n)
 shared = d = sp.from_numpy(array)
 loss, norm = (W * a).sum(), nn.BatchNorm1d(n).double()
+noisy = lambda g, y: (F.dropout(g + y),) * 2
 optimizer = optim.SGD([W, V, bias], lr=0.05, momentum=0.5)
 """
 EPILOGUE = (
@@ -45,7 +46,7 @@ RESULTS = [
     "{m} = sp.scan(lambda h, row: ((h @ {P} + row).tanh(),) * 2, {v}, {M})[1]",
     "{m} = sp.scan(lambda h, row: (F.dropout(h, 0.2) * row, h), {v}, {M}, reverse=True)[1]",
     "{m} = sp.scan(lambda h, row: (h * {f} + row.sum().item(), h.sin()), {v}, {M})[1]",
-    "{m} = sp.scan(lambda h, _: sp.scan(lambda g, y: (F.dropout(g + y),) * 2, h, {M}), {v}, a)[1][-1]",
+    "{m} = sp.scan(lambda h, _: sp.scan(noisy, h, {M}), {v}, a)[1][-1]",
     "{w} = {M}.mean(0) * bias",
     "{w} = {v}.cos() / (turn + 2)",
     "{w} = ({M} @ {v}).tanh()",

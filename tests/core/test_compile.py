@@ -306,7 +306,7 @@ class TestCheckMode:
 def test_overlapping_arrays_are_refused_when_one_is_written(compile):
     array = np.arange(41, dtype=np.float32)
     copy = compile(lambda target, source: target.copy_(source))
-    with pytest.raises(sp.TraceError, match="shares? memory"):
+    with pytest.raises(sp.TraceError, match=r"shares? memory"):
         copy(sp.from_numpy(array[1:21]), sp.from_numpy(array[:20]))
     copy(sp.from_numpy(array[20:40]), sp.from_numpy(array[:20]))
     assert array.tolist() == [*range(20), *range(20), 40]

@@ -1,4 +1,4 @@
-"""However Python reaches, changes or passes a value, plain and compiled code see it as it is now."""
+"""However Python reaches, changes or passes a value, compiled code sees it as it is now."""
 
 import argparse
 import collections

@@ -1,4 +1,4 @@
-"""A static function skips Python, follows tensors and modules, and refuses what it cannot replay."""
+"""A static function skips Python, follows modules, and refuses what it cannot replay."""
 
 import functools
 import sys

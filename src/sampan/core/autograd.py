@@ -112,9 +112,9 @@ def inference_mode(mode: Any = True) -> Any:
     return no_grad(mode) if callable(mode) else _GradMode(not mode)
 
 
-def at_once() -> AbstractContextManager[None]:
-    """`no_grad`, for setting weights: work that does not recur, and need not wait on the tape."""
-    return mode.using(grad_enabled=False, eager=mode.eager or not current.tape.depth)
+def at_once(grad_enabled: bool = False) -> AbstractContextManager[None]:
+    """For setting weights: work that does not recur, and so need not wait on the tape."""
+    return mode.using(grad_enabled=grad_enabled, eager=mode.eager or not current.tape.depth)
 
 
 def is_grad_enabled() -> bool:

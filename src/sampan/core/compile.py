@@ -1,4 +1,4 @@
-"""`compile`: run a function as one program, built at first sight, that happens whole or not at all."""
+"""`compile`: a function as one program, built at first sight, that happens whole or not at all."""
 
 from __future__ import annotations
 
@@ -62,7 +62,9 @@ class Compiled(Generic[P, R]):
         if self._static and (prepared := self._static.prepare(args, kwargs)):
             return self._static.run(prepared, args, kwargs)  # type: ignore[no-any-return]
         tape = current.tape
-        passes, start = tape.backward_passes, self._begin(tape, args, kwargs)
+        if tape.length and not tape.depth:
+            self._finish_earlier_work(tape, (args, kwargs))
+        passes, start = tape.backward_passes, next_serial()
         result = self._record(tape, start, args, kwargs)
         if tape.depth:
             return result
@@ -70,7 +72,7 @@ class Compiled(Generic[P, R]):
         if has_history and passes == tape.backward_passes:
             return result  # it is part of a forward pass, which a cut would have to repeat
         tape.flush(CALL)
-        return _without_used_graphs(result) if has_history else result  # type: ignore[no-any-return]
+        return _without_used_graphs(result) if has_history else result
 
     def program(self, *args: P.args, **kwargs: P.kwargs) -> str:
         """The program that these arguments would run, as text. No tensor is changed."""
@@ -100,15 +102,14 @@ class Compiled(Generic[P, R]):
         if self._static:
             self._static.forget()
 
-    def _begin(self, tape: Tape, args: Any, kwargs: Any) -> int:
-        """Earlier work runs by itself, unless this call continues a forward pass."""
-        if tape.length and not tape.depth:
-            if not any(x.node.requires_grad for x in tape.pending()) or tape.has_backward:
-                tape.flush(CALL)
-            elif tape.programs is self._programs:
-                if not any(x.requires_grad and x._storage.tape for x in flatten((args, kwargs))[0]):
-                    tape.cut_unless_too_soon(CALL)
-        return next_serial()
+    def _finish_earlier_work(self, tape: Tape, arguments: Any) -> None:
+        """It runs by itself, unless this call continues a forward pass."""
+        if tape.has_backward or not any(x.node.requires_grad for x in tape.pending()):
+            tape.flush(CALL)
+        elif tape.programs is self._programs and not any(
+            x.requires_grad and x._storage.tape for x in flatten(arguments)[0]
+        ):
+            tape.cut_unless_too_soon(CALL)
 
     def _record(self, tape: Tape, start: int, args: Any, kwargs: Any) -> R:
         """Of nested calls, the outermost decides how the program is made."""

@@ -39,6 +39,8 @@ from sampan.ir.sizes import Shape, Size, describe, example, numel
 if TYPE_CHECKING:
     from sampan.backends.cuda.backend import CudaBackend
 
+_LINE = 16  # floats
+
 
 class Options(TypedDict, total=False):
     """The keyword arguments of every function that makes a tensor."""
@@ -188,8 +190,14 @@ def zeros(
 
 
 def untouched_zeros(shape: Sequence[int]) -> Tensor:
-    """Float32 zeros on the host, which take no time or memory until they are used."""
-    return adopt_array(np.zeros(list(map(int, _shape([shape]))), np.float32), dtypes.float32)
+    """Float32 zeros on the host, which take no time or memory until they are used.
+
+    They begin a cache line, so that no vector of them spans two.
+    """
+    sizes = list(map(int, _shape([shape])))
+    block = np.zeros(math.prod(sizes) + _LINE, np.float32)
+    start = -block.ctypes.data // block.itemsize % _LINE
+    return adopt_array(block[start : start + math.prod(sizes)].reshape(sizes), dtypes.float32)
 
 
 @recorded

@@ -42,7 +42,8 @@ def scan(
     a row's state stands still past its length and its `y` is zero there. The padding is never
     used, so it may hold anything. With `reverse`, each row runs from its last step to its first.
     """
-    return _scan(cell, getattr(cell, "__code__", type(cell)), state, xs, lengths, reverse)
+    code: Any = getattr(cell, "__code__", type(cell))
+    return _scan(cell, code, state, xs, lengths, reverse)
 
 
 def uniform_scan(

@@ -373,6 +373,6 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def _input_array(tensor: Tensor) -> Contents:
     storage = tensor._storage
     if storage.array is not None and not tensor._steps and storage.layout is None:
-        return storage.array
+        return storage.array  # type: ignore[no-any-return]
     value: Contents = tensor._contents()
     return value if is_dense(value) else value.copy()

@@ -158,7 +158,7 @@ class Storage:
     def shape(self) -> Shape:
         return (
             self.read().shape if self.committed is None or context.trace else self.committed.shape
-        )  # type: ignore[no-any-return]
+        )
 
     def read(self) -> Node:
         if self.is_traced:
@@ -278,7 +278,7 @@ class Storage:
         self.mark_overwritten()
 
     def _is_sole_holder(self) -> bool:
-        """Whether it has borrowed a temporary, as in `from_numpy(data[rows])`, which needs no care."""
+        """Whether it has borrowed a temporary, as in `from_numpy(data[rows])`."""
         if type(self.committed) is not np.ndarray or type(self.committed.base) is not np.ndarray:
             return False
         # Each is held once, and once more by the call that counts.

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypedDict
 
-from sampan.core.autograd import at_once, clear_gradients
+from sampan.core.autograd import at_once, clear_gradients, is_grad_enabled
 from sampan.core.context import Watched
 from sampan.core.device import Device
 from sampan.core.guards import MISSING, attribute
@@ -342,14 +342,15 @@ class Module(Watched):
         """Replace the value of each parameter, gradient and buffer by `fn` of it."""
         for child in self.children() if recurse else ():
             child._apply(fn)
-        for name, tensor in present(self._parameters.items()):
-            if isinstance(tensor, Parameter):
-                tensor._convert(fn)
-            else:
-                self._parameters[name] = fn(tensor)
-        for name, tensor in present(self._buffers.items()):
-            if (converted := fn(tensor)) is not tensor:
-                self._buffers[name] = converted
+        with at_once(is_grad_enabled()):
+            for name, tensor in present(self._parameters.items()):
+                if isinstance(tensor, Parameter):
+                    tensor._convert(fn)
+                else:
+                    self._parameters[name] = fn(tensor)
+            for name, tensor in present(self._buffers.items()):
+                if (converted := fn(tensor)) is not tensor:
+                    self._buffers[name] = converted
         return self
 
     def _save_to_state_dict(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sampan.core.creation import zeros, zeros_like
+from sampan.core.creation import untouched_zeros, zeros, zeros_like
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
@@ -138,8 +138,7 @@ class Adadelta(Optimizer):
 class Adam(Optimizer):
     """Steps by a moving average of the gradient, over the root of one of its square.
 
-    `amsgrad` takes the largest that the second has been. A compiled step is fused whatever
-    `fused` is.
+    `amsgrad` takes the largest that the second has been. A step is fused whatever `fused` is.
     """
 
     def __init__(
@@ -267,6 +266,8 @@ class LAMB(Adam):
 
 
 def _zeros(param: Tensor) -> Tensor:
+    if param.device.type == "cpu" and param.dtype is dtypes.float32 and param.is_contiguous():
+        return untouched_zeros(param.shape)
     return zeros_like(param, dtype=state_dtype(param))
 
 

@@ -80,7 +80,7 @@ def test_simulated_runs_match_the_cpu_and_nvrtc_builds_their_kernels(folder):
         ({"SIMULATED_VERSION": 12080}, "", "is for CUDA 12.8, and Sampan needs CUDA 13"),
         ({"SIMULATED_DEVICES": 0}, "", "offers no GPU (CUDA_ERROR_NO_DEVICE"),
         ({"SIMULATED_MAJOR": 6}, "", "has compute capability 6.0"),
-        ({}, "sp.ones(1).cuda()\nif os.fork(): os._exit(os.wait()[1])", "'spawn'"),
+        ({}, "sp.ones(1).cuda().item()\nif os.fork(): os._exit(os.wait()[1])", "'spawn'"),
     ],
     ids=["no package", "old driver", "no device", "old device", "fork"],
 )
@@ -89,7 +89,7 @@ def test_what_is_wrong_is_explained_and_the_process_goes_on(folder, variables, b
 import os, cuda_simulator, sampan as sp
 {before}
 try:
-    sp.ones(2).cuda() + 1
+    (sp.ones(2).cuda() + 1).tolist()
 except RuntimeError as error:
     print(error, sp.ones(2).sum().item())
 """

@@ -12,10 +12,11 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sampan.core.context import shared_state
-from sampan.core.deferred.entries import Entry, Family, is_released, results_of
+from sampan.core.deferred.entries import Call, Entry, Family, is_released, results_of
 from sampan.core.deferred.listing import Cache, FormsOf, Listing, Replay, Tracer
 from sampan.core.deferred.survivors import Survivors
 from sampan.ir import sizes
@@ -42,10 +43,7 @@ _forms: Tracer[tuple[_GraphCall, list[Any], Hashable]] = Tracer(lambda x: False,
 _followed: Cache[Hashable, list[int]] = Cache(256)
 
 
-class _GraphCall:
-    integers = weights = ()
-    has_products = has_views = False
-
+class _GraphCall(Call):
     def __init__(
         self, function: GraphFunction, count: int, about: Hashable, can_fail: bool
     ) -> None:
@@ -103,7 +101,8 @@ def over_graph(
         return results_of(entry, forms), about
 
 
-class _Gradients(NamedTuple):
+@dataclass(frozen=True)
+class _Gradients:
     """Its inputs are outputs, then the gradients that are given for them, and then targets."""
 
     is_given: tuple[bool, ...]
@@ -325,7 +324,7 @@ def _reachable(outputs: Sequence[Node]) -> list[Node]:
 
 def sources_of(node: Node) -> Sequence[Node]:
     if node.entry is not None and node.op is not CUSTOM:
-        return node.entry.inputs if node.entry.is_differentiable else ()  # type: ignore[no-any-return]
+        return node.entry.inputs if node.entry.is_differentiable else ()
     return node.inputs if node.op.gradient else ()
 
 

@@ -10,8 +10,9 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Fusion, Memory, Node, Primitive, mode, next_serial
@@ -77,21 +78,20 @@ class Family:
     _all: ClassVar[weakref.WeakValueDictionary[Hashable, Family]] = weakref.WeakValueDictionary()
 
     @staticmethod
-    def of(*description: Hashable) -> Family:
+    def of(*description: object) -> Family:
         return Family._all.setdefault(description, Family())
 
 
-class Call(Protocol):
+class Call(ABC):
     """An operation on inputs of given forms."""
 
     family: Family
-    integers: tuple[int, ...]  # none is negative
     count: int  # of results
-    weights: tuple[int, ...]  # which of its inputs are a module's parameters
-    has_products: bool
-    has_views: bool
-    can_fail: bool
+    integers: tuple[int, ...] = ()  # none is negative
+    weights: tuple[int, ...] = ()  # which of its inputs are a module's parameters
+    has_products = has_views = can_fail = False
 
+    @abstractmethod
     def replay(self, inputs: list[Node], integers: Iterator[Dim], floats: Any) -> Sequence[Node]:
         """Trace it. The sizes of `inputs` may be symbolic, and so may its own numbers."""
 
@@ -137,7 +137,7 @@ def bare_node(
 
 
 def results_of(entry: Entry, forms: Sequence[tuple[Any, DType, Place, bool]]) -> list[Node]:
-    """A node for each shape, dtype, place and need of a gradient. This is `bare_node`, spelt out."""
+    """A node for each shape, dtype, place and need of a gradient: `bare_node`, spelt out."""
     nodes: list[Node] = []
     for form in forms:
         node = _new(Node)
@@ -174,11 +174,10 @@ def is_released(node: Node) -> bool:
     return node.released or (node.entry is not None and node.entry.released)
 
 
-class PrimitiveCall:
+class PrimitiveCall(Call):
     """One primitive, for code that builds nodes itself. Public calls are recorded whole."""
 
     count = 1
-    weights = ()
 
     def __init__(
         self,
@@ -224,7 +223,7 @@ class PrimitiveCall:
         return [node]
 
 
-_primitive_call = functools.lru_cache(4096)(PrimitiveCall)
+_primitive_call: Callable[..., Call] = functools.lru_cache(4096)(PrimitiveCall)
 
 
 def entry_for(node: Node) -> Entry:

@@ -18,7 +18,7 @@ import numpy as np
 from sampan.core import draws
 from sampan.core.context import Scope, context, shared_state
 from sampan.core.deferred.backward import sources_of
-from sampan.core.deferred.entries import Entry, Family, known_like, require_shape, results_of
+from sampan.core.deferred.entries import Call, Entry, Family, known_like, require_shape, results_of
 from sampan.core.deferred.listing import Cache, FormsOf, leaf_on
 from sampan.core.deferred.tape import current
 from sampan.core.functions import stack
@@ -39,12 +39,10 @@ _SMALL = 256  # elements of a tensor that a cell makes from data, up to which st
 _proven: Cache[Hashable, int] = Cache(1 << 14)
 
 
-class _Given:
+class _Given(Call):
     """What a step is given: a value, or once the loop is rolled, a placeholder in its body."""
 
     count = 1
-    weights = ()
-    has_products = has_views = can_fail = False
 
     def __init__(
         self, is_rolled: bool, shape: Any, dtype: DType, place: Place, requires_grad: bool, *_: bool
@@ -61,13 +59,10 @@ class _Given:
         return [leaf_on(node) if self._form[1] and not node.requires_grad else node]
 
 
-class _Rolled:
+class _Rolled(Call):
     """Its inputs are the initial states and the sequences, a placeholder for each of those, the
     next states, and the values to stack.
     """
-
-    integers = weights = ()
-    has_products = has_views = can_fail = False
 
     def __init__(
         self, states: int, sequences: int, reverse: bool, grads: tuple[bool, ...], *_: object
@@ -95,7 +90,8 @@ class _Rolled:
 
 
 # Equal calls are the same, and what follows their own arguments tells the forms of their inputs.
-_given, _rolled = (functools.lru_cache(1024)(kind) for kind in (_Given, _Rolled))
+_given: Callable[..., Call] = functools.lru_cache(1024)(_Given)
+_rolled: Callable[..., Call] = functools.lru_cache(1024)(_Rolled)
 
 
 class _Inner(NamedTuple):

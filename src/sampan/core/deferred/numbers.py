@@ -20,13 +20,15 @@ _Formula: TypeAlias = Callable[[Sequence[float]], Any]  # of the floats of a cal
 
 
 def _combined(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    if not (isinstance(left, int | float) and isinstance(right, int | float)):
+    if not all(isinstance(x, int | float) for x in (left, right)):
         return NotImplemented
-    first, second = (
-        x.formula if type(x) is Scalar else lambda floats, x=x: x for x in (left, right)
-    )
+    first, second = _formula_of(left), _formula_of(right)
     numbers = (left if type(left) is Scalar else right).numbers
     return Scalar(numbers, lambda floats: operation(first(floats), second(floats)))
+
+
+def _formula_of(number: Any) -> _Formula:
+    return number.formula if type(number) is Scalar else lambda floats: number
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any]) -> Any:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from sampan.core.context import shared_state
+from sampan.core.deferred.entries import Site
 from sampan.core.deferred.programs import Programs, Usage
 
 _LISTED = 12
@@ -51,7 +52,7 @@ def _described(usage: Usage, name: str | None, reasons: list[str]) -> Iterator[s
         )
 
 
-def _cuts(cuts: Counter[tuple[str, object]]) -> Iterator[str]:
+def _cuts(cuts: Counter[tuple[str, Site]]) -> Iterator[str]:
     for (cause, site), count in cuts.most_common(3):
         yield f"  cut {_counted(count, 'time')} by {cause} at {site}"
 

@@ -15,6 +15,7 @@ from sampan.ir.node import Array, Fusion, Node
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import views
 from sampan.ir.primitives.sources import CONSTANT
+from sampan.ir.sizes import numel
 
 _UNCHANGED = (views.DETACH, views.ATTACH, ew.COPY, ew.TRANSFER)
 _METHODS = {views.RESHAPE: "reshape", views.PERMUTE: "transpose"}
@@ -78,7 +79,7 @@ class ShortPath:
     def _whole(self, node: Node, is_ordered: bool = False) -> int:
         slot = self._slots[node]
         if self._shapes[slot] != node.shape:
-            is_spread = np.prod(self._shapes[slot]) != np.prod(node.shape)
+            is_spread = numel(self._shapes[slot]) != numel(node.shape)
             spread = functools.partial(np.broadcast_to, shape=node.shape)
             reshape = operator.methodcaller("reshape", node.shape)
             slot = self._add(spread if is_spread else reshape, [slot], node.shape, False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -75,7 +75,7 @@ class Form:
             self.tracked = Form(shape, dtype, place, strides, is_parameter, requires_grad=True)
 
 
-_form_of = functools.lru_cache(1 << 13)(Form)
+_form_of: Callable[..., Form] = functools.lru_cache(1 << 13)(Form)
 
 
 class TensorBase:

@@ -37,9 +37,9 @@ class Indexing(Shaping):
     def __getitem__(self, key: Any) -> Tensor:
         if mode.symbolic or mode.eager:
             return self._get(key)
-        if self._storage.tape is None and not self._root()._is_tracked():
-            if (view := self._sliced(key)) is not None:
-                return view
+        is_known = self._storage.tape is None and not self._root()._is_tracked()
+        if is_known and (view := self._sliced(key)) is not None:
+            return view
         return self._get(self._with_fixed_shapes(key))
 
     def __setitem__(self, key: Any, value: Any) -> None:

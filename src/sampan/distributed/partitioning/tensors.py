@@ -73,7 +73,7 @@ class Split(Storage):
             with outside_loops():  # the weights are the same in every step of a scan
                 self.node = node_of(self.cut.join(self.share.detach()))
             self._gathered_from, self._flushes = version, tape.flushes
-        return self.node
+        return self.node  # type: ignore[no-any-return]
 
     @no_grad()
     def write(self, steps: Sequence[View], value: Node) -> None:

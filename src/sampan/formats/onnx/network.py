@@ -14,7 +14,8 @@ import numpy as np
 from sampan.activity import Activity, doing
 from sampan.core import creation
 from sampan.core.context import TraceError, context
-from sampan.core.deferred.calls import Fixed, recorded
+from sampan.core.deferred.arguments import Fixed
+from sampan.core.deferred.calls import recorded
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_array
 from sampan.formats.onnx.analysis import Analysis

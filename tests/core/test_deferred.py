@@ -1,0 +1,381 @@
+"""When deferred work runs, what it builds, and what happens when it fails."""
+
+import gc
+import os
+import random
+import subprocess
+import sys
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+from helpers import ON_NUMPY, arrays_in, assert_close, assert_same, in_threads
+
+import sampan as sp
+from sampan import nn, optim
+from sampan.core.deferred import programs
+from sampan.core.deferred.entries import PrimitiveCall
+from sampan.core.deferred.listing import Listing
+from sampan.core.deferred.programs import Programs
+from sampan.core.deferred.tape import current
+from sampan.core.trees import flatten
+from sampan.ir.node import Primitive
+from sampan.nn import functional as F
+
+pytestmark = pytest.mark.on_numpy
+
+
+@pytest.fixture(autouse=True)
+def tapes(monkeypatch):
+    """Gives what has become of each tape of this test's plain code. All are built at once."""
+    own = Programs()
+    current.tape.flush()
+    monkeypatch.setattr(programs, "plain", own)
+    monkeypatch.setattr(programs, "_PER_BUILD", 0)
+    monkeypatch.setattr(programs, "_PER_NODE_BUILT", 0)
+    current.tape.programs = own
+    yield lambda: [family.usage for family in own.tracer.families.values()]
+    current.tape.flush()
+    monkeypatch.undo()
+    current.tape.programs = programs.plain
+
+
+def builds(tapes):
+    return sum(usage.builds for usage in tapes())
+
+
+def pending(*shape):
+    return sp.rand(shape)  # a draw always waits
+
+
+def learner(model=None):
+    sp.manual_seed(0)
+    model = model or nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1))
+    return model, optim.Adam(model.parameters(), lr=0.01, eps=1e-3)
+
+
+def data(*shape):
+    return sp.tensor(np.random.default_rng(shape).normal(size=shape).astype(np.float32))
+
+
+class TestRecording:
+    @pytest.mark.parametrize(
+        ("layer", "shapes"),
+        [
+            (lambda: nn.Conv1d(4, 4, 3), [(2, 4, 8)]),
+            (lambda: nn.ConvTranspose2d(4, 4, 3), [(2, 4, 3, 3)]),
+            (lambda: nn.BatchNorm2d(4), [(2, 4, 3, 3)]),
+            (lambda: nn.MaxPool2d(2), [(2, 4, 4, 4)]),
+            (lambda: nn.Upsample(scale_factor=2), [(2, 4, 3, 3)]),
+            (lambda: nn.Sequential(nn.LayerNorm(8), nn.ReLU(True), nn.Dropout()), [(2, 8)]),
+            (lambda: nn.TransformerDecoderLayer(8, 2, 16), [(3, 2, 8), (4, 2, 8)]),
+            (lambda: nn.LSTM(8, 3, bidirectional=True), [(9, 2, 8)]),
+            (nn.CrossEntropyLoss, [(2, 8), (2, 8)]),
+        ],
+    )
+    def test_a_layer_is_recorded_as_calls_and_never_as_primitives(self, layer, shapes):
+        outputs = flatten(layer()(*(data(*x).requires_grad_() for x in shapes)))[0]
+        calls = [entry.call for entry in Listing([x._read() for x in outputs]).entries]
+        assert calls
+        assert not any(isinstance(call, PrimitiveCall) for call in calls)
+
+    def test_a_warm_step_builds_no_primitive(self, monkeypatch):
+        model, optimizer = learner()
+        x = data(5, 4)
+        for turn in range(4):
+            if turn == 3:
+                monkeypatch.setattr(Primitive, "build", lambda *args, **attrs: pytest.fail("built"))
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+    def test_small_work_on_known_values_does_not_wait(self):
+        image = (data(8, 3, 4, 4)[5].flip(2) / random.uniform(1, 2) - data(3, 1, 1)).clamp(0, 1)
+        assert (image._storage.tape, current.tape.length) == (None, 0)
+
+    def test_the_switch_defers_nothing(self):
+        with sp.eager():
+            sp.compile(nn.Linear(4, 2))(pending(3, 4)).sum().backward()
+        assert not current.tape.length
+
+    def test_a_shape_error_is_raised_by_the_call(self):
+        with pytest.raises(ValueError, match="cannot be broadcast"):
+            pending(2) + pending(3)
+
+
+class TestBuilds:
+    def test_changing_lengths_batches_and_numbers_build_nothing_after_the_first_few(self, tapes):
+        def run(is_eager):
+            model, optimizer = learner(nn.GRU(4, 6))
+            counts = []
+            for n, (length, rows) in enumerate(
+                [(5, 3), (6, 4), (9, 2), (3, 7), (20, 5), (4, 4)], 1
+            ):
+                with sp.eager(is_eager):
+                    optimizer.param_groups[0]["lr"] = 0.01 / n
+                    optimizer.zero_grad()
+                    y = model(data(length, rows, 4))[0].view(length * rows, 6)[: length - 1]
+                    (F.dropout(y, 0.1 * n).sum() * 0.9**n / (n + 1)).backward()
+                    optimizer.step()
+                counts.append(builds(tapes))
+            return model.state_dict(), counts
+
+        sp.manual_seed(0)
+        state, counts = run(False)
+        sp.manual_seed(0)
+        assert_close(state, run(True)[0], 1e-4)
+        assert counts[-1] == counts[2] <= 3
+
+    def test_sizes_that_were_equal_by_chance_may_part(self):
+        for rows, columns, count in [(2, 2, 2), (3, 3, 3), (4, 5, 2), (6, 2, 3)]:
+            x = pending(rows, columns)
+            y = x[:count].sum(0) / count + sp.arange(columns)
+            assert_close(y, np.float32(x.numpy()[:count].sum(0) / count + np.arange(columns)))
+
+    def test_a_float_that_changes_the_course_of_a_call_is_not_taken_for_any_other(self):
+        for exponent in (1.5, 2.5, 2.0, 0.5, 3.5, -0.5, 0.0, 2.0):
+            x = pending(3) + 1
+            power, blend = x**exponent, x.lerp(x * 2, exponent / 4)
+            assert_close([power, blend], [x.numpy() ** exponent, x.numpy() * (1 + exponent / 4)])
+
+    def test_a_tape_runs_on_numpy_until_that_has_cost_as_much_as_a_build(self, tapes, monkeypatch):
+        monkeypatch.setattr(programs, "_PER_BUILD", 2000)
+        for _ in range(30):
+            pending(3).tolist()
+        [usage] = tapes()
+        assert (usage.builds, 0 < usage.on_numpy < 20, usage.compiled > 10) == (1, True, True)
+
+
+class TestCuts:
+    def test_a_loop_that_never_reads_is_cut_at_the_same_place_in_each_turn(self, tapes):
+        layers = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(9)))
+        x = pending(2, 4)
+        with sp.no_grad():
+            for _ in range(60):
+                x = layers(x + pending(2, 4))
+        assert len(tapes()) <= 3
+        assert current.tape.length < 100
+
+    def test_memory_stays_flat_over_steps_that_never_read(self):
+        weight, total = sp.zeros(64, requires_grad=True), 0
+
+        def held_after(steps):
+            nonlocal total
+            for _ in range(steps):
+                loss = (weight - data(64)).square().sum()
+                loss.backward()
+                total = total + loss
+                with sp.no_grad():
+                    weight.sub_(weight.grad, alpha=0.1)
+                weight.grad = None
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0]
+
+        held_after(5)
+        tracemalloc.start()
+        try:
+            start = held_after(5)
+            assert held_after(200) - start < 20_000
+        finally:
+            tracemalloc.stop()
+
+    def test_a_loss_that_is_read_before_its_backward_pass_is_computed_once(self, tapes):
+        def run():
+            model, optimizer = learner()
+            losses = []
+            for _ in range(6):
+                optimizer.zero_grad()
+                loss = model(data(5, 4)).square().mean()
+                losses.append(loss.item())
+                (loss / 2).backward()
+                optimizer.step()
+            return np.float32(losses), model.state_dict()
+
+        assert_close(run(), sp.eager()(run)(), 1e-4)
+        assert sum(usage.repeated for usage in tapes()) == 1  # before it is known what follows
+
+    def test_a_backward_pass_that_was_not_foreseen_uses_the_old_values_and_draws(self):
+        weight, shift = sp.ones(4, requires_grad=True), sp.ones(4)
+        y = F.dropout((weight + shift).exp())
+        expected = y.numpy()
+        shift.zero_()
+        y.sum().backward()
+        assert_close(weight.grad, expected)
+
+    def test_a_graph_that_was_cut_for_its_length_is_left_whole_next_time(self, tapes):
+        layer, start = nn.Linear(2, 2), data(2)
+        for _ in range(3):
+            x = start
+            for _ in range(520):
+                x = layer(x).tanh()
+            x.sum().backward()
+            sp.Device("cpu").synchronize()
+            layer.zero_grad()
+        assert max(usage.compiled for usage in tapes()) >= 2
+
+    def test_the_report_says_where_and_why(self):
+        weight = sp.ones(3, requires_grad=True)
+        for n in range(4):
+            y = (weight * (n + 0.5)).exp()
+            y.tolist()
+            line = sys._getframe().f_lineno - 1
+            y.sum().backward()
+            weight.grad.tolist()
+            weight.grad = None
+        report = sp.explain()
+        assert f"cut 4 times by a read at {__file__}:{line}" in report
+        assert "traced again 1 time: a number changed for the first time" in report
+        assert "repeated a forward pass 4 times" in report
+
+
+class TestErrors:
+    def test_a_known_index_is_checked_by_the_call(self):
+        with pytest.raises(IndexError, match="9 is out of range"):
+            F.cross_entropy(pending(1, 3), sp.tensor([9]))
+
+    def test_a_late_error_names_its_line_and_stops_later_writes(self):
+        before, after, table = sp.zeros(2), sp.zeros(2), data(3)
+        before += pending(2) + 1
+        lost = table[sp.randint(5, 9, (2,))]
+        line = sys._getframe().f_lineno - 1
+        dependent, independent = lost + 1, pending(2) + 1
+        after += 1
+        with pytest.raises(IndexError, match=rf"out of range.*\n.*{__file__}:{line}: lost = "):
+            independent.tolist()
+        assert (before >= 1).all()
+        assert (independent >= 1).all()
+        assert after.tolist() == [0, 0]
+        for use in (dependent.tolist, lost.sum):
+            with pytest.raises(IndexError, match="out of range"):
+                use()
+
+    def test_a_failed_step_of_plain_code_leaves_weights_and_gradients_alone(self):
+        model, optimizer = learner(nn.Embedding(3, 2))
+        before = arrays_in(model.weight)
+        model(sp.randint(3, 9, (2,))).sum().backward()
+        with pytest.raises(IndexError):
+            optimizer.step()
+        assert_same([model.weight, model.weight.grad], [*before, None])
+
+    @pytest.mark.parametrize("is_late", [False, True])
+    def test_a_failed_compiled_call_changes_no_tensor_even_after_a_read(self, is_late):
+        model, optimizer = learner()
+        model.last = kept = sp.zeros(())
+
+        @sp.compile
+        def step():
+            loss = F.dropout(model(data(5, 4))).sum()
+            loss.backward()
+            optimizer.step()
+            model.last = loss.detach() + model[0].weight.sum().item()
+            return data(3)[sp.randint(5, 9, (1,)) if is_late else 7]
+
+        before = arrays_in([model.state_dict(), sp.get_rng_state()])
+        with pytest.raises(IndexError):
+            step()
+        assert_same([model.state_dict(), sp.get_rng_state()], before)
+        assert model.last is kept
+        assert model[0].weight.grad is None
+
+
+class TestSharing:
+    def test_a_call_reads_numpys_memory_as_it_was_and_writes_it_at_once(self):
+        array = np.ones(3, np.float32)
+        shared = sp.from_numpy(array)
+        total = shared + pending(3) * 0
+        array += 1
+        shared.mul_(total + 2)
+        assert array.tolist() == [6, 6, 6]
+
+    def test_memory_that_is_lent_later_does_not_change_what_has_read_it(self):
+        x, weight = sp.ones(3), sp.ones(3, requires_grad=True)
+        y = (x + weight).exp()
+        np.from_dlpack(x)[:] = 5
+        y.sum().backward()
+        assert_close(weight.grad, sp.full((3,), 2.0).exp())
+
+    def test_another_thread_sees_pending_writes_and_spares_pending_reads(self):
+        x, seen = sp.ones(3), []
+        x += pending(3) * 0 + 1
+        y = sp.ones(3)
+        later = y + pending(3) * 0
+        for work in (lambda: y.zero_(), lambda: seen.append(x.tolist())):
+            thread = threading.Thread(target=work)
+            thread.start()
+            thread.join()
+        assert (seen, later.tolist()) == ([[2, 2, 2]], [1, 1, 1])
+
+    def test_threads_that_add_to_one_tensor_lose_nothing(self):
+        total = sp.zeros(())
+        in_threads([lambda: total.add_((pending(2) * 0 + 1).sum())] * 3, repeats=30)
+        assert total.item() == 180
+
+    @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+    @pytest.mark.filterwarnings("ignore:.*fork")
+    def test_a_child_process_gets_the_values_that_were_pending(self):
+        x = pending(3) * 0 + 7
+        if not (child := os.fork()):
+            os._exit(int(x.sum()))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 21
+
+
+class TestScans:
+    def entries(self, y):
+        return len(Listing([y._read()]).entries)
+
+    def test_a_cell_that_does_the_same_at_every_step_is_called_once_when_that_is_known(self):
+        calls = []
+
+        def cell(h, x):
+            calls.append(None)
+            return (h + x).tanh(), h * 2
+
+        for expected in (20, 21):
+            assert self.entries(sp.scan(cell, data(2), data(20, 2))[1]) < 10
+            assert len(calls) == expected
+
+    @pytest.mark.parametrize("kind", ["counts", "tosses", "reads", "keeps"])
+    def test_any_other_runs_as_a_python_loop(self, kind):
+        def run():
+            random.seed(0)
+            kept, results = [], []
+            for chance in (1, 1, 0.5):
+
+                def cell(h, x, chance=chance):
+                    h = (h + x).tanh()
+                    kept.append(h if kind == "keeps" else sp.zeros(()))
+                    is_doubled = {
+                        "counts": lambda: len(kept) % 8 == 5,
+                        "tosses": lambda: random.random() < chance,
+                        "reads": lambda: h.sum() > 0,
+                        "keeps": lambda: False,
+                    }[kind]()
+                    return h * 2 if is_doubled else h, h
+
+                results.append(sp.scan(cell, data(2), data(8, 2)))
+            return results, kept
+
+        assert_close(run(), sp.eager()(run)())
+
+
+SCRIPT = """
+import hashlib, sampan as sp
+sp.manual_seed(0)
+model = sp.nn.Sequential(sp.nn.Linear(64, 512), sp.nn.GELU(), sp.nn.Linear(512, 1))
+optimizer = sp.optim.SGD(model.parameters(), lr=0.01)
+for step in range(30):
+    optimizer.zero_grad()
+    model(sp.randn(256, 64)).square().mean().backward()
+    optimizer.step()
+print(hashlib.sha256(model[0].weight.numpy()).hexdigest(), sp.explain())
+"""
+
+
+@pytest.mark.slow
+def test_a_script_repeats_bit_for_bit_with_a_cold_and_a_warm_cache(tmp_path):
+    variables = os.environ | ON_NUMPY | {"SAMPAN_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", SCRIPT]
+    cold, warm = (subprocess.check_output(command, env=variables, text=True) for _ in range(2))
+    assert cold == warm
+    assert " 0 times" not in cold  # it went from NumPy to native code on the way
