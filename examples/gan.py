@@ -1,6 +1,6 @@
 """A convolutional GAN, with two optimizers, learns to draw rings.
 
-This is a PyTorch program, but for its imports and `@sp.compile`.
+This is a PyTorch program, but for its imports.
 """
 
 import argparse
@@ -66,7 +66,6 @@ optimizer_g = optim.Adam(generator.parameters(), lr=1e-3, betas=(0.5, 0.999))
 optimizer_d = optim.Adam(discriminator.parameters(), lr=1e-3, betas=(0.5, 0.999))
 
 
-@sp.compile
 def step(real):
     count = real.size(0)
     fake = generator(sp.randn(count, LATENT, 1, 1, device=device))

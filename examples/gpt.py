@@ -1,6 +1,6 @@
 """A small GPT learns the characters of a text: by default, Python's own `argparse` module.
 
-This is a PyTorch program, but for its imports and `@sp.compile`.
+This is a PyTorch program, but for its imports.
 """
 
 import argparse
@@ -124,7 +124,6 @@ optimizer = optim.AdamW(groups, lr=5e-3, betas=(0.9, 0.95))
 scheduler = optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_cosine)
 
 
-@sp.compile
 def step(x, y):
     optimizer.zero_grad(set_to_none=True)
     loss = loss_of(x, y)

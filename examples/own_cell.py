@@ -45,7 +45,6 @@ model = Adder()
 optimizer = optim.Adam(model.parameters(), lr=5e-3)
 
 
-@sp.compile
 def step():
     xs, sums = examples()  # each call draws new ones
     optimizer.zero_grad()

@@ -1,6 +1,6 @@
 """A variational autoencoder learns to draw rings.
 
-This is a PyTorch program, but for its imports and `@sp.compile`.
+This is a PyTorch program, but for its imports.
 """
 
 import argparse
@@ -68,7 +68,6 @@ model = VAE().to(device)
 optimizer = optim.Adam(model.parameters(), lr=2e-3)
 
 
-@sp.compile
 def step(images):
     optimizer.zero_grad()
     loss = loss_of(images)

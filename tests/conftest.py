@@ -1,5 +1,6 @@
 """What every test gets: a kernel cache, a fixed seed, and the modes and devices to ask for."""
 
+import contextlib
 import functools
 import math
 import os
@@ -15,7 +16,10 @@ from helpers import EFFORT, NATIVE, examples
 from hypothesis import settings
 
 import sampan as sp
+from sampan.core.compile import repeatable
 from sampan.core.device import backend_at
+
+_OF_THE_COMPILER = {"backends", "compiler", "ir", "test_new_sizes", "test_random_graphs"}
 
 settings.register_profile(
     "sampan", max_examples=examples(200), derandomize=True, database=None, deadline=None
@@ -111,6 +115,14 @@ def _seeded():
     sp.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _eager_oracle(request):
+    """Where compiled code is the subject, the plain code that checks it must share none of it."""
+    is_wanted = not _OF_THE_COMPILER.isdisjoint([request.path.stem, *request.path.parts[-3:]])
+    with repeatable() if is_wanted else contextlib.nullcontext():
+        yield
+
+
 @pytest.fixture
 def mode(request):
     """A decorator that runs a function a call at a time, deferred as plain code is, or compiled."""
@@ -119,7 +131,7 @@ def mode(request):
 
 def _to_the_end(function):
     def run(*args, **kwargs):
-        result = function(*args, **kwargs)
+        result = sp.eager(False)(function)(*args, **kwargs)
         sp.Device("cpu").synchronize()  # or an error could come later
         return result
 

@@ -41,7 +41,7 @@ def run(monkeypatch, tmp_path):
 
 
 def in_pytorch(source):
-    return re.sub(r"(?m)^(import|from) sampan", r"\1 torch", source).replace("@sp.compile\n", "")
+    return re.sub(r"(?m)^(import|from) sampan", r"\1 torch", source)
 
 
 def borrow_draws(torch, patch):
@@ -83,12 +83,11 @@ def test_a_port_runs_and_its_compiled_step_is_pytorchs(name, run, capsys, monkey
     borrow_draws(torch, monkeypatch)
     batch, before = batch_of(ours), arrays_in(own)
     sp.manual_seed(1)
-    losses = ours.step(*batch)
+    losses = sp.compile(ours.step)(*batch)
     sp.manual_seed(1)
     assert_close(losses, peer.step(*map(torch.tensor, arrays_in(batch))))
     changes = [[x - y for x, y in zip(arrays_in(z), before, strict=True)] for z in (own, theirs)]
     assert_close(*changes, 2e-3)  # a change may be a ten-thousandth of its float32 tensor
-    assert ours.step.traces == 1
 
 
 @pytest.mark.on_numpy

@@ -303,9 +303,9 @@ class TestCheckMode:
         assert_same(run(compile(check=True)), run(compile))
 
 
-def test_overlapping_arrays_are_refused_when_one_is_written(compile):
+def test_overlapping_arrays_are_refused_when_one_is_read_after_the_other_is_written(compile):
     array = np.arange(41, dtype=np.float32)
-    copy = compile(lambda target, source: target.copy_(source))
+    copy = compile(lambda target, source: target.copy_(source) + source)
     with pytest.raises(sp.TraceError, match=r"shares? memory"):
         copy(sp.from_numpy(array[1:21]), sp.from_numpy(array[:20]))
     copy(sp.from_numpy(array[20:40]), sp.from_numpy(array[:20]))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -29,6 +30,7 @@ pytestmark = pytest.mark.on_numpy
 @pytest.fixture(autouse=True)
 def tapes(monkeypatch):
     """Gives what has become of each tape of this test's plain code. All are built at once."""
+    monkeypatch.setattr(Programs, "everyone", weakref.WeakSet())
     own = Programs()
     current.tape.flush()
     monkeypatch.setattr(programs, "plain", own)

@@ -79,11 +79,12 @@ def test_twenty_more_lengths_cause_no_trace(kind, is_ragged, first_lengths):
     ],
     ids=["shift", "select", "reshape", "cat", "arange", "square", "returned sizes"],
 )
-def test_arithmetic_on_sizes_stays_symbolic(function):
-    compiled = sp.compile(function)
+@pytest.mark.parametrize("static", [False, True])
+def test_arithmetic_on_sizes_stays_symbolic(function, static):
+    compiled = sp.compile(lambda x: (function(x), x.exp()), static=static)
     for rows in (5, 6, 2, 3, 17, 40):
         x = sp.randn(rows, 4)
-        assert_close(compiled(x), function(x))
+        assert_close(compiled(x)[0], function(x))
     assert compiled.traces == 2
 
 
@@ -100,8 +101,9 @@ def test_arithmetic_on_sizes_stays_symbolic(function):
     ],
     ids=["len", "float", "branch", "loop", "clipped slice", "squeeze", "shape as data"],
 )
-def test_a_size_that_python_reads_is_guarded(function):
-    compiled = sp.compile(function)
+@pytest.mark.parametrize("static", [False, True])
+def test_a_size_that_python_reads_is_guarded(function, static):
+    compiled = sp.compile(function, static=static)
     for rows in (5, 4, 2, 1, 4):
         x = sp.randn(rows)
         assert_close(compiled(x), function(x))

@@ -118,7 +118,7 @@ def _layout_of(array: Array) -> Layout | None:
 
 def _borrowing(array: Contents) -> Tensor:
     if context.trace:
-        raise TraceError("a compiled function cannot share memory; pass the tensor as an argument")
+        raise TraceError("a static function cannot share memory; pass the tensor as an argument")
     shared = adopt_array(array, dtypes.from_numpy(array.dtype))
     shared._storage.is_borrowed = True
     return shared

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from sampan.activity import Activity, doing
 from sampan.core.context import TraceError, context, shared_state
+from sampan.core.deferred.programs import warn_of_uploads
 from sampan.core.deferred.tape import has_pending_work
 from sampan.core.device import backend_at
 from sampan.core.draws import Counter
@@ -28,7 +26,7 @@ from sampan.ir.autodiff import differentiable_ancestors
 from sampan.ir.dtypes import DType, from_numpy
 from sampan.ir.graph import Graph
 from sampan.ir.node import Node
-from sampan.ir.placement import Accelerator, Contents, common_place, is_dense, may_share_memory
+from sampan.ir.placement import Contents, common_place, is_dense, may_share_memory
 from sampan.ir.primitives.external import chained
 from sampan.ir.primitives.indexed import GATHER
 from sampan.ir.primitives.views import DETACH
@@ -38,13 +36,12 @@ if TYPE_CHECKING:
     from sampan.backends.interface import Timing
 
 _REMEMBERED_SHAPES = 256
-_LARGE_UPLOAD = 1 << 20  # bytes
 _SHARED_MEMORY = (
-    "an argument shares memory with another tensor that the compiled function uses, "
+    "an argument shares memory with another tensor that the static function uses, "
     "and the function writes to one of them; pass a clone()"
 )
 _NOT_CONTIGUOUS = (
-    "the compiled function writes to an argument that is not contiguous, and also calls reshape() "
+    "the static function writes to an argument that is not contiguous, and also calls reshape() "
     "or contiguous() on it, which may have to copy; use view(), or pass a contiguous tensor"
 )
 
@@ -119,7 +116,7 @@ class Specialization:
         for guard in guards:
             if any(isinstance(x, Tensor) and x._storage.is_traced for x in guard.objects()):
                 raise TraceError(
-                    f"the compiled function left a traced tensor in {guard.description}; return "
+                    f"the static function left a traced tensor in {guard.description}; return "
                     "it, keep it in an attribute of a Module, or copy_() it into a lasting tensor"
                 )
         self._watch = Watch(guards)
@@ -149,9 +146,9 @@ class Specialization:
         self._uses_grads = any(s.name == "_grad" for s in [*self.assigned, *dict(self._carried)])
         graph = Graph(inputs, outputs).with_sizes(sizes.resolve)
         place = common_place("compile", [*graph.inputs, *graph.nodes])
-        if place:
-            _warn_of_uploads(place, captured)
         arrays = [storage.array for storage in captured]
+        if place:
+            warn_of_uploads(place, arrays)
         if self.has_history:  # it serves only to tell that Python must run
             return
         with doing(Activity.COMPILING), shared_state:
@@ -254,7 +251,7 @@ class Specialization:
                     continue
             elif tensor._is_variable and self._uses_grads:
                 raise TraceError(
-                    "an argument is a parameter that the compiled function also reaches in another "
+                    "an argument is a parameter that the static function also reaches in another "
                     "way, so it would have two gradients; use it in one way only"
                 )
             if position in self._written or other in self._written:
@@ -342,17 +339,6 @@ def _bind(
     return bindings
 
 
-def _warn_of_uploads(place: Accelerator, captured: Sequence[Storage]) -> None:
-    size = sum(x.array.nbytes for x in captured if isinstance(x.array, np.ndarray))
-    if size >= _LARGE_UPLOAD:
-        warnings.warn(
-            f"a function compiled for {place} uses {size / 2**20:,.0f} MiB of tensors on the CPU "
-            "that are not its arguments, and each call must upload them; move them with to()",
-            RuntimeWarning,
-            stacklevel=6,
-        )
-
-
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """The containers among the arguments are copies, so a change to one would be lost."""
 
@@ -364,7 +350,7 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     result = function(*args, **kwargs)
     if contents() != before:
         raise TraceError(
-            "a compiled function cannot change a list, dict or record that it was passed; "
+            "a static function cannot change a list, dict or record that it was passed; "
             "return the new values, or change a copy"
         )
     return result

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from sampan import interrupts
 from sampan.core.check_mode import run_checked
 from sampan.core.context import TraceError
 from sampan.core.deferred.listing import MAX_SPECIALIZATIONS
@@ -62,7 +63,8 @@ class Static:
             return run_checked(
                 specialization, call, functools.partial(self._function, *args, **kwargs)
             )
-        return specialization.run(call)
+        with interrupts.held():
+            return specialization.run(call)
 
     def prepare(self, args: Any, kwargs: Any) -> Prepared | None:
         """None if the call is part of another, or if gradients must flow through its results."""

@@ -165,7 +165,7 @@ class Storage:
             if not (self.scope and self.scope.is_open and context.trace):
                 raise TraceError(
                     "this tensor was made while tracing and has no value here; return it from "
-                    "the compiled function or the cell, or copy_() it into a lasting tensor"
+                    "the static function or the cell, or copy_() it into a lasting tensor"
                 )
         elif context.trace:
             return context.trace.shadow_of(self).read()

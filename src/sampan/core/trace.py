@@ -177,7 +177,7 @@ class Trace:
                 return
             if value._is_variable and value._storage.array is not None:
                 raise TraceError(
-                    f"a compiled function cannot make a parameter {type(owner).__name__}.{name}; "
+                    f"a static function cannot make a parameter {type(owner).__name__}.{name}; "
                     "assign it before the call"
                 )
         self._known.add(slot.key)
@@ -190,7 +190,7 @@ class Trace:
         is_eager = tensor._history is not None and not tensor._history.is_traced
         if is_eager or id(tensor) in self._with_history:
             raise TraceError(
-                "a compiled function cannot write to a tensor that was computed outside it and "
+                "a static function cannot write to a tensor that was computed outside it and "
                 "requires a gradient; detach() or clone() it"
             )
         self.restore_afterwards(tensor, "_history")

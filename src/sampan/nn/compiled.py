@@ -35,7 +35,7 @@ def compiled_twin(module: Module, options: dict[str, Any]) -> Module:
     }
     offered = {name: _bound(getattr(function, name)) for name in _OF_COMPILED}
     offered["traces"] = property(lambda self: function.traces)
-    members |= {name: x for name, x in offered.items() if not hasattr(module, name)}
+    members |= {name: x for name, x in offered.items() if not hasattr(plain(module), name)}
     return _sharing(type(kind)(kind.__name__, (kind,), members), module)
 
 

@@ -31,7 +31,7 @@ class Parameter(Tensor):
 
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         if context.trace:
-            raise TraceError("create parameters before calling the compiled function, not in it")
+            raise TraceError("create parameters before calling the static function, not in it")
         if not isinstance(data, Tensor):
             raise TypeError(f"Parameter: expected a tensor, not {type(data).__name__}")
         if any(step.op is EXPAND for step in data._steps):  # which no optimizer could write to

@@ -25,7 +25,7 @@ from sampan.ir.graph import Graph
 from sampan.ir.node import mode
 
 _NO_COMPILER = (
-    "no C compiler was found, so compiled functions run on NumPy, many times slower; "
+    "no C compiler was found, so programs run on NumPy, many times slower; "
     "install GCC or Clang, or run: pip install ziglang"
 )
 

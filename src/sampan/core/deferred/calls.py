@@ -103,10 +103,14 @@ class RecordedCall(TracedCall):
     def _prepare(self, graph: list[Node], inputs: list[Node], outputs: list[Node]) -> None:
         self._generator = self.forms.index(None) if None in self.forms else None
         self._only_views = all(x.steps is not None for x in self.results) and not self.writes
-        self._is_copied_as_view = any(
-            math.prod(x.form.shape) > _SMALL and step.op in (views.PERMUTE, views.EXPAND)
-            for x in self.results
-            for step in x.steps or ()
+        # Of the largest view that a program would be handed a copy of
+        self._strided = max(
+            (
+                math.prod(x.form.shape) + 1
+                for x in self.results
+                if any(step.op in (views.PERMUTE, views.EXPAND) for step in x.steps or ())
+            ),
+            default=0,
         )
         self._short: ShortPath | None = None
         self._only_selects = False
@@ -153,9 +157,8 @@ class RecordedCall(TracedCall):
         storage = tensors[self.results[0].argument]._storage
         if storage.is_borrowed and self.is_differentiable:
             return None
-        if storage.is_borrowed or not (
-            storage.tape or self.is_differentiable or self._is_copied_as_view
-        ):
+        is_copied = self._strided > (0 if current.tape.depth else _SMALL)
+        if storage.is_borrowed or not (storage.tape or self.is_differentiable or is_copied):
             return [_view(tensors[x.argument], x) for x in self.results]
         return self._defer(tensors, floats)
 

@@ -33,6 +33,7 @@ from sampan.ir.primitives.sources import placeholder
 from sampan.ir.primitives.views import DETACH, RESHAPE
 from sampan.ir.sizes import Dim
 
+MAX_COMPARED_STEPS = 512
 _SMALL = 256  # elements of a tensor that a cell makes from data, up to which steps are compared
 
 # By a cell's code and the calls of its first step: the most steps that have all been alike
@@ -277,12 +278,12 @@ def _record(
     first = take(initial, is_first=True)
     key = code, *first.log.families
     is_uniform = first.stands_alone and (not code or generators == _python_generators())
-    if is_uniform and (not code or length <= (_proven.get(key) or 0)):
-        numbers = _later_draws(first, drawn, length)
-    else:
-        steps, (state, ys) = [first], first.results()
+    steps, compared = [first], min(length, MAX_COMPARED_STEPS)
+    stride = draws.default._count() - drawn
+    if not is_uniform or (code and compared > (_proven.get(key) or 0)):
+        state, ys = first.results()
         outputs = [ys]
-        while len(steps) < length:
+        while len(steps) < (compared if is_uniform else length):
             steps.append(step := take(state))
             is_uniform = is_uniform and step.stands_alone and step.log.is_like(first.log)
             state, ys = step.results()
@@ -290,23 +291,27 @@ def _record(
         if not is_uniform:
             stacks = [stack(each[::-1] if reverse else each) for each in zip(*outputs, strict=True)]
             return (state, unflatten(first.y_structure, stacks)), None
-        _proven.put(key, length, len(key))
-        each_draw = zip(*(step.scope.drawn for step in steps), strict=True)
-        numbers = [np.stack([x.value for x in nodes]) for nodes in each_draw]
+        _proven.put(key, compared, len(key))
         del state, ys, outputs
     with shared_state:
+        numbers = _draws_of(steps, drawn, stride, length - len(steps))
         return first.rolled(initial, sequences, numbers, reverse), first.log
 
 
-def _later_draws(first: Step, before: int, length: int) -> list[Any]:
-    """The seed and number of each draw at each step, as a Python loop would have them."""
-    if not first.scope.drawn:
+def _draws_of(steps: list[Step], start: int, stride: int, more: int) -> list[Any]:
+    """The seed and number of each draw, at `steps` and at `more` of them, as in a Python loop.
+
+    The first step has taken `stride` numbers from `start` on.
+    """
+    if not steps[0].scope.drawn:
         return []
-    stride = draws.default._count() - before
-    start = draws.default._take(stride * (length - 1))[1] - before
-    offsets = np.zeros((length, 2), np.int64)
-    offsets[1:, 1] = start + stride * np.arange(length - 1)
-    return [x.value + offsets.reshape(length, *[1] * (x.ndim - 1), 2) for x in first.scope.drawn]
+    offsets = np.zeros((more, 2), np.int64)
+    offsets[:, 1] = draws.default._take(stride * more)[1] - start + stride * np.arange(more)
+    numbers = []
+    for nodes in zip(*(step.scope.drawn for step in steps), strict=True):
+        later = nodes[0].value + offsets.reshape(more, *[1] * (nodes[0].ndim - 1), 2)
+        numbers.append(np.concatenate([[x.value for x in nodes], later]))
+    return numbers
 
 
 def _python_generators() -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ from sampan.ir import sizes
 from sampan.ir.graph import Graph
 from sampan.ir.loop import SCAN
 from sampan.ir.node import Fusion, Node, mode
-from sampan.ir.placement import Contents
+from sampan.ir.placement import Accelerator, Contents
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import windows
 from sampan.ir.primitives.external import Chain
@@ -39,6 +40,7 @@ _PER_ELEMENT = {ew.ERF: 0.1, ew.RANDOM_BITS: 0.05, ew.POWER: 0.01, ARGSORT: 0.05
 _PER_PRODUCT, _PER_CONVOLVED = 1e-5, 1e-4  # for each multiplication, beyond what a kernel takes
 _PER_DRAW, _PER_REDUCTION, _PER_MOVE = 150, 4, 0.001
 
+_LARGE_UPLOAD = 1 << 20  # bytes
 _REMEMBERED_ITEMS = 1 << 16  # in the outlines of one owner's tapes
 
 
@@ -228,6 +230,9 @@ class Programs:
         executable = program.executable(found.bindings, listing.rounding, self.name is not None)
         if program.compiled is not None:
             self.builds += 1
+            weights = {x.inputs[n] for x in listing.entries for n in x.call.weights}
+            if place := next((x.place for x in listing.roots if x.place), None):
+                warn_of_uploads(place, [x.value for x in weights])
             usage_of(found, listing).builds += 1
         return found, executable
 
@@ -245,6 +250,17 @@ class Programs:
 
 
 plain = Programs()
+
+
+def warn_of_uploads(place: Accelerator, state: Sequence[Any]) -> None:
+    size = sum(x.nbytes for x in state if isinstance(x, np.ndarray))
+    if size >= _LARGE_UPLOAD:
+        warnings.warn_explicit(
+            f"a program for {place} uses {size / 2**20:,.0f} MiB of weights on the CPU, "
+            "and each run must upload them; move them with to()",
+            RuntimeWarning,
+            *Site.here(),
+        )
 
 
 def usage_of(found: Found[Program], listing: Listing) -> Usage:

@@ -315,7 +315,7 @@ class TensorBase:
         if context.trace:
             raise TraceError(
                 f"{reason} needs a tensor's value, which is unknown while a function is being "
-                "compiled; return the tensor and read it outside, or choose with sampan.where"
+                "traced; return the tensor and read it outside, or choose with sampan.where"
             )
         if mode.recorded is not None:
             mode.has_read = True

@@ -212,7 +212,7 @@ def gradients_of(
     targets = list(filter(is_target or (lambda node: node.op is DETACH), nodes))
     if is_target is None and any(leaf.attrs["owner"] is None for leaf in targets):
         raise TraceError(
-            "backward reached a tensor that was computed outside the compiled function; "
+            "backward reached a tensor that was computed outside the static function; "
             "compute it inside, or detach() it"
         )
     pairs = [(x, moved(x.like(1), x.place) if grad is None else grad) for x, grad in seeds]
