@@ -53,3 +53,11 @@ def test_a_compiled_call_can_compute_some_nodes_ahead_of_the_others():
         return first, first + second
 
     assert [x.item() for x in step(sp.ones(()))] == [2, 5]
+
+
+def test_new_sizes_of_a_flattened_argument_or_a_lookup_build_nothing():
+    table = sp.randn(40, 4)
+    function = sp.compile(lambda x: table[x.flatten()].reshape(*x.shape, -1).sum(1))
+    for shape in [(2, 3), (3, 7), (5, 2), (4, 9)]:
+        assert function(sp.zeros(shape, dtype=sp.int64)).shape == (shape[0], 4)
+    assert function.traces == 2

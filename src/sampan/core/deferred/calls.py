@@ -158,7 +158,9 @@ class RecordedCall(TracedCall):
         if storage.is_borrowed and self.is_differentiable:
             return None
         is_copied = self._strided > (0 if current.tape.depth else _SMALL)
-        if storage.is_borrowed or not (storage.tape or self.is_differentiable or is_copied):
+        # In a compiled call they wait too, so that its program knows how their sizes are related.
+        waits = storage.tape or current.tape.steps_open or self.is_differentiable
+        if storage.is_borrowed or not (waits or is_copied):
             return [_view(tensors[x.argument], x) for x in self.results]
         return self._defer(tensors, floats)
 
@@ -179,6 +181,11 @@ class RecordedCall(TracedCall):
 
     def _known_arrays(self, tensors: list[Any]) -> list[Any] | None:
         if current.tape.depth and not self._only_selects:
+            return None
+        # A compiled call makes the same entries for all sizes, unless it would copy shared memory.
+        if current.tape.steps_open and not any(
+            tensors[position]._storage.is_borrowed for position, _ in self.reads
+        ):
             return None
         arrays = []
         for position, _ in self.reads:
