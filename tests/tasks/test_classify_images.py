@@ -110,7 +110,7 @@ def test_a_last_batch_of_one_is_left_out_and_answers_are_alike_in_any_batch(
     model, scores = train(data, tmp_path, model="convnet", size=2, batch_size=13, steps=30)
     assert (scores["accuracy"], scores["examples"]) == (1, 3)
     assert [row["count"] for row in scores["classes"].values()] == [1, 1, 1]
-    assert trainers[0]._steps.update.traces == 1
+    assert trainers[0]._steps._static_update.traces == 1
 
     labels = ["top", "left", "bottom", "left"]
     images = [picture(label, 99) for label in labels]

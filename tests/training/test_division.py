@@ -210,7 +210,7 @@ def test_the_check_of_the_gradients_comes_before_an_update_in_place():
     trainer = sp.Trainer(model, optim.Adam(model.parameters()), F.mse_loss)
     whole = trainer._division(Role(Group()))
     portions = [whole.portion((sp.randn(3, 4), sp.randn(3, 4)), None)]
-    program = trainer._steps.update.program(trainer.optimizer, portions, whole, None, None, False)
+    program = trainer._steps.update.program(trainer.optimizer, portions, None, None, None, False)
     assert "copy" not in program
 
 

@@ -38,6 +38,7 @@ from sampan.training import (
 from sampan.training.batches import Batch, Loss
 from sampan.training.directory import BEST, CURVE, METRICS, MODEL, SETTINGS
 from sampan.training.journal import Record
+from sampan.training.trainer import StaticTrainer
 
 Train = TypeVar("Train", bound=Callable[..., Any])
 
@@ -184,13 +185,15 @@ def fit(
     data: dict[str, str],
     keep_best: bool = True,
     save_as: Path | None = None,
+    static: bool = False,
     **options: Any,
 ) -> list[Record]:
     """Train `model` for `steps`, or else for its settings' epochs, and save it in `out`
     or as `save_as`.
 
     `data` has the `fingerprint` of each part, which a resumed run must match. With `keep_best`, the
-    model ends with the weights that scored best. `options` go to the `Trainer`.
+    model ends with the weights that scored best. A `static` network's warm steps skip Python.
+    `options` go to the `Trainer`.
     """
     if _is_rehearsal.get():
         raise _Ready(model)
@@ -222,7 +225,8 @@ def fit(
     if settings.plot:
         callbacks += [TensorBoard(), LearningCurve()]
     options |= {"precision": settings.precision, "strategy": distribution.current_strategy()}
-    trainer = Trainer(model.network, optimizer, loss, callbacks=callbacks, **options)
+    kind = StaticTrainer if static else Trainer
+    trainer = kind(model.network, optimizer, loss, callbacks=callbacks, **options)
     if not world().rank:
         _prepare(folder, identity, resume, settings.overwrite)
     return trainer.fit(

@@ -230,7 +230,8 @@ class Analyzer:
         totals, lacks_values = None, False
         try:
             for batch in samples[0], *batches:
-                run, twin = self._run(forward, batch), self._run(forward, axes.joined(batch, batch))
+                run = runs[0] if batch is samples[0] else self._run(forward, batch)
+                twin = self._run(forward, axes.joined(batch, batch))
                 totals = Totals(run.loss, twin.loss, run.boundary)
                 values = [x.value for x in totals.own(run.loss)] if run.has_read else []
                 if not (lacks_values := not all(np.asarray(x).any() for x in values)):

@@ -117,9 +117,9 @@ class LossGraph:
         return origin if is_same else node
 
     def _apply(self, function: GraphFunction, others: list[Node]) -> tuple[list[Tensor], int]:
-        inputs = [self._loss, *others]
+        inputs, is_at_hand = [self._loss, *others], mode.eager or mode.symbolic
         nodes, about = (
-            function(inputs) if mode.eager else over_graph(current.tape, function, inputs)
+            function(inputs) if is_at_hand else over_graph(current.tape, function, inputs)
         )
         return list(map(wrap, nodes)), about  # type: ignore[return-value]
 

@@ -109,12 +109,15 @@ class Steps:
         stateful: bool,
         precision: str,
         strategy: Strategy,
+        static: bool,
     ) -> None:
-        compiled = compile_function(precision=precision)
+        """With `static`, warm calls skip Python, except in updates that are divided or shared."""
+        compiled = compile_function(precision=precision, static=static)
         self.count = count
         self.forward = compiled(self._forward)
         self.score = compiled(self._score)
-        self.update = compiled(self._update)
+        self.update = compile_function(self._update, precision=precision)
+        self._static_update = compiled(self._update) if static else None
         self._model = model
         self._loss = loss
         self._max_grad_norm = max_grad_norm
@@ -136,8 +139,11 @@ class Steps:
         totals, is_divided = analysis.totals, len(batches) > 1 or not division.is_whole
         self._clear_gradients(optimizer)
         with self._whole_or_not_at_all(optimizer, may_repeat=is_divided and totals is not None):
-            loss, items, state, grads = self.update(
-                optimizer, portions, division, totals, state, keep_grads
+            is_alone = not is_divided and self._strategy.group.size == 1
+            update = (is_alone and self._static_update) or self.update
+            divided = division if is_divided else None
+            loss, items, state, grads = update(
+                optimizer, portions, divided, totals, state, keep_grads
             )
         if not is_divided and totals is None:
             items = float(self.count(batches[0][-1]))
@@ -181,7 +187,7 @@ class Steps:
         self,
         optimizer: Optimizer,
         portions: Sequence[Portion],
-        division: Division,
+        division: Division | None,
         totals: Totals | None,
         state: Any,
         keep_grads: bool,
@@ -190,7 +196,7 @@ class Steps:
         strategy, parameters = self._strategy, optimizer._params()
         total = _Sum(list(map(strategy._held, parameters)), strategy.group.size > 1)
         items: Tensor | float | None
-        if len(portions) == 1 and division.is_whole:
+        if division is None:  # one whole batch
             items, state = self._add_whole(total, portions[0].batch, totals, state)
         elif totals is None:
             items, state = self._add_by_count(total, portions, state)

@@ -55,6 +55,8 @@ class Trainer:
     "partition" for a `FeedForwardNet` that has a `partition_dim` of 1.
     """
 
+    _is_static = False
+
     def __init__(
         self,
         model: Module,
@@ -112,7 +114,9 @@ class Trainer:
         self._callbacks = list(callbacks)
         self._progress = progress
         count = count or default_count(loss)
-        self._steps = Steps(model, loss, count, max_grad_norm, stateful, precision, self.strategy)
+        self._steps = Steps(
+            model, loss, count, max_grad_norm, stateful, precision, self.strategy, self._is_static
+        )
 
     @enable_grad()
     def fit(
@@ -190,3 +194,9 @@ class Trainer:
         # Batch norm may be left with one value a channel by one row.
         fewest = 2 if any(isinstance(x, _BatchNorm) for x in self.model.modules()) else 1
         return Division(role, fewest)
+
+
+class StaticTrainer(Trainer):
+    """For Sampan's own networks whose steps are so short, or so varied, that Python would show."""
+
+    _is_static = True

@@ -34,7 +34,7 @@ from sampan.tasks.example import Example
 from sampan.tasks.images import HOW_TO_SKIP, feature_predictions, read
 from sampan.tasks.model import Answer, Scores, TaskModel, is_published, require_several
 from sampan.tasks.predictions import Predictions
-from sampan.training import Trainer
+from sampan.training.trainer import StaticTrainer
 from sampan.zoo import Preprocessing, image_network, pretrained_network
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class ImageClassifier(TaskModel[Settings]):
         self.network = network.eval()
         self.classes = tuple(classes)
         self._framing = Framing(network.preprocessing, whole=settings.crop == "whole")
-        self._runner = Trainer(network)
+        self._runner = StaticTrainer(network)
 
     @classmethod
     def load(cls, path: str | Path, device: str | Device = "auto") -> Self:

@@ -86,6 +86,7 @@ def train(
         out=out,
         resume=resume,
         steps=steps,
+        static=True,
         summary=_summary(model, learnt, held_out),
         data={"training": learnt.fingerprint(), "validation": held_out.fingerprint()},
         scheduler=LambdaLR(optimizer, run.rise_and_fall(steps, _WARM_UP)),

@@ -23,7 +23,7 @@ from sampan.tasks.classify_text.settings import Settings
 from sampan.tasks.example import Example
 from sampan.tasks.model import Answer, Scores, TaskModel
 from sampan.tasks.predictions import Predictions
-from sampan.training import Trainer
+from sampan.training.trainer import StaticTrainer
 from sampan.zoo.text_classifiers import SUMMARIES
 
 
@@ -42,7 +42,7 @@ class TextClassifier(TaskModel[Settings]):
         self.network = method.network.eval()
         self._labels = labels
         self._method = method
-        self._runner = Trainer(self.network)
+        self._runner = StaticTrainer(self.network)
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -113,6 +113,7 @@ class _Training:
             out=out,
             resume=self.resume,
             steps=steps,
+            static=True,
             summary=summary,
             data=data,
             keep_best=not settings.refit,  # a refit can repeat a schedule, but not a lucky epoch

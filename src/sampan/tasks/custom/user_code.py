@@ -67,9 +67,7 @@ def blamed() -> Iterator[None]:
         told = "; ".join([str(cause), *getattr(cause, "__notes__", ())])
         if line := _line_of(cause):
             raise ValueError(f"{line}: {type(cause).__name__}: {told}") from error
-        if isinstance(
-            error, IndexError
-        ):  # from a compiled step, after the user's code has returned
+        if isinstance(error, IndexError):  # from a step's program, after their code has returned
             raise ValueError(f"{told}; with check=True, the provider names the sample") from error
         raise
 

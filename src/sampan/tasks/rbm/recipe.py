@@ -62,6 +62,7 @@ def train(
         out=out,
         resume=resume,
         steps=run.count_steps(settings, len(batches), _DEFAULT_EPOCHS, _AT_LEAST_STEPS),
+        static=True,
         summary=_summary(shape, images, held_out, initial),
         data={"training": images.fingerprint(), "validation": held_out.fingerprint()},
     )

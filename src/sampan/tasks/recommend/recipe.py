@@ -64,6 +64,7 @@ def train(
         out=out,
         resume=resume,
         steps=steps,
+        static=True,
         summary=_summary(model, examples, held_out),
         data={"training": run.fingerprint(examples), "validation": run.fingerprint(held_out)},
         scheduler=OneCycleLR(optimizer, settings.lr, steps),

@@ -23,7 +23,7 @@ from sampan.tasks.series.scaling import Scaling
 from sampan.tasks.series.scoring import forecast_names, score_forecasts
 from sampan.tasks.series.settings import Settings
 from sampan.tasks.series.timeline import Timeline
-from sampan.training import Trainer
+from sampan.training.trainer import StaticTrainer
 from sampan.zoo.series import Forecaster, SeriesNetwork
 
 _ROWS_AT_ONCE = 256
@@ -56,7 +56,7 @@ class SeriesModel(TaskModel[Settings]):
         )
         shape = (settings.window, settings.horizon, targets)
         self.network = (network if classes else Forecaster(network, *shape)).eval()
-        self._runner = Trainer(self.network)
+        self._runner = StaticTrainer(self.network)
 
     def _predict(self, examples: Iterable[Any], settings: Settings) -> list[Answer]:
         self._require_columns(settings)

@@ -109,6 +109,7 @@ def train(
         out=out,
         resume=resume,
         steps=steps,
+        static=True,
         summary=_summary(settings, training, validation),
         data={"training": _fingerprint(training), "validation": _fingerprint(validation), **split},
         scheduler=OneCycleLR(optimizer, settings.lr, steps),

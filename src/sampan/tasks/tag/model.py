@@ -32,7 +32,7 @@ from sampan.tasks.tag.recognising import input_format
 from sampan.tasks.tag.scheme import Scheme, spans_of
 from sampan.tasks.tag.scoring import score
 from sampan.tasks.tag.settings import Settings
-from sampan.training import Trainer
+from sampan.training.trainer import StaticTrainer
 from sampan.zoo.tagger import Emissions, RecurrentTagger
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class Tagger(TaskModel[Settings]):
             word_dropout=settings.word_dropout,
         ).eval()
         self._allowed = np.array(scheme.allowed())
-        self._runner = Trainer(self.network, loss=self.network.loss)
+        self._runner = StaticTrainer(self.network, loss=self.network.loss)
         self._viterbi = compile(self.network.crf.decode, static=True)
 
     @property

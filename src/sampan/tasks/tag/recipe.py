@@ -78,6 +78,7 @@ def train(
         out=out,
         resume=resume,
         steps=steps,
+        static=True,
         summary=summary,
         data={"training": run.fingerprint(sentences), "validation": run.fingerprint(held_out)},
         scheduler=OneCycleLR(

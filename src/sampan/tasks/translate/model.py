@@ -27,7 +27,7 @@ from sampan.tasks.translate.reading import are_tables, read_pairs, read_sources,
 from sampan.tasks.translate.search import END, BeamSearch, Hypothesis
 from sampan.tasks.translate.settings import Settings
 from sampan.tasks.translate.tokens import join, split
-from sampan.training import Trainer
+from sampan.training.trainer import StaticTrainer
 from sampan.zoo.translator import AttentionTranslator
 
 END_TOKEN = "</s>"  # no text can give this token, because "<" is split off
@@ -63,7 +63,7 @@ class Translator(TaskModel[Settings]):
         self.network = AttentionTranslator(
             len(source), len(target), settings.hidden, settings.layers, settings.dropout
         ).eval()
-        self._scorer = Trainer(self.network, loss=self._loss)
+        self._scorer = StaticTrainer(self.network, loss=self._loss)
         self._search = BeamSearch(self.network)
 
     def _predict(self, examples: Iterable[str], settings: Settings) -> list[Answer]:

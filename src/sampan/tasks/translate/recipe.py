@@ -74,6 +74,7 @@ def train(
         out=out,
         resume=resume,
         steps=steps,
+        static=True,
         summary=summary,
         data={"training": _fingerprint(pairs), "validation": _fingerprint(held_out)},
         scheduler=OneCycleLR(
