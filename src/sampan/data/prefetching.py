@@ -8,6 +8,8 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
 
+from sampan.core.compile import repeatable
+
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.2  # on Windows, Ctrl-C does not interrupt an endless wait
@@ -38,7 +40,7 @@ def prefetched(
 
     def work() -> None:
         try:
-            with closing(items):
+            with closing(items), repeatable():  # or a resumed run could get other last bits
                 for item in items:
                     ready.put(item)
                     room.get()

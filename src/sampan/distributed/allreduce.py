@@ -151,7 +151,7 @@ def in_common_order(
     positions = np.argsort(np.argsort(uses, kind="stable"))
     kinds = [x is not None for x in grads], [isinstance(x, RowGradient) for x in grads]
     positions, present, sparse = group.sum(np.array([positions, *kinds], np.int64))
-    for number in np.flatnonzero((present > 0) & (sparse < group.size)):
+    for number in np.flatnonzero((present > 0) & (sparse < group.size)).tolist():
         if not isinstance(grad := grads[number], Tensor):
             parameter = parameters[number]
             parameter.grad = zeros_like(parameter) if grad is None else grad.to_dense()

@@ -146,7 +146,7 @@ class Analyzer:
             return None
         with eager(), suppress(UnfamiliarError):
             count = totals.count(totals.early(totals.own(self._run(self._forward, batch).loss)))
-            return items_in(count and wrap(count))
+            return items_in(None if count is None else wrap(count))
         return None
 
     def _forget(self, key: object) -> bool:

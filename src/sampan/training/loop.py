@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from sampan.activity import Activity, doing
 from sampan.distributed.state import broadcast_state
 from sampan.distributed.strategy import Role
@@ -201,11 +203,7 @@ class Loop:
         self.run.step += 1
         self._carried = update.state
         trainer.strategy._after_step(self.run.step)
-        items = update.items
-        if items is None:
-            items = trainer._analyzer.recount(group[0], division, self._whole)
-        if items is None:
-            items = float(trainer._steps.count(group[0][-1]))
+        items = self._items_of(update, group)
         own = Mean(update.loss * items, items)
         self._unpooled_loss.merge(own)
         if self._is_meeting():
@@ -224,6 +222,15 @@ class Loop:
         self._notify("on_step", own.value)
         if self._is_due(self._plan.valid_every):
             self._judge(self._record("valid", self._validate()))
+
+    def _items_of(self, update: Update, group: list[Batch]) -> float:
+        """What an update weighs in the mean loss."""
+        trainer, workers, items = self._trainer, self._crew.workers, update.items
+        if self._division.is_whole and workers.size > 1:  # a new analysis takes all of them
+            items = None if workers.sum(np.array([items is None], np.int64)).any() else items
+        if items is None:
+            items = trainer._analyzer.recount(group[0], self._division, self._whole)
+        return float(trainer._steps.count(group[0][-1])) if items is None else items
 
     def _end_epoch(self) -> None:
         every = self._plan.valid_every
