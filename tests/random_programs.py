@@ -47,6 +47,7 @@ RESULTS = [
     "{m} = sp.scan(lambda h, row: (F.dropout(h, 0.2) * row, h), {v}, {M}, reverse=True)[1]",
     "{m} = sp.scan(lambda h, row: (h * {f} + row.sum().item(), h.sin()), {v}, {M})[1]",
     "{m} = sp.scan(lambda h, _: sp.scan(noisy, h, {M}), {v}, a)[1][-1]",
+    "{w} = sp.scan(lambda h, row: (Scaled.apply(h * row, {f}), h), {v}, {M}[: turn + 1])[0]",
     "{w} = {M}.mean(0) * bias",
     "{w} = {v}.cos() / (turn + 2)",
     "{w} = ({M} @ {v}).tanh()",

@@ -118,8 +118,9 @@ def test_ctrl_c_stops_a_program_that_would_run_for_days(monkeypatch, block, thre
     step, calls, total = counting_loop(rows)
     step(sp.zeros(3))
     assert (calls.item(), total.mean().item()) == (1, 9)
+    step.program(turns := sp.zeros(10**7))  # so that the signal finds it running
     with pytest.raises(KeyboardInterrupt), ctrl_c_soon(), block():
-        step(sp.zeros(10**7))
+        step(turns)
     assert (calls.item(), total.mean().item()) == (1, 9)
     step(sp.zeros(3))
     assert (calls.item(), total.mean().item()) == (2, 27)
@@ -134,6 +135,7 @@ def test_a_handler_that_does_not_raise_stops_nothing_and_may_run_a_program(
     double(x).sum().item()
     step, _, total = counting_loop(2)
     step.program(sp.zeros(3))
+    step.program(sp.zeros(10**7))
 
     def handler(number, frame):
         seen.append(double(x).sum().item())

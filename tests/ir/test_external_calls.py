@@ -262,6 +262,7 @@ def test_a_start_takes_one_wait_in_its_own_function_or_cell():
 
     eager = start(call, sp.ones(2))
     forgotten, foreign = lambda x: start(call, x) and None, lambda x: wait(eager)
-    for function in (twice, *map(sp.compile, (twice, in_a_cell, forgotten, foreign))):
+    static = map(sp.compile(static=True), (twice, in_a_cell, forgotten, foreign))
+    for function in (twice, *map(sp.compile, (twice, in_a_cell, forgotten)), *static):
         with pytest.raises(RuntimeError, match="Doubling must be waited for once"):
             function(sp.ones(2))

@@ -14,7 +14,7 @@ from operation_table import OPERATIONS
 
 import sampan as sp
 from sampan.core.trees import flatten
-from sampan.ir.node import PRIMITIVES, Primitive
+from sampan.ir.node import PRIMITIVES, Node
 
 DIFFERENTIABLE = [operation for operation in OPERATIONS if operation.smooth]
 TWICE_DIFFERENTIATED = {
@@ -148,15 +148,8 @@ def test_a_long_float32_sum_keeps_its_digits(mode, device):
 
 
 def test_the_table_covers_every_primitive_and_every_gradient_rule(monkeypatch):
-    built, differentiated = set(), set()
-    call = Primitive.__call__
-
-    def recording(op, *inputs, **attrs):
-        node = call(op, *inputs, **attrs)
-        (differentiated if node.requires_grad else built).add(op.name)
-        return node
-
-    monkeypatch.setattr(Primitive, "__call__", recording)
+    nodes, start = [], Node.__init__
+    monkeypatch.setattr(Node, "__init__", lambda node, *x: start(node, *x) or nodes.append(node))
     for operation in OPERATIONS:
         operation.function(sp, *tensors_of(cases_of(operation)[0]))
     for operation in DIFFERENTIABLE:
@@ -167,5 +160,7 @@ def test_the_table_covers_every_primitive_and_every_gradient_rule(monkeypatch):
     # Every compiled test has inputs; those of draws, scan, Function and devices cover the others.
     elsewhere = {"input", "random_bits", "scan", "result", "custom", "transfer"}
     elsewhere |= {"start", "wait", "after"}  # in test_external_calls.py
-    assert built | differentiated == PRIMITIVES.keys() - elsewhere
+    elsewhere |= {"recorded", "recorded_view"}  # which only stand for calls
+    differentiated = {node.op.name for node in nodes if node.requires_grad}
+    assert {node.op.name for node in nodes} == PRIMITIVES.keys() - elsewhere
     assert differentiated == {name for name, op in PRIMITIVES.items() if op.gradient} - elsewhere

@@ -69,7 +69,7 @@ class Compiled(Generic[P, R]):
         if tape.depth:
             return result
         has_history = any(x.requires_grad for x in flatten(result)[0])
-        if has_history and passes == tape.backward_passes:
+        if has_history and passes == tape.backward_passes and not tape.will_fail:
             return result  # it is part of a forward pass, which a cut would have to repeat
         tape.flush(CALL)
         return _without_used_graphs(result) if has_history else result

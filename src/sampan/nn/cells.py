@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeAlias, Unpack
 
 from sampan.core.creation import zeros
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import node_of
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
 from sampan.nn import init
@@ -54,6 +55,9 @@ class Recurrence(Module):
         """A cell for `scan`. `mask` scales the hidden state where it enters its product."""
         weight_ih, weight_hh = (getattr(self, f"weight_{x}{suffix}") for x in ("ih", "hh"))
         bias_ih, bias_hh = (getattr(self, f"bias_{x}{suffix}", None) for x in ("ih", "hh"))
+        for weight in (weight_ih, weight_hh, bias_ih, bias_hh):
+            if weight is not None and weight._storage.is_pinned:
+                node_of(weight)  # ranks gather it once, before the loop
 
         def cell(state: State, x: Tensor) -> tuple[State, Tensor]:
             from_input = F.linear(x, weight_ih, bias_ih)

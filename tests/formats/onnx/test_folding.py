@@ -60,13 +60,13 @@ OPEN = {
 def test_one_trace_serves_all_sizes(name):
     model = model_of(f"{PREAMBLE} {OPEN[name]} }}", table=floats(20, 6))
     net = imported(model)
-    compiled = sp.compile(net)
+    compiled, static = sp.compile(net), sp.compile(net, static=True)
     for batch, time in [(2, 5), (3, 7), (4, 8), (7, 3), (5, 20)]:
         x = floats(batch, time, 6)
-        assert_like_runtime(net, model, x)
-        assert_like_runtime(compiled, model, x)
+        for function in (net, compiled, sp.no_grad()(static)):
+            assert_like_runtime(function, model, x)
     assert net.can_compile
-    assert 1 <= compiled.traces <= 2
+    assert compiled.traces <= static.traces == 2
 
 
 @pytest.mark.parametrize("inexact", ["Sqrt(f)", "Mul(f, k)", "Div(f, f)"])

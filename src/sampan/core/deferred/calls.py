@@ -251,6 +251,9 @@ class RecordedCall(TracedCall):
             if all(x is not None for x in arrays):
                 check(arrays, self.numbers, ())
         except (LookupError, ValueError, ArithmeticError):
+            if current.tape.steps_open:  # other ranks are owed its external calls first
+                current.tape.will_fail = True
+                return True
             if current.tape.depth or any(x.value is None for x in inputs):
                 raise
             return False

@@ -157,7 +157,8 @@ class Step:
         may_need = is_first and mode.grad_enabled  # later steps' states may depend on weights
         self.given = [_bind(each, may_need and each.is_floating_point()) for each in states]
         self.given += [_bind(each, False) for each in xs]
-        self._states, flushes = len(states), current.tape.flushes
+        tape = current.tape
+        self._states, before = len(states), (tape.flushes, tape.callbacks)
         tensors = list(map(adopt_node, self.given))
         self.scope = Scope(is_cell=True)
         self.log = log = _Log(self.scope, tensors)
@@ -173,7 +174,7 @@ class Step:
         log.add(_Inner((self.y_structure,), ()), tensors, [], [])
         self.outputs = [node_of(each.clone()) for each in tensors]
         del new, x, y, ys, tensors
-        self.stands_alone = current.tape.flushes == flushes and not log.is_any_kept()
+        self.stands_alone = (tape.flushes, tape.callbacks) == before and not log.is_any_kept()
 
     def results(self) -> tuple[Any, list[Tensor]]:
         """The next state, and the tensors of its `y`."""

@@ -74,6 +74,7 @@ class Tape:
         self.depth = 0  # of the blocks within which all calls wait, and the tape is not cut
         self.steps_open = 0  # of those, the ones whose writes happen together or not at all
         self.flushes = self.backward_passes = 0
+        self.callbacks = 0  # external calls and custom gradients so far, which run Python
         self.is_urgent = False  # it writes to shared memory
         self.in_hand: list[Callable[[], list[Node]]] = []  # each gives nodes that no tensor holds
         # If it is set, a flush leaves the graph whole, and notes each value's node under its id.
@@ -87,7 +88,7 @@ class Tape:
         self.released: list[Entry] = []
         self.steps: list[range] = []  # the serials of each compiled call
         self.programs = programs.plain
-        self.has_backward = self.is_urgent = False
+        self.has_backward = self.is_urgent = self.will_fail = False
         self._histories: list[weakref.ref[Node]] = []
         self._restart()
 
@@ -313,7 +314,7 @@ class _Batch:
         self._cause = cause
         self._wanted = wanted
         self._is_final = is_final or not tape.steps_open
-        self._storages, self._count = tape.pending(), len(tape.storages)
+        self._storages = tape.pending()
         self._fresh: dict[Node, Any] = {}  # the nodes that get new memory
         self._updated: list[Storage] = []  # those that the program writes in place
         for storage in self._storages:
@@ -356,16 +357,21 @@ class _Batch:
             self._spare_old_values()
         with interrupts.held():
             if prepared:
-                tape.depth += 1  # a signal's handler may use tensors in the middle of a long run
-                tape.steps_open += 1
-                try:
-                    values = tape.programs.run(listing, *prepared)
-                finally:
-                    tape.depth -= 1
-                    tape.steps_open -= 1
+                values = self._run_program(prepared)
                 self._fresh = dict(zip(self._fresh, values, strict=True))
                 self._note_usage(*prepared)
             return self._commit()
+
+    def _run_program(self, prepared: Any) -> Sequence[Contents]:
+        """A signal's handler may use tensors meanwhile. It records nothing and commits nothing."""
+        tape, before = self._tape, (mode.eager, mode.compiles_anyway)
+        mode.eager, mode.compiles_anyway = True, False
+        tape.steps_open += 1
+        try:
+            return tape.programs.run(self.listing, *prepared)
+        finally:
+            mode.eager, mode.compiles_anyway = before
+            tape.steps_open -= 1
 
     def _find_awaiting(self, nodes: list[Node]) -> list[Node]:
         nodes = [x for x in nodes if x.requires_grad and x.entry and not x.entry.released]
@@ -406,11 +412,8 @@ class _Batch:
                 node.released = node.requires_grad
                 node.value, node.entry, node.inputs = value, None, ()
         for storage in self._storages:
-            if (
-                storage.tape is tape
-                and (value := values.get(storage.node, storage.node.value)) is not None
-            ):
-                storage.settle(value, self._is_final)
+            if storage.tape is tape:
+                storage.settle(values.get(storage.node, storage.node.value), self._is_final)
         tape.flushes += 1
         if not self._is_final:
             tape._restart()
@@ -418,9 +421,7 @@ class _Batch:
         for entry in tape.released:  # a tensor may go on using its view's node
             if not (entry.call.has_views or any(x.is_needed() for x in entry.survivors)):
                 entry.inputs = ()
-        left = tape.pending() if len(tape.storages) > self._count else ()
         tape._clear()
-        tape.storages += map(weakref.ref, left)
         return wanted
 
 
@@ -450,6 +451,8 @@ def _defer(node: Node) -> bool:
     """Code that builds nodes itself has them wait if they must, or if they need a gradient."""
     tape, op, inputs = current.tape, node.op, node.inputs
     operands = inputs[:1] if op.is_view else inputs
+    if op is START or (op is CUSTOM and node.requires_grad):
+        tape.callbacks += 1
     if op is WAIT and inputs[0].value is not None:
         return False
     if mode.eager or mode.recorded is not None or (op is START and not tape.steps_open):
