@@ -61,3 +61,19 @@ def test_new_sizes_of_a_flattened_argument_or_a_lookup_build_nothing():
     for shape in [(2, 3), (3, 7), (5, 2), (4, 9)]:
         assert function(sp.zeros(shape, dtype=sp.int64)).shape == (shape[0], 4)
     assert function.traces == 2
+
+
+def test_a_second_derivative_reaches_the_weights_before_a_custom_rule():
+    class Same(sp.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: x * 1)
+
+    def slopes(x, first, second):
+        output = (Same.apply((x @ first).tanh()) @ second).tanh().sum()
+        (slope,) = sp.autograd.grad(output, x, create_graph=True)
+        return sp.autograd.grad(Same.apply(slope).square().sum(), [first, second])
+
+    tensors = [sp.randn(3, 3, requires_grad=True) for _ in range(3)]
+    with sp.eager():
+        expected = slopes(*tensors)
+    for actual, wanted in zip(slopes(*tensors), expected, strict=True):
+        assert sp.allclose(actual, wanted, atol=1e-5)

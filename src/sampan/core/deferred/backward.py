@@ -224,7 +224,7 @@ class _Pass:
         ]
         inputs = [*outputs, *(x for x in grads if x is not None), *boundary]
         if mode.grad_enabled:  # a second derivative may leave the new entry at any of these
-            inputs += run
+            inputs += dict.fromkeys(y for x in run for y in (x, *sources_of(x)) if y.requires_grad)
         function = _Gradients(tuple(x is not None for x in grads), len(boundary), mode.grad_enabled)
         results, counts = over_graph(self._tape, function, inputs, floor) if boundary else ([], ())
         for node in outputs:
