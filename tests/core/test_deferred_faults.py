@@ -2,7 +2,8 @@
 
 import sampan as sp
 from sampan.core.compile import repeatable
-from sampan.core.deferred.tape import READ, current
+from sampan.core.deferred.flush import Cause
+from sampan.core.deferred.tape import current
 from sampan.core.tensor.base import node_of
 from sampan.ir.node import mode
 
@@ -48,7 +49,7 @@ def test_a_compiled_call_can_compute_some_nodes_ahead_of_the_others():
     @sp.compile
     def step(x):
         first, second = x + 1, x * 3
-        current.tape.advance(READ, [node_of(first)])
+        current.tape.advance(Cause.READ, [node_of(first)])
         assert (node_of(first).value is None, node_of(second).value is None) == (False, True)
         return first, first + second
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from sampan.core.context import context, eager
 from sampan.core.deferred.entries import is_released
+from sampan.core.deferred.flush import Cause
 from sampan.core.deferred.programs import Programs
-from sampan.core.deferred.tape import CALL, Tape, current
+from sampan.core.deferred.tape import Tape, current
 from sampan.core.profile import Profile
 from sampan.core.static import Static
 from sampan.core.tensor import Tensor
@@ -50,7 +51,7 @@ class Compiled(Generic[P, R]):
     def traces(self) -> int:
         """How many programs have been made for it."""
         if current.tape.programs is self._programs:
-            current.tape.flush(CALL)
+            current.tape.flush(Cause.CALL)
         return self._programs.builds + (self._static.traces if self._static else 0)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -71,7 +72,7 @@ class Compiled(Generic[P, R]):
         has_history = any(x.requires_grad for x in flatten(result)[0])
         if has_history and passes == tape.backward_passes and not tape.will_fail:
             return result  # it is part of a forward pass, which a cut would have to repeat
-        tape.flush(CALL)
+        tape.flush(Cause.CALL)
         return _without_used_graphs(result) if has_history else result
 
     def program(self, *args: P.args, **kwargs: P.kwargs) -> str:
@@ -92,7 +93,7 @@ class Compiled(Generic[P, R]):
             try:
                 self._programs.timings = timings
                 _result = self._record(tape, next_serial(), args, kwargs)
-                tape.flush(CALL)
+                tape.flush(Cause.CALL)
             finally:
                 self._programs.timings = None
         return Profile(timings)
@@ -105,11 +106,11 @@ class Compiled(Generic[P, R]):
     def _finish_earlier_work(self, tape: Tape, arguments: Any) -> None:
         """It runs by itself, unless this call continues a forward pass."""
         if tape.has_backward or not any(x.node.requires_grad for x in tape.pending()):
-            tape.flush(CALL)
+            tape.flush(Cause.CALL)
         elif tape.programs is self._programs and not any(
             x.requires_grad and x._storage.tape for x in flatten(arguments)[0]
         ):
-            tape.cut_unless_too_soon(CALL)
+            tape.cut_unless_too_soon(Cause.CALL)
 
     def _record(self, tape: Tape, start: int, args: Any, kwargs: Any) -> R:
         """Of nested calls, the outermost decides how the program is made."""
@@ -146,9 +147,9 @@ class Compiled(Generic[P, R]):
     def _apart(self) -> Iterator[Tape]:
         """For a call that shares its program with no other work."""
         with mode.using(eager=False):
-            current.tape.flush(CALL)
+            current.tape.flush(Cause.CALL)
             yield current.tape
-        current.tape.flush(CALL)
+        current.tape.flush(Cause.CALL)
 
 
 @contextmanager

@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 from sampan import interrupts
 from sampan.core.check_mode import run_checked
 from sampan.core.context import TraceError
+from sampan.core.deferred.flush import Cause
 from sampan.core.deferred.listing import MAX_SPECIALIZATIONS
 from sampan.core.deferred.programs import collector_paused
-from sampan.core.deferred.tape import CALL, current
+from sampan.core.deferred.tape import current
 from sampan.core.specialization import Call, Specialization
 from sampan.core.trace import Lessons, signature_of
 from sampan.core.trees import flatten
@@ -83,7 +84,7 @@ class Static:
         if prepared[0].has_history:
             return None
         if tape.length or tape.storages:
-            tape.flush(CALL)
+            tape.flush(Cause.CALL)
         return prepared
 
     def _find(self, key: list[Any], arguments: list[Any]) -> Prepared | str | None:

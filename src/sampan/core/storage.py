@@ -12,7 +12,7 @@ import numpy as np
 
 from sampan.core.context import TraceError, context, shared_state
 from sampan.core.deferred.entries import known_like
-from sampan.core.deferred.tape import Failed, Tape, current, spare
+from sampan.core.deferred.tape import Failed, Tape, current
 from sampan.ir.layout import Layout
 from sampan.ir.node import Fusion, Memory, Node, Primitive, mode
 from sampan.ir.placement import Contents, Place, is_dense, may_share_memory
@@ -241,7 +241,7 @@ class Storage:
         if (node := self.node) is not None and node.memory.is_read:
             with shared_state:
                 array = node.value
-                spare([node.memory])
+                current.tape.spare([node.memory])
                 if node.value is not array:
                     self.node = known_like(node, array, node.memory)
 

@@ -13,7 +13,8 @@ from sampan.core.autograd import clear_gradients, enable_grad, no_grad
 from sampan.core.context import Watched, context, untraced
 from sampan.core.creation import zeros_like
 from sampan.core.deferred.calls import recorded
-from sampan.core.deferred.tape import STEP, current
+from sampan.core.deferred.flush import Cause
+from sampan.core.deferred.tape import current
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.halves import widened
 from sampan.core.tensor.sparse import RowGradient
@@ -106,7 +107,7 @@ class Optimizer(Watched):
             for settings, grads in work:
                 self._apply_all(grads, settings)
         if not (context.trace or tape.depth):
-            tape.flush(STEP)
+            tape.flush(Cause.STEP)
         return loss
 
     def state_dict(self) -> dict[str, Any]:

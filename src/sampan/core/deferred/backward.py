@@ -293,7 +293,7 @@ def _foreseen(
     entered = [*outputs, *(origin_of(x) for x in order if x.entry is None)]
     entered = list({x: None for x in entered if x.entry is not None and x.entry.survivors})
     for node in entered:
-        tape.note_recomputed(node.entry.survivors[0])
+        tape.note_recomputed(node.entry.survivors[0].cut)
     if len(entered) != 1 or tape.steps_open:
         return None
     [node] = entered

@@ -14,23 +14,21 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from sampan import interrupts
 from sampan.core.context import TraceError, shared_state
-from sampan.core.deferred import backward, programs
+from sampan.core.deferred import programs
 from sampan.core.deferred.entries import (
     Call,
     Entry,
     Family,
     Rounding,
-    Site,
     attached,
     entry_for,
     known_like,
 )
-from sampan.core.deferred.listing import Listing
-from sampan.core.deferred.survivors import Survivors, behind, give_copies, release_dependents
+from sampan.core.deferred.flush import Cause, Cut, Flush
+from sampan.core.deferred.survivors import behind, give_copies
 from sampan.ir.node import Memory, Node, Primitive, mode, next_serial
-from sampan.ir.placement import Contents, is_dense, may_share_memory
+from sampan.ir.placement import Contents, may_share_memory
 from sampan.ir.primitives.custom import CUSTOM
 from sampan.ir.primitives.external import START, WAIT
 from sampan.ir.primitives.sources import ARANGE, CONSTANT
@@ -45,10 +43,6 @@ _BOUNDS = 64, 1024
 _BOUNDS_WITH_GRADIENTS = 1024, 32768
 _MOST_BYTES_HELD = 1 << 28  # of inputs that may be kept for the tape's sake alone
 _NEGLIGIBLE = 1 << 12  # bytes
-
-READ, STEP, CALL = "a read", "an optimizer's step", "a compiled call"
-FORWARD, BOUND, ROUNDING = "a new forward pass", "its length", "a change of precision"
-SHARED = "a write to shared memory"
 
 SHARED_MEMORY = (
     "a compiled function uses two tensors that share memory through NumPy or DLPack, "
@@ -65,7 +59,7 @@ class Failed:
     def __init__(self, error: BaseException) -> None:
         self._error = copy.copy(error)  # without the frames
 
-    def flush(self, cause: str = READ) -> NoReturn:
+    def flush(self, cause: str = Cause.READ) -> NoReturn:
         raise copy.copy(self._error)
 
 
@@ -79,10 +73,10 @@ class Tape:
         self.in_hand: list[Callable[[], list[Node]]] = []  # each gives nodes that no tensor holds
         # If it is set, a flush leaves the graph whole, and notes each value's node under its id.
         self.origins: dict[int, tuple[Node, Contents]] | None = None
-        self._clear()
+        self.clear()
         _tapes.add(self)
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         self.storages: list[weakref.ref[Storage]] = []
         self.undo_log: list[tuple[int, Callable[[], None]]] = []
         self.released: list[Entry] = []
@@ -90,21 +84,21 @@ class Tape:
         self.programs = programs.plain
         self.has_backward = self.is_urgent = self.will_fail = False
         self._histories: list[weakref.ref[Node]] = []
-        self._restart()
+        self.restart()
 
-    def _restart(self) -> None:
+    def restart(self) -> None:
         self.length = 0
         self.watch_from = _BOUNDS[0]  # the length from which `consider_cut` has work to do
         self.has_gradients = False  # recorded since the last backward pass
         self.rounding: Rounding | None = None
         self.first: Family | None = None
-        self._first_serial = 0
+        self.first_serial = 0
         self._landmark: tuple[Family | None, Memory | None] = (
             None,
             None,
         )  # its first use of a weight
         self._bytes_held = 0
-        self._effects: list[Node] = []
+        self.effects: list[Node] = []
 
     def __enter__(self) -> None:
         self.depth += 1
@@ -112,7 +106,7 @@ class Tape:
     def __exit__(self, *error: object) -> None:
         self.depth -= 1
         if self.is_urgent and not self.depth:
-            self.flush(SHARED)
+            self.flush(Cause.SHARED)
 
     # Recording
 
@@ -128,14 +122,14 @@ class Tape:
                     self._count_held(entry, node)
         if entry.rounding is not None:
             if self.rounding is not None and self.rounding != entry.rounding:
-                self.flush(ROUNDING)
+                self.flush(Cause.ROUNDING)
             self.rounding = entry.rounding
         if self._landmark[1] is None:
             call = entry.call
             if call.weights:
                 self._landmark = call.family, entry.inputs[call.weights[0]].memory
             if not self.length:
-                self.first, self._first_serial = call.family, entry.serial
+                self.first, self.first_serial = call.family, entry.serial
         self.length += 1
         if entry.is_differentiable:
             self.has_gradients = True
@@ -183,7 +177,7 @@ class Tape:
         if not self.length:
             return
         if self.has_backward and is_differentiable and not self.has_gradients:
-            self.flush(FORWARD)
+            self.flush(Cause.FORWARD)
             return
         usual, most = _BOUNDS_WITH_GRADIENTS if self.has_gradients else _BOUNDS
         holds_much = self._bytes_held > _MOST_BYTES_HELD
@@ -194,28 +188,27 @@ class Tape:
         if self.has_backward:  # what follows is the update, up to the next forward pass
             most, is_turn_over = _BOUNDS_WITH_GRADIENTS[1], False
         if self.length >= most or (holds_much and not (self.has_gradients or self.has_backward)):
-            self.flush(BOUND)
+            self.flush(Cause.BOUND)
         elif is_turn_over and (self.length >= usual or holds_much):
-            self.cut_unless_too_soon(BOUND)
+            self.cut_unless_too_soon(Cause.BOUND)
 
     def cut_unless_too_soon(self, cause: str) -> None:
         if not (self.has_gradients and self.first in _uncut):
             self.flush(cause)
 
-    def note_recomputed(self, survivors: Survivors) -> None:
-        cause, _, first = survivors.cut  # type: ignore[misc]
-        if cause in (BOUND, CALL) and first is not None:  # type: ignore[has-type]
-            _uncut.add(first)  # type: ignore[has-type]
+    def note_recomputed(self, cut: Cut) -> None:
+        if cut.cause in (Cause.BOUND, Cause.CALL) and cut.first is not None:
+            _uncut.add(cut.first)
 
     # Running
 
-    def flush(self, cause: str = READ, wanted: Sequence[Node] = ()) -> list[Contents]:
+    def flush(self, cause: str = Cause.READ, wanted: Sequence[Node] = ()) -> list[Contents]:
         """Give every pending storage its value, and return those of `wanted`."""
         with shared_state:
             errors: dict[int, Exception] = {}  # by where they happened
             while self.length or self.storages or self.undo_log or wanted:
                 held = [] if errors else [x for nodes in self.in_hand for x in nodes()]
-                batch = _Batch(self, cause, [*wanted, *held])
+                batch = Flush(self, cause, [*wanted, *held])
                 try:
                     values = batch.run()
                 except Exception as error:
@@ -226,7 +219,7 @@ class Tape:
                     self.fail(error, start, entry)
                     continue  # with what came before, which may hold an earlier error
                 except BaseException as error:  # after Ctrl-C, plain code's work can still be done
-                    starts = [x.start for x in self.steps] + [x.serial - 1 for x in self._effects]
+                    starts = [x.start for x in self.steps] + [x.serial - 1 for x in self.effects]
                     if starts:
                         self.fail(RuntimeError(f"its call ended in {error!r}"), min(starts))
                     raise
@@ -250,7 +243,7 @@ class Tape:
     def describe(self, kernels: bool) -> str:
         """The program that a flush would run now."""
         with shared_state:
-            batch = _Batch(self, CALL, (), is_final=True)
+            batch = Flush(self, Cause.CALL, (), is_final=True)
             return batch.prepare()[1].describe(kernels)
 
     def fail(self, error: BaseException, start: int, entry: Entry | None = None) -> None:
@@ -269,12 +262,12 @@ class Tape:
         for storage in storages:
             if is_lost.get(storage.node.entry):
                 storage.lose(failed)
-        self._effects = [x for x in self._effects if x.serial < (step.start if step else start)]
+        self.effects = [x for x in self.effects if x.serial < (step.start if step else start)]
 
     def abandon(self, error: BaseException, start: int) -> None:
         """Take back a compiled call whose Python has raised. Its external calls are not made."""
         with shared_state:
-            if any(x.serial > start for x in self._effects):
+            if any(x.serial > start for x in self.effects):
                 self.fail(error, start)
             else:
                 self.undo(start)
@@ -290,6 +283,20 @@ class Tape:
     def histories(self) -> list[Node]:
         return [node for x in self._histories if (node := x()) is not None]
 
+    def spare(self, memories: Collection[Memory], is_running: bool = False) -> None:
+        """Give copies to the graphs that read `memories`, which are about to change in place."""
+        nodes = [x for each in memories for graph in each.readers or () for x in graph.reads(each)]
+        for tape in () if is_running and len(_tapes) == 1 else list(_tapes):
+            if tape.length and not (is_running and tape is self):
+                roots = [x.node for x in tape.pending()] + tape.histories() + tape.effects
+                nodes += [x for x in behind(roots)[1] if x.memory in memories]
+        give_copies(nodes)
+
+    def may_foresee(self) -> bool:
+        """A compiled function's rounding must not depend on what its earlier calls have done."""
+        is_own = self is current.tape and not mode.symbolic
+        return is_own and not self.depth and self.programs is programs.plain
+
     def refuse_overlap(self, storage: Storage) -> None:
         """A staged write to shared memory would not show through another tensor on it."""
         for other in self.pending():
@@ -299,130 +306,11 @@ class Tape:
     def settled(self, nodes: Sequence[Node]) -> list[Node]:
         """`nodes` with values, and with the histories that they had."""
         unknown = [x for x in nodes if x.value is None]
-        values = dict(zip(unknown, self.flush(READ, unknown), strict=True)) if unknown else {}
+        values = dict(zip(unknown, self.flush(Cause.READ, unknown), strict=True)) if unknown else {}
         return [
             x if x.value is not None else attached(known_like(x, values[x], x.memory), x)
             for x in nodes
         ]
-
-
-class _Batch:
-    """One flush. Within a compiled call it is not final, and overwrites nothing."""
-
-    def __init__(self, tape: Tape, cause: str, wanted: Sequence[Node], is_final: bool = False):
-        self._tape = tape
-        self._cause = cause
-        self._wanted = wanted
-        self._is_final = is_final or not tape.steps_open
-        self._storages = tape.pending()
-        self._fresh: dict[Node, Any] = {}  # the nodes that get new memory
-        self._updated: list[Storage] = []  # those that the program writes in place
-        for storage in self._storages:
-            node = storage.node
-            if node.entry is None:
-                continue
-            if storage.committed is None or storage.is_borrowed or not self._is_final:
-                self._fresh[node] = None
-            else:
-                self._updated.append(storage)
-        updates = [storage.node for storage in self._updated]
-        self._fresh |= dict.fromkeys(x for x in wanted if x.entry is not None)
-        self._awaiting = self._find_awaiting([*self._fresh, *updates, *tape.histories()])
-        self._cut = cause, Site.here(), tape.first
-        self._foreseen = None
-        if self._awaiting and cause is READ and not tape.depth and tape.programs is programs.plain:
-            self._foreseen = backward.foresee(tape, self._cut, self._awaiting)
-            self._fresh |= dict.fromkeys(backward.nodes_in(self._foreseen and self._foreseen[1]))
-        if self._awaiting or not self._is_final:  # an external call cannot be made again
-            self._fresh |= dict.fromkeys(x for x in tape._effects if x.op is WAIT)
-        self._updates = updates
-        self.listing = Listing([*self._fresh, *updates, *tape._effects])
-
-    def prepare(self) -> Any:
-        listing = self.listing
-        written = [listing.position_of(x.committed, x.node) for x in self._updated]
-        return self._tape.programs.prepare(listing, len(self._fresh), written)
-
-    def run(self) -> list[Contents]:
-        tape, listing = self._tape, self.listing
-        prepared = self.prepare() if listing.entries else None
-        survivors = None
-        if self._awaiting:
-            computed = {*self._fresh, *self._updates}.difference(self._awaiting)
-            survivors = Survivors(self._awaiting, self._cut, computed)
-            if self._foreseen:
-                survivors.foreseen = weakref.ref(self._foreseen[0]), self._foreseen[1]
-        listing.arrays = [x if is_dense(x) else x.copy() for x in listing.arrays]
-        if self._is_final:
-            self._spare_old_values()
-        with interrupts.held():
-            if prepared:
-                values = self._run_program(prepared)
-                self._fresh = dict(zip(self._fresh, values, strict=True))
-                self._note_usage(*prepared)
-            return self._commit()
-
-    def _run_program(self, prepared: Any) -> Sequence[Contents]:
-        """A signal's handler may use tensors meanwhile. It records nothing and commits nothing."""
-        tape, before = self._tape, (mode.eager, mode.compiles_anyway)
-        mode.eager, mode.compiles_anyway = True, False
-        tape.steps_open += 1
-        try:
-            return tape.programs.run(self.listing, *prepared)
-        finally:
-            mode.eager, mode.compiles_anyway = before
-            tape.steps_open -= 1
-
-    def _find_awaiting(self, nodes: list[Node]) -> list[Node]:
-        nodes = [x for x in nodes if x.requires_grad and x.entry and not x.entry.released]
-        if nodes:
-            self._tape.released += release_dependents(nodes)
-        return [x for x in dict.fromkeys(nodes) if not x.entry.released]
-
-    def _spare_old_values(self) -> None:
-        olds = {
-            x.kept.memory: x.committed for x in self._storages if x.kept and x.kept.memory.is_read
-        }
-        arrays = self.listing.arrays
-        for node in self.listing.inputs if olds else ():
-            if node.memory in olds and node.value is not olds[node.memory]:  # a view of it
-                position = self.listing.position_of(node.value, node)
-                arrays[position] = arrays[position].copy()
-        spare(olds, self._tape)
-
-    def _note_usage(self, found: Any, executable: Any) -> None:
-        usage = programs.usage_of(found, self.listing)
-        usage.cuts[self._cut[:2]] += 1
-        if executable is found.specialization.made.compiled:
-            usage.compiled += 1
-        else:
-            usage.on_numpy += 1
-        oldest = self.listing.entries[0]
-        usage.repeated += bool(oldest.survivors) and oldest.serial < self._tape._first_serial
-
-    def _commit(self) -> list[Contents]:
-        tape, values, awaiting = self._tape, self._fresh, set(self._awaiting)
-        for storage, node in zip(self._updated, self._updates, strict=True):
-            values[node] = storage.committed
-        wanted = [values.get(x, x.value) for x in self._wanted]
-        for node, value in values.items():
-            if tape.origins is not None and node.op is not WAIT:
-                tape.origins[id(value)] = node, value
-            elif node not in awaiting:
-                node.released = node.requires_grad
-                node.value, node.entry, node.inputs = value, None, ()
-        for storage in self._storages:
-            if storage.tape is tape:
-                storage.settle(values.get(storage.node, storage.node.value), self._is_final)
-        tape.flushes += 1
-        if not self._is_final:
-            tape._restart()
-            return wanted
-        for entry in tape.released:  # a tensor may go on using its view's node
-            if not (entry.call.has_views or any(x.is_needed() for x in entry.survivors)):
-                entry.inputs = ()
-        tape._clear()
-        return wanted
 
 
 class _Current(threading.local):
@@ -431,16 +319,6 @@ class _Current(threading.local):
 
 
 current = _Current()
-
-
-def spare(memories: Collection[Memory], but: Tape | None = None) -> None:
-    """Give copies to the graphs that read `memories`, which are about to change in place."""
-    nodes = [x for each in memories for graph in each.readers or () for x in graph.reads(each)]
-    for tape in list(_tapes) if but is None or len(_tapes) > 1 else ():
-        if tape.length and tape is not but:
-            roots = [x.node for x in tape.pending()] + tape.histories() + tape._effects
-            nodes += [x for x in behind(roots)[1] if x.memory in memories]
-    give_copies(nodes)
 
 
 def has_pending_work() -> bool:
@@ -466,7 +344,7 @@ def _defer(node: Node) -> bool:
         node.inputs = tuple(map(_as_formula, inputs))
         _record(tape, node)
         if op is START or op is WAIT:
-            tape._effects.append(node)
+            tape.effects.append(node)
     return True
 
 
