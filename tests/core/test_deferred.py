@@ -129,6 +129,16 @@ class TestBuilds:
         assert_close(state, run(True)[0], 1e-4)
         assert counts[-1] == counts[2] <= 3
 
+    def test_an_input_that_was_flattened_before_the_tape_builds_nothing_either(self, tapes):
+        table = nn.Embedding(5, 3)
+        for rows, length in [(2, 3), (3, 5), (4, 2), (7, 9), (5, 4)]:
+            tokens = sp.zeros(rows, length, dtype=sp.int64)
+            assert table(tokens.flatten()).reshape(rows, length, -1).sum(1).numpy().shape == (
+                rows,
+                3,
+            )
+        assert builds(tapes) == 2
+
     def test_sizes_that_were_equal_by_chance_may_part(self):
         for rows, columns, count in [(2, 2, 2), (3, 3, 3), (4, 5, 2), (6, 2, 3)]:
             x = pending(rows, columns)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from types import FunctionType
 from typing import Any, TypeVar, cast
@@ -155,12 +156,14 @@ class RecordedCall(TracedCall):
         if not self.results:
             return []
         storage = tensors[self.results[0].argument]._storage
+        if storage.tape is not None and not storage.is_borrowed:
+            return self._defer(tensors, floats)
         if storage.is_borrowed and self.is_differentiable:
             return None
-        is_copied = self._strided > (0 if current.tape.depth else _SMALL)
+        tape = current.tape
+        is_copied = self._strided > (0 if tape.depth else _SMALL)
         # In a compiled call they wait too, so that its program knows how their sizes are related.
-        waits = storage.tape or current.tape.steps_open or self.is_differentiable
-        if storage.is_borrowed or not (waits or is_copied):
+        if storage.is_borrowed or not (tape.steps_open or self.is_differentiable or is_copied):
             return [_view(tensors[x.argument], x) for x in self.results]
         return self._defer(tensors, floats)
 
@@ -180,13 +183,6 @@ class RecordedCall(TracedCall):
             return self._defer(tensors, floats, may_cut=tape.depth == 1)
 
     def _known_arrays(self, tensors: list[Any]) -> list[Any] | None:
-        if current.tape.depth and not self._only_selects:
-            return None
-        # A compiled call makes the same entries for all sizes, unless it would copy shared memory.
-        if current.tape.steps_open and not any(
-            tensors[position]._storage.is_borrowed for position, _ in self.reads
-        ):
-            return None
         arrays = []
         for position, _ in self.reads:
             tensor = tensors[position]
@@ -194,6 +190,12 @@ class RecordedCall(TracedCall):
             if storage.tape is not None or storage.committed is None:
                 return None
             arrays.append(tensor._contents() if tensor._steps else storage.committed)
+        tape = current.tape
+        if tape.depth:
+            # A compiled call makes the same entries at all sizes, unless that copies shared memory.
+            is_shared = any(tensors[n]._storage.is_borrowed for n, _ in self.reads)
+            if not self._only_selects or (tape.steps_open and not is_shared):
+                return None
         return arrays
 
     def _run_now(self, arrays: list[Any], floats: list[float], tensors: list[Any]) -> list[Any]:
@@ -260,15 +262,29 @@ class RecordedCall(TracedCall):
         return True
 
     def _hand_out(self, tape: Tape, entry: Entry, tensors: list[Any]) -> list[Any]:
-        results, nodes = [], results_of(entry, self.outputs)
-        for result, node in zip(self.results, nodes, strict=False):
-            if result.steps is None:
-                tensor = _tensor(Storage(node, None, result.form.layout), result.form)
+        """This is most of a call's cost, so it sets the fields of storages and tensors itself."""
+        results: list[Any] = []
+        nodes, scope = results_of(entry, self.outputs), context.scope
+        for form, argument, steps, keeps_history in self.results:
+            node, tensor = nodes[len(results)], _new(TensorBase._public)
+            tensor.shape, tensor.dtype, tensor._form = form.shape, form.dtype, form
+            if steps is None:
+                tensor._storage = storage = _new(Storage)
+                storage.node, storage.tape, storage.scope = node, tape, scope
+                storage.place, storage.layout = form.place, form.layout
+                storage.committed = storage.kept = None
+                storage.is_borrowed = storage.is_pinned = False
+                tape.storages.append(weakref.ref(storage))
+                node.memory.owned = True
                 tensor._history = node if node.requires_grad else None
                 tensor._cached = node, node
             else:
-                tensor = _view(tensors[result.argument], result)
-                data = tensor._storage.read()
+                source = tensors[argument]
+                tensor._storage = storage = source._storage
+                tensor._steps = source._steps + steps
+                if keeps_history:
+                    tensor._join(source._root())
+                data = storage.node if storage.tape is tape else storage.read()
                 node.op, node.memory = VIEW, data.memory
                 tensor._cached = data, node
             results.append(tensor)

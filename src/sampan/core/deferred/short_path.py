@@ -54,6 +54,8 @@ class ShortPath:
                 values.append(function(values[slots[0]], values[slots[1]]))
             else:
                 values.append(function(*[values[slot] for slot in slots]))
+        if len(self._results) == 1:
+            return [np.asarray(values[self._results[0]], order="C")]
         return [np.asarray(values[slot], order="C") for slot in self._results]
 
     def _slot_for(self, node: Node) -> int:

@@ -179,6 +179,9 @@ class Tape:
         if self.has_backward and is_differentiable and not self.has_gradients:
             self.flush(Cause.FORWARD)
             return
+        is_early = self.watch_from and self.length < _BOUNDS[1]
+        if is_early and call.family is not (self._landmark[0] or self.first):
+            return
         usual, most = _BOUNDS_WITH_GRADIENTS if self.has_gradients else _BOUNDS
         holds_much = self._bytes_held > _MOST_BYTES_HELD
         if self._landmark[1] is None:

@@ -12,7 +12,7 @@ from sampan.core.deferred.calls import recorded_methods
 from sampan.core.promotion import as_shape, as_size, axis_of, broadcast_shape
 from sampan.core.tensor.base import TensorBase, wrap
 from sampan.ir.primitives import views
-from sampan.ir.sizes import Dim, Shape, describe, example, numel, same, same_shape
+from sampan.ir.sizes import Dim, Shape, Size, describe, example, numel, same, same_shape
 
 if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
@@ -237,7 +237,10 @@ def _complete(current: Shape, wanted: Shape) -> Shape:
     is_valid = len(unknown) <= 1 and all(example(size) >= 0 for size in known)
     shape = wanted
     if is_valid and unknown and example(numel(known)):
-        shape = views.with_size(wanted, unknown[0], numel(current) // numel(known))
+        size = numel(current) // numel(known)
+        if isinstance(numel(known), Size) and not same(size * numel(known), numel(current)):
+            size = example(size)  # unrelated symbols: assume that this is the axis that stays
+        shape = views.with_size(wanted, unknown[0], size)
     if not is_valid or (unknown and shape is wanted) or numel(shape) != numel(current):
         raise ValueError(f"reshape: shape {describe(current)} does not fit {describe(wanted)}")
     return shape
