@@ -303,9 +303,15 @@ class TestCheckMode:
         assert_same(run(compile(check=True)), run(compile))
 
 
-def test_overlapping_arrays_are_refused_when_one_is_read_after_the_other_is_written(compile):
+def test_a_write_shows_through_an_overlapping_array():
+    array = np.arange(4, dtype=np.float32)
+    copy = sp.compile(lambda target, source: target.copy_(source) + source)
+    assert copy(sp.from_numpy(array[1:]), sp.from_numpy(array[:3])).tolist() == [0, 1, 3]
+
+
+def test_a_static_function_refuses_to_read_one_after_the_other_is_written():
     array = np.arange(41, dtype=np.float32)
-    copy = compile(lambda target, source: target.copy_(source) + source)
+    copy = sp.compile(lambda target, source: target.copy_(source) + source, static=True)
     with pytest.raises(sp.TraceError, match=r"shares? memory"):
         copy(sp.from_numpy(array[1:21]), sp.from_numpy(array[:20]))
     copy(sp.from_numpy(array[20:40]), sp.from_numpy(array[:20]))

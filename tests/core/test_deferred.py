@@ -1,12 +1,15 @@
 """When deferred work runs, what it builds, and what happens when it fails."""
 
+import contextlib
 import gc
+import itertools
 import os
 import random
 import subprocess
 import sys
 import threading
 import tracemalloc
+import types
 import weakref
 
 import numpy as np
@@ -15,11 +18,12 @@ from helpers import ON_NUMPY, arrays_in, assert_close, assert_same, in_threads
 
 import sampan as sp
 from sampan import nn, optim
-from sampan.core.deferred import programs
+from sampan.core.deferred import loops, programs
 from sampan.core.deferred.entries import PrimitiveCall
 from sampan.core.deferred.listing import Listing
 from sampan.core.deferred.programs import Programs
 from sampan.core.deferred.tape import current
+from sampan.core.deferred.traced_calls import TracedCall
 from sampan.core.trees import flatten
 from sampan.ir.node import Primitive
 from sampan.nn import functional as F
@@ -100,6 +104,24 @@ class TestRecording:
         with sp.eager():
             sp.compile(nn.Linear(4, 2))(pending(3, 4)).sum().backward()
         assert not current.tape.length
+
+    def test_a_function_may_read_its_argument(self):
+        class Normalized(sp.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x / x.max().item())
+            backward = staticmethod(lambda ctx, grad: grad * 5)
+
+        weight = sp.ones(3, requires_grad=True)
+        Normalized.apply(weight * 2).sum().backward()
+        assert weight.grad.tolist() == [10, 10, 10]
+
+    def test_a_gradient_flows_through_a_long_chain_of_known_views(self):
+        weight = sp.ones(1201, requires_grad=True)
+        with sp.eager():
+            x = weight * 2
+            for _ in range(1200):
+                x = x[1:]
+            x.sum().backward()
+        assert weight.grad.tolist() == [0] * 1200 + [2]
 
     def test_a_shape_error_is_raised_by_the_call(self):
         with pytest.raises(ValueError, match="cannot be broadcast"):
@@ -200,12 +222,82 @@ class TestCuts:
                 optimizer.zero_grad()
                 loss = model(data(5, 4)).square().mean()
                 losses.append(loss.item())
-                (loss / 2).backward()
+                loss.backward()
                 optimizer.step()
             return np.float32(losses), model.state_dict()
 
         assert_close(run(), sp.eager()(run)(), 1e-4)
         assert sum(usage.repeated for usage in tapes()) == 1  # before it is known what follows
+
+    def test_a_loss_that_is_scaled_after_it_is_read_does_not_underflow(self):
+        weight = sp.ones(4, dtype=sp.float16, requires_grad=True)
+        for scale in (1, 1, 16384, 16384):
+            weight.grad, loss = None, (weight * 2**-14).float().sum() * 2**-14
+            loss.item()
+            (loss if scale == 1 else loss * scale).backward()
+            assert weight.grad[0] == (0 if scale == 1 else 2**-14)
+
+    def test_the_backward_pass_of_a_loop_that_reads_is_traced_in_linear_time(self, monkeypatch):
+        def replays(steps):
+            cell, h, total = nn.RNNCell(4, 4), sp.zeros(1, 4), 0
+            for _ in range(steps):
+                h = cell(data(1, 4), h)
+                total = total + h[0, int(h.argmax())]
+            calls, replay = [], TracedCall.replay
+            with monkeypatch.context() as patch:
+                patch.setattr(TracedCall, "replay", lambda *a: calls.append(0) or replay(*a))
+                total.backward()
+                cell.weight_hh.grad.numpy()
+            return len(calls)
+
+        assert replays(40) < 3 * replays(20)
+
+    @pytest.mark.parametrize(
+        "use",
+        [
+            lambda table, array: table.__setitem__(3, pending(64)),
+            lambda table, array: table[3].add_(pending(64)),
+            lambda table, array: table.__setitem__(sp.randint(9, (2,)), pending(2, 64)),
+            lambda table, array: table.T[sp.randint(64, (2,))],
+            lambda table, array: table[:, 1:][sp.randint(99, (2,))],
+            lambda table, array: sp.from_numpy(array)[sp.randint(99, (2,))],
+        ],
+    )
+    def test_a_few_rows_of_a_large_table_cost_no_copy_of_it(self, use):
+        def run():
+            sp.manual_seed(0)
+            array = np.arange(1 << 21, dtype=np.float32).reshape(-1, 64)
+            table = sp.tensor(array)
+            tracemalloc.start()
+            try:
+                results = [use(table, array), table[sp.randint(9, (9,))].numpy()]
+                return results, tracemalloc.get_traced_memory()[1] / array.nbytes
+            finally:
+                tracemalloc.stop()
+
+        results, share = run()
+        assert_close(results, sp.eager()(run)()[0])
+        assert share < 0.5
+
+    @pytest.mark.filterwarnings("ignore:this device has no bfloat16")
+    def test_a_change_of_precision_reaches_neither_back_nor_forward(self):
+        weight = sp.tensor([[1.0], [-1.0]], requires_grad=True)
+        one, large = sp.ones(1, 1, requires_grad=True), sp.tensor([[1001.0]])
+        low = sp.compile(lambda h: h @ one, precision="bf16")
+        y = low(sp.tensor([[1001.0, 1000.0]]) @ weight) @ large
+        assert y.item() == 1001
+        y.backward()
+        assert weight.grad.flatten().tolist() == [1001 * 1000, 1000 * 1000]
+
+    def test_a_compiled_cell_in_a_long_python_loop_is_not_built_for_each_length(self, monkeypatch):
+        monkeypatch.setattr(programs, "_PER_BUILD", 1e9)
+        cell = sp.compile(nn.RNNCell(4, 4))
+        for length in range(9, 13):
+            h = sp.zeros(1, 4)
+            for _ in range(length):
+                h = cell(data(1, 4), h)
+            h.sum().backward()
+        assert cell.traces == 0
 
     def test_a_backward_pass_that_was_not_foreseen_uses_the_old_values_and_draws(self):
         weight, shift = sp.ones(4, requires_grad=True), sp.ones(4)
@@ -245,6 +337,18 @@ class TestErrors:
     def test_a_known_index_is_checked_by_the_call(self):
         with pytest.raises(IndexError, match="9 is out of range"):
             F.cross_entropy(pending(1, 3), sp.tensor([9]))
+
+    def test_a_compiled_function_can_catch_that_error(self):
+        table = data(3, 2)
+
+        @sp.compile
+        def row(index):
+            try:
+                return table[index]
+            except IndexError:
+                return table[index * 0]
+
+        assert_same(row(sp.tensor([7])), table[:1])
 
     def test_a_late_error_names_its_line_and_stops_later_writes(self):
         before, after, table = sp.zeros(2), sp.zeros(2), data(3)
@@ -300,6 +404,32 @@ class TestSharing:
         shared.mul_(total + 2)
         assert array.tolist() == [6, 6, 6]
 
+    @pytest.mark.parametrize("fails", [False, True])
+    def test_so_does_a_compiled_call_which_takes_the_write_back_if_it_fails(self, fails):
+        array, seen = np.zeros(3), []
+        shared = sp.from_numpy(array)
+
+        @sp.compile
+        def call():
+            shared.add_(1)
+            seen.append(array.sum())
+            array[0] += 0 if fails else 100
+            shared.mul_(2)
+            return 1 / (not fails)
+
+        with contextlib.suppress(ZeroDivisionError):
+            call()
+        assert seen == [3]
+        assert array.tolist() == (shared + 0).tolist() == ([0, 0, 0] if fails else [202, 2, 2])
+
+    def test_a_write_spares_what_reads_a_view_that_was_taken_before_its_value(self):
+        whole, weight = pending(2, 3), sp.ones(3, requires_grad=True)
+        row = whole[1]
+        expected, product = whole.numpy()[1], row * weight
+        with sp.eager():
+            whole.zero_()
+        assert_same(product, expected)
+
     def test_memory_that_is_lent_later_does_not_change_what_has_read_it(self):
         x, weight = sp.ones(3), sp.ones(3, requires_grad=True)
         y = (x + weight).exp()
@@ -336,16 +466,51 @@ class TestScans:
     def entries(self, y):
         return len(Listing([y._read()]).entries)
 
-    def test_a_cell_that_does_the_same_at_every_step_is_called_once_when_that_is_known(self):
-        calls = []
-
-        def cell(h, x):
-            calls.append(None)
-            return (h + x).tanh(), h * 2
-
+    def test_a_cell_that_does_the_same_at_every_step_is_called_once_when_that_is_known(
+        self, monkeypatch
+    ):
+        steps, step = [], loops.Step
+        monkeypatch.setattr(loops, "Step", lambda *a: steps.append(0) or step(*a))
         for expected in (20, 21):
-            assert self.entries(sp.scan(cell, data(2), data(20, 2))[1]) < 10
-            assert len(calls) == expected
+            ys = sp.scan(lambda h, x: ((h + x).tanh(), h * 2), data(2), data(20, 2))[1]
+            assert self.entries(ys) < 10
+            assert len(steps) == expected
+
+    @pytest.mark.parametrize("kind", ["numpy", "random", "variable", "attribute", "iterator"])
+    def test_a_cell_with_side_effects_is_not_taken_to_stay_the_same(self, kind):
+        def run():
+            results, rng, coin = [], np.random.default_rng(0), random.Random(0)
+            for chance in (0, 0, 0.5):
+                count, counter, numbers = 0, types.SimpleNamespace(), itertools.count()
+                counter.count, weight = 0, sp.ones(2, requires_grad=True)
+
+                def draw():
+                    nonlocal count
+                    count += kind == "variable"
+                    counter.count += kind == "attribute"  # noqa: B023
+                    if kind in ("numpy", "random"):
+                        return (rng if kind == "numpy" else coin).random()
+                    return 1 / (count + counter.count)  # noqa: B023
+
+                source = (lambda x=numbers: 1 / (next(x) + 1)) if kind == "iterator" else draw
+
+                def cell(h, x, chance=chance, weight=weight, source=source):
+                    return (h.detach() if source() < chance else h) + x * weight, None
+
+                sp.scan(cell, sp.zeros(2), sp.ones(8, 2))[0].sum().backward()
+                results.append(weight.grad)
+            return results
+
+        expected = sp.eager()(run)()
+        assert expected[1][0] == 8 != expected[2][0]
+        assert_same(run(), expected)
+
+    def test_a_sequence_that_gives_only_the_length_takes_no_part_in_the_backward_pass(self):
+        weight = sp.ones(2, requires_grad=True)
+        used_up = sp.ones(3, requires_grad=True).exp()
+        used_up.sum().backward()
+        sp.scan(lambda h, _: (h + weight, None), sp.zeros(2), used_up)[0].sum().backward()
+        assert weight.grad.tolist() == [3, 3]
 
     @pytest.mark.parametrize("kind", ["counts", "tosses", "reads", "keeps"])
     def test_any_other_runs_as_a_python_loop(self, kind):

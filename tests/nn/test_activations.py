@@ -69,7 +69,7 @@ def test_dropout2d_drops_whole_channels(mode):
         (lambda x: F.pad(x, (-2, -2)), ValueError, "crops more than the 3"),
         (lambda x: F.pad(x, (3, 0), "reflect"), ValueError, "needs 4 elements"),
         (lambda x: F.one_hot(x.long(), 1), IndexError, "class 1 is out of range"),
-        (lambda x: sp.compile(F.one_hot)(x.long()), sp.TraceError, "give num_classes"),
+        (lambda x: sp.compile(F.one_hot, static=True)(x.long()), sp.TraceError, "give num_classes"),
         (F.dropout2d, ValueError, "batch, channels, height, width"),
     ],
 )

@@ -60,10 +60,11 @@ class Function:
         inputs = {position: node_of(x) for position, x in enumerate(args) if needs[position]}
         with mode.using(grad_enabled=False):
             result = cls.forward(ctx, *args)
-        if any(node_of(args[position]) is not node for position, node in inputs.items()):
+        if any(node.memory.overwritten for node in inputs.values()):
             raise RuntimeError(
                 f"{cls.__name__}.forward wrote to an argument that needs a gradient; clone() it"
             )
+        inputs = {position: node_of(args[position]) for position in inputs}  # it may have read them
         results = list(result) if isinstance(result, tuple) else [result]
         if any(flatten(y)[0] for y in results if not isinstance(y, Tensor)):
             raise TypeError(f"{cls.__name__}.forward must return a tensor, or a flat tuple of them")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from sampan.core import creation, draws
@@ -42,8 +42,7 @@ def scan(
     a row's state stands still past its length and its `y` is zero there. The padding is never
     used, so it may hold anything. With `reverse`, each row runs from its last step to its first.
     """
-    code: Any = getattr(cell, "__code__", type(cell))
-    return _scan(cell, code, state, xs, lengths, reverse)
+    return _scan(cell, cell, state, xs, lengths, reverse)
 
 
 def uniform_scan(
@@ -58,7 +57,7 @@ def uniform_scan(
 
 
 def _scan(
-    cell: Cell, code: Hashable, state: Any, xs: Any, lengths: Any, reverse: bool
+    cell: Cell, own: Cell | None, state: Any, xs: Any, lengths: Any, reverse: bool
 ) -> tuple[Any, Any]:
     sequences = flatten(xs)[0]
     if not sequences or not all(sequence.ndim for sequence in sequences):
@@ -78,7 +77,7 @@ def _scan(
         return _trace(step, state, xs, length, reverse)
     if mode.eager or not length:
         return _iterate(step, state, xs, length, reverse)
-    return record_scan(step, code, state, xs, reverse)
+    return record_scan(step, own, state, xs, reverse)
 
 
 def _iterate(cell: Cell, state: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from sampan.core.context import TraceError, context, shared_state
 from sampan.core.deferred.entries import known_like
+from sampan.core.deferred.flush import Cause
 from sampan.core.deferred.tape import Failed, Tape, current
 from sampan.ir.layout import Layout
 from sampan.ir.node import Fusion, Memory, Node, Primitive, mode
@@ -20,7 +21,7 @@ from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import COPY, moved
 from sampan.ir.primitives.indexed import GATHER, scatter
 from sampan.ir.primitives.sources import LITERAL, literal
-from sampan.ir.sizes import Shape, example, same
+from sampan.ir.sizes import Shape, example, numel, same
 
 
 class View(NamedTuple):
@@ -193,6 +194,8 @@ class Storage:
             self.node.memory.owned = before.memory.overwritten = True
         elif self.is_written_at_once() and (mode.eager or value.value is not None):
             self.store(steps, current.tape.settled([value])[0].value)
+        elif not value.requires_grad and self.is_small_part(value.shape):
+            self.store(steps, current.tape.flush(Cause.PART, [value])[0])
         else:
             with shared_state, current.tape:
                 stage([(self, self._with(steps, value))], current.tape)
@@ -202,6 +205,12 @@ class Storage:
         tape = current.tape
         return mode.eager or not (self.tape or tape.length or tape.depth)
 
+    def is_small_part(self, shape: Shape) -> bool:
+        """A write to such a part runs the tape first, since staging it would copy all the rest."""
+        array = self.committed
+        is_large = array is not None and current.tape.is_cut_cheaper(array)
+        return is_large and numel(shape) * 8 <= numel(array.shape)
+
     def settle(self, value: Contents, may_overwrite: bool) -> None:
         """Take the value of the latest version. A node that awaits a backward pass keeps none."""
         node = self.node
@@ -210,9 +219,12 @@ class Storage:
             node.memory.is_attached = False
         if self.committed is None:
             self.committed = value
-        elif not may_overwrite:
+        elif not (may_overwrite or self.is_borrowed):
             return
         elif value is not self.committed:
+            if not may_overwrite:  # the other library must see it now, though it may be taken back
+                old = self.committed.copy()
+                current.tape.log(functools.partial(self.committed.__setitem__, ..., old))
             self.committed[...] = value
             if self.is_borrowed:
                 self.node = known_like(node, self.committed, node.memory)
@@ -321,7 +333,8 @@ def _unstage(undone: list[tuple[weakref.ref[Storage], Node | None]], tape: Tape)
         storage = reference()
         if storage is None or isinstance(storage.tape, Failed):
             continue
-        if storage.tape is None:  # a read within a compiled call has given it its first array
+        # A read within a compiled call may have given it its first array.
+        if storage.tape is None and not storage.is_borrowed:
             storage.kept, storage.tape = storage.node, tape
             tape.storages.append(reference)
         storage.node = before

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from sampan.core.deferred.tape import Tape
 from sampan.distributed.waiting import wait_for
 from sampan.ir.node import Array
 
@@ -51,6 +52,7 @@ class Group:
         self.communicator = communicator
         self.rank: int = 0 if communicator is None else communicator.Get_rank()
         self.size: int = 1 if communicator is None else communicator.Get_size()
+        Tape.has_peers |= self.size > 1
 
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, size={self.size})"

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from sampan.core.deferred.backward import (
     GraphFunction,
-    _reachable,
     origin_of,
     over_graph,
+    reachable,
     sources_of,
 )
 from sampan.core.deferred.listing import Listing
@@ -130,7 +130,7 @@ def first_uses(loss: Node) -> dict[int, int]:
     Its gradient is finished when the backward pass gets there. Where the tape was cut is no matter.
     """
     uses: dict[int, int] = {}
-    for node in _reachable([loss]):
+    for node in reachable([loss]):
         for source in sources_of(node):
             if owner := source.attrs.get("owner"):
                 key = id(owner())

@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,15 +16,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sampan.core.context import shared_state
 from sampan.core.deferred.entries import Call, Entry, Family, is_released, results_of
-from sampan.core.deferred.listing import Cache, FormsOf, Listing, Replay, Tracer
+from sampan.core.deferred.listing import ALL, Cache, FormsOf, Listing, Replay, Tracer
 from sampan.core.deferred.survivors import Survivors
 from sampan.ir import sizes
 from sampan.ir.autodiff import USED_UP, differentiate, pass_back, total
 from sampan.ir.graph import ancestors
 from sampan.ir.node import Node, mode
 from sampan.ir.primitives.custom import CUSTOM
-from sampan.ir.primitives.elementwise import CHECK_INDEX, COPY, cast, moved
-from sampan.ir.primitives.views import ATTACH, DETACH, broadcast, reshape
+from sampan.ir.primitives.elementwise import CHECK_INDEX, COPY, moved
+from sampan.ir.primitives.views import ATTACH, DETACH
 from sampan.ir.rows import Rows, dense
 
 if TYPE_CHECKING:
@@ -66,9 +65,9 @@ def _sized(call: _GraphCall, sizes: tuple[int, ...]) -> _GraphCall:
 
 
 def over_graph(
-    tape: Tape, function: GraphFunction, inputs: Sequence[Node], floor: int = -1
+    tape: Tape, function: GraphFunction, inputs: Sequence[Node], serials: range = ALL
 ) -> tuple[list[Node], Any]:
-    """Record a function that looks at how its `inputs` were computed, back to the serial `floor`.
+    """Record a function that looks at how the entries with these `serials` compute its `inputs`.
 
     Returns its results and its description of them.
     """
@@ -82,9 +81,9 @@ def over_graph(
         return call, [(x.shape, x.dtype, x.place, x.requires_grad) for x in results], about
 
     with shared_state:
-        listing = Listing(inputs, floor)
-        if floor >= 0 and any(type(x.call) is _GraphCall for x in listing.entries):
-            listing = Listing(inputs)  # that entry looks further back
+        listing = Listing(inputs, serials)
+        if serials.start and any(type(x.call) is _GraphCall for x in listing.entries):
+            listing = Listing(inputs, range(serials.stop))  # that entry looks further back
         referred = listing.referred()
         overwritten = [n for n, node in enumerate(referred) if node.memory.overwritten]
         listing.key += function, FormsOf(inputs), *overwritten
@@ -131,10 +130,11 @@ def backpropagate(
     The tape must not be cut until tensors hold the results.
     """
     seeds = [(origin_of(node), grad) for node, grad in seeds]
-    nodes = _reachable([node for node, _ in seeds])
+    nodes = reachable([node for node, _ in seeds])
     leaves = [node for node in nodes if node.op is DETACH]
     targets = set(leaves if is_target is None else filter(is_target, nodes))
-    order = sorted([node for node in nodes if node.op is not DETACH], key=_rank)
+    ranks = _ranks(nodes)
+    order = sorted([node for node in nodes if node.op is not DETACH], key=ranks.__getitem__)
     relevant = set(nodes)
     if is_target is not None:
         relevant = set(targets)
@@ -142,17 +142,17 @@ def backpropagate(
             if not relevant.isdisjoint(sources_of(node)):
                 relevant.add(node)
         order = [node for node in order if node in relevant]
-    if order and not (is_target is not None or mode.grad_enabled):
-        foreseen = _foreseen(tape, order, [node for node, _ in seeds])
-    else:
-        foreseen = None
+    is_ordinary = order and is_target is None and not mode.grad_enabled
+    if is_ordinary and (foreseen := _foreseen(tape, order, seeds)) is not None:
+        _release(tape, order if release else ())
+        return foreseen
 
     walk = _Pass(tape, relevant, targets, is_partial=is_target is not None)
     for node, grad in seeds:
         walk.pending[node].append(grad)
     tape.in_hand.append(walk.in_hand)
     try:
-        walk.run(order, foreseen)
+        walk.run(order, ranks)
         for leaf in leaves:
             if leaf in targets and leaf in walk.pending:
                 walk.grads[leaf] = walk.gradient_of(leaf)
@@ -175,23 +175,20 @@ class _Pass:
         self._relevant = relevant
         self._targets = targets
 
-    def run(self, order: list[Node], foreseen: tuple[Node, dict[Node, Any]] | None) -> None:
+    def run(self, order: list[Node], ranks: dict[Node, tuple[int, int]]) -> None:
         """`order` has the nodes other than leaves, oldest first."""
         ends = {x.serial for x in self._targets if x.op is not DETACH}
-        ends.update([foreseen[0].serial] if foreseen else [])
         run: list[Node] = []
         for node in reversed(order):
             is_deferred = node.entry is not None and node.op is not CUSTOM
             is_end = node.serial in ends and run and run[-1].serial != node.serial
             if run and (not is_deferred or is_end or _differ_in_rounding(run, node)):
-                self._pass_run(run, floor=math.floor(_rank(node)))
+                self._pass_run(run, floor=ranks[node][0])
                 run = []
             if node in self._targets and node in self.pending:
                 self.grads[node] = self.gradient_of(node)
                 self.pending[node] = [self.grads[node]]
-            if foreseen and node is foreseen[0]:
-                self._pass_foreseen(*foreseen)
-            elif is_deferred:
+            if is_deferred:
                 run.append(node)
             elif node in self.pending:
                 wanted = [x in self._relevant for x in node.inputs]
@@ -226,7 +223,10 @@ class _Pass:
         if mode.grad_enabled:  # a second derivative may leave the new entry at any of these
             inputs += dict.fromkeys(y for x in run for y in (x, *sources_of(x)) if y.requires_grad)
         function = _Gradients(tuple(x is not None for x in grads), len(boundary), mode.grad_enabled)
-        results, counts = over_graph(self._tape, function, inputs, floor) if boundary else ([], ())
+        serials = range(floor + 1, run[0].serial + 1)
+        results, counts = (
+            over_graph(self._tape, function, inputs, serials) if boundary else ([], ())
+        )
         for node in outputs:
             self.pending.pop(node, None)
         remaining = iter(self._tape.settled(results) if mode.eager else results)
@@ -234,19 +234,6 @@ class _Pass:
             if count:
                 share = next(remaining)
                 self.pending[node].append(share if count == 1 else Rows(share, next(remaining)))
-
-    def _pass_foreseen(self, node: Node, grads: dict[Node, Any]) -> None:
-        if node not in self.pending:
-            return
-        is_one = self.pending[node] == [None]
-        factor = reshape(self.gradient_of(node), ())
-        for leaf, grad in grads.items():
-            values = grad.values if isinstance(grad, Rows) else grad
-            if not is_one:
-                values = values * broadcast(
-                    moved(cast(factor, values.dtype), values.place), values.shape
-                )
-            self.pending[leaf].append(Rows(grad.indices, values) if type(grad) is Rows else values)
 
 
 def origin_of(node: Node) -> Node:
@@ -270,7 +257,7 @@ def foresee(
     if sizes.numel(loss.shape) != 1:
         return None
     try:
-        if all(x.op is DETACH or _is_plain(x) for x in _reachable([loss])):
+        if all(x.op is DETACH or _is_plain(x) for x in reachable([loss])):
             with mode.using(grad_enabled=False, eager=False):
                 return loss, backpropagate(tape, [(loss, None)], lambda x: x.op is DETACH, False)
     except RuntimeError:  # which is for the real pass to raise, if there is one
@@ -286,27 +273,28 @@ def _is_plain(node: Node) -> bool:
     return node.op is not CUSTOM and (node.entry is not None or node.op.is_view)
 
 
-def _foreseen(
-    tape: Tape, order: list[Node], outputs: list[Node]
-) -> tuple[Node, dict[Node, Any]] | None:
-    """The gradients that `foresee` has left for this pass. It also learns from the pass."""
-    entered = [*outputs, *(origin_of(x) for x in order if x.entry is None)]
-    entered = list({x: None for x in entered if x.entry is not None and x.entry.survivors})
-    for node in entered:
-        tape.note_recomputed(node.entry.survivors[0].cut)
-    if len(entered) != 1 or tape.steps_open:
+def _foreseen(tape: Tape, order: list[Node], seeds: Sequence[Seed]) -> dict[Node, Any] | None:
+    """The gradients that `foresee` has left for this pass. It also learns from the pass.
+
+    They are not rescaled for another seed, since a loss is scaled to keep them from underflowing.
+    """
+    loss, grad = seeds[0]
+    for node in (*(x for x, _ in seeds), *(origin_of(x) for x in order if x.entry is None)):
+        if node.entry is not None and node.entry.survivors:
+            tape.note_recomputed(node.entry.survivors[0].cut)
+    has_run = loss.entry is not None and loss.entry.survivors
+    if not has_run or len(seeds) > 1 or grad is not None or tape.steps_open:
         return None
-    [node] = entered
-    survivors: Survivors = node.entry.survivors[0]
-    if (position := survivors.position_of(node)) is not None:
+    survivors: Survivors = loss.entry.survivors[0]
+    if (position := survivors.position_of(loss)) is not None:
         _followed.put(survivors.cut, [position], 1)
     foreseen, survivors.foreseen = survivors.foreseen, None
-    if foreseen is None or foreseen[0]() is not node or not survivors.is_intact():
+    if foreseen is None or foreseen[0]() is not loss or not survivors.is_intact():
         return None
-    return node, foreseen[1]
+    return foreseen[1]
 
 
-def _reachable(outputs: Sequence[Node]) -> list[Node]:
+def reachable(outputs: Sequence[Node]) -> list[Node]:
     """The nodes that a gradient can reach, in an order that depends only on how they are wired."""
     found = dict.fromkeys(outputs)
     pending = list(found)
@@ -328,14 +316,18 @@ def sources_of(node: Node) -> Sequence[Node]:
     return node.inputs if node.op.gradient else ()
 
 
-def _rank(node: Node) -> float:
+def _ranks(nodes: list[Node]) -> dict[Node, tuple[int, int]]:
     """A known view comes just after what it views, so that it does not end a later run."""
-    if node.op is DETACH:
-        return -1
-    if node.entry is None and node.op.is_view and node.op is not CUSTOM:
-        rank = _rank(node.inputs[-1])
-        return (rank + math.floor(rank) + 1) / 2
-    return node.serial
+    ranks: dict[Node, tuple[int, int]] = {}
+    for node in sorted(nodes, key=lambda x: x.serial):
+        if node.op is DETACH:
+            ranks[node] = -1, 0
+        elif node.entry is None and node.op.is_view and node.op is not CUSTOM:
+            serial, depth = ranks[node.inputs[-1]]
+            ranks[node] = serial, depth + 1
+        else:
+            ranks[node] = node.serial, 0
+    return ranks
 
 
 def _differ_in_rounding(run: list[Node], node: Node) -> bool:

@@ -20,6 +20,7 @@ from sampan.core.aliases import Function
 from sampan.core.context import TraceError, context, shared_state
 from sampan.core.deferred.arguments import END, describe
 from sampan.core.deferred.entries import VIEW, Entry, results_of
+from sampan.core.deferred.flush import Cause
 from sampan.core.deferred.programs import cost_of
 from sampan.core.deferred.short_path import ShortPath
 from sampan.core.deferred.tape import Tape, current
@@ -29,6 +30,7 @@ from sampan.core.tensor.base import Form, TensorBase
 from sampan.ir import sizes
 from sampan.ir.graph import ancestors
 from sampan.ir.node import Node, mode
+from sampan.ir.placement import is_dense
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import CHECK_INDEX
 
@@ -179,18 +181,25 @@ class RecordedCall(TracedCall):
         is_short = self._short is not None and not tape.length
         if is_short and (arrays := self._known_arrays(tensors)) is not None:
             return self._run_now(arrays, floats, tensors)
+        for write in self.writes:
+            view = tensors[write.argument]
+            if view._steps and not write.keeps_history and view._storage.is_small_part(view.shape):
+                return None
         with tape:
             return self._defer(tensors, floats, may_cut=tape.depth == 1)
 
     def _known_arrays(self, tensors: list[Any]) -> list[Any] | None:
-        arrays = []
+        arrays, tape = [], current.tape
         for position, _ in self.reads:
             tensor = tensors[position]
             storage = tensor._storage
-            if storage.tape is not None or storage.committed is None:
+            is_pending = storage.tape is not None
+            if is_pending and self._only_selects and any(map(_is_costly_input, tensors)):
+                tape.flush(Cause.PART)
+                return self._known_arrays(tensors) if storage.tape is None else None
+            if is_pending or storage.committed is None:
                 return None
             arrays.append(tensor._contents() if tensor._steps else storage.committed)
-        tape = current.tape
         if tape.depth:
             # A compiled call makes the same entries at all sizes, unless that copies shared memory.
             is_shared = any(tensors[n]._storage.is_borrowed for n, _ in self.reads)
@@ -253,7 +262,7 @@ class RecordedCall(TracedCall):
             if all(x is not None for x in arrays):
                 check(arrays, self.numbers, ())
         except (LookupError, ValueError, ArithmeticError):
-            if current.tape.steps_open:  # other ranks are owed its external calls first
+            if current.tape.steps_open and Tape.has_peers:  # who are owed the step's calls first
                 current.tape.will_fail = True
                 return True
             if current.tape.depth or any(x.value is None for x in inputs):
@@ -316,6 +325,15 @@ def _view(source: TensorBase, result: Result) -> Any:
     if result.keeps_history:
         view._join(source._root())
     return view
+
+
+def _is_costly_input(tensor: TensorBase) -> bool:
+    """A program is handed a snapshot of shared memory, and a copy of a view with gaps."""
+    storage = tensor._storage
+    if storage.tape or storage.committed is None or not (storage.is_borrowed or tensor._steps):
+        return False
+    array = tensor._contents()
+    return current.tape.is_cut_cheaper(array) and (storage.is_borrowed or not is_dense(array))
 
 
 def _is_exact(node: Node) -> bool:

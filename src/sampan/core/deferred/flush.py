@@ -38,6 +38,7 @@ class Cause(enum.StrEnum):
     BOUND = "its length"
     ROUNDING = "a change of precision"
     SHARED = "a write to shared memory"
+    PART = "a small part of a large tensor"
 
 
 class Cut(NamedTuple):
@@ -83,7 +84,9 @@ class Flush:
     def prepare(self) -> Prepared:
         listing = self.listing
         written = [listing.position_of(x.committed, x.node) for x in self._updated]
-        return self._tape.programs.prepare(listing, len(self._fresh), written)
+        return self._tape.programs.prepare(
+            listing, len(self._fresh), written, len(self._tape.steps)
+        )
 
     def run(self) -> list[Contents]:
         listing = self.listing

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar, cast
@@ -25,6 +26,7 @@ V = TypeVar("V")
 MAX_SPECIALIZATIONS = 32  # of one function or tape; the one that has gone unused longest makes room
 _REMEMBERED_ITEMS = 1 << 19  # in the keys of one cache
 
+ALL = range(sys.maxsize)  # serials
 _USUAL_ROUNDING = Rounding()
 _serial_of = operator.attrgetter("serial")
 
@@ -57,18 +59,18 @@ def tracing(numbers: Numbers) -> Iterator[Chain]:
 
 
 class Listing:
-    """The entries that `roots` depend on, other than those whose serials are `floor` or less.
+    """The entries that `roots` depend on, among those with these `serials`.
 
     Equal keys mean the same calls, wired in the same way. A call knows the forms of its inputs.
     """
 
-    def __init__(self, roots: Sequence[Node], floor: int = -1) -> None:
+    def __init__(self, roots: Sequence[Node], serials: range = ALL) -> None:
         starts: dict[Entry, int] = {}  # of each entry's results, among all
-        pending = [roots]
+        pending, low, high = [roots], serials.start, serials.stop
         while pending:
             for node in pending.pop():
                 entry = node.entry
-                if entry is not None and entry not in starts and entry.serial > floor:
+                if entry is not None and entry not in starts and low <= entry.serial < high:
                     starts[entry] = 0
                     pending.append(entry.inputs)
         self.entries = sorted(starts, key=_serial_of)

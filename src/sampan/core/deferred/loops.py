@@ -7,8 +7,6 @@ read a value or kept a tensor, and so whether the loop goes on in Python or is r
 from __future__ import annotations
 
 import functools
-import random
-import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +18,7 @@ from sampan.core.context import Scope, context, shared_state
 from sampan.core.deferred.backward import sources_of
 from sampan.core.deferred.entries import Call, Entry, Family, known_like, require_shape, results_of
 from sampan.core.deferred.listing import Cache, FormsOf, leaf_on
+from sampan.core.deferred.side_effects import Watch
 from sampan.core.deferred.tape import current
 from sampan.core.functions import stack
 from sampan.core.tensor import Tensor
@@ -112,6 +111,7 @@ class _Log:
         self._scope = scope
         self._made = {weakref.ref(x._storage): n for n, x in enumerate(given)}
         self._reached: dict[Hashable, int] = {}
+        self._tracked = {weakref.ref(x._storage) for x in given if x.requires_grad}
 
     def add(self, call: Any, tensors: list[Any], floats: list[float], results: list[Any]) -> None:
         self.families.append(call.family)
@@ -119,6 +119,8 @@ class _Log:
         for x in results:
             if x._storage.scope is self._scope:
                 self._made.setdefault(weakref.ref(x._storage), len(self._made))
+                if x.requires_grad:
+                    self._tracked.add(weakref.ref(x._storage))
 
     def is_any_kept(self) -> bool:
         return any(reference() for reference in self._made)
@@ -146,7 +148,8 @@ class _Log:
             identity = (
                 tensor.numpy().tobytes() if is_known and tensor.numel() <= _SMALL else object()
             )
-        return identity, tensor._steps
+        is_detached = not tensor.requires_grad and weakref.ref(storage) in self._tracked
+        return identity, tensor._steps, is_detached
 
 
 class Step:
@@ -180,7 +183,7 @@ class Step:
         """The next state, and the tensors of its `y`."""
         tensors = [adopt_node(x) for x in self.outputs]
         for tensor in tensors:
-            if tensor._history is not None and not self._reaches_gradients([tensor._history]):
+            if tensor._history is not None and not any(self._gradient_sources([tensor._history])):
                 tensor._history = tensor._cached = None
         return unflatten(self._state_structure, tensors), tensors[self._states :]
 
@@ -189,7 +192,10 @@ class Step:
     ) -> tuple[Any, Any]:
         """The scan's results. `numbers` has, for each of the step's draws, those of all steps."""
         wholes = [node_of(x) for x in (*flatten(state)[0], *sequences)]
-        needs_grad = mode.grad_enabled and self._reaches_gradients(self.outputs)
+        reached = set(self._gradient_sources(self.outputs) if mode.grad_enabled else ())
+        for n in range(self._states, len(wholes)):  # a cell may use a sequence only for its length
+            if wholes[n].requires_grad and self.given[n] not in reached:
+                wholes[n] = DETACH(wholes[n])
         length, parts = sequences[0].shape[0], self.given + self.scope.drawn
         for node, rows in zip(self.scope.drawn, numbers, strict=True):
             wholes.append(known_like(node, rows[::-1].copy() if reverse else rows, Memory()))
@@ -199,7 +205,7 @@ class Step:
             node.entry.call, node.entry.inputs, node.entry.serial = call, (), node.serial
             node.entry.is_differentiable = False
 
-        grads = tuple(needs_grad and x.dtype.is_floating_point for x in self.outputs)
+        grads = tuple(bool(reached) and x.dtype.is_floating_point for x in self.outputs)
         call = _rolled(self._states, len(parts) - self._states, reverse, grads, FormsOf(wholes))
         entry = Entry(call, [*wholes, *parts, *self.outputs], (), any(grads))
         current.tape.add(entry)
@@ -214,20 +220,19 @@ class Step:
         ys = unflatten(self.y_structure, results[self._states :])
         return unflatten(self._state_structure, results), ys
 
-    def _reaches_gradients(self, outputs: list[Node]) -> bool:
-        """Whether they need a gradient for another reason than that the state was said to."""
+    def _gradient_sources(self, outputs: list[Node]) -> Iterator[Node]:
+        """Where their gradients leave the step, other than at a state that was only said to."""
         pending, seen = [x for x in outputs if x.requires_grad], set()
         while pending:
             node = pending.pop()
             if node in self.given:
                 if node.entry is None or node.entry.is_differentiable:
-                    return True
+                    yield node
             elif node.op is DETACH or node.serial < self.given[0].serial:
-                return True
+                yield node
             elif node not in seen:
                 seen.add(node)
                 pending += [x for x in sources_of(node) if x.requires_grad]
-        return False
 
 
 def _bind(tensor: Tensor, may_need_gradient: bool) -> Node:
@@ -245,14 +250,14 @@ def _bind(tensor: Tensor, may_need_gradient: bool) -> Node:
 
 
 def record_scan(
-    cell: Callable[[Any, Any], Any], code: Hashable, state: Any, xs: Any, reverse: bool
+    cell: Callable[[Any, Any], Any], own: object, state: Any, xs: Any, reverse: bool
 ) -> tuple[Any, Any]:
-    """`code` tells the cell from others. It is None for a cell that is the same at every step."""
+    """`own` is the user's function within `cell`, or None if all its steps are the same."""
     outer = context.scope or Scope(is_cell=False)
     observe, outer.observe = outer.observe, None
     try:
         with current.tape:
-            results, log = _record(cell, code, state, xs, reverse)
+            results, log = _record(cell, own, state, xs, reverse)
     finally:
         outer.observe = observe
     if observe and log:
@@ -264,7 +269,7 @@ def record_scan(
 
 
 def _record(
-    cell: Callable[[Any, Any], Any], code: Hashable, initial: Any, xs: Any, reverse: bool
+    cell: Callable[[Any, Any], Any], own: object, initial: Any, xs: Any, reverse: bool
 ) -> tuple[tuple[Any, Any], _Log | None]:
     """With the log of the step that stands for all, if one does."""
     sequences, structure = flatten(xs)
@@ -275,13 +280,15 @@ def _record(
         time = next(times)
         return Step(cell, state, unflatten(structure, [x[time] for x in sequences]), is_first)
 
-    generators, drawn = code and _python_generators(), draws.default._count()
+    watch, drawn = None if own is None else Watch(own), draws.default._count()
     first = take(initial, is_first=True)
-    key = code, *first.log.families
-    is_uniform = first.stands_alone and (not code or generators == _python_generators())
-    steps, compared = [first], min(length, MAX_COMPARED_STEPS)
+    key = getattr(own, "__code__", type(own)), *first.log.families
+    steps, is_uniform = [first], first.stands_alone
     stride = draws.default._count() - drawn
-    if not is_uniform or (code and compared > (_proven.get(key) or 0)):
+    # A cell that counts or tosses a coin may do the same for thousands of steps, and then not.
+    has_effects = watch is not None and watch.sees_change()
+    compared = length if has_effects else min(length, MAX_COMPARED_STEPS)
+    if not is_uniform or has_effects or (watch and compared > (_proven.get(key) or 0)):
         state, ys = first.results()
         outputs = [ys]
         while len(steps) < (compared if is_uniform else length):
@@ -292,7 +299,8 @@ def _record(
         if not is_uniform:
             stacks = [stack(each[::-1] if reverse else each) for each in zip(*outputs, strict=True)]
             return (state, unflatten(first.y_structure, stacks)), None
-        _proven.put(key, compared, len(key))
+        if not has_effects:
+            _proven.put(key, compared, len(key))
         del state, ys, outputs
     with shared_state:
         numbers = _draws_of(steps, drawn, stride, length - len(steps))
@@ -313,10 +321,3 @@ def _draws_of(steps: list[Step], start: int, stride: int, more: int) -> list[Any
         later = nodes[0].value + offsets.reshape(more, *[1] * (nodes[0].ndim - 1), 2)
         numbers.append(np.concatenate([[x.value for x in nodes], later]))
     return numbers
-
-
-def _python_generators() -> Any:
-    """A cell that tosses a coin may do the same for thousands of steps, and then not."""
-    numpy = sys.modules.get("numpy.random")
-    state = numpy.get_state(legacy=False)["state"] if numpy else {}
-    return random.getstate(), [np.asarray(x).tobytes() for x in state.values() if np.size(x) < 1000]

@@ -40,6 +40,7 @@ _PER_ELEMENT = {ew.ERF: 0.1, ew.RANDOM_BITS: 0.05, ew.POWER: 0.01, ARGSORT: 0.05
 _PER_PRODUCT, _PER_CONVOLVED = 1e-5, 1e-4  # for each multiplication, beyond what a kernel takes
 _PER_DRAW, _PER_REDUCTION, _PER_MOVE = 150, 4, 0.001
 
+MAX_CALLS_BUILT_AT_ONCE = 8  # more are a Python loop, whose next length may be another
 _LARGE_UPLOAD = 1 << 20  # bytes
 _REMEMBERED_ITEMS = 1 << 16  # in the outlines of one owner's tapes
 
@@ -207,17 +208,17 @@ class Programs:
         Programs.everyone.add(self)
 
     def prepare(
-        self, listing: Listing, results: int, written: Sequence[int]
+        self, listing: Listing, results: int, written: Sequence[int], calls: int
     ) -> tuple[Found[Program], Executable]:
         """The listing's roots are its `results`, then new values for the arrays at `written`, and
-        then external calls.
+        then external calls. It holds that many `calls` of compiled functions.
         """
 
-        def make(replay: Replay, calls: Chain, numbers: Numbers) -> Program:
+        def make(replay: Replay, chain: Chain, numbers: Numbers) -> Program:
             updates = replay.outputs[results : results + len(written)]
             for position, node in zip(written, updates, strict=True):
                 require_shape(node, replay.inputs[position].shape)
-            outputs = [*replay.outputs[:results], *([] if calls.is_empty else [calls.last])]
+            outputs = [*replay.outputs[:results], *([] if chain.is_empty else [chain.last])]
             return Program(
                 Graph(replay.inputs + numbers.inputs, outputs + updates), written, results
             )
@@ -227,7 +228,8 @@ class Programs:
         program = found.specialization.made
         if program.compiled is not None:
             return found, program.compiled
-        executable = program.executable(found.bindings, listing.rounding, self.name is not None)
+        at_once = self.name is not None and calls <= MAX_CALLS_BUILT_AT_ONCE
+        executable = program.executable(found.bindings, listing.rounding, at_once)
         if program.compiled is not None:
             self.builds += 1
             weights = {x.inputs[n] for x in listing.entries for n in x.call.weights}

@@ -42,10 +42,11 @@ if TYPE_CHECKING:
 _BOUNDS = 64, 1024
 _BOUNDS_WITH_GRADIENTS = 1024, 32768
 _MOST_BYTES_HELD = 1 << 28  # of inputs that may be kept for the tape's sake alone
+_MOST_BYTES_COPIED = 1 << 20
 _NEGLIGIBLE = 1 << 12  # bytes
 
 SHARED_MEMORY = (
-    "a compiled function uses two tensors that share memory through NumPy or DLPack, "
+    "one call uses two tensors that share memory through NumPy or DLPack, "
     "and writes to one of them; pass a clone()"
 )
 
@@ -64,6 +65,8 @@ class Failed:
 
 
 class Tape:
+    has_peers = False  # other ranks may be waiting for this process's external calls
+
     def __init__(self) -> None:
         self.depth = 0  # of the blocks within which all calls wait, and the tape is not cut
         self.steps_open = 0  # of those, the ones whose writes happen together or not at all
@@ -105,24 +108,27 @@ class Tape:
 
     def __exit__(self, *error: object) -> None:
         self.depth -= 1
-        if self.is_urgent and not self.depth:
+        if self.is_urgent and self.depth == self.steps_open:
             self.flush(Cause.SHARED)
+            self.is_urgent = False
 
     # Recording
 
     def add(self, entry: Entry, names_nodes: bool = False) -> None:
         """An entry that `names_nodes` of the autograd graph must keep those very ones."""
         for node in entry.inputs:
-            if node.entry is None and not node.memory.is_read:
-                if node.memory.is_shared:
-                    self._snapshot(entry, node, names_nodes)
+            memory = node.memory  # that of a pending view may be known
+            if not memory.is_read:
+                memory.is_read = not memory.is_shared
+                if node.entry is not None:
                     continue
-                node.memory.is_read = True
-                if not (node.requires_grad or self.has_backward):
+                if memory.is_shared:
+                    self._snapshot(entry, node, names_nodes)
+                elif not (node.requires_grad or self.has_backward):
                     self._count_held(entry, node)
         if entry.rounding is not None:
             if self.rounding is not None and self.rounding != entry.rounding:
-                self.flush(Cause.ROUNDING)
+                self._change_rounding(entry, names_nodes)
             self.rounding = entry.rounding
         if self._landmark[1] is None:
             call = entry.call
@@ -133,6 +139,13 @@ class Tape:
         self.length += 1
         if entry.is_differentiable:
             self.has_gradients = True
+
+    def _change_rounding(self, entry: Entry, names_nodes: bool) -> None:
+        """The entry's inputs get their values now, or they would be computed with its rounding."""
+        given = [x for x in entry.inputs if not (names_nodes and x.requires_grad)]
+        known = dict(zip(given, self.settled(given, Cause.ROUNDING), strict=True))
+        self.flush(Cause.ROUNDING)
+        entry.inputs = [known.get(x, x) for x in entry.inputs]
 
     def _snapshot(self, entry: Entry, node: Node, names_nodes: bool) -> None:
         """Another library may change the memory before the entry runs, or runs again."""
@@ -198,6 +211,11 @@ class Tape:
     def cut_unless_too_soon(self, cause: str) -> None:
         if not (self.has_gradients and self.first in _uncut):
             self.flush(cause)
+
+    def is_cut_cheaper(self, array: Contents) -> bool:
+        """Than a copy of all of `array`, for the sake of a small part of it."""
+        least = _MOST_BYTES_HELD if self.has_gradients else _MOST_BYTES_COPIED
+        return not self.depth and math.prod(array.shape) * array.dtype.itemsize > least
 
     def note_recomputed(self, cut: Cut) -> None:
         if cut.cause in (Cause.BOUND, Cause.CALL) and cut.first is not None:
@@ -306,10 +324,10 @@ class Tape:
             if other.is_borrowed and may_share_memory(other.committed, storage.committed):
                 raise TraceError(SHARED_MEMORY)
 
-    def settled(self, nodes: Sequence[Node]) -> list[Node]:
+    def settled(self, nodes: Sequence[Node], cause: str = Cause.READ) -> list[Node]:
         """`nodes` with values, and with the histories that they had."""
         unknown = [x for x in nodes if x.value is None]
-        values = dict(zip(unknown, self.flush(Cause.READ, unknown), strict=True)) if unknown else {}
+        values = dict(zip(unknown, self.flush(cause, unknown), strict=True)) if unknown else {}
         return [
             x if x.value is not None else attached(known_like(x, values[x], x.memory), x)
             for x in nodes

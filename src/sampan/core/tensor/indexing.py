@@ -13,6 +13,8 @@ import numpy as np
 
 from sampan.core.context import context
 from sampan.core.deferred.calls import recorded
+from sampan.core.deferred.flush import Cause
+from sampan.core.deferred.tape import current
 from sampan.core.promotion import as_size, axis_of, broadcast_shape, conform, fit
 from sampan.core.storage import View, inherited_layout
 from sampan.core.tensor.arithmetic import masked
@@ -47,6 +49,8 @@ class Indexing(Shaping):
             return self._set(key, value)
         tensors = [x for x in (self, value) if isinstance(x, TensorBase)]
         is_tracked = mode.grad_enabled and any(x._root()._is_tracked() for x in tensors)
+        if not is_tracked and self._storage.is_small_part(getattr(value, "shape", ())):
+            current.tape.flush(Cause.PART)
         if not is_tracked and self._storage.is_written_at_once():
             with mode.using(eager=True):  # which touches only the elements concerned
                 return self._set(key, value)

@@ -20,6 +20,13 @@ def _scatter(base: Array, indices: Array, rows: Array, add: bool) -> Array:
     return result
 
 
+def _gather(table: Array, indices: Array) -> Array:
+    """`take` is faster, but would first copy all of a table that is not in C order."""
+    if table.flags.c_contiguous:
+        return np.take(table, indices, axis=0)
+    return np.array(table[indices], order="C")
+
+
 def _base_gradient(grad: Node, y: Node, base: Node, indices: Node, rows: Node, add: bool) -> Node:
     return grad if add else scatter(grad, indices, rows.like(0), add=False)
 
@@ -29,7 +36,7 @@ GATHER: Primitive = Primitive(
     "gather",
     Fusion.OTHER,
     lambda table, indices: (indices.shape + table.shape[1:], table.dtype),
-    lambda table, indices: np.take(table, indices, axis=0),
+    _gather,
     per_input(
         lambda grad, y, table, indices: scatter(table.like(0), indices, grad, add=True), None
     ),
