@@ -338,7 +338,8 @@ class TestErrors:
         with pytest.raises(IndexError, match="9 is out of range"):
             F.cross_entropy(pending(1, 3), sp.tensor([9]))
 
-    def test_a_compiled_function_can_catch_that_error(self):
+    def test_a_compiled_function_can_catch_that_error(self, monkeypatch):
+        monkeypatch.setattr(current.tape, "has_peers", False)
         table = data(3, 2)
 
         @sp.compile

@@ -12,6 +12,7 @@ from helpers import assert_close, assert_same
 
 import sampan as sp
 from sampan.backends.cpu.callback import Callback
+from sampan.core.deferred.tape import Tape
 from sampan.core.device import backend_at
 from sampan.core.tensor.base import node_of, wrap
 from sampan.ir.node import per_input
@@ -238,7 +239,8 @@ def test_threads_finish_a_source_before_its_start_and_read_no_result_before_its_
     assert_compiles_faithfully(function, sp.randn(6, 64, 512))
 
 
-def test_a_bad_index_does_not_cut_off_calls_that_others_wait_for(device):
+def test_a_bad_index_does_not_cut_off_calls_that_others_wait_for(device, monkeypatch):
+    monkeypatch.setattr(Tape, "has_peers", True)
     if backend_at(None).toolchain is None:
         pytest.skip("NumPy raises at once")
     log, table = [], sp.ones(3).to(device)

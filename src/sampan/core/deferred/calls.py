@@ -262,10 +262,11 @@ class RecordedCall(TracedCall):
             if all(x is not None for x in arrays):
                 check(arrays, self.numbers, ())
         except (LookupError, ValueError, ArithmeticError):
-            if current.tape.steps_open and Tape.has_peers:  # who are owed the step's calls first
-                current.tape.will_fail = True
+            tape = current.tape
+            if tape.steps_open and tape.has_peers:  # who are owed the step's external calls first
+                tape.will_fail = True
                 return True
-            if current.tape.depth or any(x.value is None for x in inputs):
+            if tape.depth or any(x.value is None for x in inputs):
                 raise
             return False
         return True

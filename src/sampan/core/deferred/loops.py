@@ -282,7 +282,7 @@ def _record(
 
     watch, drawn = None if own is None else Watch(own), draws.default._count()
     first = take(initial, is_first=True)
-    key = getattr(own, "__code__", type(own)), *first.log.families
+    key: Any = getattr(own, "__code__", type(own)), *first.log.families
     steps, is_uniform = [first], first.stands_alone
     stride = draws.default._count() - drawn
     # A cell that counts or tosses a coin may do the same for thousands of steps, and then not.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import gc
+import json
 import operator
-import pickle
 import random
 import sys
 from collections.abc import Iterator
@@ -73,11 +73,15 @@ def _state_of(value: Any) -> object:
     if value is random or type(value) is random.Random:
         return value.getstate()
     if numpy and isinstance(value, numpy.Generator):
-        return pickle.dumps(value.bit_generator.state)
+        return _as_text(value.bit_generator.state)
     if numpy and (value is numpy or isinstance(value, numpy.RandomState)):
-        return pickle.dumps(value.get_state(legacy=False))
+        return _as_text(value.get_state(legacy=False))
     if type(value) is np.ndarray:
         return value.size <= MAX_WATCHED and value.tobytes()
     if isinstance(value, list | dict | set):
         return len(value)
     return object() if isinstance(value, Iterator) else None  # an iterator does not show its place
+
+
+def _as_text(state: object) -> str:
+    return json.dumps(state, default=lambda array: array.tobytes().hex())
