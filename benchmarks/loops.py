@@ -80,6 +80,9 @@ class PythonCell(Loop):
     def run(self, script: Script) -> Iterator[Tensor]:
         torch, F = script.torch, script.torch.nn.functional
         model = script.initialized(networks.norm_lstm(torch, self.network))
+        # As in `char-custom`. With small inputs the cell is chaotic, and no two roundings agree.
+        with torch.no_grad():
+            model.embedding.weight.copy_(script.normal(*model.embedding.weight.shape))
         optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE)
         for tokens, targets in itertools.cycle(script.batches(self.network)):
             optimizer.zero_grad()
