@@ -42,23 +42,6 @@ def scan(
     a row's state stands still past its length and its `y` is zero there. The padding is never
     used, so it may hold anything. With `reverse`, each row runs from its last step to its first.
     """
-    return _scan(cell, cell, state, xs, lengths, reverse)
-
-
-def uniform_scan(
-    cell: Cell,
-    state: Any,
-    xs: Any,
-    lengths: Tensor | Sequence[int] | None = None,
-    reverse: bool = False,
-) -> tuple[Any, Any]:
-    """`scan`, for a cell of Sampan's own that is known to do the same at every step."""
-    return _scan(cell, None, state, xs, lengths, reverse)
-
-
-def _scan(
-    cell: Cell, own: Cell | None, state: Any, xs: Any, lengths: Any, reverse: bool
-) -> tuple[Any, Any]:
     sequences = flatten(xs)[0]
     if not sequences or not all(sequence.ndim for sequence in sequences):
         raise ValueError("scan: xs must hold at least one tensor, and each must have a time axis")
@@ -77,7 +60,7 @@ def _scan(
         return _trace(step, state, xs, length, reverse)
     if mode.eager or not length:
         return _iterate(step, state, xs, length, reverse)
-    return record_scan(step, own, state, xs, reverse)
+    return record_scan(step, cell, state, xs, reverse)
 
 
 def _iterate(cell: Cell, state: Any, xs: Any, length: int, reverse: bool) -> tuple[Any, Any]:

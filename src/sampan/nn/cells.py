@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias, Unpack
 
 from sampan.core.creation import zeros
+from sampan.core.deferred.calls import recorded
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
 from sampan.ir.sizes import describe
@@ -16,6 +17,43 @@ from sampan.nn.module import Module, Placement
 from sampan.nn.parameter import blank_parameter
 
 State: TypeAlias = tuple[Tensor, ...]  # the hidden state first; each is (batch, hidden)
+Weights: TypeAlias = tuple[Any, ...]  # for the input and the hidden state, and then their biases
+
+
+def _gru(state: State, from_input: Tensor, from_hidden: Tensor) -> State:
+    input_reset, input_update, input_new = from_input.chunk(3, dim=-1)
+    hidden_reset, hidden_update, hidden_new = from_hidden.chunk(3, dim=-1)
+    reset = (input_reset + hidden_reset).sigmoid()
+    update = (input_update + hidden_update).sigmoid()
+    new = (input_new + reset * hidden_new).tanh()
+    return (new + update * (state[0] - new),)
+
+
+def _lstm(state: State, from_input: Tensor, from_hidden: Tensor) -> State:
+    admit, forget, candidate, output = (from_input + from_hidden).chunk(4, dim=-1)
+    memory = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
+    return output.sigmoid() * memory.tanh(), memory
+
+
+# The next state, given both projections, each (batch, gates * hidden)
+_RULES: dict[str, Callable[[State, Tensor, Tensor], State]] = {
+    "tanh": lambda state, from_input, from_hidden: ((from_input + from_hidden).tanh(),),
+    "relu": lambda state, from_input, from_hidden: ((from_input + from_hidden).relu(),),
+    "gru": _gru,
+    "lstm": _lstm,
+}
+
+
+@recorded
+def advance(
+    rule: str, weights: Weights, mask: Tensor | None, state: State, x: Tensor
+) -> tuple[State, Tensor]:
+    """A cell for `scan`. `mask` scales the hidden state where it enters its product."""
+    weight_ih, weight_hh, bias_ih, bias_hh = weights
+    from_input = F.linear(x, weight_ih, bias_ih)
+    hidden = state[0] if mask is None else state[0] * mask
+    state = _RULES[rule](state, from_input, F.linear(hidden, weight_hh, bias_hh))
+    return state, state[0]
 
 
 class Recurrence(Module):
@@ -38,8 +76,7 @@ class Recurrence(Module):
         for parameter in self.parameters():
             init.uniform_(parameter, -bound, bound)
 
-    def _advance(self, state: State, from_input: Tensor, from_hidden: Tensor) -> State:
-        """The next state, given both projections, each (batch, gates * hidden)."""
+    def _rule(self) -> str:
         raise NotImplementedError
 
     def _add_weights(self, suffix: str, input_size: int) -> None:
@@ -49,23 +86,13 @@ class Recurrence(Module):
         for kind, shape in shapes.items():
             setattr(self, kind + suffix, blank_parameter(*shape))
 
-    def _cell(
-        self, suffix: str, mask: Tensor | None = None
-    ) -> Callable[[State, Tensor], tuple[State, Tensor]]:
-        """A cell for `scan`. `mask` scales the hidden state where it enters its product."""
-        weight_ih, weight_hh = (getattr(self, f"weight_{x}{suffix}") for x in ("ih", "hh"))
-        bias_ih, bias_hh = (getattr(self, f"bias_{x}{suffix}", None) for x in ("ih", "hh"))
-        for weight in (weight_ih, weight_hh, bias_ih, bias_hh):
+    def _weights(self, suffix: str) -> Weights:
+        weights = [getattr(self, f"weight_{x}{suffix}") for x in ("ih", "hh")]
+        weights += [getattr(self, f"bias_{x}{suffix}", None) for x in ("ih", "hh")]
+        for weight in weights:
             if weight is not None and weight._storage.is_pinned:
                 node_of(weight)  # ranks gather it once, before the loop
-
-        def cell(state: State, x: Tensor) -> tuple[State, Tensor]:
-            from_input = F.linear(x, weight_ih, bias_ih)
-            hidden = state[0] if mask is None else state[0] * mask
-            state = self._advance(state, from_input, F.linear(hidden, weight_hh, bias_hh))
-            return state, state[0]
-
-        return cell
+        return tuple(weights)
 
     def _initial_state(self, hx: Any, shape: tuple[int, ...], x: Tensor) -> State:
         name = type(self).__name__
@@ -96,31 +123,23 @@ class ElmanStep(Recurrence):
             )
         return nonlinearity
 
-    def _advance(self, state: State, from_input: Tensor, from_hidden: Tensor) -> State:
-        total = from_input + from_hidden
-        return (total.tanh() if self._checked(self.nonlinearity) == "tanh" else total.relu(),)
+    def _rule(self) -> str:
+        return self._checked(self.nonlinearity)
 
 
 class GruStep(Recurrence):
     _gates = 3
 
-    def _advance(self, state: State, from_input: Tensor, from_hidden: Tensor) -> State:
-        input_reset, input_update, input_new = from_input.chunk(3, dim=-1)
-        hidden_reset, hidden_update, hidden_new = from_hidden.chunk(3, dim=-1)
-        reset = (input_reset + hidden_reset).sigmoid()
-        update = (input_update + hidden_update).sigmoid()
-        new = (input_new + reset * hidden_new).tanh()
-        return (new + update * (state[0] - new),)
+    def _rule(self) -> str:
+        return "gru"
 
 
 class LstmStep(Recurrence):
     _gates = 4
     _state_parts = 2
 
-    def _advance(self, state: State, from_input: Tensor, from_hidden: Tensor) -> State:
-        admit, forget, candidate, output = (from_input + from_hidden).chunk(4, dim=-1)
-        memory = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
-        return output.sigmoid() * memory.tanh(), memory
+    def _rule(self) -> str:
+        return "lstm"
 
 
 class _Cell(Recurrence):
@@ -141,7 +160,7 @@ class _Cell(Recurrence):
                 f"must have the shape (batch, {self.input_size})"
             )
         state = self._initial_state(hx, (*input.shape[:-1], self.hidden_size), input)
-        state, hidden = self._cell("")(state, input)
+        state, hidden = advance(self._rule(), self._weights(""), None, state, input)
         return state if self._state_parts > 1 else hidden
 
     def extra_repr(self) -> str:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self, Unpack
 
-from sampan.core.creation import ones_like
+from sampan.core.creation import ones_like, tensor
+from sampan.core.deferred.calls import recorded
 from sampan.core.functions import cat, stack
-from sampan.core.scan import uniform_scan
+from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
-from sampan.nn.cells import ElmanStep, GruStep, LstmStep, Recurrence, State
+from sampan.nn.cells import ElmanStep, GruStep, LstmStep, Recurrence, State, Weights, advance
 from sampan.nn.functional.noise import check_probability
 from sampan.nn.module import Placement
 
@@ -87,27 +89,14 @@ class Recurrent(Recurrence):
         x = input.transpose(0, 1) if is_batched and self.batch_first else input
         shape = (self.num_layers * len(self._directions()), *x.shape[1:-1], self.hidden_size)
         initial = self._initial_state(hx, shape, x)
-        if not is_batched:
-            x, initial = x.unsqueeze(1), tuple(part.unsqueeze(1) for part in initial)
-
-        finals: list[State] = []
-        for layer in range(self.num_layers):
-            if layer:
-                x = F.dropout(x, self.dropout, self.training)
-            outputs = []
-            for direction in self._directions():
-                state = tuple(part[len(finals)] for part in initial)
-                cell = self._cell(f"_l{layer}{direction}", self._recurrent_mask(state[0]))
-                state, output = uniform_scan(cell, state, x, lengths, reverse=bool(direction))
-                finals.append(state)
-                outputs.append(output)
-            x = cat(outputs, dim=-1) if self.bidirectional else outputs[0]
-
-        final = tuple(stack(parts) for parts in zip(*finals, strict=True))
-        if not is_batched:
-            x, final = x.squeeze(1), tuple(part.squeeze(1) for part in final)
-        elif self.batch_first:
-            x = x.transpose(0, 1)
+        layers = [
+            [self._weights(f"_l{layer}{direction}") for direction in self._directions()]
+            for layer in range(self.num_layers)
+        ]
+        lengths = lengths if lengths is None or isinstance(lengths, Tensor) else tensor(lengths)
+        dropouts = (self.dropout, self.recurrent_dropout) if self.training else (0.0, 0.0)
+        x, final = _run_layers(self._rule(), layers, x, initial, lengths, *dropouts)
+        x = x.transpose(0, 1) if is_batched and self.batch_first else x
         return x, final if self._state_parts > 1 else final[0]
 
     def extra_repr(self) -> str:
@@ -123,10 +112,35 @@ class Recurrent(Recurrence):
     def _directions(self) -> tuple[str, ...]:
         return ("", "_reverse") if self.bidirectional else ("",)
 
-    def _recurrent_mask(self, hidden: Tensor) -> Tensor | None:
-        if not (self.recurrent_dropout and self.training):
-            return None
-        return F.dropout(ones_like(hidden), self.recurrent_dropout)
+
+@recorded
+def _run_layers(
+    rule: str,
+    layers: list[list[Weights]],
+    x: Tensor,
+    initial: State,
+    lengths: Tensor | None,
+    dropout: float,
+    recurrent_dropout: float,
+) -> tuple[Tensor, State]:
+    """`layers` has the weights of each direction. `x` has time first, and may have no batch."""
+    is_batched = x.ndim == 3
+    if not is_batched:
+        x, initial = x.unsqueeze(1), tuple(part.unsqueeze(1) for part in initial)
+    finals: list[State] = []
+    for directions in layers:
+        x = F.dropout(x, dropout) if finals and dropout else x
+        outputs: list[Tensor] = []
+        for weights in directions:
+            state = tuple(part[len(finals)] for part in initial)
+            mask = F.dropout(ones_like(state[0]), recurrent_dropout) if recurrent_dropout else None
+            cell = functools.partial(advance, rule, weights, mask)
+            state, output = scan(cell, state, x, lengths, reverse=bool(outputs))
+            finals.append(state)
+            outputs.append(output)
+        x = cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0]
+    final = tuple(stack(parts) for parts in zip(*finals, strict=True))
+    return (x, final) if is_batched else (x.squeeze(1), tuple(part.squeeze(1) for part in final))
 
 
 class RNN(ElmanStep, Recurrent):

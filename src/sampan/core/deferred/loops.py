@@ -252,7 +252,7 @@ def _bind(tensor: Tensor, may_need_gradient: bool) -> Node:
 def record_scan(
     cell: Callable[[Any, Any], Any], own: object, state: Any, xs: Any, reverse: bool
 ) -> tuple[Any, Any]:
-    """`own` is the user's function within `cell`, or None if all its steps are the same."""
+    """`own` is the user's function within `cell`."""
     outer = context.scope or Scope(is_cell=False)
     observe, outer.observe = outer.observe, None
     try:
@@ -280,15 +280,15 @@ def _record(
         time = next(times)
         return Step(cell, state, unflatten(structure, [x[time] for x in sequences]), is_first)
 
-    watch, drawn = None if own is None else Watch(own), draws.default._count()
+    watch, drawn = Watch(own), draws.default._count()
     first = take(initial, is_first=True)
     key: Any = getattr(own, "__code__", type(own)), *first.log.families
     steps, is_uniform = [first], first.stands_alone
     stride = draws.default._count() - drawn
     # A cell that counts or tosses a coin may do the same for thousands of steps, and then not.
-    has_effects = watch is not None and watch.sees_change()
+    has_effects = watch.sees_change()
     compared = length if has_effects else min(length, MAX_COMPARED_STEPS)
-    if not is_uniform or has_effects or (watch and compared > (_proven.get(key) or 0)):
+    if not is_uniform or has_effects or compared > (_proven.get(key) or 0):
         state, ys = first.results()
         outputs = [ys]
         while len(steps) < (compared if is_uniform else length):
