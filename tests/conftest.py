@@ -57,6 +57,8 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     """`make test` leaves out what builds many kernels, and `make test-native` runs just that."""
+    if os.environ.get("SAMPAN_TEST_NATIVE") == "all":
+        return
     left_out = _unsampled(items) | {item for item in items if item.get_closest_marker("slow")}
     if NATIVE:
         wanted = left_out | {item for item in items if item.get_closest_marker("on_numpy")}

@@ -14,7 +14,8 @@ import sampan as sp
 TOLERANCES = {4: 1e-5, 8: 1e-11}
 
 EFFORT = float(os.environ.get("SAMPAN_TEST_EFFORT", "1"))
-NATIVE = os.environ.get("SAMPAN_TEST_NATIVE") == "1"  # whether this is `make test-native`
+# Whether every kernel is built: "1" is `make test-native`, and "all" leaves no test out.
+NATIVE = os.environ.get("SAMPAN_TEST_NATIVE") in ("1", "all")
 ON_NUMPY = {} if NATIVE else {"SAMPAN_CC": "none"}  # for an `on_numpy` test's subprocesses
 
 

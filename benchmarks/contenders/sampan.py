@@ -233,11 +233,13 @@ class PlainTraining(SampanRunner):
 
 
 class SampanTraining(PlainTraining):
-    """The same step, decorated."""
+    """The same step, decorated. On CUDA it skips Python, as PyTorch under a graph does."""
 
     def __init__(self, workload: workloads.Workload, target: Target) -> None:
         super().__init__(workload, target)
-        self.train = self.compiled = sp.compile(self.train, precision=target.precision)
+        self.train = self.compiled = sp.compile(
+            self.train, precision=target.precision, static=target.type == "cuda"
+        )
 
 
 class SampanLoop(LoopRunner, SampanRunner):

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 import sampan
-from sampan.cli import exchange, training, using, viewing
+from sampan.cli import checking, exchange, training, using, viewing
 from sampan.cli.help import Command
 
 _COMMANDS: dict[str, Callable[..., None]] = {
@@ -22,6 +22,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "pack": training.pack,
     "pserver": training.pserver,
     "version": viewing.version,
+    "check": checking.check,
 }
 
 app = Typer(
