@@ -9,7 +9,7 @@ __all__ = ["device_count", "is_available", "manual_seed", "manual_seed_all", "sy
 
 
 def is_available() -> bool:
-    """Whether there is a CUDA device, and the `cuda` extra to run it."""
+    """Whether there is a CUDA device that Sampan can run. It warns of one that it cannot."""
     return device_count() > 0
 
 

@@ -278,7 +278,7 @@ def test_sorting_integers(opencl, dtype):
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "count"), [(65, 37, 2049), (100_000, 3, 20), (5000, 1, 70_000), (1, 1, 300)]
+    ("rows", "width", "count"), [(65, 37, 2049), (100_000, 3, 20), (5000, 1, 70_000)]
 )
 def test_repeated_rows_are_added_in_order(opencl, rows, width, count):
     def gradient(table, indices, grad):
@@ -286,6 +286,40 @@ def test_repeated_rows_are_added_in_order(opencl, rows, width, count):
 
     indices = np.random.default_rng(0).integers(0, rows, count)
     compare(gradient, normal(rows, width), indices, normal(count, width), check=assert_same)
+
+
+@pytest.mark.parametrize(
+    "runs", [(300,), (63, 64, 65), (64, 128, 1), (1, 15_000, 127, 129)], ids=str
+)
+def test_long_runs_of_one_index_are_added_and_written_whole(opencl, runs):
+    def both(table, indices, rows):
+        written = table.clone()
+        written[indices] = rows
+        return written, sp.autograd.grad(F.embedding(indices, table.requires_grad_()), table, rows)
+
+    rng = np.random.default_rng(0)
+    indices = rng.permutation(np.repeat(range(len(runs)), runs))
+    rows = rng.integers(-99, 99, (len(indices), 3)).astype(np.float32)  # whose sums are exact
+    compare(both, normal(5, 3), indices, rows, check=assert_same)
+
+
+def test_float32_sums_keep_their_digits_without_float64(opencl):
+    x = np.random.default_rng(0).uniform(1, 2, (3, 1 << 20)).astype(np.float32)
+    x[1, 5], x[2, 7] = np.inf, np.nan
+    total = sp.compile(lambda x: (x.sum(1), x[0].sum(), x[0].view(-1, 64).sum(0)))
+    on_device, exact = sp.tensor(x, device="opencl"), x.astype(float)
+    expected = exact.sum(1), exact[0].sum(), exact[0].reshape(-1, 64).sum(0)
+    for actual, wanted in zip(total(on_device), expected, strict=True):
+        np.testing.assert_allclose(actual.numpy(), wanted, rtol=2e-7)
+    assert "f64" not in total.kernels(on_device)
+
+
+def test_positions_are_made_on_the_device(opencl, monkeypatch):
+    x, sizes, upload = sp.randn(50, 60).to("opencl"), [], opencl.driver.upload
+    x.sum().item()
+    monkeypatch.setattr(opencl.driver, "upload", lambda *a: sizes.append(a[1].size) or upload(*a))
+    x.argmax(), x.topk(3), x.max(1), x.tril()
+    assert max(sizes, default=0) < 8 * 50  # single numbers, and no vector of 50 positions
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.int64, np.float32])

@@ -10,6 +10,7 @@ from published_bert import MINI_LM, from_hub, write_tiny
 import sampan as sp
 from sampan import tasks
 from sampan.cli import main
+from sampan.ir.rounding import allows_tf32
 from sampan.tasks import classify_text
 from sampan.training.loop import Loop
 
@@ -76,6 +77,16 @@ def test_each_model_learns_and_answers_alike_from_its_file_in_any_batch(name, da
         (alone,) = loaded.predict([text])
         assert alone["probabilities"] == pytest.approx(answer["probabilities"], abs=2e-6)
         assert sum(alone["probabilities"].values()) == pytest.approx(1, abs=2e-6)
+
+
+def test_tf32_is_on_while_a_task_trains_with_it(data, tmp_path, monkeypatch):
+    seen, fit = [], sp.Trainer.fit
+    monkeypatch.setattr(
+        sp.Trainer, "fit", lambda *a, **k: seen.append(allows_tf32()) or fit(*a, **k)
+    )
+    train(data, tmp_path, model="bow", precision="tf32")
+    assert (set(seen), allows_tf32()) == ({True}, False)
+    assert tasks.load(tmp_path, "cpu").settings.precision == "tf32"
 
 
 def test_a_table_without_its_label_column_gets_a_prediction_for_each_row(run, tmp_path, capsys):

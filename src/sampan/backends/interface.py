@@ -19,6 +19,10 @@ class UnavailableError(DeviceError):
     """This machine lacks the package, the driver or the hardware for a kind of device."""
 
 
+class UnusableError(UnavailableError):
+    """It has the hardware, or its driver, in a form that Sampan cannot use."""
+
+
 class Timing(NamedTuple):
     """The time that one kernel took in one run, over all of its launches."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Sequence
 
@@ -38,7 +39,8 @@ def compile_graph(
 
     `mixed` is the 16-bit type of mixed precision, if that is wanted.
     """
-    program = lower(optimise(graph, mixed, target.half_products), written, target)
+    graph = optimise(graph, mixed, target.half_products, target.splits_reductions)
+    program = lower(graph, written, target)
     program.steps = overlap_calls(fuse(program.steps, target, updates_kept_apart(program)))
     update_state_in_place(program)
     reuse_dying_buffers(program.steps)
@@ -48,7 +50,10 @@ def compile_graph(
     return program
 
 
-def optimise(graph: Graph, mixed: DType | None, half_products: HalfProducts) -> Graph:
+def optimise(
+    graph: Graph, mixed: DType | None, half_products: HalfProducts, splits_reductions: bool = True
+) -> Graph:
+    simplified = functools.partial(simplify, splits_reductions=splits_reductions)
     if mixed and not any(dtype is mixed for _, dtype in half_products):
         warnings.warn(
             f"this device has no {mixed.name} products, so mixed precision rounds as it would "
@@ -60,17 +65,17 @@ def optimise(graph: Graph, mixed: DType | None, half_products: HalfProducts) -> 
     with mode.using(symbolic=True, grad_enabled=False, in_backward=False):
         if _has(graph, SCAN):
             graph = inline_single_steps(merge_scans(graph))
-        graph = simplify(graph)
+        graph = simplified(graph)
         if _has(graph, SCAN):
-            graph = simplify(hoist(graph))
+            graph = simplified(hoist(graph))
         for graph_pass in (join_summed_products, multiply_tables):
             if (changed := graph_pass(graph)) is not graph:
-                graph = simplify(changed)
+                graph = simplified(changed)
         if _has(graph, SCAN):
             graph = look_up_in_loops(graph)
         if mixed or (half_products and any(node.dtype.is_half for node in graph.nodes)):
-            graph = simplify(narrow_products(graph, mixed, half_products))
-            graph = simplify(narrow_early(graph)) if half_products else graph
+            graph = simplified(narrow_products(graph, mixed, half_products))
+            graph = simplified(narrow_early(graph)) if half_products else graph
     return graph
 
 

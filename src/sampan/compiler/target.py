@@ -19,5 +19,6 @@ class Target(NamedTuple):
     # The channels in a vector, if its convolutions follow the plans of `convolutions.py`
     convolution_lanes: int = 0
     splits_loops: bool = False  # whether its threads can each take some rows through a loop
+    splits_reductions: bool = True  # whether a long one should come to it in two stages
     # Those that take 16-bit operands and sum in float32. With epilogues, they write the sums.
     half_products: HalfProducts = ()

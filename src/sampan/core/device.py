@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import re
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -80,7 +81,16 @@ def devices() -> list[Device]:
 
 
 def count_of(kind: str) -> int:
-    return 0 if why_unavailable(kind) else len(_accelerators(kind))
+    """It warns where a program would otherwise take the CPU without a word, beside a GPU."""
+    from sampan.backends.interface import UnavailableError, UnusableError
+
+    try:
+        return len(_accelerators(kind))
+    except UnusableError as error:
+        warnings.warn(f"{kind} is not available: {error}", RuntimeWarning, stacklevel=1)
+    except UnavailableError:
+        pass
+    return 0
 
 
 def why_unavailable(kind: str) -> str | None:

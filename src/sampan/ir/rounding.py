@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from sampan.ir.node import mode
 
@@ -23,6 +24,16 @@ def set_float32_matmul_precision(precision: str) -> None:
 
 def allows_tf32() -> bool:
     return _precision == "high"
+
+
+@contextmanager
+def allowing_tf32() -> Iterator[None]:
+    before = _precision
+    set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        set_float32_matmul_precision(before)
 
 
 def batch_invariant() -> AbstractContextManager[None]:

@@ -58,7 +58,7 @@ def coalesced(grad: Rows) -> Rows:
     order = ARGSORT(grad.indices)
     indices = GATHER(grad.indices, order)
     is_last = last_of_runs(indices)
-    positions = arange(indices.shape[0])
+    positions = arange(indices.shape[0], place=indices.place)
     # A stable sort puts the ends of the runs first and all else after them, so the place that it
     # gives a position tells how many runs have ended before it.
     ends = ARGSORT(cast(NOT(is_last), dtypes.int64))
@@ -71,6 +71,6 @@ def coalesced(grad: Rows) -> Rows:
 
 def last_of_runs(indices: Node) -> Node:
     """Whether each element of a vector is followed by a different one, or by none."""
-    positions = arange(indices.shape[0])
+    positions = arange(indices.shape[0], place=indices.place)
     following = MINIMUM(positions + 1, positions.like(indices.shape[0] - 1))
     return NOT(equal(indices, GATHER(indices, following))) | equal(positions, following)

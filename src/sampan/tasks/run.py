@@ -8,6 +8,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -20,6 +21,7 @@ from sampan.formats import Snapshot
 from sampan.formats.atomic import write_atomically
 from sampan.formats.outputs import not_ours, require_no_input
 from sampan.formats.snapshot import is_snapshot
+from sampan.ir.rounding import allowing_tf32
 from sampan.nn import Module
 from sampan.nn.module import load_current
 from sampan.optim import Optimizer
@@ -224,22 +226,25 @@ def fit(
         callbacks.append(EarlyStopping(settings.patience))
     if settings.plot:
         callbacks += [TensorBoard(), LearningCurve()]
-    options |= {"precision": settings.precision, "strategy": distribution.current_strategy()}
+    is_tf32 = settings.precision == "tf32"  # which is a switch of the process
+    precision = "fp32" if is_tf32 else settings.precision
+    options |= {"precision": precision, "strategy": distribution.current_strategy()}
     kind = StaticTrainer if static else Trainer
     trainer = kind(model.network, optimizer, loss, callbacks=callbacks, **options)
     if not world().rank:
         _prepare(folder, identity, resume, settings.overwrite)
-    return trainer.fit(
-        batches,
-        valid,
-        epochs=None if steps else settings.epochs,
-        steps=steps,
-        out=out,
-        resume=resume,
-        save_every=settings.save_every,
-        keep=settings.keep,
-        metadata=stored.as_begun(identity, folder, type(settings)) if resume else identity,
-    )
+    with allowing_tf32() if is_tf32 else nullcontext():
+        return trainer.fit(
+            batches,
+            valid,
+            epochs=None if steps else settings.epochs,
+            steps=steps,
+            out=out,
+            resume=resume,
+            save_every=settings.save_every,
+            keep=settings.keep,
+            metadata=stored.as_begun(identity, folder, type(settings)) if resume else identity,
+        )
 
 
 def count_steps(

@@ -116,7 +116,7 @@ class TaskSettings(CheckedSettings):
     held_out: float = setting(0.1, at_least=1e-9, below=1)
     seed: int = setting(0, at_least=0)
     device: str = "auto"
-    precision: str = setting("fp32", choices=tuple(PRECISIONS))
+    precision: str = setting("fp32", choices=(*PRECISIONS, "tf32"))
     encoding: str = setting("utf-8", "files")
     patience: int | None = setting(None, at_least=1)
     save_every: int = setting(500, at_least=1)

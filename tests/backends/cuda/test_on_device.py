@@ -4,6 +4,7 @@ import gc
 import shutil
 import subprocess
 import sys
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ from helpers import assert_close, assert_same, weighted_total
 
 import sampan as sp
 from sampan import nn, optim
+from sampan.cli import main
 from sampan.core.device import place_for
 from sampan.nn import functional as F
 
@@ -129,17 +131,57 @@ def test_a_result_that_is_kept_late_or_fed_back_keeps_its_value(cuda):
     assert_same(states, [np.roll(x.numpy(), -n) for n in range(4)])
 
 
-def test_only_so_many_graphs_are_kept(cuda, simulator, monkeypatch):
-    monkeypatch.setattr("sampan.backends.cuda.graphs.REMEMBERED_GRAPHS", 3)
-    double, x = sp.compile(lambda x: 2 * x), np.arange(20, dtype=np.float32)
+def test_hundreds_of_sizes_all_replay(cuda, simulator):
+    double, x = sp.compile(lambda x: 2 * x), np.arange(400, dtype=np.float32)
 
     def run():
-        for length in np.repeat(range(19, 9, -1), 2):
+        for length in range(400, 100, -1):
             assert_same(double(sp.tensor(x[:length], device=cuda)), 2 * x[:length])
 
+    run(), run(), run()
+    assert counted(simulator, run, "replay", "capture") == [300, 0]
+
+
+def test_past_the_limit_only_a_commoner_size_takes_a_graphs_place(cuda, simulator, monkeypatch):
+    monkeypatch.setattr("sampan.backends.cuda.graphs.REMEMBERED_LAUNCHES", 3)
+    double, x = sp.compile(lambda x: 2 * x), np.arange(20, dtype=np.float32)
+
+    def run(*lengths):
+        for length in lengths:
+            assert_same(double(sp.tensor(x[:length], device=cuda)), 2 * x[:length])
+
+    run(19)  # which has its own program
     gc.collect()
-    captured, destroyed = counted(simulator, run, "capture", "destroy")
-    assert (captured, captured - destroyed) == (10, 1 + 3)  # the first length has its own program
+    events = "capture", "destroy", "replay"
+    assert counted(simulator, lambda: run(*[*range(18, 9, -1)] * 3), *events) == [3, 0, 6]
+    assert counted(simulator, lambda: run(*[10] * 6), *events) == [1, 1, 3]
+
+
+def test_a_large_upload_is_copied_once_on_the_host(cuda):
+    array = normal(1 << 20)
+    tensor = sp.from_numpy(array)
+    tracemalloc.start()
+    try:
+        with sp.eager():
+            moved = tensor.to(cuda)
+        assert tracemalloc.get_traced_memory()[1] < array.nbytes / 4  # pinned memory is not counted
+    finally:
+        tracemalloc.stop()
+    expected, array[:] = array.copy(), 0
+    assert_same(moved, expected)
+
+
+def test_sampan_check_passes(cuda, capsys):
+    assert main(["check", "--device", "cuda"]) == 0, capsys.readouterr().out
+
+
+def test_convolutions_do_without_an_old_cudnn(cuda, monkeypatch):
+    monkeypatch.setattr("cudnn.backend_version", lambda: 8907)
+    monkeypatch.delitem(vars(place_for(cuda)), "_convolver", raising=False)
+    options = {"stride": (3, 1)}
+    with pytest.warns(RuntimeWarning, match=r"cuDNN cannot be used.*9\.19 is needed"):
+        assert_close(*(convolution_and_gradients(device, **options) for device in (cuda, "cpu")))
+    del place_for(cuda)._convolver
 
 
 @pytest.mark.parametrize("code", ["801", "2"], ids=["not supported", "out of memory"])
@@ -259,6 +301,7 @@ def test_an_unknown_precision_is_refused():
 
 
 def test_running_out_of_memory_can_be_recovered_from(cuda):
+    _in_use = place_for(cuda).pool.take(1)
     with pytest.raises(MemoryError, match="cuda:0 is out of memory"):
         place_for(cuda).pool.take(place_for(cuda).driver.memory_bytes)
     assert_same(sp.ones(3).cuda().cpu(), sp.ones(3))

@@ -98,6 +98,43 @@ except RuntimeError as error:
     assert output.endswith(" 2.0\n")
 
 
+NO_NVRTC = """
+from cuda.bindings import nvrtc
+def absent(): raise RuntimeError("no libnvrtc")
+nvrtc.nvrtcVersion = nvrtc.nvrtcGetSupportedArchs = absent
+"""
+
+
+@pytest.mark.parametrize(
+    ("variables", "before", "words"),
+    [
+        ({"SIMULATED_VERSION": 12080}, "", "is for CUDA 12.8"),
+        ({"SIMULATED_MAJOR": 7}, "", "has compute capability 7.0"),
+        ({}, NO_NVRTC, "(no libnvrtc); install the cuda extra"),
+    ],
+    ids=["old driver", "old device", "no NVRTC"],
+)
+def test_a_gpu_that_cannot_be_used_is_not_available_and_says_why(folder, variables, before, words):
+    script = f"""
+import warnings, cuda_simulator, sampan as sp, sampan.cli
+{before}
+with warnings.catch_warnings(record=True) as caught:
+    print(sp.cuda.is_available(), caught[0].message)
+sampan.cli.main(["version"])
+"""
+    first, *others = simulate(folder, "-c", script, **variables).splitlines()
+    assert first.startswith("False cuda is not available")
+    assert words in first
+    assert any(line.startswith("no cuda device") and words in line for line in others)
+
+
+def test_a_cudnn_on_the_search_path_does_not_displace_the_wheels(tmp_path):
+    (tmp_path / "libcudnn.so").write_text("not a library")
+    script = "from sampan.backends.cuda.libraries import load_cudnn; load_cudnn()"
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
 def test_a_missing_driver_is_explained():
     if ctypes.util.find_library("cuda"):
         pytest.skip("this machine has NVIDIA's driver")

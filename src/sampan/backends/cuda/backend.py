@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from sampan.backends.cuda.driver import CudaDriver
 from sampan.backends.cuda.graphs import GraphRunner
+from sampan.backends.cuda.libraries import load_cudnn
 from sampan.backends.cuda.queued import CudaCalls
 from sampan.backends.cuda.status import PinnedStatus
 from sampan.backends.gpu.array import GpuArray
@@ -21,6 +23,7 @@ from sampan.backends.interface import DeviceError
 from sampan.compiler.listing import summarise
 from sampan.compiler.precision import ALL_HALF_PRODUCTS
 from sampan.compiler.program import Program, Slide, Step
+from sampan.extras import install_advice
 from sampan.ir.placement import DLPACK_CUDA
 from sampan.ir.primitives.windows import CONVOLVE_BACK, POOL, UNPOOL
 
@@ -46,10 +49,20 @@ class CudaBackend(GpuBackend):
         return PinnedStatus(self.driver, self.pool)
 
     @functools.cached_property
-    def _convolver(self) -> Convolver:
-        from sampan.backends.cuda.convolution import Convolver
+    def _convolver(self) -> Convolver | None:
+        try:
+            load_cudnn()
+            from sampan.backends.cuda.convolution import Convolver
 
-        return Convolver(self.driver)
+            return Convolver(self.driver)
+        except (ImportError, OSError, RuntimeError) as error:
+            warnings.warn(
+                f"cuDNN cannot be used ({error}), so convolutions will be slower; "
+                + install_advice("cuda"),
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            return None
 
     def runner_for(self, program: Program, fixed: Sequence[GpuArray]) -> Runner:
         return GraphRunner(self, program, fixed)
@@ -60,7 +73,7 @@ class CudaBackend(GpuBackend):
             return shared
 
         def plan_convolution(plan: Plan) -> None:
-            if self._convolver.plan(plan, step):
+            if self._convolver and self._convolver.plan(plan, step):
                 return
             dtype = step.out.buffer.dtype
             if step.op is CONVOLVE_BACK and dtype.is_half:  # folding patches cannot add those

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from sampan.backends.gpu.backend import GpuBackend
-from sampan.backends.interface import UnavailableError
+from sampan.backends.interface import UnavailableError, UnusableError
 from sampan.extras import install_advice
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def find_drivers() -> list[CudaDriver]:
     try:
         from cuda.bindings import driver as cu
     except ImportError as error:
-        raise _no_package(error) from None
+        raise UnavailableError(_no_package(error)) from None
     from sampan.backends.cuda.calls import CudaError, check
 
     try:
@@ -29,7 +29,7 @@ def find_drivers() -> list[CudaDriver]:
             "NVIDIA's driver was not found; install release 580 or later"
         ) from error
     if version < _OLDEST_DRIVER:
-        raise UnavailableError(
+        raise UnusableError(
             f"NVIDIA's driver is for CUDA {version // 1000}.{version % 1000 // 10}, and Sampan "
             "needs CUDA 13; install release 580 or later"
         )
@@ -42,9 +42,15 @@ def find_drivers() -> list[CudaDriver]:
         ) from None
     try:
         from sampan.backends.cuda.driver import CudaDriver
-    except ImportError as error:
-        raise _no_package(error) from None
-    return [CudaDriver(index) for index in range(count)]
+        from sampan.backends.cuda.programs import architecture_for, architectures
+
+        architectures()  # which loads NVRTC
+    except (ImportError, RuntimeError) as error:
+        raise UnusableError(_no_package(error)) from None
+    drivers = [CudaDriver(index) for index in range(count)]
+    if drivers:
+        architecture_for(max(driver.capability for driver in drivers))
+    return drivers
 
 
 def make_backend(name: str, driver: CudaDriver) -> GpuBackend:
@@ -53,5 +59,6 @@ def make_backend(name: str, driver: CudaDriver) -> GpuBackend:
     return CudaBackend(name, driver)
 
 
-def _no_package(error: ImportError) -> UnavailableError:
-    return UnavailableError(f"CUDA needs NVIDIA's packages ({error}); {install_advice('cuda')}")
+def _no_package(error: Exception) -> str:
+    cause = str(error).partition("\n")[0]
+    return f"CUDA needs NVIDIA's packages ({cause}); {install_advice('cuda')}"

@@ -15,7 +15,6 @@ import functools
 import itertools
 import warnings
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -33,7 +32,7 @@ from sampan.compiler.program import Program, Start, Wait
 if TYPE_CHECKING:
     from sampan.backends.cuda.backend import CudaBackend
 
-REMEMBERED_GRAPHS = 64  # for each program
+REMEMBERED_LAUNCHES = 1 << 20  # in all the graphs of one program, whose memory grows with them
 
 _Action: TypeAlias = Callable[[], object]
 
@@ -58,10 +57,12 @@ class _Graph:
 class _Replay:
     """The last run at one size: where its inputs, results and scratch memory were."""
 
-    __slots__ = ("addresses", "pieces")
+    __slots__ = ("addresses", "launches", "pieces", "runs")
 
-    def __init__(self, addresses: list[int]) -> None:
+    def __init__(self, addresses: list[int], launches: int) -> None:
         self.addresses = addresses
+        self.launches = launches
+        self.runs = 1
         self.pieces: list[_Action] | None = None  # graphs, and the calls between them
 
 
@@ -71,7 +72,7 @@ class GraphRunner(Runner):
         self._driver = backend.driver
         self._pool = backend.pool
         self._written = {n for n, buffer in enumerate(program.inputs) if buffer in program.updates}
-        self._replays: OrderedDict[Schedule, _Replay] = OrderedDict()
+        self._replays: weakref.WeakKeyDictionary[Schedule, _Replay] = weakref.WeakKeyDictionary()
         self._can_capture = True
         # These are by position among the inputs that a run is given, and then the results.
         self._homes: dict[int, Block] = {}
@@ -146,11 +147,13 @@ class GraphRunner(Runner):
 
         if replay is None:  # libraries set themselves up in this run, which a capture may forbid
             self._launch(prepared, places(), None)
-            self._replays[prepared.schedule] = _Replay(addresses)
-            if len(self._replays) > REMEMBERED_GRAPHS:
-                self._replays.popitem(last=False)
+            launches = _count([*prepared.unsafe, *prepared.safe])
+            self._replays[prepared.schedule] = _Replay(addresses, launches)
             return
-        self._replays.move_to_end(prepared.schedule)
+        replay.runs += 1
+        if replay.pieces is None and not self._make_room(replay):
+            self._launch(prepared, places(), None)
+            return
         if replay.pieces is None or addresses != replay.addresses:
             self._bind(prepared.schedule, places())
             try:
@@ -168,6 +171,21 @@ class GraphRunner(Runner):
         for piece in replay.pieces:
             piece()
 
+    def _make_room(self, new: _Replay) -> bool:
+        """Only for a size that is clearly more common, since a capture costs several launches."""
+        captured = [x for x in self._replays.values() if x.pieces is not None]
+        excess = sum(x.launches for x in (new, *captured)) - REMEMBERED_LAUNCHES
+        dropped = []
+        for old in sorted(captured, key=lambda x: x.runs):
+            if excess > 0 and 2 * old.runs < new.runs:
+                dropped.append(old)
+                excess -= old.launches
+        if excess > 0:
+            return False
+        for old in dropped:
+            old.pieces = None
+        return True
+
     def _capture(self, prepared: Prepared) -> list[_Action]:
         report = [(False, self._backend.status.fetch)] if self._unsafe else []
         launches = [*_actions(prepared.unsafe), *report, *_actions(prepared.safe)]
@@ -176,6 +194,10 @@ class GraphRunner(Runner):
             actions = [action for _, action in run]
             pieces += actions if are_calls else [_Graph(self._driver, actions).launch]
         return pieces
+
+
+def _count(commands: list[Command | Loop]) -> int:
+    return sum(x.length * _count(x.body) if isinstance(x, Loop) else 1 for x in commands)
 
 
 def _actions(commands: list[Command | Loop]) -> Iterator[tuple[bool, _Action]]:

@@ -10,6 +10,7 @@ from cuda.bindings import nvrtc
 from sampan.backends.cuda.calls import CudaError, check
 from sampan.backends.gpu.kernel import read_source
 from sampan.backends.gpu.programs import BuildError, CachedPrograms
+from sampan.backends.interface import UnusableError
 
 # A value that two kernels compute must be the same in both, so nothing is contracted. Subnormals
 # are flushed, as on every device. A minimal build leaves out textures and the device runtime.
@@ -19,7 +20,7 @@ _OPTIONS = ("--fmad=false", "--ftz=true", "--minimal", "--std=c++17")
 class Programs(CachedPrograms):
     def __init__(self, capability: int) -> None:
         """`capability` is 90 for 9.0."""
-        self._architecture = _architecture_for(capability)
+        self._architecture = architecture_for(capability)
         prelude = read_source("cuda/kernels/prelude.cuh") + read_source("gpu/kernels/common.cl")
         settings = compiler_name(), f"sm_{self._architecture}", *_OPTIONS
         super().__init__(compiler_name(), settings, prelude, ".cu")
@@ -68,12 +69,12 @@ def _read(program: Any, measure: Any, fill: Any) -> bytes:
     return bytes(contents)
 
 
-def _architecture_for(capability: int) -> int:
+def architecture_for(capability: int) -> int:
     """Machine code also runs on the later chips of its major version."""
     known = architectures()
     fitting = [x for x in known if x // 10 == capability // 10 and x <= capability]
     if not fitting:
-        raise CudaError(
+        raise UnusableError(
             f"the GPU has compute capability {capability / 10}, and {compiler_name()} builds for "
             f"{min(known) / 10} to {max(known) / 10}; use the device 'opencl' instead"
         )

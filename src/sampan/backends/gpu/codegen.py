@@ -12,7 +12,8 @@ from sampan.compiler.listing import kernel_name
 from sampan.compiler.program import Nest, Store, can_fail
 from sampan.compiler.render import COMBINERS, OPERATORS, Argument, Dialect, Pointer, Renderer, block
 from sampan.ir import dtypes
-from sampan.ir.primitives.reductions import accumulator_dtype, identity
+from sampan.ir.dtypes import DType
+from sampan.ir.primitives.reductions import SUM, identity
 from sampan.ir.sizes import Dim, numel, same
 
 _BUILT_IN = ("floor", "sqrt", "exp", "expm1", "log", "log1p", "erf", "sin", "cos")
@@ -88,6 +89,11 @@ def generate(nest: Nest, tiling: Tiling, options: Options) -> Generated:
     return Generated(Kernel(name, (tiling.x, tiling.y), library, source), arguments)
 
 
+def total_dtype(store: Store) -> DType:
+    """The type in which a reduction accumulates."""
+    return dtypes.float64 if store.buffer.dtype is dtypes.float64 else store.value.dtype
+
+
 class _Writer:
     def __init__(self, nest: Nest, tiling: Tiling, options: Options) -> None:
         self.nest = nest
@@ -111,8 +117,10 @@ class _Writer:
         if not totals:
             return [*lines, *_when(conditions, point)]
         # No item leaves early, because all of a group must meet at the tree's barriers.
-        lines += [total.start() for total in totals]
-        lines += _when(conditions, self._stripe([*point, *(x.accumulate() for x in totals)]))
+        lines += [line for total in totals for line in total.start()]
+        point += [line for total in totals for line in total.accumulate()]
+        lines += _when(conditions, self._stripe(point))
+        lines += [total.corrected() for total in totals if total.lost]
         if self.tiling.lanes > 1:
             lines += self._tree(totals)
             conditions.append("lane == 0")
@@ -185,27 +193,39 @@ class _Writer:
 
 
 class _Total:
-    """A reduction's accumulator."""
+    """A reduction's accumulator.
+
+    Most GPUs are slow at float64, so a float32 sum carries its rounding errors beside it instead
+    (Neumaier's method) until an item has finished its stripe.
+    """
 
     def __init__(self, number: int, store: Store, render: Renderer) -> None:
         assert store.reduction is not None
         self.store = store
         self.render = render
         self.reduction = store.reduction
-        self.dtype = accumulator_dtype(self.reduction, store.value.dtype)
+        self.dtype = total_dtype(store)
         self.element = SCALAR_C.element_types[self.dtype]
         self.name = f"{self.reduction.name}{number}"
         self.shared = f"{self.name}_of_item"
+        is_compensated = self.reduction is SUM and self.dtype is dtypes.float32
+        self.lost = f"{self.name}_lost" if is_compensated else None
 
     def combined(self, left: str, right: str) -> str:
         return self.render.spell(COMBINERS[self.reduction], self.dtype, left, right)
 
-    def start(self) -> str:
+    def start(self) -> list[str]:
         neutral = self.render.constant(identity(self.reduction, self.dtype), self.dtype)
-        return f"{SCALAR_C.value_types[self.dtype]} {self.name} = {neutral};"
+        names = filter(None, [self.name, self.lost])
+        return [f"{SCALAR_C.value_types[self.dtype]} {name} = {neutral};" for name in names]
 
-    def accumulate(self) -> str:
-        return f"{self.name} = {self.combined(self.name, self.render.value(self.store.value))};"
+    def accumulate(self) -> list[str]:
+        value = self.render.value(self.store.value)
+        error = [f"{self.lost} += lost_in_sum({self.name}, {value});"] if self.lost else []
+        return [*error, f"{self.name} = {self.combined(self.name, value)};"]
+
+    def corrected(self) -> str:
+        return f"if (fabs({self.name}) < INFINITY) {self.name} += {self.lost};"
 
     def finish(self) -> str:
         return self.render.store(self.store, self.name)

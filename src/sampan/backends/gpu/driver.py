@@ -30,7 +30,7 @@ class Driver(Protocol):
         """Give memory back, once the work that has been started is done with it."""
 
     def upload(self, handle: Handle, source: Array, offset: int = 0) -> None:
-        """Start to copy an array, which is not changed afterwards, to a byte `offset`."""
+        """Start to copy an array in C order, as it is now, to a byte `offset`."""
 
     def download(self, destination: Array, handle: Handle, offset: int) -> Callable[[], object]:
         """Start to fill an array from a byte `offset`. Returns a function that waits for that."""

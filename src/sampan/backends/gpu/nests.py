@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from sampan.backends.gpu.codegen import Generated, Options, generate
+from sampan.backends.gpu.codegen import Generated, Options, generate, total_dtype
 from sampan.backends.gpu.kernel import Hardware
 from sampan.backends.gpu.plan import Plan
 from sampan.backends.gpu.tiling import choose_tiling, count_parts
@@ -14,7 +14,6 @@ from sampan.compiler.expressions import Access, Buffer, Expression, load, transf
 from sampan.compiler.program import Nest, Store
 from sampan.compiler.render import Pointer
 from sampan.ir.layout import Layout
-from sampan.ir.primitives.reductions import accumulator_dtype
 from sampan.ir.sizes import Dim, Symbol, bind, example, numel
 
 _LARGE = 2**30  # which leaves an i32 room to step past the end
@@ -117,7 +116,7 @@ def _split(nest: Nest, parts: int) -> tuple[Nest, Nest]:
         if not store.reduction:
             partial_stores.append(store)
             continue
-        totals = Buffer(accumulator_dtype(store.reduction, store.value.dtype), numel(kept))
+        totals = Buffer(total_dtype(store), numel(kept))
         partial_stores.append(store._replace(buffer=totals, layout=by_part._replace(shape=shape)))
         layout = store.layout._replace(shape=kept)
         final_stores.append(

@@ -12,6 +12,7 @@ from sampan.ir import dtypes
 # How many runs a pass merges into one. More ways cost more searches, and save launches.
 _FIRST_WAYS = 32
 _WAYS = 4
+_STRETCH = 64  # rows; with it, a run of 15,000 equal indices takes under 400 steps in turn
 
 
 def plan_sort(plan: Plan, step: Sort) -> None:
@@ -28,18 +29,24 @@ def plan_scatter(plan: Plan, step: Scatter) -> None:
     order = plan.workspace(dtypes.int64, count)
     indices = _sort(plan, 1, count, (start, 0, stride), order)
     items, dtype = plan.hardware.group_size, step.out.dtype
-    kernel = written_kernel(
-        "gpu/kernels/scatter.cl",
-        "scatter",
-        (items, 1),
-        element=TYPE_NAMES[dtype],
-        PLUS="|" if dtype is dtypes.bool_ else "+",
-        IS_GATED=int(plan.is_gated),
+    join, scatter = (
+        written_kernel(
+            "gpu/kernels/scatter.cl",
+            name,
+            (items, 1),
+            element=TYPE_NAMES[dtype],
+            PLUS="|" if dtype is dtypes.bool_ else "+",
+            IS_GATED=int(plan.is_gated),
+            STRETCH=_STRETCH,
+        )
+        for name in ("join_stretches", "scatter")
     )
+    stretches = max(count // _STRETCH, 1) * width  # so that a short input builds the kernel too
+    joined = plan.workspace(dtype, stretches)
+    operands = count, width, indices, order, *_strided(plan, step.rows), joined, int(step.add)
     gate = [Pointer(STATUS, 0)] if plan.is_gated else []
-    operands = indices, order, *_strided(plan, step.rows), Pointer(step.out, 0)
-    groups = divide_up(count * width, items)
-    plan.launch(kernel, groups, count, width, *operands, int(step.add), *gate)
+    plan.launch(join, divide_up(stretches, items), *operands)
+    plan.launch(scatter, divide_up(count * width, items), *operands, Pointer(step.out, 0), *gate)
 
 
 def _sort(

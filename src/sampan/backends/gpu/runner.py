@@ -26,7 +26,7 @@ from sampan.ir.sizes import Bindings, Dim, Symbol, evaluate, example
 if TYPE_CHECKING:
     from sampan.backends.gpu.backend import GpuBackend
 
-_REMEMBERED_SIZES = 256
+_REMEMBERED_SIZES = 1024
 
 
 class _Result(NamedTuple):

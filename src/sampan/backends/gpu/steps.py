@@ -19,7 +19,7 @@ from sampan.ir.layout import Layout
 from sampan.ir.sizes import example
 
 # Any device takes 128 parameters of 8 bytes. The status and the sizes of the loops need some.
-GPU_TARGET = Target(panel_bytes=0, has_epilogues=False, max_parameters=112)
+GPU_TARGET = Target(panel_bytes=0, has_epilogues=False, max_parameters=112, splits_reductions=False)
 
 Planner: TypeAlias = Callable[[Plan], None]
 

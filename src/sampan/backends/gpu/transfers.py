@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sampan.backends.gpu.backend import GpuBackend
 
 _ALIGNMENT = 256  # bytes, as vendors' libraries like it
+_PACKED_BYTES = 1 << 16  # a larger array goes by itself, which spares it a copy on the host
 _REMEMBERED_ARRANGEMENTS = 1024
 
 # An array's dtype and shape, and the shape of what is sent of it
@@ -31,6 +32,7 @@ class _Parcel(NamedTuple):
     dtype: DType
     stored: np.dtype[Any]
     start: int  # in bytes
+    is_packed: bool
     layout: Layout
 
 
@@ -56,7 +58,7 @@ class Transfers:
         return GpuArray(self._backend, block, Layout.contiguous(shape), dtype)
 
     def resident(self, arrays: Sequence[Contents], for_one_run: bool = False) -> list[GpuArray]:
-        """`arrays` on this device. All that are elsewhere come in one copy, and nothing waits.
+        """`arrays` on this device. Small ones that are elsewhere come in one copy. Nothing waits.
 
         Copies `for_one_run` go to the same place each time, so hold the lock until the run starts.
         """
@@ -86,28 +88,35 @@ class Transfers:
         backend, pool = self._backend, self._backend.pool
         distinct = [_without_repeats(array) for array in arrays]
         forms = [(x.dtype, x.shape, sent.shape) for x, sent in zip(arrays, distinct, strict=True)]
-        parcels, size = self._arrange(*forms)
-        packed = np.empty(size, np.uint8)
+        parcels, packed_size, size = self._arrange(*forms)
+        packed = np.empty(packed_size, np.uint8)
+        pieces = [(packed, 0)] if packed_size else []
         for array, parcel in zip(distinct, parcels, strict=True):
-            np.ndarray(array.shape, parcel.stored, packed, parcel.start)[...] = array
+            if parcel.is_packed:
+                np.ndarray(array.shape, parcel.stored, packed, parcel.start)[...] = array
+            else:
+                pieces.append((np.ascontiguousarray(array, parcel.stored), parcel.start))
         with backend.in_use():
             block = pool.scratch("uploads", size) if for_one_run else pool.take(size)
-            if size:
-                backend.driver.upload(block.handle, packed)
+            for piece, start in pieces:
+                backend.driver.upload(block.handle, piece, start)
         return [GpuArray(backend, block, parcel.layout, parcel.dtype) for parcel in parcels]
 
-    def _arrangement(self, *forms: _Form) -> tuple[list[_Parcel], int]:
-        """Where each array lies in one upload, and the size of that."""
-        parcels, size = [], 0
-        for kind, shape, sent in forms:
-            dtype = dtypes.from_numpy(kind)
+    def _arrangement(self, *forms: _Form) -> tuple[list[_Parcel], int, int]:
+        """Where each array lies in one block, the size of the packed ones, and that of all."""
+        parcels, packed_size, size = {}, 0, 0
+        are_large = [math.prod(sent) * kind.itemsize > _PACKED_BYTES for kind, _, sent in forms]
+        for position in sorted(range(len(forms)), key=are_large.__getitem__):
+            kind, shape, sent = forms[position]
+            dtype, is_packed = dtypes.from_numpy(kind), not are_large[position]
             self.require_supported(sent, dtype)
             stored = self._hardware.stored(dtype)
             start = size + -size % _ALIGNMENT
             size = start + math.prod(sent) * stored.itemsize
+            packed_size = size if is_packed else packed_size
             layout = Layout.contiguous(sent, start // stored.itemsize)._replace(shape=shape)
-            parcels.append(_Parcel(dtype, stored.numpy, start, layout))
-        return parcels, size
+            parcels[position] = _Parcel(dtype, stored.numpy, start, is_packed, layout)
+        return [parcels[position] for position in range(len(forms))], packed_size, size
 
 
 def _without_repeats(array: Array) -> Array:

@@ -107,6 +107,7 @@ class OpenClDriver:
             event, size = uploads.popleft()
             self._pending_bytes -= size
             event.wait()
+        source = source.reshape(-1).view(np.uint8).copy()
         event = cl.enqueue_copy(self._queue, handle, source, dst_offset=offset, is_blocking=False)
         uploads.append((event, source.nbytes))
         self._pending_bytes += source.nbytes

@@ -67,5 +67,7 @@ class Cumulative(TensorBase):
         x = self._read()
         if x.ndim < 2:
             raise ValueError(f"{operation}: shape {describe(x.shape)} is not that of a matrix")
-        row, column = (along(arange(x.shape[n]), n, x.shape) for n in (x.ndim - 2, x.ndim - 1))
+        row, column = (
+            along(arange(x.shape[n], place=x.place), n, x.shape) for n in (x.ndim - 2, x.ndim - 1)
+        )
         return wrap(ew.where(is_kept(column - row, diagonal), x, 0))

@@ -87,10 +87,10 @@ def _flat(x: Node) -> Node:
 
 
 def _flat_positions(shape: Shape, axis: int, indices: Node) -> Node:
-    flat = indices.like(0)
+    flat = None
     for each, size in enumerate(shape):
         own = indices
         if each != axis:
-            own = views.along(arange(indices.shape[each]), each, indices.shape)
-        flat = flat * size + own
-    return flat
+            own = views.along(arange(indices.shape[each], place=indices.place), each, indices.shape)
+        flat = own if flat is None else flat * size + own
+    return indices.like(0) if flat is None else flat

@@ -269,7 +269,7 @@ def _first_extreme(op: Primitive, x: Node, axes: Axes) -> Node:
     is_extreme = ew.equal(x, broadcast(_extreme(op, x, axes), x.shape)) | ew.NOT(ew.equal(x, x))
     reduced_shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
     count = numel(reduced_shape)
-    positions = broadcast(reshape(arange(count), reduced_shape), x.shape)
+    positions = broadcast(reshape(arange(count, place=x.place), reduced_shape), x.shape)
     return MIN(ew.where(is_extreme, positions, count - 1), axes=axes)
 
 

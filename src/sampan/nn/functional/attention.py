@@ -58,7 +58,8 @@ def dot_product_weights(
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     scores = (query @ key.transpose(-2, -1)) * scale
     if is_causal:
-        masks = [*masks, arange(query.shape[-2])[:, None] >= arange(key.shape[-2])]
+        rows, columns = (arange(x.shape[-2], device=scores.device) for x in (query, key))
+        masks = [*masks, rows[:, None] >= columns]
     return masked_softmax(scores, masks)
 
 

@@ -18,4 +18,4 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
             raise TraceError("one_hot: give num_classes; a compiled shape cannot depend on values")
         num_classes = int(tensor.max().item()) + 1
     labels = wrap(check_index(node_of(tensor), num_classes, "one_hot: class"))
-    return (labels.unsqueeze(-1) == arange(num_classes)).long()
+    return (labels.unsqueeze(-1) == arange(num_classes, device=labels.device)).long()

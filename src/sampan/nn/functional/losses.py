@@ -188,7 +188,7 @@ class _Labels:
         self.counted = target != ignore_index
         known = node_of(where(self.counted, target, 0))
         labels = wrap(check_index(known, classes, f"{name}: target"))
-        numbers = _along(arange(classes, dtype=dtypes.int32), axis, scores)
+        numbers = _along(arange(classes, dtype=dtypes.int32, device=scores.device), axis, scores)
         self.is_label = numbers == labels.int().unsqueeze(axis)
         self.weights = None if weight is None else weight.to(scores.dtype)[labels]
 

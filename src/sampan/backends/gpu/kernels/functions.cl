@@ -104,3 +104,9 @@ FUNCTION i32 random_bits_i32(i64 seed, i64 draw, i32 position) {
     MIX_AND_INJECT(13, 15, 26, 6, 5);
     return first;
 }
+
+// What rounding takes from `a + b`, exactly
+FUNCTION f32 lost_in_sum(f32 a, f32 b) {
+    const f32 sum = a + b;
+    return fabs(a) >= fabs(b) ? (a - sum) + b : (b - sum) + a;
+}
