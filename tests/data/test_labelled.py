@@ -253,10 +253,17 @@ def test_lines_that_split_evenly_are_announced_and_can_be_settled(write):
         predicted(chinese)
 
 
-def test_a_first_row_with_a_label_of_its_own_may_be_a_header(write):
+def test_a_question_above_a_column_of_answers_is_a_header(write):
+    rows = "".join(f"text number {n},{'ab'[n % 2]}\n" for n in range(20))
+    with pytest.warns(UserWarning, match="line 1 is taken for the header"):
+        read = read_with_roles(write(f"What did you think of it?,Overall verdict\n{rows}"))
+    assert (len(read.examples), read.label) == (20, ("Overall verdict",))
+
+
+def test_a_first_row_with_a_label_of_its_own_is_left_out_as_a_header(write):
     path = write("Feedback,Mood\n" + "great,pos\nawful,neg\n" * 3 + "hm,odd\nok,pos\n")
     with pytest.warns(UserWarning, match="line 1: the label 'Mood' occurs only here.*header"):
-        assert len(read_with_roles(path, text="1", label="2").examples) == 9
+        assert len(read_with_roles(path, text="1", label="2").examples) == 8
     assert len(read_with_roles(path, text="Feedback", label="Mood").examples) == 8
 
 

@@ -117,3 +117,10 @@ def test_no_long_run_of_marks_is_left_for_python_to_sort(monkeypatch):
 def test_all_text_is_normalized_in_that_way():
     sources = Path(sampan.__file__).parent.rglob("*.py")
     assert [x.name for x in sources if b"unicodedata.normalize(" in x.read_bytes()] == ["text.py"]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_stray_carriage_return_ends_no_line_and_no_row(tmp_path, end):
+    (path := tmp_path / "a.csv").write_bytes(f"text,label{end}one\rmore,a{end}two,b{end}".encode())
+    assert list(sampan.data.read_lines(path)["text"]) == ["text,label", "one more,a", "two,b"]
+    assert list(sampan.data.read_table(path, header=True)["text"]) == ["one more", "two"]

@@ -10,11 +10,11 @@ import pytest
 
 import sampan as sp
 from sampan.cli import main
+from sampan.data.dates import as_moment
 from sampan.tasks.series import SeriesModel, Settings, recipe, train
 from sampan.tasks.series.autoregression import _autoregression
 from sampan.tasks.series.columns import with_columns
 from sampan.tasks.series.timeline import Timeline
-from sampan.tasks.series.times import as_moment
 
 SMALL = {"window": 4, "hidden": 8, "dropout": 0, "lr": 0.05, "device": "cpu"}
 UNTRAINED = SMALL | {"steps": 1, "lr": 0}
@@ -143,7 +143,7 @@ def test_rows_out_of_order_are_sorted_and_answered_in_their_own_order(model, tab
     [
         (DAYS[:5] + DAYS[8:13], r"line 7 follows a gap in date \(1 in all\)"),
         ([x.replace("-", "") for x in DAYS[55:63] + DAYS[64:66]], r"line 10 .*\(1 in all\)"),
-        ([f"{n}/1/2020" for n in range(1, 11)], "line 2.*so the rows are taken to be in order"),
+        ([f"day {n}" for n in range(1, 11)], "line 2.*so the rows are taken to be in order"),
     ],
 )
 def test_irregular_times_are_pointed_out(tmp_path, days, message):
@@ -225,8 +225,34 @@ def test_a_run_that_began_by_holding_out_ends_resumes_so(tmp_path, monkeypatch):
             assert train(path, out, resume=True)[1] == scores
 
 
+@pytest.mark.parametrize("spelling", ["%d/%m/%Y", "%m/%d/%y", "%b %d %Y"])
+def test_dates_with_the_newest_first_are_read_oldest_first(tmp_path, spelling):
+    days = [f"{date.fromisoformat(day):{spelling}}" for day in DAYS[:40]]
+    path = write(tmp_path / "a.csv", zip(days[::-1], range(40), strict=True), "when,level")
+    with pytest.warns(UserWarning, match="sorted the rows by when"):
+        timeline = Timeline.read(path, Settings())
+    assert timeline.source.tolist() == list(range(39, -1, -1))
+    for since in (days[33], DAYS[33]):
+        assert timeline.since(Settings(since=since)).sum() == 7
+
+
+def test_a_row_of_totals_among_dates_is_refused_by_line(tmp_path):
+    rows = [*zip(DAYS[:9][::-1], range(9), strict=True), ("Total", 36)]
+    with pytest.raises(ValueError, match="line 11, date: 'Total' is neither"):
+        Timeline.read(write(tmp_path / "a.csv", rows, "date,level"), Settings())
+
+
+def test_dates_whose_order_is_in_doubt_need_the_setting(tmp_path):
+    rows = [("01/02/2020", 1), ("03/01/2020", 2), ("02/07/2020", 3)]
+    path = write(tmp_path / "a.csv", rows, "date,level")
+    with pytest.raises(ValueError, match=r"line 2.*--set day_first="):
+        Timeline.read(path, Settings())
+    with pytest.warns(UserWarning, match="order|gap"):
+        assert Timeline.read(path, Settings(day_first=True)).source.tolist() == [1, 0, 2]
+
+
 def test_hours_do_not_sort_the_rows_of_dates_that_cannot_be_read(tmp_path, capsys):
-    rows = [(f"1/{1 + n // 4}/2020", n % 4, LEVEL[n]) for n in range(40)]
+    rows = [(f"day {1 + n // 4}", n % 4, LEVEL[n]) for n in range(40)]
     path = write(tmp_path / "a.csv", rows, "date,hour,level")
     with pytest.warns(UserWarning, match="so the rows are taken to be in order"):
         assert train(path, tmp_path / "run", held_out=0.25, **UNTRAINED)[1]["examples"] == 10

@@ -14,6 +14,7 @@ from sampan.data.text import normalized
 MAX_TITLE_ROWS = 20
 
 _SAMPLE = 1000  # rows
+_OFTEN = 5  # times
 _FIGURES = re.compile(r"[-+\u2212$€£(]?[.,]?\d[-+\d.,:/'%$€£)eETZ\s]*")
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 _NAME = re.compile(r"[^\W\d][\w.()/%#-]{0,30}( [\w.()/%#-]{1,20}){0,2}(?<!\.)")
@@ -89,7 +90,8 @@ def find_header(
     if any(map(_heads_figures, columns)):
         return start
     distinct = not any(column.top in column.below for column in columns)
-    if named is not None or (like_names and distinct and any(map(_stands_out, columns))):
+    stands_out = any(map(_stands_out if like_names else _heads_classes, columns))
+    if named is not None or (distinct and stands_out):
         if not is_sure:
             warnings.warn(
                 f"{path}, line {head.line} is taken for the header, starting "
@@ -159,6 +161,12 @@ def _heads_figures(column: _Column) -> bool:
     values = [value for value in below if value.casefold() not in _MISSING]
     is_word = not is_figure(top) and top.casefold() not in _MISSING and top not in values
     return is_word and sum(map(is_figure, values)) > 0.9 * len(values)
+
+
+def _heads_classes(column: _Column) -> bool:
+    """Whether every value below comes often, so that a lone one above them is their name."""
+    counts = Counter(column.below).values()
+    return not is_figure(column.top) and len(counts) > 1 and min(counts) >= _OFTEN
 
 
 def _stands_out(column: _Column) -> bool:

@@ -9,7 +9,7 @@ from sampan.data import roles
 from sampan.data.dataset import Dataset
 from sampan.data.json_lines import as_text
 from sampan.data.label_lines import parse_label_lines
-from sampan.data.labels import labels_of, warn_of_a_header, warn_of_strays
+from sampan.data.labels import labels_of, opens_with_a_header, warn_of_strays
 from sampan.data.lines import parse_lines
 from sampan.data.recognition import recognise, warn_of_a_lone_name
 from sampan.data.table import (
@@ -117,7 +117,8 @@ def read_with_roles(
         raise ValueError(f"{file_of(inputs)}: every text is empty (column {text[0]!r})")
     if label:
         examples = examples.with_fields(labels=labels_of(inputs, label, separator, need_labels))
-    has_warned = need_labels and not has_header(inputs) and warn_of_a_header(examples, classes)
-    if need_labels and not (classes or has_warned):
+    if need_labels and not has_header(inputs) and opens_with_a_header(examples, classes):
+        inputs, examples = inputs[1:], examples[1:]
+    if need_labels and not classes:
         warn_of_strays(examples)
     return Labelled(inputs, examples, tuple(text), tuple(label))

@@ -64,16 +64,16 @@ def labels_of(
     return labels
 
 
-def warn_of_a_header(examples: Dataset, classes: Collection[str]) -> bool:
-    """Point at a first row whose label is new and occurs nowhere else, and say if there was one."""
+def opens_with_a_header(examples: Dataset, classes: Collection[str]) -> bool:
+    """Whether the first row's label is new and occurs nowhere else. If so, it warns."""
     counts = Counter(label for labels in examples["labels"] for label in labels)
     first = examples["labels"][0]
     is_alone = bool(first) and all(counts[x] == 1 and x not in classes for x in first)
     if not is_alone or not (classes or max(counts.values()) > 1):
         return False
     warnings.warn(
-        f"{examples.where(0)}: the label {first[0]!r} occurs only here, and is kept as a class; "
-        "if this is a header, give --text and --label the columns' names",
+        f"{examples.where(0)}: the label {first[0]!r} occurs only here, so the row is left out as "
+        "a header; if it is an example, add a header above it",
         stacklevel=2,
     )
     return True

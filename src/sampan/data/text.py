@@ -24,6 +24,7 @@ MAX_LISTED_BYTES = 8 << 10  # in a line that names a file; a path has 4,096 at m
 _CHUNK = 1 << 20
 _ADVICE = "name its encoding with --encoding"
 _BYTE_ORDER_MARK = "\ufeff"
+_WINDOWS_END = re.compile(r"\r\r?\n")  # a CSV writer may have doubled its CR
 # Whatever decomposes into combining marks alone is no letter, except two half-width sound marks.
 _MANY_MARKS = re.compile(r"(?:[^\0-\u02ff\w]|[\uff9e\uff9f]){32,}")
 _IMAGE = "an image; only the tasks on images read those, and only from files that are named"
@@ -174,4 +175,9 @@ def normalized(form: Literal["NFC", "NFD", "NFKC"], text: str) -> str:
 
 
 def _decode(content: bytes, encoding: str, errors: str = "strict") -> str:
-    return io.TextIOWrapper(io.BytesIO(content), encoding, errors).read()
+    """A lone CR ends a line only where most lines end so. Elsewhere it is a space."""
+    text = io.TextIOWrapper(io.BytesIO(content), encoding, errors, newline="").read()
+    if "\r" not in text:
+        return text
+    text = _WINDOWS_END.sub("\n", text)
+    return text.replace("\r", "\n" if text.count("\r") > text.count("\n") else " ")

@@ -115,7 +115,7 @@ class SeriesModel(TaskModel[Settings]):
 
     def _evaluate(self, files: Files, settings: Settings) -> Scores:
         history = self._history(Timeline.read(files, settings), settings)
-        return self._scores(history, history.timeline.since(settings.since), settings)
+        return self._scores(history, history.timeline.since(settings), settings)
 
     def _scores(self, history: History, wanted: Array, settings: Settings) -> Scores:
         examples = self._examples(history, wanted, settings)

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from sampan.data import Dataset
+from sampan.data.dates import is_date, read_times
 from sampan.data.header import plain_name
 from sampan.ir.node import Array
-from sampan.tasks.series.times import as_duration, read_times
+from sampan.tasks.series.times import as_duration
 
 _GAP = 1.5  # times the usual step; months differ by a ninth
 _DAY = 86_400  # seconds; a larger time is a date
@@ -25,7 +26,11 @@ class Ordering(NamedTuple):
 
     @staticmethod
     def find(
-        table: Dataset, series: list[Array], names: Sequence[str], doubtful: Collection[str]
+        table: Dataset,
+        series: list[Array],
+        names: Sequence[str],
+        doubtful: Collection[str],
+        day_first: bool | None,
     ) -> Ordering:
         """Each of `names` only breaks the ties that those before it leave.
 
@@ -43,8 +48,11 @@ class Ordering(NamedTuple):
                 continue
             are_tied = _has_repeats(ties)
             try:
-                values = read_times(table, name)
+                values = read_times(table, name, day_first)
             except ValueError as error:
+                # The file's order may be the reverse of that of the dates that can be read.
+                if are_tied and 2 * sum(map(is_date, table[name])) > len(table):
+                    raise
                 if name not in doubtful:
                     time.append(name)
                     written = np.unique(list(map(str, table[name])), return_inverse=True)[1]

@@ -72,14 +72,14 @@ def train(
     if valid is None:
         valid_timeline = timeline
         if settings.since:
-            held = timeline.since(settings.since)
+            held = timeline.since(settings)
         else:
             begun = run.data_begun_with(out, SeriesModel.task) if resume else {}
             held, split = _held_out(timeline, chosen, begun)
         learnt = ~held
     else:
         valid_timeline = Timeline.read(valid, settings)
-        held, learnt = valid_timeline.since(settings.since), timeline.since(None)
+        held, learnt = valid_timeline.since(settings), np.ones(len(timeline), bool)
     if not learnt.any():
         raise ValueError(f"{file_of(timeline.table)} has no rows before {settings.since}")
 

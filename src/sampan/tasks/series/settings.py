@@ -18,6 +18,7 @@ class Settings(TaskSettings):
     inputs: Names | None = setting(None, "use")
     time: Names | None = setting(None, "use")
     group: str | None = setting(None, "use")
+    day_first: bool | None = setting(None, "use")
     since: str | None = setting(None, "files")
 
     classify: bool | None = setting(None, "network")

@@ -10,19 +10,13 @@ from typing import Any
 import numpy as np
 
 from sampan.data import Dataset, read_table
+from sampan.data.dates import is_number, read_times
 from sampan.data.table import find_column, join_tables, matching_columns
 from sampan.data.text import Files, paths_of
 from sampan.ir.node import Array
 from sampan.tasks.series.ordering import Ordering
 from sampan.tasks.series.settings import Settings
-from sampan.tasks.series.times import (
-    TIME_NAMES,
-    as_moment,
-    is_doubtful,
-    is_number,
-    read_times,
-    time_columns,
-)
+from sampan.tasks.series.times import TIME_NAMES, is_doubtful, time_columns
 
 
 @dataclass(frozen=True)
@@ -66,7 +60,7 @@ class Timeline:
         for position, key in enumerate(zip(*keys, strict=True)):
             series[key].append(position)
         rows = [np.array(positions) for positions in series.values()]
-        ordering = Ordering.find(table, rows, time, doubtful)
+        ordering = Ordering.find(table, rows, time, doubtful, settings.day_first)
         if settings.time is None:
             ordering.require_evident(table, rows)
         return Timeline.of(table, ordering.sorted(table, rows), ordering.time, list(ordering.keys))
@@ -94,15 +88,20 @@ class Timeline:
         length = self.end - self.first
         return np.asarray(self.age >= length - np.round(length * share))
 
-    def since(self, start: str | None) -> Array:
-        """Which rows are not before `start`: a time, or without times a row's number from 1."""
-        if start is None:
+    def since(self, settings: Settings) -> Array:
+        """Which rows are not before `since`: a time, or without times a row's number from 1."""
+        if (start := settings.since) is None:
             return np.ones(len(self), bool)
-        times = read_times(self.rows, self.time[0]) if self.time else self.age + 1
-        example = self.rows[self.time[0]][0] if self.time else 1
-        if is_number(start) != is_number(example):
-            raise ValueError(f"since must be written as the times are, like {example}, not {start}")
-        return np.asarray(times >= as_moment(start))
+        cells = self.rows[self.time[0]] if self.time else (self.age + 1).tolist()
+        if is_number(start) != is_number(cells[0]):
+            raise ValueError(
+                f"since must be written as the times are, like {cells[0]}, not {start}"
+            )
+        column = self.rows.with_fields(since=cells).select("since")
+        # Read with the others, which tell whether its day comes first.
+        column = Dataset.concatenate([column, Dataset({"since": [start]})])
+        times = read_times(column, "since", settings.day_first)
+        return np.asarray(times[:-1] >= times[-1])
 
 
 def _is_used(table: Dataset, column: str, settings: Settings) -> bool:

@@ -1,13 +1,13 @@
-"""Columns that say when: finding them, and reading them as numbers that rise with time."""
+"""Columns that say when: finding them, and measuring time by them."""
 
 from __future__ import annotations
 
 import re
-from datetime import UTC, datetime
 
 import numpy as np
 
 from sampan.data import Dataset
+from sampan.data.dates import is_date
 from sampan.data.header import plain_name
 from sampan.ir.node import Array
 
@@ -19,8 +19,6 @@ TIME_NAMES = (
 )
 _DOUBTFUL_NAMES = ("period", "step", "t")  # or those of measurements, such as a temperature
 
-_NUMBER = re.compile(r"[-+]?(\d++\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_YEAR_FIRST = re.compile(r"(\d{4})[-/.年](\d\d?)(?:[-/.月](\d\d?)日?|月)?(?!\d)")
 _LIKE_A_TIME = re.compile(r"\d{1,4}([-/.])\w{1,3}\1\d{1,4}\b|\d{4}[-/年]\d\d?(?!\d)|\d\d?:\d\d")
 
 
@@ -38,15 +36,7 @@ def is_doubtful(table: Dataset, name: str) -> bool:
 
 def holds_times(table: Dataset, name: str) -> bool:
     cells = [str(cell).strip() for cell in table[name][:100]]
-    return 2 * sum(bool(_LIKE_A_TIME.match(cell)) for cell in cells) > len(cells)
-
-
-def is_number(cell: object) -> bool:
-    return bool(_NUMBER.fullmatch(str(cell).strip()))
-
-
-def read_times(table: Dataset, name: str) -> Array:
-    return np.array(table.map(as_moment, name)[name], np.float64)
+    return 2 * sum(bool(_LIKE_A_TIME.match(cell)) or is_date(cell) for cell in cells) > len(cells)
 
 
 def as_duration(times: Array) -> Array:
@@ -59,20 +49,3 @@ def as_duration(times: Array) -> Array:
         return times
     firsts = ((years - 1970) * 12 + months - 1).astype(np.int64).astype("datetime64[M]")
     return np.asarray(firsts.astype("datetime64[D]").astype(np.int64) + days)
-
-
-def as_moment(cell: object) -> float:
-    """A number as it is, and a date with the year first, or a time of day, in seconds."""
-    text = str(cell).strip()
-    if is_number(text):
-        return float(text)
-    if date := _YEAR_FIRST.match(text):
-        year, month, day = map(int, date.groups("1"))
-        iso, clock = f"{year:04}-{month:02}-{day:02}", text[date.end() :].lstrip(" T")
-    else:
-        iso, clock = "1970-01-01", text if ":" in text else "none"
-    try:
-        moment = datetime.fromisoformat(f"{iso} {re.sub(r'^(?=.:)', '0', clock or '00')}")
-    except ValueError:
-        raise ValueError(f"{text!r} is neither a number nor a time like 2024-12-31 23:59") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
