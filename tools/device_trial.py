@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -38,6 +39,8 @@ WORKLOADS = (
 )
 SHARE_FOR_TESTS = 0.6  # of the time, if there are benchmarks too
 CASES_A_PROCESS = 40  # of one test function
+MOST_JOBS = 12  # each has a context on the device
+FINE = {"passed", "skipped"}
 PRINTED = 6000  # characters that are kept of a case's output
 
 
@@ -69,11 +72,13 @@ class Trial:
             outcome, printed = _execute(case.command, min(self._limit, deadline - start))
         if outcome == "timed out" and deadline - start < self._limit:
             outcome = "cut short"
+        if outcome == "passed" and re.search(r"^\d+ skipped", printed, re.MULTILINE):
+            outcome = "skipped"
         line = f"{outcome:10}{time.monotonic() - start:6.1f} s  {case.name}\n"
         with self._lock, self._results.open("a") as results, self._output.open("a") as output:
             self.outcomes[outcome] += 1
             results.write(line)
-            if printed and (case.shows_output or outcome != "passed"):
+            if printed and (case.shows_output or outcome not in FINE):
                 output.write(f"==== {line}{printed[-PRINTED:]}\n")
             if outcome != "not run":
                 print(line, end="", flush=True)
@@ -98,15 +103,15 @@ def _execute(command: tuple[str, ...], seconds: float) -> tuple[str, str]:
         return outcome, output.read()
 
 
-def tests_for(device: str, paths: list[str]) -> list[Case]:
+def tests_for(device: str, paths: list[str], limit: float) -> list[Case]:
     """Those of `make test` and of `make test-native` alike."""
     selection = f"{device} or test_on_device" if device.startswith("cuda") else device
     command = (*PYTEST, "--collect-only", "-k", selection, *paths)
-    listing = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    outcome, listing = _execute(command, limit)
     functions: dict[str, list[str]] = {}
-    for test in (line for line in listing.stdout.splitlines() if line.startswith("tests/")):
+    for test in (line for line in listing.splitlines() if line.startswith("tests/")):
         functions.setdefault(test.partition("[")[0], []).append(test)
-    cases = [] if listing.returncode == 0 else [Case("collecting the tests", command)]
+    cases = [] if outcome == "passed" else [Case("collecting the tests", command)]
     names = sorted(functions, key=lambda name: [part not in name for part in FIRST])
     # Every function has a turn before any has a second.
     for start in range(0, max(map(len, functions.values()), default=0), CASES_A_PROCESS):
@@ -134,7 +139,8 @@ def main() -> int:
     parser.add_argument("--out", type=Path, required=True, help="a folder for the results")
     parser.add_argument("--minutes", type=float, default=9, help="for everything (default: 9)")
     parser.add_argument("--limit", type=float, default=120, help="seconds a case (default: 120)")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="tests at a time")
+    jobs = min(len(os.sched_getaffinity(0)), MOST_JOBS)
+    parser.add_argument("--jobs", type=int, default=jobs, help="tests at a time")
     parser.add_argument("--workloads", nargs="*", default=WORKLOADS, help="those to benchmark")
     options = parser.parse_args()
 
@@ -146,10 +152,11 @@ def main() -> int:
         check = (sys.executable, "-m", "sampan", "check", "--device", options.device)
         trial.run([Case("sampan check", check, shows_output=True)], start + seconds)
         share = SHARE_FOR_TESTS if options.workloads else 1
-        trial.run(tests_for(options.device, options.paths), start + share * seconds, options.jobs)
+        tests = tests_for(options.device, options.paths, options.limit)
+        trial.run(tests, start + share * seconds, options.jobs)
         trial.run(benchmarks_for(options.device, options.workloads), start + seconds)
     print(", ".join(f"{count} {outcome}" for outcome, count in trial.outcomes.items()))
-    return int(set(trial.outcomes) != {"passed"})
+    return int(not FINE.issuperset(trial.outcomes))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import sys
 import time
+import warnings
 
 import pytest
 
@@ -16,17 +17,19 @@ def test_every_check_passes(device, capsys):
     assert capsys.readouterr().out.endswith("0 of 12 checks failed\n")
 
 
+@pytest.mark.filterwarnings("ignore:no graph")
 def test_a_wrong_result_and_an_error_are_both_reported(monkeypatch, capsys):
     def differing(*values):
         remaining = iter(values)
         return lambda device: sp.tensor([1.0, 1 / next(remaining)])
 
     cases = {"wrong": differing(1, 2), "broken": differing(1, 0), "right": differing(1, 1)}
+    cases["slow"] = lambda device: warnings.warn("no graph", RuntimeWarning, stacklevel=1)
     monkeypatch.setattr(checking, "_CASES", cases)
     assert main(["check", "--device", "cpu"]) == 1
     report = capsys.readouterr().out
     assert report.startswith(f"sampan {sp.__version__}")
-    for words in ("differs at (1,): 0.5", "ZeroDivisionError", "2 of 3 checks failed"):
+    for words in ("differs at (1,): 0.5", "ZeroDivisionError", "no graph", "3 of 4 checks failed"):
         assert words in report
 
 

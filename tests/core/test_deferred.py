@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import itertools
 import os
 import random
@@ -423,6 +424,24 @@ class TestSharing:
         assert seen == [3]
         assert array.tolist() == (shared + 0).tolist() == ([0, 0, 0] if fails else [202, 2, 2])
 
+    def test_many_such_writes_keep_one_copy_to_go_back_to(self):
+        array = np.zeros((40, 4096), np.float32)
+        shared = sp.from_numpy(array)
+
+        @sp.compile
+        def fill(row):
+            for position in range(len(array)):
+                shared[position] = row
+            return tracemalloc.get_traced_memory()[0]
+
+        fill(sp.zeros(4096))
+        tracemalloc.start()
+        try:
+            assert fill(sp.ones(4096)) < 10 * array.nbytes
+        finally:
+            tracemalloc.stop()
+        assert array.all()
+
     def test_a_write_spares_what_reads_a_view_that_was_taken_before_its_value(self):
         whole, weight = pending(2, 3), sp.ones(3, requires_grad=True)
         row = whole[1]
@@ -471,24 +490,28 @@ class TestScans:
         self, monkeypatch
     ):
         steps, step = [], loops.Step
+        owner = types.SimpleNamespace(factor=2, log=io.StringIO(), gone=weakref.proxy(nn.Module()))
         monkeypatch.setattr(loops, "Step", lambda *a: steps.append(0) or step(*a))
         for expected in (20, 21):
-            ys = sp.scan(lambda h, x: ((h + x).tanh(), h * 2), data(2), data(20, 2))[1]
+            ys = sp.scan(lambda h, x: ((h + x).tanh(), h * owner.factor), data(2), data(20, 2))[1]
             assert self.entries(ys) < 10
             assert len(steps) == expected
 
-    @pytest.mark.parametrize("kind", ["numpy", "random", "variable", "attribute", "iterator"])
+    @pytest.mark.parametrize(
+        "kind", ["numpy", "random", "variable", "attribute", "module", "iterator"]
+    )
     def test_a_cell_with_side_effects_is_not_taken_to_stay_the_same(self, kind):
         def run():
             results, rng, coin = [], np.random.default_rng(0), random.Random(0)
             for chance in (0, 0, 0.5):
                 count, counter, numbers = 0, types.SimpleNamespace(), itertools.count()
+                counter = types.ModuleType("settings") if kind == "module" else counter
                 counter.count, weight = 0, sp.ones(2, requires_grad=True)
 
                 def draw():
                     nonlocal count
                     count += kind == "variable"
-                    counter.count += kind == "attribute"  # noqa: B023
+                    counter.count += kind in ("attribute", "module")  # noqa: B023
                     if kind in ("numpy", "random"):
                         return (rng if kind == "numpy" else coin).random()
                     return 1 / (count + counter.count)  # noqa: B023

@@ -1,6 +1,7 @@
 """`sampan check`: a sample of all that a device does, compared with NumPy."""
 
 import time
+import warnings
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -48,11 +49,15 @@ def _problem_with(case: Case, device: sp.Device) -> str | None:
     try:
         with sp.eager():
             expected = results(sp.Device("cpu"))
-        for position, pair in enumerate(zip(expected, results(device), strict=True)):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", RuntimeWarning)
+            actual = results(device)
+        for position, pair in enumerate(zip(expected, actual, strict=True)):
             require_agreement(f"result {position}", *pair)
     except Exception as error:
         return f"{type(error).__name__}: {error}"
-    return None
+    # A slower way round a failure only warns, and then the usual way has not been checked.
+    return "\n".join(str(x.message) for x in caught if x.category is RuntimeWarning) or None
 
 
 def _compiled(function: Callable[..., Any], *shapes: tuple[int, ...]) -> Case:

@@ -118,6 +118,7 @@ class Compiled(Generic[P, R]):
         if not tape.steps_open:
             tape.programs, mode.mixed = self._programs, self._mixed
             context.before_setting = _before_setting
+        tape.backed_up.clear()  # this call may be taken back by itself
         with tape:
             tape.steps_open += 1
             try:

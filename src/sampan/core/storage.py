@@ -222,9 +222,8 @@ class Storage:
         elif not (may_overwrite or self.is_borrowed):
             return
         elif value is not self.committed:
-            if not may_overwrite:  # the other library must see it now, though it may be taken back
-                old = self.committed.copy()
-                current.tape.log(functools.partial(self.committed.__setitem__, ..., old))
+            if not may_overwrite:
+                current.tape.back_up(self.committed)
             self.committed[...] = value
             if self.is_borrowed:
                 self.node = known_like(node, self.committed, node.memory)

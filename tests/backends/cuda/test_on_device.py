@@ -157,13 +157,15 @@ def test_past_the_limit_only_a_commoner_size_takes_a_graphs_place(cuda, simulato
     assert counted(simulator, lambda: run(*[10] * 6), *events) == [1, 1, 3]
 
 
-def test_a_large_upload_is_copied_once_on_the_host(cuda):
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_a_large_upload_is_copied_once_on_the_host(cuda, is_eager):
     array = normal(1 << 20)
     tensor = sp.from_numpy(array)
     tracemalloc.start()
     try:
-        with sp.eager():
+        with sp.eager(is_eager):
             moved = tensor.to(cuda)
+            cuda.synchronize()
         assert tracemalloc.get_traced_memory()[1] < array.nbytes / 4  # pinned memory is not counted
     finally:
         tracemalloc.stop()

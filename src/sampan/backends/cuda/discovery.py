@@ -48,8 +48,8 @@ def find_drivers() -> list[CudaDriver]:
     except (ImportError, RuntimeError) as error:
         raise UnusableError(_no_package(error)) from None
     drivers = [CudaDriver(index) for index in range(count)]
-    if drivers:
-        architecture_for(max(driver.capability for driver in drivers))
+    if drivers:  # "cuda" is the first, and an old card beside it is no matter
+        architecture_for(drivers[0].capability)
     return drivers
 
 

@@ -76,6 +76,7 @@ def architecture_for(capability: int) -> int:
     if not fitting:
         raise UnusableError(
             f"the GPU has compute capability {capability / 10}, and {compiler_name()} builds for "
-            f"{min(known) / 10} to {max(known) / 10}; use the device 'opencl' instead"
+            f"{min(known) / 10} to {max(known) / 10}; use the device 'opencl' instead, or "
+            "choose another GPU with CUDA_VISIBLE_DEVICES"
         )
     return max(fitting)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from sampan.backends.gpu.backend import GpuBackend
 
 _ALIGNMENT = 256  # bytes, as vendors' libraries like it
-_PACKED_BYTES = 1 << 16  # a larger array goes by itself, which spares it a copy on the host
+_PACKED_BYTES = 1 << 21  # a larger array goes by itself, which spares it a copy on the host
 _REMEMBERED_ARRANGEMENTS = 1024
 
 # An array's dtype and shape, and the shape of what is sent of it

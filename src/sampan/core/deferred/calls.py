@@ -40,7 +40,7 @@ _REMEMBERED_FORMS = 4096
 _VARIANTS = 8  # of one form, for floats that lead the function different ways
 _SHORT = 20  # microseconds on NumPy, up to which a call on known values does not wait
 _SHORT_PER_NODE = 1.5
-_SMALL = 4096  # elements
+_SMALL, _LARGE = 1 << 12, 1 << 19  # elements
 _new = object.__new__
 
 
@@ -117,6 +117,12 @@ class RecordedCall(TracedCall):
         )
         self._short: ShortPath | None = None
         self._only_selects = False
+        # A large upload is made at once, since to wait it might need a snapshot first.
+        self._only_uploads = all(x.op.only_moves or not x.inputs for x in graph) and (
+            _size(inputs) > _LARGE
+            and not any(x.place for x in inputs)
+            and any(x.place for x in outputs)
+        )
         is_tracked = self.is_differentiable or any(x.keeps_history for x in self.writes)
         if not (self.draws or is_tracked or any(x.place for x in graph)):
             # Moving data is exact and gains nothing from a kernel. Picking a little out of much
@@ -136,7 +142,7 @@ class RecordedCall(TracedCall):
 
     def apply(self, tensors: list[Any], floats: list[float]) -> Any:
         """The call's result, or NotImplemented if the function must run after all."""
-        if context.before_creating:
+        if context.before_creating or (self._only_uploads and not current.tape.depth):
             return NotImplemented
         if self._only_views:
             results = self._take_views(tensors, floats)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+import io
 import json
 import operator
 import random
 import sys
+import weakref
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -16,6 +18,7 @@ import numpy as np
 from sampan.core.tensor.base import TensorBase
 
 MAX_WATCHED = 256  # objects, the nearest first; and items of each
+_UNWATCHED: tuple[Any, ...] = (TensorBase, io.IOBase, *weakref.ProxyTypes)
 _PLAIN = {int, float, bool, str, bytes, type(None)}
 
 
@@ -30,7 +33,7 @@ class Watch:
             self._parts.append(parts := _parts_of(each))
             for part in parts[:MAX_WATCHED]:
                 is_new = id(part) not in seen and type(part) not in _PLAIN
-                if is_new and len(seen) < MAX_WATCHED and not isinstance(part, TensorBase):
+                if is_new and len(seen) < MAX_WATCHED and not issubclass(type(part), _UNWATCHED):
                     seen.add(id(part))
                     self._objects.append(part)
         self._states = list(map(_state_of, self._objects))
@@ -43,8 +46,10 @@ class Watch:
 
 
 def _parts_of(value: Any) -> list[Any]:
-    if isinstance(value, ModuleType) or _is_library_code(value):
+    if _is_library_code(value):
         return []
+    if isinstance(value, ModuleType):
+        return [x for name, x in vars(value).items() if not name.startswith("__")]
     if type(value) is FunctionType:
         named = map(value.__globals__.get, _names_in(value.__code__))
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *named]
@@ -56,9 +61,10 @@ def _parts_of(value: Any) -> list[Any]:
 
 
 def _is_library_code(value: Any) -> bool:
-    if not isinstance(value, FunctionType | type):
+    if not isinstance(value, FunctionType | type | ModuleType):
         return False
-    package = str(value.__module__).partition(".")[0]
+    name = value.__name__ if isinstance(value, ModuleType) else value.__module__
+    package = str(name).partition(".")[0]
     return package in ("sampan", "numpy") or package in sys.stdlib_module_names
 
 

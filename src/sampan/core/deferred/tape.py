@@ -82,6 +82,7 @@ class Tape:
     def clear(self) -> None:
         self.storages: list[weakref.ref[Storage]] = []
         self.undo_log: list[tuple[int, Callable[[], None]]] = []
+        self.backed_up: set[int] = set()  # by id: shared arrays that the open call can restore
         self.released: list[Entry] = []
         self.steps: list[range] = []  # the serials of each compiled call
         self.programs = programs.plain
@@ -293,7 +294,14 @@ class Tape:
             else:
                 self.undo(start)
 
+    def back_up(self, array: Contents) -> None:
+        """Before a compiled call writes to memory that another library must see at once."""
+        if id(array) not in self.backed_up:
+            self.backed_up.add(id(array))
+            self.log(functools.partial(array.__setitem__, ..., array.copy()))
+
     def undo(self, start: int) -> None:
+        self.backed_up.clear()
         while self.undo_log and self.undo_log[-1][0] > start:
             self.undo_log.pop()[1]()
 
