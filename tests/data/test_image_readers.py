@@ -351,7 +351,7 @@ def test_damaged_npz(tmp_path, write):
         np.lib.format.write_array_header_1_0(file, header)
     with pytest.raises(ValueError, match="bytes cannot hold the shape"):
         read_images(tmp_path / "a.npz")
-    with pytest.raises(ValueError, match=r"b\.npz is not a readable \.npz file"):
+    with pytest.raises(ValueError, match=r"b\.npz: it is a truncated or corrupt zip"):
         read_images(write((tmp_path / "a.npz").read_bytes()[:-9], "b.npz"))
 
 

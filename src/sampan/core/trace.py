@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
-from sampan.core.context import Scope, TraceError, Watched
+from sampan.core.autograd import no_grad
+from sampan.core.context import Scope, TraceError, Watched, context
 from sampan.core.guards import MISSING, Guard, attribute, attribute_guard
 from sampan.core.storage import Storage, View
 from sampan.core.tensor import Tensor
@@ -15,6 +17,7 @@ from sampan.ir.assumptions import Assumptions
 from sampan.ir.dtypes import DType, from_numpy
 from sampan.ir.node import Node
 from sampan.ir.placement import Place
+from sampan.ir.primitives.external import chained
 from sampan.ir.primitives.sources import placeholder
 from sampan.ir.sizes import Dim, Symbol
 
@@ -229,3 +232,24 @@ class Trace:
         return (
             None if position is None and id(owner) in self._local else Slot(owner, name, position)
         )
+
+
+@contextmanager
+def dry_run(assumptions: Assumptions | None = None) -> Iterator[Trace]:
+    """A trace that is only looked at: nothing is computed, and changes to modules do not last.
+
+    Its inputs come from `symbolic_tensor`. `assumptions` are those of their symbolic sizes.
+    """
+    trace = Trace(Lessons())
+    if assumptions is not None:
+        trace.assumptions = assumptions
+    try:
+        with context.inside(trace.scope, trace), chained(in_loop=False), no_grad():
+            yield trace
+    finally:
+        trace.close()
+
+
+def symbolic_tensor(shape: Sequence[Dim], dtype: DType) -> Tensor:
+    """An input of a `dry_run`, which has no elements."""
+    return adopt_node(placeholder(tuple(shape), dtype))

@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from sampan.extras import require
-from sampan.formats.untrusted import escaped
+from sampan.untrusted import escaped
 
 Message: TypeAlias = Any  # its class is made at run time
 

@@ -123,7 +123,7 @@ REFUSED = {
     "bytes claim to unpack": files.zipped(ZEROS, zipfile.ZIP_DEFLATED),
     "Bad CRC": with_size(files.zipped(ZEROS, zipfile.ZIP_DEFLATED), 200),
     "not with deflate": files.npz(ARRAYS, zipfile.ZIP_BZIP2),
-    "'w' needs 96 bytes": files.zipped({"w.npy": files.npy(MATRIX).replace(b"(2,", b"(8,")}),
+    "'w': it is truncated": files.zipped({"w.npy": files.npy(MATRIX).replace(b"(2,", b"(8,")}),
     "pickled objects": files.npz({"w": np.array([None])}),
     "has the type 'O8'": pickle.dumps(np.array([None])),
     r"shape \(255, 3\), but 6 values": ARRAY.replace(b"K\2K\3", b"K\xffK\3"),

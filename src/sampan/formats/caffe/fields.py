@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sampan.formats.messages import Message, unknown_numbers
-from sampan.formats.untrusted import escaped, quoted
+from sampan.untrusted import escaped, quoted
 
 
 class Fields:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from sampan.formats.caffe.schema import LEGACY_TYPES, SCHEMA
 from sampan.formats.messages import Message, enum_name
-from sampan.formats.untrusted import require_size, resolved_inside, within
+from sampan.untrusted import require_size, resolved_inside, within
 
 MAX_TEXT_BYTES = 4 * 2**20  # a ResNet of 1,001 layers takes under a quarter of it
 MAX_BINARY_BYTES = 2**31 - 1  # protobuf's own limit

@@ -16,10 +16,10 @@ from sampan.formats.caffe.files import FilePath, is_binary, read_net
 from sampan.formats.caffe.losses import Loss
 from sampan.formats.caffe.sources import Source, Transform, complete_shape, read_sources
 from sampan.formats.caffe.weights import Multipliers, Saved, Weights, saved_in
-from sampan.formats.untrusted import within
 from sampan.nn import FeedForwardNet
 from sampan.nn.net.description import hint
 from sampan.nn.parameter import uninitialized
+from sampan.untrusted import within
 
 InputShape: TypeAlias = Sequence[int] | Mapping[str, Sequence[int]] | None
 

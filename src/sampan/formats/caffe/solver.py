@@ -15,10 +15,10 @@ from sampan.formats.caffe.fields import Fields
 from sampan.formats.caffe.files import FilePath, find_inside, read_text
 from sampan.formats.caffe.model import InputShape, Model, read_model
 from sampan.formats.caffe.weights import Multipliers
-from sampan.formats.untrusted import within
 from sampan.nn import Module
 from sampan.nn.net.description import hint
 from sampan.optim.lr_scheduler import LambdaLR
+from sampan.untrusted import within
 
 
 @dataclass(frozen=True)

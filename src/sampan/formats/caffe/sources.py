@@ -11,7 +11,7 @@ from sampan.formats.caffe.draft import Shape
 from sampan.formats.caffe.fields import Fields, label
 from sampan.formats.caffe.files import Array, array_of, find_inside, read_mean
 from sampan.formats.caffe.weights import Saved
-from sampan.formats.untrusted import within
+from sampan.untrusted import within
 
 # The types of layer that bring data in, each with its own group of settings
 GROUPS = {

@@ -16,8 +16,8 @@ from sampan.formats.caffe.files import Array, array_of
 from sampan.formats.caffe.fillers import filled
 from sampan.formats.caffe.schema import SCHEMA
 from sampan.formats.messages import Message
-from sampan.formats.untrusted import within
 from sampan.nn import FeedForwardNet
+from sampan.untrusted import within
 
 
 class Multipliers(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from sampan.formats.onnx import operators, registry  # noqa: F401 (the first fills the second)
 from sampan.formats.onnx.graph import Operation, OperatorGraph, bodies, label
 from sampan.formats.onnx.refusals import MAX_CONSTANT, NEWEST_OPSET, UnsupportedError
-from sampan.formats.untrusted import within
+from sampan.untrusted import within
 
 # The inputs, from this position on, of which an operator reads only the shape and the type
 FORM_ONLY = {"Shape": 0, "Size": 0, "CastLike": 1}

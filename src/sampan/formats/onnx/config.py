@@ -11,9 +11,9 @@ import numpy as np
 from sampan.core.context import context
 from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
 from sampan.formats.onnx.refusals import require_room, require_shallow
-from sampan.formats.untrusted import quoted
 from sampan.ir import dtypes
 from sampan.ir.node import Array
+from sampan.untrusted import quoted
 
 T = TypeVar("T")
 

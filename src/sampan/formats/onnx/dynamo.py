@@ -17,7 +17,7 @@ import numpy as np
 from sampan.formats.messages import Message
 from sampan.formats.onnx.graph import Operation
 from sampan.formats.onnx.untying import PRODUCTS, Editor, Use, join_transposes
-from sampan.formats.untrusted import quoted
+from sampan.untrusted import quoted
 
 # The entries of the module that a tensor stands for. A constant has none.
 Sources: TypeAlias = tuple[str, ...]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from sampan.formats.untrusted import quoted
 from sampan.ir.node import Array
+from sampan.untrusted import quoted
 
 
 @dataclass(frozen=True)

@@ -27,13 +27,13 @@ from sampan.formats.onnx.refusals import read_file, require_total
 from sampan.formats.onnx.rehearsal import rehearse
 from sampan.formats.onnx.running import Plan, Run
 from sampan.formats.onnx.wiring import wired
-from sampan.formats.untrusted import placed, quoted, within
 from sampan.ir import dtypes
 from sampan.ir.node import Array
 from sampan.ir.sizes import describe
 from sampan.nn.module import Module
 from sampan.nn.net.description import hint
 from sampan.nn.parameter import Parameter
+from sampan.untrusted import placed, quoted, within
 
 
 @doing(Activity.STORING)

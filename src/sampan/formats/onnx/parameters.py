@@ -16,8 +16,8 @@ import numpy as np
 from sampan.formats.messages import Message
 from sampan.formats.onnx import dynamo, untying
 from sampan.formats.onnx.graph import Operation, graphs_in
-from sampan.formats.untrusted import quoted
 from sampan.ir.node import Array
+from sampan.untrusted import quoted
 
 PARAMETER, CONSTANT = "parameter", "constant"  # the doc_string of a tensor that Sampan writes
 

@@ -26,7 +26,7 @@ from sampan.formats.onnx.schema import SCHEMA
 from sampan.formats.onnx.stored import TensorReader
 from sampan.formats.onnx.untying import Editor
 from sampan.formats.onnx.wiring import wired
-from sampan.formats.untrusted import quoted, within
+from sampan.untrusted import quoted, within
 
 _STANDARD = ("", "ai.onnx")
 _AXES = range(-MAX_RANK, MAX_RANK)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from sampan.formats.untrusted import TypedError, require_size
 from sampan.ir.sizes import Dim, describe, example
+from sampan.untrusted import TypedError, require_size
 
 NEWEST_OPSET = 29
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit

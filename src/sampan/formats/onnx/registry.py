@@ -39,7 +39,7 @@ from sampan.core.tensor import Tensor
 from sampan.formats.onnx.graph import Operation, OperatorGraph
 from sampan.formats.onnx.known import Known, Value, as_known, as_tensor
 from sampan.formats.onnx.refusals import UnsupportedError
-from sampan.formats.untrusted import quoted
+from sampan.untrusted import quoted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -21,8 +21,8 @@ from sampan.formats.onnx.refusals import (
     require_total,
 )
 from sampan.formats.onnx.stabilising import stabilised
-from sampan.formats.untrusted import placed
 from sampan.ir.sizes import example
+from sampan.untrusted import placed
 
 # What tensors raise when a graph gives them operands that do not fit
 _FAULTS = (ValueError, TypeError, LookupError, ArithmeticError, MemoryError)

@@ -10,9 +10,9 @@ import numpy as np
 from sampan.formats.messages import Message
 from sampan.formats.onnx.elements import dtype_numbered
 from sampan.formats.onnx.refusals import UnsupportedError, require_room
-from sampan.formats.untrusted import quoted, resolved_inside, within
 from sampan.ir import dtypes
 from sampan.ir.node import Array
+from sampan.untrusted import quoted, resolved_inside, within
 
 _EXTERNAL = 1
 _FIELDS = {dtypes.float32: "float_data", dtypes.float64: "double_data", dtypes.int64: "int64_data"}

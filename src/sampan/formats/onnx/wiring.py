@@ -9,8 +9,8 @@ import numpy as np
 
 from sampan.formats.onnx.graph import Operation, OperatorGraph, bodies, label, names_in
 from sampan.formats.onnx.refusals import UnsupportedError, require_few_operations, require_shallow
-from sampan.formats.untrusted import quoted, within
 from sampan.ir.node import Array
+from sampan.untrusted import quoted, within
 
 _CONSTANT_FORMS = {
     "value_float": (float, np.float32),

@@ -13,8 +13,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from sampan.formats.untrusted import quoted
+from sampan.data.archives import Archive
 from sampan.ir.node import Array
+from sampan.untrusted import quoted
 
 Arrays: TypeAlias = dict[str, Array]
 
@@ -69,6 +70,21 @@ class Cursor:
 
     def array(self, dtype: str, count: int, what: str) -> Array:
         return np.frombuffer(self.take(count * np.dtype(dtype).itemsize, what), dtype)
+
+
+def read_npz(archive: Archive) -> Arrays:
+    """Arrays of text, such as class names, are left out."""
+    arrays: Arrays = {}
+    for name in archive.array_names:
+        array, what = archive.array(name), quoted(name)
+        if array.dtype.kind in "SU":
+            continue
+        if array.dtype.kind not in "biuf":
+            kind = array.dtype.name
+            raise ValueError(f"{what} holds {kind} values; save only arrays of real numbers")
+        sizes(array.shape, what)
+        add(arrays, name, array)
+    return arrays
 
 
 def add(arrays: Arrays, name: str, array: Array) -> None:

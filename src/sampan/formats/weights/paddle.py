@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from sampan.formats.messages import Schema
-from sampan.formats.untrusted import quoted, resolved_inside
 from sampan.formats.weights.binary import Arrays, Cursor, add, shaped
 from sampan.ir.node import Array
+from sampan.untrusted import quoted, resolved_inside
 
 HEADERS = tuple(struct.pack("<iI", 0, width) for width in (4, 8))  # a version, a value's bytes
 TEXT_HEADER = re.compile(rb"(?:\xef\xbb\xbf)?0, *([48]), *(\d{1,18})[ \t,]*[\r\n]")

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from sampan.formats.untrusted import quoted
 from sampan.formats.weights.binary import (
     Allowance,
     Arrays,
@@ -22,6 +21,7 @@ from sampan.formats.weights.binary import (
 from sampan.formats.weights.pickles import DICT, PERSISTENT, Call, Global
 from sampan.ir.dtypes import bfloat16
 from sampan.ir.node import Array
+from sampan.untrusted import quoted
 
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000  # a container counts again wherever it is referred to

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sampan.formats.weights.archives import Archive
+from sampan.data.archives import Archive
 from sampan.formats.weights.binary import Allowance, Arrays, Cursor
 from sampan.formats.weights.pickled_arrays import KNOWN, find_arrays, storage_of
 from sampan.formats.weights.pickles import Unpickler
@@ -10,7 +10,7 @@ from sampan.formats.weights.pickles import Unpickler
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # the first pickle holds only this
 
 
-def read_zip(archive: Archive, pickle: str) -> Arrays:
+def read_zip(archive: Archive, pickle: str, allowance: Allowance) -> Arrays:
     """`pickle` names the member FOLDER/data.pkl. Each storage is FOLDER/data/KEY."""
     folder = pickle.removesuffix("data.pkl")
     if f"{folder}constants.pkl" in archive.names:
@@ -21,7 +21,7 @@ def read_zip(archive: Archive, pickle: str) -> Arrays:
     if f"{folder}byteorder" in archive.names and archive.read(f"{folder}byteorder") != b"little":
         raise ValueError("it is from a big-endian machine; load and save it with PyTorch here")
     root = Unpickler(archive.read(pickle), KNOWN).load()
-    return find_arrays(root, archive.allowance, lambda key: archive.read(f"{folder}data/{key}"))
+    return find_arrays(root, allowance, lambda key: archive.read(f"{folder}data/{key}"))
 
 
 def read_legacy(data: bytes, allowance: Allowance) -> Arrays:

@@ -12,12 +12,12 @@ import numpy as np
 from sampan.activity import Activity, doing
 from sampan.core.creation import from_numpy
 from sampan.core.tensor import Tensor
+from sampan.data.archives import Archive
 from sampan.formats.snapshot import read_safetensors
-from sampan.formats.untrusted import within
 from sampan.formats.weights import paddle, pytorch, singa
-from sampan.formats.weights.archives import Archive, read_npz
-from sampan.formats.weights.binary import Allowance, Arrays
+from sampan.formats.weights.binary import Allowance, Arrays, read_npz
 from sampan.ir.node import Array
+from sampan.untrusted import within
 
 _WIDENED = {"int8": "int32", "int16": "int32", "uint16": "int32", "uint32": "int64"}
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"(d", b"(l", b"}q", b"]q")
@@ -85,7 +85,7 @@ def _read(path: Path, head: bytes, allowance: Allowance) -> tuple[str, str, Arra
         return "SINGA", "SINGA snapshot", singa.read_snapshot(path.read_bytes())
     if head.startswith(b"PK\x03\x04"):
         with path.open("rb") as file:
-            return _read_zip(Archive(file, allowance))
+            return _read_zip(Archive(file, allowance.spend), allowance)
     if pytorch.LEGACY_MAGIC.to_bytes(10, "little") in head[:32]:
         return "PyTorch", "PyTorch legacy", pytorch.read_legacy(path.read_bytes(), allowance)
     if head.startswith(_PICKLES + _PICKLED_GLOBALS):
@@ -93,11 +93,11 @@ def _read(path: Path, head: bytes, allowance: Allowance) -> tuple[str, str, Arra
     raise ValueError(_what_else(head))
 
 
-def _read_zip(archive: Archive) -> tuple[str, str, Arrays]:
+def _read_zip(archive: Archive, allowance: Allowance) -> tuple[str, str, Arrays]:
     if singa.STATES in archive.names:
-        return "SINGA", "SINGA states", singa.read_states(archive)
+        return "SINGA", "SINGA states", singa.read_states(archive, allowance)
     if pickles := [x for x in archive.names if x.partition("/")[2] == "data.pkl"]:
-        return "PyTorch", "PyTorch zip", pytorch.read_zip(archive, pickles[0])
+        return "PyTorch", "PyTorch zip", pytorch.read_zip(archive, pickles[0], allowance)
     if all(name.endswith(".npy") for name in archive.names):
         return "PyTorch", "NumPy .npz", read_npz(archive)
     raise ValueError("it is a zip file, but not PyTorch's, SINGA's or NumPy's; unpack it")

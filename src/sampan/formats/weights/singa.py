@@ -6,21 +6,22 @@ import io
 
 import numpy as np
 
+from sampan.data.archives import Archive
 from sampan.formats.messages import Schema
-from sampan.formats.untrusted import quoted
-from sampan.formats.weights.archives import Archive, read_npz
 from sampan.formats.weights.binary import (
     Allowance,
     Arrays,
     Cursor,
     add,
     elements_of,
+    read_npz,
     shaped,
     strided,
 )
 from sampan.formats.weights.pickled_arrays import KNOWN, find_arrays
 from sampan.formats.weights.pickles import Unpickler
 from sampan.ir.node import Array
+from sampan.untrusted import quoted
 
 KEYED_RECORD = b"sg\x01\x00"
 STATES = "tensor_dict.npz"  # the member of a `save_states` file that has the arrays
@@ -54,8 +55,8 @@ def read_pickle(data: bytes, allowance: Allowance) -> Arrays:
     return find_arrays(Unpickler(data, KNOWN).load(), allowance)
 
 
-def read_states(archive: Archive) -> Arrays:
-    return read_npz(Archive(io.BytesIO(archive.read(STATES)), archive.allowance))
+def read_states(archive: Archive, allowance: Allowance) -> Arrays:
+    return read_npz(Archive(io.BytesIO(archive.read(STATES)), allowance.spend))
 
 
 def _tensor(data: memoryview, what: str) -> Array:

@@ -8,14 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from sampan.core.autograd import no_grad
-from sampan.core.context import context
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import adopt_node
-from sampan.core.trace import Lessons, Trace
+from sampan.core.trace import dry_run, symbolic_tensor
 from sampan.ir.dtypes import DType
-from sampan.ir.primitives.external import chained
-from sampan.ir.primitives.sources import placeholder
 from sampan.nn.module import Module
 from sampan.nn.net.description import Input
 
@@ -61,15 +56,9 @@ def trace_forms(
     """The forms of what `call`, which runs `module`, gives. Nothing is computed or changed."""
 
     def trial(number: int) -> list[Tensor]:
-        trace = Trace(Lessons())
-        try:
-            with context.inside(trace.scope, trace), chained(in_loop=False), no_grad():
-                module.eval()  # undone with the trace; training may refuse a batch of one
-                shapes = [tuple(sizes[number] for sizes in form.axes) for form in forms]
-                nodes = map(placeholder, shapes, [form.dtype for form in forms])
-                return call([adopt_node(node) for node in nodes])
-        finally:
-            trace.close()
+        with dry_run():
+            module.eval()  # undone with the trace; training may refuse a batch of one
+            return call([symbolic_tensor([n[number] for n in x.axes], x.dtype) for x in forms])
 
     first, second = trial(0), trial(1)
     if [x.ndim for x in first] != [x.ndim for x in second]:

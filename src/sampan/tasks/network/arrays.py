@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import zipfile
-import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sampan.data.images.npz import read_array, read_member
+from sampan.data import archives
 from sampan.data.text import suffix_of
 from sampan.ir.node import Array
+from sampan.untrusted import within
 
 _LABELS = ("labels", "y", "label", "targets", "target", "arr_1")
 _ONLY_INPUT = ("x", "inputs", "arr_0")  # which serve for a network's single input
@@ -41,33 +40,23 @@ def read_arrays(path: str, names: Sequence[str], takes_images: bool) -> Arrays |
 
 
 def read_npy(path: str) -> Array:
-    with open(path, "rb") as file:
-        return read_array(file, os.path.getsize(path), f"{path} is not a readable .npy file")
+    with open(path, "rb") as file, within(f"{path} is not a readable .npy file"):
+        return archives.read_npy(file, os.path.getsize(path))
 
 
 def _read_archive(path: str, names: Sequence[str], takes_images: bool) -> Arrays | None:
-    with open(path, "rb") as file:
-        try:
-            archive = zipfile.ZipFile(file)
-            members = {x.filename.removesuffix(".npy"): x for x in archive.infolist()}
-
-            def read(key: str) -> Array:
-                return read_member(archive, members[key], f"cannot read {key!r}")
-
-            keys = list(names)
-            if not members.keys() >= set(names):
-                if takes_images:
-                    return None
-                keys = [key for key in _ONLY_INPUT if key in members] if len(names) == 1 else []
-            if len(keys) != len(names):
-                raise ValueError(f"it holds {_listed(list(members))}, not {_listed(names)}")
-            labels = [key for key in _LABELS if key in members and key not in keys]
-            inputs = dict(zip(names, map(read, keys), strict=True))
-            return Arrays(path, inputs, read(labels[0]) if labels else None)
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError) as error:
-            raise ValueError(f"{path} is not a readable .npz file ({error})") from None
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+    with open(path, "rb") as file, within(path):
+        archive = archives.Archive(file)
+        held, keys = archive.array_names, list(names)
+        if not set(held) >= set(names):
+            if takes_images:
+                return None
+            keys = [key for key in _ONLY_INPUT if key in held] if len(names) == 1 else []
+        if len(keys) != len(names):
+            raise ValueError(f"it holds {_listed(held)}, not {_listed(names)}")
+        labels = [key for key in _LABELS if key in held and key not in keys]
+        inputs = dict(zip(names, map(archive.array, keys), strict=True))
+        return Arrays(path, inputs, archive.array(labels[0]) if labels else None)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sampan.core.context import TraceError
+from sampan.core.trace import dry_run, symbolic_tensor
 from sampan.formats.onnx.graph import OperatorGraph, Port, reads
 from sampan.formats.onnx.network import OnnxNet
 from sampan.ir import dtypes
@@ -21,7 +22,6 @@ from sampan.tasks.outline.layers import (
     Outline,
     Shape,
     TrialSizes,
-    dry_run,
     named_axes,
     settings_of,
 )
@@ -110,9 +110,9 @@ def _trial_sizes(ports: Sequence[Port], unit: int, is_by_position: bool) -> Tria
 
 
 def _trial(net: OnnxNet, names: list[str], sizes: TrialSizes, number: int) -> list[Shape]:
-    with dry_run() as make_input:
+    with dry_run():
         inputs = [
-            make_input(
+            symbolic_tensor(
                 [sizes[axis][number] if isinstance(axis, str) else axis for axis in _axes(port)],
                 dtypes.float32 if port.dtype is None else dtypes.from_numpy(port.dtype),
             )

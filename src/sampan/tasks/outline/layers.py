@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from sampan.core.autograd import no_grad
-from sampan.core.context import context
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import adopt_node
-from sampan.core.trace import Lessons, Trace
-from sampan.ir.dtypes import DType
-from sampan.ir.primitives.external import chained
-from sampan.ir.primitives.sources import placeholder
 from sampan.nn import Module, Parameter
 from sampan.nn.net.description import copied, is_plain
 from sampan.nn.net.shapes import Axis
@@ -78,18 +70,6 @@ def settings_of(module: Module, described: Mapping[str, Any] | None = None) -> d
         if is_plain(value) and value != default:
             settings[key] = value
     return settings
-
-
-@contextmanager
-def dry_run() -> Iterator[Callable[[Sequence[int], DType], Tensor]]:
-    """Within this nothing is computed, and changes to modules do not last. It gives a function
-    that makes an input."""
-    trace = Trace(Lessons())
-    try:
-        with context.inside(trace.scope, trace), chained(in_loop=False), no_grad():
-            yield lambda shape, dtype: adopt_node(placeholder(tuple(shape), dtype))
-    finally:
-        trace.close()
 
 
 def named_axes(first: Sequence[Any], second: Sequence[Any], sizes: TrialSizes) -> Shape | None:

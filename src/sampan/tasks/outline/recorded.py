@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from sampan import nn
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
+from sampan.core.trace import dry_run, symbolic_tensor
 from sampan.core.trees import flatten, map_tensors
 from sampan.ir.graph import ancestors
 from sampan.ir.loop import RESULT, SCAN
@@ -24,7 +25,6 @@ from sampan.tasks.outline.layers import (
     OUTPUT,
     Layer,
     Outline,
-    dry_run,
     named_axes,
     settings_of,
 )
@@ -65,14 +65,14 @@ def _numbered(layers: Sequence[Layer]) -> Iterator[tuple[object, Layer]]:
 def _trace(example: Example, sizes: dict[str, int]) -> Outline:
     calls: list[_Call] = []
     modules = dict(example.module.named_modules())
-    with dry_run() as make_input:
+    with dry_run():
         for name, module in _leaves(modules):
             module.forward = _recording(name, module, calls)
         inputs = {}
         for name, tensor in example.inputs.items():
             axes = example.dynamic_axes.get(name, {})
             shape = [sizes[axes[n]] if n in axes else size for n, size in enumerate(tensor.shape)]
-            inputs[name] = make_input(shape, tensor.dtype)
+            inputs[name] = symbolic_tensor(shape, tensor.dtype)
         starts = {name: node_of(x) for name, x in inputs.items()}
         owners = {_key(node_of(x)): name for name in modules for x in _own(modules[name])}
         outputs = _nodes(example.module.eval()(*inputs.values()))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sampan.formats.untrusted import escaped
 from sampan.tasks.outline.layers import Shape
+from sampan.untrusted import escaped
 
 MOST_SHOWN = 100  # characters of one name, shape or value
 

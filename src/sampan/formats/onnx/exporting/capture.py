@@ -11,19 +11,17 @@ from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
 from sampan.compiler.simplify import simplify
-from sampan.core.autograd import no_grad
 from sampan.core.context import context
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_node, node_of
-from sampan.core.trace import Lessons, Trace
+from sampan.core.trace import Trace, dry_run
 from sampan.core.trees import fields_of, flatten, unflatten
 from sampan.ir import sizes
 from sampan.ir.assumptions import Assumptions
 from sampan.ir.graph import Graph
 from sampan.ir.node import mode
 from sampan.ir.primitives.elementwise import RANDOM_BITS
-from sampan.ir.primitives.external import chained
 from sampan.ir.primitives.sources import placeholder
 from sampan.ir.sizes import Symbol
 from sampan.nn import Module
@@ -65,33 +63,32 @@ class Call:
 
     def capture(self, shapes: Shapes, trial: Mapping[str, int]) -> Capture:
         """Trace with the open axes at their `trial` sizes. Nothing is computed or changed."""
-        return self._capture(shapes, trial, Trace(Lessons()))
+        return self._capture(shapes, trial, Assumptions())
 
     def attempt(self, shapes: Shapes, trial: Mapping[str, int]) -> Capture | Assumptions:
         """The capture; or if the module refuses these sizes, the comparisons that led to that."""
-        trace = Trace(Lessons())
+        assumptions = Assumptions()
         try:
-            return self._capture(shapes, trial, trace)
+            return self._capture(shapes, trial, assumptions)
         except Exception:  # in whatever way it likes
-            return trace.assumptions
+            return assumptions
 
-    def _capture(self, shapes: Shapes, trial: Mapping[str, int], trace: Trace) -> Capture:
+    def _capture(
+        self, shapes: Shapes, trial: Mapping[str, int], assumptions: Assumptions
+    ) -> Capture:
         # Where the module relates several sizes, the symbols that are made first stay open.
         labels = (x for axis in zip_longest(*shapes) for x in axis if isinstance(x, str))
-        symbols = {x: Symbol(x, trial[x], trace.assumptions) for x in dict.fromkeys(labels)}
+        symbols = {x: Symbol(x, trial[x], assumptions) for x in dict.fromkeys(labels)}
         inputs = [
             placeholder(tuple(n if isinstance(n, int) else symbols[n].size for n in shape), x.dtype)
             for shape, x in zip(shapes, self.tensors, strict=True)
         ]
-        try:
-            with context.inside(trace.scope, trace), chained(in_loop=False), no_grad():
-                self.module.eval()  # undone with the trace
-                with _symbolic_len(trace):
-                    result = self.module(*unflatten(self._structure, map(adopt_node, inputs)))
-                outputs = [node_of(tensor) for tensor in flatten(result)[0]]
-                changed = [x.read() for x in trace.captured.values()]
-        finally:
-            trace.close()
+        with dry_run(assumptions) as trace:
+            self.module.eval()  # undone with the trace
+            with _symbolic_len(trace):
+                result = self.module(*unflatten(self._structure, map(adopt_node, inputs)))
+            outputs = [node_of(tensor) for tensor in flatten(result)[0]]
+            changed = [x.read() for x in trace.captured.values()]
         weights = [trace.placeholders[x] for x in trace.captured.values()]
         graph = Graph([*inputs, *weights], outputs).with_sizes(sizes.resolve)
         if not outputs:
@@ -106,7 +103,7 @@ class Call:
         is_named = isinstance(fields, Mapping)
         parts = fields.items() if is_named else [("output", result)]
         names = [x for name, part in parts for x in _names(str(name), part)]
-        return Capture(graph, list(trace.captured), names, symbols, trace.assumptions)
+        return Capture(graph, list(trace.captured), names, symbols, assumptions)
 
 
 @contextmanager

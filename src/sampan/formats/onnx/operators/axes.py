@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sampan.core.tensor import Tensor
-from sampan.formats.untrusted import quoted
+from sampan.untrusted import quoted
 
 
 def axes_of(axes: Sequence[int], rank: int) -> list[int]:

@@ -14,8 +14,8 @@ from sampan.formats.onnx.known import Known, Value, as_known, as_tensor
 from sampan.formats.onnx.operators.axes import axes_of
 from sampan.formats.onnx.refusals import MAX_ITERATIONS, UnsupportedError, require_room
 from sampan.formats.onnx.registry import Body, operator
-from sampan.formats.untrusted import quoted
 from sampan.ir import dtypes
+from sampan.untrusted import quoted
 
 
 @operator("If")

@@ -14,10 +14,10 @@ from sampan.formats.onnx.operators.windows import (
 )
 from sampan.formats.onnx.refusals import require_room
 from sampan.formats.onnx.registry import operator
-from sampan.formats.untrusted import quoted
 from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK
 from sampan.ir.sizes import Dim, describe
 from sampan.nn.functional.convolution import checked_filters, filtered
+from sampan.untrusted import quoted
 
 
 @operator("Conv")

@@ -13,8 +13,8 @@ from sampan.core.tensor import Tensor
 from sampan.formats.onnx.known import as_tensor
 from sampan.formats.onnx.refusals import NEWEST_OPSET, UnsupportedError
 from sampan.formats.onnx.registry import find, operator
-from sampan.formats.untrusted import quoted
 from sampan.ir.sizes import describe
+from sampan.untrusted import quoted
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 State: TypeAlias = tuple[Tensor, ...]

@@ -15,10 +15,10 @@ from sampan.core.tensor import Tensor
 from sampan.formats.onnx.operators.axes import along, resized
 from sampan.formats.onnx.refusals import UnsupportedError, require_room
 from sampan.formats.onnx.registry import operator
-from sampan.formats.untrusted import quoted
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe
 from sampan.nn.functional.resampling import LINEAR, blend, cubic, pick
+from sampan.untrusted import quoted
 
 Coordinates: TypeAlias = Literal[
     "half_pixel",

@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from sampan.core.tensor import Tensor
 from sampan.formats.onnx.refusals import UnsupportedError, require_room
-from sampan.formats.untrusted import quoted
 from sampan.ir.primitives.windows import Window
 from sampan.ir.sizes import Dim, describe
 from sampan.nn.functional.windows import Images
+from sampan.untrusted import quoted
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 

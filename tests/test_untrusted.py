@@ -2,7 +2,7 @@ import errno
 
 import pytest
 
-from sampan.formats.untrusted import TypedError, quoted, within
+from sampan.untrusted import TypedError, quoted, within
 
 
 def test_a_quoted_error_keeps_its_cause():

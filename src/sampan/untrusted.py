@@ -1,4 +1,4 @@
-"""What the readers of other systems' files share: how to speak of one, and where it may point."""
+"""What the readers of files from any source share: how to speak of one, and where it may point."""
 
 from __future__ import annotations
 
