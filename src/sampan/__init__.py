@@ -53,7 +53,7 @@ from sampan.counterparts import missing_name
 from sampan.ir.dtypes import DType as dtype
 from sampan.ir.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
 from sampan.ir.dtypes import bool_ as bool
-from sampan.ir.rounding import batch_invariant, set_float32_matmul_precision
+from sampan.ir.node import batch_invariant, set_float32_matmul_precision
 from sampan.nn import FeedForwardNet
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import sampan as sp
 from sampan.backends.cpu import toolchain as tools
 from sampan.compiler import lowering
 from sampan.compiler.winograd import backward_axis, forward_axis
-from sampan.ir.primitives.windows import Window
+from sampan.ir.primitives.convolution import Window
 from sampan.nn import functional as F
 
 

@@ -59,11 +59,11 @@ def test_buckets_are_summed(ranks, size):
 def case_background():
     """Between the start and the look, this thread makes no call to MPI."""
     started = start_sum([sp.ones(100_000)], world())
-    (flight,) = started._started.value
+    (pending,) = started._started.value
     deadline = time.monotonic() + 120
-    while (flight._destination != world().size).any() and time.monotonic() < deadline:
+    while (pending._destination != world().size).any() and time.monotonic() < deadline:
         time.sleep(0.002)
-    seen = set(flight._destination.tolist())
+    seen = set(pending._destination.tolist())
     return seen, set(started.wait()[0].tolist())
 
 

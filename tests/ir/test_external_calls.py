@@ -15,9 +15,10 @@ from sampan.backends.cpu.callback import Callback
 from sampan.core.deferred.tape import Tape
 from sampan.core.device import backend_at
 from sampan.core.tensor.base import node_of, wrap
+from sampan.ir import external
 from sampan.ir.node import per_input
-from sampan.ir.primitives import external, views
-from sampan.ir.primitives.custom import CUSTOM
+from sampan.ir.primitives import views
+from sampan.ir.primitives.views import CUSTOM
 
 POISON = 77
 

@@ -7,8 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from sampan.ir import sizes
-from sampan.ir.assumptions import Assumptions
-from sampan.ir.sizes import Symbol
+from sampan.ir.sizes import Assumptions, Symbol
 
 NAMES = ("a", "b", "c")
 ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)

@@ -10,7 +10,7 @@ from published_bert import MINI_LM, from_hub, write_tiny
 import sampan as sp
 from sampan import tasks
 from sampan.cli import main
-from sampan.ir.rounding import allows_tf32
+from sampan.ir.node import allows_tf32
 from sampan.tasks import classify_text
 from sampan.training.loop import Loop
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
-from sampan.ir.placement import Contents
+from sampan.ir.node import Contents
 from sampan.ir.sizes import Bindings
 
 

@@ -10,14 +10,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from sampan.compiler.rewriting import rewrite
 from sampan.ir.dtypes import DType
-from sampan.ir.graph import Graph, ancestors, substitute
-from sampan.ir.loop import RESULT, SCAN, Loop, State
+from sampan.ir.graph import Graph, ancestors, rewrite, substitute
 from sampan.ir.node import Node
 from sampan.ir.primitives.elementwise import CAST, cast
 from sampan.ir.primitives.sources import placeholder
 from sampan.ir.primitives.views import CONCAT
+from sampan.ir.scan import RESULT, SCAN, Loop, State
 
 _Use: TypeAlias = tuple[int, DType]  # the position of a scan's result, and the type it is read in
 
@@ -66,12 +65,10 @@ def _carry_narrowed_states(loop: Loop, stacked: list[Node]) -> list[Node]:
     states = {state.current: state for state in loop.states}
     added: dict[tuple[Node, DType], State] = {}
     replacements = {}
-    for node in ancestors([*(state.next for state in loop.states), *stacked]):
+    for node in ancestors(loop.outputs(stacked)):
         if _narrows(node) and (wide := states.get(node.inputs[0])):
             current = placeholder(node.shape, node.dtype, place=node.place)
             narrow = State(current, cast(wide.initial, node.dtype), cast(wide.next, node.dtype))
             replacements[node] = added.setdefault((wide.current, node.dtype), narrow).current
-    carried = [*loop.states, *added.values()]
-    outputs = substitute([*(state.next for state in carried), *stacked], replacements)
-    loop.states = [x._replace(next=new) for x, new in zip(carried, outputs, strict=False)]
-    return outputs[len(carried) :]
+    loop.states += added.values()
+    return loop.set_outputs(substitute(loop.outputs(stacked), replacements))

@@ -7,7 +7,7 @@ import math
 
 from sampan.ir import dtypes
 from sampan.ir.node import Node
-from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK, CORRELATE, Window
+from sampan.ir.primitives.convolution import CONVOLVE, CONVOLVE_BACK, CORRELATE, Window
 from sampan.ir.sizes import example, numel
 
 # Rounding grows quickly with the points of an axis, and the two axes multiply theirs.

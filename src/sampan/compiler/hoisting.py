@@ -13,15 +13,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from sampan.compiler.batching import Batcher, can_batch, is_shared_product
-from sampan.compiler.rewriting import rewrite
-from sampan.ir.graph import Graph, ancestors, substitute
-from sampan.ir.loop import RESULT, SCAN, Loop, State
+from sampan.ir.graph import Graph, ancestors, rewrite, substitute
 from sampan.ir.node import Node
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import ADD
 from sampan.ir.primitives.indexed import SCATTER, scatter
 from sampan.ir.primitives.reductions import MATMUL, SUM
 from sampan.ir.primitives.sources import is_constant, placeholder
+from sampan.ir.scan import RESULT, SCAN, Loop, State
 
 _REARRANGEMENTS = (views.RESHAPE, views.PERMUTE)
 
@@ -65,7 +64,7 @@ def _drop_unused_states(loop: Loop, used: list[Node], stacked: list[Node]) -> No
 
 def _move_products_before(loop: Loop, stacked: list[Node]) -> list[Node]:
     """Edit `loop`, and return what `stacked` has become."""
-    outputs = [*(state.next for state in loop.states), *stacked]
+    outputs = loop.outputs(stacked)
     varying = loop.varying(outputs)
     batcher = Batcher(loop.length, varying, loop.sequences)
     early = set(loop.sequences)
@@ -76,9 +75,7 @@ def _move_products_before(loop: Loop, stacked: list[Node]) -> list[Node]:
             early.add(node)
             if is_shared_product(node, varying):
                 replacements[node] = loop.element_of(batcher.stack(node))
-    outputs = substitute(outputs, replacements)
-    loop.states = [x._replace(next=new) for x, new in zip(loop.states, outputs, strict=False)]
-    return outputs[len(loop.states) :]
+    return loop.set_outputs(substitute(outputs, replacements))
 
 
 class _LateWork:
@@ -88,7 +85,7 @@ class _LateWork:
         self._loop = loop
         self._stacked = stacked
         self._to_stack: dict[Node, None] = {}
-        outputs = [*(state.next for state in loop.states), *stacked]
+        outputs = loop.outputs(stacked)
         self._varying = loop.varying(outputs)
         nodes = [node for node in ancestors(outputs) if node in self._varying]
         readers = Counter([*outputs, *(source for node in nodes for source in node.inputs)])

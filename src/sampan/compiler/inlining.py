@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sampan.compiler.rewriting import rewrite
-from sampan.ir.graph import Graph, substitute
-from sampan.ir.loop import RESULT, SCAN, operands
+from sampan.ir.graph import Graph, rewrite, substitute
 from sampan.ir.node import Node
 from sampan.ir.primitives.views import reshape
+from sampan.ir.scan import RESULT, SCAN, scan_operands
 from sampan.ir.sizes import same
 
 
@@ -31,7 +30,7 @@ def inline_single_steps(graph: Graph) -> Graph:
 
 def _only_step(scan: Node) -> list[Node]:
     """The final states and the stacks."""
-    states, sequences, captured = operands(scan)
+    states, sequences, captured = scan_operands(scan)
     elements = {x: reshape(sequence, x.shape) for x, sequence in sequences.items()}
     outputs = substitute(scan.attrs["body"].outputs, states | elements | captured)
     return [*outputs[: len(states)], *(reshape(y, (1, *y.shape)) for y in outputs[len(states) :])]

@@ -15,16 +15,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sampan.compiler.rewriting import rewrite
-from sampan.ir.graph import Graph, substitute
+from sampan.ir.graph import Graph, rewrite, substitute
 from sampan.ir.layout import Layout
-from sampan.ir.loop import SCAN
 from sampan.ir.node import Node
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import where
 from sampan.ir.primitives.indexed import GATHER, SCATTER, scatter
 from sampan.ir.primitives.reductions import MATMUL
 from sampan.ir.primitives.sources import constant, placeholder
+from sampan.ir.scan import SCAN
 from sampan.ir.sizes import Dim, example, numel, same
 
 # The last two rules change the order of a sum. They go by the table alone, so that a step rounds

@@ -30,17 +30,18 @@ from sampan.compiler.program import (
 )
 from sampan.compiler.storing import C_ORDER, CHANNELS_LAST, MANY_STEPS, StoragePolicy
 from sampan.compiler.target import Target
-from sampan.ir import dtypes, loop
+from sampan.ir import dtypes
+from sampan.ir.external import START, WAIT
 from sampan.ir.graph import Graph
 from sampan.ir.layout import Layout
 from sampan.ir.node import Fusion, Node, Primitive
 from sampan.ir.primitives import views
+from sampan.ir.primitives.convolution import CORRELATE, WINDOWED
 from sampan.ir.primitives.elementwise import CAST
-from sampan.ir.primitives.external import START, WAIT
 from sampan.ir.primitives.indexed import ARGSORT, GATHER, SCATTER
 from sampan.ir.primitives.reductions import MATMUL, SUM, accumulator_dtype
 from sampan.ir.primitives.sources import ARANGE, CONSTANT, INPUT, LITERAL
-from sampan.ir.primitives.windows import CORRELATE, WINDOWED
+from sampan.ir.scan import RESULT, SCAN, scan_operands
 from sampan.ir.sizes import Dim, numel, same
 
 _FEW_ROWS = 8  # a product of no more reads a weight as quickly where it lies as from panels
@@ -91,7 +92,7 @@ def _fill(
     for node in sorted(nodes, key=lambda node: serials.get(node, node.serial)):
         if node.op is not INPUT:
             value = block.values[node] = _value_of(block, node)
-            is_computed = not (node.op.is_view or value.access or node.op is loop.SCAN)
+            is_computed = not (node.op.is_view or value.access or node.op is SCAN)
             if is_computed and (node in block.homes or policy.stores(node, value)):
                 block.store(node, like=[value])
         for concatenation, start in places.get(node, ()):
@@ -267,7 +268,7 @@ def _correlate(
 
 
 def _scan(block: Block, node: Node) -> Expression:
-    states, sequences, captured = loop.operands(node)
+    states, sequences, captured = scan_operands(node)
     frame = Frame(node, next(block.loop_numbers))
     for initial, place in zip(states.values(), frame.initial, strict=True):
         block.write(initial, place)
@@ -317,8 +318,8 @@ _RULES: dict[Primitive | Fusion, Callable[[Block, Node], Expression]] = {
     views.UPDATE: _update,
     MATMUL: _matmul,
     **dict.fromkeys(WINDOWED, _slide),
-    loop.SCAN: _scan,
-    loop.RESULT: _result,
+    SCAN: _scan,
+    RESULT: _result,
     START: _start,
     WAIT: _wait,
 }

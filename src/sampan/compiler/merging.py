@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from sampan.compiler.rewriting import rewrite
-from sampan.ir.graph import Graph
-from sampan.ir.loop import RESULT, SCAN
+from sampan.ir.graph import Graph, rewrite
 from sampan.ir.node import Node
+from sampan.ir.scan import RESULT, SCAN
 
 
 def merge_scans(graph: Graph) -> Graph:

@@ -28,8 +28,8 @@ from sampan.compiler.target import HalfProducts, Target
 from sampan.compiler.unrolled import join_summed_products
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
-from sampan.ir.loop import SCAN
 from sampan.ir.node import Primitive, mode
+from sampan.ir.scan import SCAN
 
 
 def compile_graph(

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sampan.compiler.rewriting import rewrite
 from sampan.compiler.target import HalfProducts
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
-from sampan.ir.graph import Graph
-from sampan.ir.loop import RESULT, SCAN, Loop
+from sampan.ir.graph import Graph, rewrite
 from sampan.ir.node import Node
 from sampan.ir.primitives import views
+from sampan.ir.primitives.convolution import CONVOLVE, CONVOLVE_BACK, CORRELATE
 from sampan.ir.primitives.elementwise import CAST, cast
 from sampan.ir.primitives.reductions import MATMUL
-from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK, CORRELATE
+from sampan.ir.scan import RESULT, SCAN, Loop
 
 _PRODUCTS = (MATMUL, CONVOLVE, CONVOLVE_BACK, CORRELATE)
 ALL_HALF_PRODUCTS = [(op, dtype) for op in _PRODUCTS for dtype in (dtypes.float16, dtypes.bfloat16)]
@@ -68,11 +67,9 @@ def _is_exact(wide: Node, narrow: Node) -> bool:
 def _narrowed_scan(scan: Node, mixed: DType | None, native: HalfProducts) -> list[Node]:
     """Closing the loop again leaves the casts of its weights outside."""
     loop, stacked = Loop.open(scan)
-    outputs = [*(state.next for state in loop.states), *stacked]
+    outputs = loop.outputs(stacked)
     varying = loop.varying(outputs)
     outside = {x for node in varying for x in node.inputs if x not in varying}
     body = Graph([*outside, *(x for x in outputs if x not in varying)], outputs)
-    outputs = list(narrow_products(body, mixed, native).outputs)
-    loop.states = [x._replace(next=new) for x, new in zip(loop.states, outputs, strict=False)]
-    finals, stacks = loop.close(outputs[len(loop.states) :])
+    finals, stacks = loop.close(loop.set_outputs(narrow_products(body, mixed, native).outputs))
     return [*finals, *stacks]

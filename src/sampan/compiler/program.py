@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from sampan.compiler.expressions import Access, Buffer, Expression, parts_of, with_layouts
 from sampan.ir import dtypes
+from sampan.ir.external import ExternalCall
 from sampan.ir.layout import Layout
 from sampan.ir.node import Array, Primitive
 from sampan.ir.primitives.elementwise import CHECK_INDEX
-from sampan.ir.primitives.external import ExternalCall
 from sampan.ir.sizes import Dim, Shape, Symbol, numel, same, same_shape
 
 # Every start and wait reads and writes this, and so does a loop with any, which keeps their order.

@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from sampan.compiler.rewriting import rewrite
 from sampan.ir import sizes
-from sampan.ir.graph import Graph
-from sampan.ir.loop import SCAN
+from sampan.ir.graph import Graph, rewrite
 from sampan.ir.node import Fusion, Node, Primitive
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import views
-from sampan.ir.primitives.custom import CUSTOM
 from sampan.ir.primitives.indexed import SCATTER
 from sampan.ir.primitives.reductions import MATMUL, accumulator_dtype
 from sampan.ir.primitives.sources import CONSTANT, is_constant
+from sampan.ir.primitives.views import CUSTOM
+from sampan.ir.scan import SCAN
 from sampan.ir.sizes import Dim, Size, same, same_shape
 
 _SPLIT_REDUCTIONS_FROM = 1 << 15  # elements; below this, one thread is as quick as several

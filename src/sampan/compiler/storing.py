@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from sampan.compiler.expressions import Expression, parts_of
 from sampan.ir.graph import Graph
 from sampan.ir.layout import Layout
-from sampan.ir.loop import SCAN
 from sampan.ir.node import Fusion, Node
+from sampan.ir.primitives.convolution import WINDOWED
 from sampan.ir.primitives.elementwise import CHECK_INDEX
 from sampan.ir.primitives.indexed import ARGSORT, GATHER
 from sampan.ir.primitives.reductions import MATMUL
 from sampan.ir.primitives.views import EXPAND, SLICE
-from sampan.ir.primitives.windows import WINDOWED
+from sampan.ir.scan import SCAN
 from sampan.ir.sizes import Shape, same
 
 C_ORDER, CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)  # in memory, of the axes of (N, C, H, W)

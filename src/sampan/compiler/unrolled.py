@@ -11,9 +11,8 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 
-from sampan.compiler.rewriting import rewrite
 from sampan.compiler.storing import MANY_STEPS
-from sampan.ir.graph import Graph
+from sampan.ir.graph import Graph, rewrite
 from sampan.ir.node import Node
 from sampan.ir.primitives.elementwise import ADD
 from sampan.ir.primitives.reductions import MATMUL

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sampan.ir.node import Array
-from sampan.ir.primitives.windows import Window
+from sampan.ir.primitives.convolution import Window
 
 # Where the polynomials are evaluated, beside infinity. These round a third as much as 1 and 2 do,
 # and opposite points share most of their arithmetic.

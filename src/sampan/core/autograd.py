@@ -16,9 +16,9 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
 from sampan.core.tensor.gradients import gradients_of, seed
 from sampan.core.tensor.sparse import RowGradient
+from sampan.ir.autodiff import dense
 from sampan.ir.node import Node, mode
 from sampan.ir.primitives.views import DETACH
-from sampan.ir.rows import dense
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -30,8 +30,7 @@ from sampan.core.tensor.base import (
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.layout import Layout
-from sampan.ir.node import Array, Node
-from sampan.ir.placement import DLPACK_CUDA, Contents, Place
+from sampan.ir.node import DLPACK_CUDA, Array, Contents, Node, Place
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import sources, views
 from sampan.ir.sizes import Shape, Size, describe, example, numel

@@ -12,10 +12,9 @@ from sampan.core.tensor.base import node_of, wrap
 from sampan.core.trees import flatten, unflatten
 from sampan.ir import dtypes
 from sampan.ir.node import Node, mode
-from sampan.ir.primitives.custom import CUSTOM
 from sampan.ir.primitives.elementwise import COPY, cast
 from sampan.ir.primitives.sources import constant
-from sampan.ir.primitives.views import detach
+from sampan.ir.primitives.views import CUSTOM, detach
 from sampan.ir.sizes import describe
 
 

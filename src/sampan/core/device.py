@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from sampan.core.seat import seat
-from sampan.ir.placement import Place
+from sampan.ir.node import Place
 
 if TYPE_CHECKING:
     from sampan.backends.cpu.backend import CpuBackend

@@ -24,8 +24,7 @@ from sampan.core.promotion import Value, fit
 from sampan.core.storage import Storage
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
-from sampan.ir.node import Array, Memory, Node
-from sampan.ir.placement import Place
+from sampan.ir.node import Array, Memory, Node, Place
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives.sources import arange, literal
 from sampan.ir.primitives.views import broadcast, detach, narrow, reshape

@@ -14,12 +14,12 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_node, node_of, wrap
 from sampan.core.trees import Structure, fields_of, flatten, map_tensors, unflatten
 from sampan.ir import dtypes
-from sampan.ir.loop import Loop, State
+from sampan.ir.external import chained
 from sampan.ir.node import mode
-from sampan.ir.primitives.external import chained
 from sampan.ir.primitives.indexed import check_index
 from sampan.ir.primitives.sources import arange, placeholder
 from sampan.ir.primitives.views import broadcast
+from sampan.ir.scan import Loop, State
 from sampan.ir.sizes import describe, example, same
 
 Cell: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]

@@ -21,16 +21,14 @@ from sampan.core.trace import DataSlot, Holder, Lessons, Trace, signature_of
 from sampan.core.trees import Structure, flatten, unflatten
 from sampan.core.watch import Watch
 from sampan.ir import sizes
-from sampan.ir.assumptions import Assumptions
 from sampan.ir.autodiff import differentiable_ancestors
 from sampan.ir.dtypes import DType, from_numpy
+from sampan.ir.external import chained
 from sampan.ir.graph import Graph
-from sampan.ir.node import Node
-from sampan.ir.placement import Contents, common_place, is_dense, may_share_memory
-from sampan.ir.primitives.external import chained
+from sampan.ir.node import Contents, Node, common_place, is_dense, may_share_memory
 from sampan.ir.primitives.indexed import GATHER
 from sampan.ir.primitives.views import DETACH
-from sampan.ir.sizes import Bindings, Size, Symbol
+from sampan.ir.sizes import Assumptions, Bindings, Size, Symbol
 
 if TYPE_CHECKING:
     from sampan.backends.interface import Timing

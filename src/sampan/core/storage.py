@@ -15,8 +15,17 @@ from sampan.core.deferred.entries import known_like
 from sampan.core.deferred.flush import Cause
 from sampan.core.deferred.tape import Failed, Tape, current
 from sampan.ir.layout import Layout
-from sampan.ir.node import Fusion, Memory, Node, Primitive, mode
-from sampan.ir.placement import Contents, Place, is_dense, may_share_memory
+from sampan.ir.node import (
+    Contents,
+    Fusion,
+    Memory,
+    Node,
+    Place,
+    Primitive,
+    is_dense,
+    may_share_memory,
+    mode,
+)
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import COPY, moved
 from sampan.ir.primitives.indexed import GATHER, scatter

@@ -13,13 +13,11 @@ from sampan.core.storage import Storage, View
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import REBOUND, TensorBase, adopt_node, variable
 from sampan.core.trees import Structure, flatten, unflatten
-from sampan.ir.assumptions import Assumptions
 from sampan.ir.dtypes import DType, from_numpy
-from sampan.ir.node import Node
-from sampan.ir.placement import Place
-from sampan.ir.primitives.external import chained
+from sampan.ir.external import chained
+from sampan.ir.node import Node, Place
 from sampan.ir.primitives.sources import placeholder
-from sampan.ir.sizes import Dim, Symbol
+from sampan.ir.sizes import Assumptions, Dim, Symbol
 
 # What a trace fixes about a tensor that is passed in, apart from its sizes
 Signature: TypeAlias = tuple[DType, Place, int, bool, bool]

@@ -18,13 +18,12 @@ from sampan.core.tensor.base import node_of, wrap
 from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of
 from sampan.distributed.collectives import all_gather, start_sum
 from sampan.distributed.group import Group, Pending
-from sampan.ir import dtypes
+from sampan.ir import dtypes, external
+from sampan.ir.autodiff import Rows
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array
-from sampan.ir.primitives import external
 from sampan.ir.primitives.elementwise import moved
 from sampan.ir.primitives.indexed import check_index, scatter
-from sampan.ir.rows import Rows
 
 COMPRESSIONS = ("none", "fp16", "bf16", "top-k")
 

@@ -21,12 +21,11 @@ from sampan.core.tensor.base import node_of, wrap
 from sampan.distributed.group import Group, Pending
 from sampan.distributed.nccl import communicator_of
 from sampan.distributed.polling import poller
-from sampan.ir import dtypes
-from sampan.ir.node import Array, Node, per_input
-from sampan.ir.placement import Place
-from sampan.ir.primitives import external, views
-from sampan.ir.primitives.custom import CUSTOM
+from sampan.ir import dtypes, external
+from sampan.ir.node import Array, Node, Place, per_input
+from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import moved
+from sampan.ir.primitives.views import CUSTOM
 from sampan.ir.sizes import Shape, describe, numel
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sampan.core.tensor import Tensor
 from sampan.distributed.group import Group
 from sampan.extras import install_advice
-from sampan.ir.placement import Place
+from sampan.ir.node import Place
 
 if TYPE_CHECKING:
     from sampan.backends.cuda.nccl import Communicator

@@ -1,4 +1,4 @@
-"""Graphs: walking, copying, evaluating and printing them. Nothing here recurses over nodes."""
+"""Graphs: walking, rewriting, evaluating and printing them. Nothing here recurses over nodes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 from sampan.ir import sizes
 from sampan.ir.node import Array, Node
+from sampan.ir.primitives.sources import INPUT
 from sampan.ir.sizes import Bindings, Dim, Size
 
 
@@ -105,3 +106,19 @@ def substitute(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> li
         if node not in copies and any(source in copies for source in node.inputs):
             copies[node] = node.with_inputs([copies.get(x, x) for x in node.inputs])
     return [copies.get(node, node) for node in outputs]
+
+
+def rewrite(graph: Graph, rule: Callable[[Node, Sequence[Node]], Node | None]) -> Graph:
+    """Rebuild `graph` with `rule(old node, new inputs)`, which returns None to keep a node as is.
+
+    Every node is made anew, so the order in which the user computed things survives each pass. It
+    is a good order for memory, and execution keeps as close to it as it can.
+    """
+    copies = {node: node for node in graph.inputs}
+    for node in graph.nodes:
+        if node.op is INPUT or node in copies:
+            copies[node] = node
+        else:
+            inputs = [copies[source] for source in node.inputs]
+            copies[node] = rule(node, inputs) or node.with_inputs(inputs)
+    return Graph(graph.inputs, [copies[node] for node in graph.outputs])

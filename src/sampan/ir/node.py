@@ -1,8 +1,12 @@
-"""The graph node, and the declaration of a primitive.
+"""The graph node: how it is built, the primitive that it applies, and where its value lives.
 
 One node type serves all modes. An eager node holds its value, and keeps its inputs only when a
 gradient may flow through it. A deferred node has an `entry` that can compute its value. A traced
 node has neither.
+
+A value is on the host, as a NumPy array, or on an accelerator. An operation runs on the accelerator
+that holds any of its operands, and those on the host follow. So constants, indices and masks need
+no device, and neither does a batch of data.
 """
 
 from __future__ import annotations
@@ -11,21 +15,27 @@ import enum
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, ClassVar, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sampan.ir.dtypes import DType, float32
-from sampan.ir.placement import Place, common_place
 from sampan.ir.sizes import Dim, Shape
 
 Array: TypeAlias = NDArray[Any]
+
+Place: TypeAlias = "Accelerator | None"  # None is the host
+Contents: TypeAlias = "Array | DeviceArray"
+
 Operand: TypeAlias = "Node | float | Dim"
 # (node, gradient of its result, which inputs want one) -> a gradient or None for each input
 GradientRule: TypeAlias = Callable[["Node", Any, Sequence[bool]], Sequence[Any]]
+
+DLPACK_CUDA = 2  # DLPack's number for that kind of device
 
 PRIMITIVES: dict[str, Primitive] = {}
 next_serial = itertools.count().__next__
@@ -59,6 +69,43 @@ class Mode(threading.local):
 
 
 mode = Mode()
+
+_precision = "highest"
+
+
+def set_float32_matmul_precision(precision: str) -> None:
+    """With "high", float32 matrix products and convolutions on CUDA may use TF32.
+
+    That rounds their operands to 10 bits of fraction. The default is "highest", which does not.
+    The choice holds for the whole process, functions that are already compiled included.
+    """
+    global _precision
+    if precision not in ("highest", "high"):
+        raise ValueError(f"the precision must be 'highest' or 'high', not {precision!r}")
+    _precision = precision
+
+
+def allows_tf32() -> bool:
+    return _precision == "high"
+
+
+@contextmanager
+def allowing_tf32() -> Iterator[None]:
+    before = _precision
+    set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        set_float32_matmul_precision(before)
+
+
+def batch_invariant() -> AbstractContextManager[None]:
+    """Within this, compiled products on the CPU round a row the same way in a batch of any size.
+
+    Otherwise products of up to eight rows take a quicker method, which sums in another order.
+    It holds for this thread. A compiled function keeps a program for each choice.
+    """
+    return mode.using(batch_invariant=True)
 
 
 class Fusion(enum.Enum):
@@ -144,6 +191,18 @@ def _widened(x: Node) -> Node:
     if x.op.name == "constant":  # a Python number keeps its digits
         return x.op(**{**x.attrs, "dtype": float32})
     return PRIMITIVES["cast"](x, dtype=float32)
+
+
+def per_input(*rules: Callable[..., Any] | None) -> GradientRule:
+    """A gradient rule made of one function an input, each `(grad, result, *inputs, **attrs)`."""
+
+    def gradient(node: Node, grad: Node, wanted: Sequence[bool]) -> list[Any]:
+        return [
+            rule(grad, node, *node.inputs, **node.attrs) if rule and is_wanted else None
+            for rule, is_wanted in zip(rules, wanted, strict=True)
+        ]
+
+    return gradient
 
 
 class Memory:
@@ -257,13 +316,71 @@ class Node:
         return PRIMITIVES["matmul"](self, other)
 
 
-def per_input(*rules: Callable[..., Any] | None) -> GradientRule:
-    """A gradient rule made of one function an input, each `(grad, result, *inputs, **attrs)`."""
+class Accelerator(Protocol):
+    """A device other than the CPU. `str` gives its name."""
 
-    def gradient(node: Node, grad: Node, wanted: Sequence[bool]) -> list[Any]:
-        return [
-            rule(grad, node, *node.inputs, **node.attrs) if rule and is_wanted else None
-            for rule, is_wanted in zip(rules, wanted, strict=True)
-        ]
+    def evaluate(self, node: Node) -> Contents:
+        """The value of an eager node, from those of its inputs."""
 
-    return gradient
+
+class DeviceArray(ABC):
+    """A strided array in an accelerator's memory, with the part of NumPy's API that moves data."""
+
+    __slots__ = ()
+
+    place: Accelerator
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    @abstractmethod
+    def is_contiguous(self) -> bool: ...
+
+    @abstractmethod
+    def may_overlap(self, other: object) -> bool: ...
+
+    @abstractmethod
+    def viewed(self, op: Primitive, attrs: dict[str, Any]) -> DeviceArray:
+        """The result of a view primitive: on the same memory, if strides can express it."""
+
+    @abstractmethod
+    def copy(self) -> DeviceArray:
+        """A copy in C order."""
+
+    @abstractmethod
+    def __setitem__(self, everything: Any, value: Contents) -> None:
+        """`array[...] = value`, for a value of the same shape and dtype, from anywhere."""
+
+    @abstractmethod
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """A copy on the host, once all the work that it depends on is done."""
+
+
+def place_of(contents: Contents) -> Place:
+    return None if isinstance(contents, np.ndarray) else contents.place
+
+
+def may_share_memory(first: object, second: object) -> bool:
+    if isinstance(first, DeviceArray):
+        return first.may_overlap(second)
+    return isinstance(second, np.ndarray) and np.may_share_memory(first, second)
+
+
+def is_dense(contents: Contents) -> bool:
+    """Whether an array is in C order and can be written to."""
+    if isinstance(contents, np.ndarray):
+        return contents.flags.carray
+    return contents.is_contiguous
+
+
+def common_place(operation: object, nodes: Iterable[Node]) -> Place:
+    found = None
+    for node in nodes:
+        if node.place is not None and node.place is not found:
+            if found is not None:
+                raise RuntimeError(
+                    f"{operation}: the tensors are on two devices, {found} and {node.place}; "
+                    "move them to one with to()"
+                )
+            found = node.place
+    return found

@@ -11,10 +11,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
-
-if TYPE_CHECKING:
-    from sampan.ir.assumptions import Assumptions
+from typing import Any, NamedTuple, TypeAlias
 
 Dim: TypeAlias = "int | Size"
 Shape: TypeAlias = "tuple[Dim, ...]"
@@ -152,6 +149,55 @@ class Size:
         return render(self, lambda atom: atom.name)
 
 
+class Fact(NamedTuple):
+    """The outcome of comparing a size with zero, by `operator.eq` or `operator.ge`."""
+
+    size: Dim
+    relation: Callable[[int, int], bool]
+    outcome: bool
+
+    def holds_for(self, bindings: Bindings) -> bool:
+        return self.relation(evaluate(self.size, bindings), 0) == self.outcome
+
+    def __str__(self) -> str:
+        signs = ("!=", "==") if self.relation is operator.eq else ("<", ">=")
+        left = polynomial(term for term in terms_of(self.size).items() if term[1] > 0)
+        return f"{left} {signs[self.outcome]} {left - self.size}"
+
+
+class Assumptions:
+    """What a trace takes for granted about its symbolic sizes, and later calls must meet."""
+
+    def __init__(self) -> None:
+        self.recording = True
+        self.facts: dict[Fact, None] = {}  # an ordered set
+
+    def hold_for(self, bindings: Bindings) -> bool:
+        return all(fact.holds_for(bindings) for fact in self.facts)
+
+    def record(self, size: Size, relation: Callable[[int, int], bool], outcome: bool) -> None:
+        self.facts[Fact(size, relation, outcome)] = None
+        if relation is operator.eq and outcome:
+            self._eliminate(resolve(size))
+
+    def _eliminate(self, zero: Dim) -> None:
+        """Replace symbols so that `zero` resolves to 0, and equal sizes are equal expressions."""
+        if isinstance(zero, int):
+            return
+        zero //= math.gcd(*zero.terms.values())
+        for symbol in symbols_in(zero):
+            sign = terms_of(zero).get((symbol,), 0)
+            rest = zero - sign * symbol.size
+            if abs(sign) == 1 and symbol not in symbols_in(rest):
+                symbol.replacement = -sign * rest
+                return
+        # One at a time, from the last axis: after view(-1, 6), the batch is still open.
+        fixed = max(symbols_in(zero), key=lambda symbol: symbol.number)
+        self.facts[Fact(fixed.size - fixed.example, operator.eq, True)] = None
+        fixed.replacement = fixed.example
+        self._eliminate(resolve(zero))
+
+
 def same(left: Dim, right: Dim) -> bool:
     """Whether two sizes are one expression. This records no assumption."""
     if isinstance(left, Size):
@@ -215,6 +261,26 @@ def describe(shape: Sequence[Dim]) -> str:
     return str(tuple(example(size) for size in shape))
 
 
+def never_negative(size: Dim) -> bool:
+    """Whether that shows from the terms alone. This records no assumption."""
+    return all(
+        coefficient >= 0 and all(isinstance(atom, Symbol) for atom in monomial)
+        for monomial, coefficient in terms_of(size).items()
+    )
+
+
+def terms_of(size: Dim) -> dict[Monomial, int]:
+    return size.terms if isinstance(size, Size) else {(): size}
+
+
+def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    collected: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        collected[monomial] = collected.get(monomial, 0) + coefficient
+    collected = {monomial: factor for monomial, factor in collected.items() if factor}
+    return Size(collected) if any(collected) else collected.get((), 0)
+
+
 def _decide(difference: Dim | float, relation: Callable[[Any, int], bool]) -> bool:
     if not isinstance(difference, Size):
         return relation(difference, 0)
@@ -228,14 +294,6 @@ def _decide(difference: Dim | float, relation: Callable[[Any, int], bool]) -> bo
     outcome = relation(example(difference), 0)
     assumptions.record(difference, relation, outcome)
     return outcome
-
-
-def never_negative(size: Dim) -> bool:
-    """Whether that shows from the terms alone. This records no assumption."""
-    return all(
-        coefficient >= 0 and all(isinstance(atom, Symbol) for atom in monomial)
-        for monomial, coefficient in terms_of(size).items()
-    )
 
 
 def _substitute(size: Dim, value_of: Callable[[Symbol], Dim]) -> Dim:
@@ -253,18 +311,6 @@ def _substitute(size: Dim, value_of: Callable[[Symbol], Dim]) -> Dim:
                 product *= 0 if same(denominator, 0) else numerator // denominator
         total += product
     return total
-
-
-def terms_of(size: Dim) -> dict[Monomial, int]:
-    return size.terms if isinstance(size, Size) else {(): size}
-
-
-def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
-    collected: dict[Monomial, int] = {}
-    for monomial, coefficient in terms:
-        collected[monomial] = collected.get(monomial, 0) + coefficient
-    collected = {monomial: factor for monomial, factor in collected.items() if factor}
-    return Size(collected) if any(collected) else collected.get((), 0)
 
 
 def _term_order(term: tuple[Monomial, int]) -> tuple[int, list[str]]:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
 from sampan.core.tensor.sparse import RowGradient, rows_of
+from sampan.ir.autodiff import last_of_runs
 from sampan.ir.primitives.elementwise import where
 from sampan.ir.primitives.indexed import GATHER
 from sampan.ir.primitives.views import along
-from sampan.ir.rows import last_of_runs
 
 
 @contextmanager

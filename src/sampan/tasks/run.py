@@ -21,7 +21,7 @@ from sampan.formats import Snapshot
 from sampan.formats.atomic import write_atomically
 from sampan.formats.outputs import not_ours, require_no_input
 from sampan.formats.snapshot import is_snapshot
-from sampan.ir.rounding import allowing_tf32
+from sampan.ir.node import allowing_tf32
 from sampan.nn import Module
 from sampan.nn.module import load_current
 from sampan.optim import Optimizer

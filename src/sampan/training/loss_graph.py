@@ -17,8 +17,7 @@ from sampan.core.deferred.listing import Listing
 from sampan.core.deferred.tape import current
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
-from sampan.ir.node import Node, mode, next_serial
-from sampan.ir.placement import Contents
+from sampan.ir.node import Contents, Node, mode, next_serial
 from sampan.ir.primitives.elementwise import COPY
 from sampan.ir.primitives.views import detach
 from sampan.training.totals import Totals

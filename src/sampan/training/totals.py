@@ -26,10 +26,10 @@ from sampan.ir.graph import Graph, ancestors
 from sampan.ir.node import Array, Node, Primitive, mode
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import views
-from sampan.ir.primitives.custom import CUSTOM
 from sampan.ir.primitives.indexed import ARGSORT
 from sampan.ir.primitives.reductions import MATMUL, SUM
 from sampan.ir.primitives.sources import CONSTANT, LITERAL, constant, placeholder
+from sampan.ir.primitives.views import CUSTOM
 from sampan.ir.sizes import numel, same
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sampan.ir import dtypes
-from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK, CORRELATE, Window
+from sampan.ir.primitives.convolution import CONVOLVE, CONVOLVE_BACK, CORRELATE, Window
 
 cudnn = pytest.importorskip("cudnn", reason="install the cuda extra")
 

@@ -21,8 +21,8 @@ from sampan.compiler.memory import ArenaPlanner
 from sampan.compiler.program import Program, Repeat, Start, Step, Wait, walk
 from sampan.interrupts import interruptible
 from sampan.ir.dtypes import DType
+from sampan.ir.external import PendingCall
 from sampan.ir.node import Array
-from sampan.ir.primitives.external import Flight
 from sampan.ir.sizes import Bindings, Symbol, evaluate
 
 _REMEMBERED_SIZES = 256
@@ -126,15 +126,15 @@ class CpuExecutable:
 
     @interruptible()
     def _call(
-        self, prepared: _Prepared, arena: Array, flights: dict[Start, Flight], number: int
+        self, prepared: _Prepared, arena: Array, pending: dict[Start, PendingCall], number: int
     ) -> None:
         step = self._steps[number]
         if isinstance(step, Wait):
-            flights.pop(step.start).wait()
+            pending.pop(step.start).wait()
         elif isinstance(step, Start):
             places = prepared.operands[step]
             arrays = (np.ndarray(shape, dtype.numpy, arena, at) for at, shape, dtype in places)
-            flights[step] = Flight(step.call, *arrays)
+            pending[step] = PendingCall(step.call, *arrays)
 
     def _encode(self, bindings: tuple[tuple[Symbol, int], ...]) -> _Prepared:
         sizes = dict(bindings)

@@ -18,7 +18,7 @@ from sampan.compiler.program import Nest, Pack, Product, Scatter, Slide, Sort
 from sampan.compiler.render import Argument, Pointer
 from sampan.ir.dtypes import DType, float32
 from sampan.ir.node import Fusion
-from sampan.ir.primitives import windows
+from sampan.ir.primitives import convolution
 from sampan.ir.sizes import Dim, numel, same
 
 _COSTLY_OPERATION = 12  # as so many cheap ones
@@ -120,9 +120,9 @@ def _sort(step: Sort, target: CpuTarget) -> Launch:
 def _slide(step: Slide, target: CpuTarget) -> Launch:
     """The kernels take what windows slide over, what they make, and any weight or guide."""
     first, *others = step.operands
-    if step.op is windows.CORRELATE:
+    if step.op is convolution.CORRELATE:
         x, y, extra = first, others[0], [step.out]
-    elif step.op in (windows.CONVOLVE, windows.POOL):
+    elif step.op in (convolution.CONVOLVE, convolution.POOL):
         x, y, extra = first, step.out, others
     else:
         x, y, extra = step.out, first, others
@@ -132,7 +132,7 @@ def _slide(step: Slide, target: CpuTarget) -> Launch:
     arguments += [*down, *across, step.attrs.get("groups", 1)]
 
     dtype, outputs = step.out.buffer.dtype, numel(step.out.layout.shape)
-    if step.op in (windows.POOL, windows.UNPOOL):
+    if step.op in (convolution.POOL, convolution.UNPOOL):
         unit = _channels_unit("pooling.c", dtype, target)
         return Launch(Function(unit, step.op.name), arguments, outputs, 8 * numel(x.layout.shape))
     products = numel(y.layout.shape) * numel(extra[0].layout.shape[1:])
@@ -177,7 +177,7 @@ def _tiled_unit(name: str, dtype: DType, target: CpuTarget, **definitions: int) 
 
 def _winograd_unit(step: Slide, target: CpuTarget) -> Unit:
     assert step.tile is not None
-    name = "winograd_correlate.c" if step.op is windows.CORRELATE else "winograd_convolve.c"
+    name = "winograd_correlate.c" if step.op is convolution.CORRELATE else "winograd_convolve.c"
     unit = _tiled_unit("tile.h", float32, target)
     transforms = define_transforms(step.op, step.attrs["windows"], step.tile)
     return unit._replace(head=f'{unit.head}{transforms}\n#include "{name}"\n')

@@ -9,7 +9,7 @@ import numpy as np
 from sampan.compiler.render import block
 from sampan.compiler.winograd import backward_axis, forward_axis
 from sampan.ir.node import Array, Primitive
-from sampan.ir.primitives.windows import CONVOLVE_BACK, CORRELATE, Windows
+from sampan.ir.primitives.convolution import CONVOLVE_BACK, CORRELATE, Windows
 
 
 @functools.cache

@@ -24,8 +24,8 @@ from sampan.compiler.listing import summarise
 from sampan.compiler.precision import ALL_HALF_PRODUCTS
 from sampan.compiler.program import Program, Slide, Step
 from sampan.extras import install_advice
-from sampan.ir.placement import DLPACK_CUDA
-from sampan.ir.primitives.windows import CONVOLVE_BACK, POOL, UNPOOL
+from sampan.ir.node import DLPACK_CUDA
+from sampan.ir.primitives.convolution import CONVOLVE_BACK, POOL, UNPOOL
 
 if TYPE_CHECKING:
     from sampan.backends.cuda.convolution import Convolver

@@ -15,9 +15,8 @@ from sampan.compiler.program import Slide
 from sampan.compiler.render import Pointer
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
-from sampan.ir.node import Primitive
-from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK, CORRELATE, Window
-from sampan.ir.rounding import allows_tf32
+from sampan.ir.node import Primitive, allows_tf32
+from sampan.ir.primitives.convolution import CONVOLVE, CONVOLVE_BACK, CORRELATE, Window
 from sampan.ir.sizes import numel
 
 _ALIGNMENT = 16  # bytes, which a graph's engines take for granted

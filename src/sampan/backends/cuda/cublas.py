@@ -15,7 +15,7 @@ from sampan.backends.gpu.kernel import written_kernel
 from sampan.backends.gpu.plan import Matrices, Multiplication, Plan, divide_up
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
-from sampan.ir.rounding import allows_tf32
+from sampan.ir.node import allows_tf32
 
 # What NVIDIA recommends for Hopper. With it cuBLAS allocates nothing in a graph, and runs repeat.
 _WORKSPACE_BYTES = 32 << 20

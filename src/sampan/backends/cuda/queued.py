@@ -12,7 +12,7 @@ from sampan.backends.cuda.calls import check, new_event, new_independent_stream
 from sampan.backends.cuda.driver import CudaDriver
 from sampan.backends.gpu.calls import Calls, Region
 from sampan.compiler.program import Start
-from sampan.ir.primitives.external import ExternalCall
+from sampan.ir.external import ExternalCall
 
 
 class CudaCalls(Calls):

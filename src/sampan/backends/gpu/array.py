@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sampan.backends.gpu.memory import Block
 from sampan.ir.dtypes import DType
 from sampan.ir.layout import Layout
-from sampan.ir.node import Array, Primitive
-from sampan.ir.placement import Contents, DeviceArray
+from sampan.ir.node import Array, Contents, DeviceArray, Primitive
 
 if TYPE_CHECKING:
     from sampan.backends.gpu.backend import GpuBackend

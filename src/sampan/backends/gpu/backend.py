@@ -24,8 +24,7 @@ from sampan.backends.interface import Executable
 from sampan.compiler.program import Program, Start, Step, Wait
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
-from sampan.ir.node import Node
-from sampan.ir.placement import Contents
+from sampan.ir.node import Contents, Node
 
 
 class GpuBackend:

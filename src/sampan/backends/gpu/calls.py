@@ -14,7 +14,7 @@ from sampan.compiler.program import Start, Wait
 from sampan.compiler.render import Pointer
 from sampan.interrupts import interruptible
 from sampan.ir.dtypes import DType
-from sampan.ir.primitives.external import ExternalCall, Flight
+from sampan.ir.external import ExternalCall, PendingCall
 
 
 class Region(NamedTuple):
@@ -33,7 +33,7 @@ class Calls:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._flights: dict[Hashable, tuple[Flight, Region]] = {}
+        self._pending: dict[Hashable, tuple[PendingCall, Region]] = {}
 
     def plan_start(self, plan: Plan, step: Start) -> None:
         source, out = (
@@ -58,13 +58,13 @@ class Calls:
         sent = sent.astype(source.dtype.numpy, copy=False)
         received = sent if call.works_in_place else np.empty(out.shape, out.dtype.numpy)
         with interruptible():
-            self._flights[key] = Flight(call, sent, received), out
+            self._pending[key] = PendingCall(call, sent, received), out
 
     def wait(self, key: Hashable) -> None:
-        flight, out = self._flights.pop(key)
+        pending, out = self._pending.pop(key)
         self._driver.flush()
         with interruptible():
-            received = flight.wait().astype(self._stored(out), copy=False)
+            received = pending.wait().astype(self._stored(out), copy=False)
         if math.prod(out.shape):
             raw = received.reshape(-1).view(np.uint8)
             self._driver.upload(out.handle, raw, out.offset * received.itemsize)

@@ -16,12 +16,11 @@ from sampan.compiler.expressions import Access, Buffer, load
 from sampan.compiler.lowering import lower
 from sampan.compiler.program import Nest, Program, Store
 from sampan.ir.dtypes import DType
+from sampan.ir.external import START, WAIT
 from sampan.ir.graph import Graph
 from sampan.ir.layout import Layout
-from sampan.ir.node import Node, Primitive
-from sampan.ir.placement import Contents
+from sampan.ir.node import Contents, Node, Primitive
 from sampan.ir.primitives.elementwise import TRANSFER
-from sampan.ir.primitives.external import START, WAIT
 from sampan.ir.primitives.sources import LITERAL, placeholder
 from sampan.ir.sizes import numel
 

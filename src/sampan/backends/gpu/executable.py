@@ -14,8 +14,7 @@ from sampan.compiler.pipeline import compile_graph
 from sampan.interrupts import held
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph, ancestors
-from sampan.ir.node import Fusion, Node
-from sampan.ir.placement import Contents
+from sampan.ir.node import Contents, Fusion, Node
 from sampan.ir.sizes import Bindings
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from sampan.compiler.memory import lifetimes
 from sampan.compiler.program import Program, Repeat, Step, count_unsafe, walk
 from sampan.ir.dtypes import DType
 from sampan.ir.layout import Layout
-from sampan.ir.rounding import allows_tf32
+from sampan.ir.node import allows_tf32
 from sampan.ir.sizes import Bindings, Dim, Symbol, evaluate, example
 
 if TYPE_CHECKING:

@@ -13,8 +13,7 @@ from sampan.backends.gpu.array import GpuArray
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.layout import Layout
-from sampan.ir.node import Array
-from sampan.ir.placement import Contents
+from sampan.ir.node import Array, Contents
 from sampan.ir.sizes import Shape, describe, example, numel
 
 if TYPE_CHECKING:

@@ -11,7 +11,14 @@ from sampan.compiler.expressions import Access
 from sampan.compiler.program import Slide
 from sampan.compiler.render import Pointer
 from sampan.ir import dtypes
-from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK, CORRELATE, POOL, UNPOOL, Window
+from sampan.ir.primitives.convolution import (
+    CONVOLVE,
+    CONVOLVE_BACK,
+    CORRELATE,
+    POOL,
+    UNPOOL,
+    Window,
+)
 from sampan.ir.sizes import example, numel
 
 # The most elements of patches that exist at once, unless a single patch is larger. A GPU wants

@@ -19,13 +19,11 @@ from sampan.core.deferred.entries import Call, Entry, Family, is_released, resul
 from sampan.core.deferred.listing import ALL, Cache, FormsOf, Listing, Replay, Tracer
 from sampan.core.deferred.survivors import Survivors
 from sampan.ir import sizes
-from sampan.ir.autodiff import USED_UP, differentiate, pass_back, total
+from sampan.ir.autodiff import USED_UP, Rows, dense, differentiate, pass_back, total
 from sampan.ir.graph import ancestors
 from sampan.ir.node import Node, mode
-from sampan.ir.primitives.custom import CUSTOM
 from sampan.ir.primitives.elementwise import CHECK_INDEX, COPY, moved
-from sampan.ir.primitives.views import ATTACH, DETACH
-from sampan.ir.rows import Rows, dense
+from sampan.ir.primitives.views import ATTACH, CUSTOM, DETACH
 
 if TYPE_CHECKING:
     from sampan.core.deferred.tape import Tape

@@ -29,8 +29,7 @@ from sampan.core.storage import Storage, stage
 from sampan.core.tensor.base import Form, TensorBase
 from sampan.ir import sizes
 from sampan.ir.graph import ancestors
-from sampan.ir.node import Node, mode
-from sampan.ir.placement import is_dense
+from sampan.ir.node import Node, is_dense, mode
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import CHECK_INDEX
 

@@ -14,15 +14,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from sampan.ir import external
 from sampan.ir.dtypes import DType
-from sampan.ir.node import Fusion, Memory, Node, Primitive, mode, next_serial
-from sampan.ir.placement import Contents, Place
-from sampan.ir.primitives import external, views
-from sampan.ir.primitives.custom import CUSTOM
+from sampan.ir.node import Contents, Fusion, Memory, Node, Place, Primitive, mode, next_serial
+from sampan.ir.primitives import views
+from sampan.ir.primitives.convolution import CONVOLVE, CONVOLVE_BACK, CORRELATE
 from sampan.ir.primitives.elementwise import CHECK_INDEX
 from sampan.ir.primitives.reductions import MATMUL
 from sampan.ir.primitives.sources import CONSTANT, LITERAL
-from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK, CORRELATE
+from sampan.ir.primitives.views import CUSTOM
 from sampan.ir.sizes import Dim, numel
 
 if TYPE_CHECKING:

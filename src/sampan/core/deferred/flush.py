@@ -16,9 +16,8 @@ from sampan.core.deferred.entries import (
 from sampan.core.deferred.listing import Found, Listing
 from sampan.core.deferred.programs import Program
 from sampan.core.deferred.survivors import Survivors, release_dependents
-from sampan.ir.node import Node, mode
-from sampan.ir.placement import Contents, is_dense
-from sampan.ir.primitives.external import WAIT
+from sampan.ir.external import WAIT
+from sampan.ir.node import Contents, Node, is_dense, mode
 
 if TYPE_CHECKING:
     from sampan.backends.interface import Executable

@@ -13,12 +13,11 @@ from sampan.core.context import Scope, TraceError, context
 from sampan.core.deferred.entries import Entry, Rounding
 from sampan.core.deferred.numbers import Numbers, Variation
 from sampan.ir import sizes
-from sampan.ir.assumptions import Assumptions
+from sampan.ir.external import Chain, chained
 from sampan.ir.node import Memory, Node, mode
-from sampan.ir.primitives.external import Chain, chained
 from sampan.ir.primitives.sources import placeholder
 from sampan.ir.primitives.views import DETACH
-from sampan.ir.sizes import Bindings, Dim, Size, Symbol
+from sampan.ir.sizes import Assumptions, Bindings, Dim, Size, Symbol
 
 K = TypeVar("K")
 V = TypeVar("V")

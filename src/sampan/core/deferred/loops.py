@@ -25,11 +25,10 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import Form, adopt_node, node_of
 from sampan.core.trees import flatten, unflatten
 from sampan.ir.dtypes import DType
-from sampan.ir.loop import Loop, State
-from sampan.ir.node import Memory, Node, mode
-from sampan.ir.placement import Place, common_place
+from sampan.ir.node import Memory, Node, Place, common_place, mode
 from sampan.ir.primitives.sources import placeholder
 from sampan.ir.primitives.views import DETACH, RESHAPE
+from sampan.ir.scan import Loop, State
 from sampan.ir.sizes import Dim
 
 MAX_COMPARED_STEPS = 512

@@ -10,11 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from sampan.ir import sizes
-from sampan.ir.assumptions import Assumptions
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array, Node
 from sampan.ir.primitives.sources import placeholder
-from sampan.ir.sizes import Bindings, Dim, Size, Symbol
+from sampan.ir.sizes import Assumptions, Bindings, Dim, Size, Symbol
 
 _Formula: TypeAlias = Callable[[Sequence[float]], Any]  # of the floats of a call
 

@@ -19,15 +19,14 @@ from sampan.core.deferred.listing import Found, Listing, Replay, Tracer
 from sampan.core.deferred.numbers import Numbers
 from sampan.core.device import backend_at
 from sampan.ir import sizes
+from sampan.ir.external import Chain
 from sampan.ir.graph import Graph
-from sampan.ir.loop import SCAN
-from sampan.ir.node import Fusion, Node, mode
-from sampan.ir.placement import Accelerator, Contents
+from sampan.ir.node import Accelerator, Contents, Fusion, Node, mode
+from sampan.ir.primitives import convolution
 from sampan.ir.primitives import elementwise as ew
-from sampan.ir.primitives import windows
-from sampan.ir.primitives.external import Chain
 from sampan.ir.primitives.indexed import ARGSORT, SCATTER
 from sampan.ir.primitives.reductions import MATMUL
+from sampan.ir.scan import SCAN
 from sampan.ir.sizes import Bindings, Dim, Size, Symbol
 
 if TYPE_CHECKING:
@@ -61,10 +60,10 @@ def cost_of(nodes: Sequence[Node], bindings: Bindings, per_node: float = _PER_NO
             total += count([node.attrs["length"]]) * cost_of(node.attrs["body"].nodes, bindings)
         elif op is MATMUL:
             total += count((*node.shape, node.inputs[0].shape[-1])) * _PER_PRODUCT
-        elif op in (windows.CONVOLVE, windows.CONVOLVE_BACK, windows.CORRELATE):
-            image = node.inputs[0] if op is windows.CONVOLVE_BACK else node
+        elif op in (convolution.CONVOLVE, convolution.CONVOLVE_BACK, convolution.CORRELATE):
+            image = node.inputs[0] if op is convolution.CONVOLVE_BACK else node
             image, weight = (
-                (node.inputs[1], node) if op is windows.CORRELATE else (image, node.inputs[1])
+                (node.inputs[1], node) if op is convolution.CORRELATE else (image, node.inputs[1])
             )
             total += count((*image.shape, *weight.shape[1:])) * _PER_CONVOLVED
         elif op.fusion is Fusion.REDUCE:

@@ -11,7 +11,7 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 
 from sampan.core.deferred.entries import Entry, is_released
 from sampan.ir.node import Memory, Node
-from sampan.ir.primitives.custom import CUSTOM
+from sampan.ir.primitives.views import CUSTOM
 
 
 class Survivors:

@@ -27,11 +27,10 @@ from sampan.core.deferred.entries import (
 )
 from sampan.core.deferred.flush import Cause, Cut, Flush
 from sampan.core.deferred.survivors import behind, give_copies
-from sampan.ir.node import Memory, Node, Primitive, mode, next_serial
-from sampan.ir.placement import Contents, may_share_memory
-from sampan.ir.primitives.custom import CUSTOM
-from sampan.ir.primitives.external import START, WAIT
+from sampan.ir.external import START, WAIT
+from sampan.ir.node import Contents, Memory, Node, Primitive, may_share_memory, mode, next_serial
 from sampan.ir.primitives.sources import ARANGE, CONSTANT
+from sampan.ir.primitives.views import CUSTOM
 
 if TYPE_CHECKING:
     from sampan.core.storage import Storage

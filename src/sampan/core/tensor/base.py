@@ -27,8 +27,7 @@ from sampan.core.storage import (
 from sampan.ir import dtypes, sizes
 from sampan.ir.dtypes import DType
 from sampan.ir.layout import Layout
-from sampan.ir.node import Array, Node, Primitive, mode, next_serial
-from sampan.ir.placement import Contents, Place
+from sampan.ir.node import Array, Contents, Node, Place, Primitive, mode, next_serial
 from sampan.ir.primitives import views
 from sampan.ir.primitives.elementwise import cast
 from sampan.ir.primitives.indexed import scatter

@@ -11,8 +11,7 @@ from sampan.core.context import context
 from sampan.core.storage import Storage
 from sampan.core.tensor.base import TensorBase, adopt_array, laid_out_like
 from sampan.ir import dtypes
-from sampan.ir.node import Array
-from sampan.ir.placement import may_share_memory
+from sampan.ir.node import Array, may_share_memory
 from sampan.ir.sizes import describe
 
 

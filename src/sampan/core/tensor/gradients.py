@@ -12,11 +12,10 @@ from sampan.core.deferred.calls import recorded
 from sampan.core.deferred.tape import current
 from sampan.core.tensor.base import TensorBase, node_of, wrap
 from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of, stored_values
-from sampan.ir.autodiff import differentiable_ancestors, differentiate, total
+from sampan.ir.autodiff import Rows, dense, differentiable_ancestors, differentiate, total
 from sampan.ir.node import Node, mode
 from sampan.ir.primitives.elementwise import COPY, cast, moved
 from sampan.ir.primitives.views import DETACH
-from sampan.ir.rows import Rows, dense
 from sampan.ir.sizes import describe
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from sampan.core.deferred.calls import recorded
 from sampan.core.tensor.base import node_of, wrap
+from sampan.ir.autodiff import Rows, coalesced, dense
 from sampan.ir.primitives.indexed import check_index
 from sampan.ir.primitives.sources import constant
-from sampan.ir.rows import Rows, coalesced, dense
 
 if TYPE_CHECKING:
     from sampan.core.tensor import Tensor

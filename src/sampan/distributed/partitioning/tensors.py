@@ -18,10 +18,9 @@ from sampan.core.tensor.base import node_of, wrap
 from sampan.core.tensor.sparse import RowGradient
 from sampan.distributed.partitioning.cuts import Cut
 from sampan.distributed.partitioning.roll_call import call_roll
-from sampan.ir.node import Node
-from sampan.ir.placement import Contents
-from sampan.ir.primitives.external import outside_loops
-from sampan.ir.rows import Rows
+from sampan.ir.autodiff import Rows
+from sampan.ir.external import outside_loops
+from sampan.ir.node import Contents, Node
 from sampan.nn import Parameter
 
 

@@ -10,12 +10,14 @@ import numpy as np
 
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
-from sampan.ir.node import Array, Fusion, Node, Operand, Primitive, mode, per_input
-from sampan.ir.placement import Place
-from sampan.ir.primitives.threefry import random_bits
+from sampan.ir.node import Array, Fusion, Node, Operand, Place, Primitive, mode, per_input
 from sampan.ir.sizes import Shape
 
 CHEAP, COSTLY = Fusion.CHEAP, Fusion.COSTLY
+
+_THREEFRY_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_THREEFRY_PARITY = np.uint32(0x1BD11BDA)
+_THREEFRY_BLOCK = 1 << 15  # elements mixed at a time, so that the hundred passes stay in cache
 
 
 def _elementwise(
@@ -50,6 +52,37 @@ def _power(base: Array, exponent: Array) -> Any:
     # A negative power of an integer truncates to zero, unless the base is 1 or -1.
     power = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, power)
+
+
+def _random_bits(seed: Array, draw: Array, position: Array) -> Array:
+    """Threefry-2x32 with 20 rounds: the counter-based generator of Salmon and others (SC 2011).
+
+    Gives the first word of the block that `seed` keys and (`position`, `draw`) counts, as int32.
+    """
+    bits = np.empty(position.size, np.uint32)
+    operands = [operand.reshape(-1) for operand in (seed, draw, position)]
+    for start in range(0, bits.size, _THREEFRY_BLOCK):
+        block = slice(start, start + _THREEFRY_BLOCK)
+        bits[block] = _threefry(*(operand[block] for operand in operands))
+    return bits.view(np.int32).reshape(position.shape)
+
+
+def _threefry(seed: Array, draw: Array, position: Array) -> Array:
+    low_key = seed.astype(np.uint32)
+    # A draw's high half does not fit the counter, so it goes into the key.
+    high_key = ((seed ^ draw) >> 32).astype(np.uint32)
+    keys = (low_key, high_key, low_key ^ high_key ^ _THREEFRY_PARITY)
+    first: Array = position.astype(np.uint32) + keys[0]
+    second = draw.astype(np.uint32) + keys[1]
+    for turn in range(20):
+        rotation = _THREEFRY_ROTATIONS[turn % 8]
+        first += second
+        second = (second << rotation | second >> (32 - rotation)) ^ first
+        if turn % 4 == 3:
+            injection = turn // 4 + 1
+            first += keys[injection % 3]
+            second += keys[(injection + 1) % 3] + np.uint32(injection)
+    return first
 
 
 class Failure(NamedTuple):
@@ -196,7 +229,7 @@ TRANSFER = _elementwise(
 # Indices within [0, bound), or a `failure`. With `wrap`, negative ones count from the end.
 CHECK_INDEX = _Check("check_index", COSTLY, lambda x, **attrs: (x.shape, x.dtype), _check_index)
 # (int64 seed, int64 draw, int32 position) -> 32 random bits
-RANDOM_BITS = _elementwise("random_bits", COSTLY, random_bits)
+RANDOM_BITS = _elementwise("random_bits", COSTLY, _random_bits)
 
 
 def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:

@@ -8,8 +8,7 @@ import numpy as np
 
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
-from sampan.ir.node import Array, Fusion, Node, Primitive, mode
-from sampan.ir.placement import Contents, Place, place_of
+from sampan.ir.node import Array, Contents, Fusion, Node, Place, Primitive, mode, place_of
 from sampan.ir.primitives.views import broadcast
 from sampan.ir.sizes import Dim, Shape, Size
 

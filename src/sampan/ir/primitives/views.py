@@ -111,6 +111,15 @@ ATTACH = Primitive(
     lambda x, history: x,
     per_input(None, lambda grad, *nodes: grad),
 )
+# The value of the first input, with the gradient rule `rule`. Every node that the rule needs must
+# be among the other inputs and never in its closure, because a scan's body is rebuilt on new nodes.
+CUSTOM = Primitive(
+    "custom",
+    Fusion.VIEW,
+    _unchanged,
+    lambda value, *operands, **attrs: value,
+    lambda node, grad, wanted: node.attrs["rule"](node, grad, wanted),
+)
 UPDATE: Primitive = Primitive(
     "update",
     Fusion.OTHER,

@@ -10,9 +10,9 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
 from sampan.ir.dtypes import float32
 from sampan.ir.node import Node, Primitive
+from sampan.ir.primitives.convolution import CONVOLVE, CONVOLVE_BACK, Window
 from sampan.ir.primitives.elementwise import cast
 from sampan.ir.primitives.views import along, reshape
-from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK, Window
 from sampan.ir.sizes import Dim, describe, example
 from sampan.nn.functional.dense import may_overflow_before_bias
 from sampan.nn.functional.windows import Images, Ints, per_axis, planar, planar_windows

@@ -11,8 +11,8 @@ from sampan.core.functions import cat, where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
 from sampan.core.tensor.halves import in_float32, widened
+from sampan.ir.autodiff import sparse_gather
 from sampan.ir.primitives.indexed import GATHER, check_index, scatter
-from sampan.ir.rows import sparse_gather
 from sampan.ir.sizes import describe
 
 

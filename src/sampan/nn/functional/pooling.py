@@ -10,10 +10,10 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.halves import in_float32
 from sampan.ir.node import Node
 from sampan.ir.primitives import elementwise as ew
+from sampan.ir.primitives.convolution import ADAPTIVE, POOL, Window
 from sampan.ir.primitives.reductions import SUM
 from sampan.ir.primitives.sources import arange
 from sampan.ir.primitives.views import along, detach
-from sampan.ir.primitives.windows import ADAPTIVE, POOL, Window
 from sampan.ir.sizes import Dim, describe, numel, same
 from sampan.nn.functional.windows import Images, Ints, per_axis, planar, planar_windows
 

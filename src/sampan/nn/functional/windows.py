@@ -9,8 +9,8 @@ from typing import TypeAlias
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
 from sampan.ir.node import Node
+from sampan.ir.primitives.convolution import Window
 from sampan.ir.primitives.views import reshape
-from sampan.ir.primitives.windows import Window
 from sampan.ir.sizes import Dim, describe
 
 Ints: TypeAlias = int | Sequence[int]

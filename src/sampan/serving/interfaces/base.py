@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, create_model, model_validator
 
 from sampan.core.compile import repeatable
-from sampan.ir.rounding import batch_invariant
+from sampan.ir.node import batch_invariant
 from sampan.serving import limits
 from sampan.tasks import TaskModel
 

@@ -16,8 +16,8 @@ from sampan.core.tensor.base import node_of
 from sampan.core.trace import dry_run, symbolic_tensor
 from sampan.core.trees import flatten, map_tensors
 from sampan.ir.graph import ancestors
-from sampan.ir.loop import RESULT, SCAN
 from sampan.ir.node import Node
+from sampan.ir.scan import RESULT, SCAN
 from sampan.nn.net.building import layer_types
 from sampan.tasks.example import Example, WithForward
 from sampan.tasks.outline.layers import (

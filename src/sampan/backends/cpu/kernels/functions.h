@@ -100,7 +100,7 @@ DEFINE_INTEGER_FUNCTIONS(u8)
 DEFINE_INTEGER_FUNCTIONS(i32)
 DEFINE_INTEGER_FUNCTIONS(i64)
 
-// Threefry-2x32 with 20 rounds, as in ir/primitives/threefry.py
+// Threefry-2x32 with 20 rounds, as in ir/primitives/elementwise.py
 INLINE i32 random_bits_i32(i64 seed, i64 draw, i32 position) {
     const int rotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
     const u32 low_key = convert(seed, u32), high_key = convert((seed ^ draw) >> 32, u32);

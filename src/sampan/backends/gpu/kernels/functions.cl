@@ -87,7 +87,7 @@ FUNCTION i64 check_index(i64 index, i64 bound, bool wrap, i64 number, __global i
     return 0;
 }
 
-// Threefry-2x32 with 20 rounds, as in ir/primitives/threefry.py
+// Threefry-2x32 with 20 rounds, as in ir/primitives/elementwise.py
 #define MIX(rotation) \
     first += second, second = (second << rotation | second >> (32 - rotation)) ^ first
 #define MIX_AND_INJECT(a, b, c, d, n) \

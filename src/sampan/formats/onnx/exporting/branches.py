@@ -15,13 +15,13 @@ import numpy as np
 from sampan.compiler.simplify import simplify
 from sampan.formats.onnx.exporting.capture import Call, Capture, Shapes
 from sampan.ir import dtypes, sizes
-from sampan.ir.assumptions import Assumptions, Fact
 from sampan.ir.graph import Graph
 from sampan.ir.node import Array, Node
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives.indexed import GATHER
 from sampan.ir.primitives.sources import constant
 from sampan.ir.primitives.views import reshape
+from sampan.ir.sizes import Assumptions, Fact
 
 _ALWAYS_TRIED = 64  # sizes up to this; beyond it, only those near where a comparison turns
 # Two branches often agree where they meet, as x[:8] and x do at 8, so one trial proves little.

@@ -18,12 +18,11 @@ from sampan.core.tensor.base import adopt_node, node_of
 from sampan.core.trace import Trace, dry_run
 from sampan.core.trees import fields_of, flatten, unflatten
 from sampan.ir import sizes
-from sampan.ir.assumptions import Assumptions
 from sampan.ir.graph import Graph
 from sampan.ir.node import mode
 from sampan.ir.primitives.elementwise import RANDOM_BITS
 from sampan.ir.primitives.sources import placeholder
-from sampan.ir.sizes import Symbol
+from sampan.ir.sizes import Assumptions, Symbol
 from sampan.nn import Module
 
 # For each input, each axis's size, or its name if it is open

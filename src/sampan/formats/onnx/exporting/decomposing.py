@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sampan.compiler.rewriting import rewrite
 from sampan.ir import dtypes
-from sampan.ir.graph import Graph
-from sampan.ir.loop import SCAN
+from sampan.ir.graph import Graph, rewrite
 from sampan.ir.node import Fusion, Node, Primitive
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import views
+from sampan.ir.primitives.convolution import ADAPTIVE, POOL, Windows
 from sampan.ir.primitives.indexed import ARGSORT, GATHER, SCATTER
 from sampan.ir.primitives.reductions import MAX, SUM, identity
 from sampan.ir.primitives.sources import arange
-from sampan.ir.primitives.windows import ADAPTIVE, POOL, Windows
+from sampan.ir.scan import SCAN
 from sampan.ir.sizes import Dim, Shape, same
 
 # ONNX defines these only for numbers, and its runtimes often only for wider ones.

@@ -13,11 +13,11 @@ from sampan.formats.onnx.exporting.builder import OPSET, Builder
 from sampan.formats.onnx.graph import OperatorGraph, Port
 from sampan.ir import dtypes
 from sampan.ir.graph import Graph
-from sampan.ir.loop import RESULT, SCAN
 from sampan.ir.node import Fusion, Node
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import views
 from sampan.ir.primitives.sources import CONSTANT
+from sampan.ir.scan import RESULT, SCAN
 from sampan.ir.sizes import Dim, Shape, Size, numel, same, same_shape
 
 _OPERATORS = {

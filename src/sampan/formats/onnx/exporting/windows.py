@@ -8,7 +8,7 @@ from typing import Any
 from sampan.formats.onnx.exporting.builder import Builder
 from sampan.ir import sizes
 from sampan.ir.node import Node
-from sampan.ir.primitives.windows import Window
+from sampan.ir.primitives.convolution import Window
 from sampan.ir.sizes import Dim, same
 
 

@@ -14,7 +14,7 @@ from sampan.formats.onnx.operators.windows import (
 )
 from sampan.formats.onnx.refusals import require_room
 from sampan.formats.onnx.registry import operator
-from sampan.ir.primitives.windows import CONVOLVE, CONVOLVE_BACK
+from sampan.ir.primitives.convolution import CONVOLVE, CONVOLVE_BACK
 from sampan.ir.sizes import Dim, describe
 from sampan.nn.functional.convolution import checked_filters, filtered
 from sampan.untrusted import quoted

@@ -14,7 +14,7 @@ from sampan.formats.onnx.operators.windows import Placement, Sliding, images, sl
 from sampan.formats.onnx.refusals import UnsupportedError
 from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
-from sampan.ir.primitives.windows import POOL, Window
+from sampan.ir.primitives.convolution import POOL, Window
 from sampan.ir.sizes import Dim, describe
 from sampan.nn.functional.windows import planar, planar_windows
 

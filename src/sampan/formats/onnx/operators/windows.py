@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from sampan.core.tensor import Tensor
 from sampan.formats.onnx.refusals import UnsupportedError, require_room
-from sampan.ir.primitives.windows import Window
+from sampan.ir.primitives.convolution import Window
 from sampan.ir.sizes import Dim, describe
 from sampan.nn.functional.windows import Images
 from sampan.untrusted import quoted

@@ -13,16 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sampan.ir import dtypes
-from sampan.ir.autodiff import differentiable_ancestors, differentiate, total
+from sampan.ir.autodiff import Rows, dense, differentiable_ancestors, differentiate, total
 from sampan.ir.dtypes import DType
+from sampan.ir.external import Chain, chained, open_chain
 from sampan.ir.graph import Graph, ancestors, dependents, substitute
 from sampan.ir.node import Array, Fusion, Node, Primitive, mode, per_input
-from sampan.ir.primitives.custom import CUSTOM
 from sampan.ir.primitives.elementwise import ADD, CAST, COPY, NEGATE, SUBTRACT, WHERE
-from sampan.ir.primitives.external import Chain, chained, open_chain
 from sampan.ir.primitives.sources import ARANGE, CONSTANT, placeholder
-from sampan.ir.primitives.views import CONCAT, EXPAND, PERMUTE, RESHAPE, SLICE, Part, narrow
-from sampan.ir.rows import Rows, dense
+from sampan.ir.primitives.views import CONCAT, CUSTOM, EXPAND, PERMUTE, RESHAPE, SLICE, Part, narrow
 from sampan.ir.sizes import Dim, Shape, same
 
 # Their gradient rules turn zeros into zeros, whatever values went forward.
@@ -49,7 +47,7 @@ class Loop:
     @staticmethod
     def open(scan: Node) -> tuple[Loop, list[Node]]:
         """The loop of a scan node, and the values that it stacks."""
-        states, sequences, captured = operands(scan)
+        states, sequences, captured = scan_operands(scan)
         outputs = substitute(scan.attrs["body"].outputs, captured)
         loop = Loop(scan.attrs["length"], scan.attrs["reverse"])
         loop.states = [
@@ -77,6 +75,15 @@ class Loop:
         open_chain().append(token)
         return finals, stacks
 
+    def outputs(self, stacked: Iterable[Node]) -> list[Node]:
+        """Those of the body: the next states, and then `stacked`."""
+        return [*(state.next for state in self.states), *stacked]
+
+    def set_outputs(self, outputs: Sequence[Node]) -> list[Node]:
+        """Take the next states from rewritten `outputs`, and return the rest, which are stacked."""
+        self.states = [x._replace(next=new) for x, new in zip(self.states, outputs, strict=False)]
+        return list(outputs[len(self.states) :])
+
     def varying(self, outputs: Sequence[Node]) -> set[Node]:
         """The placeholders, and the ancestors of `outputs` that differ from step to step."""
         placeholders = [*(state.current for state in self.states), *self.sequences]
@@ -84,7 +91,7 @@ class Loop:
 
     def close(self, stacked: Sequence[Node]) -> tuple[list[Node], list[Node]]:
         """Build the scan node. Returns the final states and a stack for each of `stacked`."""
-        outputs = [*(state.next for state in self.states), *stacked]
+        outputs = self.outputs(stacked)
         inside = self.varying(outputs)
         captured: dict[Node, Node] = {}
         sequences = {}
@@ -119,7 +126,7 @@ class Loop:
         return results[: len(self.states)], results[len(self.states) :]
 
 
-def operands(scan: Node) -> tuple[dict[Node, Node], dict[Node, Node], dict[Node, Node]]:
+def scan_operands(scan: Node) -> tuple[dict[Node, Node], dict[Node, Node], dict[Node, Node]]:
     """A scan's initial states, sequences and captured values, each by its placeholder."""
     pairs = list(zip(scan.attrs["body"].inputs, scan.inputs, strict=True))
     first = scan.attrs["states"]
@@ -215,7 +222,7 @@ class _BackwardStep:
     def repeat(self, carried: dict[int, Node], start: Dim, count: Dim) -> dict[int, Any]:
         """The gradients of the scan's inputs, through `count` steps from time `start`."""
         body: Graph = self._scan.attrs["body"]
-        _, _, captured = operands(self._scan)
+        _, _, captured = scan_operands(self._scan)
         backward = Loop(count, not self._scan.attrs["reverse"])
         is_whole = same(count, self._scan.attrs["length"])
 
@@ -236,7 +243,8 @@ class _BackwardStep:
             elif grad is not None:
                 stacked[position] = dense(grad, x)
 
-        outputs = [*(state.next for state in looped.values()), *stacked.values()]
+        backward.states = list(looped.values())
+        outputs = backward.outputs(stacked.values())
         outputs += [part for rows in sparse.values() for part in rows]
         backward.sequences = {self._seeds[p]: grad for p, grad in self._of_stacks.items()}
         # Saved values are copies made in the loop, so a later write to an operand harms none.
@@ -247,11 +255,7 @@ class _BackwardStep:
             if not is_whole:
                 for element, sequence in backward.sequences.items():
                     backward.sequences[element] = narrow(sequence, 0, start, count)
-            backward.states = [
-                state._replace(next=new)
-                for state, new in zip(looped.values(), outputs, strict=False)
-            ]
-            finals, stacks = backward.close_with_calls(outputs[len(looped) :], self._calls)
+            finals, stacks = backward.close_with_calls(backward.set_outputs(outputs), self._calls)
         values = iter([*finals, *stacks])
         results: dict[int, Any] = {position: next(values) for position in looped}
         results |= {
@@ -269,7 +273,7 @@ def _read_saved_values(
     The stacks come from a second forward scan with more outputs; the compiler merges the two.
     """
     body: Graph = scan.attrs["body"]
-    _, sequences, captured = operands(scan)
+    _, sequences, captured = scan_operands(scan)
     saved = _choose_saved(body, outputs, seeds, given={*sequences, *captured})
     again = SCAN(
         *scan.inputs, **{**scan.attrs, "body": Graph(body.inputs, [*body.outputs, *saved])}

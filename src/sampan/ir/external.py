@@ -50,7 +50,7 @@ class ExternalCall(ABC):
         return type(self).__name__
 
 
-class Flight:
+class PendingCall:
     """A call that has started on the host. If an error cuts it off, its arrays are kept for good,
     since it may yet write to them and a wait might never end.
     """
@@ -66,14 +66,16 @@ class Flight:
         return self._destination
 
 
-_unfinished: set[Flight] = set()
+_unfinished: set[PendingCall] = set()
 
 
 def _start(
     source: Array, *token: Array, call: ExternalCall, shape: tuple[int, ...], dtype: DType
-) -> tuple[Flight]:
+) -> tuple[PendingCall]:
     source = np.array(source, order="C")  # its tensor may be written to before the wait
-    return (Flight(call, source, source if call.works_in_place else np.empty(shape, dtype.numpy)),)
+    return (
+        PendingCall(call, source, source if call.works_in_place else np.empty(shape, dtype.numpy)),
+    )
 
 
 # It has the shape and dtype of the result, but only a wait may read it.
