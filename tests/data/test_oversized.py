@@ -14,12 +14,11 @@ from numpy.lib import format as npy
 from PIL import Image
 
 from sampan import data
-from sampan.data import unpacking
+from sampan.data import files
 from sampan.data.delimited import MAX_COLUMNS
+from sampan.data.files import MAX_LINE_BYTES, MAX_NESTING, read_text
 from sampan.data.images.folders import MAX_FOLDER_DEPTH
 from sampan.data.json_lines import MAX_ABSENT_CELLS
-from sampan.data.nesting import MAX_NESTING
-from sampan.data.text import MAX_LINE_BYTES, read_text
 from sampan.tasks.language_model.units import read_tokens
 
 MIB = 1 << 20
@@ -92,7 +91,7 @@ def test_endless_standard_input_is_refused(monkeypatch):
     ids=["text", "IDX", "CIFAR"],
 )
 def test_a_gzip_bomb_is_refused(write, monkeypatch, read, name, start):
-    monkeypatch.setattr(unpacking, "MAX_FREE_BYTES", MIB)
+    monkeypatch.setattr(files, "MAX_FREE_BYTES", MIB)
     bomb = gzip.compress(start) + gzip.compress(b"\n" * MIB) * 10_000
     assert "unpacks to over 100 times" in refusal(read, write(bomb, name), 50 * MIB)
 

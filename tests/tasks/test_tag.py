@@ -12,7 +12,7 @@ import sampan as sp
 from sampan import tasks
 from sampan.cli import main
 from sampan.data import Dataset
-from sampan.data.text import read_text
+from sampan.data.files import read_text
 from sampan.tasks import tag
 from sampan.tasks.tag import Settings, Tagger
 from sampan.tasks.tag.lexicon import Lexicon

@@ -1,7 +1,7 @@
 """Reading data and turning it into batches."""
 
+from sampan.data.batches import Lengths
 from sampan.data.config import read_config
-from sampan.data.conll import read_conll
 from sampan.data.dataset import Dataset
 from sampan.data.images.collection import Images
 from sampan.data.images.decoding import read_image
@@ -25,17 +25,18 @@ from sampan.data.input_types import (
     sparse_vector_sub_sequence,
 )
 from sampan.data.labelled import read_labelled
-from sampan.data.lines import read_aligned, read_lines
 from sampan.data.loader import Loader
-from sampan.data.options import CacheType
-from sampan.data.padding import Lengths
-from sampan.data.peoples_daily import read_peoples_daily
-from sampan.data.providers import provider
-from sampan.data.segmented import read_segmented
-from sampan.data.stream import Stream
+from sampan.data.providers import CacheType, Stream, provider
 from sampan.data.table import read_table
-from sampan.data.vectors import Vectors, read_vectors
-from sampan.data.vocabulary import Vocabulary
+from sampan.data.text.corpora import (
+    read_aligned,
+    read_conll,
+    read_lines,
+    read_peoples_daily,
+    read_segmented,
+)
+from sampan.data.text.vectors import Vectors, read_vectors
+from sampan.data.text.vocabulary import Vocabulary
 
 __all__ = [
     "CacheType",

@@ -16,7 +16,7 @@ from typing import IO
 
 from numpy.lib import format as npy
 
-from sampan.data.unpacking import MAX_EXPANSION, most_unpacked
+from sampan.data.files import MAX_EXPANSION, most_unpacked
 from sampan.ir.node import Array
 from sampan.untrusted import escaped, quoted, within
 

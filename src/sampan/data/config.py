@@ -10,8 +10,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from sampan.data.nesting import MAX_NESTING, TOO_DEEP, is_too_deep
-from sampan.data.text import read_text
+from sampan.data.files import MAX_NESTING, TOO_DEEP, is_too_deep, read_text
 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_INI_LINES = 20_000  # the time that configparser takes grows with the square of the bad ones

@@ -1,4 +1,4 @@
-"""`Dataset`: examples held in memory, with named fields."""
+"""Examples by position: `Dataset` holds them with named fields, and `Lazy` makes them on demand."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 class Origin(NamedTuple):
@@ -134,6 +136,23 @@ class Dataset:
         if not held:
             raise ValueError(f"{len(self)} examples are too few to hold any out; give --valid")
         return self[sorted(set(range(len(self))).difference(held))], self[sorted(held)]
+
+
+class Lazy(Sequence[T]):
+    def __init__(self, make: Callable[[int], T], count: int) -> None:
+        self._make, self._positions = make, range(count)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    @overload
+    def __getitem__(self, key: int) -> T: ...
+    @overload
+    def __getitem__(self, key: slice) -> list[T]: ...
+    def __getitem__(self, key: int | slice) -> T | list[T]:
+        if isinstance(key, slice):
+            return list(map(self._make, self._positions[key]))
+        return self._make(self._positions[key])
 
 
 def _positions(key: Iterable[Any], count: int) -> list[int]:

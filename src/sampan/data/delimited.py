@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from sampan.data.text import split_lines
+from sampan.data.files import split_lines
 
 # Where several fit equally well the first wins, since it is the least likely to be part of a cell.
 DELIMITERS = "\t;,|"

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from sampan.data.delimited import Row
-from sampan.data.text import normalized
+from sampan.data.files import normalized
 
 MAX_TITLE_ROWS = 20
 

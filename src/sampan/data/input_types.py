@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sampan.data.padding import Lengths
+from sampan.data.batches import Lengths
 from sampan.ir.node import Array
 
 _KINDS = ("dense_vector", "sparse_binary_vector", "sparse_vector", "integer_value")
@@ -92,47 +92,6 @@ class InputType:
         return array[()]
 
 
-def _floats(value: Any, shape: tuple[int, ...], check: bool) -> Array:
-    array = _array(value, shape, "biuf", "number").astype(np.float32)
-    if check and not np.isfinite(array).all():
-        raise ValueError(f"{array[~np.isfinite(array)][0]} is not finite")
-    return array
-
-
-def _array(value: Any, shape: tuple[int, ...], kinds: str, noun: str) -> Array:
-    """`shape` has -1 for the length of a sequence."""
-    listed = _items(value) if shape else value
-    if shape and shape[0] == -1 and not len(listed):
-        return np.zeros((0, *shape[1:]))
-    try:
-        array = np.asarray(listed)
-    except ValueError:  # rows of different lengths
-        array = np.array(None)
-    fits = array.ndim == len(shape) and (not shape or shape[-1] in (-1, array.shape[-1]))
-    if fits and array.dtype.kind in kinds:
-        return array
-    amounts = {(): f"a {noun}", (-1,): f"a list of {noun}s"}
-    wanted = amounts.get(shape) or f"{'rows of ' * (len(shape) - 1)}{shape[-1]} {noun}s"
-    found = f" of shape {array.shape}" if array.ndim and not fits else ""
-    raise ValueError(f"expected {wanted}, not {reprlib.repr(listed)}{found}")
-
-
-def _items(value: Any) -> Any:
-    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
-        return value
-    if isinstance(value, str | bytes | Mapping | np.ndarray) or not isinstance(value, Iterable):
-        raise ValueError(f"expected a list, not {reprlib.repr(value)}")
-    return list(value)
-
-
-def _unzipped(value: Any) -> tuple[list[Any], list[Any]]:
-    pairs = _items(value.items() if isinstance(value, Mapping) else value)
-    try:
-        return [index for index, _ in pairs], [weight for _, weight in pairs]
-    except (TypeError, ValueError):
-        raise ValueError(f"expected (index, value) pairs, not {reprlib.repr(pairs)}") from None
-
-
 def dense_vector(dim: int) -> InputType:
     """`dim` floats."""
     return InputType("dense_vector", dim, 0)
@@ -191,3 +150,91 @@ def integer_value_sequence(dim: int) -> InputType:
 def integer_value_sub_sequence(dim: int) -> InputType:
     """A list of lists of `integer_value`s."""
     return InputType("integer_value", dim, 2)
+
+
+class SampleForm:
+    """Reads a sample, in any of its forms, as a value for each column.
+
+    The input that is `ignored` may be in a sample or not, and has no columns.
+    """
+
+    def __init__(self, input_types: Mapping[str, InputType], ignored: str | None) -> None:
+        self._names = list(input_types)
+        self._types = {name: kind for name, kind in input_types.items() if name != ignored}
+
+    def fields(self) -> dict[str, str | Lengths]:
+        return {k: x for name, kind in self._types.items() for k, x in kind.fields(name).items()}
+
+    def specimens(self) -> dict[str, Any]:
+        """A value for each column, in the order of a sample's."""
+        return {
+            column: value
+            for name, kind in self._types.items()
+            for column, value in zip(kind.columns(name), kind.specimen(), strict=True)
+        }
+
+    def convert(self, raw: Any, check: bool) -> list[Any]:
+        named, values = self._by_name(raw), []
+        for name, kind in self._types.items():
+            if name not in named:
+                raise ValueError(f"it lacks {name!r}, and has {', '.join(map(repr, named))}")
+            try:
+                values += kind.convert(named[name], check)
+            except ValueError as error:
+                raise ValueError(f"input {name!r} is {kind}, and {error}") from None
+        return values
+
+    def _by_name(self, raw: Any) -> Mapping[str, Any]:
+        if isinstance(raw, Mapping) and isinstance(next(iter(raw), None), str):
+            return raw
+        if len(self._names) == 1:
+            return dict.fromkeys(self._names, raw)
+        if isinstance(raw, tuple | list):
+            for names in (self._names, self._types):
+                if len(raw) == len(names):
+                    return dict(zip(names, raw, strict=True))
+        raise ValueError(
+            f"expected a value for each of {', '.join(self._names)}, in a tuple or a dict, "
+            f"not {reprlib.repr(raw)}"
+        )
+
+
+def _floats(value: Any, shape: tuple[int, ...], check: bool) -> Array:
+    array = _array(value, shape, "biuf", "number").astype(np.float32)
+    if check and not np.isfinite(array).all():
+        raise ValueError(f"{array[~np.isfinite(array)][0]} is not finite")
+    return array
+
+
+def _array(value: Any, shape: tuple[int, ...], kinds: str, noun: str) -> Array:
+    """`shape` has -1 for the length of a sequence."""
+    listed = _items(value) if shape else value
+    if shape and shape[0] == -1 and not len(listed):
+        return np.zeros((0, *shape[1:]))
+    try:
+        array = np.asarray(listed)
+    except ValueError:  # rows of different lengths
+        array = np.array(None)
+    fits = array.ndim == len(shape) and (not shape or shape[-1] in (-1, array.shape[-1]))
+    if fits and array.dtype.kind in kinds:
+        return array
+    amounts = {(): f"a {noun}", (-1,): f"a list of {noun}s"}
+    wanted = amounts.get(shape) or f"{'rows of ' * (len(shape) - 1)}{shape[-1]} {noun}s"
+    found = f" of shape {array.shape}" if array.ndim and not fits else ""
+    raise ValueError(f"expected {wanted}, not {reprlib.repr(listed)}{found}")
+
+
+def _items(value: Any) -> Any:
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        return value
+    if isinstance(value, str | bytes | Mapping | np.ndarray) or not isinstance(value, Iterable):
+        raise ValueError(f"expected a list, not {reprlib.repr(value)}")
+    return list(value)
+
+
+def _unzipped(value: Any) -> tuple[list[Any], list[Any]]:
+    pairs = _items(value.items() if isinstance(value, Mapping) else value)
+    try:
+        return [index for index, _ in pairs], [weight for _, weight in pairs]
+    except (TypeError, ValueError):
+        raise ValueError(f"expected (index, value) pairs, not {reprlib.repr(pairs)}") from None

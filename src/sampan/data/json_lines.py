@@ -8,8 +8,7 @@ from typing import Any
 
 from sampan.data.dataset import Dataset, Origin
 from sampan.data.delimited import require_narrow
-from sampan.data.nesting import MAX_NESTING, TOO_DEEP, is_too_deep
-from sampan.data.text import filled_lines, suffix_of
+from sampan.data.files import MAX_NESTING, TOO_DEEP, filled_lines, is_too_deep, suffix_of
 
 MAX_ABSENT_CELLS = 50_000_000  # keys that objects lack, each of which becomes a None
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 
 from sampan.data.dataset import Dataset, Origin
 from sampan.data.delimited import Row
+from sampan.data.files import filled_lines, split_lines
 from sampan.data.header import count_names
-from sampan.data.text import filled_lines, split_lines
 
 _MARKED = re.compile(r"(?<!\S)__label__(\S+)\s*")
 _CODE = re.compile(r"[-+]?\d+|[A-Za-z]+[:_]\w+")  # as prose seldom begins

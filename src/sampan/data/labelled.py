@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from sampan.data import roles
 from sampan.data.dataset import Dataset
+from sampan.data.files import Files, name_of, paths_of, read_text
 from sampan.data.json_lines import as_text
 from sampan.data.label_lines import parse_label_lines
 from sampan.data.labels import labels_of, opens_with_a_header, warn_of_strays
-from sampan.data.lines import parse_lines
 from sampan.data.recognition import recognise, warn_of_a_lone_name
 from sampan.data.table import (
     file_of,
@@ -20,7 +20,7 @@ from sampan.data.table import (
     matching_columns,
     parse_table,
 )
-from sampan.data.text import Files, name_of, paths_of, read_text
+from sampan.data.text.corpora import parse_lines
 
 FORMATS = ("table", "label-text", "text")
 

@@ -12,8 +12,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from sampan.data.dataset import Dataset
+from sampan.data.files import normalized
 from sampan.data.json_lines import as_text
-from sampan.data.text import normalized
 
 _ANSWERS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(
     ("0", "0.0", "false", "no"), False

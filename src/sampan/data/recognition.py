@@ -7,11 +7,11 @@ from collections.abc import Collection, Sequence
 
 from sampan.data.dataset import Dataset
 from sampan.data.delimited import DECLARATION, Row, evenness, sample_rows
+from sampan.data.files import filled_lines, suffix_of
 from sampan.data.header import count_names, is_like_a_name, named_header
 from sampan.data.json_lines import is_json
 from sampan.data.label_lines import begin_with_labels, is_marked, known_share
 from sampan.data.table import NO_DELIMITER, choose_delimiter
-from sampan.data.text import filled_lines, suffix_of
 
 _ENOUGH_LINES = 5  # fewer may share a pattern by chance
 _TABLE_SUFFIXES = (".csv", ".tsv")

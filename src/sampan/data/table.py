@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 
 from sampan.data.dataset import Dataset, Origin
 from sampan.data.delimited import DECLARATION, DELIMITERS, Row, evenness, sample_rows, split_rows
+from sampan.data.files import Files, name_of, paths_of, read_text
 from sampan.data.header import column_names, find_header, named_header, plain_name
 from sampan.data.json_lines import is_json, parse_json_lines
-from sampan.data.text import Files, name_of, paths_of, read_text
 
 NO_DELIMITER = "\0"  # which no text holds, so that each row is one cell
 

@@ -13,9 +13,9 @@ from typing import Any, cast
 import numpy as np
 
 from sampan.data import Dataset, Images, read_images
+from sampan.data.dataset import Lazy
+from sampan.data.files import Files, printable
 from sampan.data.images.splits import TITLES, Split
-from sampan.data.lazy import Lazy
-from sampan.data.text import Files, printable
 from sampan.ir.node import Array
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.settings import TaskSettings, setting

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 from sampan.core.compile import repeatable
 from sampan.core.creation import element_limit
 from sampan.core.device import Device
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.formats import Snapshot
 from sampan.formats.pretrained import Pretrained
 from sampan.formats.snapshot import is_snapshot

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 
 from sampan.core.compile import repeatable
 from sampan.data import Dataset
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.distributed import world
 from sampan.formats import Snapshot
 from sampan.formats.atomic import write_atomically

@@ -10,9 +10,9 @@ import re
 
 import numpy as np
 
+from sampan.data.files import filled_lines, open_bytes, read_text
 from sampan.data.images.labelling import Part, labelled_by
 from sampan.data.images.stores import numbered
-from sampan.data.text import filled_lines, open_bytes, read_text
 
 _SHAPE = (3, 32, 32)
 _PIXELS = 3 * 32 * 32

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sampan.data.dataset import Lazy
 from sampan.data.images.cache import ReducedCopies
 from sampan.data.images.labelling import NO_LABEL, Part, labelled_by, renumbered
 from sampan.data.images.pixels import as_pixels, standardised
 from sampan.data.images.stores import Arrays, Store, numbered
 from sampan.data.images.transforms import Transform
 from sampan.data.images.working import default_workers, mapped, with_progress
-from sampan.data.lazy import Lazy
 from sampan.ir.node import Array
 
 if TYPE_CHECKING:

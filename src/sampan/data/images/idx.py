@@ -9,10 +9,10 @@ import struct
 
 import numpy as np
 
+from sampan.data.files import open_bytes
 from sampan.data.images.labelling import Part, labelled_by
 from sampan.data.images.pixels import standardised
 from sampan.data.images.stores import numbered
-from sampan.data.text import open_bytes
 from sampan.ir.node import Array
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

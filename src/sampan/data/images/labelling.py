@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sampan.data.files import normalized, printable
 from sampan.data.images.stores import Store
-from sampan.data.text import normalized, printable
 from sampan.ir.node import Array
 
 NO_LABEL = -1

@@ -9,11 +9,11 @@ import re
 import warnings
 from collections.abc import Iterator
 
+from sampan.data.files import MAX_LISTED_BYTES, name_of, normalized, read_text
 from sampan.data.images.folders import is_image_name
 from sampan.data.images.labelling import Labels, Part
 from sampan.data.images.stores import Files, Strings
 from sampan.data.labels import plain_label
-from sampan.data.text import MAX_LISTED_BYTES, name_of, normalized, read_text
 
 _FORM = "each line is an image's path, relative to the list, and then its label"
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")

@@ -15,8 +15,7 @@ from sampan.data.dataset import Dataset
 from sampan.data.images.collection import Images
 from sampan.data.images.transforms import DRAWS, Transform
 from sampan.data.images.working import default_workers, mapped
-from sampan.data.loader import Loader
-from sampan.data.prefetching import prefetched
+from sampan.data.loader import Loader, prefetched
 from sampan.ir.node import Array
 
 

@@ -10,6 +10,7 @@ from itertools import groupby
 
 import numpy as np
 
+from sampan.data.files import Files, open_bytes, paths_of, suffix_of
 from sampan.data.images import cifar, idx, shards
 from sampan.data.images.collection import Images, images_of
 from sampan.data.images.decoding import begins_like_an_image
@@ -20,7 +21,6 @@ from sampan.data.images.npz import read_npz
 from sampan.data.images.splits import TITLES, Split, chosen, split_of
 from sampan.data.images.stores import Files as FileStore
 from sampan.data.images.stores import Strings, joined
-from sampan.data.text import Files, open_bytes, paths_of, suffix_of
 
 
 def read_images(

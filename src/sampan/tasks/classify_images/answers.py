@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from sampan.data import Dataset
-from sampan.data.text import printable
+from sampan.data.files import printable
 from sampan.ir.node import Array
 from sampan.tasks.images import tabbed
 from sampan.tasks.predictions import Predictions

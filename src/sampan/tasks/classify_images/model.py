@@ -16,8 +16,8 @@ import numpy as np
 from sampan.core.compile import repeatable
 from sampan.core.device import Device
 from sampan.data import Images
+from sampan.data.files import Files
 from sampan.data.images.working import default_workers, mapped, with_progress
-from sampan.data.text import Files
 from sampan.distributed import world
 from sampan.ir.dtypes import uint8
 from sampan.ir.node import Array

@@ -14,8 +14,8 @@ import numpy as np
 from sampan import nn
 from sampan.core.creation import manual_seed
 from sampan.data import ImageLoader, Images
+from sampan.data.files import Files, paths_of
 from sampan.data.images.transforms import Transform
-from sampan.data.text import Files, paths_of
 from sampan.metrics import Accuracy
 from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.optim import SGD, AdamW, Optimizer

@@ -8,7 +8,7 @@ from typing import Any
 
 from sampan.core.creation import manual_seed
 from sampan.data import Dataset
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.metrics import F1, Accuracy
 from sampan.optim.lr_scheduler import LambdaLR
 from sampan.tasks import run

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from sampan.data.text import normalized
+from sampan.data.files import normalized
 
 # Scripts without spaces between words: Thai and Lao, Myanmar, Khmer, kana, and Han
 _UNSPACED = (

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from sampan.data import Dataset, Lengths, Loader, Stream, provider
+from sampan.data.files import Files
 from sampan.data.input_types import InputType
 from sampan.data.providers import Provider
-from sampan.data.text import Files
 from sampan.formats import Snapshot, onnx
 from sampan.formats.onnx.network import OnnxNet
 from sampan.nn import Module

@@ -9,7 +9,7 @@ from typing import Any
 
 from sampan.core.creation import manual_seed
 from sampan.data import Stream
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.nn.parameter import uninitialized, weight_limit
 from sampan.tasks import run
 from sampan.tasks.continuing import carry_over, settings_and_earlier

@@ -11,7 +11,7 @@ from sampan.core.autograd import no_grad
 from sampan.core.compile import compile, repeatable
 from sampan.core.tensor import Tensor
 from sampan.data import Vocabulary, read_lines
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.ir.dtypes import float32, int64
 from sampan.tasks.example import Example, WithForward
 from sampan.tasks.language_model import scoring

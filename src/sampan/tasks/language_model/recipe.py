@@ -11,7 +11,7 @@ import numpy as np
 
 from sampan.core.creation import manual_seed, tensor
 from sampan.data import Vocabulary
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.nn import init
 from sampan.optim import SGD, Adam, Optimizer
 from sampan.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR

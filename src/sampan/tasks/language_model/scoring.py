@@ -14,7 +14,7 @@ from sampan.core.compile import compile
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
 from sampan.data import Vocabulary
-from sampan.data.windows import Windows
+from sampan.data.batches import Windows
 from sampan.nn import CrossEntropyLoss, Module
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX

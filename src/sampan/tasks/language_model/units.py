@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sampan.data.text import MAX_TEXT_BYTES, Files, normalized, read_text
+from sampan.data.files import MAX_TEXT_BYTES, Files, normalized, read_text
 
 # A token in both units: it ends each sentence of words, and is the context of a text's first token.
 LINE_END = "\n"

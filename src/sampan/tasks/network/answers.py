@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from sampan.data import Dataset
-from sampan.data.lazy import Lazy
-from sampan.data.text import printable
+from sampan.data.dataset import Lazy
+from sampan.data.files import printable
 from sampan.formats.onnx.graph import Port
 from sampan.ir.node import Array
 from sampan.tasks.classify_images import answers

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sampan.data import archives
-from sampan.data.text import suffix_of
+from sampan.data.files import suffix_of
 from sampan.ir.node import Array
 from sampan.untrusted import within
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sampan.data import Dataset, ImageLoader, Images, Loader
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.ir.node import Array
 from sampan.tasks.images import decoding, split_by_class, warn_of_overlap
 from sampan.tasks.network.arrays import Arrays

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sampan.core.creation import manual_seed
-from sampan.data.text import Files, paths_of
+from sampan.data.files import Files, paths_of
 from sampan.formats import Snapshot
 from sampan.formats.onnx import OnnxNet
 from sampan.formats.snapshot import is_snapshot

@@ -14,7 +14,7 @@ from sampan.core.creation import zeros
 from sampan.core.device import Device
 from sampan.core.tensor import Tensor
 from sampan.core.trees import flatten
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.formats import onnx
 from sampan.formats.onnx import OnnxNet
 from sampan.formats.onnx.graph import Port

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from sampan.core.creation import manual_seed
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.formats.onnx import OnnxNet
 from sampan.ir.node import Array
 from sampan.optim import SGD, AdamW, Optimizer

@@ -12,13 +12,13 @@ import numpy as np
 
 from sampan.core.tensor import Tensor
 from sampan.data import Images
+from sampan.data.files import Files, paths_of
 from sampan.data.images.collection import images_of
 from sampan.data.images.labelling import labelled_by
 from sampan.data.images.pixels import as_pixels, standardised
 from sampan.data.images.splits import Split
 from sampan.data.images.stores import numbered
 from sampan.data.images.working import default_workers, mapped, with_progress
-from sampan.data.text import Files, paths_of
 from sampan.formats.onnx.graph import Port
 from sampan.ir.node import Array
 from sampan.tasks.classify_images.inputs import name_of, opened

@@ -6,7 +6,7 @@ import numpy as np
 
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
-from sampan.data.text import read_text, split_lines, suffix_of
+from sampan.data.files import read_text, split_lines, suffix_of
 from sampan.formats.caffe import read_mean
 from sampan.tasks.network.arrays import read_npy
 from sampan.zoo.images.published import made_distinct

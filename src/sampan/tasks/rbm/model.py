@@ -12,8 +12,8 @@ from sampan.core.autograd import no_grad
 from sampan.core.compile import compile, repeatable
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
+from sampan.data.files import Files
 from sampan.data.images.pixels import as_pixels
-from sampan.data.text import Files
 from sampan.ir.dtypes import uint8
 from sampan.ir.node import Array
 from sampan.tasks.classify_images.inputs import Picture, name_of, opened

@@ -7,7 +7,7 @@ from typing import Any
 
 from sampan.core.creation import manual_seed
 from sampan.data import Images
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.distributed import world
 from sampan.optim import SGD
 from sampan.tasks import run

@@ -15,7 +15,7 @@ from sampan.core.compile import compile
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
 from sampan.data import Dataset, Vocabulary
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.ir.dtypes import int64
 from sampan.ir.node import Array
 from sampan.tasks.example import Example, WithForward

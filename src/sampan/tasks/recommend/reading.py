@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sampan.data import Dataset, read_table
+from sampan.data.files import Files
 from sampan.data.header import plain_name
 from sampan.data.numeric import numbers
 from sampan.data.table import file_of, find_column, has_header, list_columns, matching_columns
-from sampan.data.text import Files
 from sampan.tasks.recommend.settings import Settings
 
 # By the setting that can name the column, in the order of a table without a header. A name may be

@@ -11,7 +11,7 @@ import numpy as np
 from sampan.core.creation import manual_seed, tensor
 from sampan.core.tensor import Tensor
 from sampan.data import Dataset, Loader, Vocabulary
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.optim import Adam
 from sampan.optim.lr_scheduler import OneCycleLR
 from sampan.tasks import run

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from sampan.data import Dataset
+from sampan.data.files import Files
 from sampan.data.table import file_of, find_column
-from sampan.data.text import Files
 from sampan.ir.dtypes import float32
 from sampan.ir.node import Array
 from sampan.tasks.class_scores import require_distinct, score_classes

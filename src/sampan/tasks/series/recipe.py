@@ -14,8 +14,8 @@ from sampan.core.creation import manual_seed
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.data import Dataset
+from sampan.data.files import Files
 from sampan.data.table import file_of
-from sampan.data.text import Files
 from sampan.ir.node import Array
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX

@@ -11,8 +11,8 @@ import numpy as np
 
 from sampan.data import Dataset, read_table
 from sampan.data.dates import is_number, read_times
+from sampan.data.files import Files, paths_of
 from sampan.data.table import find_column, join_tables, matching_columns
-from sampan.data.text import Files, paths_of
 from sampan.ir.node import Array
 from sampan.tasks.series.ordering import Ordering
 from sampan.tasks.series.settings import Settings

@@ -13,7 +13,7 @@ from sampan.core.compile import compile
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
 from sampan.data import Dataset, Lengths, Loader
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.ir.dtypes import int64
 from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.tasks.example import Example, Form, WithForward

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from sampan.data import Dataset, read_conll, read_lines, read_peoples_daily, read_segmented
+from sampan.data.files import Files, name_of, paths_of, read_text, read_text_bytes, suffix_of
 from sampan.data.labelled import read_with_roles
 from sampan.data.table import find_column
-from sampan.data.text import Files, name_of, paths_of, read_text, read_text_bytes, suffix_of
 from sampan.tasks.tag.lexicon import Columns
 from sampan.tasks.tag.recognising import labelled_format
 from sampan.tasks.tag.scheme import nearly_all_mark_spans, spans_of

@@ -11,7 +11,7 @@ from sampan.core.autograd import no_grad
 from sampan.core.creation import manual_seed, tensor
 from sampan.core.tensor import Tensor
 from sampan.data import Dataset, read_vectors
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.metrics import Accuracy
 from sampan.optim import AdamW
 from sampan.optim.lr_scheduler import OneCycleLR

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from itertools import pairwise
 
-from sampan.data.text import split_lines, suffix_of
+from sampan.data.files import split_lines, suffix_of
 
 _LINES = 2000  # how many are looked at
 _NEARLY_ALL = 0.9  # a few faulty lines are left for the format's reader to report

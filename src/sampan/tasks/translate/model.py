@@ -13,7 +13,7 @@ import numpy as np
 from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
 from sampan.data import Dataset, Lengths, Loader, Vocabulary
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.ir.dtypes import int64
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX

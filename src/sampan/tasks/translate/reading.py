@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from sampan.data import Dataset, read_aligned, read_lines, read_table
+from sampan.data.files import Files, name_of, paths_of, suffix_of
 from sampan.data.roles import worded_columns
 from sampan.data.table import find_column, has_header
-from sampan.data.text import Files, name_of, paths_of, suffix_of
 from sampan.tasks.translate.settings import Settings
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")

@@ -8,7 +8,7 @@ from typing import Any
 
 from sampan.core.creation import manual_seed
 from sampan.data import Dataset, Vocabulary
-from sampan.data.text import Files
+from sampan.data.files import Files
 from sampan.optim import AdamW
 from sampan.optim.lr_scheduler import OneCycleLR
 from sampan.tasks import run

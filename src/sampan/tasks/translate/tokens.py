@@ -12,7 +12,7 @@ import unicodedata
 from collections.abc import Iterable
 from itertools import groupby
 
-from sampan.data.text import normalized
+from sampan.data.files import normalized
 from sampan.tasks.memo import remembered
 
 # How Unicode's names for the characters of those scripts begin

@@ -1,25 +1,32 @@
-"""Text files (plain, gzipped or on standard input), and Unicode's normal forms."""
+"""Opening data files (plain, gzipped or on standard input), and reading them as text.
+
+Every reader starts here, so the limits that keep a file from filling the memory are here too.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import gzip
 import io
 import os
 import re
 import sys
 import unicodedata
+import zlib
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Literal, TypeAlias
-
-from sampan.data.unpacking import unpacked
+from typing import IO, Any, Literal, TypeAlias
 
 Files: TypeAlias = str | Path | Sequence[str | Path]
 
 MAX_TEXT_BYTES = 2 << 30  # as examples, a file takes many times its size
 MAX_LINE_BYTES = 16 << 20
 MAX_LISTED_BYTES = 8 << 10  # in a line that names a file; a path has 4,096 at most
+MAX_EXPANSION = 100  # bytes that may be unpacked for each packed one,
+MAX_FREE_BYTES = 64 << 20  # beyond these
+MAX_NESTING = 64  # of the values of JSON and TOML, since code recurses over them
+TOO_DEEP = f"values are nested too deeply; the limit is {MAX_NESTING} levels"
 
 _CHUNK = 1 << 20
 _ADVICE = "name its encoding with --encoding"
@@ -65,6 +72,10 @@ def suffix_of(path: str | Path) -> str:
     return Path(str(path).lower().removesuffix(".gz")).suffix
 
 
+def is_gzipped(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".gz"
+
+
 @contextlib.contextmanager
 def open_bytes(path: str | Path) -> Iterator[IO[bytes]]:
     """A file's bytes, decompressed if its name ends in ".gz"; "-" is standard input."""
@@ -77,8 +88,13 @@ def open_bytes(path: str | Path) -> Iterator[IO[bytes]]:
         yield unpacked(file, str(path)) if is_gzipped(path) else file
 
 
-def is_gzipped(path: str | Path) -> bool:
-    return Path(path).suffix.lower() == ".gz"
+def most_unpacked(packed_bytes: int) -> int:
+    return MAX_EXPANSION * packed_bytes + MAX_FREE_BYTES
+
+
+def unpacked(file: IO[bytes], name: str) -> IO[bytes]:
+    """The contents of a gzip file. Reading them raises a ValueError if they are damaged or vast."""
+    return io.BufferedReader(_Gunzipped(file, name), 1 << 16)
 
 
 def refuse_other_formats(start: bytes, name: str) -> None:
@@ -86,30 +102,6 @@ def refuse_other_formats(start: bytes, name: str) -> None:
     for signature, kind in _SIGNATURES.items():
         if start.startswith(signature):
             raise ValueError(f"{name} is not text but {kind}")
-
-
-def read_text_bytes(
-    path: str | Path, most: int = MAX_TEXT_BYTES, longest_line: int = MAX_LINE_BYTES
-) -> bytes:
-    """A text file's bytes. It is read only as far as it takes to refuse it."""
-    name, content, unended = name_of(path), io.BytesIO(), 0  # the last line's bytes so far
-    is_plain = path != "-" and not is_gzipped(path)
-    with open_bytes(path) as file:
-        size = os.path.getsize(path) if is_plain else 0
-        while chunk := file.read(min(_CHUNK, longest_line)):  # so any longer line spans two
-            if not content.tell():
-                refuse_other_formats(chunk, name)
-            if max(size, content.tell() + len(chunk)) > most:
-                raise ValueError(f"{name} is too long; such a file may have {most:,} bytes")
-            ends = [at for x in b"\n\r" for at in (chunk.find(x), chunk.rfind(x)) if at >= 0]
-            if unended + min(ends, default=len(chunk)) > longest_line:
-                line = content.getvalue().count(b"\n") + 1
-                raise ValueError(
-                    f"{name}, line {line} is too long; a line may have {longest_line:,} bytes"
-                )
-            unended = len(chunk) - 1 - max(ends) if ends else unended + len(chunk)
-            content.write(chunk)
-    return content.getvalue()
 
 
 def read_text(
@@ -147,6 +139,30 @@ def read_text(
     return text
 
 
+def read_text_bytes(
+    path: str | Path, most: int = MAX_TEXT_BYTES, longest_line: int = MAX_LINE_BYTES
+) -> bytes:
+    """A text file's bytes. It is read only as far as it takes to refuse it."""
+    name, content, unended = name_of(path), io.BytesIO(), 0  # the last line's bytes so far
+    is_plain = path != "-" and not is_gzipped(path)
+    with open_bytes(path) as file:
+        size = os.path.getsize(path) if is_plain else 0
+        while chunk := file.read(min(_CHUNK, longest_line)):  # so any longer line spans two
+            if not content.tell():
+                refuse_other_formats(chunk, name)
+            if max(size, content.tell() + len(chunk)) > most:
+                raise ValueError(f"{name} is too long; such a file may have {most:,} bytes")
+            ends = [at for x in b"\n\r" for at in (chunk.find(x), chunk.rfind(x)) if at >= 0]
+            if unended + min(ends, default=len(chunk)) > longest_line:
+                line = content.getvalue().count(b"\n") + 1
+                raise ValueError(
+                    f"{name}, line {line} is too long; a line may have {longest_line:,} bytes"
+                )
+            unended = len(chunk) - 1 - max(ends) if ends else unended + len(chunk)
+            content.write(chunk)
+    return content.getvalue()
+
+
 def split_lines(text: str) -> list[str]:
     """Unlike `str.splitlines`, this does not break at form feeds or Unicode's separators."""
     return text.removesuffix("\n").split("\n")
@@ -174,6 +190,16 @@ def normalized(form: Literal["NFC", "NFD", "NFKC"], text: str) -> str:
     return unicodedata.normalize(form, _MANY_MARKS.sub(in_order, text))
 
 
+def is_too_deep(value: dict[str, Any]) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        containers = (x.values() if isinstance(x, dict) else x for x in level)
+        level = [x for each in containers for x in each if isinstance(x, dict | list)]
+        if not level:
+            return False
+    return True
+
+
 def _decode(content: bytes, encoding: str, errors: str = "strict") -> str:
     """A lone CR ends a line only where most lines end so. Elsewhere it is a space."""
     text = io.TextIOWrapper(io.BytesIO(content), encoding, errors, newline="").read()
@@ -181,3 +207,25 @@ def _decode(content: bytes, encoding: str, errors: str = "strict") -> str:
         return text
     text = _WINDOWS_END.sub("\n", text)
     return text.replace("\r", "\n" if text.count("\r") > text.count("\n") else " ")
+
+
+class _Gunzipped(io.RawIOBase):
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._file, self._name = file, name
+        self._contents = gzip.GzipFile(fileobj=file, mode="rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = self._contents.readinto1(buffer)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"{self._name} is not a whole gzip file ({error})") from None
+        # Against the part that has been read, so that a large file is refused as soon as a small.
+        if self._file.seekable() and self._contents.tell() > most_unpacked(self._file.tell()):
+            raise ValueError(
+                f"{self._name} unpacks to over {MAX_EXPANSION} times its size; "
+                "if you trust it, unpack it first"
+            )
+        return count

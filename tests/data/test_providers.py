@@ -7,7 +7,7 @@ import pytest
 import sampan as sp
 from sampan import data
 from sampan.data import CacheType, Loader, integer_value, integer_value_sequence, provider
-from sampan.data.file_lists import listed_files
+from sampan.data.providers import listed_files
 
 NUMBER = {"x": integer_value(10**6)}
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sampan.data.windows import Windows
+from sampan.data.batches import Windows
 
 
 @pytest.mark.parametrize("length", [1, 2, 7, 24, 25, 101])

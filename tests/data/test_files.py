@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import sampan
-from sampan.data.text import normalized, read_text
+from sampan.data.files import normalized, read_text
 
 TEXT = "café au lait\n\n你好\n"
 
@@ -116,7 +116,7 @@ def test_no_long_run_of_marks_is_left_for_python_to_sort(monkeypatch):
 
 def test_all_text_is_normalized_in_that_way():
     sources = Path(sampan.__file__).parent.rglob("*.py")
-    assert [x.name for x in sources if b"unicodedata.normalize(" in x.read_bytes()] == ["text.py"]
+    assert [x.name for x in sources if b"unicodedata.normalize(" in x.read_bytes()] == ["files.py"]
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n"])

@@ -15,9 +15,8 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sampan.data.text import is_gzipped, name_of, open_bytes, refuse_other_formats
-from sampan.data.unpacking import most_unpacked
-from sampan.data.vocabulary import Vocabulary
+from sampan.data.files import is_gzipped, most_unpacked, name_of, open_bytes, refuse_other_formats
+from sampan.data.text.vocabulary import Vocabulary
 
 MAX_VECTOR_BYTES = 1 << 20  # with its token
 

@@ -1,0 +1,1 @@
+"""Corpora, labelled texts, vocabularies and word vectors."""
