@@ -1,11 +1,14 @@
-"""What the readers of files from any source share: how to speak of one, and where it may point."""
+"""Files and names from outside: how a message speaks of them, and where a path may point."""
 
 from __future__ import annotations
 
+import difflib
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_MOST_CHOICES = 100  # that a message lists
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 100
@@ -24,6 +27,16 @@ def quoted(value: object) -> str:
 def escaped(text: str) -> str:
     """One line, with what a terminal would obey spelt as escapes."""
     return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
+def hint(wrong: object, choices: Iterable[str]) -> str:
+    """The end of a message about a name that is not among `choices`."""
+    names = list(choices)
+    folded = {name.casefold(): name for name in names}
+    if close := difflib.get_close_matches(str(wrong).casefold(), folded, n=1):
+        return f"; did you mean {folded[close[0]]!r}?"
+    shown = [name if name.isprintable() else repr(name) for name in names]  # for a terminal
+    return f"; choose from {', '.join(shown)}" if 0 < len(names) <= _MOST_CHOICES else ""
 
 
 def placed(place: object, error: Exception) -> ValueError:

@@ -10,7 +10,8 @@ import sampan as sp
 from sampan import nn
 from sampan.cli import main
 from sampan.formats.onnx import OnnxNet
-from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
+from sampan.formats.onnx.graph import Operation, OperatorGraph
+from sampan.nn.net.interface import Port
 from sampan.tasks.example import Example
 from sampan.tasks.outline import described, drawing, recorded
 
@@ -219,7 +220,7 @@ def test_any_module_is_outlined_from_a_trace():
 def test_onnx_inputs_whose_open_axes_must_agree_but_have_no_names():
     inputs = [Port(name, np.dtype("f4"), (None, 3)) for name in "ab"]
     graph = OperatorGraph(17, inputs, [Port("y")], [Operation("Add", ("a", "b"), ("y",))])
-    assert described.of_onnx_net(OnnxNet(graph)).layers[-1].shapes == [("b_0", 3)]
+    assert described.of_net(OnnxNet(graph)).layers[-1].shapes == [("b_0", 3)]
 
 
 def test_an_onnx_graph():
@@ -227,7 +228,7 @@ def test_an_onnx_graph():
         operations = [Operation("MatMul", ("x", "w"), ("h",), name="dense"), last]
         ports = [Port("x", np.dtype("f4"), ("n", None, 3))], [Port("y")]
         graph = OperatorGraph(17, *ports, operations, {"w": np.ones((3, 2), "f4")})
-        return rows(described.of_onnx_net(OnnxNet(graph)).layers)
+        return rows(described.of_net(OnnxNet(graph)).layers)
 
     assert outline(Operation("Concat", ("h", "x"), ("y",), {"axis": 2})) == [
         ("x", "input", [], [("n", "x_1", 3)], 0),

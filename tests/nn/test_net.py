@@ -449,7 +449,7 @@ def test_dotted_names_cannot_hide_a_parameter():
     ("call", "error", "message"),
     [
         (lambda net, x: net(x), TypeError, "these outputs need the input 'ids'"),
-        (lambda net, x: net(x, x, x), TypeError, "got 3 inputs, but has only x, ids"),
+        (lambda net, x: net(x, x, x), TypeError, "got 3 inputs, but has only ['x', 'ids']"),
         (lambda net, x: net(x, x=x), TypeError, "input 'x' was given twice"),
         (lambda net, x: net(x, id=x), TypeError, "no input 'id'; did you mean 'ids'?"),
         (lambda net, x: net(x.numpy(), outputs="left"), TypeError, "'x' must be a tensor"),

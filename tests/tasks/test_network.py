@@ -19,7 +19,8 @@ import sampan as sp
 from sampan import nn, tasks
 from sampan.cli import main
 from sampan.formats.onnx import OnnxNet
-from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
+from sampan.formats.onnx.graph import Operation, OperatorGraph
+from sampan.nn.net.interface import Port
 from sampan.tasks.network import NetworkModel, Settings
 from sampan.tasks.settings import TaskSettings
 

@@ -18,8 +18,9 @@ import sampan as sp
 from sampan import nn, tasks, zoo
 from sampan.cli import main
 from sampan.formats import caffe, onnx
-from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
+from sampan.formats.onnx.graph import Operation, OperatorGraph
 from sampan.nn import functional as F
+from sampan.nn.net.interface import Port
 from sampan.tasks import network
 from sampan.tasks.network import NetworkModel
 

@@ -476,6 +476,16 @@ class Module(Watched):
         return {name: x for name, x in self._own_tensors() if name not in self._transient_names}
 
 
+def own_tensors(module: Module) -> dict[str, Tensor]:
+    """Its parameters and buffers without its children's, whatever a subclass says that it holds."""
+    return dict(module._own_tensors())
+
+
+def modules_by_prefix(module: Module) -> dict[str, Module]:
+    """It and all below it, under each prefix that their tensors have in a state dict."""
+    return dict(module._walk(""))
+
+
 def load_current(module: Module, tensors: Mapping[str, Tensor]) -> None:
     """Load tensors that this version of the module's code saved, from a file without versions."""
     state: Any = OrderedDict(tensors)

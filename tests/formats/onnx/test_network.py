@@ -189,13 +189,13 @@ def test_inner_values_and_inputs_by_name(net):
 def test_wrong_calls_are_explained(net):
     x = sp.randn(2, 2, 6, 6)
     for call, message in [
-        (lambda: net(), "the input 'x' is missing"),
+        (lambda: net(), "need the input 'x'"),
         (lambda: net(x, x), "got 2 inputs"),
         (lambda: net(x, x=x), "given twice"),
         (lambda: net(y=x), "no input 'y'"),
         (lambda: net(x.numpy()), "must be a tensor"),
         (lambda: net(x.long()), "must be float32, not int64"),
-        (lambda: net(x[0]), r"shape \(2, 6, 6\), expected \('n', 2, 6, 6\)"),
+        (lambda: net(x[0]), r"shape \(2, 6, 6\), expected \(n, 2, 6, 6\)"),
         (lambda: net(x, outputs="hiden"), "no value 'hiden'.*hidden"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -7,7 +7,8 @@ from helpers import assert_close, assert_is_gradient, examples, weighted_total
 
 import sampan as sp
 from sampan.formats.onnx import OnnxNet, UnsupportedError
-from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
+from sampan.formats.onnx.graph import Operation, OperatorGraph
+from sampan.nn.net.interface import Port
 
 SAME = ["SAME_UPPER", "SAME_LOWER"]
 

@@ -128,11 +128,11 @@ class Translator(NamedTuple):
 
 def form_of(shape: Shape) -> Form:
     require_fair_blob(shape)
-    return Form(tuple((size, size) for size in shape), dtypes.float32)
+    return Form((shape, shape), dtypes.float32)
 
 
 def _sizes(form: Form) -> Shape:
-    return tuple(size for size, _ in form.axes)
+    return form.shapes[0]
 
 
 def require_fair_blob(shape: Shape) -> None:

@@ -9,7 +9,7 @@ from sampan.core.creation import arange, rand, zeros
 from sampan.core.tensor import Tensor
 from sampan.formats.caffe.fields import Fields
 from sampan.nn import init
-from sampan.nn.net.description import hint
+from sampan.untrusted import hint
 
 
 def filled(filler: Fields, shape: tuple[int, ...]) -> Tensor:

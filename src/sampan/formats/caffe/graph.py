@@ -11,8 +11,7 @@ from sampan.formats.caffe.draft import MAX_BLOBS, Draft, Shape, Tally, form_of
 from sampan.formats.caffe.fields import Fields, label
 from sampan.formats.caffe.losses import Loss
 from sampan.nn import FeedForwardNet
-from sampan.nn.net.description import hint
-from sampan.untrusted import within
+from sampan.untrusted import hint, within
 
 TRANSLATORS = (
     arithmetic.TRANSLATORS | learning.TRANSLATORS | shaping.TRANSLATORS | windows.TRANSLATORS

@@ -17,9 +17,8 @@ from sampan.formats.caffe.losses import Loss
 from sampan.formats.caffe.sources import Source, Transform, complete_shape, read_sources
 from sampan.formats.caffe.weights import Multipliers, Saved, Weights, saved_in
 from sampan.nn import FeedForwardNet
-from sampan.nn.net.description import hint
 from sampan.nn.parameter import uninitialized
-from sampan.untrusted import within
+from sampan.untrusted import hint, within
 
 InputShape: TypeAlias = Sequence[int] | Mapping[str, Sequence[int]] | None
 

@@ -16,9 +16,8 @@ from sampan.formats.caffe.files import FilePath, find_inside, read_text
 from sampan.formats.caffe.model import InputShape, Model, read_model
 from sampan.formats.caffe.weights import Multipliers
 from sampan.nn import Module
-from sampan.nn.net.description import hint
 from sampan.optim.lr_scheduler import LambdaLR
-from sampan.untrusted import within
+from sampan.untrusted import hint, within
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sampan.core.context import context
-from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
+from sampan.formats.onnx.graph import Operation, OperatorGraph
 from sampan.formats.onnx.refusals import require_room, require_shallow
 from sampan.ir import dtypes
 from sampan.ir.node import Array
+from sampan.nn.net.interface import Port
 from sampan.untrusted import quoted
 
 T = TypeVar("T")

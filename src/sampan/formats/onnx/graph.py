@@ -6,19 +6,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from sampan.ir.node import Array
+from sampan.nn.net.interface import Port
 from sampan.untrusted import quoted
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or output. An axis has a size, a name, or None; the rank may be unknown too."""
-
-    name: str
-    dtype: np.dtype[Any] | None = None
-    shape: tuple[int | str | None, ...] | None = None
 
 
 @dataclass(frozen=True)

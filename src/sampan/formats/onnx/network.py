@@ -20,20 +20,19 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_array
 from sampan.formats.onnx.analysis import Analysis
 from sampan.formats.onnx.config import decode_graph, encode_graph
-from sampan.formats.onnx.graph import OperatorGraph, Port, names_in
+from sampan.formats.onnx.dry_runs import check_by_tracing, traced_shapes
+from sampan.formats.onnx.graph import OperatorGraph, names_in, reads
 from sampan.formats.onnx.known import Known, Value, as_tensor
 from sampan.formats.onnx.reader import read_graph
 from sampan.formats.onnx.refusals import read_file, require_total
-from sampan.formats.onnx.rehearsal import rehearse
 from sampan.formats.onnx.running import Plan, Run
 from sampan.formats.onnx.wiring import wired
 from sampan.ir import dtypes
 from sampan.ir.node import Array
-from sampan.ir.sizes import describe
-from sampan.nn.module import Module
-from sampan.nn.net.description import hint
+from sampan.nn.net.interface import GraphNet, NetGraph, Port, Shape, Step, bind_inputs, check_input
+from sampan.nn.net.network import FeedForwardNet
 from sampan.nn.parameter import Parameter
-from sampan.untrusted import placed, quoted, within
+from sampan.untrusted import hint, placed, quoted, within
 
 
 @doing(Activity.STORING)
@@ -43,17 +42,24 @@ def load(path: str | os.PathLike[str]) -> OnnxNet:
     return checked_net(read_graph(read_file(path), path, path.parent), path)
 
 
+def net_of(kind: object, config: Mapping[str, Any]) -> GraphNet:
+    """A stored network of either kind, without its weights."""
+    if kind not in ("OnnxNet", "FeedForwardNet"):
+        raise ValueError(f"its network is of the unknown kind {quoted(kind)}")
+    return OnnxNet.from_config(config) if kind == "OnnxNet" else FeedForwardNet(**config)
+
+
 def checked_net(graph: OperatorGraph, source: object) -> OnnxNet:
     """The network of a graph that came from outside. Errors name `source`."""
     try:
         net = OnnxNet(graph).eval()
-        rehearse(net._run, net.inputs)
+        check_by_tracing(net._run, net.inputs)
     except (ValueError, MemoryError) as error:
         raise placed(source, error) from None
     return net
 
 
-class OnnxNet(Module):
+class OnnxNet(GraphNet):
     """Runs and trains a graph of ONNX's operators. Its weights keep their names."""
 
     def __init__(self, graph: OperatorGraph) -> None:
@@ -126,13 +132,30 @@ class OnnxNet(Module):
         inputs, outputs = ([port.name for port in x] for x in (graph.inputs, graph.outputs))
         return f"inputs={inputs}, outputs={outputs}, operations={len(graph.operations)}"
 
+    def _net_graph(self) -> NetGraph:
+        graph, stored, steps = self._program.graph, self._stored, []
+        for each in graph.operations:
+            sources, results = tuple(reads(each)), tuple(filter(None, each.outputs))
+            name = each.name or next(iter(results), "")
+            tensors = [stored[x] for x in sources if x in stored]
+            steps.append(Step(name, each.type, sources, results, each.attributes, tensors))
+        declared = {port.name: port for port in (*graph.outputs, *graph.inputs)}
+        return NetGraph("OnnxNet", self.inputs, self.outputs, steps, declared)
+
+    def _value_shapes(self) -> Mapping[str, Shape | None]:
+        return traced_shapes(self, self._program.graph)
+
     def _run(
         self, /, *inputs: Tensor, outputs: str | Sequence[str] | None = None, **named: Tensor
     ) -> Any:
         program = self._program
         outputs = program.outputs if outputs is None else outputs
         names = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-        given = _bind(program.graph.inputs, inputs, named, program.plan(names).needed)
+        ports, needed = program.graph.inputs, program.plan(names).needed
+        given = bind_inputs("OnnxNet", [port.name for port in ports], inputs, named, needed)
+        for port in ports:
+            if port.name in given:
+                _check_input(port, given[port.name])
         results = _follow(program, names, self.training, self._stored | given)
         return results[0] if isinstance(outputs, str) else results
 
@@ -186,38 +209,11 @@ def _tensor_of(array: Array) -> Tensor:
     return creation.tensor(array)
 
 
-def _bind(
-    ports: Sequence[Port], inputs: Sequence[Tensor], named: Mapping[str, Tensor], needed: set[str]
-) -> dict[str, Tensor]:
-    names = [port.name for port in ports]
-    if len(inputs) > len(names):
-        raise TypeError(f"OnnxNet: got {len(inputs)} inputs, but has only {quoted(names)}")
-    values = dict(zip(names, inputs, strict=False))
-    for name, value in named.items():
-        if name not in names:
-            raise TypeError(f"OnnxNet: there is no input {name!r}; it has {quoted(names)}")
-        if name in values:
-            raise TypeError(f"OnnxNet: input {name!r} was given twice")
-        values[name] = value
-    for port in ports:
-        if port.name in values:
-            _check_input(port, values[port.name])
-        elif port.name in needed:
-            raise TypeError(f"OnnxNet: the input {quoted(port.name)} is missing")
-    return values
-
-
-def _check_input(port: Port, value: Any) -> None:
+def _check_input(port: Port, value: Tensor) -> None:
     """Any floating-point type will do for another, since a network can be converted."""
-    place = f"OnnxNet: input {quoted(port.name)}"
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{place} must be a tensor, not {type(value).__name__}")
+    check_input("OnnxNet", port.name, port.shape, value)
     dtype = value.dtype if port.dtype is None else dtypes.from_numpy(port.dtype)
     if value.dtype is not dtype and not (dtype.is_floating_point and value.is_floating_point()):
-        raise TypeError(f"{place} must be {dtype.name}, not {value.dtype.name}")
-    if port.shape is not None:
-        pairs = zip(value.shape, port.shape, strict=True)
-        if value.ndim != len(port.shape) or any(isinstance(m, int) and n != m for n, m in pairs):
-            raise ValueError(
-                f"{place} has the shape {describe(value.shape)}, expected {quoted(port.shape)}"
-            )
+        raise TypeError(
+            f"OnnxNet: input {quoted(port.name)} must be {dtype.name}, not {value.dtype.name}"
+        )

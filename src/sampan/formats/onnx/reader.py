@@ -12,7 +12,7 @@ import numpy as np
 
 from sampan.formats.messages import Message
 from sampan.formats.onnx.elements import dtype_numbered
-from sampan.formats.onnx.graph import Operation, OperatorGraph, Port, reads
+from sampan.formats.onnx.graph import Operation, OperatorGraph, reads
 from sampan.formats.onnx.parameters import find_parameters
 from sampan.formats.onnx.refusals import (
     MAX_INLINED,
@@ -26,6 +26,7 @@ from sampan.formats.onnx.schema import SCHEMA
 from sampan.formats.onnx.stored import TensorReader
 from sampan.formats.onnx.untying import Editor
 from sampan.formats.onnx.wiring import wired
+from sampan.nn.net.interface import Port
 from sampan.untrusted import quoted, within
 
 _STANDARD = ("", "ai.onnx")

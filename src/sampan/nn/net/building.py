@@ -10,8 +10,8 @@ from typing import Any
 from sampan.core.creation import tensor
 from sampan.ir import dtypes
 from sampan.nn.module import Module
-from sampan.nn.net.description import hint
-from sampan.nn.net.shapes import Axis
+from sampan.nn.net.interface import Axis
+from sampan.untrusted import hint
 
 Factory = Callable[..., Module]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,9 +9,9 @@ import numpy as np
 
 from sampan.ir.dtypes import BY_NAME, DType
 from sampan.nn.module import Module
+from sampan.untrusted import hint
 
 _LAYER_KEYS = ("name", "type", "inputs", "outputs", "partition_dim")  # all others are its settings
-_MOST_CHOICES = 100  # that a message lists
 
 
 class Input(NamedTuple):
@@ -105,16 +104,6 @@ def read_names(names: Any, what: str) -> tuple[str, ...]:
     if not listed or not all(map(_is_name, listed)):
         raise ValueError(f"{what} must be a name or a list of names, not {names!r}")
     return tuple(listed)
-
-
-def hint(wrong: object, choices: Iterable[str]) -> str:
-    """The end of a message about a name that is not among `choices`."""
-    names = list(choices)
-    folded = {name.casefold(): name for name in names}
-    if close := difflib.get_close_matches(str(wrong).casefold(), folded, n=1):
-        return f"; did you mean {folded[close[0]]!r}?"
-    shown = [name if name.isprintable() else repr(name) for name in names]  # for a terminal
-    return f"; choose from {', '.join(shown)}" if 0 < len(names) <= _MOST_CHOICES else ""
 
 
 def _named_entries(kind: str, entries: Any) -> Iterable[tuple[str, dict[str, Any]]]:

@@ -7,15 +7,27 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sampan.core.tensor import Tensor
 from sampan.core.trees import flatten
-from sampan.ir.sizes import describe
 from sampan.nn.module import Module
 from sampan.nn.net import building, description
-from sampan.nn.net.description import Input, Layer
-from sampan.nn.net.shapes import Axis, Form, Trials, trace_forms
+from sampan.nn.net.description import Layer
+from sampan.nn.net.interface import (
+    GraphNet,
+    NetGraph,
+    Port,
+    Shape,
+    Step,
+    bind_inputs,
+    check_input,
+    shown,
+)
+from sampan.nn.net.shapes import Form, Trials, trace_forms
 from sampan.nn.net.sharing import share
 from sampan.nn.net.wiring import Wiring
+from sampan.untrusted import hint
 
 
 class _Built(NamedTuple):
@@ -23,7 +35,7 @@ class _Built(NamedTuple):
     options: dict[str, Any]  # constant arguments of its `forward`
 
 
-class FeedForwardNet(Module):
+class FeedForwardNet(GraphNet):
     """Named layers, connected by name and described by plain data.
 
         net = FeedForwardNet(
@@ -65,7 +77,7 @@ class FeedForwardNet(Module):
             ends = self._wiring.ends()
             self._outputs = self._config.get("outputs", ends if len(ends) > 1 else ends[0])
             self._resolve(self._outputs)
-            self._shapes = self._build()
+            self._values = self._build()
             # In a plain dict, layers can have any name, "train" and "a.b" included.
             layers_by_name = {name: built.module for name, built in self._built.items()}
             vars(self).update(_modules={**layers_by_name, **self._modules})
@@ -88,7 +100,10 @@ class FeedForwardNet(Module):
         outputs = self._outputs if outputs is None else outputs
         wanted = self._resolve(outputs)
         needed, steps = self._wiring.plan(wanted)
-        values = self._bind(inputs, named, needed)
+        declared = self._wiring.inputs
+        values = bind_inputs("FeedForwardNet", list(declared), inputs, named, needed)
+        for name in needed:
+            check_input("FeedForwardNet", name, declared[name].shape, values[name])
         for layer, finished in steps:
             try:
                 results = self._run(layer, [values[x] for x in layer.sources])
@@ -102,15 +117,15 @@ class FeedForwardNet(Module):
 
     def __getitem__(self, name: str) -> Module:
         if name not in self._built:
-            raise KeyError(f"there is no layer {name!r}{description.hint(name, self._built)}")
+            raise KeyError(f"there is no layer {name!r}{hint(name, self._built)}")
         return self._modules[name]  # type: ignore[no-any-return]
 
-    def shapes(self) -> dict[str, tuple[Axis, ...]]:
+    def shapes(self) -> dict[str, Shape]:
         """The shape of each input and of each layer's output, in the order of running.
 
         An open axis appears as its name, and a size that follows from open axes as None.
         """
-        return dict(self._shapes)
+        return {name: port.shape or () for name, port in self._values.items()}
 
     def to_config(self) -> dict[str, Any]:
         """The description as it was given, in JSON's types, for `FeedForwardNet(**config)`."""
@@ -133,6 +148,23 @@ class FeedForwardNet(Module):
                     )
         return config
 
+    def _net_graph(self) -> NetGraph:
+        steps = []
+        for layer in self._wiring.layers:
+            module = self[layer.name]
+            kind, tensors = type(module).__name__, [*module.parameters(), *module.buffers()]
+            steps.append(
+                Step(
+                    layer.name, kind, layer.sources, layer.outputs, layer.settings, tensors, module
+                )
+            )
+        inputs = [self._values[name] for name in self._wiring.inputs]
+        outputs = [self._values[name] for name in self._resolve(self._outputs)]
+        return NetGraph("FeedForwardNet", inputs, outputs, steps, dict(self._values))
+
+    def _value_shapes(self) -> Mapping[str, Shape | None]:
+        return self.shapes()
+
     def _run(self, layer: Layer, sources: list[Tensor]) -> list[Tensor]:
         return _call(layer, self._modules[layer.name], self._built[layer.name].options, sources)
 
@@ -141,8 +173,8 @@ class FeedForwardNet(Module):
         self._wiring.require(names, "outputs asks for")
         return names
 
-    def _build(self) -> dict[str, tuple[Axis, ...]]:
-        """Make each layer, and return the shapes of all values."""
+    def _build(self) -> dict[str, Port]:
+        """Make each layer, and return the forms of all values."""
         trials = Trials(self._wiring.inputs.values())
         forms = {name: trials.form_of(declared) for name, declared in self._wiring.inputs.items()}
         for layer in self._wiring.layers:
@@ -153,34 +185,20 @@ class FeedForwardNet(Module):
                 ending = trials.explain()
                 forms |= _output_forms(layer, built, [forms[name] for name in layer.sources])
             except Exception as error:  # a faulty description can make a layer raise anything
-                given = " and ".join(f"{name!r} {_show(shape)}" for name, shape in shapes.items())
+                given = " and ".join(f"{name!r} {shown(shape)}" for name, shape in shapes.items())
                 raise ValueError(f"{layer}, given {given}: {error}{ending}") from error
-        return {name: trials.shape_of(form) for name, form in forms.items()}
-
-    def _bind(
-        self, inputs: Sequence[Tensor], named: Mapping[str, Tensor], needed: Sequence[str]
-    ) -> dict[str, Tensor]:
-        declared = self._wiring.inputs
-        if len(inputs) > len(declared):
-            raise TypeError(
-                f"FeedForwardNet: got {len(inputs)} inputs, but has only {', '.join(declared)}"
-            )
-        values = dict(zip(declared, inputs, strict=False))
-        for name, value in named.items():
-            if name not in declared:
-                hint = description.hint(name, declared)
-                raise TypeError(f"FeedForwardNet: there is no input {name!r}{hint}")
-            if name in values:
-                raise TypeError(f"FeedForwardNet: input {name!r} was given twice")
-            values[name] = value
-        for name in needed:
-            if name not in values:
-                raise TypeError(f"FeedForwardNet: these outputs need the input {name!r}")
-            _check_input(declared[name], values[name])
-        return values
+        return {
+            name: Port(name, np.dtype(x.dtype.numpy), trials.shape_of(x))
+            for name, x in forms.items()
+        }
 
 
-def _make(layer: Layer, shapes: Mapping[str, tuple[Axis, ...]]) -> _Built:
+def layers_of(net: FeedForwardNet) -> list[Layer]:
+    """As they are described, in the order of running."""
+    return net._wiring.layers
+
+
+def _make(layer: Layer, shapes: Mapping[str, Shape]) -> _Built:
     factory = building.factory_of(layer.type)
     sources: Sequence[str] = layer.sources
     if layer.keywords and (parameters := building.forward_parameters(factory)):
@@ -192,7 +210,7 @@ def _make(layer: Layer, shapes: Mapping[str, tuple[Axis, ...]]) -> _Built:
 def _output_forms(layer: Layer, built: _Built, forms: Sequence[Form]) -> dict[str, Form]:
     results = trace_forms(built.module, functools.partial(_call, layer, *built), forms)
     for name, form in zip(layer.outputs, results, strict=True):
-        if (0, 0) in form.axes:
+        if (0, 0) in zip(*form.shapes, strict=True):
             raise ValueError(f"its output {name!r} would be empty")
     return dict(zip(layer.outputs, results, strict=True))
 
@@ -210,20 +228,3 @@ def _call(
     if len(chosen) != len(layer.outputs):
         raise ValueError(f"it gives {len(tensors)} tensors for the outputs {list(layer.outputs)}")
     return chosen
-
-
-def _check_input(declared: Input, value: Any) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(
-            f"FeedForwardNet: input {declared.name!r} must be a tensor, not {type(value).__name__}"
-        )
-    pairs = zip(value.shape, declared.shape, strict=True)
-    if value.ndim != len(declared.shape) or any(isinstance(m, int) and n != m for n, m in pairs):
-        raise ValueError(
-            f"FeedForwardNet: input {declared.name!r} has the shape {describe(value.shape)}, "
-            f"expected {_show(declared.shape)}"
-        )
-
-
-def _show(shape: Sequence[Axis]) -> str:
-    return f"({', '.join('?' if axis is None else str(axis) for axis in shape)})"

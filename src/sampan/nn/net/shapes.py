@@ -6,15 +6,14 @@ A layer is traced twice, with different sizes on the open axes. What differs in 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from sampan.core.tensor import Tensor
 from sampan.core.trace import dry_run, symbolic_tensor
 from sampan.ir.dtypes import DType
 from sampan.nn.module import Module
 from sampan.nn.net.description import Input
-
-Axis: TypeAlias = int | str | None  # fixed, an input's open axis, or following from open axes
+from sampan.nn.net.interface import Shape, named_axes
 
 # Trial sizes are multiples of this, so that they can be halved again and again, and start at seven
 # times it, which is long enough for any window and unlike the usual fixed sizes.
@@ -24,7 +23,7 @@ _UNIT, _FIRST_MULTIPLE = 64, 7
 class Form(NamedTuple):
     """All that is known of a value before there is data."""
 
-    axes: tuple[tuple[int, int], ...]  # the size of each in the two trials
+    shapes: tuple[tuple[int, ...], ...]  # one for each trial
     dtype: DType
 
 
@@ -37,12 +36,14 @@ class Trials:
         }
 
     def form_of(self, declared: Input) -> Form:
-        axes = [self._sizes[n] if isinstance(n, str) else (n, n) for n in declared.shape]
-        return Form(tuple(axes), declared.dtype)
+        shapes = (
+            tuple(self._sizes[n][trial] if isinstance(n, str) else n for n in declared.shape)
+            for trial in (0, 1)
+        )
+        return Form(tuple(shapes), declared.dtype)
 
-    def shape_of(self, form: Form) -> tuple[Axis, ...]:
-        names = {sizes: name for name, sizes in self._sizes.items()}
-        return tuple(a if a == b else names.get((a, b)) for a, b in form.axes)
+    def shape_of(self, form: Form) -> Shape:
+        return named_axes(form.shapes[0], form.shapes[1], self._sizes) or ()
 
     def explain(self) -> str:
         """The end of a message in which trial sizes may appear."""
@@ -58,12 +59,9 @@ def trace_forms(
     def trial(number: int) -> list[Tensor]:
         with dry_run():
             module.eval()  # undone with the trace; training may refuse a batch of one
-            return call([symbolic_tensor([n[number] for n in x.axes], x.dtype) for x in forms])
+            return call([symbolic_tensor(x.shapes[number], x.dtype) for x in forms])
 
     first, second = trial(0), trial(1)
     if [x.ndim for x in first] != [x.ndim for x in second]:
         raise ValueError("its number of results, or of their axes, depends on an open axis")
-    return [
-        Form(tuple(zip(x.shape, y.shape, strict=True)), x.dtype)
-        for x, y in zip(first, second, strict=True)
-    ]
+    return [Form((x.shape, y.shape), x.dtype) for x, y in zip(first, second, strict=True)]

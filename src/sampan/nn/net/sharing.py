@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from sampan.nn.module import Module
-from sampan.nn.net.description import hint
+from sampan.untrusted import hint
 
 
 def share(net: Module, shared: Any) -> None:

@@ -6,7 +6,8 @@ import graphlib
 import heapq
 from collections.abc import Iterable, Sequence
 
-from sampan.nn.net.description import Input, Layer, hint
+from sampan.nn.net.description import Input, Layer
+from sampan.untrusted import hint
 
 
 class Wiring:

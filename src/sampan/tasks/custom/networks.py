@@ -11,10 +11,10 @@ from sampan.formats.onnx.network import OnnxNet
 from sampan.ir import dtypes
 from sampan.nn import FeedForwardNet, Module
 from sampan.nn.module import LoadReport
-from sampan.nn.net.description import hint
 from sampan.tasks.custom import user_code
 from sampan.tasks.example import Form
 from sampan.tasks.settings import Table
+from sampan.untrusted import hint
 
 
 class Weights(Module):

@@ -11,8 +11,8 @@ import numpy as np
 from sampan.data import Dataset
 from sampan.data.dataset import Lazy
 from sampan.data.files import printable
-from sampan.formats.onnx.graph import Port
 from sampan.ir.node import Array
+from sampan.nn.net.interface import Port
 from sampan.tasks.classify_images import answers
 from sampan.tasks.images import tabbed
 from sampan.tasks.network.ports import Ports

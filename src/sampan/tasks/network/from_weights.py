@@ -12,10 +12,10 @@ import numpy as np
 
 from sampan.core.tensor import Tensor
 from sampan.data.config import read_config
-from sampan.formats.onnx.graph import Port
 from sampan.formats.weights.fitting import load_weights
 from sampan.formats.weights.reading import read_weights
 from sampan.nn import FeedForwardNet
+from sampan.nn.net.interface import Port
 from sampan.nn.parameter import uninitialized, weight_limit
 from sampan.tasks import classify_images
 from sampan.tasks.classify_images.network import Normalised

@@ -11,6 +11,7 @@ from sampan.core.creation import randn
 from sampan.formats.onnx import OnnxNet
 from sampan.formats.onnx.graph import OperatorGraph
 from sampan.nn import FeedForwardNet
+from sampan.nn.net.interface import graph_of
 from sampan.tasks.network.ports import Body, Ports
 
 _WIDTHS = {"Linear": "out_features", "Conv2d": "out_channels"}
@@ -28,7 +29,7 @@ def with_new_heads(body: Body, values: Sequence[str], old: int, new: int) -> Bod
     entries = {entry["name"]: entry for entry in config["layers"]}
     for value in values:
         *_, made = _back_from(ports, value, list(_WIDTHS))
-        layer = next(x for x in body._wiring.layers if made in x.outputs)
+        layer = next(x for x in graph_of(body).steps if made in x.outputs)
         entries[layer.name][_WIDTHS[ports.origins[made].type]] = new
         for name, x in body[layer.name].state_dict().items():
             state[f"{layer.name}.{name}"] = randn(new, *x.shape[1:]) * _SPREAD

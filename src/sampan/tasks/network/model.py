@@ -17,9 +17,9 @@ from sampan.core.trees import flatten
 from sampan.data.files import Files
 from sampan.formats import onnx
 from sampan.formats.onnx import OnnxNet
-from sampan.formats.onnx.graph import Port
 from sampan.ir.dtypes import float32, from_numpy
 from sampan.nn import FeedForwardNet, Module
+from sampan.nn.net.interface import Port
 from sampan.tasks.class_scores import require_distinct
 from sampan.tasks.example import Example, WithForward
 from sampan.tasks.model import Answer, Scores, TaskModel

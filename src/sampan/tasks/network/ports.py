@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sampan.formats.onnx.graph import Operation, Port
 from sampan.formats.onnx.network import OnnxNet
 from sampan.ir.node import Array
 from sampan.nn import FeedForwardNet
-from sampan.nn.net.description import hint
+from sampan.nn.net.interface import NetGraph, Port, Step, graph_of, shown
+from sampan.untrusted import hint
 
 Body: TypeAlias = FeedForwardNet | OnnxNet
 
@@ -31,23 +31,9 @@ _NO_ORIGIN = Origin("", "")  # of an input or a weight
 
 class Ports:
     def __init__(self, body: Body) -> None:
-        self.inputs: list[Port]
-        self.outputs: list[Port]
-        if isinstance(body, OnnxNet):
-            self.inputs, self.outputs = body.inputs, body.outputs
-            self._known = {port.name: port for port in self.outputs}
-            self.origins = _origins_in(body)
-        else:
-            shapes, names = body.shapes(), body._outputs
-            declared = body._wiring.inputs.values()
-            self.inputs = [Port(x.name, np.dtype(x.dtype.numpy), x.shape) for x in declared]
-            self._known = {name: Port(name, None, shape) for name, shape in shapes.items()}
-            self.outputs = [self._known[x] for x in ([names] if isinstance(names, str) else names)]
-            self.origins = {
-                name: Origin(type(body[layer.name]).__name__, layer.sources[0])
-                for layer in body._wiring.layers
-                for name in layer.outputs
-            }
+        graph = graph_of(body)
+        self.inputs, self.outputs, self._known = graph.inputs, graph.outputs, graph.declared
+        self.origins = _origins_in(graph)
         if not self.inputs:
             raise ValueError("the network has no input")
 
@@ -93,14 +79,14 @@ class Ports:
         return next((axis for axis in firsts if isinstance(axis, int)), None)
 
 
-def _origins_in(body: OnnxNet) -> dict[str, Origin]:
-    of_data = {port.name for port in body.inputs}
+def _origins_in(graph: NetGraph) -> dict[str, Origin]:
+    of_data = {port.name for port in graph.inputs}
     origins: dict[str, Origin] = {}
-    for each in body._program.graph.operations:  # `body.graph` would fetch the weights
+    for each in graph.steps:
         source = next((name for name in each.inputs if name in of_data), "")
         origin = _spelt_softmax(each, origins) or Origin(each.type, source)
         origins |= dict.fromkeys(each.outputs, origin)
-        of_data.update(filter(None, each.outputs) if source else ())
+        of_data.update(each.outputs if source else ())
     return origins
 
 
@@ -113,7 +99,7 @@ def _maker(name: str, origins: Mapping[str, Origin]) -> Origin:
     return origin
 
 
-def _spelt_softmax(each: Operation, origins: Mapping[str, Origin]) -> Origin | None:
+def _spelt_softmax(each: Step, origins: Mapping[str, Origin]) -> Origin | None:
     """If `each` ends `exp(x) / sum(exp(x))`, or `exp(x) * (1 / sum(exp(x)))` as tracing gives."""
     if each.type not in ("Div", "Mul") or len(each.inputs) != 2:
         return None
@@ -122,13 +108,6 @@ def _spelt_softmax(each: Operation, origins: Mapping[str, Origin]) -> Origin | N
         total = _maker(total.source, origins) if total.type in ("Div", "Reciprocal") else _NO_ORIGIN
     is_softmax = powers.type == "Exp" and total == ("ReduceSum", each.inputs[0])
     return Origin("Softmax", powers.source) if is_softmax else None
-
-
-def fits(shape: Sequence[int], wanted: Sequence[int | str | None] | None) -> bool:
-    if wanted is None:
-        return True
-    pairs = zip(shape, wanted, strict=False)
-    return len(shape) == len(wanted) and all(n == m for n, m in pairs if isinstance(m, int))
 
 
 def converted(value: Any, port: Port) -> Array:
@@ -145,13 +124,6 @@ def converted(value: Any, port: Port) -> Array:
     if dtype.kind in "biu" and result is not array and (wrong := array[result != array]).size:
         raise ValueError(f"{port.name!r} takes {dtype.name}, which cannot hold {wrong.flat[0]}")
     return result
-
-
-def shown(shape: Sequence[int | str | None] | None) -> str:
-    if shape is None:
-        return "(...)"
-    axes = ("?" if axis is None else repr(axis).strip("'") for axis in shape)  # with escapes
-    return f"({', '.join(axes)})"
 
 
 def described(port: Port) -> str:

@@ -11,10 +11,10 @@ import numpy as np
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
 from sampan.data.images import geometry
-from sampan.formats.onnx.graph import Port
 from sampan.ir.dtypes import BY_NAME
+from sampan.nn.net.interface import Port, fits
 from sampan.tasks.images import MAX_SIDE
-from sampan.tasks.network.ports import described, fits
+from sampan.tasks.network.ports import described
 from sampan.tasks.network.settings import OF_IMAGES, Settings, listed
 
 if TYPE_CHECKING:

@@ -19,12 +19,12 @@ from sampan.data.images.pixels import as_pixels, standardised
 from sampan.data.images.splits import Split
 from sampan.data.images.stores import numbered
 from sampan.data.images.working import default_workers, mapped, with_progress
-from sampan.formats.onnx.graph import Port
 from sampan.ir.node import Array
+from sampan.nn.net.interface import Port, fits, shown
 from sampan.tasks.classify_images.inputs import name_of, opened
 from sampan.tasks.images import decoding, read, usable
 from sampan.tasks.network.arrays import Arrays, read_arrays
-from sampan.tasks.network.ports import converted, described, fits, shown
+from sampan.tasks.network.ports import converted, described
 from sampan.tasks.network.preparation import Preparation
 from sampan.tasks.network.running import Sample
 from sampan.tasks.network.settings import Settings

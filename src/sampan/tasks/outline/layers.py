@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from sampan.core.tensor import Tensor
 from sampan.nn import Module, Parameter
 from sampan.nn.net.description import copied, is_plain
-from sampan.nn.net.shapes import Axis
-
-Shape: TypeAlias = tuple[Axis, ...]
-TrialSizes: TypeAlias = Mapping[str, tuple[int, int]]  # two for each open axis
+from sampan.nn.net.interface import Shape
 
 INPUT, OUTPUT = "input", "output"  # the types of the entries at a network's two ends
 _PER_AXIS = ("kernel_size", "stride", "padding", "dilation", "output_padding", "normalized_shape")
@@ -70,11 +67,3 @@ def settings_of(module: Module, described: Mapping[str, Any] | None = None) -> d
         if is_plain(value) and value != default:
             settings[key] = value
     return settings
-
-
-def named_axes(first: Sequence[Any], second: Sequence[Any], sizes: TrialSizes) -> Shape | None:
-    """A value's shape from two trials. An axis that differs is open, or follows from those."""
-    if len(first) != len(second):
-        return None
-    names = {pair: name for name, pair in sizes.items()}
-    return tuple(a if a == b else names.get((a, b)) for a, b in zip(first, second, strict=True))

@@ -19,13 +19,13 @@ from sampan.ir.graph import ancestors
 from sampan.ir.node import Node
 from sampan.ir.scan import RESULT, SCAN
 from sampan.nn.net.building import layer_types
+from sampan.nn.net.interface import named_axes
 from sampan.tasks.example import Example, WithForward
 from sampan.tasks.outline.layers import (
     INPUT,
     OUTPUT,
     Layer,
     Outline,
-    named_axes,
     settings_of,
 )
 

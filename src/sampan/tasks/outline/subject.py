@@ -10,10 +10,9 @@ from typing import Any
 
 from sampan.core.tensor import Tensor
 from sampan.data.config import read_config
-from sampan.formats.onnx.network import OnnxNet
 from sampan.formats.snapshot import FORMAT_VERSION, Snapshot, is_snapshot
 from sampan.formats.weights.reading import open_weights
-from sampan.nn import FeedForwardNet
+from sampan.nn.net.interface import GraphNet
 from sampan.nn.parameter import uninitialized
 from sampan.tasks import distribution, registry, run
 from sampan.tasks.custom.networks import Weights
@@ -98,7 +97,7 @@ def _of_config(path: Path, overrides: Mapping[str, Any]) -> Subject:
 def _of_description(path: Path) -> Subject:
     with uninitialized():
         net = described_network(path)
-    return Subject({"format": "FeedForwardNet"}, outline=described.of_feed_forward_net(net))
+    return Subject({"format": "FeedForwardNet"}, outline=described.of_net(net))
 
 
 def _of_model(model: TaskModel[Any], facts: dict[str, Any]) -> Subject:
@@ -106,10 +105,8 @@ def _of_model(model: TaskModel[Any], facts: dict[str, Any]) -> Subject:
     network = getattr(model, "body", model.network)
     if isinstance(network, Weights):  # a network in Python, whose code a model file never runs
         subject.tensors = network.state_dict()
-    elif isinstance(network, FeedForwardNet):
-        subject.outline = described.of_feed_forward_net(network)
-    elif isinstance(network, OnnxNet):
-        subject.outline = described.of_onnx_net(network)
+    elif isinstance(network, GraphNet):
+        subject.outline = described.of_net(network)
     else:
         subject.outline = recorded.of_example(model._example())
     return subject

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sampan.tasks.outline.layers import Shape
+from sampan.nn.net.interface import Shape
 from sampan.untrusted import escaped
 
 MOST_SHOWN = 100  # characters of one name, shape or value

@@ -20,7 +20,7 @@ from sampan.formats.onnx.graph import Operation, OperatorGraph, bodies
 from sampan.ir import sizes
 from sampan.ir.node import Node, mode
 from sampan.nn import Module
-from sampan.nn.net.description import hint
+from sampan.untrusted import hint
 
 
 def convert(

@@ -10,7 +10,7 @@ import numpy as np
 from sampan.formats.onnx.elements import number_of
 from sampan.formats.onnx.exporting import windows
 from sampan.formats.onnx.exporting.builder import OPSET, Builder
-from sampan.formats.onnx.graph import OperatorGraph, Port
+from sampan.formats.onnx.graph import OperatorGraph
 from sampan.ir import dtypes
 from sampan.ir.graph import Graph
 from sampan.ir.node import Fusion, Node
@@ -19,6 +19,7 @@ from sampan.ir.primitives import views
 from sampan.ir.primitives.sources import CONSTANT
 from sampan.ir.scan import RESULT, SCAN
 from sampan.ir.sizes import Dim, Shape, Size, numel, same, same_shape
+from sampan.nn.net.interface import Port
 
 _OPERATORS = {
     "negate": "Neg",

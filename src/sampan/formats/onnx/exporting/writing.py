@@ -10,8 +10,9 @@ import numpy as np
 
 from sampan.extras import require
 from sampan.formats.atomic import write_atomically
-from sampan.formats.onnx.graph import Operation, OperatorGraph, Port
+from sampan.formats.onnx.graph import Operation, OperatorGraph
 from sampan.formats.onnx.parameters import CONSTANT, PARAMETER
+from sampan.nn.net.interface import Port
 
 MAX_BYTES = 2**31 - 2**24  # of weights: protobuf's limit, less room for the operations
 

@@ -9,12 +9,12 @@ from sampan.core import creation
 from sampan.core.functions import stack
 from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
-from sampan.formats.onnx.graph import Port
 from sampan.formats.onnx.known import Known, Value, as_known, as_tensor
 from sampan.formats.onnx.operators.axes import axes_of
 from sampan.formats.onnx.refusals import MAX_ITERATIONS, UnsupportedError, require_room
 from sampan.formats.onnx.registry import Body, operator
 from sampan.ir import dtypes
+from sampan.nn.net.interface import Port
 from sampan.untrusted import quoted
 
 
