@@ -50,6 +50,7 @@ def run_compiled(device, kind):
         assert_close(sp.compile(function)(*moved), function(*arguments))
 
 
+@sp.eager()
 def run_eagerly(device):
     x = sp.randn(5, 37)
     assert_close(x.to(device).log_softmax(1), x.log_softmax(1))  # eager kernels suit any size
@@ -81,7 +82,8 @@ def main(kind, fault=None):
     if fault == "no barriers":
         driver._programs._prelude += "#undef barrier\n#define barrier(flags)\n"
     if fault:
-        sp.randn(3, 300).to(device).sum(1)
+        with sp.eager():  # or nothing would run, since nothing reads the result
+            sp.randn(3, 300).to(device).sum(1)
     else:
         run_compiled(device, kind)
         if kind == "gpu":

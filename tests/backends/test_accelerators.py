@@ -247,10 +247,11 @@ def test_the_child_of_a_fork_is_told_to_spawn_and_keeps_the_cpu(accelerator, run
         f"""
         import os
         x = sp.ones(300, 300).to("{accelerator}")
-        x @ x
-        uses = lambda: x @ x, x.cpu, x.device.synchronize, lambda: sp.ones(2).to(x.device)
+        (x @ x).numpy()
+        work = lambda: x @ x, x.cpu, lambda: sp.ones(2).to(x.device)
+        uses = [*map(sp.eager(), work), *(lambda f=f: f().numpy() for f in work)]
         if os.fork() == 0:
-            for use in uses:
+            for use in [*uses, x.device.synchronize]:
                 try:
                     use()
                 except RuntimeError as error:
@@ -261,7 +262,7 @@ def test_the_child_of_a_fork_is_told_to_spawn_and_keeps_the_cpu(accelerator, run
         print((x @ x)[0, 0].item())
         """
     )
-    assert output.split() == ["True"] * 4 + ["3.0", "300.0"]
+    assert output.split() == ["True"] * 7 + ["3.0", "300.0"]
 
 
 def test_integers_wrap_as_they_do_on_the_cpu(optimising):
@@ -299,10 +300,12 @@ def test_ctrl_c_between_two_launches_leaves_the_whole_update(fresh):
     assert_close(model.state_dict(), twin.state_dict())
 
 
-def test_a_large_table_that_stays_on_the_cpu_is_pointed_out(accelerator):
-    table = sp.ones(1024, 512)
-    with pytest.warns(RuntimeWarning, match="uses 2 MiB of tensors on the CPU"):
-        assert sp.compile(lambda: table[3].to(accelerator))().tolist() == [1] * 512
+@pytest.mark.parametrize("static", [False, True])
+def test_a_large_table_that_stays_on_the_cpu_is_pointed_out(accelerator, static):
+    """Where Python runs on every call, any tensor but a parameter may be a batch of data."""
+    table = sp.ones(1024, 512) if static else nn.Parameter(sp.ones(1024, 512))
+    with pytest.warns(RuntimeWarning, match="uses 2 MiB of weights on the CPU"):
+        assert sp.compile(lambda: table[3].to(accelerator), static=static)().tolist() == [1] * 512
 
 
 def test_eager_work_on_narrow_rows_starts_few_idle_items(fresh):

@@ -57,6 +57,9 @@ class Optimizer(Watched):
         for group in items if isinstance(items[0], Mapping) else [{"params": items}]:
             self.add_param_group(group)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_forms": {}}  # which name devices, and the next step finds again
+
     def initial_state(self, param: Tensor, settings: Settings) -> State:
         """The tensors that `update` needs under these settings, as they are before any step."""
         return {}
