@@ -124,6 +124,17 @@ class TestRecording:
             x.sum().backward()
         assert weight.grad.tolist() == [0] * 1200 + [2]
 
+    def test_a_gradient_flows_through_an_eager_view_of_one_that_waits(self):
+        weight = sp.ones(2, 3, requires_grad=True)
+        transposed = weight.T
+        with sp.eager():
+            transposed[0].sum().backward()
+        assert weight.grad.tolist() == [[1, 0, 0]] * 2
+
+    def test_showing_a_program_does_not_run_it(self):
+        table = data(3)
+        assert sp.compile(lambda: table[sp.randint(5, 9, (1,))]).program()
+
     def test_a_shape_error_is_raised_by_the_call(self):
         with pytest.raises(ValueError, match="cannot be broadcast"):
             pending(2) + pending(3)
@@ -397,6 +408,66 @@ class TestErrors:
         assert model[0].weight.grad is None
 
 
+def outcome(function):
+    """What it returns, or None if a backward pass refuses an overwritten value."""
+    try:
+        return function()
+    except RuntimeError as error:
+        if "overwritten" not in str(error):
+            raise
+
+
+class TestOverwrittenValues:
+    """A backward pass refuses just those that it would eagerly."""
+
+    @pytest.mark.parametrize("written", ["input", "result"])
+    def test_even_if_a_read_has_computed_its_gradients(self, written):
+        weight, refusals = sp.ones(3, requires_grad=True), []
+        for turn in range(3):
+            x = data(3)
+            y = (weight * x).exp()
+            loss = y.sum()
+            loss.item()
+            if turn == 2:
+                (x if written == "input" else y).detach().zero_()
+            refusals.append(outcome(lambda: loss.backward() or True) is None)  # noqa: B023
+        assert refusals == [False, False, True]
+
+    def test_a_write_that_an_error_takes_back_does_not_hide_another(self):
+        weight = sp.ones(3, requires_grad=True)
+        for _ in range(2):  # the second read foresees its backward pass
+            x, y = data(3), data(3)
+            loss, lost = (weight * x).sum(), x[sp.randint(5, 9, (1,))]
+            y.mul_(weight)
+            with pytest.raises(IndexError):
+                lost.tolist()
+            x.zero_()
+            assert outcome(lambda: loss.backward() or True) is None  # noqa: B023
+
+    @pytest.mark.parametrize("length", [1, 2, 3, 9])
+    @pytest.mark.parametrize("written", ["state", "sequence"])
+    @pytest.mark.parametrize(
+        "cell",
+        [
+            lambda h, x, weight: (h * x, h),
+            lambda h, x, weight: (h.sin() + x, h),
+            lambda h, x, weight: (h * weight + x, h),
+            lambda h, x, weight: (h + x.sum().item(), h * weight),
+            lambda h, x, weight: (h + h.sum().item(), x.sin()),
+        ],
+    )
+    def test_in_a_scan(self, cell, written, length):
+        def run():
+            weight = sp.ones(2, requires_grad=True)
+            state, xs = data(2), data(length, 2) * weight
+            ys = sp.scan(lambda h, x: cell(h, x, weight), state, xs)[1]
+            (state if written == "state" else xs).detach().zero_()
+            (ys + weight).sum().backward()
+            return weight.grad
+
+        assert_close(outcome(run), sp.eager()(outcome)(run))
+
+
 class TestSharing:
     def test_a_call_reads_numpys_memory_as_it_was_and_writes_it_at_once(self):
         array = np.ones(3, np.float32)
@@ -535,6 +606,16 @@ class TestScans:
         used_up.sum().backward()
         sp.scan(lambda h, _: (h + weight, None), sp.zeros(2), used_up)[0].sum().backward()
         assert weight.grad.tolist() == [3, 3]
+
+    def test_a_second_derivative_reaches_what_the_cell_uses_after_a_read(self):
+        def run():
+            weight, xs = data(2, 2).requires_grad_(), data(3, 2).requires_grad_()
+            ys = sp.scan(lambda h, x: ((h @ weight + x).tanh(),) * 2, data(2), xs)[1]
+            ys.numpy()
+            (slope,) = sp.autograd.grad(ys.sin().sum(), xs, create_graph=True)
+            return sp.autograd.grad(slope.square().sum(), [weight, xs])
+
+        assert_close(run(), sp.eager()(run)())
 
     @pytest.mark.parametrize("kind", ["counts", "tosses", "reads", "keeps"])
     def test_any_other_runs_as_a_python_loop(self, kind):

@@ -142,6 +142,7 @@ class Compiled(Generic[P, R]):
                 try:
                     return tape.describe(kernels)
                 finally:
+                    del _result  # or the next flush would run the program for its sake
                     tape.abandon(RuntimeError("this tensor was made only to show a program"), start)
 
     @contextmanager

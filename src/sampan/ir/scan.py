@@ -7,6 +7,7 @@ stacked over time. `RESULT` picks the final states and the stacks from the node,
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -161,16 +162,17 @@ def _gradient(scan: Node, grads: dict[int, Node], wanted: Sequence[bool]) -> lis
     steps are taken one by one until the same states have gradients at every step, usually at once.
     """
     length, states = scan.attrs["length"], scan.attrs["states"]
-    for inner, outer in zip(scan.attrs["body"].inputs, scan.inputs, strict=True):
-        inner.memory.overwritten |= outer.memory.overwritten  # refused as in a Python loop
     carried = {position: grad for position, grad in grads.items() if position < states}
     of_stacks = {position: grad for position, grad in grads.items() if position >= states}
+    if any(x.memory.overwritten for x in scan.inputs):
+        _refuse_overwritten(scan, carried.keys(), of_stacks, wanted)
+    at_each_step = [*[True] * states, *wanted[states:]]
     shares: list[list[Any]] = [[] for _ in scan.inputs]
     done: Dim = 0
     while (carried or of_stacks) and length > done:
-        step = _BackwardStep(scan, carried.keys(), of_stacks, wanted)
+        step = _BackwardStep(scan, carried.keys(), of_stacks, at_each_step)
         if step.reached_states > step.states:
-            steady = _BackwardStep(scan, step.reached_states, of_stacks, wanted)
+            steady = _BackwardStep(scan, step.reached_states, of_stacks, at_each_step)
             step = steady if steady.can_stand_for(step) else step
         count = length - done if step.reached_states == step.states else 1
         start = done if scan.attrs["reverse"] else length - done - count
@@ -185,6 +187,32 @@ def _gradient(scan: Node, grads: dict[int, Node], wanted: Sequence[bool]) -> lis
         total(x, own) if own and is_wanted else None
         for x, own, is_wanted in zip(scan.inputs, shares, wanted, strict=True)
     ]
+
+
+def _refuse_overwritten(
+    scan: Node, carried: Iterable[int], of_stacks: dict[int, Node], wanted: Sequence[bool]
+) -> None:
+    """Raise if a Python loop's backward pass would need an operand that has been overwritten.
+
+    There only the first step reads the initial states, and a state wants a gradient only once it
+    depends on something that does. A few steps at each end show all that a longer loop would.
+    """
+    body, states = scan.attrs["body"], scan.attrs["states"]
+    nodes = differentiable_ancestors(body.outputs[:states])
+    steps = [wanted] if scan.attrs["length"] > 0 else []
+    while 0 < len(steps) <= 2 * states and scan.attrs["length"] > len(steps):
+        relevant = dependents(nodes, itertools.compress(body.inputs, steps[-1]))
+        steps.append([*(x in relevant for x in body.outputs[:states]), *wanted[states:]])
+    try:
+        while steps:
+            wanted = steps.pop()
+            for position, (inner, outer) in enumerate(zip(body.inputs, scan.inputs, strict=True)):
+                is_read = position >= states or not steps
+                inner.memory.overwritten = is_read and outer.memory.overwritten
+            carried = _BackwardStep(scan, carried, of_stacks, wanted).reached_states
+    finally:
+        for inner in body.inputs:
+            inner.memory.overwritten = False
 
 
 class _BackwardStep:
@@ -207,7 +235,7 @@ class _BackwardStep:
         }
         self._passed = set(differentiable_ancestors(body.outputs[p] for p in self._seeds))
         count = scan.attrs["states"]
-        targets = {p: x for p, x in enumerate(body.inputs) if p < count or wanted[p]}
+        targets = {p: x for p, x in enumerate(body.inputs) if wanted[p]}
         with chained(in_loop=True) as self._calls:
             seeds = [(body.outputs[position], seed) for position, seed in self._seeds.items()]
             found = differentiate(seeds, targets.values())

@@ -60,7 +60,7 @@ class _Given(Call):
 
 class _Rolled(Call):
     """Its inputs are the initial states and the sequences, a placeholder for each of those, the
-    next states, and the values to stack.
+    next states, the values to stack, and last whatever else its gradients flow to.
     """
 
     def __init__(
@@ -73,7 +73,8 @@ class _Rolled(Call):
 
     def replay(self, inputs: list[Node], integers: Iterator[Dim], floats: Any) -> list[Node]:
         states, given = self._states, self._given
-        wholes, parts, outputs = inputs[:given], inputs[given : 2 * given], inputs[2 * given :]
+        wholes, parts = inputs[:given], inputs[given : 2 * given]
+        outputs = inputs[2 * given :][: self.count]
         loop = Loop(wholes[states].shape[0], self._reverse)
         loop.states = list(map(State, parts[:states], wholes, outputs))
         loop.sequences = dict(zip(parts[states:], wholes[states:], strict=True))
@@ -91,6 +92,22 @@ class _Rolled(Call):
 # Equal calls are the same, and what follows their own arguments tells the forms of their inputs.
 _given: Callable[..., Call] = functools.lru_cache(1024)(_Given)
 _rolled: Callable[..., Call] = functools.lru_cache(1024)(_Rolled)
+
+
+class _StandIn(Memory):
+    """Of what a step is given. A Python loop passes the original, so a write to that counts."""
+
+    def __init__(self, original: Memory) -> None:
+        self._original = original
+
+    @property
+    def overwritten(self) -> bool:
+        return self._original.overwritten
+
+    @overwritten.setter
+    def overwritten(self, is_overwritten: bool) -> None:
+        self._original = Memory()
+        self._original.overwritten = is_overwritten
 
 
 class _Inner(NamedTuple):
@@ -191,7 +208,7 @@ class Step:
     ) -> tuple[Any, Any]:
         """The scan's results. `numbers` has, for each of the step's draws, those of all steps."""
         wholes = [node_of(x) for x in (*flatten(state)[0], *sequences)]
-        reached = set(self._gradient_sources(self.outputs) if mode.grad_enabled else ())
+        reached = dict.fromkeys(self._gradient_sources(self.outputs) if mode.grad_enabled else ())
         for n in range(self._states, len(wholes)):  # a cell may use a sequence only for its length
             if wholes[n].requires_grad and self.given[n] not in reached:
                 wholes[n] = DETACH(wholes[n])
@@ -206,7 +223,8 @@ class Step:
 
         grads = tuple(bool(reached) and x.dtype.is_floating_point for x in self.outputs)
         call = _rolled(self._states, len(parts) - self._states, reverse, grads, FormsOf(wholes))
-        entry = Entry(call, [*wholes, *parts, *self.outputs], (), any(grads))
+        captured = [x for x in reached if x not in self.given]
+        entry = Entry(call, [*wholes, *parts, *self.outputs, *captured], (), any(grads))
         current.tape.add(entry)
         if context.scope is not None:  # an outer loop has other numbers for each of its steps
             context.scope.drawn += wholes[len(self.given) :]
@@ -245,7 +263,9 @@ def _bind(tensor: Tensor, may_need_gradient: bool) -> Node:
     )
     with shared_state:
         current.tape.add(entry)
-    return results_of(entry, [(source.shape, *form)])[0]
+    (node,) = results_of(entry, [(source.shape, *form)])
+    node.memory = _StandIn(source.memory)
+    return node
 
 
 def record_scan(

@@ -33,11 +33,12 @@ class Survivors:
                 memory.readers = weakref.WeakSet()
             memory.readers.add(self)
             memory.is_read = not memory.is_shared
-        self._overwritten = sum(memory.overwritten for memory in self._reads)
+        memories = [*self._reads, *(node.memory for node in nodes)]
+        self._unwritten = [memory for memory in memories if not memory.overwritten]
 
     def is_intact(self) -> bool:
-        """Whether nothing that the graph read has been written to since it ran."""
-        return self._overwritten == sum(memory.overwritten for memory in self._reads)
+        """Whether nothing that the graph read or made has been written to since it ran."""
+        return not any(memory.overwritten for memory in self._unwritten)
 
     def position_of(self, node: Node) -> int | None:
         return next((n for n, x in enumerate(self._nodes) if x() is node), None)

@@ -364,6 +364,7 @@ def _defer(node: Node) -> bool:
     if mode.eager or mode.recorded is not None or (op is START and not tape.steps_open):
         if any(x.value is None for x in operands):
             node.inputs = (*tape.settled(operands), *inputs[len(operands) :])
+            node.serial = next_serial()  # a node comes after its inputs
         return False
     is_known = all(x.value is not None for x in operands)
     if is_known and (op.is_view or not (node.requires_grad or tape.depth)):
