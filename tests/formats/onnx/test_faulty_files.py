@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 
 import numpy as np
 import pytest
@@ -275,6 +276,25 @@ def test_fuzzed_descriptions():
             parent[key] = copy.deepcopy(rng.choice([*ODD, *[other[other_key]] * 5]))
         outcomes.add(_refuses(lambda config=config: OnnxNet.from_config(config)))
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"opset": True}, "graph.opset must be a whole number, not True"),
+        ({"extra": 1}, "graph.extra is unknown"),
+        ({"operations": [{}]}, "graph.operations[0].type is missing"),
+        ({"tensors": {"w": {"dtype": "f", "shape": []}}}, "graph.tensors.w.dtype must be one of"),
+        (
+            {"inputs": [{"name": "x", "dtype": None, "shape": [1, -2]}]},
+            "graph.inputs[0].shape[1] must be a size, a name or null, not -2",
+        ),
+    ],
+)
+def test_a_faulty_description_is_told_where_and_why(change, message):
+    config = imported(model_of(SCALE, w=floats(3))).to_config()
+    with pytest.raises(ValueError, match=re.escape(f"OnnxNet: {message}")):
+        OnnxNet.from_config(config | change)
 
 
 def test_a_description_cannot_ask_for_terabytes():

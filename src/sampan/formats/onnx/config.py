@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import AfterValidator, BaseModel
 
 from sampan.core.context import context
 from sampan.formats.onnx.graph import Operation, OperatorGraph
@@ -15,10 +16,54 @@ from sampan.ir import dtypes
 from sampan.ir.node import Array
 from sampan.nn.net.interface import Port
 from sampan.untrusted import quoted
-
-T = TypeVar("T")
+from sampan.validation import validate
 
 _NOT_FINITE = ("inf", "-inf", "nan")  # JSON lacks these numbers
+
+
+def _known_dtype(name: str) -> str:
+    if name not in dtypes.BY_NAME:
+        raise ValueError(f"must be one of {', '.join(dtypes.BY_NAME)}")
+    return name
+
+
+def _axis(axis: object) -> object:
+    if not (axis is None or isinstance(axis, str) or (type(axis) is int and axis >= 0)):
+        raise ValueError("must be a size, a name or null")
+    return axis
+
+
+class _Entry(BaseModel, strict=True, extra="forbid", defer_build=True):
+    """A part of a config, as it is stored."""
+
+
+class _Port(_Entry):
+    name: str
+    dtype: Annotated[str, AfterValidator(_known_dtype)] | None
+    shape: list[Annotated[Any, AfterValidator(_axis)]] | None
+
+
+class _Tensor(_Entry):
+    dtype: Annotated[str, AfterValidator(_known_dtype)]
+    shape: list[int]
+    elements: list[Any] | None = None
+
+
+class _Operation(_Entry):
+    type: str
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+
+class _Graph(_Entry):
+    opset: int
+    inputs: list[_Port]
+    outputs: list[_Port]
+    operations: list[_Operation]
+    tensors: dict[str, _Tensor]
+    frozen: list[str]
 
 
 def encode_graph(graph: OperatorGraph, constants: Collection[str]) -> dict[str, Any]:
@@ -40,6 +85,21 @@ def encode_graph(graph: OperatorGraph, constants: Collection[str]) -> dict[str, 
         "tensors": {name: _encode_array(x, name in constants) for name, x in graph.tensors.items()},
         "frozen": sorted(graph.frozen),
     }
+
+
+def decode_graph(config: Any, depth: int = 0) -> OperatorGraph:
+    """A tensor that was written without its elements holds zeros, which take no memory."""
+    require_shallow(depth)
+    graph: _Graph = validate(_Graph, config, "graph")
+    return OperatorGraph(
+        graph.opset,
+        list(map(_decode_port, graph.inputs)),
+        list(map(_decode_port, graph.outputs)),
+        [_decode_operation(x, depth) for x in graph.operations],
+        {name: _decode_array(x) for name, x in graph.tensors.items()},
+        set(graph.frozen),
+        {name for name, x in graph.tensors.items() if not x.shape and x.elements is None},
+    )
 
 
 def _encode_port(port: Port) -> dict[str, Any]:
@@ -65,57 +125,24 @@ def _encode(value: Any) -> Any:
     return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def decode_graph(config: Any, depth: int = 0) -> OperatorGraph:
-    """A tensor that was written without its elements holds zeros, which take no memory."""
-    require_shallow(depth)
-    opset, inputs, outputs, operations, tensors, frozen = _fields(
-        config, "a graph", "opset", "inputs", "outputs", "operations", "tensors", "frozen"
-    )
-    graph = OperatorGraph(
-        _typed(opset, int, "an opset"),
-        [_decode_port(x) for x in _typed(inputs, list, "inputs")],
-        [_decode_port(x) for x in _typed(outputs, list, "outputs")],
-        [_decode_operation(x, depth) for x in _typed(operations, list, "operations")],
-        {
-            _typed(name, str, "a name"): _decode_array(x, needs_elements=False)
-            for name, x in _typed(tensors, dict, "tensors").items()
-        },
-        set(_names(frozen)),
-    )
-    graph.scalars = {name for name, x in tensors.items() if not x["shape"] and "elements" not in x}
-    return graph
+def _decode_port(port: _Port) -> Port:
+    dtype = None if port.dtype is None else dtypes.BY_NAME[port.dtype].numpy
+    return Port(port.name, dtype, None if port.shape is None else tuple(port.shape))
 
 
-def _decode_port(config: Any) -> Port:
-    name, dtype, shape = _fields(config, "an input or output", "name", "dtype", "shape")
-    for axis in [] if shape is None else _typed(shape, list, "a shape"):
-        if not (axis is None or isinstance(axis, str) or (type(axis) is int and axis >= 0)):
-            raise ValueError(f"an axis must be a size, a name or null, not {quoted(axis)}")
-    return Port(
-        _typed(name, str, "a name"),
-        None if dtype is None else _dtype(dtype).numpy,
-        None if shape is None else tuple(shape),
-    )
-
-
-def _decode_operation(config: Any, depth: int) -> Operation:
-    kind, name, inputs, outputs, attributes = _fields(
-        config, "an operation", "type", "name", "inputs", "outputs", "attributes"
-    )
-    return Operation(
-        _typed(kind, str, "an operation's type"),
-        _names(inputs),
-        _names(outputs),
-        {key: _decode(x, depth) for key, x in _typed(attributes, dict, "attributes").items()},
-        _typed(name, str, "a name"),
-    )
+def _decode_operation(entry: _Operation, depth: int) -> Operation:
+    attributes = {key: _decode(x, depth) for key, x in entry.attributes.items()}
+    return Operation(entry.type, tuple(entry.inputs), tuple(entry.outputs), attributes, entry.name)
 
 
 def _decode(value: Any, depth: int) -> Any:
     if isinstance(value, dict) and value.keys() == {"graph"}:
         return decode_graph(value["graph"], depth + 1)
     if isinstance(value, dict) and value.keys() == {"tensor"}:
-        return _decode_array(value["tensor"], needs_elements=True)
+        tensor: _Tensor = validate(_Tensor, value["tensor"], "an attribute's tensor")
+        if tensor.elements is None:
+            raise ValueError("an attribute's tensor lacks its elements")
+        return _decode_array(tensor)
     return [_scalar(x) for x in value] if isinstance(value, list) else _scalar(value)
 
 
@@ -127,18 +154,14 @@ def _scalar(value: Any) -> Any:
     raise ValueError(f"{quoted(value)} is not a number or a text that ONNX can hold")
 
 
-def _decode_array(config: Any, needs_elements: bool) -> Array:
-    has_elements = needs_elements or "elements" in _typed(config, dict, "a tensor")
-    keys = ("dtype", "shape", "elements") if has_elements else ("dtype", "shape")
-    name, shape, *_ = _fields(config, "a tensor", *keys)
-    dtype = _dtype(name)
-    shape = tuple(_typed(size, int, "a size") for size in _typed(shape, list, "a shape"))
+def _decode_array(tensor: _Tensor) -> Array:
+    dtype, shape = dtypes.BY_NAME[tensor.dtype], tuple(tensor.shape)
     require_room(shape)
-    if not has_elements:
+    if tensor.elements is None:
         if context.before_creating:  # a model file's loader compares this with what the file holds
             context.before_creating(shape)
         return np.broadcast_to(np.zeros((), dtype.numpy), shape)
-    elements = [_scalar(x) for x in _typed(config["elements"], list, "a tensor's elements")]
+    elements = list(map(_scalar, tensor.elements))
     kind = float if dtype.is_floating_point else int
     lowest, highest = dtypes.bounds(dtype)
     if len(elements) != math.prod(shape) or any(
@@ -147,25 +170,3 @@ def _decode_array(config: Any, needs_elements: bool) -> Array:
         raise ValueError(f"{quoted(elements)} are not the elements of {dtype.name} {shape}")
     with np.errstate(over="ignore"):
         return np.array(elements, dtype.numpy).reshape(shape)
-
-
-def _dtype(name: Any) -> dtypes.DType:
-    if _typed(name, str, "a dtype") not in dtypes.BY_NAME:
-        raise ValueError(f"{quoted(name)} is not one of {', '.join(dtypes.BY_NAME)}")
-    return dtypes.BY_NAME[name]
-
-
-def _names(names: Any) -> tuple[str, ...]:
-    return tuple(_typed(name, str, "a name") for name in _typed(names, list, "names"))
-
-
-def _fields(config: Any, what: str, *keys: str) -> list[Any]:
-    if _typed(config, dict, what).keys() != set(keys):
-        raise ValueError(f"{what} must have the keys {', '.join(keys)}, not {quoted(list(config))}")
-    return [config[key] for key in keys]
-
-
-def _typed(value: Any, kind: type[T], what: str) -> T:
-    if type(value) is not kind:
-        raise ValueError(f"{what} must be of type {kind.__name__}, not {type(value).__name__}")
-    return value
