@@ -3,13 +3,14 @@
 Each device is also made to pose as others, so that every kernel runs wherever these tests do.
 """
 
+import functools
+
 import numpy as np
 import pytest
 from helpers import assert_close, assert_same
 
 import sampan as sp
-from sampan.backends.gpu import windows
-from sampan.backends.gpu.eager import Eager
+from sampan.backends.gpu import launches
 from sampan.core.device import place_for
 from sampan.nn import functional as F
 
@@ -32,7 +33,8 @@ def opencl(monkeypatch):
         pytest.skip("there is no OpenCL device")
     backend = place_for("opencl")
     monkeypatch.setitem(vars(backend.driver), "_library", None)
-    monkeypatch.setattr(backend, "eager", Eager(backend))
+    monkeypatch.setattr(backend, "_operation", functools.cache(backend._operation_runner))
+    monkeypatch.setattr(backend, "_copy", functools.cache(backend._copy_runner))
     return backend
 
 
@@ -182,7 +184,7 @@ def test_clblast_leaves_some_products_to_the_tiled_kernel(declined, function, le
 
 
 def test_clblast_adds_up_the_chunks_of_a_convolution(declined, monkeypatch):
-    monkeypatch.setattr(windows, "PATCH_ELEMENTS", 1000)
+    monkeypatch.setattr(launches, "PATCH_ELEMENTS", 1000)
     convolve = with_gradients(lambda x, weight: F.conv2d(x, weight, padding=1))
     compare(convolve, normal(2, 3, 7, 6), normal(5, 3, 3, 3))
     assert not declined
@@ -224,8 +226,8 @@ CONVOLUTIONS = {
 @pytest.mark.parametrize("case", CONVOLUTIONS)
 def test_convolution_in_chunks(pose, monkeypatch, name, limit, case):
     pose(name)
-    monkeypatch.setattr(windows, "PATCH_ELEMENTS", limit)
-    monkeypatch.setattr(windows, "CPU_PATCH_ELEMENTS", limit)
+    monkeypatch.setattr(launches, "PATCH_ELEMENTS", limit)
+    monkeypatch.setattr(launches, "CPU_PATCH_ELEMENTS", limit)
     image, weight, options = CONVOLUTIONS[case]
     convolve = with_gradients(lambda x, weight: F.conv2d(x, weight, **options))
     compare(convolve, normal(*image), normal(*weight))
@@ -233,13 +235,13 @@ def test_convolution_in_chunks(pose, monkeypatch, name, limit, case):
 
 def test_the_parts_of_a_deep_weight_gradient_add_to_earlier_chunks(pose, monkeypatch):
     pose("gpu")
-    monkeypatch.setattr(windows, "PATCH_ELEMENTS", 18 * 600)
+    monkeypatch.setattr(launches, "PATCH_ELEMENTS", 18 * 600)
     compare(with_gradients(F.conv2d), normal(2, 2, 32, 32), normal(3, 2, 3, 3))
 
 
 def test_patches_take_bounded_memory(opencl, pose, monkeypatch):
     pose("gpu")
-    monkeypatch.setattr(windows, "PATCH_ELEMENTS", 1 << 14)
+    monkeypatch.setattr(launches, "PATCH_ELEMENTS", 1 << 14)
     asked, scratch = [], opencl.pool.scratch
     monkeypatch.setattr(opencl.pool, "scratch", lambda *a: asked.append(a[1]) or scratch(*a))
     compare(F.conv2d, normal(1, 1, 70, 70), normal(1, 1, 7, 7))  # 200,704 elements of patches

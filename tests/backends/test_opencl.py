@@ -22,7 +22,7 @@ COMMANDS = """
 """
 
 SCRIPT = """
-    from sampan.backends.opencl.programs import Programs
+    from sampan.backends.opencl.driver import Programs
     builds, compile = [], Programs._compile
     Programs._compile = lambda *arguments: builds.append(1) or compile(*arguments)
     x = sp.arange(6.0).reshape(2, 3).to("opencl")
@@ -104,7 +104,7 @@ def test_a_damaged_cache_is_rebuilt(suffix, damage, fresh, monkeypatch, tmp_path
     (path,) = tmp_path.glob(f"*{suffix}")
     path.write_bytes(damage(path.read_bytes()))
     assert negated() == [-1, -2]
-    monkeypatch.setattr("sampan.backends.opencl.programs.Programs._compile", None)
+    monkeypatch.setattr("sampan.backends.opencl.driver.Programs._compile", None)
     assert negated() == [-1, -2]
 
 

@@ -6,10 +6,8 @@ import pytest
 
 import sampan as sp
 from sampan import nn, optim
-from sampan.compiler.listing import list_program
 from sampan.compiler.pipeline import compile_graph
-from sampan.compiler.program import walk
-from sampan.compiler.target import Target
+from sampan.compiler.program import Target, list_program, walk
 from sampan.core.device import backend_at
 from sampan.distributed import Group
 from sampan.distributed.collectives import replicated, start_sum

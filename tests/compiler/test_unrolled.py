@@ -10,9 +10,9 @@ from helpers import assert_close
 import sampan as sp
 from sampan import nn
 from sampan.backends.cpu.toolchain import AVX2
-from sampan.compiler.expressions import Buffer
-from sampan.compiler.memory import Lifetime, lifetimes, plan_arena
 from sampan.compiler.pipeline import compile_graph
+from sampan.compiler.program import Buffer
+from sampan.compiler.schedule.memory import Lifetime, lifetimes, plan_arena
 from sampan.core.device import backend_at
 from sampan.ir.autodiff import differentiate
 from sampan.ir.graph import Graph

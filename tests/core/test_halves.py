@@ -10,9 +10,8 @@ from helpers import assert_close, assert_same
 
 import sampan as sp
 from sampan import nn, optim
-from sampan.compiler.casts import narrow_early
+from sampan.compiler.passes.precision import ALL_HALF_PRODUCTS, narrow_early
 from sampan.compiler.pipeline import optimise
-from sampan.compiler.precision import ALL_HALF_PRODUCTS
 from sampan.core.device import backend_at
 from sampan.core.tensor.halves import in_float32
 from sampan.ir.graph import Graph

@@ -159,7 +159,7 @@ def test_the_table_covers_every_primitive_and_every_gradient_rule(monkeypatch):
 
     # Every compiled test has inputs; those of draws, scan, Function and devices cover the others.
     elsewhere = {"input", "random_bits", "scan", "result", "custom", "transfer"}
-    elsewhere |= {"start", "wait", "after"}  # in test_external_calls.py
+    elsewhere |= {"start", "wait", "after"}  # in test_external.py
     elsewhere |= {"recorded", "recorded_view"}  # which only stand for calls
     differentiated = {node.op.name for node in nodes if node.requires_grad}
     assert {node.op.name for node in nodes} == PRIMITIVES.keys() - elsewhere

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from sampan.backends.interface import Timing
-from sampan.compiler.merging import merge_scans
+from sampan.compiler.passes.loops import merge_scans
 from sampan.compiler.pipeline import optimise
 from sampan.interrupts import held, interruptible
 from sampan.ir.dtypes import DType

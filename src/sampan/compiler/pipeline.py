@@ -6,26 +6,20 @@ import functools
 import warnings
 from collections.abc import Sequence
 
-from sampan.compiler.casts import narrow_early
-from sampan.compiler.fusion import fuse
-from sampan.compiler.hoisting import hoist
-from sampan.compiler.inlining import inline_single_steps
-from sampan.compiler.inplace import (
+from sampan.compiler.passes.loops import hoist, inline_single_steps, merge_scans
+from sampan.compiler.passes.precision import narrow_early, narrow_products
+from sampan.compiler.passes.products import join_summed_products, look_up_in_loops, multiply_tables
+from sampan.compiler.passes.simplify import simplify
+from sampan.compiler.program import HalfProducts, Program, Target
+from sampan.compiler.schedule.fusion import fuse
+from sampan.compiler.schedule.lowering import lower
+from sampan.compiler.schedule.memory import (
     reuse_dying_buffers,
     update_state_in_place,
     updates_kept_apart,
     without_idle_copies,
 )
-from sampan.compiler.lookups import look_up_in_loops, multiply_tables
-from sampan.compiler.lowering import lower
-from sampan.compiler.merging import merge_scans
-from sampan.compiler.overlapping import overlap_calls
-from sampan.compiler.precision import narrow_products
-from sampan.compiler.program import Program
-from sampan.compiler.simplify import simplify
-from sampan.compiler.splitting import split_loops
-from sampan.compiler.target import HalfProducts, Target
-from sampan.compiler.unrolled import join_summed_products
+from sampan.compiler.schedule.parallel import overlap_calls, split_loops
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 from sampan.ir.node import Primitive, mode

@@ -1,23 +1,175 @@
-"""A program: steps that read and write buffers, some of them inside loops."""
+"""A program: steps that read and write buffers, some of them inside loops.
+
+From the bottom up: buffers, the expressions that a kernel evaluates at each point of its loops, the
+steps, and the program with its listing. `Target` says which steps a backend can run.
+"""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from sampan.compiler.expressions import Access, Buffer, Expression, parts_of, with_layouts
 from sampan.ir import dtypes
+from sampan.ir.dtypes import DType
 from sampan.ir.external import ExternalCall
 from sampan.ir.layout import Layout
-from sampan.ir.node import Array, Primitive
+from sampan.ir.node import Array, Fusion, Node, Primitive
 from sampan.ir.primitives.elementwise import CHECK_INDEX
+from sampan.ir.primitives.indexed import GATHER
+from sampan.ir.primitives.sources import INPUT
 from sampan.ir.sizes import Dim, Shape, Symbol, numel, same, same_shape
+
+T = TypeVar("T")
+
+HalfProducts: TypeAlias = Collection[tuple[Primitive, DType]]
+
+# A value with so many readers or parts is taken to belong to a Python loop. It goes by the graph
+# and not the sizes, so that a step rounds the same way whatever batch it was first traced with.
+MANY_STEPS = 8
+
+
+class Target(NamedTuple):
+    """What a backend tells the compiler about its kernels."""
+
+    # How much of each row of a packed matrix lies together; 0 if products read no packed matrices
+    panel_bytes: int
+    has_epilogues: bool  # whether a product can run generated code on its result
+    max_parameters: int  # of one generated kernel, where a pointer counts as two
+    # For a convolution: its tile of Winograd's method, if any, and the number of partial sums into
+    # which a weight's gradient is split
+    choose_tile: Callable[[Node], tuple[int, int] | None] = lambda node: None
+    count_parts: Callable[[Node], int] = lambda node: 1
+    splits_loops: bool = False  # whether its threads can each take some rows through a loop
+    splits_reductions: bool = True  # whether a long one should come to it in two stages
+    # Those that take 16-bit operands and sum in float32. With epilogues, they write the sums.
+    half_products: HalfProducts = ()
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The memory of one value. Unless it is external or lies inside another, it is in the arena."""
+
+    dtype: DType
+    size: Dim  # in elements
+    external: str | None = None  # the name of an input, a result or a literal
+    parent: Buffer | None = None
+    offset: Dim = 0  # within the parent
+    escapes: bool = False  # it is needed even if no step beside its writer reads it
+
+    @property
+    def root(self) -> Buffer:
+        buffer = self
+        while buffer.parent:
+            buffer = buffer.parent
+        return buffer
+
+    @property
+    def offset_in_root(self) -> Dim:
+        buffer, total = self, self.offset
+        while buffer.parent:
+            buffer = buffer.parent
+            total += buffer.offset
+        return total
+
 
 # Every start and wait reads and writes this, and so does a loop with any, which keeps their order.
 CALLS = Buffer(dtypes.uint8, 0, external="calls", escapes=True)
+
+
+class Pointer(NamedTuple):
+    buffer: Buffer
+    offset: Dim
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    layout: Layout
+
+    @property
+    def start(self) -> Pointer:
+        return Pointer(self.buffer, self.layout.offset)
+
+
+@dataclass(eq=False, slots=True)  # never changed, but a frozen one takes much longer to make
+class Expression:
+    """One of four things, by `op`:
+
+    - `INPUT`: a load from `buffer` at `layout`.
+    - `GATHER`: the same, `attrs["row_stride"]` elements further on for each unit of its argument.
+    - `ARANGE`: the position that `layout` gives, itself.
+    - `CONSTANT`, or an elementwise primitive on `arguments`.
+    """
+
+    op: Primitive
+    dtype: DType
+    arguments: tuple[Expression, ...] = ()
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    buffer: Buffer | None = None
+    layout: Layout | None = None
+    access: Access | None = field(init=False)  # where a plain load reads
+    weight: int = field(init=False)  # its parts, with those that repeat counted each time
+
+    def __post_init__(self) -> None:
+        buffer, layout = self.buffer, self.layout
+        self.access = Access(buffer, layout) if buffer and layout and self.op is INPUT else None
+        self.weight = 1
+        for argument in self.arguments:
+            self.weight += argument.weight
+
+    def with_arguments(self, arguments: tuple[Expression, ...]) -> Expression:
+        return Expression(self.op, self.dtype, arguments, self.attrs, self.buffer, self.layout)
+
+    def at(self, layout: Layout) -> Expression:
+        return Expression(self.op, self.dtype, self.arguments, self.attrs, self.buffer, layout)
+
+
+def load(access: Access) -> Expression:
+    return Expression(INPUT, access.buffer.dtype, buffer=access.buffer, layout=access.layout)
+
+
+def parts_of(roots: Iterable[Expression]) -> list[Expression]:
+    """Each distinct subexpression, after its arguments."""
+    found: dict[Expression, None] = {}
+    pending = list(roots)[::-1]
+    opened = set()
+    while pending:
+        expression = pending.pop()
+        if expression in opened or not expression.arguments:
+            found[expression] = None
+        else:
+            opened.add(expression)
+            pending.append(expression)
+            pending += expression.arguments[::-1]
+    return list(found)
+
+
+def _transform(
+    roots: list[Expression], function: Callable[[Expression], Expression | None]
+) -> list[Expression] | None:
+    """`roots` with `function` applied from the leaves up, or None if it ever returns None."""
+    copies: dict[Expression, Expression] = {}
+    for part in parts_of(roots):
+        arguments = tuple(map(copies.__getitem__, part.arguments))
+        copy = function(part if arguments == part.arguments else part.with_arguments(arguments))
+        if copy is None:
+            return None
+        copies[part] = copy
+    return [copies[root] for root in roots]
+
+
+def with_layouts(
+    roots: list[Expression], function: Callable[[Layout], Layout | None]
+) -> list[Expression] | None:
+    def move(part: Expression) -> Expression | None:
+        if part.layout is None:
+            return part
+        layout = function(part.layout)
+        return None if layout is None else part.at(layout)
+
+    return _transform(roots, move)
 
 
 class Store(NamedTuple):
@@ -61,7 +213,11 @@ class Nest:
             return False
         return len({x.order[-1] for x in self.layouts if x.shape and not x.is_broadcast}) > 1
 
-    def with_values(self, values: list[Expression]) -> Nest:
+    def transformed(self, function: Callable[[Expression], Expression | None]) -> Nest | None:
+        """With `function` applied from the leaves up, or None if it ever returns None."""
+        values = _transform([store.value for store in self.stores], function)
+        if values is None:
+            return None
         pairs = zip(self.stores, values, strict=True)
         return replace(self, stores=tuple(store._replace(value=value) for store, value in pairs))
 
@@ -159,7 +315,7 @@ class Sort:
 
 
 @dataclass(frozen=True, eq=False)
-class Slide:
+class Windowed:
     """A convolution or pooling primitive, on dense operands that have their channels last.
 
     With a `tile`, it takes Winograd's method, whose weights are in C order.
@@ -240,7 +396,7 @@ class Repeat:
         return used + self.writes  # a state's first value is written before the loop
 
 
-Step: TypeAlias = Nest | Pack | Product | Scatter | Sort | Slide | Start | Wait | Repeat
+Step: TypeAlias = Nest | Pack | Product | Scatter | Sort | Windowed | Start | Wait | Repeat
 
 
 @dataclass
@@ -265,22 +421,28 @@ def walk(steps: list[Step]) -> Iterator[Step]:
             yield from walk(step.body)
 
 
-def in_order(needs: Sequence[Collection[int]]) -> list[int]:
-    """Each position after those that it needs, lowest first. If none is ready, the lowest goes."""
-    followers: list[list[int]] = [[] for _ in needs]
-    for position, needed in enumerate(needs):
+def leaves(steps: list[Step]) -> list[Step]:
+    """Every step that is not a loop."""
+    return [step for step in walk(steps) if not isinstance(step, Repeat)]
+
+
+def in_order(needs: Mapping[T, Collection[T]]) -> list[T]:
+    """A topological sort that takes the first key that is ready, or if none is, the first left."""
+    keys = list(needs)
+    followers: dict[T, list[int]] = {key: [] for key in keys}
+    for position, needed in enumerate(needs.values()):
         for other in needed:
             followers[other].append(position)
-    lacking = [len(needed) for needed in needs]
+    lacking = [len(needed) for needed in needs.values()]
     ready = [position for position, count in enumerate(lacking) if not count]
-    done: dict[int, None] = {}
-    waiting = (position for position in range(len(needs)) if position not in done)
-    while len(done) < len(needs):
-        position = heapq.heappop(ready) if ready else next(waiting)
-        done[position] = None
-        for follower in followers[position]:
+    done: dict[T, None] = {}
+    waiting = (key for key in keys if key not in done)
+    while len(done) < len(keys):
+        key = keys[heapq.heappop(ready)] if ready else next(waiting)
+        done[key] = None
+        for follower in followers[key]:
             lacking[follower] -= 1
-            if not lacking[follower] and follower not in done:
+            if not lacking[follower] and keys[follower] not in done:
                 heapq.heappush(ready, follower)
     return list(done)
 
@@ -295,3 +457,74 @@ def can_fail(step: Step) -> bool:
 def count_unsafe(steps: list[Step]) -> int:
     """How many steps it takes to pass the last that can fail. None of them may write state."""
     return max((count for count, step in enumerate(steps, 1) if can_fail(step)), default=0)
+
+
+def summarise(step: Step) -> str:
+    """What a step does, in a few words."""
+    if isinstance(step, Nest):
+        return f"{summarise_operations(step)} {_shape(step.shape)}"
+    if isinstance(step, Product):
+        batch, rows, columns = step.shape
+        depth = step.left.layout.shape[2]
+        text = f"matmul {_shape((rows, depth))} @ {_shape((depth, columns))}"
+        text += "" if batch == 1 else f" x {batch}"
+        return text + (f", then {summarise_operations(step.epilogue)}" if step.epilogue else "")
+    if isinstance(step, Pack):
+        return f"pack {_shape(step.matrix.layout.shape[1:])}"
+    if isinstance(step, Scatter):
+        return f"scatter{'-add' * step.add} {_shape(step.rows.layout.shape)}"
+    if isinstance(step, Windowed):
+        operands = " ".join(_shape(operand.layout.shape) for operand in step.operands)
+        method = f", in tiles of {_shape(step.tile)}" if step.tile else ""
+        return f"{step.op} {operands} to {_shape(step.out.layout.shape)}{method}"
+    if isinstance(step, Start):
+        return f"start {step.call} {_shape(step.out.layout.shape)}"
+    if isinstance(step, Wait):
+        return f"wait for {step.start.call} {_shape(step.start.out.layout.shape)}"
+    if isinstance(step, Repeat):
+        split = f", on any of {step.rows.total} rows" if step.rows else ""
+        return f"for {step.step.name} in range({step.length}){split}:"
+    return f"argsort {_shape(step.values.layout.shape)}"
+
+
+def list_program(
+    program: Program, labels: Mapping[Step, str], kernels: Iterable[tuple[Step, str]] = ()
+) -> str:
+    """One line a step: its label, what it does, and the memory that it reads and writes.
+
+    Each distinct source among `kernels` follows, under the labels of the steps that use it.
+    """
+    temporaries: dict[Buffer, str] = {}
+
+    def names(buffers: list[Buffer]) -> str:
+        roots = dict.fromkeys(buffer.root for buffer in buffers if buffer is not CALLS)
+        return " ".join(
+            x.external or temporaries.setdefault(x, f"t{len(temporaries)}") for x in roots
+        )
+
+    def lines(steps: list[Step], indent: str) -> Iterator[str]:
+        for step in steps:
+            if isinstance(step, Repeat):
+                yield indent + summarise(step)
+                yield from lines(step.body, indent + "    ")
+            else:
+                memory = f"{names(step.reads)} -> {names(step.writes)}".strip()
+                yield f"{indent}{labels[step]}: {summarise(step)}  [{memory}]"
+
+    users: dict[str, list[str]] = {}
+    for step, source in kernels:
+        users.setdefault(source, []).append(labels[step])
+    sources = [f"// {', '.join(each)}\n{source}" for source, each in users.items()]
+    return "\n\n".join(["\n".join(lines(program.steps, "")), *sources])
+
+
+def summarise_operations(nest: Nest) -> str:
+    """The reductions and costly operations of a nest, or else its cheap ones."""
+    ops = [part.op for part in nest.parts if part.arguments]
+    notable = [op for op in ops if op.fusion is Fusion.COSTLY or op is GATHER]
+    notable += [store.reduction for store in nest.stores if store.reduction]
+    return " ".join(dict.fromkeys(op.name for op in notable or ops)) or "copy"
+
+
+def _shape(shape: Shape) -> str:
+    return f"({', '.join(map(str, shape))})"

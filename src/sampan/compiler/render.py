@@ -5,14 +5,15 @@ A dialect spells the types and operations. A backend supplies the loops around t
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from sampan.compiler.expressions import Buffer, Expression
-from sampan.compiler.program import Nest, Store
+from sampan.compiler.program import Buffer, Expression, Nest, Pointer, Store, summarise_operations
 from sampan.ir import dtypes, sizes
 from sampan.ir.dtypes import DType
 from sampan.ir.layout import Layout
@@ -20,22 +21,13 @@ from sampan.ir.primitives.elementwise import CAST, CHECK_INDEX
 from sampan.ir.primitives.indexed import GATHER
 from sampan.ir.primitives.reductions import MAX, MIN, PRODUCT, SUM
 from sampan.ir.primitives.sources import ARANGE, CONSTANT
-from sampan.ir.sizes import Dim, Quotient, Size, Symbol, same
+from sampan.ir.sizes import Dim, Quotient, Size, Symbol, example, numel, same
 
 # How often a statement has to run. Each goes in the outermost loop that it can.
 ONCE, EACH_ROW, EACH_ELEMENT = range(3)
 
 # The elementwise operation that each reduction repeats
 COMBINERS = {SUM: "add", PRODUCT: "multiply", MAX: "maximum", MIN: "minimum"}
-
-
-class Dialect(NamedTuple):
-    """In the templates, `{T}` is the value type of the operands, and `{0}`, `{1}`, ... are they."""
-
-    element_types: Mapping[DType, str]  # in memory
-    value_types: Mapping[DType, str]  # in registers
-    templates: Mapping[str, str]  # by `name_T` or name; without one, it is the function `name_T`
-
 
 # What every dialect calls a number's type. Each has its own way with booleans.
 NUMBER_TYPES = {
@@ -59,14 +51,18 @@ OPERATORS = {
     "xor": "{0} ^ {1}",
 }
 
-
-class Pointer(NamedTuple):
-    buffer: Buffer
-    offset: Dim
-
+_NAMES = {"input": "x", "constant": "c", "arange": "position"}
 
 # What a launch passes for one parameter: an address, a size, or the number of an index check
 Argument: TypeAlias = "Pointer | Dim | Expression"
+
+
+class Dialect(NamedTuple):
+    """In the templates, `{T}` is the value type of the operands, and `{0}`, `{1}`, ... are they."""
+
+    element_types: Mapping[DType, str]  # in memory
+    value_types: Mapping[DType, str]  # in registers
+    templates: Mapping[str, str]  # by `name_T` or name; without one, it is the function `name_T`
 
 
 class Renderer:
@@ -213,7 +209,15 @@ def block(header: str, body: Iterable[str]) -> list[str]:
     return [header + " {", *("    " + line for line in body), "}"]
 
 
-_NAMES = {"input": "x", "constant": "c", "arange": "position"}
+def kernel_name(nest: Nest, text: str) -> str:
+    """An identifier that tells what a nest does, and that a kernel of other text does not have."""
+    digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+    return "_".join([*summarise_operations(nest).split()[:4], digest])
+
+
+def in_memory_order(nest: Nest) -> Nest:
+    """The same work in as few loops as can be, of which the last suits vectors and coalescing."""
+    return _merge_axes(_innermost_last(nest))
 
 
 def _fixed_part(offset: Dim) -> int:
@@ -234,3 +238,51 @@ def _literal(value: float, dtype: DType) -> str:
         return "NAN" if math.isnan(element) else "INFINITY" if element > 0 else "-INFINITY"
     # Nine digits tell any two float32 values apart.
     return f"{float(f'{element:.9g}')!r}f" if dtype is dtypes.float32 else repr(float(element))
+
+
+def _innermost_last(nest: Nest) -> Nest:
+    """Loop in memory order, and last along the axis on which most accesses are contiguous."""
+    layouts = [store.layout for store in nest.stores if not store.reduction] + nest.layouts
+    leading = next((x for x in layouts if not x.is_broadcast), Layout.contiguous(nest.shape))
+    axes = [axis for axis in leading.order if not same(nest.shape[axis], 1)]
+
+    def contiguity(axis: int) -> tuple[bool, int, int]:
+        strides = [layout.strides[axis] for layout in layouts]
+        fills_vectors = example(nest.shape[axis]) >= 16 and any(same(x, 1) for x in strides)
+        score = sum(1 if same(x, 1) else 0 if same(x, 0) else -1 for x in strides)
+        return fills_vectors, score, axes.index(axis)
+
+    if axes:
+        axes.append(axes.pop(axes.index(max(axes, key=contiguity))))
+    return _regrouped(nest, [[axis] for axis in axes])
+
+
+def _merge_axes(nest: Nest) -> Nest:
+    """Merge neighbouring axes that every access steps through as one."""
+    groups: list[list[int]] = [[0]]
+    for axis in range(1, len(nest.shape)):
+        continues = (axis in nest.reduced) == (axis - 1 in nest.reduced) and all(
+            same(layout.strides[axis - 1], layout.strides[axis] * nest.shape[axis])
+            for layout in nest.layouts
+        )
+        if continues:
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    return _regrouped(nest, groups)
+
+
+def _regrouped(nest: Nest, groups: list[list[int]]) -> Nest:
+    """The nest with one axis for each group of its axes, and at least one in all."""
+    if groups and groups == [[axis] for axis in range(len(nest.shape))]:
+        return nest
+    shape: tuple[Dim, ...] = tuple(numel(nest.shape[axis] for axis in group) for group in groups)
+
+    def regroup(layout: Layout) -> Layout:
+        strides = tuple(layout.strides[group[-1]] for group in groups)
+        return Layout(shape or (1,), strides or (0,), layout.offset)
+
+    regrouped = nest.with_layouts(regroup)
+    assert regrouped is not None
+    reduced = tuple(n for n, group in enumerate(groups) if group[0] in nest.reduced)
+    return replace(regrouped, reduced=reduced)

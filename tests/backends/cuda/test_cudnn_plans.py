@@ -11,7 +11,7 @@ cudnn = pytest.importorskip("cudnn", reason="install the cuda extra")
 
 from cuda.pathfinder import load_nvidia_dynamic_lib  # noqa: E402
 
-from sampan.backends.cuda.convolution import Problem, build_graph  # noqa: E402
+from sampan.backends.cuda.cudnn import Problem, build_graph  # noqa: E402
 
 H100 = {
     "deviceName": "NVIDIA H100 80GB HBM3",

@@ -198,7 +198,7 @@ def test_without_graphs_kernels_are_launched_directly(cuda, simulator, monkeypat
 
 @pytest.mark.parametrize("size", [3, 20_000, 300_001])
 def test_uploads_that_outrun_the_device_all_arrive(cuda, size, monkeypatch):
-    monkeypatch.setattr("sampan.backends.cuda.uploads.PIECE_BYTES", 1 << 19)
+    monkeypatch.setattr("sampan.backends.cuda.bindings.PIECE_BYTES", 1 << 19)
     arrays = [np.arange(size, dtype=np.float32) + n for n in range(40)]
     assert_same([sp.tensor(x, device=cuda) for x in arrays], arrays)
 
@@ -272,7 +272,7 @@ def test_16_bit_products_and_convolutions(cuda, dtype):
 
 
 def test_cudnn_takes_all_three_primitives(cuda, monkeypatch):
-    monkeypatch.setattr("sampan.backends.gpu.windows._Convolution", None)
+    monkeypatch.setattr("sampan.backends.gpu.launches._Convolution", None)
     options = {"stride": (1, 2), "padding": 1}
     assert_close(*(convolution_and_gradients(device, **options) for device in (cuda, "cpu")))
 

@@ -20,7 +20,7 @@ for package in ("cuda.bindings", "cuda.core", "cudnn", "nvmath"):
 
 from cuda.pathfinder import find_nvidia_header_directory  # noqa: E402
 
-from sampan.backends.cuda.programs import architectures, compile_cubin  # noqa: E402
+from sampan.backends.cuda.driver import architectures, compile_cubin  # noqa: E402
 
 HERE = Path(__file__).parent
 OPERATIONS = HERE.parents[1] / "ir" / "test_operations.py"
@@ -130,7 +130,7 @@ sampan.cli.main(["version"])
 
 def test_a_cudnn_on_the_search_path_does_not_displace_the_wheels(tmp_path):
     (tmp_path / "libcudnn.so").write_text("not a library")
-    script = "from sampan.backends.cuda.libraries import load_cudnn; load_cudnn()"
+    script = "from sampan.backends.cuda.backend import load_cudnn; load_cudnn()"
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 

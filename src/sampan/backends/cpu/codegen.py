@@ -5,12 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sampan.backends.cpu.target import CpuTarget
-from sampan.backends.cpu.toolchain import GENERATED_FLAGS, Unit
-from sampan.compiler.axes import in_memory_order
-from sampan.compiler.expressions import Access, Expression
-from sampan.compiler.listing import kernel_name
-from sampan.compiler.program import Nest, Store
+from sampan.backends.cpu.toolchain import GENERATED_FLAGS, CpuTarget, Unit
+from sampan.compiler.program import Access, Expression, Nest, Store
 from sampan.compiler.render import (
     COMBINERS,
     EACH_ELEMENT,
@@ -22,6 +18,8 @@ from sampan.compiler.render import (
     Dialect,
     Renderer,
     block,
+    in_memory_order,
+    kernel_name,
 )
 from sampan.ir import dtypes
 from sampan.ir.primitives.reductions import accumulator_dtype, identity
@@ -97,7 +95,7 @@ class _Writer:
         self.last = len(nest.shape) - 1
         self.lanes = _count_lanes(nest, target)
         self.totals = [
-            _Total(n, store, self) for n, store in enumerate(nest.stores) if store.reduction
+            _Accumulator(n, store, self) for n, store in enumerate(nest.stores) if store.reduction
         ]
 
     def source(self, parameters: str, loops: list[str]) -> Source:
@@ -228,7 +226,7 @@ def contiguous_accesses(nest: Nest) -> list[Access]:
     return list(places.values())
 
 
-class _Total:
+class _Accumulator:
     """A reduction's accumulator: one vector along a row, or an array of them down the columns."""
 
     def __init__(self, number: int, store: Store, writer: _Writer) -> None:

@@ -11,10 +11,20 @@ import numpy as np
 
 from sampan.backends.cpu.launches import Function, Launch
 from sampan.backends.cpu.runtime import Words, to_words
-from sampan.compiler.expressions import Buffer, Expression
-from sampan.compiler.memory import ArenaPlan
-from sampan.compiler.program import Product, Program, Repeat, Start, Step, Wait, walk
-from sampan.compiler.render import Argument, Pointer
+from sampan.compiler.program import (
+    Buffer,
+    Expression,
+    Pointer,
+    Product,
+    Program,
+    Repeat,
+    Start,
+    Step,
+    Wait,
+    leaves,
+)
+from sampan.compiler.render import Argument
+from sampan.compiler.schedule.memory import ArenaPlan
 from sampan.ir.node import Array
 from sampan.ir.sizes import Bindings, Dim, Size, Symbol, bind, evaluate, symbols_in
 
@@ -152,7 +162,7 @@ class Encoder:
             self._step(step, depth + 1, times * length)
         self._words[body - 3] = len(self._words) - body
         if loop.rows:
-            steps = [step for step in walk(loop.body) if not isinstance(step, Repeat)]
+            steps = leaves(loop.body)
             works = [self._first(self._linkage.launches[step].work) for step in steps]
             packed = {x.right.buffer for x in steps if isinstance(x, Product) and x.is_packed}
             weights = self._first(sum(x.size * x.dtype.itemsize for x in packed))

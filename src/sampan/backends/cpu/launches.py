@@ -10,15 +10,13 @@ from sampan.backends.cpu.codegen import (
     generate_epilogue,
     generate_kernel,
 )
-from sampan.backends.cpu.target import CpuTarget
-from sampan.backends.cpu.toolchain import Unit, written_unit
-from sampan.backends.cpu.transforms import define_transforms
-from sampan.compiler.expressions import Access
-from sampan.compiler.program import Nest, Pack, Product, Scatter, Slide, Sort
-from sampan.compiler.render import Argument, Pointer
+from sampan.backends.cpu.convolution import define_transforms
+from sampan.backends.cpu.toolchain import CpuTarget, Unit, written_unit
+from sampan.compiler.program import Access, Nest, Pack, Pointer, Product, Scatter, Sort, Windowed
+from sampan.compiler.render import Argument
 from sampan.ir.dtypes import DType, float32
 from sampan.ir.node import Fusion
-from sampan.ir.primitives import convolution
+from sampan.ir.primitives.convolution import CORRELATE, POOL, UNPOOL, by_role
 from sampan.ir.sizes import Dim, numel, same
 
 _COSTLY_OPERATION = 12  # as so many cheap ones
@@ -40,13 +38,15 @@ class Launch(NamedTuple):
     positions: Dim = 0  # how many the kernel counts in 32 bits
 
 
-def plan_launch(step: Nest | Pack | Product | Scatter | Sort | Slide, target: CpuTarget) -> Launch:
+def plan_launch(
+    step: Nest | Pack | Product | Scatter | Sort | Windowed, target: CpuTarget
+) -> Launch:
     if isinstance(step, Nest):
         return _nest(step, target)
     if isinstance(step, Product):
         return _product(step, target)
-    if isinstance(step, Slide):
-        return _slide(step, target)
+    if isinstance(step, Windowed):
+        return _windowed(step, target)
     out = Pointer(step.out, 0)
     if isinstance(step, Pack):
         _, depth, columns = step.matrix.layout.shape
@@ -117,22 +117,15 @@ def _sort(step: Sort, target: CpuTarget) -> Launch:
     return Launch(Function(unit, "argsort"), arguments, count, 100 * count, positions=shape[1])
 
 
-def _slide(step: Slide, target: CpuTarget) -> Launch:
-    """The kernels take what windows slide over, what they make, and any weight or guide."""
-    first, *others = step.operands
-    if step.op is convolution.CORRELATE:
-        x, y, extra = first, others[0], [step.out]
-    elif step.op in (convolution.CONVOLVE, convolution.POOL):
-        x, y, extra = first, step.out, others
-    else:
-        x, y, extra = step.out, first, others
+def _windowed(step: Windowed, target: CpuTarget) -> Launch:
+    x, y, *extra = by_role(step.op, step.operands, step.out)
     down, across = step.attrs["windows"]
     arguments: list[Argument | Function] = [*_images(x), *_images(y)]
     arguments += _images(extra[0]) if extra else [0] * 5
     arguments += [*down, *across, step.attrs.get("groups", 1)]
 
     dtype, outputs = step.out.buffer.dtype, numel(step.out.layout.shape)
-    if step.op in (convolution.POOL, convolution.UNPOOL):
+    if step.op in (POOL, UNPOOL):
         unit = _channels_unit("pooling.c", dtype, target)
         return Launch(Function(unit, step.op.name), arguments, outputs, 8 * numel(x.layout.shape))
     products = numel(y.layout.shape) * numel(extra[0].layout.shape[1:])
@@ -148,7 +141,7 @@ def _slide(step: Slide, target: CpuTarget) -> Launch:
     return Launch(function, arguments, outputs, products, 2 * products)
 
 
-def _is_depthwise(step: Slide, x: Access, y: Access) -> bool:
+def _is_depthwise(step: Windowed, x: Access, y: Access) -> bool:
     groups, (down, across) = step.attrs["groups"], step.attrs["windows"]
     has_one_channel_each = all(same(images.layout.shape[1], groups) for images in (x, y))
     return (
@@ -157,11 +150,11 @@ def _is_depthwise(step: Slide, x: Access, y: Access) -> bool:
 
 
 def _images(access: Access) -> list[Argument]:
-    return [Pointer(access.buffer, access.layout.offset), *access.layout.shape]
+    return [access.start, *access.layout.shape]
 
 
 def _strided(access: Access) -> list[Argument]:
-    return [Pointer(access.buffer, access.layout.offset), *access.layout.strides]
+    return [access.start, *access.layout.strides]
 
 
 def _tiled_unit(name: str, dtype: DType, target: CpuTarget, **definitions: int) -> Unit:
@@ -175,9 +168,9 @@ def _tiled_unit(name: str, dtype: DType, target: CpuTarget, **definitions: int) 
     )
 
 
-def _winograd_unit(step: Slide, target: CpuTarget) -> Unit:
+def _winograd_unit(step: Windowed, target: CpuTarget) -> Unit:
     assert step.tile is not None
-    name = "winograd_correlate.c" if step.op is convolution.CORRELATE else "winograd_convolve.c"
+    name = "winograd_correlate.c" if step.op is CORRELATE else "winograd_convolve.c"
     unit = _tiled_unit("tile.h", float32, target)
     transforms = define_transforms(step.op, step.attrs["windows"], step.tile)
     return unit._replace(head=f'{unit.head}{transforms}\n#include "{name}"\n')

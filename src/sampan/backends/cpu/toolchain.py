@@ -19,11 +19,56 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sampan.activity import Activity, doing
-from sampan.backends.cpu.target import CpuTarget
+from sampan.backends.cpu import convolution
 from sampan.backends.interface import DeviceError
 from sampan.compiler import cache
+from sampan.compiler.program import Target
+from sampan.ir import dtypes
+from sampan.ir.primitives.reductions import MATMUL
 
 KERNELS = Path(__file__).with_name("kernels")
+
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-g0", "-Wno-psabi"),
+    *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math"),
+)
+# Tuned for Zen, GCC leaves a lone chain of multiply-adds unfused. A tile of one row would then
+# round unlike the others, and results would depend on the number of threads.
+_ALWAYS_FUSE = "--param=avoid-fma-max-bits=0"
+GENERATED_FLAGS = ("-ftree-vectorize", "-ffp-contract=off")
+WRITTEN_FLAGS = ("-ftree-vectorize", "-ffp-contract=fast")
+# Starting GCC, reading the headers and linking take 43 ms, and a typical kernel 30 ms more.
+_UNITS_TOGETHER = 16
+_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
+
+
+class CpuTarget(NamedTuple):
+    """The vector instructions that kernels are built for, and the tile that suits them."""
+
+    instructions: str
+    vector_bytes: int
+    # The block of a matrix product that is held in registers: rows by vectors
+    tile_rows: int
+    tile_vectors: int
+    has_pairs: bool = False  # whether one instruction multiplies and adds pairs of bfloat16
+    uses_dots: bool = True  # whether products of few rows take `dots.h`, which rounds differently
+
+    @property
+    def prefetches(self) -> bool:
+        """Whether kernels ask for their operands early, which is cheap if a vector is a line."""
+        return self.vector_bytes == 64
+
+    def for_compiler(self) -> Target:
+        return Target(
+            self.tile_vectors * self.vector_bytes,
+            has_epilogues=True,
+            max_parameters=512,
+            splits_loops=True,
+            choose_tile=functools.partial(convolution.choose_tile, lanes=self.vector_bytes // 4),
+            count_parts=convolution.count_parts,
+            half_products=[(MATMUL, dtypes.bfloat16)] if self.has_pairs else [],
+        )
+
 
 # Each tile leaves a few registers for one row of a panel and one broadcast factor.
 AVX512 = CpuTarget("AVX-512", vector_bytes=64, tile_rows=6, tile_vectors=4)
@@ -39,19 +84,6 @@ _TARGETS = {
     "__ARM_FEATURE_BF16_VECTOR_ARITHMETIC": NEON_BF16,
     "__aarch64__": NEON,
 }
-
-_FLAGS = (
-    *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-g0", "-Wno-psabi"),
-    *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math"),
-)
-# Tuned for Zen, GCC leaves a lone chain of multiply-adds unfused. A tile of one row would then
-# round unlike the others, and results would depend on the number of threads.
-_ALWAYS_FUSE = "--param=avoid-fma-max-bits=0"
-GENERATED_FLAGS = ("-ftree-vectorize", "-ffp-contract=off")
-WRITTEN_FLAGS = ("-ftree-vectorize", "-ffp-contract=fast")
-# Starting GCC, reading the headers and linking take 43 ms, and a typical kernel 30 ms more.
-_UNITS_TOGETHER = 16
-_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 
 
 class Unit(NamedTuple):

@@ -10,9 +10,8 @@ from cuda.bindings import driver as cu
 from nvmath import CudaDataType
 from nvmath.bindings import cublas
 
-from sampan.backends.cuda.calls import CudaError, check
-from sampan.backends.gpu.kernel import written_kernel
-from sampan.backends.gpu.plan import Matrices, Multiplication, Plan, divide_up
+from sampan.backends.cuda.bindings import CudaError, check
+from sampan.backends.gpu.driver import Matrices, Multiplication, Plan, divide_up, written_kernel
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import allows_tf32
@@ -105,14 +104,12 @@ class Cublas:
 def _expressed(
     plan: Plan, matrices: Matrices, batch: int, rows: int, columns: int
 ) -> tuple[Matrices, _Operand]:
-    """BLAS needs contiguous rows or columns that go forwards and do not overlap, or else a copy."""
-    row_stride = matrices.row_stride if rows > 1 else columns
-    column_stride = matrices.column_stride if columns > 1 else 1
-    if batch == 1 or matrices.batch_stride >= 0:
-        if column_stride == 1 and columns <= row_stride < _PITCH_LIMIT:
-            return matrices, _operand(matrices, batch, cublas.Operation.N, row_stride)
-        if (row_stride == 1 or rows == 1) and rows <= column_stride < _PITCH_LIMIT:
-            return matrices, _operand(matrices, batch, cublas.Operation.T, column_stride)
+    """Matrices that BLAS cannot read where they lie are copied."""
+    if form := matrices.for_blas(rows, columns):
+        is_transposed, pitch = form
+        if pitch < _PITCH_LIMIT and (batch == 1 or matrices.batch_stride >= 0):
+            operation = cublas.Operation.T if is_transposed else cublas.Operation.N
+            return matrices, _operand(matrices, batch, operation, pitch)
     distinct = batch if matrices.batch_stride else 1
     start = plan.workspace(_dtype(matrices), distinct * rows * columns)
     _launch(plan, "densify", _dtype(matrices), (distinct, rows, columns), start, *matrices)

@@ -20,7 +20,7 @@ def find_drivers() -> list[CudaDriver]:
         from cuda.bindings import driver as cu
     except ImportError as error:
         raise UnavailableError(_no_package(error)) from None
-    from sampan.backends.cuda.calls import CudaError, check
+    from sampan.backends.cuda.bindings import CudaError, check
 
     try:
         version = check(cu.cuDriverGetVersion())
@@ -41,8 +41,7 @@ def find_drivers() -> list[CudaDriver]:
             f"NVIDIA's driver offers no GPU ({error}); see nvidia-smi and CUDA_VISIBLE_DEVICES"
         ) from None
     try:
-        from sampan.backends.cuda.driver import CudaDriver
-        from sampan.backends.cuda.programs import architecture_for, architectures
+        from sampan.backends.cuda.driver import CudaDriver, architecture_for, architectures
 
         architectures()  # which loads NVRTC
     except (ImportError, RuntimeError) as error:

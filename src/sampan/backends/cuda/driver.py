@@ -1,4 +1,4 @@
-"""One CUDA device: its stream, memory and launches. A handle is a device address."""
+"""One CUDA device: its stream, memory, compiler and launches. A handle is a device address."""
 
 from __future__ import annotations
 
@@ -11,20 +11,38 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from cuda.bindings import driver as cu
+from cuda.bindings import nvrtc
 
-from sampan.backends.cuda.calls import check, is_done, new_event, new_independent_stream
+from sampan.backends.cuda.bindings import (
+    CudaError,
+    Uploader,
+    check,
+    is_done,
+    new_event,
+    new_independent_stream,
+)
 from sampan.backends.cuda.cublas import Cublas
-from sampan.backends.cuda.programs import Programs, compiler_name
-from sampan.backends.cuda.uploads import Uploader
-from sampan.backends.gpu.kernel import Hardware, Kernel
-from sampan.backends.gpu.plan import Launch, Multiplication, Plan
-from sampan.backends.interface import DeviceError
+from sampan.backends.gpu.driver import (
+    BuildError,
+    CachedPrograms,
+    Hardware,
+    Kernel,
+    Launch,
+    Multiplication,
+    Plan,
+    read_source,
+)
+from sampan.backends.interface import DeviceError, UnusableError
 from sampan.compiler import cache
-from sampan.compiler.render import Pointer
+from sampan.compiler.program import Pointer
 from sampan.ir.node import Array
 
 _GROUP_SIZE = 256  # so few threads fit at any number of registers
 _MOST_PARAMETERS = 512  # of eight bytes each
+
+# A value that two kernels compute must be the same in both, so nothing is contracted. Subnormals
+# are flushed, as on every device. A minimal build leaves out textures and the device runtime.
+_OPTIONS = ("--fmad=false", "--ftz=true", "--minimal", "--std=c++17")
 
 
 class CudaDriver:
@@ -192,3 +210,70 @@ class CudaDriver:
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(check(cu.cuDeviceGetAttribute(attribute, self.device)))
+
+
+class Programs(CachedPrograms):
+    """Builds kernels with NVRTC, straight to the machine code of one architecture."""
+
+    def __init__(self, capability: int) -> None:
+        """`capability` is 90 for 9.0."""
+        self._architecture = architecture_for(capability)
+        prelude = read_source("cuda/kernels/prelude.cuh") + read_source("gpu/kernels/common.cl")
+        settings = compiler_name(), f"sm_{self._architecture}", *_OPTIONS
+        super().__init__(compiler_name(), settings, prelude, ".cu")
+
+    def _compile(self, source: str) -> tuple[Any, bytes]:
+        cubin, _ = compile_cubin(source, self._architecture)
+        return check(cu.cuModuleLoadData(cubin)), cubin
+
+    def _load(self, binary: bytes) -> Any | None:
+        try:
+            return check(cu.cuModuleLoadData(binary))
+        except CudaError:
+            return None
+
+    def _find(self, program: Any, name: str) -> Any:
+        return check(cu.cuModuleGetFunction(program, name.encode()))
+
+
+def compiler_name() -> str:
+    _, major, minor = nvrtc.nvrtcVersion()
+    return f"NVRTC {major}.{minor}"
+
+
+def architectures() -> list[int]:
+    return list(nvrtc.nvrtcGetSupportedArchs()[1])
+
+
+def compile_cubin(source: str, architecture: int) -> tuple[bytes, str]:
+    """The machine code, and the compiler's warnings. This needs no device."""
+    options = [x.encode() for x in (f"--gpu-architecture=sm_{architecture}", *_OPTIONS)]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+    try:
+        (code,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        remarks = log.rstrip(b"\0").decode(errors="replace")
+        if code != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise BuildError(f"{code.name}\n{remarks}")
+        return _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), remarks
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def architecture_for(capability: int) -> int:
+    """Machine code also runs on the later chips of its major version."""
+    known = architectures()
+    fitting = [x for x in known if x // 10 == capability // 10 and x <= capability]
+    if not fitting:
+        raise UnusableError(
+            f"the GPU has compute capability {capability / 10}, and {compiler_name()} builds for "
+            f"{min(known) / 10} to {max(known) / 10}; use the device 'opencl' instead, or "
+            "choose another GPU with CUDA_VISIBLE_DEVICES"
+        )
+    return max(fitting)
+
+
+def _read(program: Any, measure: Any, fill: Any) -> bytes:
+    contents = bytearray(measure(program)[1])
+    fill(program, contents)
+    return bytes(contents)

@@ -16,21 +16,17 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from cuda.bindings import driver as cu
 
-from sampan.backends.cuda.calls import check
+from sampan.backends.cuda.bindings import check
 from sampan.backends.cuda.driver import CudaDriver
-from sampan.backends.gpu.array import GpuArray
-from sampan.backends.gpu.memory import Block, Loan
-from sampan.backends.gpu.runner import Prepared, Runner
-from sampan.backends.gpu.schedule import Command, Loop, Schedule, unrolled
+from sampan.backends.gpu.context import Context, GpuArray
+from sampan.backends.gpu.memory import Block, BorrowedBlock
+from sampan.backends.gpu.runner import Command, Loop, Prepared, Runner, Schedule, unrolled
 from sampan.backends.interface import Timing
 from sampan.compiler.program import Program, Start, Wait
-
-if TYPE_CHECKING:
-    from sampan.backends.cuda.backend import CudaBackend
 
 REMEMBERED_LAUNCHES = 1 << 20  # in all the graphs of one program, whose memory grows with them
 
@@ -67,16 +63,18 @@ class _Replay:
 
 
 class GraphRunner(Runner):
-    def __init__(self, backend: CudaBackend, program: Program, fixed: Sequence[GpuArray]) -> None:
-        super().__init__(backend, program, fixed)
-        self._driver = backend.driver
-        self._pool = backend.pool
+    def __init__(
+        self, context: Context, driver: CudaDriver, program: Program, fixed: Sequence[GpuArray]
+    ) -> None:
+        super().__init__(context, program, fixed)
+        self._driver = driver
+        self._pool = context.pool
         self._written = {n for n, buffer in enumerate(program.inputs) if buffer in program.updates}
         self._replays: weakref.WeakKeyDictionary[Schedule, _Replay] = weakref.WeakKeyDictionary()
         self._can_capture = True
         # These are by position among the inputs that a run is given, and then the results.
         self._homes: dict[int, Block] = {}
-        self._loans: dict[int, weakref.ref[Loan]] = {}
+        self._borrowed: dict[int, weakref.ref[BorrowedBlock]] = {}
         self._moved: set[int] = set()
         self._kept: set[int] = set()
 
@@ -120,18 +118,18 @@ class GraphRunner(Runner):
         """Returns the caller's arrays, and adds where the program writes them to `addresses`."""
         results = []
         for position, (_, dtype, layout, size) in enumerate(prepared.results, len(addresses)):
-            loan = self._loans.pop(position, None)
-            if loan and loan():
+            borrowed = self._borrowed.pop(position, None)
+            if borrowed and borrowed():
                 self._kept.add(position)
                 self._homes.pop(position, None)
             home = self._home(position, size)
             if position in self._kept:
                 block = self._pool.take(size)
             else:
-                block = Loan(home.handle, size, home)
-                self._loans[position] = weakref.ref(block)
+                block = BorrowedBlock(home.handle, size, home)
+                self._borrowed[position] = weakref.ref(block)
             addresses.append(home.handle)
-            results.append(GpuArray(self._backend, block, layout, dtype))
+            results.append(GpuArray(self._context, block, layout, dtype))
         return results
 
     def _home(self, position: int, size: int) -> Block:
@@ -161,7 +159,7 @@ class GraphRunner(Runner):
             except (RuntimeError, MemoryError) as error:  # cuDNN raises nothing more exact
                 self._can_capture = False
                 warnings.warn(
-                    f"{self._backend} could not make a graph of a compiled function ({error}), "
+                    f"{self._context} could not make a graph of a compiled function ({error}), "
                     "so its kernels will be launched one by one",
                     RuntimeWarning,
                     stacklevel=2,
@@ -187,7 +185,7 @@ class GraphRunner(Runner):
         return True
 
     def _capture(self, prepared: Prepared) -> list[_Action]:
-        report = [(False, self._backend.status.fetch)] if self._unsafe else []
+        report = [(False, self._context.status.fetch)] if self._unsafe else []
         launches = [*_actions(prepared.unsafe), *report, *_actions(prepared.safe)]
         pieces: list[_Action] = []
         for are_calls, run in itertools.groupby(launches, key=lambda launch: launch[0]):

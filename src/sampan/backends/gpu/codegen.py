@@ -1,20 +1,42 @@
-"""A GPU kernel for a nest: the work items and accumulators around the renderer's statements."""
+"""GPU kernels for a nest: the work items and accumulators around the renderer's statements.
+
+Neighbours along x take neighbouring elements of the innermost axis, so loads and stores coalesce.
+The items that share one output of a reduction are its *lanes*. They lie along x if the innermost
+axis is reduced, and otherwise along y; each sums a stripe, and a tree in local memory joins them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from sampan.backends.gpu.kernel import TYPE_NAMES, Kernel, read_source
-from sampan.backends.gpu.plan import STATUS
-from sampan.backends.gpu.tiling import Tiling
-from sampan.compiler.listing import kernel_name
-from sampan.compiler.program import Nest, Store, can_fail
-from sampan.compiler.render import COMBINERS, OPERATORS, Argument, Dialect, Pointer, Renderer, block
+from sampan.backends.gpu.driver import (
+    GROUPS_PER_UNIT,
+    STATUS,
+    TYPE_NAMES,
+    Hardware,
+    Kernel,
+    Plan,
+    divide_up,
+    read_source,
+)
+from sampan.compiler.program import Access, Buffer, Expression, Nest, Pointer, Store, can_fail, load
+from sampan.compiler.render import (
+    COMBINERS,
+    OPERATORS,
+    Argument,
+    Dialect,
+    Renderer,
+    block,
+    in_memory_order,
+    kernel_name,
+)
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
+from sampan.ir.layout import Layout
 from sampan.ir.primitives.reductions import SUM, identity
-from sampan.ir.sizes import Dim, numel, same
+from sampan.ir.sizes import Dim, Symbol, bind, example, numel, same
 
 _BUILT_IN = ("floor", "sqrt", "exp", "expm1", "log", "log1p", "erf", "sin", "cos")
 # Signed overflow is undefined, and a GPU's compiler has no switch to make it wrap.
@@ -54,19 +76,207 @@ SCALAR_C = Dialect(
     },
 )
 
+_COALESCED = 32  # items whose loads a GPU serves together
+_POINTS_A_LANE = 8  # at least, to pay for the tree
+_POINTS_A_PART = 32  # for each lane, at least, to pay for a second kernel
+_MOST_PARTS = 256
 
-class Options(NamedTuple):
+_LARGE = 2**30  # which leaves an i32 room to step past the end
+# A general kernel is tiled for axes of the last length. Only where there is much work does a short
+# axis get a kernel of its own, since most items would be idle.
+_TYPICAL = (4, 32, 1024)
+_MUCH_WORK = 1 << 16
+
+
+class NestPlanner:
+    """The launches of a nest: one, or two where a long reduction is split among many groups.
+
+    With `is_general`, sizes and strides are parameters, so one kernel serves them all.
+    """
+
+    def __init__(self, nest: Nest, hardware: Hardware, is_general: bool) -> None:
+        nest = in_memory_order(nest)
+        parts = _count_parts(_choose_tiling(nest, hardware), hardware)
+        self._workspaces: list[Buffer] = []
+        stages = [nest]
+        if parts > 1:
+            partial, final = _split(nest, parts)
+            self._workspaces = [store.buffer for store in partial.stores if store.reduction]
+            stages = [partial, in_memory_order(final)]
+        self._stages = [
+            _Stage(stage, hardware, is_general, is_split=stage is not stages[-1])
+            for stage in stages
+        ]
+
+    def __call__(self, plan: Plan) -> None:
+        plan.workspaces += self._workspaces
+        for stage in self._stages:
+            stage.add_to(plan)
+
+
+class _Stage:
+    def __init__(self, nest: Nest, hardware: Hardware, is_general: bool, is_split: bool) -> None:
+        self._values: dict[Symbol, Dim] = {}  # of the sizes that have become parameters
+        self._nest = self._generalised(nest) if is_general else nest
+        self._tiling = _choose_tiling(self._nest, hardware)
+        self._is_split = is_split
+        self._generated: dict[_Options, _Generated] = {}
+        self._extents = [numel(nest.shape), *(x.size for x in (*nest.reads, *nest.writes))]
+        self._extents += [n * s for x in nest.layouts for n, s in zip(*x[:2], strict=True)]
+        self._extents = list(dict.fromkeys(self._extents))
+
+    def add_to(self, plan: Plan) -> None:
+        def size(dim: Dim) -> int:
+            return plan.size(bind(dim, self._values) if self._values else dim)
+
+        is_large = any(abs(plan.size(extent)) >= _LARGE for extent in self._extents)
+        options = _Options(plan.is_gated, self._is_split, is_large)
+        if options not in self._generated:
+            self._generated[options] = _generate(self._nest, self._tiling, options)
+        kernel, arguments = self._generated[options]
+        groups = self._tiling.count_groups(size(self._tiling.rows), size(self._tiling.columns))
+        plan.launch(kernel, groups, *(_evaluated(x, size, plan) for x in arguments))
+
+    def _generalised(self, nest: Nest) -> Nest:
+        def parameter(size: Dim, typical: int = _TYPICAL[-1]) -> Dim:
+            symbol = Symbol(f"s{len(self._values):03}", typical)
+            self._values[symbol] = size
+            return symbol.size
+
+        def general_attrs(part: Expression) -> Expression:
+            sizes = {
+                x: parameter(part.attrs[x]) for x in ("bound", "row_stride") if x in part.attrs
+            }
+            return replace(part, attrs={**part.attrs, **sizes})
+
+        lengths = _TYPICAL if example(numel(nest.shape)) >= _MUCH_WORK else ()
+        shape = tuple(
+            parameter(size, next((x for x in lengths if example(size) < 4 * x), _TYPICAL[-1]))
+            for size in nest.shape
+        )
+        moved = nest.with_layouts(
+            lambda x: Layout(
+                shape, tuple(n if n in (0, 1) else parameter(n) for n in x.strides), x.offset
+            )
+        )
+        general = moved and moved.transformed(general_attrs)
+        assert general is not None
+        return general
+
+
+def _evaluated(argument: Argument, size: Callable[[Dim], int], plan: Plan) -> object:
+    if isinstance(argument, Expression):
+        return plan.check(argument.attrs["failure"], size(argument.attrs["bound"]))
+    return argument if isinstance(argument, Pointer) else size(argument)
+
+
+def _split(nest: Nest, parts: int) -> tuple[Nest, Nest]:
+    """A nest with a new first axis, which writes each part's totals, and one that joins them."""
+    shape = (parts, *nest.shape)
+    kept = (parts, *(1 if n in nest.reduced else size for n, size in enumerate(nest.shape)))
+    widened = nest.with_layouts(lambda layout: Layout(shape, (0, *layout.strides), layout.offset))
+    assert widened is not None
+    by_part, partial_stores, final_stores = Layout.contiguous(kept), [], []
+    for store in widened.stores:
+        if not store.reduction:
+            partial_stores.append(store)
+            continue
+        totals = Buffer(_total_dtype(store), numel(kept))
+        partial_stores.append(store._replace(buffer=totals, layout=by_part._replace(shape=shape)))
+        layout = store.layout._replace(shape=kept)
+        final_stores.append(
+            Store(store.buffer, layout, load(Access(totals, by_part)), store.reduction)
+        )
+    partial = Nest(shape, tuple(partial_stores), tuple(axis + 1 for axis in nest.reduced))
+    return partial, Nest(kept, tuple(final_stores), (0,))
+
+
+class _Tiling(NamedTuple):
+    """How the work items of a group share the points of a nest."""
+
+    x: int
+    y: int
+    lane_axis: int | None  # 0 for x and 1 for y; None if each item has outputs of its own
+    row_axes: tuple[int, ...]  # the axes that are neither reduced nor the columns
+    rows: Dim
+    columns: Dim  # the innermost axis, unless that is reduced
+    depth: Dim  # how many points make one output
+
+    @property
+    def lanes(self) -> int:
+        return 1 if self.lane_axis is None else (self.x, self.y)[self.lane_axis]
+
+    @property
+    def columns_a_group(self) -> int:
+        return 1 if self.lane_axis == 0 else self.x
+
+    @property
+    def rows_a_group(self) -> int:
+        return 1 if self.lane_axis == 1 else self.y
+
+    def count_groups(self, rows: int, columns: int) -> int:
+        return divide_up(rows, self.rows_a_group) * divide_up(columns, self.columns_a_group)
+
+
+def _choose_tiling(nest: Nest, hardware: Hardware) -> _Tiling:
+    """For a nest whose axes are in memory order."""
+    last = len(nest.shape) - 1
+    row_axes = tuple(axis for axis in range(last) if axis not in nest.reduced)
+    rows = numel(nest.shape[axis] for axis in row_axes)
+    columns = 1 if last in nest.reduced else nest.shape[last]
+    depth = numel(nest.shape[axis] for axis in nest.reduced)
+
+    items = hardware.group_size
+    totals = sum(store.reduction is not None for store in nest.stores)
+    while items > 1 and 8 * totals * items >= hardware.local_bytes:  # a driver may add to it
+        items //= 2
+    lanes = _power_of_two(example(depth) // _POINTS_A_LANE, items)
+    if last in nest.reduced:
+        x = max(lanes, _power_of_two(example(depth), min(items, _COALESCED)))
+        return _Tiling(x, _power_of_two(example(rows), items // x), 0, row_axes, rows, 1, depth)
+    if lanes > 1:
+        x = _width(example(columns), min(items, _COALESCED))
+        return _Tiling(x, min(lanes, items // x), 1, row_axes, rows, columns, depth)
+    x = _width(example(columns), items)
+    return _Tiling(
+        x, _power_of_two(example(rows), items // x), None, row_axes, rows, columns, depth
+    )
+
+
+def _count_parts(tiling: _Tiling, hardware: Hardware) -> int:
+    """Into how many to split each output's reduction, when the outputs alone leave units idle."""
+    groups = tiling.count_groups(example(tiling.rows), example(tiling.columns))
+    wanted = divide_up(GROUPS_PER_UNIT * hardware.compute_units, max(groups, 1))
+    return max(
+        1, min(wanted, example(tiling.depth) // (tiling.lanes * _POINTS_A_PART), _MOST_PARTS)
+    )
+
+
+def _power_of_two(count: int, limit: int) -> int:
+    """The least that holds `count`, up to `limit`."""
+    return min(1 << max(count - 1, 0).bit_length(), limit)
+
+
+def _width(columns: int, limit: int) -> int:
+    """As wide as can be while no more than a fifth of the items lie past the last column."""
+    width = _power_of_two(columns, limit)
+    while width > _COALESCED and 4 * (-columns % width) > columns:
+        width //= 2
+    return width
+
+
+class _Options(NamedTuple):
     is_gated: bool  # it writes state, so it does nothing once a check has failed
     is_split: bool  # axis 0 numbers the parts of a reduction, and each part takes its own stripes
     is_large: bool  # its indices need 64 bits, in which division is slow
 
 
-class Generated(NamedTuple):
+class _Generated(NamedTuple):
     kernel: Kernel
     arguments: list[Argument]
 
 
-def generate(nest: Nest, tiling: Tiling, options: Options) -> Generated:
+def _generate(nest: Nest, tiling: _Tiling, options: _Options) -> _Generated:
     writer = _Writer(nest, tiling, options)
     body = writer.body()
     parameters, arguments, pointers = [], [], []
@@ -86,16 +296,16 @@ def generate(nest: Nest, tiling: Tiling, options: Options) -> Generated:
     name = kernel_name(nest, f"{tiling.x} {tiling.y} {text}")
     source = f"\nKERNEL({tiling.x}, {tiling.y}) {name}{text}\n"
     library = read_source("gpu/kernels/functions.cl")
-    return Generated(Kernel(name, (tiling.x, tiling.y), library, source), arguments)
+    return _Generated(Kernel(name, (tiling.x, tiling.y), library, source), arguments)
 
 
-def total_dtype(store: Store) -> DType:
+def _total_dtype(store: Store) -> DType:
     """The type in which a reduction accumulates."""
     return dtypes.float64 if store.buffer.dtype is dtypes.float64 else store.value.dtype
 
 
 class _Writer:
-    def __init__(self, nest: Nest, tiling: Tiling, options: Options) -> None:
+    def __init__(self, nest: Nest, tiling: _Tiling, options: _Options) -> None:
         self.nest = nest
         self.tiling = tiling
         self.options = options
@@ -110,7 +320,7 @@ class _Writer:
         point = [line for statements in self.render.statements for line in statements]
         point += [self.render.store(store, self.render.value(store.value)) for store in stores]
         totals = [
-            _Total(number, store, self.render)
+            _Accumulator(number, store, self.render)
             for number, store in enumerate(self.nest.stores)
             if store.reduction
         ]
@@ -160,7 +370,7 @@ class _Writer:
         header = f"for ({self.index} point = {first}; point < {depth}; point += {step})"
         return block(header, [*self._unravel("point", self.nest.reduced), *point])
 
-    def _tree(self, totals: list[_Total]) -> list[str]:
+    def _tree(self, totals: list[_Accumulator]) -> list[str]:
         tiling = self.tiling
         other = "item + span" if tiling.lane_axis == 0 else f"item + span * {tiling.x}"
         lines = [f"const i32 item = get_local_id(1) * {tiling.x} + get_local_id(0);"]
@@ -192,7 +402,7 @@ class _Writer:
         return text if isinstance(size, int) else f"({self.index})({text})"
 
 
-class _Total:
+class _Accumulator:
     """A reduction's accumulator.
 
     Most GPUs are slow at float64, so a float32 sum carries its rounding errors beside it instead
@@ -204,7 +414,7 @@ class _Total:
         self.store = store
         self.render = render
         self.reduction = store.reduction
-        self.dtype = total_dtype(store)
+        self.dtype = _total_dtype(store)
         self.element = SCALAR_C.element_types[self.dtype]
         self.name = f"{self.reduction.name}{number}"
         self.shared = f"{self.name}_of_item"

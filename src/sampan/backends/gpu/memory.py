@@ -30,7 +30,7 @@ class Block:
         return other is self
 
 
-class Loan(Block):
+class BorrowedBlock(Block):
     """Memory at an address, which stays its `owner`'s. A weak reference tells when it is back."""
 
     __slots__ = ("__weakref__", "_owner")

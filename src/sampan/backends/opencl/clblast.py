@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pyopencl
 
-from sampan.backends.gpu.plan import Matrices, Multiplication, Multiply, Plan
+from sampan.backends.gpu.driver import Matrices, Multiplication, Multiply, Plan
 from sampan.backends.interface import DeviceError
 from sampan.backends.opencl.matmul import count_parts, multiply_tiled
 
@@ -134,17 +134,12 @@ class _Multiplier:
 
 
 def _express(matrix: Matrices, rows: int, columns: int) -> _Operand | None:
-    """BLAS needs contiguous rows or columns that go forwards and do not overlap."""
-    row_stride = matrix.row_stride if rows > 1 else columns
-    column_stride = matrix.column_stride if columns > 1 else 1
-    extent = (rows - 1) * row_stride + (columns - 1) * column_stride + 1
-    if extent >= MAX_CLBLAST_ELEMENTS:
+    extent = (rows - 1) * matrix.row_stride + (columns - 1) * matrix.column_stride + 1
+    form = matrix.for_blas(rows, columns)
+    if form is None or extent >= MAX_CLBLAST_ELEMENTS:
         return None
-    if column_stride == 1 and row_stride >= columns:
-        return _Operand(_AS_STORED, row_stride, extent)
-    if (row_stride == 1 or rows == 1) and column_stride >= rows:
-        return _Operand(_TRANSPOSED, column_stride, extent)
-    return None
+    is_transposed, pitch = form
+    return _Operand(_TRANSPOSED if is_transposed else _AS_STORED, pitch, extent)
 
 
 def _arguments(operand: _Operand, memory: pyopencl.Buffer, offset: int) -> tuple[int, int, int]:

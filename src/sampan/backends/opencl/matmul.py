@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from sampan.backends.gpu.kernel import (
+from sampan.backends.gpu.driver import (
     GROUPS_PER_UNIT,
     TYPE_NAMES,
     Hardware,
     Kernel,
+    Multiplication,
+    Plan,
+    divide_up,
     read_source,
     written_kernel,
 )
-from sampan.backends.gpu.plan import Multiplication, Plan, divide_up
 from sampan.ir.dtypes import DType
 
 

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from sampan.ir.dtypes import DType
 from sampan.ir.node import PRIMITIVES, Array, Fusion, Node, Primitive, per_input
 from sampan.ir.sizes import Shape
+
+T = TypeVar("T")
 
 
 class Window(NamedTuple):
@@ -185,3 +187,11 @@ POOL = _pooling("pool", "unpool", _pool)
 UNPOOL = _pooling("unpool", "pool", _unpool)
 
 WINDOWED = (CONVOLVE, CONVOLVE_BACK, CORRELATE, POOL, UNPOOL)
+
+
+def by_role(op: Primitive, operands: Sequence[T], result: T) -> tuple[T, ...]:
+    """What the windows slide over (`x`), what they make (`y`), and then any weight or guide."""
+    first, *others = operands
+    if op is CORRELATE:
+        return first, *others, result
+    return (first, result, *others) if op in (CONVOLVE, POOL) else (result, first, *others)

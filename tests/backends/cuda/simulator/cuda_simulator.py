@@ -44,10 +44,10 @@ def compile_for_host(source, architecture):
 def install():
     import simulated_cudnn
 
-    from sampan.backends.cuda import programs
+    from sampan.backends.cuda import driver as cuda_driver
 
-    programs.compile_cubin = compile_for_host
-    programs.compiler_name = lambda: "g++"  # which keeps these apart in a kernel cache
+    cuda_driver.compile_cubin = compile_for_host
+    cuda_driver.compiler_name = lambda: "g++"  # which keeps these apart in a kernel cache
     simulated_cudnn.install(driver)
 
 

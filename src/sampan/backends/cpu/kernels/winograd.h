@@ -1,4 +1,4 @@
-// What the kernels of Winograd's method share. transforms.py writes the constants and functions
+// What the kernels of Winograd's method share. convolution.py writes the constants and functions
 // that end in DOWN and ACROSS. Lanes are channels, of which there are at least LANES.
 //
 // A thread transforms blocks of both operands into its scratch memory, multiplies them at each

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sampan.compiler.simplify import simplify
+from sampan.compiler.passes.simplify import simplify
 from sampan.formats.onnx.exporting.capture import Call, Capture, Shapes
 from sampan.ir import dtypes, sizes
 from sampan.ir.graph import Graph

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
-from sampan.compiler.simplify import simplify
+from sampan.compiler.passes.simplify import simplify
 from sampan.core.context import context
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sampan.compiler.hoisting import hoist
-from sampan.compiler.simplify import simplify
+from sampan.compiler.passes.loops import hoist
+from sampan.compiler.passes.simplify import simplify
 from sampan.core.storage import Storage
 from sampan.formats.onnx.exporting.axes import DynamicAxes, open_all_free, open_requested, why_fixed
 from sampan.formats.onnx.exporting.branches import guarded

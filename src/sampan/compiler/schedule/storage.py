@@ -1,0 +1,277 @@
+"""Where lowering keeps values: which are stored, in what buffers, and in what order of axes."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from sampan.compiler.program import (
+    Access,
+    Buffer,
+    Expression,
+    Nest,
+    Pack,
+    Start,
+    Step,
+    Store,
+    Target,
+    load,
+    parts_of,
+)
+from sampan.ir.graph import Graph
+from sampan.ir.layout import Layout
+from sampan.ir.node import Array, Fusion, Node
+from sampan.ir.primitives.convolution import WINDOWED
+from sampan.ir.primitives.elementwise import CHECK_INDEX
+from sampan.ir.primitives.indexed import ARGSORT, GATHER
+from sampan.ir.primitives.reductions import MATMUL
+from sampan.ir.primitives.views import CONCAT, EXPAND, RESHAPE, SLICE
+from sampan.ir.scan import SCAN
+from sampan.ir.sizes import Dim, Shape, Symbol, numel, same, same_shape, symbols_in
+
+C_ORDER, CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)  # in memory, of the axes of (N, C, H, W)
+
+_MOST_PARTS = 48  # of one expression; fusion can join a few of these
+_MOST_REPEATED_PARTS = 8  # of an expression that each of its readers computes for itself
+# An expansion could read an expression, but would compute it many times over.
+_READERS_OF_MEMORY = (MATMUL, ARGSORT, *WINDOWED, EXPAND)
+
+
+class StoragePolicy:
+    """Which values are written to memory, rather than computed wherever they are read.
+
+    Uses reach through views: to store a value and view it beats storing each of its views.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._needed_in_memory: set[Node] = set()
+        self._readers = Counter(graph.outputs)
+        sliced = set()  # slices are taken not to overlap, so together they count as one reader
+        for node in reversed(graph.nodes):
+            sources = list(dict.fromkeys(node.inputs))
+            readers = self._readers[node] if node.op.is_view else 1
+            if node.op is SLICE and readers == 1:
+                readers = int(sources[0] not in sliced)
+                sliced.add(sources[0])
+            for source in sources:
+                self._readers[source] += readers
+            self._needed_in_memory.update(self._memory_operands(node))
+
+    def stores(self, node: Node, value: Expression) -> bool:
+        if not value.arguments:
+            return False
+        if node in self._needed_in_memory or value.op is CHECK_INDEX:
+            return True
+        is_shared = self._readers[node] > 1
+        most = _MOST_REPEATED_PARTS if is_shared else _MOST_PARTS
+        if not is_shared and value.weight <= most:
+            return False
+        parts = parts_of([value])
+        if len(parts) > most or not is_shared:
+            return len(parts) > most
+        streams = {x.access for x in parts if x.access and not x.access.layout.is_broadcast}
+        return len(streams) > 1 or any(
+            x.op.fusion is Fusion.COSTLY or x.op is GATHER for x in parts
+        )
+
+    def _memory_operands(self, node: Node) -> tuple[Node, ...]:
+        if node.op is SCAN:  # initial states are written straight to their slots
+            return node.inputs[node.attrs["states"] :]
+        if node.op in _READERS_OF_MEMORY:
+            return node.inputs
+        if node.op is GATHER or (node.op.is_view and node in self._needed_in_memory):
+            return node.inputs[:1]
+        return ()
+
+
+class Block:
+    """The steps of a program or a loop's body so far, and where they have left each value."""
+
+    def __init__(
+        self, target: Target, outer: Block | None = None, counters: tuple[Symbol, ...] = ()
+    ) -> None:
+        """The body of a loop has an `outer` block, and the loop's `counters`."""
+        self.target = target
+        self.steps: list[Step] = []
+        self.values: dict[Node, Expression] = {}
+        self.homes: dict[Node, Buffer] = {}  # where a node should be written, to save a copy
+        self.results: dict[Node, list[Access]] = {}  # of scans
+        self.buckets: dict[Node, Bucket] = {}  # of starts
+        self.uses_as_weight: Counter[Node] = Counter()  # as the right operand of a product
+        self.concatenations: dict[Node, Access] = {}  # that have some of their parts
+        self.literals: dict[Buffer, Array] = outer.literals if outer else {}
+        self.loop_numbers: Iterator[int] = outer.loop_numbers if outer else itertools.count()
+        self._outer = outer
+        self._counters = counters
+        self._packed: dict[Access, Buffer] = {}
+        self._packed_outside: dict[Access, Buffer | None] = {}
+
+    def place_for(self, node: Node, like: Sequence[Expression] = ()) -> Access:
+        """Memory for `node`: its home, or else a buffer laid out as the values in `like` are."""
+        if node in self.homes:
+            return whole(self.homes.pop(node), node)
+        return Access(buffer_for(node), _layout_like(like, node.shape))
+
+    def write(self, node: Node, destination: Access, overwrites: bool = False) -> None:
+        if not same(numel(node.shape), 0):
+            store = Store(*destination, self.values[node], overwrites=overwrites)
+            self.steps.append(Nest(node.shape, (store,)))
+
+    def store(self, node: Node, like: Sequence[Expression] = ()) -> Access:
+        """Write `node` to memory, by default in C order. Its later readers will load it there."""
+        access = self.place_for(node, like)
+        self.write(node, access)
+        self.values[node] = load(access)
+        return access
+
+    def deliver(self, destinations: list[tuple[Node, Buffer]]) -> None:
+        """Copy each value to its buffer, unless it was computed there."""
+        for node, buffer in destinations:
+            access = self.values[node].access
+            if access is None or access.buffer is not buffer:
+                self.write(node, whole(buffer, node))
+
+    def strided(self, node: Node, shape: Shape | None = None) -> Access:
+        """`node` as a view of memory, in another shape if one is given."""
+        shape = node.shape if shape is None else shape
+        access = self.values[node].access
+        layout = access and access.layout.reshaped(shape)
+        if access and layout:
+            return Access(access.buffer, layout)
+        return Access(self.store(node).buffer, Layout.contiguous(shape))
+
+    def dense(self, node: Node, order: tuple[int, ...]) -> Access:
+        """`node` in memory without gaps, with its axes nested in `order`."""
+        access, wanted = self.values[node].access, Layout.dense(node.shape, order)
+        if access and same_shape(access.layout.strides, wanted.strides):
+            return access
+        copy = Access(buffer_for(node), wanted)
+        self.write(node, copy)
+        if not access:
+            self.values[node] = load(copy)
+        return copy
+
+    def pack_outside(self, matrix: Access) -> Buffer | None:
+        """Pack a matrix before the outermost loop in which it stays the same, if there is one."""
+        if self._outer and matrix not in self._packed_outside:
+            moves = not set(self._counters).isdisjoint(symbols_in(matrix.layout.offset))
+            if moves or any(matrix.buffer in step.writes for step in self.steps):
+                packed = None
+            else:
+                packed = self._outer.pack_outside(matrix) or self._outer.pack(matrix)
+            self._packed_outside[matrix] = packed
+        return self._packed_outside.get(matrix)
+
+    def pack(self, matrix: Access) -> Buffer:
+        if matrix not in self._packed:
+            _, depth, columns = matrix.layout.shape
+            together = 2 if matrix.buffer.dtype.is_half else 1  # rows that a panel holds as one
+            depth = (depth + together - 1) // together * together
+            width = self.target.panel_bytes // (together * matrix.buffer.dtype.itemsize)
+            size = (columns + width - 1) // width * width * depth
+            self._packed[matrix] = Buffer(matrix.buffer.dtype, size)
+            self.steps.append(Pack(matrix, self._packed[matrix]))
+        return self._packed[matrix]
+
+
+class Frame:
+    """Where a loop keeps its states and stacks.
+
+    Each step writes straight into its own slot of a buffer, so nothing is copied between steps. A
+    state whose values are stacked lives in a history one step longer than the loop, of which both
+    stacks, before and after each step, are views. Any other state alternates between two slots.
+    """
+
+    def __init__(self, scan: Node, number: int) -> None:
+        body, count = scan.attrs["body"], scan.attrs["states"]
+        length: Dim = scan.attrs["length"]
+        self.step, self.parity = Symbol(f"step{number}", 0), Symbol(f"parity{number}", 0)
+        self.time = length - 1 - self.step.size if scan.attrs["reverse"] else self.step.size
+        self.buffers: list[Buffer] = []
+        self.slots: list[tuple[Node, Buffer]] = []  # what each step writes, and where
+        # Where each state lies before the loop, at the start of a step, and after the loop
+        self.initial: list[Access] = []
+        self.current: list[Access] = []
+        final: list[Access] = []
+
+        stacked = body.outputs[count:]
+        stacks: dict[Node, Access] = {}
+        before, after = (1, 0) if scan.attrs["reverse"] else (0, 1)  # as offsets into a history
+        for current, following in zip(body.inputs[:count], body.outputs, strict=False):
+            if current in stacked or following in stacked:
+                buffer, layout = self._allocate(following, length + 1, self.time + after)
+                positions = length * before, self.time + before, length * after
+                stacks[current] = Access(buffer, layout.sliced(0, before, length))
+                stacks[following] = Access(buffer, layout.sliced(0, after, length))
+            else:
+                buffer, layout = self._allocate(following, 2, 1 - self.parity.size)
+                positions = 0, self.parity.size, length % 2
+            for places, at in zip((self.initial, self.current, final), positions, strict=True):
+                places.append(Access(buffer, layout.at(at)))
+        for value in stacked:
+            if value not in stacks:
+                stacks[value] = self._allocate(value, length, self.time)
+        self.results = final + [stacks[value] for value in stacked]
+
+    def _allocate(self, value: Node, slots: Dim, written: Dim) -> Access:
+        size = numel(value.shape)
+        buffer = Buffer(value.dtype, slots * size)
+        self.buffers.append(buffer)
+        slot = Buffer(value.dtype, size, parent=buffer, offset=written * size, escapes=True)
+        self.slots.append((value, slot))
+        return Access(buffer, Layout.contiguous((slots, *value.shape)))
+
+
+class Bucket:
+    """Where the value that is handed to an external call is put together.
+
+    Each start has a buffer of its own, so nothing else is held up or harmed while it is in flight.
+    A part that only the start reads is computed straight into its place there.
+    """
+
+    def __init__(self, start: Node, readers: Counter[Node]) -> None:
+        source, call = start.inputs[0], start.attrs["call"]
+        is_joined = source.op is CONCAT and source.attrs["axis"] == 0 and readers[source] == 1
+        self.joined = source if is_joined else None  # a node that the bucket stands in for
+        self.parts: list[tuple[Node, Buffer]] = []
+        self.homes: dict[Node, Buffer] = {}
+
+        buffer = buffer_for(source)
+        offset: Dim = 0
+        for part in source.inputs if is_joined else [source]:
+            place = Buffer(
+                part.dtype, numel(part.shape), parent=buffer, offset=offset, escapes=True
+            )
+            offset += place.size
+            self.parts.append((part, place))
+            while part.op is RESHAPE and readers[part] == 1:
+                part = part.inputs[0]
+            if readers[part] == 1:
+                self.homes[part] = place
+
+        out = buffer if call.works_in_place else buffer_for(start)
+        places = tuple(place for _, place in self.parts)
+        self.start = Start(call, whole(buffer, source), whole(out, start), places)
+
+
+def buffer_for(node: Node, external: str | None = None) -> Buffer:
+    return Buffer(node.dtype, numel(node.shape), external)
+
+
+def whole(buffer: Buffer, node: Node) -> Access:
+    return Access(buffer, Layout.contiguous(node.shape))
+
+
+def _layout_like(values: Sequence[Expression], shape: Shape) -> Layout:
+    """C order, unless `values` are read along another axis than the last: then their own order.
+
+    This is how channels-last spreads from a convolution through the work that follows it.
+    """
+    streams = dict.fromkeys(x.access.layout for x in parts_of(values) if x.access)
+    last = max((axis for axis, size in enumerate(shape) if not same(size, 1)), default=0)
+    for layout in streams:
+        stride = layout.strides[last] if shape else 0
+        if not (same(stride, 0) or layout.is_broadcast) and layout.order[-1] != last:
+            return Layout.dense(shape, layout.order)
+    return Layout.contiguous(shape)
