@@ -28,7 +28,7 @@ from sampan.distributed.group import Pending
 from sampan.distributed.strategy import Strategy
 from sampan.nn import functional as F
 from sampan.training import Callback, Run
-from sampan.zoo.translator import AttentionTranslator
+from sampan.zoo.recurrent import AttentionTranslator
 
 SIZES = (8, 2**16, 2**18, 2**20, 2**22)  # bytes
 SETTLING_STEPS = 2  # at the start of a turn, which are not timed

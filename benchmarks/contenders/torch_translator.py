@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from sampan.zoo.translator import AttentionTranslator
+from sampan.zoo.recurrent import AttentionTranslator
 
 
 class TorchTranslator(nn.Module):

@@ -1,7 +1,7 @@
 from helpers import assert_close
 
 import sampan as sp
-from sampan.zoo.translator import AttentionTranslator
+from sampan.zoo.recurrent import AttentionTranslator
 
 
 def test_pytorchs_translator_is_the_same_model(torch):

@@ -17,7 +17,7 @@ from sampan.distributed.partitioning.tensors import held
 from sampan.formats import Snapshot
 from sampan.nn import functional as F
 from sampan.training import Callback
-from sampan.zoo.translator import AttentionTranslator
+from sampan.zoo.recurrent import AttentionTranslator
 
 pytestmark = pytest.mark.slow
 

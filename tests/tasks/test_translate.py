@@ -20,7 +20,7 @@ from sampan.tasks.translate.model import _parts
 from sampan.tasks.translate.reading import read_pairs, read_sources
 from sampan.tasks.translate.search import END, BeamSearch
 from sampan.tasks.translate.tokens import join, split
-from sampan.zoo.translator import AttentionTranslator
+from sampan.zoo.recurrent import AttentionTranslator
 
 pytestmark = pytest.mark.on_numpy
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import sampan as sp
-from sampan.zoo.language_model import RecurrentLanguageModel
+from sampan.zoo.recurrent import RecurrentLanguageModel
 
 CELLS = ["lstm", "gru", "rnn"]
 

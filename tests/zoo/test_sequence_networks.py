@@ -3,8 +3,7 @@
 from helpers import assert_close
 
 import sampan as sp
-from sampan.zoo.tagger import RecurrentTagger
-from sampan.zoo.translator import AttentionTranslator
+from sampan.zoo.recurrent import AttentionTranslator, RecurrentTagger
 
 
 def loaded(torch, peer, module):

@@ -1,8 +1,6 @@
 """Metrics that accumulate over batches, and merge exactly."""
 
-from sampan.metrics.classification import F1, Accuracy
-from sampan.metrics.means import RMSE, Perplexity
-from sampan.metrics.metric import Metric
-from sampan.metrics.spans import SpanF1
+from sampan.metrics.classification import F1, Accuracy, Perplexity, SpanF1
+from sampan.metrics.metric import RMSE, Metric
 
 __all__ = ["F1", "RMSE", "Accuracy", "Metric", "Perplexity", "SpanF1"]

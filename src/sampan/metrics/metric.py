@@ -1,4 +1,4 @@
-"""The interface of a metric, and the bookkeeping that the built-in ones share."""
+"""The interface of a metric, the exact totals that the built-in ones keep, and `RMSE`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any, Self
+
+import numpy as np
 
 from sampan.core.tensor import Tensor
 from sampan.ir.node import Array
@@ -83,6 +85,26 @@ class Tally(Metric):
         return float(self._totals["sum"] / count) if count else math.nan
 
 
+class RMSE(Tally):
+    """The root of the mean squared error over all elements."""
+
+    @np.errstate(all="ignore")
+    def _tally(self, output: Array, target: Array) -> dict[str, Any]:
+        if output.shape not in (target.shape, (*target.shape, 1)):
+            raise ValueError(
+                f"an output of shape {output.shape} does not fit a target of shape {target.shape}"
+            )
+        errors = output.reshape(target.shape).astype(np.float64) - target
+        return mean_totals(np.square(errors.ravel()))
+
+    def compute(self) -> dict[str, float]:
+        return {"rmse": math.sqrt(self._mean())}
+
+
+def mean_totals(values: Array) -> dict[str, Any]:
+    return {"sum": _exact_sum(values), "count": values.size}
+
+
 def _values(tensor: Tensor) -> Array:
     if not isinstance(tensor, Tensor):
         raise TypeError(
@@ -91,3 +113,14 @@ def _values(tensor: Tensor) -> Array:
         )
     values = tensor.detach().numpy()
     return values.astype("float32") if tensor.dtype.is_half else values
+
+
+def _exact_sum(values: Array) -> Fraction | float:
+    """`fsum` rounds only once, so summing again with its result taken off finds what it lost."""
+    if not np.isfinite(rough := float(values.sum())):
+        return rough
+    terms, total = values.tolist(), Fraction()
+    while part := math.fsum(terms):
+        total += Fraction(part)
+        terms.append(-part)
+    return total

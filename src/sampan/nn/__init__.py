@@ -38,6 +38,7 @@ from sampan.nn.losses import (
 )
 from sampan.nn.merging import Add, Concat, Crop, Slice, Split
 from sampan.nn.module import Module
+from sampan.nn.net.layers import register_layers
 from sampan.nn.net.network import FeedForwardNet
 from sampan.nn.noise import Dropout, Dropout2d
 from sampan.nn.normalization import (
@@ -163,3 +164,6 @@ __all__ = [
     "init",
     "utils",
 ]
+
+
+register_layers({x: globals()[x] for x in __all__ if x not in ("Sequential", "FeedForwardNet")})

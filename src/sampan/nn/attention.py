@@ -14,9 +14,9 @@ from sampan.ir.sizes import describe
 from sampan.nn import functional as F
 from sampan.nn import init
 from sampan.nn.dense import Linear
+from sampan.nn.functional.activations import check_probability
 from sampan.nn.functional.attention import dot_product_weights, masked_softmax
-from sampan.nn.functional.noise import check_probability
-from sampan.nn.functional.sequences import Lengths, steps_and_ends
+from sampan.nn.functional.pooling import Lengths, steps_and_ends
 from sampan.nn.module import Module, Placement, is_overridden
 from sampan.nn.parameter import Parameter, blank_parameter
 

@@ -111,6 +111,11 @@ class Recurrence(Module):
         return parts
 
 
+def gate_count(kind: type[Recurrence]) -> int:
+    """How many blocks of `hidden_size` rows each of its weights has."""
+    return kind._gates
+
+
 class ElmanStep(Recurrence):
     _gates = 1
     nonlinearity: str

@@ -7,9 +7,15 @@ from typing import Any, ClassVar, Unpack
 from sampan.core.deferred.calls import recorded
 from sampan.core.tensor import Tensor
 from sampan.nn.dense import reset_by_fan_in
-from sampan.nn.functional.convolution import check_named_padding, convolve, convolve_back
-from sampan.nn.functional.padding import pad
-from sampan.nn.functional.windows import Images, Ints, per_axis
+from sampan.nn.functional.convolution import (
+    Images,
+    Ints,
+    check_named_padding,
+    convolve,
+    convolve_back,
+    per_axis,
+)
+from sampan.nn.functional.resize import pad
 from sampan.nn.module import Module, Placement
 from sampan.nn.parameter import Parameter, blank_parameter
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Unpack
 from sampan.core.creation import randn
 from sampan.core.tensor import Tensor
 from sampan.nn import init
-from sampan.nn.functional.embeddings import check_bag_mode, embedding, embedding_bag, padding_row
+from sampan.nn.functional.dense import check_bag_mode, embedding, embedding_bag, padding_row
 from sampan.nn.module import Module, Placement
 from sampan.nn.parameter import blank_parameter, initializes
 

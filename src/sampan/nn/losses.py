@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from sampan.core.tensor import Tensor
 from sampan.nn import functional as F
+from sampan.nn.functional.activations import check_probability
 from sampan.nn.functional.losses import IGNORE_INDEX, check_reduction
-from sampan.nn.functional.noise import check_probability
 from sampan.nn.module import Module
 
 

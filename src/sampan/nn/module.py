@@ -6,6 +6,7 @@ subclasses override it. A subclass that overrides one which Sampan lacks is refu
 
 from __future__ import annotations
 
+import copy
 import difflib
 import functools
 import textwrap
@@ -15,6 +16,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypedDict
 
 from sampan.core.autograd import at_once, clear_gradients, is_grad_enabled
+from sampan.core.compile import Compiled, compile
 from sampan.core.context import Watched
 from sampan.core.device import Device
 from sampan.core.guards import MISSING, attribute
@@ -22,7 +24,6 @@ from sampan.core.promotion import as_dtype
 from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
-from sampan.nn.compiled import compiled_twin
 from sampan.nn.members import IdentitySet, MembersView, children_holding, present, without
 from sampan.nn.parameter import Parameter
 
@@ -30,6 +31,8 @@ from sampan.nn.parameter import Parameter
 observer: ContextVar[Callable[[Module, Any], None] | None] = ContextVar("observer", default=None)
 
 _EXTRA_STATE = "_extra_state"
+
+_OF_COMPILED = ("program", "kernels", "profile")
 
 
 class LoadReport(NamedTuple):
@@ -316,7 +319,7 @@ class Module(Watched):
         return f"{self._get_name()}({self.extra_repr()}{inside})"
 
     def _compiled(self, options: dict[str, Any]) -> Module:
-        return compiled_twin(self, options)
+        return _compiled_twin(self, options)
 
     def _get_name(self) -> str:
         return type(self).__name__
@@ -546,3 +549,43 @@ def _load(
 
 def _dotted(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
+
+
+def _compiled_twin(module: Module, options: dict[str, Any]) -> Module:
+    """What `sampan.compile` makes of a module: one of a subclass, with the very same attributes."""
+    kind: Any = vars(type(module)).get("_uncompiled", type(module))
+
+    def call(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        return kind.__call__(self, *args, **kwargs)
+
+    call.__name__ = kind.__name__
+    function = Compiled(call, **options)
+
+    def plain(self: Module) -> Module:
+        return _sharing(kind, self)
+
+    members: dict[str, Any] = {
+        "__module__": kind.__module__,
+        "__call__": function,
+        "__reduce_ex__": lambda self, protocol: (_restored, (plain(self), options)),
+        "__copy__": lambda self: _restored(copy.copy(plain(self)), options),
+        "_uncompiled": kind,
+    }
+    offered = {name: _bound(getattr(function, name)) for name in _OF_COMPILED}
+    offered["traces"] = property(lambda self: function.traces)
+    members |= {name: x for name, x in offered.items() if not hasattr(plain(module), name)}
+    return _sharing(type(kind)(kind.__name__, (kind,), members), module)
+
+
+def _sharing(kind: type, module: Module) -> Module:
+    twin: Module = object.__new__(kind)
+    object.__setattr__(twin, "__dict__", vars(module))
+    return twin
+
+
+def _bound(method: Any) -> Any:
+    return lambda self, /, *args, **kwargs: method(self, *args, **kwargs)
+
+
+def _restored(module: Module, options: dict[str, Any]) -> Any:
+    return compile(module, **options)

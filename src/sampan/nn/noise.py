@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sampan.core.tensor import Tensor
 from sampan.nn import functional as F
-from sampan.nn.functional.noise import check_probability
+from sampan.nn.functional.activations import check_probability
 from sampan.nn.module import Module
 
 

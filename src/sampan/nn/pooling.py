@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from sampan.core.tensor import Tensor
 from sampan.nn import functional as F
-from sampan.nn.functional.windows import Ints
+from sampan.nn.functional.convolution import Ints
 from sampan.nn.module import Module
 
 

@@ -14,7 +14,7 @@ from sampan.core.tensor import Tensor
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
 from sampan.nn.cells import ElmanStep, GruStep, LstmStep, Recurrence, State, Weights, advance
-from sampan.nn.functional.noise import check_probability
+from sampan.nn.functional.activations import check_probability
 from sampan.nn.module import Placement
 
 

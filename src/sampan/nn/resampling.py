@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from sampan.core.tensor import Tensor
 from sampan.nn import functional as F
-from sampan.nn.functional.windows import Ints
+from sampan.nn.functional.convolution import Ints
 from sampan.nn.module import Module
 
 

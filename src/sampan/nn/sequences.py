@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sampan.core.tensor import Tensor
 from sampan.nn import functional as F
-from sampan.nn.functional.sequences import Lengths, check_pooling_mode
+from sampan.nn.functional.pooling import Lengths, check_pooling_mode
 from sampan.nn.module import Module
 
 

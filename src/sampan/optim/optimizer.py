@@ -5,35 +5,40 @@ from __future__ import annotations
 import copy
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, nullcontext
+from numbers import Real
 from typing import Any, TypeAlias
 
 from sampan.core.autograd import clear_gradients, enable_grad, no_grad
 from sampan.core.context import Watched, context, untraced
-from sampan.core.creation import zeros_like
+from sampan.core.creation import zeros, zeros_like
 from sampan.core.deferred.calls import recorded
 from sampan.core.deferred.flush import Cause
 from sampan.core.deferred.tape import current
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import node_of, wrap
 from sampan.core.tensor.halves import widened
-from sampan.core.tensor.sparse import RowGradient
+from sampan.core.tensor.sparse import RowGradient, rows_of
+from sampan.ir import dtypes
+from sampan.ir.autodiff import last_of_runs
 from sampan.ir.dtypes import DType, float32
-from sampan.optim.group import SCHEDULE_KEYS, ParameterGroup
-from sampan.optim.sparse import only_rows
+from sampan.ir.primitives.elementwise import where
+from sampan.ir.primitives.indexed import GATHER
+from sampan.ir.primitives.views import along
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 State: TypeAlias = dict[str, Tensor]
 Settings: TypeAlias = Mapping[str, Any]
 
-
-class _SavedState(dict[str, Any]):
-    """One parameter's part of a `state_dict`. It holds the optimizer's own tensors, until loading
-    is about to write over them.
-    """
-
-
 _saved_states: weakref.WeakValueDictionary[int, _SavedState] = weakref.WeakValueDictionary()
+
+# Settings whose term is left out of the update altogether while they are zero
+_OPTIONAL_TERMS = ("clip_norm", "momentum", "trust_coefficient", "weight_decay")
+_BELOW_ONE = ("betas",)
+_UP_TO_ONE = ("alpha", "rho")
+# What schedules keep in a group, as in PyTorch. No update reads these.
+SCHEDULE_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
 
 
 class Optimizer(Watched):
@@ -172,7 +177,7 @@ class Optimizer(Watched):
         elif self._moves_every_row(settings):
             self._update_in_float32(param, grad.to_dense(), state, settings)
         else:
-            with only_rows(grad, param, state) as (rows, state_rows):
+            with _only_rows(grad, param, state) as (rows, state_rows):
                 self._update_in_float32(rows, grad.rows, state_rows, settings)
 
     def _moves_every_row(self, settings: Settings) -> bool:
@@ -235,16 +240,6 @@ class Optimizer(Watched):
                 forms[param] = *form, set(state)
 
 
-@recorded
-def _update_all(kind: type[Optimizer], settings: Settings, *parts: Any) -> None:
-    """`parts` has each parameter, its gradient, the names in its state, and their tensors."""
-    optimizer, remaining = object.__new__(kind), iter(parts)
-    for param, grad, names in zip(remaining, remaining, remaining, strict=True):
-        state = {name: next(remaining) for name in names.split()}
-        whole = grad if isinstance(grad, Tensor) else RowGradient(grad[0], grad[1], param.shape)
-        optimizer._apply(param, whole, state, settings)
-
-
 def state_dtype(param: Tensor) -> DType:
     """In 16 bits, the square of a small gradient would be zero, and so would `eps`."""
     return float32 if param.dtype.is_half else param.dtype
@@ -254,6 +249,84 @@ def whole_norm(x: Tensor, settings: Settings) -> Tensor:
     """The norm of a parameter or its like. Where ranks share it out, the settings take it."""
     norm: Tensor = settings.get("whole_norm", Tensor.norm)(x)
     return norm
+
+
+class ParameterGroup(Watched, MutableMapping[str, Any]):
+    """A mapping of "params" and the settings. Assigning a number writes a tensor, so a compiled
+    step follows a changing learning rate without being traced again.
+    """
+
+    def __init__(self, params: list[Tensor], settings: Mapping[str, Any]) -> None:
+        self.params = params
+        self.initial_lr: float | None = None  # the entry of that name, once there is one
+        # As an update takes them: float64 tensors for numbers, and None for a term left out
+        self.operands: dict[str, Any] = {}
+        self._settings = dict(settings)
+        self._tensors: dict[tuple[str, int], Tensor] = {}
+        for name, value in settings.items():
+            self[name] = value
+
+    def __getitem__(self, name: str) -> Any:
+        return self.params if name == "params" else self._settings[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["params", *self._settings])
+
+    def __len__(self) -> int:
+        return len(self._settings) + 1
+
+    def __repr__(self) -> str:
+        return f"ParameterGroup({len(self.params)} parameters, {self._settings})"
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in SCHEDULE_KEYS:
+            self._settings = {**self._settings, name: _number(name, value)}
+            if name == "initial_lr":
+                self.initial_lr = self._settings[name]
+            return
+        if name not in self._settings:
+            raise KeyError(f"there is no setting {name!r}; there are: {', '.join(self._settings)}")
+        if name == "betas" and not (isinstance(value, tuple | list) and len(value) == 2):
+            raise ValueError(f"betas must be a pair, not {value!r}")
+        operand: Any
+        if isinstance(self._settings[name], bool):
+            value = operand = bool(value)
+        elif isinstance(value, tuple | list):
+            value = tuple(_number(name, x) for x in value)
+            operand = tuple(self._tensor(name, n).fill_(x) for n, x in enumerate(value))
+        else:
+            value = _number(name, value)
+            is_left_out = name in _OPTIONAL_TERMS and value == 0
+            operand = None if is_left_out else self._tensor(name, 0).fill_(value)
+        self.operands = {**self.operands, name: operand}
+        self._settings = {**self._settings, name: value}
+
+    def __delitem__(self, name: str) -> None:
+        if name not in SCHEDULE_KEYS or name not in self._settings:
+            raise KeyError(f"a group has no {name!r} that it can do without")
+        self._settings = {key: x for key, x in self._settings.items() if key != name}
+
+    def _tensor(self, name: str, position: int) -> Tensor:
+        with untraced():
+            if (name, position) not in self._tensors:
+                self._tensors[name, position] = zeros((), dtype=dtypes.float64)
+        return self._tensors[name, position]
+
+
+class _SavedState(dict[str, Any]):
+    """One parameter's part of a `state_dict`. It holds the optimizer's own tensors, until loading
+    is about to write over them.
+    """
+
+
+@recorded
+def _update_all(kind: type[Optimizer], settings: Settings, *parts: Any) -> None:
+    """`parts` has each parameter, its gradient, the names in its state, and their tensors."""
+    optimizer, remaining = object.__new__(kind), iter(parts)
+    for param, grad, names in zip(remaining, remaining, remaining, strict=True):
+        state = {name: next(remaining) for name in names.split()}
+        whole = grad if isinstance(grad, Tensor) else RowGradient(grad[0], grad[1], param.shape)
+        optimizer._apply(param, whole, state, settings)
 
 
 def _clipped(grad: Tensor, settings: Settings) -> Tensor:
@@ -288,3 +361,31 @@ def _require_fit(number: int, saved: State, fresh: State) -> None:
         )
     if any(saved[name].shape != fresh[name].shape for name in saved.keys() & fresh.keys()):
         raise ValueError(f"the saved state of parameter {number} has another shape")
+
+
+def _number(name: str, number: Any) -> float:
+    limit = 1 if name in _BELOW_ONE else float("inf")
+    if not isinstance(number, Real) or not 0 <= float(number) < limit:
+        raise ValueError(f"{name} must be a number from 0 to below {limit}, not {number!r}")
+    if name in _UP_TO_ONE and float(number) > 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, not {number!r}")
+    return float(number)
+
+
+@contextmanager
+def _only_rows(
+    grad: RowGradient, param: Tensor, state: dict[str, Tensor]
+) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+    """Copies of the rows of `param` and of its state that `grad` names, written back afterwards.
+
+    State of another shape, such as a count of steps, is passed whole. Like the gradient, the copies
+    are zero where an index repeats but for its last row, so a norm counts each row once; and that
+    last row is the one that stays when they are written in order.
+    """
+    indices = rows_of(grad).indices
+    is_last = along(last_of_runs(indices), 0, grad.rows.shape)
+    tables = [param, *(x for x in state.values() if x.shape == param.shape)]
+    copies = {x: wrap(where(is_last, GATHER(node_of(x), indices), 0)) for x in tables}
+    yield copies[param], {name: copies.get(x, x) for name, x in state.items()}
+    for table, rows in copies.items():
+        table._write_rows(indices, node_of(rows))

@@ -18,7 +18,7 @@ from sampan.core.trees import flatten, map_tensors
 from sampan.ir.dtypes import bool_
 from sampan.ir.node import Array
 from sampan.metrics import Metric
-from sampan.metrics.labels import ClassTally
+from sampan.metrics.classification import ClassTally
 from sampan.metrics.metric import Tally
 from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.training.analysis import generic_like

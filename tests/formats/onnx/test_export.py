@@ -11,7 +11,7 @@ import sampan as sp
 from sampan import nn, zoo
 from sampan.formats import onnx
 from sampan.nn import functional as F
-from sampan.zoo.language_model import RecurrentLanguageModel
+from sampan.zoo.recurrent import RecurrentLanguageModel
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ from sampan.distributed.group import Group
 from sampan.distributed.partitioning.cuts import Cut
 from sampan.ir.primitives.views import detach
 from sampan.nn import FeedForwardNet, Module
-from sampan.nn.net.building import layer_types
 from sampan.nn.net.description import Layer
 from sampan.nn.net.interface import Axis
+from sampan.nn.net.layers import layer_types
 from sampan.nn.noise import _Noise
 from sampan.nn.normalization import _BatchNorm
 

@@ -11,8 +11,7 @@ from sampan.core.trees import flatten
 from sampan.formats.caffe.fields import Fields
 from sampan.formats.caffe.files import MAX_AXES
 from sampan.ir import dtypes
-from sampan.nn.net import building
-from sampan.nn.net.shapes import Form, trace_forms
+from sampan.nn.net.layers import Form, build_layer, factory_of, trace_forms
 
 MAX_WEIGHTS = 2**30  # in a network: 4 GiB, or eight times VGG's
 MAX_ELEMENTWISE_WEIGHTS = 2**24  # of those; unlike the others, these take memory once declared
@@ -90,7 +89,7 @@ class Draft:
         forms = [self.forms[name] for name in inputs]
         try:
             shapes = list(map(_sizes, forms))
-            module, _ = building.build(building.factory_of(kind), settings, shapes)
+            module, _ = build_layer(factory_of(kind), settings, shapes)
             results = trace_forms(module, lambda xs: flatten(module(*xs))[0], forms)
         except (IndexError, TypeError) as error:
             raise ValueError(str(error)) from error

@@ -2,6 +2,8 @@
 
 from sampan.nn.functional.activations import (
     celu,
+    dropout,
+    dropout2d,
     elu,
     gelu,
     hardsigmoid,
@@ -24,9 +26,7 @@ from sampan.nn.functional.activations import (
 )
 from sampan.nn.functional.attention import scaled_dot_product_attention
 from sampan.nn.functional.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
-from sampan.nn.functional.dense import linear
-from sampan.nn.functional.embeddings import embedding, embedding_bag
-from sampan.nn.functional.labels import one_hot
+from sampan.nn.functional.dense import embedding, embedding_bag, linear, one_hot
 from sampan.nn.functional.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -37,7 +37,6 @@ from sampan.nn.functional.losses import (
     nll_loss,
     smooth_l1_loss,
 )
-from sampan.nn.functional.noise import dropout, dropout2d
 from sampan.nn.functional.normalization import (
     batch_norm,
     cosine_similarity,
@@ -47,7 +46,6 @@ from sampan.nn.functional.normalization import (
     normalize,
     rms_norm,
 )
-from sampan.nn.functional.padding import pad
 from sampan.nn.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -57,9 +55,9 @@ from sampan.nn.functional.pooling import (
     avg_pool2d,
     max_pool1d,
     max_pool2d,
+    sequence_pool,
 )
-from sampan.nn.functional.resampling import interpolate
-from sampan.nn.functional.sequences import sequence_pool
+from sampan.nn.functional.resize import interpolate, pad
 
 __all__ = [
     "adaptive_avg_pool1d",

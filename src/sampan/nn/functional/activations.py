@@ -1,15 +1,17 @@
-"""Activation functions."""
+"""Activation functions and dropout, which can both overwrite their input."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
+from sampan.core.creation import rand
 from sampan.core.deferred.calls import recorded
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import laid_out_like
 from sampan.core.tensor.halves import in_float32
 from sampan.ir.sizes import describe
-from sampan.nn.functional.overwriting import applied
 
 sigmoid = Tensor.sigmoid
 tanh = Tensor.tanh
@@ -24,7 +26,7 @@ _SELU_SCALE = 1.0507009873554805
 @recorded
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """Zeros in place of the negative elements."""
-    return applied(Tensor.relu, input, inplace)
+    return _applied(Tensor.relu, input, inplace)
 
 
 @recorded
@@ -36,7 +38,7 @@ def hardtanh(
         raise ValueError(f"hardtanh: min_val {min_val} is greater than max_val {max_val}")
     if not input.is_floating_point():
         min_val, max_val = int(min_val), int(max_val)
-    return applied(
+    return _applied(
         lambda x: where(x <= min_val, min_val, where(x >= max_val, max_val, x)), input, inplace
     )
 
@@ -50,7 +52,7 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 @recorded
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`input`, times `negative_slope` where it is negative."""
-    return applied(lambda x: where(x > 0, x, x * negative_slope), input, inplace)
+    return _applied(lambda x: where(x > 0, x, x * negative_slope), input, inplace)
 
 
 @recorded
@@ -73,7 +75,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input`, or `alpha * (exp(input) - 1)` where it is negative."""
     # An overflow in the branch that is not taken would reach the gradient as 0 * inf.
-    return applied(lambda x: where(x > 0, x, alpha * x.clamp(max=0).expm1()), input, inplace)
+    return _applied(lambda x: where(x > 0, x, alpha * x.clamp(max=0).expm1()), input, inplace)
 
 
 @recorded
@@ -88,7 +90,7 @@ def celu(input: Tensor, alpha: float = 1.0) -> Tensor:
 @recorded
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """The scaled ELU of self-normalising networks."""
-    return applied(lambda x: _SELU_SCALE * elu(x, _SELU_ALPHA), input, inplace)
+    return _applied(lambda x: _SELU_SCALE * elu(x, _SELU_ALPHA), input, inplace)
 
 
 @recorded
@@ -107,7 +109,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 @recorded
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * sigmoid(input)`."""
-    return applied(lambda x: x * x.sigmoid(), input, inplace)
+    return _applied(lambda x: x * x.sigmoid(), input, inplace)
 
 
 @recorded
@@ -159,3 +161,51 @@ def log_one_plus_exp(x: Tensor) -> Tensor:
     """This never overflows. `abs` in place of the second `where` would lose the slope at zero."""
     is_positive = x > 0
     return where(is_positive, x, 0.0) + where(is_positive, -x, x).exp().log1p()
+
+
+@recorded
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Zero each element with probability `p`, and scale the rest to keep the expected value."""
+    check_probability("dropout", p)
+    return _dropped(input, p, input.shape, inplace) if training and p else input
+
+
+@recorded
+def dropout2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """Dropout of whole channels, in a batch of images."""
+    check_probability("dropout2d", p)
+    if input.ndim != 4:
+        raise ValueError(
+            f"dropout2d: input {describe(input.shape)} must have the shape "
+            "(batch, channels, height, width)"
+        )
+    return _dropped(input, p, (*input.shape[:2], 1, 1), inplace) if training and p else input
+
+
+def check_probability(owner: str, p: float, name: str = "the probability") -> None:
+    if not 0 <= p <= 1:
+        raise ValueError(f"{owner}: {name} {p} is not between 0 and 1")
+
+
+def require_floats(owner: str, input: Tensor) -> None:
+    if not input.is_floating_point():
+        raise TypeError(f"{owner}: the input must be floating point, not {input.dtype.name}")
+
+
+def _applied(function: Callable[[Tensor], Tensor], input: Tensor, inplace: bool) -> Tensor:
+    """`function(input)`, perhaps written over `input`. A copy keeps what the gradient reads."""
+    return input.copy_(_call(function, input.clone())) if inplace else _call(function, input)
+
+
+def _dropped(input: Tensor, p: float, mask_shape: tuple[int, ...], inplace: bool) -> Tensor:
+    require_floats("dropout", input)
+    is_kept = rand(mask_shape, device=input.device) >= p
+    scale = 1 / (1 - p) if p < 1 else 0.0
+    return _applied(lambda x: laid_out_like(where(is_kept, x * scale, 0.0), [x]), input, inplace)
+
+
+@in_float32
+def _call(function: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    return function(input)

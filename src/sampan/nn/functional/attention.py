@@ -15,7 +15,7 @@ from sampan.core.tensor.base import node_of, wrap
 from sampan.core.tensor.halves import in_float32
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe
-from sampan.nn.functional.noise import dropout
+from sampan.nn.functional.activations import dropout
 
 
 @recorded

@@ -14,8 +14,7 @@ from sampan.core.tensor.halves import in_float32
 from sampan.ir import dtypes
 from sampan.ir.primitives.indexed import check_index
 from sampan.ir.sizes import describe, example
-from sampan.nn.functional.activations import log_one_plus_exp
-from sampan.nn.functional.noise import check_probability, require_floats
+from sampan.nn.functional.activations import check_probability, log_one_plus_exp, require_floats
 
 IGNORE_INDEX = -100  # the target of a position that does not count, such as padding
 # PyTorch's limits on the logarithm of a probability, and on its slope

@@ -16,7 +16,7 @@ from sampan.core.tensor.base import node_of
 from sampan.core.tensor.halves import in_float32, widened
 from sampan.ir.node import mode
 from sampan.ir.sizes import describe, example, numel
-from sampan.nn.functional.noise import require_floats
+from sampan.nn.functional.activations import require_floats
 
 
 @recorded

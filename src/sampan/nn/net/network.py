@@ -1,4 +1,4 @@
-"""A graph of named layers."""
+"""`FeedForwardNet`: a graph of named layers."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import numpy as np
 from sampan.core.tensor import Tensor
 from sampan.core.trees import flatten
 from sampan.nn.module import Module
-from sampan.nn.net import building, description
-from sampan.nn.net.description import Layer
+from sampan.nn.net import description
+from sampan.nn.net.description import Layer, Wiring
 from sampan.nn.net.interface import (
     GraphNet,
     NetGraph,
@@ -24,9 +24,15 @@ from sampan.nn.net.interface import (
     check_input,
     shown,
 )
-from sampan.nn.net.shapes import Form, Trials, trace_forms
-from sampan.nn.net.sharing import share
-from sampan.nn.net.wiring import Wiring
+from sampan.nn.net.layers import (
+    Form,
+    Trials,
+    build_layer,
+    factory_of,
+    forward_parameters,
+    layer_types,
+    trace_forms,
+)
 from sampan.untrusted import hint
 
 
@@ -85,7 +91,7 @@ class FeedForwardNet(GraphNet):
             for name, count in Counter(names).items():
                 if count > 1:
                     raise ValueError(f"two layers have a tensor named {name!r}; rename one layer")
-            share(self, self._config.get("shared", {}))
+            _share(self, self._config.get("shared", {}))
         except ValueError as error:
             raise ValueError(f"FeedForwardNet: {error}") from error.__cause__
 
@@ -138,7 +144,7 @@ class FeedForwardNet(GraphNet):
         config: dict[str, Any] = description.copied(self._config)
         for entry in config["layers"]:
             name = getattr(entry["type"], "__name__", "")
-            if building.layer_types().get(name) is entry["type"]:
+            if layer_types().get(name) is entry["type"]:
                 entry["type"] = name
             for key, value in entry.items():
                 if not description.is_plain(value):
@@ -199,12 +205,12 @@ def layers_of(net: FeedForwardNet) -> list[Layer]:
 
 
 def _make(layer: Layer, shapes: Mapping[str, Shape]) -> _Built:
-    factory = building.factory_of(layer.type)
+    factory = factory_of(layer.type)
     sources: Sequence[str] = layer.sources
-    if layer.keywords and (parameters := building.forward_parameters(factory)):
+    if layer.keywords and (parameters := forward_parameters(factory)):
         by_keyword = dict(zip(layer.keywords, layer.sources, strict=True))
         sources = [by_keyword[name] for name in parameters if name in by_keyword]
-    return _Built(*building.build(factory, layer.settings, [shapes[name] for name in sources]))
+    return _Built(*build_layer(factory, layer.settings, [shapes[name] for name in sources]))
 
 
 def _output_forms(layer: Layer, built: _Built, forms: Sequence[Form]) -> dict[str, Form]:
@@ -228,3 +234,29 @@ def _call(
     if len(chosen) != len(layer.outputs):
         raise ValueError(f"it gives {len(tensors)} tensors for the outputs {list(layer.outputs)}")
     return chosen
+
+
+def _share(net: Module, shared: Any) -> None:
+    """Put the tensor that each value of `shared` names in the place of that which its key names."""
+    if not isinstance(shared, dict):
+        raise ValueError(
+            f"shared must be a dict such as {{'b.weight': 'a.weight'}}, not {shared!r}"
+        )
+    places = {
+        prefix + name: (module, name, tensor)
+        for prefix, module in net._walk("")
+        for name, tensor in module._own_tensors()
+    }
+    for user, owner in shared.items():
+        for name in (user, owner):
+            if not isinstance(name, str) or name not in places:
+                raise ValueError(f"shared names {name!r}, which is no tensor{hint(name, places)}")
+        if owner in shared:
+            raise ValueError(f"{user!r} cannot share {owner!r}, which shares {shared[owner]!r}")
+        (module, name, own), tensor = places[user], places[owner][2]
+        if (type(own), own.shape, own.dtype) != (type(tensor), tensor.shape, tensor.dtype):
+            raise ValueError(
+                f"{user!r}, a {type(own).__name__} of shape {own.shape}, cannot share "
+                f"{owner!r}, a {type(tensor).__name__} of shape {tensor.shape}"
+            )
+        setattr(module, name, tensor)

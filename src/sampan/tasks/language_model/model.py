@@ -21,7 +21,7 @@ from sampan.tasks.language_model.units import LINE_END, UNITS, read_tokens
 from sampan.tasks.model import Answer, Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.training import Trainer
-from sampan.zoo.language_model import RecurrentLanguageModel
+from sampan.zoo.recurrent import RecurrentLanguageModel
 
 
 class LanguageModel(TaskModel[Settings]):

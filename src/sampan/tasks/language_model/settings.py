@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from sampan.tasks.language_model.units import UNITS
 from sampan.tasks.settings import MAX_LAYERS, TaskSettings, overridden, setting
-from sampan.zoo.language_model import CELLS
+from sampan.zoo.recurrent import CELLS
 
 RECIPES: dict[str, dict[str, Any]] = {
     # Zaremba, Sutskever and Vinyals (2014) sum the loss over a window's 20 steps, and use a rate of

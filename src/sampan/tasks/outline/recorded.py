@@ -18,8 +18,8 @@ from sampan.core.trees import flatten, map_tensors
 from sampan.ir.graph import ancestors
 from sampan.ir.node import Node
 from sampan.ir.scan import RESULT, SCAN
-from sampan.nn.net.building import layer_types
 from sampan.nn.net.interface import named_axes
+from sampan.nn.net.layers import layer_types
 from sampan.tasks.example import Example, WithForward
 from sampan.tasks.outline.layers import (
     INPUT,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sampan import nn
 from sampan.core.tensor import Tensor
-from sampan.zoo.rbm import RBM
+from sampan.zoo.latent_factors import RBM
 
 
 class Reconstruction(nn.Module):

@@ -23,7 +23,7 @@ from sampan.tasks.model import Answer, Scores, TaskModel
 from sampan.tasks.predictions import Predictions
 from sampan.tasks.recommend.reading import Layout, as_id, read_ratings
 from sampan.tasks.recommend.settings import Settings
-from sampan.zoo.factorization import MatrixFactorization
+from sampan.zoo.latent_factors import MatrixFactorization
 
 _SCORES_AT_ONCE = 2**16
 

@@ -9,7 +9,7 @@ from sampan.data import Dataset
 from sampan.ir.node import Array
 from sampan.tasks.series.examples import History
 from sampan.tasks.series.scaling import expected_square, root
-from sampan.zoo.series import Forecaster
+from sampan.zoo.recurrent import Forecaster
 
 _MOST_EXAMPLES = 10_000
 _EXAMPLES_FOR_A_WEIGHT = 4

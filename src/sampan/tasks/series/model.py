@@ -24,7 +24,7 @@ from sampan.tasks.series.scoring import forecast_names, score_forecasts
 from sampan.tasks.series.settings import Settings
 from sampan.tasks.series.timeline import Timeline
 from sampan.training.trainer import StaticTrainer
-from sampan.zoo.series import Forecaster, SeriesNetwork
+from sampan.zoo.recurrent import Forecaster, SeriesNetwork
 
 _ROWS_AT_ONCE = 256
 

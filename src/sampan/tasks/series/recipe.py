@@ -33,7 +33,7 @@ from sampan.tasks.series.scaling import Scaling
 from sampan.tasks.series.settings import Settings
 from sampan.tasks.series.timeline import Timeline
 from sampan.training.batches import Loss
-from sampan.zoo.series import Forecaster
+from sampan.zoo.recurrent import Forecaster
 
 _DEFAULT_WINDOW = 24
 _DEFAULT_EPOCHS = 20

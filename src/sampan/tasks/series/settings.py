@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from sampan.tasks.settings import MAX_LAYERS, Names, TaskSettings, setting
-from sampan.zoo.language_model import CELLS
+from sampan.zoo.recurrent import CELLS
 
 MAX_WINDOW = 99_999
 

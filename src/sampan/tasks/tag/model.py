@@ -33,7 +33,7 @@ from sampan.tasks.tag.scheme import Scheme, spans_of
 from sampan.tasks.tag.scoring import score
 from sampan.tasks.tag.settings import Settings
 from sampan.training.trainer import StaticTrainer
-from sampan.zoo.tagger import Emissions, RecurrentTagger
+from sampan.zoo.recurrent import Emissions, RecurrentTagger
 
 T = TypeVar("T")
 

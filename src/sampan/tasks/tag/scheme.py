@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeAlias
 
-from sampan.metrics.spans import find_spans, split_tag
+from sampan.metrics.classification import find_spans, split_tag
 from sampan.tasks.class_scores import require_distinct
 
 Span: TypeAlias = tuple[int, int, str]  # its first position, its last, and its type

@@ -28,7 +28,7 @@ from sampan.tasks.translate.search import END, BeamSearch, Hypothesis
 from sampan.tasks.translate.settings import Settings
 from sampan.tasks.translate.tokens import join, split
 from sampan.training.trainer import StaticTrainer
-from sampan.zoo.translator import AttentionTranslator
+from sampan.zoo.recurrent import AttentionTranslator
 
 END_TOKEN = "</s>"  # no text can give this token, because "<" is split off
 

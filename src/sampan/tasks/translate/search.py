@@ -11,7 +11,7 @@ from sampan.core.compile import compile
 from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
 from sampan.ir.node import Array
-from sampan.zoo.translator import AttentionTranslator, DecoderState, Memory
+from sampan.zoo.recurrent import AttentionTranslator, DecoderState, Memory
 
 END = 1  # ends each source and target, and stands before a target's first token
 

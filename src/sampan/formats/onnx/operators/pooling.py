@@ -16,7 +16,7 @@ from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
 from sampan.ir.primitives.convolution import POOL, Window
 from sampan.ir.sizes import Dim, describe
-from sampan.nn.functional.windows import planar, planar_windows
+from sampan.nn.functional.convolution import planar, planar_windows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from sampan.formats.onnx.refusals import UnsupportedError, require_room
 from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe
-from sampan.nn.functional.resampling import LINEAR, blend, cubic, pick
+from sampan.nn.functional.resize import LINEAR, blend, cubic, pick
 from sampan.untrusted import quoted
 
 Coordinates: TypeAlias = Literal[

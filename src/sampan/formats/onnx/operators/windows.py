@@ -12,7 +12,7 @@ from sampan.core.tensor import Tensor
 from sampan.formats.onnx.refusals import UnsupportedError, require_room
 from sampan.ir.primitives.convolution import Window
 from sampan.ir.sizes import Dim, describe
-from sampan.nn.functional.windows import Images
+from sampan.nn.functional.convolution import Images
 from sampan.untrusted import quoted
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]

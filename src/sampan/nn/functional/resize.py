@@ -1,4 +1,4 @@
-"""Resizing, one axis at a time."""
+"""Padding and interpolation, which change a tensor's size one axis at a time."""
 
 from __future__ import annotations
 
@@ -8,12 +8,46 @@ from typing import Any, NamedTuple
 
 from sampan.core.creation import arange, full
 from sampan.core.deferred.calls import recorded
-from sampan.core.functions import keeps_channels_last, where
+from sampan.core.functions import cat, keeps_channels_last, where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.halves import in_float32
 from sampan.ir import dtypes
-from sampan.ir.sizes import describe
-from sampan.nn.functional.windows import Ints
+from sampan.ir.sizes import describe, example
+from sampan.nn.functional.convolution import Ints
+
+_PADDING_MODES = ("constant", "reflect", "replicate", "circular")
+
+# How many spatial axes each smooth mode is for
+_SMOOTH_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
+
+
+@recorded
+@keeps_channels_last
+def pad(
+    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Tensor:
+    """Extend the last dimensions. `pad` is (before, after) for the last, then the one before it...
+
+    In constant mode, the new elements are `value` or zero, and a negative amount crops.
+    """
+    if mode not in _PADDING_MODES:
+        raise ValueError(f"pad: mode must be one of {', '.join(_PADDING_MODES)}, not {mode!r}")
+    if mode != "constant" and value:
+        raise ValueError(f"pad: {mode} mode takes no value")
+    if len(pad) % 2 or len(pad) > 2 * input.ndim:
+        raise ValueError(
+            f"pad: {describe(pad)} must hold pairs, at most one for each dimension "
+            f"of input {describe(input.shape)}"
+        )
+    # (axis, before, after)
+    sides = [(input.ndim - 1 - n // 2, pad[n], pad[n + 1]) for n in range(0, len(pad), 2)]
+    if not sides:
+        return input.clone()
+    if mode != "constant":
+        return _extended(input, sides, mode)
+    for axis, before, after in sides:
+        input = _with_constant(input, axis, before, after, value or 0)
+    return input
 
 
 class Filter(NamedTuple):
@@ -34,10 +68,6 @@ def cubic(slope: float) -> Filter:
         return where(d < 1, inner, where(d < 2, slope * (d - 1) * (d - 2).square(), 0.0))
 
     return Filter(2, weight)
-
-
-# How many spatial axes each smooth mode is for
-_SMOOTH_MODES = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
 
 
 @recorded
@@ -76,6 +106,74 @@ def interpolate(
     return input
 
 
+def pick(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    """The elements at whole-numbered `positions` along an axis. Its ends go on for ever."""
+    return x[(*[slice(None)] * axis, positions.long().clamp(0, x.shape[axis] - 1))]
+
+
+@in_float32(like="x")
+def blend(
+    x: Tensor, axis: int, centres: Tensor, smooth: Filter, stretch: float, skip_outside: bool
+) -> Tensor:
+    """Weighted means around fractional `centres`. A `stretch` above one widens the filter."""
+    reach = math.ceil(smooth.radius * stretch)
+    positions = centres.floor() + arange(1 - reach, 1 + reach)[:, None]  # (taps, centres)
+    weights = smooth.weight((positions - centres).abs() / stretch)
+    if skip_outside:
+        weights = where((positions >= 0) & (positions < x.shape[axis]), weights, 0.0)
+    weights = (weights / weights.sum(0)).to(x.dtype)
+    spread = weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
+    return (pick(x, axis, positions) * spread).sum(axis)
+
+
+@in_float32  # the gradients of an element's copies are added up
+def _extended(x: Tensor, sides: Sequence[tuple[int, int, int]], mode: str) -> Tensor:
+    for axis, before, after in sides:
+        x = _with_copies(x, axis, before, after, mode)
+    return x
+
+
+def _with_constant(x: Tensor, axis: int, before: int, after: int, value: float) -> Tensor:
+    cropped_before, cropped_after = max(-before, 0), max(-after, 0)
+    kept = x.shape[axis] - cropped_before - cropped_after
+    if kept < 0:
+        raise ValueError(
+            f"pad: {describe([before, after])} crops more than the {example(x.shape[axis])} "
+            f"elements of dimension {axis}"
+        )
+
+    def border(width: int) -> list[Tensor]:
+        return [full(_resized(x, axis, width), value, dtype=x.dtype)] if width > 0 else []
+
+    return cat([*border(before), x.narrow(axis, cropped_before, kept), *border(after)], axis)
+
+
+def _with_copies(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+    size = x.shape[axis]
+    widest = max(before, after)
+    needed = {"reflect": widest + 1, "replicate": 1, "circular": widest}[mode]
+    if min(before, after) < 0:
+        raise ValueError(f"pad: only constant mode can crop, but {mode} mode got a negative amount")
+    if size < needed:
+        raise ValueError(
+            f"pad: {describe([before, after])} in {mode} mode needs {example(needed)} elements "
+            f"in dimension {axis}, which has {example(size)}"
+        )
+    if mode == "reflect":
+        head = x.narrow(axis, 1, before).flip(axis)
+        tail = x.narrow(axis, size - 1 - after, after).flip(axis)
+    elif mode == "replicate":
+        head = x.narrow(axis, 0, 1).expand(_resized(x, axis, before))
+        tail = x.narrow(axis, size - 1, 1).expand(_resized(x, axis, after))
+    else:
+        head, tail = x.narrow(axis, size - before, before), x.narrow(axis, 0, after)
+    return cat([head, x, tail], axis)
+
+
+def _resized(x: Tensor, axis: int, size: int) -> tuple[int, ...]:
+    return (*x.shape[:axis], size, *x.shape[axis + 1 :])
+
+
 def _nearest(x: Tensor, targets: list[tuple[int, float | None]], is_centred: bool) -> Tensor:
     """The elements that PyTorch picks on a CPU, where a last digit can decide between two."""
     for axis, (count, scale) in enumerate(targets, start=2):
@@ -102,26 +200,6 @@ def _whole_factor(length: int, count: int, scale: float | None) -> int | None:
 def _is_small_image(targets: list[tuple[int, float | None]]) -> bool:
     """Only for these does PyTorch's nearest mode take such a factor in place of the scale."""
     return len(targets) == 2 and sum(count for count, _ in targets) <= 128
-
-
-def pick(x: Tensor, axis: int, positions: Tensor) -> Tensor:
-    """The elements at whole-numbered `positions` along an axis. Its ends go on for ever."""
-    return x[(*[slice(None)] * axis, positions.long().clamp(0, x.shape[axis] - 1))]
-
-
-@in_float32(like="x")
-def blend(
-    x: Tensor, axis: int, centres: Tensor, smooth: Filter, stretch: float, skip_outside: bool
-) -> Tensor:
-    """Weighted means around fractional `centres`. A `stretch` above one widens the filter."""
-    reach = math.ceil(smooth.radius * stretch)
-    positions = centres.floor() + arange(1 - reach, 1 + reach)[:, None]  # (taps, centres)
-    weights = smooth.weight((positions - centres).abs() / stretch)
-    if skip_outside:
-        weights = where((positions >= 0) & (positions < x.shape[axis]), weights, 0.0)
-    weights = (weights / weights.sum(0)).to(x.dtype)
-    spread = weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
-    return (pick(x, axis, positions) * spread).sum(axis)
 
 
 def _check_mode(x: Tensor, mode: str, align_corners: bool | None, antialias: bool) -> None:

@@ -1,16 +1,23 @@
-"""Making a layer from its type and settings, going by its signature alone."""
+"""Making a layer from its type and settings, and finding the shapes that it gives.
+
+Neither needs a rule for each type. Arguments follow from the layer's signature. For shapes it is
+traced twice, with different sizes on the open axes, and what differs in the results is open.
+"""
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from sampan.core.creation import tensor
+from sampan.core.tensor import Tensor
+from sampan.core.trace import dry_run, symbolic_tensor
 from sampan.ir import dtypes
+from sampan.ir.dtypes import DType
 from sampan.nn.module import Module
-from sampan.nn.net.interface import Axis
+from sampan.nn.net.description import Input
+from sampan.nn.net.interface import Axis, Shape, named_axes
 from sampan.untrusted import hint
 
 Factory = Callable[..., Module]
@@ -38,21 +45,24 @@ _SCALARS: dict[str, list[type]] = {
     "None": [type(None)],
 }
 
+# Trial sizes are multiples of this, so that they can be halved again and again, and start at seven
+# times it, which is long enough for any window and unlike the usual fixed sizes.
+_UNIT, _FIRST_MULTIPLE = 64, 7
 
-@functools.cache
+
+_layer_types: dict[str, Factory] = {}
+
+
+def register_layers(public: Mapping[str, object]) -> None:
+    """Let data name those of these that are layers. `nn` does so for its own."""
+    for name, kind in public.items():
+        if isinstance(kind, type) and issubclass(kind, Module) and hasattr(kind, "forward"):
+            _layer_types[name] = kind
+
+
 def layer_types() -> Mapping[str, Factory]:
     """All that data can name: the public layers of `nn`, without the containers."""
-    from sampan import nn  # which imports this module
-
-    public = {name: getattr(nn, name) for name in nn.__all__}
-    return {
-        name: kind
-        for name, kind in public.items()
-        if isinstance(kind, type)
-        and issubclass(kind, Module)
-        and hasattr(kind, "forward")
-        and kind not in (nn.Sequential, nn.FeedForwardNet)
-    }
+    return _layer_types
 
 
 def factory_of(kind: Any) -> Factory:
@@ -68,7 +78,7 @@ def forward_parameters(factory: Factory) -> Mapping[str, inspect.Parameter]:
     return _parameters(factory.forward) if hasattr(factory, "forward") else {}
 
 
-def build(
+def build_layer(
     factory: Factory, settings: Mapping[str, Any], shapes: Sequence[Sequence[Axis]]
 ) -> tuple[Module, dict[str, Any]]:
     """A layer for inputs of `shapes`, and those of the settings that are for each call to it."""
@@ -90,6 +100,53 @@ def build(
     if not isinstance(module, Module):
         raise TypeError(f"its type made a {type(module).__name__}, not a Module")
     return module, {name: value for name, value in settings.items() if name not in own}
+
+
+class Form(NamedTuple):
+    """All that is known of a value before there is data."""
+
+    shapes: tuple[tuple[int, ...], ...]  # one for each trial
+    dtype: DType
+
+
+class Trials:
+    def __init__(self, inputs: Iterable[Input]) -> None:
+        names = dict.fromkeys(axis for x in inputs for axis in x.shape if isinstance(axis, str))
+        self._sizes = {
+            name: (_UNIT * multiple, 2 * _UNIT * multiple)
+            for multiple, name in enumerate(names, _FIRST_MULTIPLE)
+        }
+
+    def form_of(self, declared: Input) -> Form:
+        shapes = (
+            tuple(self._sizes[n][trial] if isinstance(n, str) else n for n in declared.shape)
+            for trial in (0, 1)
+        )
+        return Form(tuple(shapes), declared.dtype)
+
+    def shape_of(self, form: Form) -> Shape:
+        return named_axes(form.shapes[0], form.shapes[1], self._sizes) or ()
+
+    def explain(self) -> str:
+        """The end of a message in which trial sizes may appear."""
+        tried = ", ".join(f"{name} = {a} or {b}" for name, (a, b) in self._sizes.items())
+        return f" (tried with {tried})" if tried else ""
+
+
+def trace_forms(
+    module: Module, call: Callable[[list[Tensor]], list[Tensor]], forms: Sequence[Form]
+) -> list[Form]:
+    """The forms of what `call`, which runs `module`, gives. Nothing is computed or changed."""
+
+    def trial(number: int) -> list[Tensor]:
+        with dry_run():
+            module.eval()  # undone with the trace; training may refuse a batch of one
+            return call([symbolic_tensor(x.shapes[number], x.dtype) for x in forms])
+
+    first, second = trial(0), trial(1)
+    if [x.ndim for x in first] != [x.ndim for x in second]:
+        raise ValueError("its number of results, or of their axes, depends on an open axis")
+    return [Form((x.shape, y.shape), x.dtype) for x, y in zip(first, second, strict=True)]
 
 
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -121,7 +178,7 @@ def _argument(parameter: inspect.Parameter, value: Any, shapes: Sequence[Sequenc
     kinds = _alternatives(parameter)
     if isinstance(value, dict) and "Module" in kinds:
         settings = {name: item for name, item in value.items() if name != "type"}
-        module, for_calls = build(factory_of(value.get("type")), settings, shapes)
+        module, for_calls = build_layer(factory_of(value.get("type")), settings, shapes)
         if for_calls:
             raise ValueError(f"{parameter.name} cannot set {', '.join(for_calls)} for its calls")
         return module
