@@ -24,8 +24,8 @@ from benchmarks import workloads
 from benchmarks.contenders.sampan import LanguageModel
 from benchmarks.cost_model import Network, Step, all_reduce_seconds, fitted_network, step_seconds
 from sampan.distributed import AllReduce, Group, world
-from sampan.distributed.group import Pending
-from sampan.distributed.strategy import Strategy
+from sampan.distributed.polling import Pending
+from sampan.distributed.strategies.base import Strategy
 from sampan.nn import functional as F
 from sampan.training import Callback, Run
 from sampan.zoo.recurrent import AttentionTranslator

@@ -76,7 +76,7 @@ else:
 
 
 if "PMI_FD" in os.environ:  # under MPICH's launcher
-    importlib.import_module("sampan.distributed.joining").join_on_error()
+    importlib.import_module("sampan.distributed.rendezvous").join_on_error()
 
 __version__ = "0.1.0"
 

@@ -17,6 +17,7 @@ class Activity(enum.Enum):
 
 
 _under_way: tuple[Activity, ...] = ()  # replaced whole, so that another thread may read it
+_progress = 0
 
 
 @contextmanager
@@ -36,3 +37,14 @@ def doing(activity: Activity) -> Iterator[None]:
 
 def under_way() -> tuple[Activity, ...]:
     return _under_way
+
+
+def note_progress() -> None:
+    """Show that this process has not hung. Every exchange with other ranks does so by itself."""
+    global _progress
+    _progress += 1
+
+
+def progress() -> int:
+    """It grows for as long as this process is getting on with its work."""
+    return _progress

@@ -13,8 +13,9 @@ import numpy as np
 
 import sampan as sp
 from sampan import nn, optim
+from sampan.activity import note_progress
 from sampan.data import dense_vector, integer_value, provider
-from sampan.distributed import joining, waiting, world
+from sampan.distributed import rendezvous, world
 
 
 def raise_an_error():
@@ -24,7 +25,7 @@ def raise_an_error():
 def loop_for_ever():
     """It runs the clock of its own idleness fast, so that no healthy rank has a short timeout."""
     while True:
-        joining.watchdog._condition._idle += 1
+        rendezvous.watchdog._monitor._idle += 1
         time.sleep(0.001)
 
 
@@ -34,11 +35,11 @@ def die():
 
 def freeze():
     """Only now does it promise to report often, so that a slow start cannot pass for silence."""
-    watchdog, reports = joining.watchdog, set()
-    watchdog.timeout = joining.SHORTEST_TIMEOUT
+    watchdog, reports = rendezvous.watchdog, set()
+    watchdog.timeout = rendezvous.SHORTEST_TIMEOUT
     while len(reports) < 4:  # the third has surely left, with the promise
         reports.add(watchdog._told_at)
-        waiting.note_progress()
+        note_progress()
         time.sleep(0.01)
     os.kill(os.getpid(), signal.SIGSTOP)
 

@@ -10,9 +10,8 @@ import pytest
 
 import sampan
 from sampan import Trainer, metrics, nn, optim
-from sampan.distributed import Group, waiting, world
-from sampan.distributed.group import encode
-from sampan.distributed.link import Link
+from sampan.distributed import Group, polling, world
+from sampan.distributed.group import Link, encode
 from sampan.distributed.strategies import STRATEGIES
 
 VALUE = {"text": "naïve 船", "numbers": [1, 2.5, float("inf"), 2**70], "nothing": None}
@@ -56,7 +55,7 @@ def case_messages():
         return link.receive_value(tag=7)
     received = {}
     for _ in range(1, link.size):
-        source, tag, nbytes = waiting.wait_for(link.probe)
+        source, tag, nbytes = polling.wait_for(link.probe)
         received[source] = tag, np.empty(nbytes // 4, np.float32)
         link.start_receive(received[source][1], source, tag).wait()
     left_over = link.probe()
@@ -144,10 +143,10 @@ def test_a_long_wait_sleeps_and_a_short_one_does_not(monkeypatch, is_crowded, fi
         clock.now += seconds
 
     clock.perf_counter, clock.sleep = lambda: clock.now, sleep
-    monkeypatch.setattr(waiting, "time", clock)
-    monkeypatch.setattr(waiting, "_yield_core", lambda: None)
-    monkeypatch.setattr(waiting, "is_crowded", is_crowded)
-    waiting.wait_for(poll)
+    monkeypatch.setattr(polling, "time", clock)
+    monkeypatch.setattr(polling, "_yield_core", lambda: None)
+    monkeypatch.setattr(polling, "is_crowded", is_crowded)
+    polling.wait_for(poll)
     assert min(naps) == pytest.approx(first_nap, abs=2e-5)
     assert sum(naps.values()) > 9.8
     assert all(nap <= waited / 20 + 1e-9 for waited, nap in naps.items())

@@ -16,7 +16,7 @@ import sampan as sp
 from sampan.cli import main
 from sampan.core import device
 from sampan.core.seat import Seat, seat
-from sampan.distributed import joining, waiting
+from sampan.distributed import polling, rendezvous
 
 CONFIG = f"""
 data = "train.list"
@@ -184,8 +184,8 @@ def test_ranks_divide_the_cores_that_they_share(
     own = set(affinities[0])
     monkeypatch.setenv("SAMPAN_NUM_THREADS", chosen)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: own, raising=False)
-    monkeypatch.setattr(joining, "usable_cores", lambda: len(own))
+    monkeypatch.setattr(rendezvous, "usable_cores", lambda: len(own))
     monkeypatch.setattr(device.backend_at(None), "threads", len(own))
-    monkeypatch.setattr(waiting, "is_crowded", None)
-    joining._divide_cores(SimpleNamespace(gather_values=lambda _: affinities))
-    assert (sp.get_num_threads(), waiting.is_crowded) == (threads, is_crowded)
+    monkeypatch.setattr(polling, "is_crowded", None)
+    rendezvous._divide_cores(SimpleNamespace(gather_values=lambda _: affinities))
+    assert (sp.get_num_threads(), polling.is_crowded) == (threads, is_crowded)

@@ -22,7 +22,7 @@ from sampan.tasks.classify_images import Settings, starting
 from sampan.tasks.classify_images.confusion import ConfusionPicture
 from sampan.tasks.classify_images.defaults import Survey
 from sampan.training import Trainer
-from sampan.training.loop import Loop
+from sampan.training.trainer import Loop
 
 pytestmark = pytest.mark.on_numpy
 

@@ -12,7 +12,7 @@ from sampan import tasks
 from sampan.cli import main
 from sampan.ir.node import allows_tf32
 from sampan.tasks import classify_text
-from sampan.training.loop import Loop
+from sampan.training.trainer import Loop
 
 pytestmark = pytest.mark.on_numpy
 

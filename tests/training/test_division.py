@@ -23,10 +23,9 @@ from training_cases import At
 import sampan as sp
 from sampan import nn, optim
 from sampan.core.deferred.programs import Programs
-from sampan.distributed.group import Group
-from sampan.distributed.strategy import Role
 from sampan.nn import functional as F
-from sampan.training.modes import saved
+from sampan.training.replicas import Division
+from sampan.training.state import saved
 
 pytestmark = pytest.mark.on_numpy
 
@@ -208,8 +207,7 @@ def test_a_count_of_targets_is_measured_without_running_the_model(monkeypatch):
 def test_the_check_of_the_gradients_comes_before_an_update_in_place():
     model = nn.Linear(4, 4)
     trainer = sp.Trainer(model, optim.Adam(model.parameters()), F.mse_loss)
-    whole = trainer._division(Role(Group()))
-    portions = [whole.portion((sp.randn(3, 4), sp.randn(3, 4)), None)]
+    portions = [Division().portion((sp.randn(3, 4), sp.randn(3, 4)), None)]
     program = trainer._steps.update.program(trainer.optimizer, portions, None, None, None, False)
     assert "copy" not in program
 

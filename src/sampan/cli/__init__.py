@@ -13,9 +13,9 @@ from sampan.backends.interface import DeviceError
 from sampan.cli.commands import app
 from sampan.cli.ranks import one_voice
 from sampan.cli.streams import results
-from sampan.distributed import joining
-from sampan.distributed.failures import MISTAKE, Failure, status_for
+from sampan.distributed import rendezvous
 from sampan.distributed.launch import is_launched
+from sampan.distributed.watchdog import MISTAKE, Failure, status_for
 
 __all__ = ["main"]
 
@@ -74,12 +74,12 @@ def _warn(message: Warning | str, *_: object, **__: object) -> None:
 
 def _status(error: Exception) -> int:
     """In a job, it tells the launcher whether a restart could help."""
-    return status_for(error) if joining.watchdog or is_launched() else MISTAKE
+    return status_for(error) if rendezvous.watchdog or is_launched() else MISTAKE
 
 
 def _fail(message: str, status: int) -> int:
     line = " ".join(part.strip() for part in message.splitlines())
-    if joining.watchdog:
-        joining.watchdog.fail(Failure(line, status=status))
+    if rendezvous.watchdog:
+        rendezvous.watchdog.fail(Failure(line, status=status))
     print("sampan:", line, file=sys.stderr)
     return status

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sampan.core.seat import seat
-from sampan.distributed import joining
+from sampan.distributed import rendezvous
 from sampan.distributed.launch import is_launched, launch
 from sampan.tasks import distribution
 from sampan.tasks.job import Job, Launching
@@ -22,7 +22,7 @@ _SHARED_COMMANDS = ("train", "evaluate")
 def one_voice(command: str) -> Iterator[None]:
     """Join the job, if there is one, before anything can go wrong. Only rank 0 then prints."""
     with contextlib.ExitStack() as stack:
-        if command in _SHARED_COMMANDS and joining.world().rank:
+        if command in _SHARED_COMMANDS and rendezvous.world().rank:
             stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
             warnings.simplefilter("ignore")
         yield
@@ -36,12 +36,12 @@ def launch_if_asked(job: Job, words: list[str]) -> int | None:
     place = seat()
     if place or ranks > 1 or asked.max_restarts:
         _require_files([*job.data, *job.valid])
-    if joining.watchdog and asked.hang_timeout:
-        joining.watchdog.timeout = asked.hang_timeout
+    if rendezvous.watchdog and asked.hang_timeout:
+        rendezvous.watchdog.timeout = asked.hang_timeout
     if is_launched():
         return None
     if place:
-        has_pservers = joining.world().size < place.size
+        has_pservers = rendezvous.world().size < place.size
         _check_against_launcher(asked, 0 if has_pservers else servers)
         return None
     if ranks == 1 and not asked.max_restarts:
@@ -67,7 +67,7 @@ def _require_files(paths: list[Path]) -> None:
 
 
 def _check_against_launcher(asked: Launching, servers: int) -> None:
-    size = joining.world().size
+    size = rendezvous.world().size
     if asked.workers and asked.workers + servers != size:
         wanted = f"--workers {asked.workers}" + (f" with servers={servers}" if servers else "")
         raise ValueError(

@@ -21,7 +21,7 @@ from sampan.cli.ranks import launch_if_asked
 from sampan.cli.scores import score_lines
 from sampan.data import pack_images, read_images
 from sampan.data.images.packing import require_room
-from sampan.distributed.parameter_server.dedicated import run_server
+from sampan.distributed.strategies.server import run_server
 from sampan.tasks.job import Job, is_config
 from sampan.tasks.registry import TASKS
 from sampan.tasks.settings import TaskSettings

@@ -12,8 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from sampan.backends.cpu.processors import usable_cores
 from sampan.core.seat import LAUNCHER_VARIABLES
-from sampan.distributed.failures import is_worth_a_restart
-from sampan.distributed.sentinel import Sentinel
+from sampan.distributed.watchdog import Sentinel, is_worth_a_restart
 from sampan.extras import install_advice
 
 # The launcher's standard output and error, as descriptors that the ranks inherit. Writing to them

@@ -1,20 +1,68 @@
-"""A thread that moves operations along while the rank computes.
+"""Waiting for MPI's operations, without taking the cores that other ranks need.
 
-MPICH does nothing for a nonblocking collective between calls to MPI: a sum that is left alone takes
-as long to wait for as one that has just started. Native kernels and devices release the GIL, so a
-thread can poll meanwhile. It naps between polls, and so needs no core of its own.
+MPI's blocking calls spin, and Python handles no signal during one. So every operation is started
+and then polled from here.
 """
 
 from __future__ import annotations
 
 import atexit
 import functools
+import os
 import threading
 import time
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from sampan.distributed.group import Pending
+from sampan.activity import Activity, doing, note_progress
+from sampan.ir.node import Array
 
-_NAP = 0.0005  # seconds; at this pace, 16 MB between two local ranks were summed within 40 ms
+T = TypeVar("T")
+
+_NAP_SHARE = 0.05  # of the wait so far, which bounds what sleeping adds to it
+_LONGEST_NAP = 0.002
+_yield_core = getattr(os, "sched_yield", lambda: None)
+
+is_crowded = False  # whether this machine has more ranks than cores
+
+
+_interrupted: list[Pending] = []  # kept for good, since MPI may yet write to their arrays
+
+
+_POLLER_NAP = 0.0005  # seconds; at this pace, two local ranks summed 16 MB within 40 ms
+
+
+class Pending:
+    """An operation under way. Leave its arrays alone until it is done."""
+
+    def __init__(self, request: Any = None, *arrays: Array) -> None:
+        self._request = request
+        self._arrays = arrays  # MPI has only their addresses
+
+    def is_done(self) -> bool:
+        """Asking also moves the operation along."""
+        return self._request is None or bool(self._request.Test())
+
+    def wait(self) -> None:
+        try:
+            wait_for(self.is_done)
+        except BaseException:
+            _interrupted.append(self)
+            raise
+
+
+@doing(Activity.WAITING)
+def wait_for(poll: Callable[[], T | None]) -> T:
+    """Call `poll` until its result is true: at once while the wait is short, then between naps."""
+    started = time.perf_counter()
+    while not (result := poll()):
+        waited = time.perf_counter() - started
+        if waited < (0.0005 if is_crowded else 0.05):
+            _yield_core()
+        else:
+            time.sleep(min(waited * _NAP_SHARE, _LONGEST_NAP))
+    note_progress()
+    return result
 
 
 @functools.cache
@@ -26,6 +74,13 @@ def poller() -> Poller | None:
 
 
 class Poller:
+    """A thread that moves operations along while the rank computes.
+
+    MPICH does nothing for a nonblocking collective between calls to MPI: a sum that is left alone
+    takes as long to wait for as one that has just started. Native kernels and devices release the
+    GIL, so a thread can poll meanwhile. It naps between polls, and so needs no core of its own.
+    """
+
     def __init__(self) -> None:
         self._lock = threading.Condition()  # MPI lets only one thread at a time ask about a request
         self._adopted: list[Pending] = []
@@ -51,7 +106,9 @@ class Poller:
         while True:
             with self._lock:
                 self._lock.wait_for(lambda: self._adopted)
-            time.sleep(_NAP)  # first, so as to keep out of the way of a wait that comes at once
+            time.sleep(
+                _POLLER_NAP
+            )  # first, so as to keep out of the way of a wait that comes at once
             with self._lock:
                 self._adopted = [x for x in self._adopted if not self._has_ended(x)]
 

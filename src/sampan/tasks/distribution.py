@@ -15,11 +15,10 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
-from sampan.distributed.allreduce import SCALINGS
-from sampan.distributed.buckets import COMPRESSIONS
-from sampan.distributed.joining import world
+from sampan.distributed.rendezvous import world
 from sampan.distributed.strategies import STRATEGIES
-from sampan.distributed.strategy import Strategy
+from sampan.distributed.strategies.allreduce import COMPRESSIONS, SCALINGS
+from sampan.distributed.strategies.base import Strategy
 from sampan.tasks.settings import CheckedSettings, Names, Numbers, setting
 
 P = ParamSpec("P")

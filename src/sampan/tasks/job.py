@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sampan.data.config import read_config
-from sampan.distributed.joining import SHORTEST_TIMEOUT
+from sampan.distributed.rendezvous import SHORTEST_TIMEOUT
 from sampan.nn.parameter import weight_limit
 from sampan.tasks import distribution, local_paths
 from sampan.tasks.model import Scores, TaskModel

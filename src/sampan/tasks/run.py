@@ -39,7 +39,7 @@ from sampan.training import (
 )
 from sampan.training.batches import Batch, Loss
 from sampan.training.directory import BEST, CURVE, METRICS, MODEL, SETTINGS
-from sampan.training.journal import Record
+from sampan.training.logs import Record
 from sampan.training.trainer import StaticTrainer
 
 Train = TypeVar("Train", bound=Callable[..., Any])

@@ -28,9 +28,8 @@ from sampan.ir.primitives.reductions import SUM
 from sampan.ir.primitives.sources import LITERAL, constant, literal
 from sampan.ir.primitives.views import DETACH
 from sampan.nn import Module
-from sampan.training.batches import Batch, Count, Loss, digest, is_built_in_mean
-from sampan.training.division import Axes, BatchDim, Division
-from sampan.training.modes import undone
+from sampan.training.batches import Axes, Batch, BatchDim, Count, Loss, digest, is_built_in_mean
+from sampan.training.state import undone
 from sampan.training.totals import (
     MixesRowsError,
     OpaqueError,
@@ -69,7 +68,10 @@ class Analysis(NamedTuple):
 
 
 class Analyzer:
-    """Keeps an analysis for each mode of the model and each form of batch."""
+    """Keeps an analysis for each mode of the model and each form of batch.
+
+    `prepare` comes before any trial. `is_whole` says that this rank takes all rows of a batch.
+    """
 
     def __init__(
         self,
@@ -78,46 +80,37 @@ class Analyzer:
         count: Count | None,
         batch_dim: BatchDim | None,
         stateful: bool,
+        prepare: Callable[[], None],
     ) -> None:
         self._model = model
         self._loss = loss
         self._count = count
         self._batch_dim = batch_dim
         self._stateful = stateful
+        self._prepare = prepare
         self._known: dict[object, Analysis] = {}
         self._revisions: Counter[object] = Counter()
 
-    def of(
-        self,
-        batches: Sequence[Batch],
-        division: Division,
-        prepare: Callable[[], None] = lambda: None,
-    ) -> Analysis:
-        """The analysis for the batches of one step. `prepare` comes before any trial."""
-        is_divided = len(batches) > 1 or not division.is_whole
+    def of(self, batches: Sequence[Batch], is_whole: bool) -> Analysis:
+        """The analysis for the batches of one step."""
+        is_divided = len(batches) > 1 or not is_whole
         if not is_divided and self._is_counted():
             return Analysis()
         key = self._key(batches[0])
         known = self._known.get(key)
         has_rows = known and known.lacks_rows and known.axes and _has_rows(known.axes, batches)
         if known is None or has_rows or (known.lacks_values and is_divided):
-            prepare()
+            self._prepare()
             with eager():
                 known = self._known[key] = self._analyse(batches)
         return known
 
-    def apply(
-        self,
-        action: Callable[[Analysis], T],
-        batches: Sequence[Batch],
-        division: Division,
-        prepare: Callable[[], None] = lambda: None,
-    ) -> T:
+    def apply(self, action: Callable[[Analysis], T], batches: Sequence[Batch], is_whole: bool) -> T:
         """`action` on a sound analysis, and again on a new one if the loss's graph has changed."""
 
         def attempt() -> T:
-            analysis = self.of(batches, division, prepare)
-            if not division.is_whole and analysis.why_not_cut:
+            analysis = self.of(batches, is_whole)
+            if not is_whole and analysis.why_not_cut:
                 raise _refusal("ranks", analysis.why_not_cut, "strategy='single'")
             if len(batches) > 1 and analysis.why_not_joined:
                 raise _refusal("accumulation", analysis.why_not_joined, "accumulation=1")
@@ -126,7 +119,7 @@ class Analyzer:
         with suppress(UnfamiliarError):
             return attempt()
         key = self._key(batches[0])
-        can_count = self._count is not None or (division.is_whole and len(batches) == 1)
+        can_count = self._count is not None or (is_whole and len(batches) == 1)
         if self._forget(key) or not can_count:
             self._known.pop(key, None)
             with suppress(*[UnfamiliarError] * can_count):
@@ -134,15 +127,13 @@ class Analyzer:
         self._count_instead(key)
         return attempt()
 
-    def recount(
-        self, batch: Batch, division: Division, prepare: Callable[[], None]
-    ) -> float | None:
+    def recount(self, batch: Batch, is_whole: bool) -> float | None:
         """What a whole batch weighs, whose loss had an unfamiliar graph. None is up to `count`."""
         key = self._key(batch)
-        prepare()
+        self._prepare()
         if not self._forget(key):
             self._count_instead(key)
-        if (totals := self.of([batch], division).totals) is None:
+        if (totals := self.of([batch], is_whole).totals) is None:
             return None
         with eager(), suppress(UnfamiliarError):
             count = totals.count(totals.early(totals.own(self._run(self._forward, batch).loss)))

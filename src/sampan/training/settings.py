@@ -19,8 +19,7 @@ from sampan.nn import Module
 from sampan.optim import Optimizer
 from sampan.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from sampan.training.batches import Loss, digest, kind_of
-from sampan.training.checkpoint import require_same
-from sampan.training.learners import Learners
+from sampan.training.state import Trainables
 
 _Values: TypeAlias = dict[str, dict[str, Any]]  # by owner, and then by name
 
@@ -29,24 +28,27 @@ _left: weakref.WeakKeyDictionary[Optimizer, tuple[Path, _Values]] = weakref.Weak
 _COPIED_RATES = ("base_lrs", "_last_lr")  # which a schedule has from the optimizer
 _STEADY_CALLBACKS = ("EarlyStopping", "LearningCurve", "TensorBoard")  # they change no setting
 
+_MOST_CHANGES = 5  # named in one message
+_LONGEST_VALUE = 60  # of a value that a message quotes
+
 
 class Settings:
     def __init__(
         self,
         out: Path,
-        learners: Learners,
+        trainables: Trainables,
         optimizer: Optimizer,
         scheduler: LRScheduler | None,
         loss: Loss,
     ) -> None:
         self._out = out.resolve()
-        self._learners = learners
+        self._trainables = trainables
         self._optimizer = optimizer
         self._scheduler = scheduler
         self._loss = loss
         self._began = self._current()
         self._first_attributes = self._attributes()
-        self._first_loose = [digest([x.detach()]) for x in learners.loose_parameters().values()]
+        self._first_loose = [digest([x.detach()]) for x in trainables.loose_parameters().values()]
         self._changes: list[dict[str, Any]] = []  # for each group of the optimizer
 
     def state_dict(self) -> dict[str, Any]:
@@ -65,7 +67,7 @@ class Settings:
         for group, changes in zip(self._optimizer.param_groups, self._changes, strict=True):
             for name, value in changes.items():
                 group[name] = value
-        modules = self._learners.modules()
+        modules = self._trainables.modules()
         for (module, name), (first, latest) in state.get("attributes", {}).items():
             if self._first_attributes.get((module, name), latest) == first:
                 setattr(modules[module], name, latest)
@@ -117,7 +119,7 @@ class Settings:
         """The modules' plain ones, such as a rate that a callback anneals or a count of calls."""
         return {
             (key, name): copy.copy(value)
-            for key, module in self._learners.modules().items()
+            for key, module in self._trainables.modules().items()
             for name, value in (_users_numbers(module) | _plain_attributes(module)).items()
         }
 
@@ -125,20 +127,20 @@ class Settings:
         values = {
             "loss": dict(_describe_loss(self._loss)),
             "scheduler": dict(_entries(vars(self._scheduler) if self._scheduler else {}, "")),
-            "requires_grad": {k: x.requires_grad for k, x in self._learners.parameters().items()},
-            "training": {name: x.training for name, x in self._learners.modules().items()},
+            "requires_grad": {k: x.requires_grad for k, x in self._trainables.parameters().items()},
+            "training": {name: x.training for name, x in self._trainables.modules().items()},
         }
         for number, group in enumerate(self._optimizer.param_groups):
             values[f"optimizer.{number}"] = _plain_settings(group)
         return dict(json.loads(json.dumps(values)))
 
     def _groups(self) -> list[list[str]]:
-        names = {x: name for name, x in self._learners.parameters().items()}
+        names = {x: name for name, x in self._trainables.parameters().items()}
         return [[names[x] for x in group.params] for group in self._optimizer.param_groups]
 
     def _match_groups(self, groups: list[dict[str, Any]], saved_names: list[list[str]]) -> None:
         """Renumber the saved `groups`, so that each parameter gets the state of its own name."""
-        parameters, own = self._learners.parameters(), self._groups()
+        parameters, own = self._trainables.parameters(), self._groups()
         added = saved_names[len(own) :]  # by a callback
         if all(name in parameters for names in added for name in names):
             own += added
@@ -154,7 +156,7 @@ class Settings:
 
         A group that has its parameters in the model's order had them in the saved model's order.
         """
-        groups, order = state["optimizer"]["param_groups"], list(self._learners.parameters())
+        groups, order = state["optimizer"]["param_groups"], list(self._trainables.parameters())
         saved_order = [f"{key}.{name}" for key in ("model", "loss") for name in state.get(key, ())]
         places = {name: n for n, name in enumerate(dict.fromkeys([*saved_order, *order]))}
         names = [
@@ -177,6 +179,15 @@ class Settings:
             is_cycle = "max_lr" in self._optimizer.param_groups[number]  # which ignored that rate
             began[f"optimizer.{number}"] = kept if is_cycle else kept | {"initial_lr": rate}
         return {"began": began, "latest": began, "groups": names}
+
+
+def require_same(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    """Refuse to resume, naming what differs."""
+    changes = list(_changes(saved, current, ()))
+    if len(changes) > _MOST_CHANGES:
+        changes[_MOST_CHANGES:] = [f"and {len(changes) - _MOST_CHANGES} more"]
+    if changes:
+        raise ValueError(f"{'; '.join(changes)}; undo that, or choose another directory")
 
 
 def _group_of_each(groups: list[list[str]]) -> dict[str, str]:
@@ -239,3 +250,14 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, str):
         return "/" not in value and "\\" not in value
     return value is None or isinstance(value, int | float)
+
+
+def _changes(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _changes(old.get(key), new.get(key), (*path, key))
+    elif old != new:
+        name = ".".join(path)
+        before, after = ("absent" if value is None else str(value) for value in (old, new))
+        is_brief = max(len(before), len(after)) <= _LONGEST_VALUE
+        yield f"{name} was {before}, and is now {after}" if is_brief else f"{name} has changed"

@@ -9,27 +9,43 @@ and the mean of the parts has the whole batch's value and gradient:
 
 - A total in which the loss is linear becomes `n` times the part's own, and needs no exchange.
 - Any other is *early*. It is measured on all parts before the first backward pass.
+
+`Totals` are found once, in a trial. `LossGraph` applies them to a real step, whose arithmetic may
+still be waiting on the tape.
 """
 
 from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from sampan.core.deferred.backward import (
+    GraphFunction,
+    origin_of,
+    over_graph,
+    reachable,
+    sources_of,
+)
+from sampan.core.deferred.listing import Listing
+from sampan.core.deferred.tape import current
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import node_of, wrap
 from sampan.ir.dtypes import float32
 from sampan.ir.graph import Graph, ancestors
-from sampan.ir.node import Array, Node, Primitive, mode
+from sampan.ir.node import Array, Contents, Node, Primitive, mode, next_serial
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import views
+from sampan.ir.primitives.elementwise import COPY
 from sampan.ir.primitives.indexed import ARGSORT
 from sampan.ir.primitives.reductions import MATMUL, SUM
 from sampan.ir.primitives.sources import CONSTANT, LITERAL, constant, placeholder
-from sampan.ir.primitives.views import CUSTOM
+from sampan.ir.primitives.views import CUSTOM, detach
 from sampan.ir.sizes import numel, same
 
 T = TypeVar("T")
@@ -63,27 +79,6 @@ class UnfamiliarError(ValueError):
         )
 
 
-class _Link(NamedTuple):
-    """A node, as an input of an earlier link's node."""
-
-    reader: int  # -1 for the loss itself
-    position: int
-    form: tuple[Primitive, int] | None
-
-
-class _Total(NamedTuple):
-    link: int
-    is_early: bool
-    is_reciprocal: bool  # of a total, as in `losses.sum() * (1 / n)`
-
-    def converted(self, value: Node) -> Node:
-        """Between what the graph holds and what can be added up."""
-        return 1 / value if self.is_reciprocal else value
-
-    def replacing(self, whole: Node, own: Node) -> Node:
-        return _fitted(self.converted(whole), own)
-
-
 class Totals:
     """Where a loss has its totals, from its graph for some rows and for the same rows twice.
 
@@ -91,11 +86,11 @@ class Totals:
     """
 
     def __init__(self, loss: Node, doubled: Node, boundary: int) -> None:
-        survey = _Survey(loss, doubled, boundary)
-        links, roles = survey.links()
+        comparison = _Comparison(loss, doubled, boundary)
+        links, roles = comparison.links()
         nodes = list(links)
-        found = [x for x in nodes if survey.kinds[x] is _Kind.TOTAL]
-        fixed = [x for x in nodes if survey.kinds[x] is _Kind.FIXED]
+        found = [x for x in nodes if comparison.kinds[x] is _Kind.TOTAL]
+        fixed = [x for x in nodes if comparison.kinds[x] is _Kind.FIXED]
         early = [x for x in found if roles[x] is not _Role.LINEAR or not _is_float_sum(x)]
         self.needs_model = any(x.requires_grad for x in early)  # to measure the early totals
         if self.needs_model:  # such a total's gradient may need any of the others
@@ -103,12 +98,12 @@ class Totals:
         depths: dict[Node, int] = {}
         for x in reversed(found):
             depths[x] = 1 + max((depths.get(y, 0) for y in ancestors(x.inputs)), default=0)
-        divisors = [x for x in early if roles[x] is _Role.DIVISOR or x in survey.reciprocals]
+        divisors = [x for x in early if roles[x] is _Role.DIVISOR or x in comparison.reciprocals]
         counts = sorted((x for x in divisors if not x.requires_grad), key=lambda x: not x.inputs)
 
         self._links = tuple(links.values())
         self._totals = tuple(
-            _Total(nodes.index(x), x in early, x in survey.reciprocals) for x in found
+            _Total(nodes.index(x), x in early, x in comparison.reciprocals) for x in found
         )
         self._fixed = tuple(map(nodes.index, fixed))
         self._count = early.index(counts[0]) if counts else None
@@ -201,6 +196,161 @@ class Totals:
         return self._links, self._totals, self._fixed
 
 
+class LossGraph:
+    """One batch's loss, with all that it was computed from. Its methods are those of `Totals`.
+
+    It holds no tensor, so a flush runs no more of the model than something else needs.
+    """
+
+    def __init__(self, totals: Totals) -> None:
+        self._totals = totals
+        self._start = next_serial()
+        self._recorded: set[Node] = set()  # eager nodes that keep their inputs for its sake
+        self._origins: dict[int, tuple[Node, Contents]] = {}
+        self._intact: list[Node] = []
+        self.written: list[Node] = []  # by its forward pass, such as running statistics
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Within, neither eager code nor the reading of a value forgets how it was computed."""
+        if mode.eager:
+            with mode.using(recorded=self._recorded):
+                yield
+            return
+        tape = current.tape
+        outer, tape.origins = tape.origins, self._origins
+        try:
+            yield
+        finally:
+            tape.origins = outer
+
+    def take(self, loss: Tensor) -> None:
+        """Be the graph of `loss`, which has just been computed while `recording`."""
+        self._loss = self._original(node_of(loss))
+        current.tape.hold(self._loss)
+        pending, seen = [self._loss.entry] if self._origins else [], set()
+        while pending:  # calls that came after a read were given values
+            if (entry := pending.pop()) is not None and entry not in seen:
+                seen.add(entry)
+                entry.inputs = list(map(self._original, entry.inputs))
+                pending += [x.entry for x in entry.inputs]
+        self._origins.clear()
+
+    def own_and_fixed(self) -> tuple[list[Tensor], list[Tensor]]:
+        tensors, count = self._apply(_OwnAndFixed(self._totals), [])
+        return tensors[:count], tensors[count:]
+
+    def early(self, of_whole: Sequence[Tensor] = ()) -> list[Tensor]:
+        return self._apply(_Early(self._totals), list(map(node_of, of_whole)))[0]
+
+    def of_whole(self, early: Sequence[Tensor], scale: Tensor) -> Tensor:
+        given = list(map(node_of, (scale, *early)))
+        # The new loss leaves the old one's graph at its totals. Naming the nodes behind those
+        # lets a backward pass hand over at any of them, as it must at a custom rule.
+        behind = () if mode.eager else Listing([self._loss]).referred()
+        tracked = dict.fromkeys(x for x in behind if x.requires_grad)
+        return self._apply(_OfWhole(self._totals, len(early)), [*given, *tracked])[0][0]
+
+    def set_aside(self) -> None:
+        """Other batches go forward before this one goes backward, and may write what it read."""
+        if not mode.eager:
+            self._intact = [x for x in Listing([self._loss]).referred() if not x.memory.overwritten]
+            self.written = [x.node for x in current.tape.pending() if x.node.serial > self._start]
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """For the backward pass. A step's writes are only staged, so the old values are there."""
+        overwritten = [x.memory for x in self._intact if x.memory.overwritten]
+        for memory in overwritten:
+            memory.overwritten = False
+        try:
+            with self.recording():
+                yield
+        finally:
+            for memory in overwritten:
+                memory.overwritten = True
+
+    def close(self) -> None:
+        """Otherwise a state that is carried on would hold every earlier step."""
+        for node in self._recorded:
+            node.inputs = ()
+        self._recorded.clear()
+        self._origins.clear()
+
+    def _original(self, node: Node) -> Node:
+        """The deferred node of which a flush has given `node` the value, or else `node`."""
+        if node.entry is not None or node.memory.is_shared:
+            return node
+        if node.requires_grad:
+            origin = origin_of(node)
+        else:
+            origin = self._origins.get(id(node.value), (node,))[0]
+        is_same = origin.memory is node.memory and origin.requires_grad == node.requires_grad
+        return origin if is_same else node
+
+    def _apply(self, function: GraphFunction, others: list[Node]) -> tuple[list[Tensor], int]:
+        inputs, is_at_hand = [self._loss, *others], mode.eager or mode.symbolic
+        nodes, about = (
+            function(inputs) if is_at_hand else over_graph(current.tape, function, inputs)
+        )
+        return list(map(wrap, nodes)), about  # type: ignore[return-value]
+
+
+def first_uses(loss: Node) -> dict[int, int]:
+    """By the id of each parameter, a serial that says when the forward pass first used it.
+
+    Its gradient is finished when the backward pass gets there. Where the tape was cut is no matter.
+    """
+    uses: dict[int, int] = {}
+    for node in reachable([loss]):
+        for source in sources_of(node):
+            if owner := source.attrs.get("owner"):
+                key = id(owner())
+                uses[key] = min(node.serial, uses.get(key, node.serial))
+    return uses
+
+
+def is_over_nothing(loss: Node) -> bool:
+    """Whether it is the sum of an empty selection, which a built-in mean does not divide."""
+    node = _essential(loss)
+    return _form(node) == (SUM, 1) and any(same(size, 0) for size in node.inputs[0].shape)
+
+
+def items_in(count: Tensor | None) -> float:
+    """What a batch weighs in a mean, if its loss divides by `count`. A sum's batch weighs 1."""
+    return 1.0 if count is None else float(count.numpy().sum(dtype=np.float64))
+
+
+def rebuilt(outputs: Sequence[Node], changes: Mapping[Node, _Change]) -> list[Node]:
+    """`outputs`, with some ancestors each changed after its own ancestors have been."""
+    copies: dict[Node, Node] = {}
+    for node in ancestors(outputs) if changes else ():
+        copy = _rebuilt_from(node, [copies.get(x, x) for x in node.inputs])
+        copies[node] = changes[node](copy) if node in changes else copy
+    return [copies.get(x, x) for x in outputs]
+
+
+class _Link(NamedTuple):
+    """A node, as an input of an earlier link's node."""
+
+    reader: int  # -1 for the loss itself
+    position: int
+    form: tuple[Primitive, int] | None
+
+
+class _Total(NamedTuple):
+    link: int
+    is_early: bool
+    is_reciprocal: bool  # of a total, as in `losses.sum() * (1 / n)`
+
+    def converted(self, value: Node) -> Node:
+        """Between what the graph holds and what can be added up."""
+        return 1 / value if self.is_reciprocal else value
+
+    def replacing(self, whole: Node, own: Node) -> Node:
+        return _fitted(self.converted(whole), own)
+
+
 class _Kind(enum.IntEnum):
     """What a node has to do with the rows."""
 
@@ -220,7 +370,9 @@ class _Role(enum.IntEnum):
     DIVISOR = enum.auto()
 
 
-class _Survey:
+class _Comparison:
+    """Classifies the nodes of a loss's graph by those of its graph for the same rows twice."""
+
     def __init__(self, loss: Node, doubled: Node, boundary: int) -> None:
         self.kinds: dict[Node, _Kind] = {}
         self.reciprocals: set[Node] = set()
@@ -329,24 +481,36 @@ class _Survey:
         return True
 
 
-def is_over_nothing(loss: Node) -> bool:
-    """Whether it is the sum of an empty selection, which a built-in mean does not divide."""
-    node = _essential(loss)
-    return _form(node) == (SUM, 1) and any(same(size, 0) for size in node.inputs[0].shape)
+@dataclass(frozen=True)
+class _OwnAndFixed:
+    totals: Totals
+
+    def __call__(self, inputs: list[Node]) -> tuple[list[Node], int]:
+        own = self.totals.own(inputs[0])
+        return _values([*own, *self.totals.fixed(inputs[0])]), len(own)
 
 
-def items_in(count: Tensor | None) -> float:
-    """What a batch weighs in a mean, if its loss divides by `count`. A sum's batch weighs 1."""
-    return 1.0 if count is None else float(count.numpy().sum(dtype=np.float64))
+@dataclass(frozen=True)
+class _Early:
+    totals: Totals
+
+    def __call__(self, inputs: list[Node]) -> tuple[list[Node], None]:
+        return _values(self.totals.early(self.totals.own(inputs[0], inputs[1:]))), None
 
 
-def rebuilt(outputs: Sequence[Node], changes: Mapping[Node, _Change]) -> list[Node]:
-    """`outputs`, with some ancestors each changed after its own ancestors have been."""
-    copies: dict[Node, Node] = {}
-    for node in ancestors(outputs) if changes else ():
-        copy = _rebuilt_from(node, [copies.get(x, x) for x in node.inputs])
-        copies[node] = changes[node](copy) if node in changes else copy
-    return [copies.get(x, x) for x in outputs]
+@dataclass(frozen=True)
+class _OfWhole:
+    totals: Totals
+    early: int
+
+    def __call__(self, inputs: list[Node]) -> tuple[list[Node], None]:
+        loss, scale, *others = inputs
+        with mode.using(grad_enabled=True):
+            return [COPY(self.totals.of_whole(loss, others[: self.early], scale))], None
+
+
+def _values(nodes: Sequence[Node]) -> list[Node]:
+    return [COPY(detach(x)) for x in nodes]
 
 
 def _rebuilt_from(node: Node, inputs: Sequence[Node]) -> Node:

@@ -18,7 +18,7 @@ from sampan.tasks.example import MAX_MADE_UP
 from sampan.tasks.network.ports import Ports
 from sampan.tasks.network.prepared import Prepared
 from sampan.tasks.network.settings import how_to_scale
-from sampan.training.modes import mode
+from sampan.training.state import mode
 
 Outputs: TypeAlias = dict[str, Array]  # of one example, by name
 

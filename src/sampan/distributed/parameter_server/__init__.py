@@ -1,1 +1,0 @@
-"""Servers that hold the parameters and apply the optimizer, for workers that send gradients."""
