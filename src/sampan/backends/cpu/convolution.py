@@ -1,10 +1,9 @@
 """How the CPU computes each convolution: directly or by Winograd's method, and in how many sums.
 
-Winograd's method convolves a tile of pixels with fewer multiplications.
-Along one axis, a tile of results is `result.T @ ((source @ pixels) * (filter @ taps))`. Only the
-product in the middle is summed over channels, so with many channels the three transforms cost
-little. Four results of three taps take six multiplications for twelve, and so in two dimensions
-36 for 144.
+Winograd's method convolves a tile of pixels with fewer multiplications. Along one axis, a tile of
+results is `result.T @ ((source @ pixels) * (filter @ taps))`. Only the product in the middle is
+summed over channels, so with many channels the three transforms cost little. Four results of three
+taps take six multiplications for twelve, and so in two dimensions 36 for 144.
 """
 
 from __future__ import annotations
