@@ -13,48 +13,66 @@ from sampan.core.autograd import (
     no_grad,
     set_grad_enabled,
 )
-from sampan.core.compile import Compiled, compile
 from sampan.core.context import TraceError, eager
-from sampan.core.creation import (
+from sampan.core.deferred.programs import explain
+from sampan.core.device import Device, devices, get_num_threads, set_num_threads
+from sampan.core.draws import Generator
+from sampan.core.einsum import einsum
+from sampan.core.functions import allclose, cat, equal, is_tensor, meshgrid, stack, where
+from sampan.core.jit.compile import Compiled, Profile, compile
+from sampan.core.operations import finfo
+from sampan.core.random import (
+    bernoulli,
+    get_rng_state,
+    manual_seed,
+    multinomial,
+    normal,
+    rand,
+    rand_like,
+    randint,
+    randint_like,
+    randn,
+    randn_like,
+    randperm,
+    set_rng_state,
+)
+from sampan.core.scan import scan
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import (
     arange,
     as_tensor,
-    bernoulli,
     eye,
     from_dlpack,
     from_numpy,
     full,
     full_like,
-    get_rng_state,
     linspace,
-    manual_seed,
     ones,
     ones_like,
-    rand,
-    rand_like,
-    randint,
-    randn,
-    randn_like,
-    set_rng_state,
     tensor,
     zeros,
     zeros_like,
 )
-from sampan.core.deferred.report import explain
-from sampan.core.device import Device, devices, get_num_threads, set_num_threads
-from sampan.core.draws import Generator
-from sampan.core.einsum import einsum
-from sampan.core.finfo import finfo
-from sampan.core.functions import allclose, cat, equal, is_tensor, meshgrid, stack, where
-from sampan.core.profile import Profile
-from sampan.core.sampling import multinomial, normal, randint_like, randperm
-from sampan.core.scan import scan
-from sampan.core.tensor import Tensor
-from sampan.counterparts import missing_name
 from sampan.ir.dtypes import DType as dtype
 from sampan.ir.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
 from sampan.ir.dtypes import bool_ as bool
 from sampan.ir.node import batch_invariant, set_float32_matmul_precision
 from sampan.nn import FeedForwardNet
+
+# What to use in place of the PyTorch names that Sampan lacks
+_ALTERNATIVES = {
+    "FloatTensor": "sampan.tensor(data, dtype=sampan.float32)",
+    "LongTensor": "sampan.tensor(data, dtype=sampan.int64)",
+    "amp": 'sampan.compile(step, precision="bf16"), which needs no loss scaling',
+    "autocast": 'sampan.compile(step, precision="bf16")',
+    "distributed": "Trainer, under mpiexec or srun",
+    "jit": "sampan.compile",
+    "linalg": "sampan.norm for a vector norm; the rest has no counterpart",
+    "masked_select": "input[mask], or in compiled code sampan.where",
+    "onnx": "sampan.formats.onnx",
+    "profiler": "the profile() method of a compiled function",
+    "use_deterministic_algorithms": "nothing: runs always repeat",
+}
 
 if TYPE_CHECKING:
     from sampan.formats import Snapshot
@@ -70,9 +88,10 @@ else:
     }
 
     def __getattr__(name):
-        if name not in _LAZY:
-            raise missing_name(name)
-        return getattr(importlib.import_module(_LAZY[name]), name)
+        if name in _LAZY:
+            return getattr(importlib.import_module(_LAZY[name]), name)
+        advice = f"; in its place, use {_ALTERNATIVES[name]}" if name in _ALTERNATIVES else ""
+        raise AttributeError(f"module 'sampan' has no attribute {name!r}{advice}")
 
 
 if "PMI_FD" in os.environ:  # under MPICH's launcher

@@ -1,8 +1,6 @@
 """Gradients as return values, custom gradients, and checking them."""
 
-from sampan.core.autograd import grad
-from sampan.core.custom import Function
-from sampan.core.gradcheck import gradcheck
-from sampan.core.tensor.sparse import RowGradient
+from sampan.core.autograd import Function, grad, gradcheck
+from sampan.core.tensor.gradients import RowGradient
 
 __all__ = ["Function", "RowGradient", "grad", "gradcheck"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sampan.core import creation
+from sampan.core import random
 from sampan.core.device import Device, count_of
 
 __all__ = ["device_count", "is_available", "manual_seed", "manual_seed_all", "synchronize"]
@@ -25,7 +25,7 @@ def synchronize(device: str | Device = "cuda") -> None:
 
 def manual_seed(seed: int) -> None:
     """`sampan.manual_seed`: all devices share one generator."""
-    creation.manual_seed(seed)
+    random.manual_seed(seed)
 
 
 manual_seed_all = manual_seed

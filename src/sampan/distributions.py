@@ -9,14 +9,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from sampan.core.checks import require
-from sampan.core.creation import as_tensor, bernoulli, randn_like
-from sampan.core.deferred.calls import recorded
-from sampan.core.finfo import finfo
-from sampan.core.promotion import broadcast_shape, floating
-from sampan.core.sampling import multinomial
+from sampan.core.functions import require
+from sampan.core.operations import broadcast_shape, finfo, floating
+from sampan.core.random import bernoulli, multinomial, randn_like
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.halves import in_float32, widened
+from sampan.core.tensor.creation import as_tensor
+from sampan.core.tensor.decorators import in_float32, widened
+from sampan.core.tensor.recording import recorded
 from sampan.ir.primitives.elementwise import Failure
 from sampan.nn import functional as F
 

@@ -5,7 +5,7 @@ from helpers import arrays_in, assert_close, assert_same
 
 import sampan as sp
 from sampan import nn
-from sampan.core.checks import require_finite
+from sampan.core.functions import require_finite
 
 
 def test_a_state_that_the_loss_never_uses_adds_no_nan(mode):

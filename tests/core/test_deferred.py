@@ -19,12 +19,13 @@ from helpers import ON_NUMPY, arrays_in, assert_close, assert_same, in_threads
 
 import sampan as sp
 from sampan import nn, optim
-from sampan.core.deferred import loops, programs
+from sampan.core import recorded_scan
+from sampan.core.deferred import programs
 from sampan.core.deferred.entries import PrimitiveCall
 from sampan.core.deferred.listing import Listing
 from sampan.core.deferred.programs import Programs
 from sampan.core.deferred.tape import current
-from sampan.core.deferred.traced_calls import TracedCall
+from sampan.core.tensor.recording import TracedCall
 from sampan.core.trees import flatten
 from sampan.ir.node import Primitive
 from sampan.nn import functional as F
@@ -560,9 +561,9 @@ class TestScans:
     def test_a_cell_that_does_the_same_at_every_step_is_called_once_when_that_is_known(
         self, monkeypatch
     ):
-        steps, step = [], loops.Step
+        steps, step = [], recorded_scan.Step
         owner = types.SimpleNamespace(factor=2, log=io.StringIO(), gone=weakref.proxy(nn.Module()))
-        monkeypatch.setattr(loops, "Step", lambda *a: steps.append(0) or step(*a))
+        monkeypatch.setattr(recorded_scan, "Step", lambda *a: steps.append(0) or step(*a))
         for expected in (20, 21):
             ys = sp.scan(lambda h, x: ((h + x).tanh(), h * owner.factor), data(2), data(20, 2))[1]
             assert self.entries(ys) < 10

@@ -1,9 +1,8 @@
 """Corners of deferred execution that other layers rely on."""
 
 import sampan as sp
-from sampan.core.compile import repeatable
-from sampan.core.deferred.flush import Cause
-from sampan.core.deferred.tape import current
+from sampan.core.deferred.tape import Cause, current
+from sampan.core.jit.compile import repeatable
 from sampan.core.tensor.base import node_of
 from sampan.ir.node import mode
 

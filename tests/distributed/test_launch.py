@@ -15,8 +15,8 @@ from helpers import assert_close
 import sampan as sp
 from sampan.cli import main
 from sampan.core import device
-from sampan.core.seat import Seat, seat
 from sampan.distributed import polling, rendezvous
+from sampan.launcher import LaunchInfo, launch_info
 
 CONFIG = f"""
 data = "train.list"
@@ -158,13 +158,13 @@ SRUN = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1"
 )
 def test_launchers_are_recognised(monkeypatch, variables, expected):
     monkeypatch.setattr(os, "environ", dict(x.split("=") for x in variables.split()))
-    assert seat() == expected
+    assert launch_info() == expected
 
 
 @pytest.mark.parametrize(("local_rank", "expected"), [(0, "a"), (2, "c"), (4, "b")])
 def test_ranks_take_a_machines_gpus_in_turn(monkeypatch, local_rank, expected):
     monkeypatch.setattr(device, "_accelerators", lambda kind: "abc")
-    monkeypatch.setattr(device, "seat", lambda: Seat(9, 16, local_rank))
+    monkeypatch.setattr(device, "launch_info", lambda: LaunchInfo(9, 16, local_rank))
     assert (device.place_for("cuda"), device.place_for("cuda:0")) == (expected, "a")
 
 

@@ -10,7 +10,7 @@ from typer import Exit, Option
 import sampan as sp
 from sampan import Tensor, nn, optim
 from sampan.cli.viewing import version
-from sampan.core.deferred.agreement import require_agreement
+from sampan.core.deferred.programs import require_agreement
 from sampan.core.trees import flatten
 from sampan.nn import functional as F
 

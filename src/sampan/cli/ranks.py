@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from sampan.core.seat import seat
 from sampan.distributed import rendezvous
 from sampan.distributed.launch import is_launched, launch
+from sampan.launcher import launch_info
 from sampan.tasks import distribution
 from sampan.tasks.job import Job, Launching
 
@@ -33,7 +33,7 @@ def launch_if_asked(job: Job, words: list[str]) -> int | None:
     asked = job.launching()
     servers = _count_servers(job)
     ranks = (asked.workers or 1) + servers
-    place = seat()
+    place = launch_info()
     if place or ranks > 1 or asked.max_restarts:
         _require_files([*job.data, *job.valid])
     if rendezvous.watchdog and asked.hang_timeout:

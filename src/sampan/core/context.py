@@ -6,13 +6,10 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from sampan.ir.node import Node, mode
 from sampan.ir.sizes import Dim, Shape
-
-if TYPE_CHECKING:
-    from sampan.core.trace import Trace
 
 
 class TraceError(RuntimeError):
@@ -36,14 +33,43 @@ class Scope:
         self.observe: Callable[[Any, list[Any], list[float], list[Any]], None] | None = None
 
 
+class TraceHooks:
+    """What tensors and modules tell the current trace. A static function's records it all.
+
+    As it stands, this serves library code that is given all the tensors that it uses.
+    """
+
+    def __init__(self) -> None:
+        self.taken_as_contiguous: set[Any] = set()  # storages, by a `reshape` or the like
+
+    def shadow_of(self, storage: Any) -> Any:
+        """The traced storage that stands in for a real one."""
+        raise TraceError("a recorded call reads a tensor that it was not given")
+
+    def adopt(self, created: object) -> None:
+        pass
+
+    def before_read(self, owner: object, name: str, carried: bool = False) -> None:
+        pass
+
+    def before_write(self, owner: object, name: str, value: Any) -> None:
+        pass
+
+    def before_new_history(self, tensor: Any) -> None:
+        pass
+
+    def before_rebinding(self, tensor: Any) -> None:
+        raise TraceError("a recorded call assigns to a tensor's data")
+
+
 class Context(threading.local):
-    trace: Trace | None = None
+    trace: TraceHooks | None = None
     before_setting: Callable[[object, str, object], None] | None = None  # a `Watched` attribute
     scope: Scope | None = None
     before_creating: Callable[[Shape], None] | None = None  # a tensor of a given shape
 
     @contextmanager
-    def inside(self, scope: Scope | None, trace: Trace | None) -> Iterator[None]:
+    def inside(self, scope: Scope | None, trace: TraceHooks | None) -> Iterator[None]:
         previous = self.scope, self.trace
         self.scope, self.trace = scope, trace
         try:

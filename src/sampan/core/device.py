@@ -7,15 +7,15 @@ import importlib
 import re
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from sampan.core.seat import seat
+from sampan.core.deferred.programs import backend_at, cpu_backend
+from sampan.core.deferred.tape import current
 from sampan.ir.node import Place
+from sampan.launcher import launch_info
 
 if TYPE_CHECKING:
-    from sampan.backends.cpu.backend import CpuBackend
     from sampan.backends.gpu.backend import GpuBackend
-    from sampan.backends.interface import Backend
 
 ACCELERATOR_TYPES = ("cuda", "opencl")  # each is a package of `backends` with a `discovery`
 
@@ -28,12 +28,6 @@ class Device:
 
     def __init__(self, name: str | Device, index: int | None = None) -> None:
         self._place = place_for(name if index is None else f"{name}:{index}")
-
-    @classmethod
-    def _at(cls, place: Place) -> Device:
-        device = object.__new__(cls)
-        device._place = place
-        return device
 
     @property
     def type(self) -> str:
@@ -64,8 +58,6 @@ class Device:
 
     def synchronize(self) -> None:
         """Wait for all work on the device. Reading a value waits by itself; a timing needs this."""
-        from sampan.core.deferred.tape import current  # which runs its work on devices
-
         current.tape.flush()
         backend_at(self._place).synchronize()
 
@@ -77,7 +69,7 @@ class Device:
 def devices() -> list[Device]:
     """The devices that this machine offers."""
     usable = [kind for kind in ACCELERATOR_TYPES if not why_unavailable(kind)]
-    return [Device("cpu"), *(Device._at(x) for kind in usable for x in _accelerators(kind))]
+    return [Device("cpu"), *(device_at(x) for kind in usable for x in _accelerators(kind))]
 
 
 def count_of(kind: str) -> int:
@@ -103,22 +95,24 @@ def why_unavailable(kind: str) -> str | None:
     return None
 
 
+def device_at(place: Place) -> Device:
+    device = object.__new__(Device)
+    device._place = place
+    return device
+
+
 def place_for(device: str | Device) -> Place:
     return device._place if isinstance(device, Device) else _place_named(str(device))
 
 
-def backend_at(place: Place) -> Backend:
-    return cast("Backend", place) if place else _cpu_backend()
-
-
 def get_num_threads() -> int:
     """How many threads run a compiled program on the CPU."""
-    return _cpu_backend().threads
+    return cpu_backend().threads
 
 
 def set_num_threads(threads: int) -> None:
     """Set how many threads run a compiled program on the CPU."""
-    _cpu_backend().threads = threads
+    cpu_backend().threads = threads
 
 
 def _place_named(name: str) -> Place:
@@ -136,18 +130,11 @@ def _place_named(name: str) -> Place:
 
 def _own_index(count: int) -> int:
     """The ranks on a machine take its devices in turn."""
-    place = seat()
-    return place.local_rank % count if place and count else 0
+    launch = launch_info()
+    return launch.local_rank % count if launch and count else 0
 
 
 # Backends load on first use, which keeps `import sampan` quick.
-@functools.cache
-def _cpu_backend() -> CpuBackend:
-    from sampan.backends.cpu.backend import CpuBackend
-
-    return CpuBackend()
-
-
 @functools.cache
 def _accelerators(kind: str) -> Sequence[GpuBackend]:
     from sampan.backends.gpu.backend import GpuBackend

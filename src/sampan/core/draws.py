@@ -20,7 +20,7 @@ from sampan.core.context import Scope, context, shared_state
 from sampan.core.deferred.entries import known_like
 from sampan.core.deferred.tape import current
 from sampan.core.device import Device
-from sampan.core.promotion import Value, fit
+from sampan.core.operations import Value, fit
 from sampan.core.storage import Storage
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType

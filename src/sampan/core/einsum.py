@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from sampan.core.creation import arange
-from sampan.core.deferred.calls import recorded
-from sampan.core.promotion import broadcast_shape, result_dtype
+from sampan.core.operations import broadcast_shape, result_dtype
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
-from sampan.core.tensor.halves import widened
+from sampan.core.tensor.creation import arange
+from sampan.core.tensor.decorators import widened
+from sampan.core.tensor.recording import recorded
 from sampan.ir.sizes import Dim, describe, numel
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")

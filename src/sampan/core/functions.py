@@ -1,53 +1,30 @@
-"""Functions of several tensors."""
+"""Functions of several tensors, and checks on values.
+
+The checks also work in a compiled step, which then stops before it writes state.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from sampan.core import operations
-from sampan.core.aliases import Function, numpy_names
-from sampan.core.deferred.calls import recorded
-from sampan.core.promotion import axis_of
+from sampan.core.operations import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, operand, wrap
+from sampan.core.tensor.creation import zeros
+from sampan.core.tensor.decorators import Decorated, numpy_names
+from sampan.core.tensor.recording import recorded
 from sampan.core.trees import flatten
 from sampan.ir.layout import Layout
+from sampan.ir.primitives.elementwise import CHECK_INDEX, Failure
 from sampan.ir.primitives.views import concat
 from sampan.ir.sizes import describe, same, same_shape
 
 _CHANNELS_LAST = (0, 2, 3, 1)  # the axes of images in memory, outermost first
-
-
-def keeps_channels_last(function: Function) -> Function:
-    """For a function of images: as in PyTorch, its result is channels-last if its input is."""
-
-    @functools.wraps(function)
-    def wrapper(input: Any, *args: Any, **kwargs: Any) -> Any:
-        result = function(input, *args, **kwargs)
-        return _channels_last_like(result, [input]) if isinstance(result, Tensor) else result
-
-    return cast("Function", wrapper)
-
-
-def _channels_last_like(result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    if not all(map(_is_channels_last, inputs)):
-        return result
-    result = wrap(node_of(result))
-    result._storage.layout = Layout.dense(result.shape, _CHANNELS_LAST)
-    return result
-
-
-def _is_channels_last(x: Tensor) -> bool:
-    if x.ndim != 4 or not x._may_be_permuted():
-        return False
-    layout = x._layout()
-    moving = [axis for axis in layout.order if not same(layout.strides[axis], 0)]
-    is_ordered = moving == [axis for axis in _CHANNELS_LAST if axis in moving]
-    return is_ordered and 0 in moving and moving != sorted(moving)
 
 
 @recorded
@@ -111,3 +88,48 @@ def equal(input: Tensor, other: Tensor) -> bool:
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8) -> bool:
     """Whether each difference is at most `atol + rtol * abs(other)`."""
     return np.allclose(input._array("allclose()"), other._array("allclose()"), rtol, atol)
+
+
+def require(condition: Tensor, failure: Failure, result: Tensor) -> Tensor:
+    """`result`, if `condition` holds everywhere. A compiled step checks only if it uses that."""
+    faults = node_of((~condition).sum())
+    return result + wrap(CHECK_INDEX(faults, bound=1, wrap=False, failure=failure))
+
+
+def require_finite(x: Tensor, result: Tensor, what: str) -> Tensor:
+    """`result`, or a FloatingPointError whose message is `what`."""
+    return require(x.detach().isfinite(), Failure(FloatingPointError, what), result)
+
+
+def faults_in(tensors: Iterable[Tensor]) -> Tensor:
+    """NaN if any element is not finite, and otherwise 0. A maximum is faster than a sum."""
+    largest = (x.detach().abs().max().float() for x in tensors if x.numel())
+    return sum((x - x for x in largest), zeros(()))
+
+
+def keeps_channels_last(function: Decorated) -> Decorated:
+    """For a function of images: as in PyTorch, its result is channels-last if its input is."""
+
+    @functools.wraps(function)
+    def wrapper(input: Any, *args: Any, **kwargs: Any) -> Any:
+        result = function(input, *args, **kwargs)
+        return _channels_last_like(result, [input]) if isinstance(result, Tensor) else result
+
+    return cast("Decorated", wrapper)
+
+
+def _channels_last_like(result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    if not all(map(_is_channels_last, inputs)):
+        return result
+    result = wrap(node_of(result))
+    result._storage.layout = Layout.dense(result.shape, _CHANNELS_LAST)
+    return result
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    if x.ndim != 4 or not x._may_be_permuted():
+        return False
+    layout = x._layout()
+    moving = [axis for axis in layout.order if not same(layout.strides[axis], 0)]
+    is_ordered = moving == [axis for axis in _CHANNELS_LAST if axis in moving]
+    return is_ordered and 0 in moving and moving != sorted(moving)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from sampan.core import creation, draws
+from sampan.core import draws
 from sampan.core.context import Scope, context
-from sampan.core.deferred.calls import recorded
-from sampan.core.deferred.loops import record_scan
 from sampan.core.functions import stack, where
-from sampan.core.tensor import Tensor
+from sampan.core.random import get_rng_state, set_rng_state
+from sampan.core.recorded_scan import record_scan
+from sampan.core.tensor import Tensor, creation
 from sampan.core.tensor.base import adopt_node, node_of, wrap
+from sampan.core.tensor.recording import recorded
 from sampan.core.trees import Structure, fields_of, flatten, map_tensors, unflatten
 from sampan.ir import dtypes
 from sampan.ir.external import chained
@@ -79,11 +80,11 @@ def _iterate(cell: Cell, state: Any, xs: Any, length: int, reverse: bool) -> tup
 
 def _no_outputs(cell: Cell, state: Any, xs: Any) -> Any:
     """Stacks of no steps. Only a call of the cell can tell their shapes."""
-    random_state = creation.get_rng_state()
+    random_state = get_rng_state()
     zeros = map_tensors(lambda x: creation.zeros(x.shape[1:], dtype=x.dtype), xs)
     with context.inside(Scope(is_cell=True), None):
         y = cell(state, zeros)[1]
-    creation.set_rng_state(random_state)
+    set_rng_state(random_state)
     return map_tensors(lambda step: step[None][:0].clone(), y)
 
 

@@ -12,8 +12,7 @@ import numpy as np
 
 from sampan.core.context import TraceError, context, shared_state
 from sampan.core.deferred.entries import known_like
-from sampan.core.deferred.flush import Cause
-from sampan.core.deferred.tape import Failed, Tape, current
+from sampan.core.deferred.tape import Cause, Failed, Tape, current
 from sampan.ir.layout import Layout
 from sampan.ir.node import (
     Contents,

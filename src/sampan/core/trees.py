@@ -41,7 +41,7 @@ class _NegativeZero:
     """The kind of -0.0, which equals 0.0 but divides differently."""
 
 
-def kind_of(value: Any) -> type:
+def exact_type(value: Any) -> type:
     """Values that are equal and of one kind give the same results."""
     is_zero = isinstance(value, float | np.floating) and value == 0
     return _NegativeZero if is_zero and np.signbit(value) else type(value)
@@ -75,7 +75,7 @@ def _take_apart(value: Any, tensors: list[Tensor]) -> Structure:
     elif (fields := fields_of(value)) is not None:
         keys, items = tuple(fields), fields.values()
     else:
-        return Structure(kind_of(value), value)
+        return Structure(exact_type(value), value)
     children = []
     for item in items:
         if isinstance(item, Tensor):

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from sampan.core.compile import repeatable
-from sampan.core.creation import tensor
+from sampan.core.jit.compile import repeatable
+from sampan.core.tensor.creation import tensor
 from sampan.data.batches import Lengths, Packed, arranged, pooled, sharded, weighed
 from sampan.data.dataset import Dataset
 from sampan.data.providers import Sample, Stream

@@ -14,10 +14,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from sampan.core.deferred.calls import recorded
-from sampan.core.promotion import axis_of
+from sampan.core.operations import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
+from sampan.core.tensor.recording import recorded
 from sampan.distributed.group import Group
 from sampan.distributed.nccl import communicator_of
 from sampan.distributed.polling import Pending, poller

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sampan.core.autograd import no_grad
-from sampan.core.creation import from_numpy
 from sampan.core.deferred.tape import Tape
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_array
+from sampan.core.tensor.creation import from_numpy
 from sampan.distributed.polling import Pending, wait_for
 from sampan.formats.nested import pack, unpack
 from sampan.ir import dtypes

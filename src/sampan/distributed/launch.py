@@ -11,9 +11,9 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from sampan.backends.cpu.processors import usable_cores
-from sampan.core.seat import LAUNCHER_VARIABLES
 from sampan.distributed.watchdog import Sentinel, is_worth_a_restart
 from sampan.extras import install_advice
+from sampan.launcher import LAUNCHER_VARIABLES
 
 # The launcher's standard output and error, as descriptors that the ranks inherit. Writing to them
 # keeps the terminal's progress bar, and leaves mpiexec's own banners out of the results.

@@ -18,12 +18,12 @@ from typing import Any, NoReturn
 
 from sampan.backends.cpu.processors import MAX_THREADS, usable_cores
 from sampan.core.device import get_num_threads, set_num_threads
-from sampan.core.seat import Seat, seat
 from sampan.distributed import polling
 from sampan.distributed.group import Group, Link, send
 from sampan.distributed.launch import take_streams
 from sampan.distributed.watchdog import MISTAKE, Failure, Sentinel, Watchdog
 from sampan.extras import install_advice
+from sampan.launcher import LaunchInfo, launch_info
 
 _USUAL_TIMEOUT = 300.0  # seconds without progress that make a hang
 _SLOWEST_START = 30.0  # seconds that ranks get to join, however short the timeout
@@ -49,7 +49,7 @@ def world() -> Group:
     The first call joins the job, and waits for all ranks to do so. From then on an uncaught error,
     a hang or a death in one rank ends them all. Ranks that run `sampan pserver` are left out.
     """
-    place = seat()
+    place = launch_info()
     if place is None:
         return Group()
     take_streams()
@@ -116,7 +116,7 @@ def _link_to_launcher() -> list[int]:
 
 
 @contextlib.contextmanager
-def _deadline(place: Seat, timeout: float) -> Iterator[None]:
+def _deadline(place: LaunchInfo, timeout: float) -> Iterator[None]:
     """Starting MPI waits for all ranks with the GIL held, so only faulthandler's timer can run."""
     error = getattr(sys, "last_value", None)  # the one that `join_on_error` came to tell
     sentinel = _message_on_death(
@@ -152,11 +152,11 @@ def _message_on_death(message: str) -> Sentinel:
     return Sentinel('printf "%s\\n" "$1" >&2; sleep 0.2', message, holding=_link_to_launcher())
 
 
-def _prefix(place: Seat) -> str:
+def _prefix(place: LaunchInfo) -> str:
     return f"sampan: rank {place.rank} on {socket.gethostname()}:"
 
 
-def _start_mpi(place: Seat) -> Any:
+def _start_mpi(place: LaunchInfo) -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError):  # the second, if mpi4py finds no library
@@ -172,7 +172,7 @@ def _start_mpi(place: Seat) -> Any:
     return MPI
 
 
-def _refuse(place: Seat, reason: str) -> NoReturn:
+def _refuse(place: LaunchInfo, reason: str) -> NoReturn:
     """The tasks cannot talk, so the first speaks for all."""
     if place.rank == 0:
         raise ImportError(reason)

@@ -15,8 +15,8 @@ import safetensors
 import safetensors.numpy
 
 from sampan.activity import Activity, doing
-from sampan.core.creation import from_numpy
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import from_numpy
 from sampan.formats.atomic import write_atomically
 from sampan.ir.node import Array
 

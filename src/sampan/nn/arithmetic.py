@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from sampan.core.promotion import axis_of
+from sampan.core.operations import axis_of
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.halves import in_float32
-from sampan.core.tensor.reducing import root
+from sampan.core.tensor.decorators import in_float32
+from sampan.core.tensor.reductions import root
 from sampan.ir.sizes import describe
 from sampan.nn import init
 from sampan.nn.module import Module

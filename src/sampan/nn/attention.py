@@ -8,7 +8,7 @@ from typing import Unpack
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
-from sampan.core.tensor.halves import widened
+from sampan.core.tensor.decorators import widened
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias, Unpack
 
-from sampan.core.creation import zeros
-from sampan.core.deferred.calls import recorded
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
+from sampan.core.tensor.creation import zeros
+from sampan.core.tensor.recording import recorded
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
 from sampan.nn import init

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Unpack
 
-from sampan.core.deferred.calls import recorded
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.recording import recorded
 from sampan.nn.dense import reset_by_fan_in
 from sampan.nn.functional.convolution import (
     Images,

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from sampan.core.creation import full, ones, zeros
 from sampan.core.functions import cat, where
 from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
-from sampan.core.tensor.halves import widened
+from sampan.core.tensor.creation import full, ones, zeros
+from sampan.core.tensor.decorators import widened
 from sampan.ir import dtypes
 from sampan.ir.primitives.indexed import check_index
 from sampan.ir.sizes import describe

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar, Unpack
 
-from sampan.core.creation import randn
+from sampan.core.random import randn
 from sampan.core.tensor import Tensor
 from sampan.nn import init
 from sampan.nn.functional.dense import check_bag_mode, embedding, embedding_bag, padding_row

@@ -7,9 +7,9 @@ import statistics
 
 import numpy as np
 
-from sampan.core import creation
 from sampan.core.autograd import at_once
-from sampan.core.tensor import Tensor
+from sampan.core.random import rand, randn
+from sampan.core.tensor import Tensor, creation
 from sampan.ir import dtypes
 from sampan.nn.parameter import initializes
 
@@ -90,9 +90,7 @@ def trunc_normal_(
     is_outside = (values < a) | (values > b)
     curve = statistics.NormalDist(mean, std)
     lowest, highest = curve.cdf(a), curve.cdf(b)
-    shares = (
-        creation.rand(int(is_outside.sum()), dtype=dtypes.float64) * (highest - lowest) + lowest
-    )
+    shares = rand(int(is_outside.sum()), dtype=dtypes.float64) * (highest - lowest) + lowest
     inside = map(curve.inv_cdf, shares.clamp(1e-300, 1 - 2**-53).tolist())
     values[is_outside] = creation.tensor(list(inside), dtype=dtypes.float64).clamp(a, b)
     return tensor
@@ -127,7 +125,7 @@ def kaiming_normal_(
 def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     """Orthonormal rows, or columns if those are fewer. Dimensions after the first count as one."""
     columns, rows = _fans("orthogonal_", tensor)["fan_in"], tensor.shape[0]
-    tall = creation.randn(max(rows, columns), min(rows, columns), dtype=dtypes.float64)
+    tall = randn(max(rows, columns), min(rows, columns), dtype=dtypes.float64)
     q, r = np.linalg.qr(tall.numpy())
     q *= gain * np.copysign(1, np.diagonal(r))  # without these signs, q would be biased
     with at_once():

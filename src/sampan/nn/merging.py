@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sampan.core.functions import cat
-from sampan.core.promotion import axis_of
+from sampan.core.operations import axis_of
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.halves import in_float32
+from sampan.core.tensor.decorators import in_float32
 from sampan.ir.sizes import describe
 from sampan.nn.module import Module
 

@@ -16,11 +16,11 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypedDict
 
 from sampan.core.autograd import at_once, clear_gradients, is_grad_enabled
-from sampan.core.compile import Compiled, compile
 from sampan.core.context import Watched
 from sampan.core.device import Device
-from sampan.core.guards import MISSING, attribute
-from sampan.core.promotion import as_dtype
+from sampan.core.jit.compile import Compiled, compile
+from sampan.core.jit.guards import MISSING, attribute
+from sampan.core.operations import as_dtype
 from sampan.core.tensor import Tensor
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType

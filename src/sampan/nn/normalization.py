@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar, Unpack
 
-from sampan.core.creation import ones, zeros
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import ones, zeros
 from sampan.ir.dtypes import int64
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F

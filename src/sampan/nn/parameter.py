@@ -8,10 +8,10 @@ from contextvars import ContextVar
 
 from sampan.core.autograd import no_grad
 from sampan.core.context import TraceError, context
-from sampan.core.creation import untouched_zeros
 from sampan.core.deferred.tape import current
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.sparse import RowGradient
+from sampan.core.tensor.creation import untouched_zeros
+from sampan.core.tensor.gradients import RowGradient
 from sampan.ir.primitives.views import EXPAND
 from sampan.ir.sizes import Shape, describe, example, numel
 

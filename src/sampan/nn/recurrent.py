@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self, Unpack
 
-from sampan.core.creation import ones_like, tensor
-from sampan.core.deferred.calls import recorded
 from sampan.core.functions import cat, stack
 from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import ones_like, tensor
+from sampan.core.tensor.recording import recorded
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F
 from sampan.nn.cells import ElmanStep, GruStep, LstmStep, Recurrence, State, Weights, advance

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from sampan.core.promotion import axis_of
+from sampan.core.operations import axis_of
 from sampan.core.tensor import Tensor
 from sampan.ir.sizes import describe
 from sampan.nn.module import Module

@@ -9,8 +9,8 @@ from types import NoneType
 from typing import Any, ClassVar, TypeAlias, Unpack
 
 from sampan.core.context import TraceError, context
-from sampan.core.creation import full, zeros_like
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import full, zeros_like
 from sampan.ir import dtypes
 from sampan.nn import functional as F
 from sampan.nn import init

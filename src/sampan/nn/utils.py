@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from sampan.core.autograd import no_grad
-from sampan.core.creation import randn, zeros
-from sampan.core.deferred.calls import recorded
 from sampan.core.functions import stack
+from sampan.core.random import randn
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.halves import widened
-from sampan.core.tensor.sparse import stored_values
+from sampan.core.tensor.creation import zeros
+from sampan.core.tensor.decorators import widened
+from sampan.core.tensor.gradients import stored_values
+from sampan.core.tensor.recording import recorded
 from sampan.core.trees import map_tensors
 from sampan.nn import functional as F
 from sampan.nn.convolution import ConvTranspose1d, ConvTranspose2d

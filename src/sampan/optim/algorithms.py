@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from sampan.core.creation import untouched_zeros, zeros, zeros_like
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import untouched_zeros, zeros, zeros_like
 from sampan.ir import dtypes
 from sampan.optim.optimizer import Optimizer, Params, Settings, State, state_dtype, whole_norm
 

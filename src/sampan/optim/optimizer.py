@@ -12,14 +12,13 @@ from typing import Any, TypeAlias
 
 from sampan.core.autograd import clear_gradients, enable_grad, no_grad
 from sampan.core.context import Watched, context, untraced
-from sampan.core.creation import zeros, zeros_like
-from sampan.core.deferred.calls import recorded
-from sampan.core.deferred.flush import Cause
-from sampan.core.deferred.tape import current
+from sampan.core.deferred.tape import Cause, current
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
-from sampan.core.tensor.halves import widened
-from sampan.core.tensor.sparse import RowGradient, rows_of
+from sampan.core.tensor.creation import zeros, zeros_like
+from sampan.core.tensor.decorators import widened
+from sampan.core.tensor.gradients import RowGradient, rows_of
+from sampan.core.tensor.recording import recorded
 from sampan.ir import dtypes
 from sampan.ir.autodiff import last_of_runs
 from sampan.ir.dtypes import DType, float32

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from sampan.core.creation import zeros
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import zeros
 from sampan.ir.dtypes import DType
 from sampan.nn import Module
 

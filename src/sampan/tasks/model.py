@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 
-from sampan.core.compile import repeatable
-from sampan.core.creation import element_limit
 from sampan.core.device import Device
+from sampan.core.jit.compile import repeatable
+from sampan.core.tensor.creation import element_limit
 from sampan.data.files import Files
 from sampan.formats import Snapshot
 from sampan.formats.pretrained import Pretrained

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from sampan.core.compile import repeatable
+from sampan.core.jit.compile import repeatable
 from sampan.data import Dataset
 from sampan.data.files import Files
 from sampan.distributed import world

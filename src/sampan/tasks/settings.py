@@ -24,7 +24,7 @@ from typing import (
     get_type_hints,
 )
 
-from sampan.core.compile import PRECISIONS
+from sampan.core.jit.compile import PRECISIONS
 from sampan.data.config import parse_toml
 
 T = TypeVar("T")

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from sampan.core.context import eager
-from sampan.core.creation import from_numpy
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
+from sampan.core.tensor.creation import from_numpy
 from sampan.core.trees import flatten, map_tensors
 from sampan.ir.dtypes import float32
 from sampan.ir.graph import Graph, ancestors

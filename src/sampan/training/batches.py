@@ -16,9 +16,10 @@ import numpy as np
 
 from sampan import nn
 from sampan.activity import note_progress
-from sampan.core.creation import get_rng_state, set_rng_state, tensor
 from sampan.core.functions import cat
+from sampan.core.random import get_rng_state, set_rng_state
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.core.trees import flatten, map_tensors, unflatten
 from sampan.ir.node import Array
 from sampan.nn import functional as F

@@ -15,8 +15,8 @@ import numpy as np
 
 from sampan.activity import note_progress
 from sampan.core.autograd import enable_grad, grad
-from sampan.core.creation import from_numpy
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import from_numpy
 from sampan.core.trees import flatten, map_tensors
 from sampan.ir.dtypes import bool_
 from sampan.ir.node import Array

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from sampan.core.creation import from_numpy, get_rng_state, set_rng_state, tensor
+from sampan.core.random import get_rng_state, set_rng_state
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import from_numpy, tensor
 from sampan.core.trees import flatten, unflatten
 from sampan.distributed.group import average_, broadcast_state, gather_states, ranks_unlike_first
 from sampan.distributed.strategies.base import Role, Strategy

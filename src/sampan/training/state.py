@@ -18,7 +18,7 @@ import numpy as np
 from sampan.core import draws
 from sampan.core.autograd import no_grad
 from sampan.core.context import eager
-from sampan.core.creation import get_rng_state, set_rng_state
+from sampan.core.random import get_rng_state, set_rng_state
 from sampan.core.tensor import Tensor
 from sampan.ir.primitives.elementwise import COPY
 from sampan.nn import Embedding, EmbeddingBag, Module

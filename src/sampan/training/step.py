@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sampan.core.autograd import no_grad
-from sampan.core.checks import faults_in, require_finite
-from sampan.core.compile import compile as compile_function
-from sampan.core.creation import ones, tensor, zeros_like
-from sampan.core.deferred.calls import recorded
 from sampan.core.deferred.tape import current
-from sampan.core.functions import cat, where
+from sampan.core.functions import cat, faults_in, require_finite, where
+from sampan.core.jit.compile import compile as compile_function
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
-from sampan.core.tensor.halves import widened
-from sampan.core.tensor.sparse import RowGradient, stored_values
+from sampan.core.tensor.creation import ones, tensor, zeros_like
+from sampan.core.tensor.decorators import widened
+from sampan.core.tensor.gradients import RowGradient, stored_values
+from sampan.core.tensor.recording import recorded
 from sampan.core.trees import map_tensors
 from sampan.distributed.collectives import all_reduce
 from sampan.ir.dtypes import float32, float64

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from sampan.activity import Activity, doing
 from sampan.core.autograd import enable_grad, no_grad
-from sampan.core.compile import repeatable
 from sampan.core.context import eager
+from sampan.core.jit.compile import repeatable
 from sampan.distributed.strategies import as_strategy
 from sampan.distributed.strategies.base import Strategy
 from sampan.metrics import Metric

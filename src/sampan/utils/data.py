@@ -10,11 +10,11 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from sampan.core.creation import tensor
 from sampan.core.draws import Generator
 from sampan.core.functions import stack
-from sampan.core.sampling import randperm
+from sampan.core.random import randperm
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 
 __all__ = [
     "DataLoader",

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from sampan import nn
-from sampan.core.creation import arange
 from sampan.core.functions import cat
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import arange
 from sampan.nn import functional as F
 
 # The keys of a published config.json that are arguments of `Bert`

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from sampan import nn
 from sampan.core.autograd import no_grad
-from sampan.core.creation import bernoulli, randn, zeros
+from sampan.core.random import bernoulli, randn
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import zeros
 from sampan.ir.dtypes import int64
 from sampan.nn import functional as F
 

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from sampan import nn
-from sampan.core.creation import arange, ones, rand, zeros
 from sampan.core.functions import cat, where
+from sampan.core.random import rand
 from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import arange, ones, zeros
 from sampan.nn.cells import gate_count
 from sampan.nn.functional.losses import IGNORE_INDEX
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from itertools import combinations
 
 from sampan import nn
-from sampan.core.creation import arange, rand, zeros
 from sampan.core.functions import cat, where
+from sampan.core.random import rand
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import arange, zeros
 from sampan.ir.dtypes import int32
 from sampan.nn import functional as F
 

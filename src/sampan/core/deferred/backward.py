@@ -12,21 +12,18 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from sampan.core.context import shared_state
-from sampan.core.deferred.entries import Call, Entry, Family, is_released, results_of
-from sampan.core.deferred.listing import ALL, Cache, FormsOf, Listing, Replay, Tracer
-from sampan.core.deferred.survivors import Survivors
+from sampan.core.deferred.entries import Call, Entry, Family, SavedGraph, is_released, results_of
+from sampan.core.deferred.listing import ALL, FormsOf, Listing, Replay, Tracer
+from sampan.core.deferred.tape import Foreseen, Tape, foresight
 from sampan.ir import sizes
 from sampan.ir.autodiff import USED_UP, Rows, dense, differentiate, pass_back, total
 from sampan.ir.graph import ancestors
 from sampan.ir.node import Node, mode
 from sampan.ir.primitives.elementwise import CHECK_INDEX, COPY, moved
 from sampan.ir.primitives.views import ATTACH, CUSTOM, DETACH
-
-if TYPE_CHECKING:
-    from sampan.core.deferred.tape import Tape
 
 # An output and its gradient. None stands for ones.
 Seed: TypeAlias = tuple[Node, Node | None]
@@ -36,8 +33,6 @@ GraphFunction: TypeAlias = Callable[[list[Node]], tuple[Sequence[Node], Hashable
 _REMEMBERED_ITEMS = 1 << 17
 
 _forms: Tracer[tuple[_GraphCall, list[Any], Hashable]] = Tracer(lambda x: False, _REMEMBERED_ITEMS)
-# By where a tape was cut: which of its survivors a backward pass started from last time
-_followed: Cache[Hashable, list[int]] = Cache(256)
 
 
 class _GraphCall(Call):
@@ -241,30 +236,21 @@ def origin_of(node: Node) -> Node:
     return node
 
 
-def foresee(
-    tape: Tape, cut: Hashable, survivors: Sequence[Node]
-) -> tuple[Node, dict[Node, Any]] | None:
-    """If a backward pass followed this cut last time, from one number, record its gradients now.
+def _foresee(position: int, tape: Tape, awaiting: Sequence[Node]) -> Foreseen | None:
+    """Record the gradients of the number at `position`, from which a pass started last time.
 
     They are all that the pass needs, and a loop that reads its loss first then runs nothing twice.
     """
-    positions = _followed.get(cut)
-    if not positions or (position := positions.pop()) >= len(survivors):
-        return None
-    loss = survivors[position]
-    if sizes.numel(loss.shape) != 1:
+    if position >= len(awaiting) or sizes.numel((loss := awaiting[position]).shape) != 1:
         return None
     try:
         if all(x.op is DETACH or _is_plain(x) for x in reachable([loss])):
             with mode.using(grad_enabled=False, eager=False):
-                return loss, backpropagate(tape, [(loss, None)], lambda x: x.op is DETACH, False)
+                grads = backpropagate(tape, [(loss, None)], lambda x: x.op is DETACH, False)
+            return Foreseen(loss, grads, [x for grad in grads.values() for x in _parts(grad)])
     except RuntimeError:  # which is for the real pass to raise, if there is one
         pass
     return None
-
-
-def nodes_in(grads: dict[Node, Any] | None) -> list[Node]:
-    return [node for grad in (grads or {}).values() for node in _parts(grad)]
 
 
 def _is_plain(node: Node) -> bool:
@@ -272,22 +258,22 @@ def _is_plain(node: Node) -> bool:
 
 
 def _foreseen(tape: Tape, order: list[Node], seeds: Sequence[Seed]) -> dict[Node, Any] | None:
-    """The gradients that `foresee` has left for this pass. It also learns from the pass.
+    """The gradients that `_foresee` has left for this pass. It also learns from the pass.
 
     They are not rescaled for another seed, since a loss is scaled to keep them from underflowing.
     """
     loss, grad = seeds[0]
     for node in (*(x for x, _ in seeds), *(origin_of(x) for x in order if x.entry is None)):
-        if node.entry is not None and node.entry.survivors:
-            tape.note_recomputed(node.entry.survivors[0].cut)
-    has_run = loss.entry is not None and loss.entry.survivors
+        if node.entry is not None and node.entry.saved_graphs:
+            tape.note_recomputed(node.entry.saved_graphs[0].cut)
+    has_run = loss.entry is not None and loss.entry.saved_graphs
     if not has_run or len(seeds) > 1 or grad is not None or tape.steps_open:
         return None
-    survivors: Survivors = loss.entry.survivors[0]
-    if (position := survivors.position_of(loss)) is not None:
-        _followed.put(survivors.cut, [position], 1)
-    foreseen, survivors.foreseen = survivors.foreseen, None
-    if foreseen is None or foreseen[0]() is not loss or not survivors.is_intact():
+    saved: SavedGraph = loss.entry.saved_graphs[0]
+    if (position := saved.position_of(loss)) is not None:
+        foresight.put(saved.cut, functools.partial(_foresee, position), 1)
+    foreseen, saved.foreseen = saved.foreseen, None
+    if foreseen is None or foreseen[0]() is not loss or not saved.is_intact():
         return None
     return foreseen[1]
 

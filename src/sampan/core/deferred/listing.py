@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
-from sampan.core.context import Scope, TraceError, context
+from sampan.core.context import Scope, TraceHooks, context
 from sampan.core.deferred.entries import Entry, Rounding
 from sampan.core.deferred.numbers import Numbers, Variation
 from sampan.ir import sizes
@@ -30,27 +30,12 @@ _USUAL_ROUNDING = Rounding()
 _serial_of = operator.attrgetter("serial")
 
 
-class CallTrace:
-    """Takes the place of a `Trace` for library code that is given all the tensors that it uses."""
-
-    def __init__(self) -> None:
-        self.taken_as_contiguous: set[object] = set()
-
-    def shadow_of(self, storage: object) -> Any:
-        raise TraceError("a recorded call reads a tensor that it was not given")
-
-    def _ignore(self, *details: object, **options: object) -> None:
-        pass
-
-    adopt = before_read = before_write = before_new_history = _ignore
-
-
 @contextmanager
 def tracing(numbers: Numbers) -> Iterator[Chain]:
     """Trace library code, whatever the thread was doing."""
     settings = {"grad_enabled": mode.grad_enabled, "in_backward": False, "origin": None}
     with (
-        context.inside(Scope(is_cell=False), cast("Any", CallTrace())),
+        context.inside(Scope(is_cell=False), TraceHooks()),
         mode.using(input_for=numbers.input_for, **settings),
         chained(in_loop=False) as calls,
     ):
@@ -260,6 +245,11 @@ class Cache(Generic[K, V]):
                 self._room += item[1]
                 self._forget(item[0])
         self._items[key] = [value, weight, False]
+
+    def pop(self, key: K) -> V | None:
+        value, weight, *_ = self._items.pop(key, (None, 0))
+        self._room += weight
+        return value  # type: ignore[no-any-return]
 
     def values(self) -> list[V]:
         return [item[0] for item in self._items.values()]

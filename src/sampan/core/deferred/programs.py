@@ -1,27 +1,31 @@
-"""Running a listing: on NumPy at first, and compiled once that has cost as much as compiling."""
+"""Running a listing: on NumPy at first, and compiled once that has cost as much as compiling.
+
+`explain` reports what has become of each tape.
+"""
 
 from __future__ import annotations
 
+import functools
 import gc
 import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 
 from sampan.activity import Activity, doing
-from sampan.core.deferred.agreement import require_agreement
+from sampan.core.context import shared_state
 from sampan.core.deferred.entries import Rounding, Site, require_shape
 from sampan.core.deferred.listing import Found, Listing, Replay, Tracer
 from sampan.core.deferred.numbers import Numbers
-from sampan.core.device import backend_at
 from sampan.ir import sizes
+from sampan.ir.dtypes import from_numpy
 from sampan.ir.external import Chain
 from sampan.ir.graph import Graph
-from sampan.ir.node import Accelerator, Contents, Fusion, Node, mode
+from sampan.ir.node import Accelerator, Array, Contents, Fusion, Node, Place, mode
 from sampan.ir.primitives import convolution
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives.indexed import ARGSORT, SCATTER
@@ -30,7 +34,9 @@ from sampan.ir.scan import SCAN
 from sampan.ir.sizes import Bindings, Dim, Size, Symbol
 
 if TYPE_CHECKING:
-    from sampan.backends.interface import Executable, Timing
+    from sampan.backends.cpu.backend import CpuBackend
+    from sampan.backends.interface import Backend, Executable, Timing
+
 
 # Estimates, in microseconds. Measured times would make a script's rounding differ from run to run.
 _PER_BUILD, _PER_NODE_BUILT = 150_000, 100
@@ -43,34 +49,70 @@ MAX_CALLS_BUILT_AT_ONCE = 8  # more are a Python loop, whose next length may be 
 _LARGE_UPLOAD = 1 << 20  # bytes
 _REMEMBERED_ITEMS = 1 << 16  # in the outlines of one owner's tapes
 
+_LISTED = 12
 
-def cost_of(nodes: Sequence[Node], bindings: Bindings, per_node: float = _PER_NODE) -> float:
-    """About how many microseconds compiling them would save."""
+# Sums run in another order when compiled. The absolute part scales with the largest value.
+_TOLERANCE = 1e-3
 
-    def count(shape: Sequence[Dim]) -> int:
-        return sizes.evaluate(sizes.numel(shape), bindings)
 
-    total = 0.0
-    for node in nodes:
-        op = node.op
-        if op.fusion is Fusion.SOURCE:
-            continue
-        total += _PER_DEVICE_NODE if node.place else _PER_DRAW if op is ew.RANDOM_BITS else per_node
-        if op is SCAN:
-            total += count([node.attrs["length"]]) * cost_of(node.attrs["body"].nodes, bindings)
-        elif op is MATMUL:
-            total += count((*node.shape, node.inputs[0].shape[-1])) * _PER_PRODUCT
-        elif op in (convolution.CONVOLVE, convolution.CONVOLVE_BACK, convolution.CORRELATE):
-            image = node.inputs[0] if op is convolution.CONVOLVE_BACK else node
-            image, weight = (
-                (node.inputs[1], node) if op is convolution.CORRELATE else (image, node.inputs[1])
+class Programs:
+    """Those of plain code, or those of one compiled function, which are built at first sight."""
+
+    everyone: ClassVar[weakref.WeakSet[Programs]] = weakref.WeakSet()
+
+    def __init__(self, name: str | None = None, check: bool = False) -> None:
+        self.name = name
+        self.builds = 0
+        self.timings: list[Timing] | None = None  # to be filled by each run
+        self.tracer: Tracer[Program] = Tracer(lambda x: x.compiled is not None, _REMEMBERED_ITEMS)
+        self._check = check
+        Programs.everyone.add(self)
+
+    def prepare(
+        self, listing: Listing, results: int, written: Sequence[int], calls: int
+    ) -> tuple[Found[Program], Executable]:
+        """The listing's roots are its `results`, then new values for the arrays at `written`, and
+        then external calls. It holds that many `calls` of compiled functions.
+        """
+
+        def make(replay: Replay, chain: Chain, numbers: Numbers) -> Program:
+            updates = replay.outputs[results : results + len(written)]
+            for position, node in zip(written, updates, strict=True):
+                require_shape(node, replay.inputs[position].shape)
+            outputs = [*replay.outputs[:results], *([] if chain.is_empty else [chain.last])]
+            return Program(
+                Graph(replay.inputs + numbers.inputs, outputs + updates), written, results
             )
-            total += count((*image.shape, *weight.shape[1:])) * _PER_CONVOLVED
-        elif op.fusion is Fusion.REDUCE:
-            total += _PER_REDUCTION + count(node.inputs[0].shape) * _PER_MOVE
-        elif not op.is_view:
-            total += count(node.shape) * _PER_ELEMENT.get(op, _PER_MOVE)
-    return total
+
+        listing.key += results, *written
+        found = self.tracer.find(listing, make)
+        program = found.specialization.made
+        if program.compiled is not None:
+            return found, program.compiled
+        at_once = self.name is not None and calls <= MAX_CALLS_BUILT_AT_ONCE
+        executable = program.executable(found.bindings, listing.rounding, at_once)
+        if program.compiled is not None:
+            self.builds += 1
+            weights = {x.inputs[n] for x in listing.entries for n in x.call.weights}
+            if place := next((x.place for x in listing.roots if x.place), None):
+                warn_of_uploads(place, [x.value for x in weights])
+            usage_of(found, listing).builds += 1
+        return found, executable
+
+    def run(
+        self, listing: Listing, found: Found[Program], executable: Executable
+    ) -> Sequence[Contents]:
+        program, numbers = found.specialization.made, found.specialization.numbers
+        arrays = listing.arrays
+        if numbers.inputs:
+            with np.errstate(over="ignore"):
+                arrays += numbers.arrays(listing.floats, found.bindings)
+        if self._check and program.compiled is not None:
+            program.check(arrays, found.bindings)
+        return program.run(executable, arrays, found.bindings, self.timings)
+
+
+plain = Programs()
 
 
 class Program:
@@ -184,73 +226,65 @@ class _NodeByNode:
         return str(self._graph)
 
 
-class Usage:
-    """What became of the tapes of one outline."""
-
-    def __init__(self, entries: int) -> None:
-        self.entries = entries
-        self.on_numpy = self.compiled = self.builds = self.repeated = 0
-        self.cuts: Counter[tuple[str, Site]] = Counter()
+def backend_at(place: Place) -> Backend:
+    return cast("Backend", place) if place else cpu_backend()
 
 
-class Programs:
-    """Those of plain code, or those of one compiled function, which are built at first sight."""
+# It loads on first use, which keeps `import sampan` quick.
+@functools.cache
+def cpu_backend() -> CpuBackend:
+    from sampan.backends.cpu.backend import CpuBackend
 
-    everyone: ClassVar[weakref.WeakSet[Programs]] = weakref.WeakSet()
+    return CpuBackend()
 
-    def __init__(self, name: str | None = None, check: bool = False) -> None:
-        self.name = name
-        self.builds = 0
-        self.timings: list[Timing] | None = None  # to be filled by each run
-        self.tracer: Tracer[Program] = Tracer(lambda x: x.compiled is not None, _REMEMBERED_ITEMS)
-        self._check = check
-        Programs.everyone.add(self)
 
-    def prepare(
-        self, listing: Listing, results: int, written: Sequence[int], calls: int
-    ) -> tuple[Found[Program], Executable]:
-        """The listing's roots are its `results`, then new values for the arrays at `written`, and
-        then external calls. It holds that many `calls` of compiled functions.
-        """
+def cost_of(nodes: Sequence[Node], bindings: Bindings, per_node: float = _PER_NODE) -> float:
+    """About how many microseconds compiling them would save."""
 
-        def make(replay: Replay, chain: Chain, numbers: Numbers) -> Program:
-            updates = replay.outputs[results : results + len(written)]
-            for position, node in zip(written, updates, strict=True):
-                require_shape(node, replay.inputs[position].shape)
-            outputs = [*replay.outputs[:results], *([] if chain.is_empty else [chain.last])]
-            return Program(
-                Graph(replay.inputs + numbers.inputs, outputs + updates), written, results
+    def count(shape: Sequence[Dim]) -> int:
+        return sizes.evaluate(sizes.numel(shape), bindings)
+
+    total = 0.0
+    for node in nodes:
+        op = node.op
+        if op.fusion is Fusion.SOURCE:
+            continue
+        total += _PER_DEVICE_NODE if node.place else _PER_DRAW if op is ew.RANDOM_BITS else per_node
+        if op is SCAN:
+            total += count([node.attrs["length"]]) * cost_of(node.attrs["body"].nodes, bindings)
+        elif op is MATMUL:
+            total += count((*node.shape, node.inputs[0].shape[-1])) * _PER_PRODUCT
+        elif op in (convolution.CONVOLVE, convolution.CONVOLVE_BACK, convolution.CORRELATE):
+            image = node.inputs[0] if op is convolution.CONVOLVE_BACK else node
+            image, weight = (
+                (node.inputs[1], node) if op is convolution.CORRELATE else (image, node.inputs[1])
             )
-
-        listing.key += results, *written
-        found = self.tracer.find(listing, make)
-        program = found.specialization.made
-        if program.compiled is not None:
-            return found, program.compiled
-        at_once = self.name is not None and calls <= MAX_CALLS_BUILT_AT_ONCE
-        executable = program.executable(found.bindings, listing.rounding, at_once)
-        if program.compiled is not None:
-            self.builds += 1
-            weights = {x.inputs[n] for x in listing.entries for n in x.call.weights}
-            if place := next((x.place for x in listing.roots if x.place), None):
-                warn_of_uploads(place, [x.value for x in weights])
-            usage_of(found, listing).builds += 1
-        return found, executable
-
-    def run(
-        self, listing: Listing, found: Found[Program], executable: Executable
-    ) -> Sequence[Contents]:
-        program, numbers = found.specialization.made, found.specialization.numbers
-        arrays = listing.arrays
-        if numbers.inputs:
-            with np.errstate(over="ignore"):
-                arrays += numbers.arrays(listing.floats, found.bindings)
-        if self._check and program.compiled is not None:
-            program.check(arrays, found.bindings)
-        return program.run(executable, arrays, found.bindings, self.timings)
+            total += count((*image.shape, *weight.shape[1:])) * _PER_CONVOLVED
+        elif op.fusion is Fusion.REDUCE:
+            total += _PER_REDUCTION + count(node.inputs[0].shape) * _PER_MOVE
+        elif not op.is_view:
+            total += count(node.shape) * _PER_ELEMENT.get(op, _PER_MOVE)
+    return total
 
 
-plain = Programs()
+def require_agreement(label: str, eager: Array, compiled: Array) -> None:
+    if eager.shape != compiled.shape:
+        raise AssertionError(
+            f"{label} has shape {compiled.shape} compiled, but {eager.shape} eagerly"
+        )
+    if digits := from_numpy(eager.dtype).digits:
+        tolerance = max(_TOLERANCE, 4 * 2.0**-digits)
+        eager, compiled = eager.astype(np.float64), compiled.astype(np.float64)
+        scale = np.abs(eager[np.isfinite(eager)]).max(initial=0)
+        agrees = np.isclose(compiled, eager, tolerance, tolerance * scale, equal_nan=True)
+    else:
+        agrees = compiled == eager
+    if not agrees.all():
+        where = tuple(np.argwhere(~agrees)[0].tolist())
+        raise AssertionError(
+            f"{label}, of shape {eager.shape}, differs at {where}: "
+            f"{compiled[where]} compiled, but {eager[where]} eagerly"
+        )
 
 
 def warn_of_uploads(place: Accelerator, state: Sequence[Any]) -> None:
@@ -264,12 +298,6 @@ def warn_of_uploads(place: Accelerator, state: Sequence[Any]) -> None:
         )
 
 
-def usage_of(found: Found[Program], listing: Listing) -> Usage:
-    if found.family.usage is None:
-        found.family.usage = Usage(len(listing.entries))
-    return found.family.usage  # type: ignore[no-any-return]
-
-
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Graphs have no cycles, and searching them for some took a third of a compilation."""
@@ -281,3 +309,67 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+class Usage:
+    """What became of the tapes of one outline."""
+
+    def __init__(self, entries: int) -> None:
+        self.entries = entries
+        self.on_numpy = self.compiled = self.builds = self.repeated = 0
+        self.cuts: Counter[tuple[str, Site]] = Counter()
+
+
+def usage_of(found: Found[Program], listing: Listing) -> Usage:
+    if found.family.usage is None:
+        found.family.usage = Usage(len(listing.entries))
+    return found.family.usage  # type: ignore[no-any-return]
+
+
+def explain() -> str:
+    """A report on the work that has been deferred so far, the most frequent first.
+
+    For each tape of calls it says how often it ran, where it was cut, and why it was traced again.
+    """
+    with shared_state:
+        tapes = [
+            (family.usage, owner.name, family.reasons)
+            for owner in Programs.everyone
+            for family in owner.tracer.families.values()
+            if family.usage is not None
+        ]
+        tapes.sort(key=lambda x: -x[0].entries * (x[0].on_numpy + x[0].compiled))
+        recurring = [x for x in tapes if x[0].on_numpy + x[0].compiled > 1 or x[0].compiled]
+        lines = [line for tape in recurring[:_LISTED] for line in _described(*tape)]
+        if len(recurring) > _LISTED:
+            lines.append(f"{_counted(len(recurring) - _LISTED, 'more tape')} recurred.")
+        once = [x[0] for x in tapes if x[0].on_numpy == 1 and not x[0].compiled]
+        if once:
+            lines.append(f"{_counted(len(once), 'tape')} ran only once, and so on NumPy")
+            lines += _cuts(sum((usage.cuts for usage in once), Counter()))
+    return "\n".join(lines) or "Nothing has been deferred."
+
+
+def _described(usage: Usage, name: str | None, reasons: list[str]) -> Iterator[str]:
+    yield (
+        f"A tape of {_counted(usage.entries, 'call')}{f' in {name}' if name else ''} ran "
+        f"{_counted(usage.compiled, 'time')} compiled and {_counted(usage.on_numpy, 'time')} on "
+        f"NumPy, and was built {_counted(usage.builds, 'time')}"
+    )
+    yield from _cuts(usage.cuts)
+    for reason, count in Counter(reasons).most_common():
+        yield f"  traced again {_counted(count, 'time')}: {reason}"
+    if usage.repeated:
+        yield (
+            f"  repeated a forward pass {_counted(usage.repeated, 'time')}, because its tape was "
+            "cut before backward()"
+        )
+
+
+def _cuts(cuts: Counter[tuple[str, Site]]) -> Iterator[str]:
+    for (cause, site), count in cuts.most_common(3):
+        yield f"  cut {_counted(count, 'time')} by {cause} at {site}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,19 +1,22 @@
-"""A thread's pending work: which storages await a value, and when they get it.
+"""A thread's pending work: which storages await a value, when they get it, and how.
 
-One lock, `shared_state`, covers the recording and the running of every thread's tape.
+`Tape` records entries and decides where to cut. A `Flush` decides which values to compute, what it
+may overwrite and what it must keep. One lock, `shared_state`, covers every thread's tape.
 """
 
 from __future__ import annotations
 
 import copy
+import enum
 import functools
 import linecache
 import math
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
+from sampan import interrupts
 from sampan.core.context import TraceError, shared_state
 from sampan.core.deferred import programs
 from sampan.core.deferred.entries import (
@@ -21,19 +24,34 @@ from sampan.core.deferred.entries import (
     Entry,
     Family,
     Rounding,
+    SavedGraph,
+    Site,
     attached,
+    behind,
     entry_for,
+    give_copies,
     known_like,
+    release_dependents,
 )
-from sampan.core.deferred.flush import Cause, Cut, Flush
-from sampan.core.deferred.survivors import behind, give_copies
+from sampan.core.deferred.listing import Cache, Found, Listing
+from sampan.core.deferred.programs import Program
 from sampan.ir.external import START, WAIT
-from sampan.ir.node import Contents, Memory, Node, Primitive, may_share_memory, mode, next_serial
+from sampan.ir.node import (
+    Contents,
+    Memory,
+    Node,
+    Primitive,
+    is_dense,
+    may_share_memory,
+    mode,
+    next_serial,
+)
 from sampan.ir.primitives.sources import ARANGE, CONSTANT
 from sampan.ir.primitives.views import CUSTOM
 
 if TYPE_CHECKING:
-    from sampan.core.storage import Storage
+    from sampan.backends.interface import Executable
+
 
 # A tape that nobody reads is cut where a loop comes round again, once it has the first number of
 # entries, and anywhere at the second. Cutting a graph before its backward pass means running it
@@ -53,6 +71,44 @@ _tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
 _uncut: weakref.WeakSet[Family] = weakref.WeakSet()  # first calls of graphs that were cut too soon
 
 
+_ABSENT = object()
+
+Prepared: TypeAlias = "tuple[Found[Program], Executable]"
+
+
+class Cause(enum.StrEnum):
+    """Why a tape is cut. Other layers give reasons of their own."""
+
+    READ = "a read"
+    STEP = "an optimizer's step"
+    CALL = "a compiled call"
+    FORWARD = "a new forward pass"
+    BOUND = "its length"
+    ROUNDING = "a change of precision"
+    SHARED = "a write to shared memory"
+    PART = "a small part of a large tensor"
+
+
+class Cut(NamedTuple):
+    cause: str
+    site: Site
+    first: Family | None  # of the tape's calls
+
+
+class Pending(Protocol):
+    """What a tape needs of a `Storage`."""
+
+    node: Any
+    committed: Any
+    kept: Node | None
+    tape: Tape | Failed | None
+    is_borrowed: bool
+
+    def settle(self, value: Contents, may_overwrite: bool) -> None: ...
+
+    def lose(self, failed: Failed) -> None: ...
+
+
 class Failed:
     """Takes the place of the tape of a storage that an error has left without a value."""
 
@@ -61,6 +117,19 @@ class Failed:
 
     def flush(self, cause: str = Cause.READ) -> NoReturn:
         raise copy.copy(self._error)
+
+
+class Foreseen(NamedTuple):
+    """Gradients that a flush computes before their backward pass is called."""
+
+    loss: Node
+    grads: dict[Node, Any]
+    nodes: list[Node]  # all that are in `grads`
+
+
+# For each cut that a backward pass followed last time: what records that pass, from the nodes that
+# await one
+foresight: Cache[Hashable, Callable[[Tape, list[Node]], Foreseen | None]] = Cache(256)
 
 
 class Tape:
@@ -79,7 +148,7 @@ class Tape:
         _tapes.add(self)
 
     def clear(self) -> None:
-        self.storages: list[weakref.ref[Storage]] = []
+        self.storages: list[weakref.ref[Pending]] = []
         self.undo_log: list[tuple[int, Callable[[], None]]] = []
         self.backed_up: set[int] = set()  # by id: shared arrays that the open call can restore
         self.released: list[Entry] = []
@@ -96,10 +165,7 @@ class Tape:
         self.rounding: Rounding | None = None
         self.first: Family | None = None
         self.first_serial = 0
-        self._landmark: tuple[Family | None, Memory | None] = (
-            None,
-            None,
-        )  # its first use of a weight
+        self._first_use: tuple[Family | None, Memory | None] = None, None  # of a weight
         self._bytes_held = 0
         self.effects: list[Node] = []
 
@@ -130,10 +196,10 @@ class Tape:
             if self.rounding is not None and self.rounding != entry.rounding:
                 self._change_rounding(entry, names_nodes)
             self.rounding = entry.rounding
-        if self._landmark[1] is None:
+        if self._first_use[1] is None:
             call = entry.call
             if call.weights:
-                self._landmark = call.family, entry.inputs[call.weights[0]].memory
+                self._first_use = call.family, entry.inputs[call.weights[0]].memory
             if not self.length:
                 self.first, self.first_serial = call.family, entry.serial
         self.length += 1
@@ -193,14 +259,14 @@ class Tape:
             self.flush(Cause.FORWARD)
             return
         is_early = self.watch_from and self.length < _BOUNDS[1]
-        if is_early and call.family is not (self._landmark[0] or self.first):
+        if is_early and call.family is not (self._first_use[0] or self.first):
             return
         usual, most = _BOUNDS_WITH_GRADIENTS if self.has_gradients else _BOUNDS
         holds_much = self._bytes_held > _MOST_BYTES_HELD
-        if self._landmark[1] is None:
+        if self._first_use[1] is None:
             is_turn_over = call.family is self.first
         else:
-            is_turn_over = self._landmark == (call.family, weight and weight.memory)
+            is_turn_over = self._first_use == (call.family, weight and weight.memory)
         if self.has_backward:  # what follows is the update, up to the next forward pass
             most, is_turn_over = _BOUNDS_WITH_GRADIENTS[1], False
         if self.length >= most or (holds_much and not (self.has_gradients or self.has_backward)):
@@ -304,7 +370,7 @@ class Tape:
         while self.undo_log and self.undo_log[-1][0] > start:
             self.undo_log.pop()[1]()
 
-    def pending(self) -> list[Storage]:
+    def pending(self) -> list[Pending]:
         alive = dict.fromkeys([reference() for reference in self.storages])
         return [x for x in alive if x is not None and x.tape is self]
 
@@ -325,7 +391,7 @@ class Tape:
         is_own = self is current.tape and not mode.symbolic
         return is_own and not self.depth and self.programs is programs.plain
 
-    def refuse_overlap(self, storage: Storage) -> None:
+    def refuse_overlap(self, storage: Pending) -> None:
         """A staged write to shared memory would not show through another tensor on it."""
         for other in self.pending():
             if other.is_borrowed and may_share_memory(other.committed, storage.committed):
@@ -351,6 +417,129 @@ current = _Current()
 
 def has_pending_work() -> bool:
     return len(_tapes) > 1 and any(tape.storages for tape in list(_tapes))
+
+
+class Flush:
+    """One flush. Within a compiled call it is not final, and overwrites nothing."""
+
+    def __init__(
+        self, tape: Tape, cause: str, wanted: Sequence[Node], is_final: bool = False
+    ) -> None:
+        self._tape = tape
+        self._cause = cause
+        self._wanted = wanted
+        self._is_final = is_final or not tape.steps_open
+        self._storages = tape.pending()
+        self._fresh: dict[Node, Any] = {}  # the nodes that get new memory
+        self._updated: list[Pending] = []  # those that the program writes in place
+        for storage in self._storages:
+            node = storage.node
+            if node.entry is None:
+                continue
+            if storage.committed is None or storage.is_borrowed or not self._is_final:
+                self._fresh[node] = None
+            else:
+                self._updated.append(storage)
+        updates = [storage.node for storage in self._updated]
+        self._fresh |= dict.fromkeys(x for x in wanted if x.entry is not None)
+        self._awaiting = self._find_awaiting([*self._fresh, *updates, *tape.histories()])
+        self._cut = Cut(cause, Site.here(), tape.first)
+        self._foreseen = None
+        if self._awaiting and cause is Cause.READ and tape.may_foresee():
+            foresee = foresight.pop(self._cut)
+            self._foreseen = foresee(tape, self._awaiting) if foresee else None
+            self._fresh |= dict.fromkeys(self._foreseen.nodes if self._foreseen else ())
+        if self._awaiting or not self._is_final:  # an external call cannot be made again
+            self._fresh |= dict.fromkeys(x for x in tape.effects if x.op is WAIT)
+        self._updates = updates
+        self.listing = Listing([*self._fresh, *updates, *tape.effects])
+
+    def prepare(self) -> Prepared:
+        listing = self.listing
+        written = [listing.position_of(x.committed, x.node) for x in self._updated]
+        return self._tape.programs.prepare(
+            listing, len(self._fresh), written, len(self._tape.steps)
+        )
+
+    def run(self) -> list[Contents]:
+        listing = self.listing
+        prepared = self.prepare() if listing.entries else None
+        if self._awaiting:
+            computed = {*self._fresh, *self._updates}.difference(self._awaiting)
+            saved = SavedGraph(self._awaiting, self._cut, computed)
+            if self._foreseen:
+                saved.foreseen = weakref.ref(self._foreseen.loss), self._foreseen.grads
+        listing.arrays = [x if is_dense(x) else x.copy() for x in listing.arrays]
+        if self._is_final:
+            self._spare_old_values()
+        with interrupts.held():
+            if prepared:
+                values = self._run_program(prepared)
+                self._fresh = dict(zip(self._fresh, values, strict=True))
+                self._note_usage(*prepared)
+            return self._commit()
+
+    def _run_program(self, prepared: Prepared) -> Sequence[Contents]:
+        """A signal's handler may use tensors meanwhile. It records nothing and commits nothing."""
+        tape, before = self._tape, (mode.eager, mode.compiles_anyway)
+        mode.eager, mode.compiles_anyway = True, False
+        tape.steps_open += 1
+        try:
+            return tape.programs.run(self.listing, *prepared)
+        finally:
+            mode.eager, mode.compiles_anyway = before
+            tape.steps_open -= 1
+
+    def _find_awaiting(self, nodes: list[Node]) -> list[Node]:
+        nodes = [x for x in nodes if x.requires_grad and x.entry and not x.entry.released]
+        if nodes:
+            self._tape.released += release_dependents(nodes)
+        return [x for x in dict.fromkeys(nodes) if not x.entry.released]
+
+    def _spare_old_values(self) -> None:
+        olds = {
+            x.kept.memory: x.committed for x in self._storages if x.kept and x.kept.memory.is_read
+        }
+        arrays = self.listing.arrays
+        for node in self.listing.inputs if olds else ():
+            if node.memory in olds and node.value is not olds[node.memory]:  # a view of it
+                position = self.listing.position_of(node.value, node)
+                arrays[position] = arrays[position].copy()
+        self._tape.spare(olds, is_running=True)
+
+    def _note_usage(self, found: Found[Program], executable: Executable) -> None:
+        usage = programs.usage_of(found, self.listing)
+        usage.cuts[self._cause, self._cut.site] += 1
+        if executable is found.specialization.made.compiled:
+            usage.compiled += 1
+        else:
+            usage.on_numpy += 1
+        oldest = self.listing.entries[0]
+        usage.repeated += bool(oldest.saved_graphs) and oldest.serial < self._tape.first_serial
+
+    def _commit(self) -> list[Contents]:
+        tape, values, awaiting = self._tape, self._fresh, set(self._awaiting)
+        for storage, node in zip(self._updated, self._updates, strict=True):
+            values[node] = storage.committed
+        wanted = [values.get(x, x.value) for x in self._wanted]
+        for node, value in values.items():
+            if tape.origins is not None and node.op is not WAIT:
+                tape.origins[id(value)] = node, value
+            elif node not in awaiting:
+                node.released = node.requires_grad
+                node.value, node.entry, node.inputs = value, None, ()
+        for storage in self._storages:
+            if storage.tape is tape:
+                storage.settle(values.get(storage.node, storage.node.value), self._is_final)
+        tape.flushes += 1
+        if not self._is_final:
+            tape.restart()
+            return wanted
+        for entry in tape.released:  # a tensor may go on using its view's node
+            if not (entry.call.has_views or any(x.is_needed() for x in entry.saved_graphs)):
+                entry.inputs = ()
+        tape.clear()
+        return wanted
 
 
 def _defer(node: Node) -> bool:
@@ -395,9 +584,6 @@ def _record(tape: Tape, node: Node) -> None:
     if node.op is not CUSTOM:
         node.inputs = ()
     tape.add(entry)
-
-
-_ABSENT = object()
 
 
 def _restore(reference: weakref.ref[Any], name: str, old: object) -> None:

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from sampan.core.tensor.arithmetic import Arithmetic
+from sampan.core.tensor.arithmetic import Arithmetic, Elementary
 from sampan.core.tensor.base import TensorBase
-from sampan.core.tensor.conversion import Conversion
-from sampan.core.tensor.creating import Creating
-from sampan.core.tensor.cumulative import Cumulative
-from sampan.core.tensor.elementary import Elementary
-from sampan.core.tensor.exchange import Exchange
-from sampan.core.tensor.gathering import Gathering
+from sampan.core.tensor.creation import Creation
+from sampan.core.tensor.exchange import Conversion, Exchange
 from sampan.core.tensor.gradients import Gradients
-from sampan.core.tensor.indexing import Indexing
+from sampan.core.tensor.indexing import Gathering, Indexing
 from sampan.core.tensor.inplace import InPlace
-from sampan.core.tensor.reducing import Reducing
+from sampan.core.tensor.reductions import Cumulative, Reductions
 
 
 class Tensor(
@@ -23,13 +19,13 @@ class Tensor(
     Elementary,
     Indexing,
     Gathering,
-    Reducing,
+    Reductions,
     Cumulative,
     InPlace,
     Gradients,
     Exchange,
     Conversion,
-    Creating,
+    Creation,
 ):
     """An array with a dtype, on a device, that can record how it was computed."""
 

@@ -1,7 +1,11 @@
-"""Elementwise methods, operators and the matrix product."""
+"""Elementwise methods, operators and the matrix product.
+
+`Elementary` has the functions that are composed of the primitive ones, without losing digits.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
@@ -9,23 +13,37 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import numpy as np
 
 from sampan.core import operations
-from sampan.core.deferred.calls import recorded_methods
-from sampan.core.operations import arithmetic, compare, real, widened
-from sampan.core.promotion import Value, fit, result_dtype
+from sampan.core.operations import (
+    Value,
+    align,
+    arithmetic,
+    compare,
+    finfo,
+    fit,
+    real,
+    result_dtype,
+    widened,
+)
 from sampan.core.tensor.base import TensorBase, node_of, operand, wrap
-from sampan.core.tensor.halves import in_float32
+from sampan.core.tensor.decorators import in_float32
+from sampan.core.tensor.recording import recorded_methods
 from sampan.ir import dtypes
 from sampan.ir.node import Node, Primitive
 from sampan.ir.primitives import elementwise as ew
+from sampan.ir.primitives.views import detach
 from sampan.ir.sizes import Size, describe
 
 if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
 
+
 Other: TypeAlias = "TensorBase | float"
 Method: TypeAlias = "Callable[[Any, Any], Tensor]"
 
 _OPERANDS = (TensorBase, int, float, Size, np.ndarray, np.generic)
+
+_LARGE = 2.0**28  # adding one to the square of this changes nothing, even in float64
+_STEEP = 2.0**60  # the arctangent of this is a right angle, even in float64
 
 
 def _operator(function: Callable[[Value, Value], Node]) -> tuple[Method, Method]:
@@ -47,29 +65,6 @@ def _function(op: Primitive) -> Callable[[Any], Tensor]:
     method.__name__ = op.name
     method.__doc__ = f"The elementwise {op.name}, in floating point."
     return method
-
-
-def scaled_sum(op: Primitive, x: Value, term: Value, alpha: Value) -> Node:
-    """`x + alpha * term`, or the difference. The product has the room that the result has."""
-    if isinstance(alpha, int) and alpha == 1:
-        return arithmetic(op, x, term)
-    dtype = result_dtype([x, term])
-    if isinstance(term, Node):
-        term = ew.cast(term, dtypes.float32 if dtype.is_half else dtype)
-    if dtype is dtypes.bool_ and isinstance(alpha, int):
-        return arithmetic(op, x, arithmetic(ew.AND, term, bool(alpha)))
-    if isinstance(term, Node) or isinstance(alpha, Node):
-        return arithmetic(op, x, arithmetic(ew.MULTIPLY, term, alpha))
-    return arithmetic(op, x, alpha * term)
-
-
-def interpolated(start: Node, end: Node, weight: Value) -> Node:
-    """As in PyTorch, a large weight counts back from the end, so that 1 gives exactly that."""
-    first, last, weight = map(widened, (start, end, weight))
-    gap = arithmetic(ew.SUBTRACT, last, first)
-    if isinstance(weight, int | float) and abs(weight) >= 0.5:
-        first, weight = last, weight - 1
-    return arithmetic(ew.ADD, first, arithmetic(ew.MULTIPLY, gap, weight))
 
 
 @recorded_methods
@@ -281,6 +276,153 @@ class Arithmetic(TensorBase):
         return wrap(masked(self._read(), mask, value))
 
 
+@recorded_methods
+class Elementary(TensorBase):
+    def reciprocal(self) -> Tensor:
+        """One over each element."""
+        return wrap(1 / self._real(), self)
+
+    @in_float32
+    def log2(self) -> Tensor:
+        """The elementwise logarithm to base 2."""
+        return wrap(ew.LOG(self._real()) / math.log(2), self)
+
+    @in_float32
+    def log10(self) -> Tensor:
+        """The elementwise logarithm to base 10."""
+        return wrap(ew.LOG(self._real()) / math.log(10), self)
+
+    def nan_to_num(
+        self, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+    ) -> Tensor:
+        """With `nan` for each NaN, and by default the extreme finite values for the infinities."""
+        x = self._read()
+        if not x.dtype.is_floating_point:
+            return wrap(x, self)
+        largest = finfo(x.dtype).max
+        y = ew.where(ew.equal(x, x), x, 0.0 if nan is None else nan)
+        y = ew.where(ew.equal(x, math.inf), largest if posinf is None else posinf, y)
+        return wrap(
+            ew.where(ew.equal(x, -math.inf), -largest if neginf is None else neginf, y), self
+        )
+
+    def isinf(self) -> Tensor:
+        """Where the elements are infinite."""
+        return wrap(ew.equal(ew.ABS(self._real()), math.inf), self)
+
+    def trunc(self) -> Tensor:
+        """The elements rounded towards zero."""
+        x = self._read()
+        if not x.dtype.is_floating_point:
+            return wrap(x, self)
+        return wrap(ew.where(x < 0, -ew.FLOOR(-x), ew.FLOOR(x)), self)
+
+    @in_float32
+    def round(self) -> Tensor:
+        """The nearest whole numbers. A half goes to the even one."""
+        x = self._read()
+        if not x.dtype.is_floating_point:
+            return wrap(x, self)
+        below = ew.FLOOR(x)
+        is_odd = ew.FLOOR(below * 0.5) * 2 < below
+        goes_up = (x - below > 0.5) | (ew.equal(x - below, 0.5) & is_odd)
+        return wrap(ew.where(goes_up, -ew.FLOOR(-x), below), self)
+
+    def fmod(self, other: TensorBase | float) -> Tensor:
+        """The remainder that has this tensor's sign, where that of `%` has the divisor's."""
+        a, b = align("fmod", [self._read(), operand(other)])
+        if a.dtype.is_floating_point:
+            magnitude = ew.REMAINDER(ew.where(a < 0, -a, a), ew.ABS(b))  # `abs` has no slope at 0
+            return wrap(ew.where(a < 0, -magnitude, magnitude), self, other)
+        rest = operations.arithmetic(ew.REMAINDER, a, b)  # the lowest integer has no magnitude
+        return wrap(
+            ew.where(ew.equal(rest, 0) | ew.equal(a < 0, b < 0), rest, rest - b), self, other
+        )
+
+    @in_float32
+    def tan(self) -> Tensor:
+        """The elementwise tangent."""
+        x = self._real()
+        return wrap(ew.SIN(x) / ew.COS(x), self)
+
+    @in_float32
+    def asin(self) -> Tensor:
+        """The elementwise arcsine."""
+        x = self._real()
+        return wrap(_angle(x, ew.SQRT((1 - x) * (1 + x))), self)
+
+    @in_float32
+    def acos(self) -> Tensor:
+        """The elementwise arccosine."""
+        x = self._real()
+        return wrap(_angle(ew.SQRT((1 - x) * (1 + x)), x), self)
+
+    @in_float32
+    def atan(self) -> Tensor:
+        """The elementwise arctangent."""
+        x = self._real()
+        finite = ew.where(x > _STEEP, _STEEP, ew.where(x < -_STEEP, -_STEEP, x))
+        return wrap(_angle(finite, x.like(1)), self)
+
+    @in_float32
+    def sinh(self) -> Tensor:
+        """The elementwise hyperbolic sine."""
+        half = self._real() * 0.5  # so that nothing overflows before the result does
+        up, down = ew.EXPM1(half), ew.EXPM1(-half)
+        return wrap((up - down) * (1 + (up + down) * 0.5), self)
+
+    @in_float32
+    def cosh(self) -> Tensor:
+        """The elementwise hyperbolic cosine."""
+        half = self._real() * 0.5
+        twice_sinh = ew.EXPM1(half) - ew.EXPM1(-half)
+        return wrap(1 + twice_sinh * (twice_sinh * 0.5), self)
+
+    @in_float32
+    def asinh(self) -> Tensor:
+        """The inverse of `sinh`."""
+        x = self._real()
+        near, beyond = _split_large(ew.where(x < 0, -x, x))  # `abs` would lose the slope at zero
+        square = near * near
+        magnitude = ew.LOG1P(near + square / (1 + ew.SQRT(1 + square))) + beyond
+        return wrap(ew.where(x < 0, -magnitude, magnitude), self)
+
+    @in_float32
+    def acosh(self) -> Tensor:
+        """The inverse of `cosh`."""
+        near, beyond = _split_large(self._real())
+        return wrap(ew.LOG1P((near - 1) + ew.SQRT(near - 1) * ew.SQRT(near + 1)) + beyond, self)
+
+    @in_float32
+    def atanh(self) -> Tensor:
+        """The inverse of `tanh`."""
+        x = self._real()
+        return wrap((ew.LOG1P(x) - ew.LOG1P(-x)) * 0.5, self)
+
+
+def scaled_sum(op: Primitive, x: Value, term: Value, alpha: Value) -> Node:
+    """`x + alpha * term`, or the difference. The product has the room that the result has."""
+    if isinstance(alpha, int) and alpha == 1:
+        return arithmetic(op, x, term)
+    dtype = result_dtype([x, term])
+    if isinstance(term, Node):
+        term = ew.cast(term, dtypes.float32 if dtype.is_half else dtype)
+    if dtype is dtypes.bool_ and isinstance(alpha, int):
+        return arithmetic(op, x, arithmetic(ew.AND, term, bool(alpha)))
+    if isinstance(term, Node) or isinstance(alpha, Node):
+        return arithmetic(op, x, arithmetic(ew.MULTIPLY, term, alpha))
+    return arithmetic(op, x, alpha * term)
+
+
+def interpolated(start: Node, end: Node, weight: Value) -> Node:
+    """As in PyTorch, a large weight counts back from the end, so that 1 gives exactly that."""
+    first, last, weight = map(widened, (start, end, weight))
+    gap = arithmetic(ew.SUBTRACT, last, first)
+    if isinstance(weight, int | float) and abs(weight) >= 0.5:
+        first, weight = last, weight - 1
+    return arithmetic(ew.ADD, first, arithmetic(ew.MULTIPLY, gap, weight))
+
+
 def clamped(x: Node, lowest: Other | None, highest: Other | None) -> Node:
     """As in PyTorch, a value that equals a bound keeps its whole gradient."""
     if lowest is None and highest is None:
@@ -310,3 +452,26 @@ def _require_ranks(operation: str, ndim: int, left: TensorBase, right: TensorBas
             f"{operation}: shapes {describe(left.shape)} and {describe(right.shape)} must both be "
             f"{ndim}-D; matmul takes any"
         )
+
+
+def _split_large(x: Node) -> tuple[Node, Node]:
+    """`x` held to a size that can be squared, and the logarithm of the factor that this removed."""
+    is_large = x > _LARGE
+    return ew.where(is_large, _LARGE, x), ew.LOG(ew.where(is_large, x * (1 / _LARGE), 1))
+
+
+def _angle(y: Node, x: Node) -> Node:
+    """The direction of (x, y). Turning back by a guess leaves an angle that a short series gives.
+
+    The guess is a constant, so every derivative comes from the series.
+    """
+    rise, run = ew.ABS(detach(y)), ew.ABS(detach(x))
+    guess = rise / (rise + run) * (math.pi / 2)  # within 0.072, so each term gives 7 more bits
+    guess = ew.where(x < 0, math.pi - guess, guess)
+    guess = ew.where(y < 0, -guess, guess)
+    sine, cosine = ew.SIN(guess), ew.COS(guess)
+    tangent = (y * cosine - x * sine) / (x * cosine + y * sine)
+    series = tangent.like(0)
+    for term in reversed(range(x.dtype.digits // 7)):
+        series = 1 / (2 * term + 1) - series * (tangent * tangent)
+    return guess + tangent * series

@@ -12,8 +12,8 @@ import numpy as np
 from sampan.core.context import TraceError, context, shared_state
 from sampan.core.deferred.entries import attached, bare_node, is_released, known_like
 from sampan.core.deferred.tape import current
-from sampan.core.device import Device
-from sampan.core.promotion import Value, axis_of, dtype_of, floating, promoted_dtype
+from sampan.core.device import Device, device_at
+from sampan.core.operations import Value, axis_of, dtype_of, floating, promoted_dtype
 from sampan.core.storage import (
     Storage,
     View,
@@ -36,7 +36,6 @@ from sampan.ir.sizes import Size
 
 if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
-    from sampan.core.tensor.sparse import RowGradient
 
 
 # What assigning to a tensor's `data` sets
@@ -92,7 +91,7 @@ class TensorBase:
     _rebindings = 0  # how often `data` has been assigned
     _history: Node | None = None  # how a tensor that needs a gradient was computed
     _is_variable = False  # a leaf that collects gradients in `grad`
-    _grad: Tensor | RowGradient | None = None
+    _grad: Any = None
     _cached: tuple[Node, Node] | None = None  # a version of the storage, and this tensor's node
     _form: Form | None = None
 
@@ -329,7 +328,7 @@ class TensorBase:
     @property
     def device(self) -> Device:
         self._guard("_storage")
-        return Device._at(self._storage.place)
+        return device_at(self._storage.place)
 
     @property
     def is_cuda(self) -> bool:

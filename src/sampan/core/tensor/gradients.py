@@ -1,20 +1,29 @@
-"""A tensor's part in autograd."""
+"""A tensor's part in autograd, and the sparse gradient of a table."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from sampan.core.context import TraceError, context, shared_state
 from sampan.core.deferred.backward import Seed, backpropagate
-from sampan.core.deferred.calls import recorded
 from sampan.core.deferred.tape import current
 from sampan.core.tensor.base import TensorBase, node_of, wrap
-from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of, stored_values
-from sampan.ir.autodiff import Rows, dense, differentiable_ancestors, differentiate, total
+from sampan.core.tensor.recording import recorded
+from sampan.ir.autodiff import (
+    Rows,
+    coalesced,
+    dense,
+    differentiable_ancestors,
+    differentiate,
+    total,
+)
 from sampan.ir.node import Node, mode
 from sampan.ir.primitives.elementwise import COPY, cast, moved
+from sampan.ir.primitives.indexed import check_index
+from sampan.ir.primitives.sources import constant
 from sampan.ir.primitives.views import DETACH
 from sampan.ir.sizes import describe
 
@@ -23,6 +32,8 @@ if TYPE_CHECKING:
 
 
 class Gradients(TensorBase):
+    _grad: Tensor | RowGradient | None
+
     @property
     def requires_grad(self) -> bool:
         if context.trace or self._storage.is_traced:
@@ -221,3 +232,39 @@ def gradients_of(
 def variables_of(outputs: Collection[Node]) -> list[Node]:
     """The leaves of a traced graph."""
     return [node for node in differentiable_ancestors(outputs) if node.op is DETACH]
+
+
+@dataclass(frozen=True, eq=False)
+class RowGradient:
+    """The `grad` of an embedding with `sparse=True`: one of `rows` for each lookup.
+
+    `indices` are sorted. Where one repeats, its last row holds the sum and the others are zero,
+    so `rows` has the norm of the whole gradient, and can be scaled or clamped in its place.
+    """
+
+    indices: Tensor  # (lookups,)
+    rows: Tensor  # (lookups, width)
+    shape: tuple[int, ...]  # of the table
+
+    def to_dense(self) -> Tensor:
+        return wrap(dense(rows_of(self), constant(0, self.shape, self.rows.dtype)))
+
+
+def row_gradient(grad: Rows, shape: tuple[int, ...]) -> RowGradient:
+    return RowGradient(*_coalesced(*map(wrap, grad)), shape)
+
+
+@recorded
+def _coalesced(indices: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    indices_node, rows_node = coalesced(Rows(node_of(indices), node_of(rows)))
+    return wrap(indices_node), wrap(rows_node)
+
+
+def rows_of(grad: RowGradient) -> Rows:
+    indices = check_index(node_of(grad.indices), grad.shape[0], "a sparse gradient's index")
+    return Rows(indices, node_of(grad.rows))
+
+
+def stored_values(grad: Tensor | RowGradient) -> Tensor:
+    """The elements of a gradient that may be other than zero, to measure or change in place."""
+    return grad.rows if isinstance(grad, RowGradient) else grad

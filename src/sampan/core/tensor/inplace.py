@@ -7,12 +7,11 @@ from functools import partial
 from typing import Any, Self
 
 from sampan.core import draws
-from sampan.core.deferred.calls import recorded_methods
-from sampan.core.operations import arithmetic, power, real, widened
-from sampan.core.promotion import Value, fit, kind_of
+from sampan.core.operations import Value, arithmetic, fit, kind_of, power, real, widened
 from sampan.core.tensor.arithmetic import Other, clamped, interpolated, masked, scaled_sum
 from sampan.core.tensor.base import TensorBase, node_of, operand
-from sampan.core.tensor.gathering import scattered, src_or_value
+from sampan.core.tensor.indexing import scattered, src_or_value
+from sampan.core.tensor.recording import recorded_methods
 from sampan.ir.node import Node, mode
 from sampan.ir.primitives import elementwise as ew
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from sampan.core.context import context
-from sampan.core.deferred.calls import recorded_methods
-from sampan.core.promotion import as_shape, as_size, axis_of, broadcast_shape
+from sampan.core.operations import as_shape, as_size, axis_of, broadcast_shape
 from sampan.core.tensor.base import TensorBase, wrap
+from sampan.core.tensor.recording import recorded_methods
 from sampan.ir.primitives import views
 from sampan.ir.sizes import Dim, Shape, Size, describe, example, numel, same, same_shape
 

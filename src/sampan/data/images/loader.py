@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sampan.core.creation import from_numpy, tensor
+from sampan.core.tensor.creation import from_numpy, tensor
 from sampan.data.dataset import Dataset
 from sampan.data.images.collection import Images
 from sampan.data.images.transforms import DRAWS, Transform

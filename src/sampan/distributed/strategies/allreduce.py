@@ -14,12 +14,12 @@ import numpy as np
 
 from sampan.core.autograd import no_grad
 from sampan.core.context import untraced
-from sampan.core.creation import zeros, zeros_like
-from sampan.core.deferred.calls import recorded
 from sampan.core.functions import cat, where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
-from sampan.core.tensor.sparse import RowGradient, row_gradient, rows_of
+from sampan.core.tensor.creation import zeros, zeros_like
+from sampan.core.tensor.gradients import RowGradient, row_gradient, rows_of
+from sampan.core.tensor.recording import recorded
 from sampan.distributed.collectives import all_gather, start_sum
 from sampan.distributed.group import Group, average_
 from sampan.distributed.nccl import connect

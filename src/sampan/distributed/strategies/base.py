@@ -22,7 +22,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.sparse import stored_values
+from sampan.core.tensor.gradients import stored_values
 from sampan.distributed.group import Group
 from sampan.nn import Module
 from sampan.nn.utils import clip_grad_norm_

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from sampan.core.compile import compile as compile_function
+from sampan.core.jit.compile import compile as compile_function
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.sparse import RowGradient
+from sampan.core.tensor.gradients import RowGradient
 from sampan.distributed.group import Group
 from sampan.distributed.rendezvous import world
 from sampan.distributed.strategies.base import Role, Strategy, Synchronizer, require_whole

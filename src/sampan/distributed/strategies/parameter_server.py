@@ -12,7 +12,7 @@ from typing import Any
 
 from sampan.core.functions import cat
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.sparse import RowGradient
+from sampan.core.tensor.gradients import RowGradient
 from sampan.distributed import rendezvous
 from sampan.distributed.collectives import all_reduce
 from sampan.distributed.group import Group, Link, Outbox, receive, send

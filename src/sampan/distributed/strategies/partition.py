@@ -7,11 +7,11 @@ from typing import Any
 
 from sampan.core.autograd import no_grad
 from sampan.core.context import untraced
-from sampan.core.deferred.calls import recorded
 from sampan.core.functions import stack
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.halves import widened
-from sampan.core.tensor.sparse import stored_values
+from sampan.core.tensor.decorators import widened
+from sampan.core.tensor.gradients import stored_values
+from sampan.core.tensor.recording import recorded
 from sampan.distributed.collectives import all_reduce
 from sampan.distributed.group import Group
 from sampan.distributed.nccl import connect

@@ -27,12 +27,12 @@ import numpy as np
 
 from sampan import optim
 from sampan.core.autograd import no_grad
-from sampan.core.compile import compile as compile_function
-from sampan.core.compile import repeatable
-from sampan.core.creation import from_numpy
+from sampan.core.jit.compile import compile as compile_function
+from sampan.core.jit.compile import repeatable
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
-from sampan.core.tensor.sparse import RowGradient, stored_values
+from sampan.core.tensor.creation import from_numpy
+from sampan.core.tensor.gradients import RowGradient, stored_values
 from sampan.distributed.group import Link, receive, send
 from sampan.distributed.rendezvous import join_as_server
 from sampan.ir.dtypes import float32

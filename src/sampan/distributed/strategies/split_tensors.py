@@ -18,7 +18,7 @@ from sampan.core.deferred.tape import current
 from sampan.core.storage import Storage, View, overwritten
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
-from sampan.core.tensor.sparse import RowGradient
+from sampan.core.tensor.gradients import RowGradient
 from sampan.distributed.collectives import all_gather, own_part
 from sampan.distributed.group import Group
 from sampan.ir.autodiff import Rows

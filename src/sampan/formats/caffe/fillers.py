@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from sampan.core.creation import arange, rand, zeros
+from sampan.core.random import rand
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import arange, zeros
 from sampan.formats.caffe.fields import Fields
 from sampan.nn import init
 from sampan.untrusted import hint

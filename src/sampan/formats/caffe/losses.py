@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sampan.core.creation import arange
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import arange
 from sampan.formats.caffe.fields import Fields
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sampan.core.autograd import no_grad
-from sampan.core.creation import tensor
+from sampan.core.tensor.creation import tensor
 from sampan.formats.caffe.draft import Draft, Slot
 from sampan.formats.caffe.fields import Fields, label
 from sampan.formats.caffe.files import Array, array_of

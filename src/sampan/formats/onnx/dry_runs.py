@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from sampan.core.context import TraceError
-from sampan.core.trace import dry_run, symbolic_tensor
+from sampan.core.jit.trace import dry_run, symbolic_tensor
 from sampan.formats.onnx.graph import OperatorGraph
 from sampan.formats.onnx.refusals import TooLargeError, UnsupportedError, require_room
 from sampan.ir import dtypes

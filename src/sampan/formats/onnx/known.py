@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sampan.core import creation
 from sampan.core.functions import stack
-from sampan.core.tensor import Tensor
+from sampan.core.tensor import Tensor, creation
 from sampan.formats.onnx.ratios import Ratio
 from sampan.formats.onnx.refusals import MAX_KNOWN
 from sampan.ir import dtypes

@@ -12,12 +12,10 @@ from typing import Any, Self
 import numpy as np
 
 from sampan.activity import Activity, doing
-from sampan.core import creation
 from sampan.core.context import TraceError, context
-from sampan.core.deferred.arguments import Fixed
-from sampan.core.deferred.calls import recorded
-from sampan.core.tensor import Tensor
+from sampan.core.tensor import Tensor, creation
 from sampan.core.tensor.base import adopt_array
+from sampan.core.tensor.recording import Fixed, recorded
 from sampan.formats.onnx.analysis import Analysis
 from sampan.formats.onnx.config import decode_graph, encode_graph
 from sampan.formats.onnx.dry_runs import check_by_tracing, traced_shapes

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sampan import nn
-from sampan.core.creation import from_numpy, zeros_like
 from sampan.core.functions import cat
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import from_numpy, zeros_like
 from sampan.formats.weights.paddle import SPARSE_PARTS
 from sampan.nn.cells import GruStep, LstmStep, Recurrence
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sampan.activity import Activity, doing
-from sampan.core.creation import from_numpy
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import from_numpy
 from sampan.data.archives import Archive
 from sampan.formats.snapshot import read_safetensors
 from sampan.formats.weights import paddle, pytorch, singa

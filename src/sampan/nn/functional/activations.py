@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from sampan.core.creation import rand
-from sampan.core.deferred.calls import recorded
 from sampan.core.functions import where
+from sampan.core.random import rand
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import laid_out_like
-from sampan.core.tensor.halves import in_float32
+from sampan.core.tensor.decorators import in_float32
+from sampan.core.tensor.recording import recorded
 from sampan.ir.sizes import describe
 
 sigmoid = Tensor.sigmoid

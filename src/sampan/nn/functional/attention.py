@@ -6,13 +6,13 @@ import functools
 import math
 from collections.abc import Sequence
 
-from sampan.core.creation import arange
-from sampan.core.deferred.calls import recorded
 from sampan.core.functions import where
-from sampan.core.promotion import fit
+from sampan.core.operations import fit
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
-from sampan.core.tensor.halves import in_float32
+from sampan.core.tensor.creation import arange
+from sampan.core.tensor.decorators import in_float32
+from sampan.core.tensor.recording import recorded
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe
 from sampan.nn.functional.activations import dropout

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from sampan.core.deferred.calls import recorded
 from sampan.core.functions import keeps_channels_last
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
+from sampan.core.tensor.recording import recorded
 from sampan.ir.dtypes import float32
 from sampan.ir.node import Node, Primitive
 from sampan.ir.primitives.convolution import CONVOLVE, CONVOLVE_BACK, Window

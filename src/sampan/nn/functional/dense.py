@@ -6,13 +6,13 @@ import math
 
 from sampan.core.autograd import is_grad_enabled
 from sampan.core.context import TraceError, context
-from sampan.core.creation import arange, full, ones_like, zeros
-from sampan.core.deferred.calls import recorded
-from sampan.core.device import Device
+from sampan.core.device import device_at
 from sampan.core.functions import cat, where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
-from sampan.core.tensor.halves import in_float32, widened
+from sampan.core.tensor.creation import arange, full, ones_like, zeros
+from sampan.core.tensor.decorators import in_float32, widened
+from sampan.core.tensor.recording import recorded
 from sampan.ir.autodiff import sparse_gather
 from sampan.ir.dtypes import float16
 from sampan.ir.node import Node
@@ -37,7 +37,7 @@ def may_overflow_before_bias(x: Node) -> bool:
 
     Bfloat16 has the range of float32, and CUDA's float16 kernels are too fast to give up.
     """
-    return x.dtype is float16 and Device._at(x.place).type != "cuda"
+    return x.dtype is float16 and device_at(x.place).type != "cuda"
 
 
 @recorded

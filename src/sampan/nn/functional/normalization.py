@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from sampan.core.autograd import no_grad
-from sampan.core.creation import zeros
-from sampan.core.deferred.calls import recorded
-from sampan.core.finfo import finfo
 from sampan.core.functions import cat, keeps_channels_last
-from sampan.core.promotion import broadcast_shape
+from sampan.core.operations import broadcast_shape, finfo
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
-from sampan.core.tensor.halves import in_float32, widened
+from sampan.core.tensor.creation import zeros
+from sampan.core.tensor.decorators import in_float32, widened
+from sampan.core.tensor.recording import recorded
 from sampan.ir.node import mode
 from sampan.ir.sizes import describe, example, numel
 from sampan.nn.functional.activations import require_floats

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from sampan.core.creation import arange, full, tensor
-from sampan.core.deferred.calls import recorded
 from sampan.core.functions import keeps_channels_last, where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
-from sampan.core.tensor.halves import in_float32
+from sampan.core.tensor.creation import arange, full, tensor
+from sampan.core.tensor.decorators import in_float32
+from sampan.core.tensor.recording import recorded
 from sampan.ir.dtypes import bounds
 from sampan.ir.node import Node
 from sampan.ir.primitives import elementwise as ew

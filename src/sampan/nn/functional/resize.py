@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sampan.core.creation import arange, full
-from sampan.core.deferred.calls import recorded
 from sampan.core.functions import cat, keeps_channels_last, where
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.halves import in_float32
+from sampan.core.tensor.creation import arange, full
+from sampan.core.tensor.decorators import in_float32
+from sampan.core.tensor.recording import recorded
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe, example
 from sampan.nn.functional.convolution import Ints

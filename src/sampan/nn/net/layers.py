@@ -10,9 +10,9 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sampan.core.creation import tensor
+from sampan.core.jit.trace import dry_run, symbolic_tensor
 from sampan.core.tensor import Tensor
-from sampan.core.trace import dry_run, symbolic_tensor
+from sampan.core.tensor.creation import tensor
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.nn.module import Module

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, TypeV
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, create_model, model_validator
 
-from sampan.core.compile import repeatable
+from sampan.core.jit.compile import repeatable
 from sampan.ir.node import batch_invariant
 from sampan.serving import limits
 from sampan.tasks import TaskModel

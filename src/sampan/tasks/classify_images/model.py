@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 
-from sampan.core.compile import repeatable
 from sampan.core.device import Device
+from sampan.core.jit.compile import repeatable
 from sampan.data import Images
 from sampan.data.files import Files
 from sampan.data.images.working import default_workers, mapped, with_progress

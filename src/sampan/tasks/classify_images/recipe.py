@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from sampan import nn
-from sampan.core.creation import manual_seed
+from sampan.core.random import manual_seed
 from sampan.data import ImageLoader, Images
 from sampan.data.files import Files, paths_of
 from sampan.data.images.transforms import Transform

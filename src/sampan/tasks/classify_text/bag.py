@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sampan.core.creation import tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data import Dataset
 from sampan.ir.dtypes import int64
 from sampan.ir.node import Array

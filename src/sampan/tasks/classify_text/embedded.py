@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from sampan.core.autograd import no_grad
-from sampan.core.creation import tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data import Dataset, Lengths, Vocabulary, read_vectors
 from sampan.ir.dtypes import int64
 from sampan.optim import Adam, Optimizer

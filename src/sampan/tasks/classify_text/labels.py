@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from sampan import nn
-from sampan.core.creation import arange, tensor
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import arange, tensor
 from sampan.ir.node import Array
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data import Dataset
 from sampan.data.files import Files
 from sampan.data.labelled import Labelled, read_with_roles

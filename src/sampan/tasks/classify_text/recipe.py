@@ -6,7 +6,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from sampan.core.creation import manual_seed
+from sampan.core.random import manual_seed
 from sampan.data import Dataset
 from sampan.data.files import Files
 from sampan.metrics import F1, Accuracy

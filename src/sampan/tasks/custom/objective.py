@@ -10,8 +10,8 @@ import numpy as np
 
 from sampan import nn
 from sampan.core.autograd import is_grad_enabled
-from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data.input_types import InputType
 from sampan.ir.dtypes import float32
 from sampan.ir.sizes import describe

@@ -7,7 +7,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from sampan.core.creation import manual_seed
+from sampan.core.random import manual_seed
 from sampan.data import Stream
 from sampan.data.files import Files
 from sampan.nn.parameter import uninitialized, weight_limit

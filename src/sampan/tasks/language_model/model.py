@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, Self
 
 from sampan.core.autograd import no_grad
-from sampan.core.compile import compile, repeatable
+from sampan.core.jit.compile import compile, repeatable
 from sampan.core.tensor import Tensor
 from sampan.data import Vocabulary, read_lines
 from sampan.data.files import Files

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from sampan.core.creation import manual_seed, tensor
+from sampan.core.random import manual_seed
+from sampan.core.tensor.creation import tensor
 from sampan.data import Vocabulary
 from sampan.data.files import Files
 from sampan.nn import init

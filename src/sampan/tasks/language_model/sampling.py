@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data import Vocabulary
 from sampan.ir.node import Array
 

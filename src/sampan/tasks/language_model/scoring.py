@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sampan.core.autograd import no_grad
-from sampan.core.compile import compile
-from sampan.core.creation import tensor
+from sampan.core.jit.compile import compile
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data import Vocabulary
 from sampan.data.batches import Windows
 from sampan.nn import CrossEntropyLoss, Module

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sampan.core.creation import manual_seed, tensor
+from sampan.core.random import manual_seed
+from sampan.core.tensor.creation import tensor
 from sampan.formats import caffe
 from sampan.formats.caffe.files import MAX_TEXT_BYTES, find_inside
 from sampan.tasks.network.lesson import Lesson

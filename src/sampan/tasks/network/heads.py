@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sampan.core.creation import randn
+from sampan.core.random import randn
 from sampan.formats.onnx import OnnxNet
 from sampan.formats.onnx.graph import OperatorGraph
 from sampan.nn import FeedForwardNet

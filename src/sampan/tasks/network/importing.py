@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sampan.core.creation import manual_seed
+from sampan.core.random import manual_seed
 from sampan.data.files import Files, paths_of
 from sampan.formats import Snapshot
 from sampan.formats.onnx import OnnxNet

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from sampan.core.autograd import no_grad
-from sampan.core.creation import zeros
 from sampan.core.device import Device
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import zeros
 from sampan.core.trees import flatten
 from sampan.data.files import Files
 from sampan.formats import onnx

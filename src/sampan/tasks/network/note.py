@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.formats.onnx.refusals import read_file
 from sampan.tasks.network.settings import OF_MEAN, OF_SCALING, Settings, still_unknown
 from sampan.zoo import Preprocessing

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data.images import geometry
 from sampan.ir.dtypes import BY_NAME
 from sampan.nn.net.interface import Port, fits

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from sampan.core.creation import manual_seed
+from sampan.core.random import manual_seed
 from sampan.data.files import Files
 from sampan.formats.onnx import OnnxNet
 from sampan.ir.node import Array

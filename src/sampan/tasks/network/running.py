@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from sampan.core.autograd import no_grad
-from sampan.core.compile import compile as compile_function
 from sampan.core.context import TraceError
-from sampan.core.creation import tensor
+from sampan.core.jit.compile import compile as compile_function
+from sampan.core.tensor.creation import tensor
 from sampan.ir.node import Array
 from sampan.tasks.example import MAX_MADE_UP
 from sampan.tasks.network.ports import Ports

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data.files import read_text, split_lines, suffix_of
 from sampan.formats.caffe import read_mean
 from sampan.tasks.network.arrays import read_npy

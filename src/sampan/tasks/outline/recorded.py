@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sampan import nn
+from sampan.core.jit.trace import dry_run, symbolic_tensor
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of
-from sampan.core.trace import dry_run, symbolic_tensor
 from sampan.core.trees import flatten, map_tensors
 from sampan.ir.graph import ancestors
 from sampan.ir.node import Node

@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from sampan.core.autograd import no_grad
-from sampan.core.compile import compile, repeatable
-from sampan.core.creation import tensor
+from sampan.core.jit.compile import compile, repeatable
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data.files import Files
 from sampan.data.images.pixels import as_pixels
 from sampan.ir.dtypes import uint8

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from sampan.core.creation import manual_seed
+from sampan.core.random import manual_seed
 from sampan.data import Images
 from sampan.data.files import Files
 from sampan.distributed import world

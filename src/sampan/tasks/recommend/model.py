@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sampan.core.autograd import no_grad
-from sampan.core.compile import compile
-from sampan.core.creation import tensor
+from sampan.core.jit.compile import compile
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data import Dataset, Vocabulary
 from sampan.data.files import Files
 from sampan.ir.dtypes import int64

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from sampan.core.creation import manual_seed, tensor
+from sampan.core.random import manual_seed
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data import Dataset, Loader, Vocabulary
 from sampan.data.files import Files
 from sampan.optim import Adam

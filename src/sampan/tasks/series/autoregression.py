@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from sampan.core.creation import tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data import Dataset
 from sampan.ir.node import Array
 from sampan.tasks.series.examples import History

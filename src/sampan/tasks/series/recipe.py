@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sampan.core.creation import manual_seed
 from sampan.core.functions import where
+from sampan.core.random import manual_seed
 from sampan.core.tensor import Tensor
 from sampan.data import Dataset
 from sampan.data.files import Files

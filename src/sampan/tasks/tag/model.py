@@ -9,9 +9,9 @@ from typing import Any, Self, TypeAlias, TypeVar
 import numpy as np
 
 from sampan.core.autograd import no_grad
-from sampan.core.compile import compile
-from sampan.core.creation import tensor
+from sampan.core.jit.compile import compile
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data import Dataset, Lengths, Loader
 from sampan.data.files import Files
 from sampan.ir.dtypes import int64

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from sampan.core.autograd import no_grad
-from sampan.core.creation import manual_seed, tensor
+from sampan.core.random import manual_seed
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data import Dataset, read_vectors
 from sampan.data.files import Files
 from sampan.metrics import Accuracy

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from sampan.core.creation import manual_seed
+from sampan.core.random import manual_seed
 from sampan.data import Dataset, Vocabulary
 from sampan.data.files import Files
 from sampan.optim import AdamW

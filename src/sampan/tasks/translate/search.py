@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sampan.core.autograd import no_grad
-from sampan.core.compile import compile
-from sampan.core.creation import tensor
+from sampan.core.jit.compile import compile
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.ir.node import Array
 from sampan.zoo.recurrent import AttentionTranslator, DecoderState, Memory
 

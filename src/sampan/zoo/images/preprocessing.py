@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from sampan.core.creation import tensor
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import tensor
 from sampan.data.images.pixels import as_pixels
 from sampan.data.images.transforms import INTERPOLATIONS, CentreCrop
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from sampan.compiler.passes.simplify import simplify
 from sampan.core.context import context
+from sampan.core.jit.trace import Trace, dry_run
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_node, node_of
-from sampan.core.trace import Trace, dry_run
 from sampan.core.trees import fields_of, flatten, unflatten
 from sampan.ir import sizes
 from sampan.ir.graph import Graph

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal
 
-from sampan.core.creation import arange, full, rand
 from sampan.core.functions import where
-from sampan.core.promotion import axis_of
+from sampan.core.operations import axis_of
+from sampan.core.random import rand
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.halves import in_float32
+from sampan.core.tensor.creation import arange, full
+from sampan.core.tensor.decorators import in_float32
 from sampan.formats.onnx.operators.arithmetic import declare_unary
 from sampan.formats.onnx.operators.axes import along
 from sampan.formats.onnx.operators.reductions import log_sum_exp_below_zero

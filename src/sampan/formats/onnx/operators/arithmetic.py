@@ -8,7 +8,7 @@ import operator as python
 from collections.abc import Callable
 
 from sampan.core.functions import where
-from sampan.core.promotion import broadcast_shape
+from sampan.core.operations import broadcast_shape
 from sampan.core.tensor import Tensor
 from sampan.formats.onnx.refusals import require_room
 from sampan.formats.onnx.registry import operator

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from sampan.core.creation import arange
 from sampan.core.functions import cat, stack
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import arange
 from sampan.formats.onnx.elements import dtype_numbered
 from sampan.formats.onnx.operators.products import matmul
 from sampan.formats.onnx.refusals import require_room

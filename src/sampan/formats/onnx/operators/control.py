@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from sampan.core import creation
 from sampan.core.functions import stack
 from sampan.core.scan import scan
-from sampan.core.tensor import Tensor
+from sampan.core.tensor import Tensor, creation
 from sampan.formats.onnx.known import Known, Value, as_known, as_tensor
 from sampan.formats.onnx.operators.axes import axes_of
 from sampan.formats.onnx.refusals import MAX_ITERATIONS, UnsupportedError, require_room

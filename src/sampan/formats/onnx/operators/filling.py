@@ -6,9 +6,8 @@ import math
 
 import numpy as np
 
-from sampan.core import creation
 from sampan.core.functions import where
-from sampan.core.tensor import Tensor
+from sampan.core.tensor import Tensor, creation
 from sampan.formats.onnx.elements import dtype_numbered
 from sampan.formats.onnx.known import Known
 from sampan.formats.onnx.operators.axes import along, axes_of

@@ -7,9 +7,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from sampan.core import creation, functions
-from sampan.core.promotion import broadcast_shape
-from sampan.core.tensor import Tensor
+from sampan.core import functions
+from sampan.core.operations import broadcast_shape
+from sampan.core.tensor import Tensor, creation
 from sampan.core.tensor.base import node_of, wrap
 from sampan.formats.onnx.operators.axes import along, axes_of
 from sampan.formats.onnx.refusals import require_room

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-from sampan.core.promotion import axis_of
+from sampan.core.operations import axis_of
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.halves import widened
+from sampan.core.tensor.decorators import widened
 from sampan.formats.onnx.registry import operator
 from sampan.ir.sizes import describe
 from sampan.nn import functional as F

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from sampan.core.creation import arange
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.halves import in_float32
-from sampan.core.tensor.reducing import root
+from sampan.core.tensor.creation import arange
+from sampan.core.tensor.decorators import in_float32
+from sampan.core.tensor.reductions import root
 from sampan.formats.onnx.operators.axes import along
 from sampan.formats.onnx.operators.windows import Placement, Sliding, images, slide
 from sampan.formats.onnx.refusals import UnsupportedError

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from sampan.core.einsum import contract
-from sampan.core.promotion import broadcast_shape
+from sampan.core.operations import broadcast_shape
 from sampan.core.tensor import Tensor
 from sampan.formats.onnx.refusals import require_room
 from sampan.formats.onnx.registry import operator

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from sampan.core import creation
 from sampan.core.functions import stack
 from sampan.core.scan import scan
-from sampan.core.tensor import Tensor
+from sampan.core.tensor import Tensor, creation
 from sampan.formats.onnx.known import as_tensor
 from sampan.formats.onnx.refusals import NEWEST_OPSET, UnsupportedError
 from sampan.formats.onnx.registry import find, operator

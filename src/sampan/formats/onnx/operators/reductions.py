@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-from sampan.core.creation import full
 from sampan.core.functions import cat, where
-from sampan.core.promotion import axis_of
+from sampan.core.operations import axis_of
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.halves import in_float32
+from sampan.core.tensor.creation import full
+from sampan.core.tensor.decorators import in_float32
 from sampan.formats.onnx.operators.arithmetic import divide
 from sampan.formats.onnx.operators.axes import resized
 from sampan.formats.onnx.registry import operator

@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sampan.core.creation import arange
 from sampan.core.functions import where
-from sampan.core.promotion import axis_of
+from sampan.core.operations import axis_of
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import arange
 from sampan.formats.onnx.operators.axes import along, resized
 from sampan.formats.onnx.refusals import UnsupportedError, require_room
 from sampan.formats.onnx.registry import operator

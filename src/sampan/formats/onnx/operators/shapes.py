@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from sampan.core.promotion import broadcast_shape
+from sampan.core.operations import broadcast_shape
 from sampan.core.tensor import Tensor
 from sampan.formats.onnx.elements import dtype_numbered
 from sampan.formats.onnx.known import Known

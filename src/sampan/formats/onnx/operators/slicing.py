@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 from typing import Literal
 
-from sampan.core import creation
 from sampan.core.functions import cat
-from sampan.core.tensor import Tensor
+from sampan.core.tensor import Tensor, creation
 from sampan.formats.onnx.operators.axes import axes_of, resized
 from sampan.formats.onnx.refusals import MAX_ELEMENTS, require_room
 from sampan.formats.onnx.registry import operator

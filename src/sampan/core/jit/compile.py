@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from sampan.core.context import context, eager
 from sampan.core.deferred.entries import is_released
-from sampan.core.deferred.flush import Cause
 from sampan.core.deferred.programs import Programs
-from sampan.core.deferred.tape import Tape, current
-from sampan.core.profile import Profile
-from sampan.core.static import Static
+from sampan.core.deferred.tape import Cause, Tape, current
+from sampan.core.jit.static import StaticFunction
 from sampan.core.tensor import Tensor
 from sampan.core.trees import flatten, map_tensors
 from sampan.ir.dtypes import bfloat16
@@ -23,10 +21,50 @@ from sampan.ir.node import mode, next_serial
 if TYPE_CHECKING:
     from sampan.backends.interface import Timing
 
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
 PRECISIONS = {"fp32": None, "bf16": bfloat16}  # with the type of mixed products
+
+_BAR_WIDTH = 20
+
+
+@overload
+def compile(
+    function: Callable[P, R], *, check: bool = False, precision: str = "fp32", static: bool = False
+) -> Compiled[P, R]: ...
+@overload
+def compile(
+    *, check: bool = False, precision: str = "fp32", static: bool = False
+) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
+def compile(
+    function: Callable[P, R] | None = None,
+    *,
+    check: bool = False,
+    precision: str = "fp32",
+    static: bool = False,
+) -> Any:
+    """Run `function`, with any backward pass and optimizer step in it, as one compiled step.
+
+    Its Python runs on every call. Unlike plain code it is compiled at first sight, and if it fails
+    it changes no tensor. Gradients flow through its results, unless it has run `backward` itself.
+    A module gives a module, with the same parameters and the same names for them.
+
+    With `static`, warm calls skip Python. The program then follows tensors and the attributes of
+    modules and optimizers, all else stays as it was when traced, and no value can be read.
+
+    With `check`, each call also runs on NumPy, and the first difference raises an AssertionError.
+    With `precision="bf16"`, float32 products and convolutions take their operands in bfloat16;
+    all else, weights included, stays float32. Of nested compiled functions, the outermost decides.
+    """
+
+    def decorator(function: Any) -> Any:
+        if hasattr(type(function), "_compiled"):
+            return function._compiled({"check": check, "precision": precision, "static": static})
+        return Compiled(function, check, precision, static)
+
+    return decorator if function is None else decorator(function)
 
 
 class Compiled(Generic[P, R]):
@@ -42,7 +80,7 @@ class Compiled(Generic[P, R]):
         self._name = getattr(function, "__name__", type(function).__name__)
         self._mixed = PRECISIONS[precision]
         self._programs = Programs(self._name, check)
-        self._static = Static(function, self._name, check, self._mixed) if static else None
+        self._static = StaticFunction(function, self._name, check, self._mixed) if static else None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -154,6 +192,24 @@ class Compiled(Generic[P, R]):
         current.tape.flush(Cause.CALL)
 
 
+class Profile:
+    """`timings` holds `(kernel, launches, seconds, flops)` in program order; `str` ranks them."""
+
+    def __init__(self, timings: list[Timing]) -> None:
+        self.timings = timings
+        self.seconds = sum(timing.seconds for timing in timings)
+
+    def __str__(self) -> str:
+        lines = [f"{'ms':>8} {'share':<{_BAR_WIDTH + 5}} {'launches':>8} {'GFLOP/s':>7}  kernel"]
+        for kernel, launches, seconds, flops in sorted(self.timings, key=lambda t: -t.seconds):
+            share = seconds / self.seconds if seconds else 0.0
+            bar = "#" * round(share * _BAR_WIDTH)
+            rate = f"{flops / seconds / 1e9:.0f}" if flops and seconds else ""
+            time = f"{seconds * 1e3:8.3f} {share:4.0%} {bar:<{_BAR_WIDTH}}"
+            lines.append(f"{time} {launches:8} {rate:>7}  {kernel}")
+        return "\n".join([*lines, f"{self.seconds * 1e3:8.3f} in all"])
+
+
 @contextmanager
 def repeatable() -> Iterator[None]:
     """Within this, no rounding depends on what the process has run before.
@@ -179,40 +235,3 @@ def _without_used_graphs(result: Any) -> Any:
     if not any(map(is_used_up, flatten(result)[0])):
         return result
     return map_tensors(lambda x: x.detach() if is_used_up(x) else x, result)
-
-
-@overload
-def compile(
-    function: Callable[P, R], *, check: bool = False, precision: str = "fp32", static: bool = False
-) -> Compiled[P, R]: ...
-@overload
-def compile(
-    *, check: bool = False, precision: str = "fp32", static: bool = False
-) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
-def compile(
-    function: Callable[P, R] | None = None,
-    *,
-    check: bool = False,
-    precision: str = "fp32",
-    static: bool = False,
-) -> Any:
-    """Run `function`, with any backward pass and optimizer step in it, as one compiled step.
-
-    Its Python runs on every call. Unlike plain code it is compiled at first sight, and if it fails
-    it changes no tensor. Gradients flow through its results, unless it has run `backward` itself.
-    A module gives a module, with the same parameters and the same names for them.
-
-    With `static`, warm calls skip Python. The program then follows tensors and the attributes of
-    modules and optimizers, all else stays as it was when traced, and no value can be read.
-
-    With `check`, each call also runs on NumPy, and the first difference raises an AssertionError.
-    With `precision="bf16"`, float32 products and convolutions take their operands in bfloat16;
-    all else, weights included, stays float32. Of nested compiled functions, the outermost decides.
-    """
-
-    def decorator(function: Any) -> Any:
-        if hasattr(type(function), "_compiled"):
-            return function._compiled({"check": check, "precision": precision, "static": static})
-        return Compiled(function, check, precision, static)
-
-    return decorator if function is None else decorator(function)

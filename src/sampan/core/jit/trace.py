@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from sampan.core.autograd import no_grad
-from sampan.core.context import Scope, TraceError, Watched, context
-from sampan.core.guards import MISSING, Guard, attribute, attribute_guard
+from sampan.core.context import Scope, TraceError, TraceHooks, Watched, context
+from sampan.core.jit.guards import MISSING, Guard, attribute, attribute_guard
 from sampan.core.storage import Storage, View
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import REBOUND, TensorBase, adopt_node, variable
@@ -79,8 +79,8 @@ def _has_history(tensor: TensorBase) -> bool:
     return base._history is not None or base._is_variable
 
 
-class Lessons:
-    """What the earlier traces of one function teach the next."""
+class TraceHistory:
+    """What the earlier traces of one function have shown, for the next to take into account."""
 
     def __init__(self) -> None:
         self.sizes: dict[Any, set[int]] = {}  # those seen on each axis of each tensor passed in
@@ -93,15 +93,16 @@ class Lessons:
         return self.rebindings.setdefault(key, tensor._rebindings) != tensor._rebindings
 
 
-class Trace:
+class Trace(TraceHooks):
     """Tensors reach a trace in two ways. Arguments, gradients and attributes that the function
     both reads and sets are *passed in*: any tensor of that form will do. All others are *captured*,
     though the memory of one whose `data` keeps being assigned is passed in too.
     """
 
-    def __init__(self, lessons: Lessons) -> None:
+    def __init__(self, history: TraceHistory) -> None:
+        super().__init__()
         Watched.report_reads()
-        self.lessons = lessons
+        self.history = history
         self.scope = Scope(is_cell=False)
         self.assumptions = Assumptions()
         self.proxies: list[Tensor] = []  # stand-ins for the tensors passed in
@@ -109,7 +110,6 @@ class Trace:
         self.signatures: list[Signature] = []
         self.captured: dict[Storage, Storage] = {}  # each with its stand-in
         self.holders: dict[Storage, list[Holder]] = {}  # through which those were reached
-        self.taken_as_contiguous: set[Storage] = set()  # by a `reshape` or the like
         self.placeholders: dict[Storage, Node] = {}  # by stand-in
         self.guards: list[Guard] = []
         self.carried: list[tuple[Slot, Structure]] = []  # slots whose tensors are passed in
@@ -159,7 +159,7 @@ class Trace:
         if name == "_storage" and isinstance(owner, Tensor):
             if slot.position is None:  # a proxy's is whatever the call passes
                 self.holders.setdefault(owner._storage, []).append(Holder(owner, owner._steps))
-        elif carried or (slot.key in self.lessons.assigned and flatten(attribute(owner, name))[0]):
+        elif carried or (slot.key in self.history.assigned and flatten(attribute(owner, name))[0]):
             tensors, structure = flatten(attribute(owner, name))
             proxies = [self.pass_in(x, (slot.key, n)) for n, x in enumerate(tensors)]
             self.carried.append((slot, structure))
@@ -183,7 +183,7 @@ class Trace:
                 )
         self._known.add(slot.key)
         self.assigned[slot.key] = slot
-        self.lessons.assigned.add(slot.key)
+        self.history.assigned.add(slot.key)
         self.restore_afterwards(owner, name)
 
     def before_new_history(self, tensor: TensorBase) -> None:
@@ -218,7 +218,7 @@ class Trace:
 
     def _size(self, axis: Any, size: int) -> Dim:
         """Axes that have always changed together share a symbol."""
-        seen = self.lessons.sizes.setdefault(axis, set())
+        seen = self.history.sizes.setdefault(axis, set())
         seen.add(size)
         if len(seen) == 1:
             return size
@@ -238,7 +238,7 @@ def dry_run(assumptions: Assumptions | None = None) -> Iterator[Trace]:
 
     Its inputs come from `symbolic_tensor`. `assumptions` are those of their symbolic sizes.
     """
-    trace = Trace(Lessons())
+    trace = Trace(TraceHistory())
     if assumptions is not None:
         trace.assumptions = assumptions
     try:

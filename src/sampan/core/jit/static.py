@@ -1,37 +1,51 @@
-"""One trace of a function, compiled: when it applies, and how to call it."""
+"""Static functions: traced once for each kind of call, after which their Python is skipped.
+
+A `Specialization` is one such trace, compiled: it knows when it applies, and how to call it.
+"""
 
 from __future__ import annotations
 
 import functools
+import os
+import threading
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from sampan import interrupts
 from sampan.activity import Activity, doing
 from sampan.core.context import TraceError, context, shared_state
-from sampan.core.deferred.programs import warn_of_uploads
-from sampan.core.deferred.tape import has_pending_work
+from sampan.core.deferred.listing import MAX_SPECIALIZATIONS
+from sampan.core.deferred.programs import collector_paused, require_agreement, warn_of_uploads
+from sampan.core.deferred.tape import Cause, current, has_pending_work
 from sampan.core.device import backend_at
 from sampan.core.draws import Counter
-from sampan.core.guards import Guard, attribute_guard
+from sampan.core.jit.guards import Guard, GuardSet, attribute_guard
+from sampan.core.jit.trace import DataSlot, Holder, Trace, TraceHistory, signature_of
 from sampan.core.storage import Storage, View
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import TensorBase, adopt_array, node_of
-from sampan.core.trace import DataSlot, Holder, Lessons, Trace, signature_of
 from sampan.core.trees import Structure, flatten, unflatten
-from sampan.core.watch import Watch
 from sampan.ir import sizes
 from sampan.ir.autodiff import differentiable_ancestors
 from sampan.ir.dtypes import DType, from_numpy
 from sampan.ir.external import chained
 from sampan.ir.graph import Graph
-from sampan.ir.node import Contents, Node, common_place, is_dense, may_share_memory
+from sampan.ir.node import Array, Contents, Node, common_place, is_dense, may_share_memory, mode
 from sampan.ir.primitives.indexed import GATHER
 from sampan.ir.primitives.views import DETACH
 from sampan.ir.sizes import Assumptions, Bindings, Size, Symbol
 
 if TYPE_CHECKING:
     from sampan.backends.interface import Timing
+
+
+Prepared: TypeAlias = "tuple[Specialization, Call]"
+
+_TRACES_BEFORE_WARNING = 10
 
 _REMEMBERED_SHAPES = 256
 _SHARED_MEMORY = (
@@ -42,6 +56,115 @@ _NOT_CONTIGUOUS = (
     "the static function writes to an argument that is not contiguous, and also calls reshape() "
     "or contiguous() on it, which may have to copy; use view(), or pass a contiguous tensor"
 )
+
+
+class StaticFunction:
+    def __init__(
+        self, function: Callable[..., Any], name: str, check: bool, mixed: DType | None
+    ) -> None:
+        self.traces = 0
+        self._function = function
+        self._name = name
+        self._check = check
+        self._mixed = mixed
+        self._known: list[tuple[Any, Specialization]] = []  # the latest to be used comes first
+        self._history = TraceHistory()
+
+    def forget(self) -> None:
+        """Start again, and let go of the programs and of the tensors that they hold."""
+        self._known, self.traces = [], 0
+
+    def run(self, prepared: Prepared, args: Any, kwargs: Any) -> Any:
+        specialization, call = prepared
+        if self._check:
+            return _run_checked(
+                specialization, call, functools.partial(self._function, *args, **kwargs)
+            )
+        with interrupts.held():
+            return specialization.run(call)
+
+    def prepare(self, args: Any, kwargs: Any) -> Prepared | None:
+        """None if the call is part of another, or if gradients must flow through its results."""
+        tape = current.tape
+        if tape.depth:
+            return None
+        arguments, structure = flatten((*args, *kwargs.values()))
+        key: list[Any] = [structure, mode.grad_enabled, mode.batch_invariant, *kwargs]
+        distinct: dict[int, int] = {}  # numbers the tensors, to tell which are passed twice
+        for tensor in arguments:
+            key += signature_of(tensor), distinct.setdefault(id(tensor), len(distinct))
+        with tracing.lock:
+            prepared = self._find(key, arguments)
+            if not isinstance(prepared, tuple):
+                prepared = self._trace(key, list(kwargs), arguments, cause=prepared)
+        if prepared[0].has_history:
+            return None
+        if tape.length or tape.storages:
+            tape.flush(Cause.CALL)
+        return prepared
+
+    def _find(self, key: list[Any], arguments: list[Any]) -> Prepared | str | None:
+        """Or else what has changed, if that is known."""
+        cause = None
+        for position, (known_key, specialization) in enumerate(self._known):
+            if known_key == key:
+                call = specialization.match(arguments)
+                if isinstance(call, Call):
+                    if position:
+                        self._known.insert(0, self._known.pop(position))
+                    return specialization, call
+                cause = cause or call
+        return cause
+
+    def _trace(
+        self, key: list[Any], keywords: list[str], arguments: list[Any], cause: str | None
+    ) -> Prepared:
+        _require_hashable(key[0])
+        with collector_paused():
+            specialization = Specialization(
+                self._function, key[0], keywords, arguments, self._history, self._mixed
+            )
+        self._known = [(key, specialization), *self._known][:MAX_SPECIALIZATIONS]
+        self.traces += not specialization.has_history
+        if self.traces == _TRACES_BEFORE_WARNING and not specialization.has_history:
+            cause = (
+                cause
+                or "a Python argument, dtype or device changed; pass changing values as tensors"
+            )
+            message = f"{self._name} has been traced {self.traces} times, most recently because"
+            warnings.warn(f"{message} {cause}", RuntimeWarning, stacklevel=4)
+        call = specialization.match(arguments)
+        if isinstance(call, str):
+            raise TraceError(
+                f"while the function was being compiled, {call} in a way that cannot be replayed; "
+                "assign a new value to an attribute rather than change its container in place"
+            )
+        return specialization, call
+
+
+def _require_hashable(structure: Any) -> None:
+    try:
+        hash(structure)
+    except TypeError as error:
+        raise TypeError(
+            f"a static function takes tensors and immutable values, but got an {error}; "
+            "convert arrays with sampan.tensor()"
+        ) from None
+
+
+class _Tracing:
+    """One thread traces at a time, because a trace swaps attributes that guards would read."""
+
+    def __init__(self) -> None:
+        self.reset()
+        if hasattr(os, "register_at_fork"):  # the thread that was tracing is not in the child
+            os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self.lock = threading.RLock()
+
+
+tracing = _Tracing()
 
 
 @dataclass(slots=True)
@@ -71,14 +194,14 @@ class Specialization:
         structure: Structure,
         keywords: Sequence[str],
         arguments: Sequence[Tensor],
-        lessons: Lessons,
+        history: TraceHistory,
         mixed: DType | None,
     ) -> None:
         """Trace `function` on stand-ins for `arguments`, and compile it. No state changes.
 
         `structure` is that of a tuple of all arguments, the last of which go by `keywords`.
         """
-        trace = Trace(lessons)
+        trace = Trace(history)
         try:
             with context.inside(trace.scope, trace), chained(in_loop=False) as calls:
                 proxies = [trace.pass_in(x, n) for n, x in enumerate(arguments)]
@@ -117,7 +240,7 @@ class Specialization:
                     f"the static function left a traced tensor in {guard.description}; return "
                     "it, keep it in an attribute of a Module, or copy_() it into a lasting tensor"
                 )
-        self._watch = Watch(guards)
+        self._guards = GuardSet(guards)
         self._arguments = len(arguments)
         self._carried = trace.carried
         self._signatures = trace.signatures
@@ -154,7 +277,7 @@ class Specialization:
 
     def match(self, arguments: Sequence[Tensor]) -> Call | str:
         """The call, if this trace holds for it; otherwise what has changed."""
-        if guard := self._watch.first_change():
+        if guard := self._guards.first_change():
             return f"{guard.description} changed"
         tensors = list(arguments)
         for slot, structure in self._carried:
@@ -270,7 +393,7 @@ def _lasting_inputs(trace: Trace, results: Sequence[Tensor]) -> tuple[list[Stora
         node_of(tensor)  # which may be the first read of its storage
     movable = []
     for storage, holders in trace.holders.items():
-        have_moved = [trace.lessons.has_moved(holder.tensor) for holder in holders]
+        have_moved = [trace.history.has_moved(holder.tensor) for holder in holders]
         if storage.array is not None and (all(have_moved) or not is_dense(storage.array)):
             movable.append(storage)
     return movable, [storage for storage in trace.captured if storage not in movable]
@@ -360,3 +483,32 @@ def _input_array(tensor: Tensor) -> Contents:
         return storage.array  # type: ignore[no-any-return]
     value: Contents = tensor._contents()
     return value if is_dense(value) else value.copy()
+
+
+def _run_checked(specialization: Specialization, call: Call, eager: Callable[[], Any]) -> Any:
+    """Run a call eagerly and compiled, and raise at the first difference."""
+    storages = specialization.written(call)
+    arrays = [storage.array for storage in storages if storage.array is not None]
+
+    def observe(result: Any) -> list[tuple[str, Array]]:
+        found = [(f"result {n}", x.numpy()) for n, x in enumerate(flatten(result)[0])]
+        for slot in specialization.assigned:
+            label = f"the attribute {slot.name.lstrip('_')}"
+            found += [(label, x.numpy()) for x in flatten(slot.get(call.tensors))[0]]
+        return found + [("an updated tensor", np.array(array)) for array in arrays]
+
+    saved = [array.copy() for array in arrays]
+    attributes = [(slot, slot.get(call.tensors)) for slot in specialization.assigned]
+    try:
+        with mode.using(eager=True):
+            expected = observe(eager())
+    finally:
+        for storage, array, value in zip(storages, arrays, saved, strict=True):
+            array[...] = value
+            storage.mark_overwritten()
+        for slot, value in attributes:
+            slot.set(call.tensors, value)
+    result = specialization.run(call)
+    for (label, wanted), (_, actual) in zip(expected, observe(result), strict=True):
+        require_agreement(label, wanted, actual)
+    return result

@@ -1,4 +1,4 @@
-"""Computing on 16-bit floats without overflowing on the way.
+"""Decorators for functions of tensors: NumPy's names for arguments, and 16-bit floats.
 
 A primitive rounds its own result. A function of several steps must round only its last, or a sum,
 a square or a gradient in between overflows or loses its digits.
@@ -11,20 +11,38 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast, overload
 
-from sampan.core.aliases import Function
-from sampan.core.promotion import result_dtype
+from sampan.core.operations import result_dtype
 from sampan.core.tensor.base import TensorBase, node_of
 from sampan.ir.dtypes import DType
+
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
+
+_OURS = {"axis": "dim", "keepdims": "keepdim"}
 
 _Value = TypeVar("_Value")
 
 
+def numpy_names(function: Decorated) -> Decorated:
+    """Lets `function` take `axis` for `dim`, and `keepdims` for `keepdim`."""
+
+    @functools.wraps(function)
+    def renamed(*args: Any, **kwargs: Any) -> Any:
+        for theirs, ours in _OURS.items():
+            if theirs in kwargs:
+                if ours in kwargs:
+                    raise TypeError(f"{function.__name__}: give {ours} or {theirs}, not both")
+                kwargs[ours] = kwargs.pop(theirs)
+        return function(*args, **kwargs)
+
+    return cast("Decorated", renamed)
+
+
 @overload
-def in_float32(function: Function, /) -> Function: ...
+def in_float32(function: Decorated, /) -> Decorated: ...
 @overload
 def in_float32(
     *, like: str | None = None, keep: Collection[str] = ()
-) -> Callable[[Function], Function]: ...
+) -> Callable[[Decorated], Decorated]: ...
 def in_float32(function: Any = None, /, *, like: str | None = None, keep: Any = ()) -> Any:
     """Give `function` its 16-bit arguments in float32, and round its results once.
 

@@ -1,29 +1,32 @@
-"""Reductions, and what is built on them: statistics, softmax and sorting."""
+"""Reductions, and what is built on them: statistics, softmax, sorting and running sums."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
-from sampan.core.aliases import numpy_names
-from sampan.core.deferred.calls import recorded_methods
-from sampan.core.promotion import axis_of
+from sampan.core.context import context
+from sampan.core.operations import axis_of
 from sampan.core.tensor.base import TensorBase, wrap
-from sampan.core.tensor.gathering import take_along
-from sampan.core.tensor.halves import in_float32
+from sampan.core.tensor.decorators import in_float32, numpy_names
+from sampan.core.tensor.indexing import take_along
+from sampan.core.tensor.recording import recorded_methods
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
-from sampan.ir.node import Node, Primitive
+from sampan.ir.node import Node, Primitive, mode
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives.indexed import ARGSORT
 from sampan.ir.primitives.reductions import MAX, MIN, PRODUCT, SUM
-from sampan.ir.primitives.sources import arange
-from sampan.ir.primitives.views import broadcast, detach, narrow, permute, reshape
-from sampan.ir.sizes import describe, numel
+from sampan.ir.primitives.sources import arange, constant, placeholder
+from sampan.ir.primitives.views import along, broadcast, concat, detach, narrow, permute, reshape
+from sampan.ir.scan import Loop, State
+from sampan.ir.sizes import describe, example, numel
 
 if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
+
 
 Dims: TypeAlias = int | Sequence[int] | None
 Axes: TypeAlias = tuple[int, ...]
@@ -37,7 +40,7 @@ class Selection(NamedTuple):
 
 
 @recorded_methods
-class Reducing(TensorBase):
+class Reductions(TensorBase):
     @numpy_names
     def sum(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
         """The sum over `dim`, or over all elements, after any conversion to `dtype`."""
@@ -226,6 +229,64 @@ class Reducing(TensorBase):
         return Selection(_finish(values, axes, keepdim), _finish(indices, axes, keepdim))
 
 
+@recorded_methods
+class Cumulative(TensorBase):
+    @numpy_names
+    def cumsum(self, dim: int) -> Tensor:
+        """The running sums along `dim`."""
+        return self._running("cumsum", operator.add, 0, dim)
+
+    @numpy_names
+    def cumprod(self, dim: int) -> Tensor:
+        """The running products along `dim`."""
+        return self._running("cumprod", operator.mul, 1, dim)
+
+    def tril(self, diagonal: int = 0) -> Tensor:
+        """The last two dimensions with zeros above a diagonal, counted up from the main one."""
+        return self._triangle("tril", operator.le, diagonal)
+
+    def triu(self, diagonal: int = 0) -> Tensor:
+        """The last two dimensions with zeros below a diagonal."""
+        return self._triangle("triu", operator.ge, diagonal)
+
+    def _running(
+        self, operation: str, combine: Callable[[Any, Any], Any], first: int, dim: int
+    ) -> Tensor:
+        axis = axis_of(operation, dim, self.ndim)
+        dtype = self.dtype if self.is_floating_point() else dtypes.int64
+        wide = dtypes.float64 if self.is_floating_point() else dtype  # as a sum accumulates
+        x = wrap(ew.cast(self._read(), wide))
+        # Compared only if it is so now, since the gradient of a scan assumes the opposite.
+        if not self.ndim or (example(self.shape[axis]) == 0 and self.shape[axis] == 0):
+            return x.to(dtype)
+        x = x.transpose(0, axis)
+        if context.trace:  # one loop serves every length
+            loop, start = Loop(x.shape[0], reverse=False), constant(first, x.shape[1:], wide)
+            total = placeholder(start.shape, wide, mode.grad_enabled)
+            following = combine(total, loop.element_of(x._read()))
+            loop.states.append(State(total, start, following))
+            x = wrap(loop.close([following])[1][0])
+        else:  # a Python loop must be short, so each pass doubles what an element covers
+            for reach in (1 << power for power in range(max(len(x) - 1, 0).bit_length())):
+                x = wrap(concat([x[:reach]._read(), combine(x[:-reach], x[reach:])._read()], 0))
+        return x.transpose(0, axis).to(dtype).contiguous()
+
+    def _triangle(self, operation: str, is_kept: Callable[..., Node], diagonal: int) -> Tensor:
+        x = self._read()
+        if x.ndim < 2:
+            raise ValueError(f"{operation}: shape {describe(x.shape)} is not that of a matrix")
+        row, column = (
+            along(arange(x.shape[n], place=x.place), n, x.shape) for n in (x.ndim - 2, x.ndim - 1)
+        )
+        return wrap(ew.where(is_kept(column - row, diagonal), x, 0))
+
+
+def root(x: Tensor, degree: float) -> Tensor:
+    """A root whose gradient at zero is zero, not infinite."""
+    is_zero = x == 0
+    return (x.masked_fill(is_zero, 1) ** (1 / degree)).masked_fill(is_zero, 0)
+
+
 def _given(operation: str, dim: int | None) -> int:
     """To a softmax in PyTorch, None stands for a guess at one dimension, and not for all."""
     if dim is None:
@@ -236,12 +297,6 @@ def _given(operation: str, dim: int | None) -> int:
 def _finish(reduced: Node, axes: Axes, keepdim: bool) -> Tensor:
     kept = tuple(size for axis, size in enumerate(reduced.shape) if keepdim or axis not in axes)
     return wrap(reshape(reduced, kept))
-
-
-def root(x: Tensor, degree: float) -> Tensor:
-    """A root whose gradient at zero is zero, not infinite."""
-    is_zero = x == 0
-    return (x.masked_fill(is_zero, 1) ** (1 / degree)).masked_fill(is_zero, 0)
 
 
 def _widened(x: Node) -> Node:

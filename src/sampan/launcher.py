@@ -14,7 +14,7 @@ LAUNCHER_VARIABLES = (
 )
 
 
-class Seat(NamedTuple):
+class LaunchInfo(NamedTuple):
     """This process's place among the tasks that a launcher started."""
 
     rank: int
@@ -22,7 +22,7 @@ class Seat(NamedTuple):
     local_rank: int  # among the tasks on this machine
 
 
-def seat() -> Seat | None:
+def launch_info() -> LaunchInfo | None:
     """None unless this process is one of several tasks."""
     if "SLURM_PTY_PORT" in os.environ and os.isatty(0):  # typed into the shell of `srun --pty`
         return None
@@ -30,6 +30,6 @@ def seat() -> Seat | None:
         if rank in os.environ and size in os.environ:
             # `srun --mpi=pmi2` sets the first two of MPICH's, and the last of its own.
             local = os.environ.get(local_rank) or os.environ.get("SLURM_LOCALID") or "0"
-            found = Seat(int(os.environ[rank]), int(os.environ[size]), int(local))
+            found = LaunchInfo(int(os.environ[rank]), int(os.environ[size]), int(local))
             return found if found.size > 1 else None
     return None
