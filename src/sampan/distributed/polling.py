@@ -21,15 +21,11 @@ T = TypeVar("T")
 
 _NAP_SHARE = 0.05  # of the wait so far, which bounds what sleeping adds to it
 _LONGEST_NAP = 0.002
+_POLLER_NAP = 0.0005  # seconds; at this pace, two local ranks summed 16 MB within 40 ms
 _yield_core = getattr(os, "sched_yield", lambda: None)
 
 is_crowded = False  # whether this machine has more ranks than cores
-
-
 _interrupted: list[Pending] = []  # kept for good, since MPI may yet write to their arrays
-
-
-_POLLER_NAP = 0.0005  # seconds; at this pace, two local ranks summed 16 MB within 40 ms
 
 
 class Pending:

@@ -38,16 +38,13 @@ _MISHAPS = (ConnectionError, TimeoutError)
 _FINAL_STATUSES = (0, MISTAKE, 2, 128 + signal.SIGINT, 128 + signal.SIGTERM)  # 2 is a bad flag
 _MOST_NAMED = 8
 
-
 # Time spent so counts for less. The ranks that wait for a hung one inside NCCL are on their
 # device, so that factor also lets the hung one be found first.
 _ALLOWANCES = {Activity.COMPILING: 20, Activity.STORING: 20, Activity.ON_DEVICE: 2}
 _SHORT_WAIT = 1.0  # seconds; waits below this are part of working, and are not worth a report
 
-
 _GRACE = 2.0  # seconds for other ranks to meet the same error
 _ABANDONED = 10.0  # seconds in which nothing moves, after some rank has finished
-
 
 _TICK = 0.25  # seconds between looks
 _LAST_TICKS = 0.01  # once this rank has ended, when the user is waiting for the job to

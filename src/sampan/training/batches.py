@@ -30,6 +30,8 @@ Batch: TypeAlias = Sequence[Any]  # the model's inputs, and then the target
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
 Count: TypeAlias = Callable[[Any], float | Tensor]
 OwnRows: TypeAlias = Callable[[int], range]  # which rows a rank needs of a batch of that size
+# One axis for all parts of a batch, or one for each. None marks a part that has no rows.
+BatchDim: TypeAlias = int | Sequence[int | None]
 
 # These very ones: a subclass may compute anything.
 CLASS_LOSSES = (F.cross_entropy, F.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
@@ -37,10 +39,6 @@ _ELEMENT_LOSSES = (
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss),
     *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits, nn.BCELoss, nn.BCEWithLogitsLoss),
 )
-
-
-# One axis for all parts of a batch, or one for each. None marks a part that has no rows.
-BatchDim: TypeAlias = int | Sequence[int | None]
 
 _MOST_CANDIDATES = 12  # each costs a few trial runs
 

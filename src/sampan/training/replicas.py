@@ -1,4 +1,4 @@
-"""`Replicas`: all that training knows of ranks.
+"""`Replicas`: all that the training loop knows of ranks.
 
 Every rank reads the same batches. A *replica* is the ranks that take the same rows of them, which
 is usually one rank. A *team* is the replicas whose gradients add up to one update, which is usually

@@ -33,6 +33,8 @@ _LONGEST_VALUE = 60  # of a value that a message quotes
 
 
 class Settings:
+    """Those of the loss, the schedule, the optimizer's groups and the modules of one run."""
+
     def __init__(
         self,
         out: Path,

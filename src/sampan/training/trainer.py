@@ -263,7 +263,7 @@ class Loop:
             if self._has_steps_left() and (batches := self._take(is_first)):
                 self._learn(batches)
                 if self._checkpointer and self.run.step == 1:
-                    self._checkpointer.capture()  # to show now if something cannot be saved
+                    self._checkpointer.capture()  # so that a fault does not take an epoch to show
                 if not self._is_meeting():
                     continue
                 is_due = self._is_due(self._fit.save_every)
@@ -363,7 +363,7 @@ class Loop:
         return {f"valid_{name}": value for name, value in scores.items()}
 
     def _act_on_score(self, record: Record) -> None:
-        """Act on a new value of the monitored quantity."""
+        """`record` has a new value of the monitored quantity."""
         require_among(self.run.monitor, [x for x in record if x.startswith(("loss", "valid_"))])
         score, sign = record[self.run.monitor], -1 if self.run.maximize else 1
         if sign * score < (math.inf if self.run.best is None else sign * self.run.best):

@@ -43,7 +43,6 @@ from sampan.optim import Optimizer
 
 SCALINGS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}  # each with the power of `batch_ratio`
 
-
 COMPRESSIONS = ("none", "fp16", "bf16", "top-k")
 
 # A message of this size takes about 3 ms at 10 Gbit/s, next to which its latency hardly counts.

@@ -53,9 +53,7 @@ BUILT_IN: dict[str, Callable[[Params], Optimizer]] = {
     kind.__name__: kind for kind in (*ELEMENTWISE, optim.LAMB, optim.LARS)
 }
 
-
 _LEAST_TO_SPLIT = 4096  # elements. Each piece costs two messages a step, however small it is
-
 
 # How gradients and weights travel: whole, or as ascending, distinct indices and a row for each
 Patch: TypeAlias = Tensor | tuple[Tensor, Tensor]

@@ -30,7 +30,6 @@ from sampan.nn.normalization import _BatchNorm
 
 _FORWARDS = [x.forward for x in (Linear, _Filters, _TransposedFilters, Embedding, EmbeddingBag)]
 
-
 _BATCH = "batch"  # the name of the open axis that runs over examples
 
 
