@@ -15,10 +15,10 @@ from PIL import Image
 
 from sampan import data
 from sampan.data import files
-from sampan.data.delimited import MAX_COLUMNS
 from sampan.data.files import MAX_LINE_BYTES, MAX_NESTING, read_text
 from sampan.data.images.folders import MAX_FOLDER_DEPTH
-from sampan.data.json_lines import MAX_ABSENT_CELLS
+from sampan.data.tables.dialect import MAX_COLUMNS
+from sampan.data.tables.reader import MAX_ABSENT_CELLS
 from sampan.tasks.language_model.units import read_tokens
 
 MIB = 1 << 20

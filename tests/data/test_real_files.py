@@ -7,8 +7,8 @@ import pytest
 from helpers import real_data
 
 from sampan import data
-from sampan.data.labelled import read_with_roles
-from sampan.data.numeric import numbers
+from sampan.data.tables.columns import numbers
+from sampan.data.text.labelled import read_with_roles
 
 
 def classes(name, **options):

@@ -143,8 +143,8 @@ def test_columns_are_found_by_name_place_or_setting(model, ratings, header, deli
 @pytest.mark.parametrize(
     ("header", "row", "message"),
     [
-        ("who,item,rating", "a,b,3", "no user column; name it with --set user=COLUMN"),
-        ("user,item,rating,score", "a,b,3,4", "more than one rating column; name it with --label"),
+        ("who,item,rating", "a,b,3", "user column is not evident.* --set user=COLUMN"),
+        ("user,item,rating,score", "a,b,3,4", "could be 'rating' or 'score'.* --label"),
         ("user,item,rating", "a,b,good", "line 2, column 'rating': 'good' is not a number"),
         ("user,item,rating", "a,,3", "line 2, item: the id is empty"),
         ("user,item,rating", "a,b,3\na,c,3", "every rating is 3"),

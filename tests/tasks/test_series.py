@@ -10,7 +10,7 @@ import pytest
 
 import sampan as sp
 from sampan.cli import main
-from sampan.data.dates import as_moment
+from sampan.data.tables.cells import as_moment
 from sampan.tasks.series import SeriesModel, Settings, recipe, train
 from sampan.tasks.series.autoregression import _autoregression
 from sampan.tasks.series.columns import with_columns
@@ -277,6 +277,7 @@ def test_times_in_several_forms_rise_in_order():
         ("Month,Year,a,b", "{n},2020,{x},{x}", {}, ["Year", "Month"], ("a", "b"), ()),
         ("seen,until,a,y", "2020-01-0{n},2021-01-01,{x},{x}", {}, ["seen"], ("y",), ("a",)),
         (",a,note", "{n},{x},fine", {}, [], ("a",), ()),
+        ("seen,time", "2020-01-0{n},{x}", {"label": "time"}, ["seen"], ("time",), ()),
         ("day,time,a", "{n},{x},{x}", {"label": "TIME"}, ["day"], ("time",), ("a",)),
         ("hour,a,b", "3,{x},{x}", {"time": "", "label": "3"}, [], ("b",), ("hour", "a")),
         ("a,b,c", "{x},{x},{x}", {"label": "a", "inputs": "c"}, [], ("a",), ("c",)),

@@ -307,7 +307,7 @@ def test_word_vectors_set_the_width_and_the_first_values(tmp_path, capsys):
     [
         ("just some words\nand more of them here\n", {}, "--set format="),
         ("a O\n" * 20 + "b\n", {}, "line 21: expected 2 columns"),
-        ("a\nb\n", {"format": "conll"}, "cannot be both read and learnt"),
+        ("a\nb\n", {"format": "conll"}, "tag column is not evident.* --label"),
         ("a O\nb O\n", {"label": "5"}, "no column '5'"),
         ("a O\nb O\n", {"format": "text"}, "only for predict"),
     ],

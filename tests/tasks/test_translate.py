@@ -252,6 +252,12 @@ def test_a_model_continues_on_a_table_and_learns_new_words(trained, model, tmp_p
     assert later.predict_files(tmp_path / "new.txt").lines == ["big bird runs."]
 
 
+def test_languages_over_single_words_are_a_header(tmp_path):
+    (tmp_path / "words.csv").write_text("English,German\ncat,Katze\ndog,Hund\n")
+    with pytest.warns(UserWarning, match="line 1 is taken for the header"):
+        assert read_pairs(tmp_path / "words.csv", Settings())["source"] == ["cat", "dog"]
+
+
 def test_two_columns_need_no_names(tmp_path):
     (tmp_path / "pairs.txt").write_text("a b\tc, d\ne\tf\n")
     assert read_pairs(tmp_path / "pairs.txt", Settings())[0] == {"source": "a b", "target": "c, d"}
@@ -267,8 +273,12 @@ def test_two_columns_need_no_names(tmp_path):
         ({"a.de": "a\nb\n", "a.en": "a\n"}, {}, "equally many lines"),
         ({"a.de": "a\n", "a.en": "a\n"}, {"text": "2"}, "no columns for --text"),
         ({"a.de": "a\nb\n"}, {}, "give two line-aligned files"),
-        ({"a.tsv": "a\tb\tc\nd\te\tf\n"}, {}, "--text and --label naming"),
-        ({"a.tsv": "a\tb\nd\te\n"}, {"text": "1", "label": "1"}, "both name the column 1"),
+        ({"a.tsv": "a\tb\tc\nd\te\tf\n"}, {}, "source column is not evident.* --text"),
+        (
+            {"a.tsv": "a\tb\nd\te\n"},
+            {"text": "1", "label": "1"},
+            "'1' cannot be both source and target",
+        ),
         ({"a.jsonl": '{"a": "x", "b": null}\n'}, {}, "line 1, b: a sentence must be text"),
         ({"a.de": "a\nb\n", "a.en": "a\nb\n"}, {"hidden": 5}, "must be even"),
     ],

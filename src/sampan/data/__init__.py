@@ -24,10 +24,9 @@ from sampan.data.input_types import (
     sparse_vector_sequence,
     sparse_vector_sub_sequence,
 )
-from sampan.data.labelled import read_labelled
 from sampan.data.loader import Loader
 from sampan.data.providers import CacheType, Stream, provider
-from sampan.data.table import read_table
+from sampan.data.tables.reader import read_table
 from sampan.data.text.corpora import (
     read_aligned,
     read_conll,
@@ -35,6 +34,7 @@ from sampan.data.text.corpora import (
     read_peoples_daily,
     read_segmented,
 )
+from sampan.data.text.labelled import read_labelled
 from sampan.data.text.vectors import Vectors, read_vectors
 from sampan.data.text.vocabulary import Vocabulary
 

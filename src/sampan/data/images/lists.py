@@ -13,7 +13,7 @@ from sampan.data.files import MAX_LISTED_BYTES, name_of, normalized, read_text
 from sampan.data.images.folders import is_image_name
 from sampan.data.images.labelling import Labels, Part
 from sampan.data.images.stores import Files, Strings
-from sampan.data.labels import plain_label
+from sampan.data.text.labelled import plain_label
 
 _FORM = "each line is an image's path, relative to the list, and then its label"
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")

@@ -8,28 +8,31 @@ entities in brackets as `[a/x b/y]nt`.
 from __future__ import annotations
 
 import re
+import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import groupby
 
 from sampan.data.dataset import Dataset, Origin
-from sampan.data.delimited import Row, require_narrow
 from sampan.data.files import Files, name_of, paths_of, read_text, split_lines, suffix_of
+from sampan.data.tables.cells import plain_name
+from sampan.data.tables.dialect import Row, is_like_a_name, require_narrow
 
 CONLLU_FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 
 _CONLLU_START = re.compile(r"(?:#.*\n|[ \t]*\n)*+1(?:-\d+)?(?:\t[^\t\n]+){9}\t*$", re.MULTILINE)
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # the id of a multiword range or an empty node
 _CELL = re.compile(r"[^ \t]+")  # other kinds of space can be tokens
+_TOKEN_NAMES = {"word", "words", "token", "tokens", "form", "text", "char", "character", "字", "词"}
+_TAG_NAMES = ("tag", "tags", "label", "labels", "pos", "ner", "chunk", "标签")  # or end so
+_ENOUGH_ROWS, _OFTEN = 20, 5  # to tell an unknown name from a rare tag
 _IDENTIFIER = re.compile(r"^\s*\d{8}-\d+-\d+-\d+(/m)?")
 _ITEM = re.compile(r"(?P<opens>\[)?(?P<word>.+?)/(?P<pos>\w+)(?:\]/?(?P<kind>\w+))?")
 
 
 def read_lines(files: Files, *, encoding: str = "utf-8") -> Dataset:
     """The field "text". A blank line is an example too."""
-    return Dataset.concatenate(
-        [parse_lines(read_text(path, encoding), name_of(path)) for path in paths_of(files)]
-    )
+    return read_corpus(files, parse_lines, encoding)
 
 
 def read_aligned(fields: Mapping[str, Files], *, encoding: str = "utf-8") -> Dataset:
@@ -47,9 +50,7 @@ def read_conll(files: Files, *, encoding: str = "utf-8") -> Dataset:
 
     The fields are "1", "2" and so on, or for CoNLL-U "id", "form", "lemma", "upos" and the rest.
     """
-    return Dataset.concatenate(
-        [parse_conll(read_text(path, encoding), name_of(path)) for path in paths_of(files)]
-    )
+    return read_corpus(files, parse_conll, encoding)
 
 
 def read_segmented(files: Files, *, encoding: str = "utf-8") -> Dataset:
@@ -57,12 +58,7 @@ def read_segmented(files: Files, *, encoding: str = "utf-8") -> Dataset:
 
     B, M and E tag the beginning, middle and end of a word, and S a word of a single character.
     """
-    sentences = read_lines(files, encoding=encoding).map(str.split, "text", into="words")
-    sentences = sentences.filter(lambda sentence: bool(sentence["words"]))
-    return sentences.with_fields(
-        characters=[list("".join(words)) for words in sentences["words"]],
-        tags=[list("".join(map(_character_tags, words))) for words in sentences["words"]],
-    ).select("characters", "tags")
+    return read_corpus(files, parse_segmented, encoding)
 
 
 def read_peoples_daily(files: Files, *, encoding: str = "utf-8") -> Dataset:
@@ -70,11 +66,12 @@ def read_peoples_daily(files: Files, *, encoding: str = "utf-8") -> Dataset:
 
     Entities are the bracketed spans, tagged B-, I-, L- or U- and their kind; the rest is O.
     """
-    lines = read_lines(files, encoding=encoding).map(_daily_items, "text", into="items")
-    lines = lines.filter(lambda line: bool(line["items"][0]))
-    names = ("words", "pos", "entities")
-    fields = {name: [items[k] for items in lines["items"]] for k, name in enumerate(names)}
-    return lines.with_fields(**fields).select(*names)
+    return read_corpus(files, parse_peoples_daily, encoding)
+
+
+def read_corpus(files: Files, parse: Callable[[str, str], Dataset], encoding: str) -> Dataset:
+    """The examples that `parse(text, name)` finds in each file."""
+    return Dataset.concatenate([parse(read_text(x, encoding), name_of(x)) for x in paths_of(files)])
 
 
 def parse_lines(text: str, name: str) -> Dataset:
@@ -84,7 +81,7 @@ def parse_lines(text: str, name: str) -> Dataset:
 
 def parse_conll(text: str, name: str) -> Dataset:
     universal = suffix_of(name) == ".conllu" or bool(_CONLLU_START.match(text))
-    rows = _universal_rows(text) if universal else _plain_rows(text)
+    rows = _universal_rows(text) if universal else _without_header(_plain_rows(text), name)
     sentences = [list(run) for filled, run in groupby(rows, lambda row: bool(row.cells)) if filled]
     if not sentences:
         raise ValueError(f"{name} holds no sentences")
@@ -103,6 +100,23 @@ def parse_conll(text: str, name: str) -> Dataset:
         for column, field in enumerate(fields)
     }
     return Dataset(columns, [Origin(name, sentence[0].line) for sentence in sentences])
+
+
+def parse_segmented(text: str, name: str) -> Dataset:
+    sentences = parse_lines(text, name).map(str.split, "text", into="words")
+    sentences = sentences.filter(lambda sentence: bool(sentence["words"]))
+    return sentences.with_fields(
+        characters=[list("".join(words)) for words in sentences["words"]],
+        tags=[list("".join(map(_character_tags, words))) for words in sentences["words"]],
+    ).select("characters", "tags")
+
+
+def parse_peoples_daily(text: str, name: str) -> Dataset:
+    lines = parse_lines(text, name).map(_daily_items, "text", into="items")
+    lines = lines.filter(lambda line: bool(line["items"][0]))
+    names = ("words", "pos", "entities")
+    fields = {field: [items[k] for items in lines["items"]] for k, field in enumerate(names)}
+    return lines.with_fields(**fields).select(*names)
 
 
 def _side_by_side(paths: Mapping[str, str], encoding: str) -> Dataset:
@@ -139,6 +153,27 @@ def _plain_rows(text: str) -> list[Row]:
         if len({len(row) for row in tabbed if row}) == 1 and max(map(len, tabbed)) > 1:
             cells = [[cell.strip(" ") or cell for cell in row] for row in tabbed]
     return [Row(number, row) for number, row in enumerate(cells, 1)]
+
+
+def _without_header(rows: list[Row], name: str) -> list[Row]:
+    """A header has usual names, or else ends in a name that stands out from the tags below it."""
+    head, *body = [row for row in rows if row.cells] or [Row(0, [])]
+    tags = Counter(row.cells[-1] for row in body)
+    if not body or len(head.cells) < 2 or head.cells[-1] in tags:
+        return rows
+    *others, last = map(plain_name, head.cells)
+    if _TOKEN_NAMES.intersection(others) and last.endswith(_TAG_NAMES):
+        return rows[head.line :]
+    in_capitals = "".join(tags).isupper() and not head.cells[-1].isupper()
+    stands_out = in_capitals or min(tags.values()) >= _OFTEN
+    if not (stands_out and len(body) >= _ENOUGH_ROWS and all(map(is_like_a_name, head.cells))):
+        return rows
+    warnings.warn(
+        f"{name}, line {head.line}: the tag {head.cells[-1]!r} occurs only here, so the line is "
+        "left out as a header; if it is a token, add a header above it",
+        stacklevel=2,
+    )
+    return rows[head.line :]
 
 
 def _character_tags(word: str) -> str:

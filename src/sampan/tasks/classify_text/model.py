@@ -12,7 +12,7 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.creation import tensor
 from sampan.data import Dataset
 from sampan.data.files import Files
-from sampan.data.labelled import Labelled, read_with_roles
+from sampan.data.text.labelled import Labelled, read_with_roles
 from sampan.tasks.class_scores import score_classes
 from sampan.tasks.classify_text.bag import Bag
 from sampan.tasks.classify_text.embedded import Embedded

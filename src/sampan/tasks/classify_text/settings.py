@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from sampan.data.labelled import FORMATS
+from sampan.data.text.labelled import FORMATS
 from sampan.tasks.settings import Names, TaskSettings, setting
 from sampan.zoo.text_classifiers import SUMMARIES
 

@@ -5,20 +5,32 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sampan.data import Dataset, read_table
+from sampan.data import Dataset
 from sampan.data.files import Files
-from sampan.data.header import plain_name
-from sampan.data.numeric import numbers
-from sampan.data.table import file_of, find_column, has_header, list_columns, matching_columns
+from sampan.data.tables.cells import stripped
+from sampan.data.tables.columns import has_header, numbers
+from sampan.data.tables.reader import read_tables
+from sampan.data.tables.roles import Role, header_names, resolve
 from sampan.tasks.recommend.settings import Settings
 
-# By the setting that can name the column, in the order of a table without a header. A name may be
-# followed by "id".
-_USUAL_NAMES = {
-    "user": ("user", "u", "customer", "member", "reviewer", "用户"),
-    "item": ("item", "i", "movie", "film", "product", "book", "song", "isbn", "asin", "商品"),
-    "label": ("rating", "score", "stars", "label", "评分"),
-}
+
+def _or_with_id(*names: str) -> list[tuple[str, ...]]:
+    return [tuple(name + end for name in names for end in ("", "id"))]
+
+
+USER = Role(
+    "user", "--set user=", _or_with_id("user", "u", "customer", "member", "reviewer", "用户")
+)
+ITEM = Role(
+    "item",
+    "--set item=",
+    _or_with_id("item", "i", "movie", "film", "product", "book", "song", "isbn", "asin", "商品"),
+    advice="to list items, give predict --set top_k=N",
+)
+RATING = Role(
+    "label", "--label ", _or_with_id("rating", "score", "stars", "label", "评分"), noun="rating"
+)
+ROLES = {role.name: role for role in (USER, ITEM, RATING)}  # as in a table without a header
 
 
 class Layout(NamedTuple):
@@ -29,19 +41,22 @@ class Layout(NamedTuple):
 
     def is_whole(self) -> bool:
         roles = self.roles
-        return roles.keys() == _USUAL_NAMES.keys() and all(
+        return roles.keys() == ROLES.keys() and all(
             isinstance(name, str) and name in self.names for name in roles.values()
         )
 
-    def places(self, width: int) -> dict[str, int]:
-        """In a table without a header: the same places if it is as wide, or else the same order.
+    def expected_in(self, table: Dataset) -> dict[str, str]:
+        """The same columns. Without a header, a table of another width has them in the same order.
 
         One that is too narrow lacks the ratings, and then the items.
         """
-        known = {role: self.names.index(self.roles[role]) for role in list(_USUAL_NAMES)[:width]}
-        if width == len(self.names):
-            return known
-        return {role: place for place, role in enumerate(sorted(known, key=known.__getitem__))}
+        if has_header(table):
+            return self.roles
+        width = len(table.names)
+        places = {role: self.names.index(self.roles[role]) for role in list(ROLES)[:width]}
+        if width != len(self.names):
+            places = {role: k for k, role in enumerate(sorted(places, key=places.__getitem__))}
+        return {role: table.names[place] for role, place in places.items()}
 
 
 class Ratings(NamedTuple):
@@ -57,17 +72,14 @@ def read_ratings(
     files: Files,
     settings: Settings,
     known: Layout | None,
-    roles: Sequence[str] = tuple(_USUAL_NAMES),
+    roles: Sequence[str] = tuple(ROLES),
 ) -> Ratings:
     """Columns are those of `settings`, or else of the `known` layout, or else the usual ones."""
-    known = known or _USUAL_LAYOUT
-    expected = [name for role in _USUAL_NAMES for name in _names(role, settings)]
-    expected += known.roles.values()
-    table = read_table(files, columns=expected, encoding=settings.encoding)
-    columns = {role: _column(table, role, settings, known) for role in roles}
-    if len(set(columns.values())) < len(columns):
-        chosen = ", ".join(f"{role} is {name!r}" for role, name in columns.items())
-        raise ValueError(f"{file_of(table)}: one column cannot serve twice, but {chosen}")
+    known, chosen = known or _USUAL_LAYOUT, vars(settings)
+    names = header_names(list(ROLES.values()), chosen, known.roles)
+    table = read_tables(files, names, settings.encoding)
+    found = resolve(table, [ROLES[role] for role in roles], chosen, known.expected_in(table))
+    columns = {role: name for role, (name,) in found.items()}
     fields = {
         role: numbers(table, name) if role == "label" else table.map(as_id, name)[name]
         for role, name in columns.items()
@@ -77,32 +89,7 @@ def read_ratings(
 
 def as_id(value: object) -> str:
     """Ids are text, so that 7 in JSON and "7" in CSV are the same, and "007" is another."""
-    text = "" if value is None else str(value).strip()
+    text = stripped(value)
     if not text:
         raise ValueError("the id is empty")
     return text
-
-
-def _names(role: str, settings: Settings) -> list[str]:
-    given = getattr(settings, role)
-    return [given] if given else [name + end for name in _USUAL_NAMES[role] for end in ("", "id")]
-
-
-def _column(table: Dataset, role: str, settings: Settings, known: Layout) -> str:
-    if given := getattr(settings, role):
-        return find_column(table, given)
-    if has_header(table):
-        name = known.roles[role]
-        found = [] if name.isdecimal() else matching_columns(table, name)
-        found = found or [x for x in table.names if plain_name(x) in _names(role, settings)]
-    else:
-        places = known.places(len(table.names))
-        found = [table.names[places[role]]] if role in places else []
-    if len(found) == 1:
-        return found[0]
-    noun, flag = ("rating", "--label ") if role == "label" else (role, f"--set {role}=")
-    otherwise = ", or to list items give predict --set top_k=N" if role == "item" else ""
-    raise ValueError(
-        f"{file_of(table)} has {'more than one' if found else 'no'} {noun} column; "
-        f"name it with {flag}COLUMN{otherwise}; {list_columns(table)}"
-    )

@@ -8,42 +8,33 @@ from collections.abc import Sequence
 import numpy as np
 
 from sampan.data import Dataset
-from sampan.data.header import is_figure, is_missing, plain_name
-from sampan.data.numeric import numbers
-from sampan.data.table import file_of, find_column, list_columns
+from sampan.data.tables.cells import is_missing, stripped
+from sampan.data.tables.columns import file_of, find_column, numbers, typed
+from sampan.data.tables.roles import resolve
 from sampan.ir.node import Array
 from sampan.tasks.series.settings import Settings
-from sampan.tasks.series.timeline import Timeline
-from sampan.tasks.series.times import holds_times
-
-_LABEL_NAMES = ("label", "class", "target", "y")
+from sampan.tasks.series.timeline import GROUP, INPUTS, LABEL, Timeline
 
 
 def with_columns(settings: Settings, timeline: Timeline) -> Settings:
     """With `label`, `inputs` and `classify` as the table suggests, unless they were given."""
-    table = timeline.table
-    group = [find_column(table, settings.group)] if settings.group else []
-    others = [name for name in table.names if name not in [*timeline.time, *group]]
-    numeric = [name for name in others if _holds_numbers(table, name)]
+    table, chosen = timeline.table, vars(settings)
+    taken = [*timeline.time, *resolve(table, [GROUP], chosen)["group"]]
+    by_name = dataclasses.replace(LABEL, kind=None)
+    named = resolve(table, [dataclasses.replace(by_name, required=False)], {}, taken=taken)["label"]
+    numeric = resolve(table, [INPUTS], {}, taken=taken)["inputs"]
     if len(numeric) > 1 and numeric[0] == table.names[0] and _counts_rows(timeline, numeric[0]):
-        del numeric[0]
+        taken.append(numeric[0])
 
-    label = list(dict.fromkeys(find_column(table, name) for name in settings.label))
-    label = label or [name for name in others if plain_name(name) in _LABEL_NAMES][:1]
-    if not label and not settings.classify:
-        label = numeric
-    if not label:
-        raise ValueError(
-            f"{file_of(table)}: name the column to learn with --label; {list_columns(table)}"
-        )
+    # Each role is resolved alone, since a label's own past is an input too.
+    given = {"label": settings.label or sorted(named, key=table.names.index)[:1]}
+    found = resolve(table, [by_name if settings.classify else LABEL], given, taken=taken)
+    label = list(dict.fromkeys(found["label"]))
+    read = resolve(table, [INPUTS], chosen, taken=taken)["inputs"]
+    inputs = [name for name in dict.fromkeys(read) if name not in label]
     classify = settings.classify
     if classify is None:
-        classify = len(label) == 1 and not _holds_numbers(table, label[0])
-
-    chosen = (
-        numeric if settings.inputs is None else [find_column(table, x) for x in settings.inputs]
-    )
-    inputs = [name for name in dict.fromkeys(chosen) if name not in label]
+        classify = len(label) == 1 and typed(table, label[0]).type != "number"
     if classify and (len(label) > 1 or settings.horizon > 1):
         raise ValueError("classifying takes one --label column, and no horizon")
     if classify and not inputs:
@@ -73,13 +64,7 @@ def read_values(rows: Dataset, names: Sequence[str]) -> Array:
 
 def read_classes(rows: Dataset, name: str) -> list[str]:
     """Only an empty cell is unlabelled: "none" may well be a class."""
-    return ["" if cell is None else str(cell).strip() for cell in rows[find_column(rows, name)]]
-
-
-def _holds_numbers(table: Dataset, name: str) -> bool:
-    """Most of its cells do. The others are then mistakes, which reading it will point out."""
-    cells = [str(cell) for cell in table[name] if not is_missing(cell)][:1000]
-    return 2 * sum(map(is_figure, cells)) > len(cells) and not holds_times(table, name)
+    return list(map(stripped, rows[find_column(rows, name)]))
 
 
 def _counts_rows(timeline: Timeline, name: str) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from sampan.data import Dataset
 from sampan.data.files import Files
-from sampan.data.table import file_of, find_column
+from sampan.data.tables.columns import file_of, find_column
 from sampan.ir.dtypes import float32
 from sampan.ir.node import Array
 from sampan.tasks.class_scores import require_distinct, score_classes

@@ -15,7 +15,7 @@ from sampan.core.random import manual_seed
 from sampan.core.tensor import Tensor
 from sampan.data import Dataset
 from sampan.data.files import Files
-from sampan.data.table import file_of
+from sampan.data.tables.columns import file_of
 from sampan.ir.node import Array
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX

@@ -1,22 +1,42 @@
-"""The rows of some files as separate series, each in the order of time."""
+"""The rows of some files as separate series, each in the order of time.
+
+That takes finding the columns that may say when, and which of them do.
+"""
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sampan.data import Dataset, read_table
-from sampan.data.dates import is_number, read_times
+from sampan.data import Dataset
 from sampan.data.files import Files, paths_of
-from sampan.data.table import find_column, join_tables, matching_columns
+from sampan.data.tables.cells import is_date, is_number, plain_name
+from sampan.data.tables.columns import matching_columns, read_times, typed
+from sampan.data.tables.reader import join_tables, read_tables
+from sampan.data.tables.roles import Role, header_names, resolve
 from sampan.ir.node import Array
-from sampan.tasks.series.ordering import Ordering
 from sampan.tasks.series.settings import Settings
-from sampan.tasks.series.times import TIME_NAMES, is_doubtful, time_columns
+
+_TIME_NAMES = (  # those that come first decide the order first
+    *("timestamp", "datetime", "date", "ds", "日期", "period"),
+    *("year", "年", "quarter", "month", "月", "week", "day", "日"),
+    *("time", "时间", "hour", "minute", "second", "step", "t"),
+)
+_DOUBTFUL_NAMES = ("period", "step", "t")  # or those of measurements, such as a temperature
+_NEVER_RECURRING = ("year", "年", "date", "日期", "ds")
+_GAP = 1.5  # times the usual step; months differ by a ninth
+_DAY = 86_400  # seconds; a larger time is a date
+
+TIME = Role("time", "--set time=", [_TIME_NAMES], count=None, required=False)
+GROUP = Role("group", "--set group=", required=False)
+LABEL = Role("label", "--label ", [("label", "class", "target", "y")], "number", count=None)
+INPUTS = Role("inputs", "--set inputs=", kind="number", count=None, required=False)
 
 
 @dataclass(frozen=True)
@@ -34,28 +54,24 @@ class Timeline:
     @staticmethod
     def read(files: Files, settings: Settings) -> Timeline:
         """Each file is a series, or with `group`, each value of that column in a file."""
-        group = [settings.group] if settings.group else []
-        expected = [
-            *settings.label,
-            *(settings.inputs or ()),
-            *group,
-            *(settings.time or TIME_NAMES),
-        ]
-        tables = [
-            read_table(path, columns=expected, encoding=settings.encoding)
-            for path in paths_of(files)
-        ]
+        chosen = vars(settings)
+        names = header_names([TIME, GROUP, LABEL, INPUTS], chosen)
+        tables = [read_tables(path, names, settings.encoding) for path in paths_of(files)]
         table = join_tables(tables)
+        # A setting may give another role to a column, such as a measured "time".
+        others = [*settings.label, *(settings.inputs or ()), *filter(None, [settings.group])]
+        used = [column for name in others for column in matching_columns(table, name)]
+        time: Sequence[str]
+        time, group = resolve(table, [TIME, GROUP], chosen, taken=used).values()
+        doubtful = []
         if settings.time is None:
-            time = [name for name in time_columns(table) if not _is_used(table, name, settings)]
-            doubtful = [name for name in time if is_doubtful(table, name)]
-        else:
-            time, doubtful = [find_column(table, name) for name in settings.time], []
+            time = _with_dates(table, time, used)
+            doubtful = [name for name in time if _is_doubtful(table, name)]
 
         keys: list[list[Any]] = [
             np.repeat(np.arange(len(tables)), [len(each) for each in tables]).tolist()
         ]
-        keys += [list(map(str, table[find_column(table, name)])) for name in group]
+        keys += [list(map(str, table[name])) for name in group]
         series: dict[tuple[object, ...], list[int]] = defaultdict(list)
         for position, key in enumerate(zip(*keys, strict=True)):
             series[key].append(position)
@@ -104,7 +120,149 @@ class Timeline:
         return np.asarray(times[:-1] >= times[-1])
 
 
-def _is_used(table: Dataset, column: str, settings: Settings) -> bool:
-    """Whether a setting gives another role to a column, such as a measured "time"."""
-    named = [*settings.label, *(settings.inputs or ()), settings.group or ""]
-    return any(column in matching_columns(table, name) for name in named)
+class Ordering(NamedTuple):
+    time: list[str]  # the columns that say when
+    keys: dict[str, Array]  # the values of those that the order needs, the coarsest first
+    fault: ValueError | None  # why a column that it needs too cannot be read
+
+    @staticmethod
+    def find(
+        table: Dataset,
+        series: list[Array],
+        names: Sequence[str],
+        doubtful: Collection[str],
+        day_first: bool | None,
+    ) -> Ordering:
+        """Each of `names` only breaks the ties that those before it leave.
+
+        A `doubtful` one says when only if it runs one way: in each series, or among tied rows.
+        """
+        owners = np.empty(len(table), np.int64)
+        for number, rows in enumerate(series):
+            owners[rows] = number
+        ties = owners  # equal for the rows that nothing has told apart yet
+        time: list[str] = []
+        keys: dict[str, Array] = {}
+        fault = None
+        for name in [*names, *doubtful]:  # a "period" may be coarser than a year, or finer
+            if name in time:
+                continue
+            are_tied = _has_repeats(ties)
+            try:
+                values = read_times(table, name, day_first)
+            except ValueError as error:
+                # The file's order may be the reverse of that of the dates that can be read.
+                if are_tied and 2 * sum(map(is_date, table[name])) > len(table):
+                    raise
+                if name not in doubtful:
+                    time.append(name)
+                    written = np.unique(list(map(str, table[name])), return_inverse=True)[1]
+                    if _steps(written, ties).any():  # a weekday adds nothing to a date
+                        fault = fault or error
+                continue
+            steps = _steps(values, ties if are_tied else owners)
+            runs_one_way = (steps > 0).any() != (steps < 0).any()
+            if name in doubtful and not runs_one_way:
+                continue
+            time.append(name)
+            # Without the date, hours would mix the days up, unless they never start again.
+            if are_tied and (not fault or (runs_one_way and steps.all())):
+                keys[name] = values
+                ties = np.unique(np.column_stack([ties, values]), axis=0, return_inverse=True)[1]
+                ties = ties.ravel()
+        return Ordering(time, keys, fault if _has_repeats(ties) else None)
+
+    def require_evident(self, table: Dataset, series: list[Array]) -> None:
+        """Refuse to sort by a column that leaps back, unless its rows are plainly shuffled.
+
+        Hours start again at midnight and months in January, and a "time" may be a measurement.
+        """
+        for name, times in list(self.keys.items())[:1]:
+            if times.max() > _DAY or plain_name(name) in _NEVER_RECURRING:
+                return
+            for rows in series:
+                steps = np.diff(times[rows])
+                steps *= -1 if np.sign(steps).sum() < 0 else 1  # the newest may be first
+                leaps = np.flatnonzero(steps < -np.ptp(times[rows]) / 2)
+                spacing = np.diff(np.unique(times[rows]))
+                is_shuffled = (steps < 0).sum() > 1 and spacing.max() <= _GAP * spacing.min()
+                if leaps.size and not is_shuffled:
+                    raise ValueError(
+                        f"{table.where(rows[leaps[0] + 1])}: {name!r} leaps back, so it may have "
+                        "started again, or not say when; keep the file's order with --set time=, "
+                        f"or sort the rows with --set time={','.join(self.keys)}"
+                    )
+
+    def sorted(self, table: Dataset, series: list[Array]) -> list[Array]:
+        """Each series in the order of time, with a warning for whatever is irregular."""
+        by = " and ".join(self.keys)
+        if self.fault:
+            tied = f" with the same {by}" if by else ""
+            warnings.warn(
+                f"{self.fault}, so the rows{tied} are taken to be in order, oldest first",
+                stacklevel=2,
+            )
+        if not self.keys:
+            return series
+        times = np.array(list(self.keys.values()))  # (columns, rows)
+        ordered = [rows[np.lexsort(times[::-1, rows])] for rows in series]
+        before = np.concatenate([rows[:-1] for rows in ordered])
+        after = np.concatenate([rows[1:] for rows in ordered])
+        repeats = np.flatnonzero((times[:, after] == times[:, before]).all(0))
+        if repeats.size and not self.fault:
+            raise ValueError(
+                f"{table.where(after[repeats[0]])} has the same {by} as "
+                f"{table.where(before[repeats[0]])}; tell series apart with --set group=COLUMN, "
+                "or keep the file's order with --set time="
+            )
+        if (backwards := after < before).any():
+            place = table.where(before[backwards].min())
+            warnings.warn(f"{place} is out of order; sorted the rows by {by}", stacklevel=2)
+        clock = _as_duration(times[0])
+        steps = clock[after] - clock[before]
+        if len(times) == 1 and not self.fault and (gaps := steps > _GAP * np.median(steps)).any():
+            warnings.warn(
+                f"{table.where(after[gaps][0])} follows a gap in {by} ({gaps.sum():,} in all); "
+                "rows count as evenly spaced, so add empty ones if that matters",
+                stacklevel=2,
+            )
+        return ordered
+
+
+def _with_dates(table: Dataset, named: Sequence[str], used: Collection[str]) -> list[str]:
+    """Unless a usual name leaves no doubt, the first column of dates says when too."""
+    if not all(_is_doubtful(table, name) for name in named):
+        return list(named)
+    dated = (name for name in table.names if name not in used and _holds_times(table, name))
+    return [*islice(dated, 1), *named]
+
+
+def _is_doubtful(table: Dataset, name: str) -> bool:
+    return plain_name(name) in _DOUBTFUL_NAMES and not _holds_times(table, name)
+
+
+def _holds_times(table: Dataset, name: str) -> bool:
+    column = typed(table, name)
+    return column.type == "date" and column.is_filled
+
+
+def _as_duration(times: Array) -> Array:
+    """Numbers whose differences measure time, which those of 20241231 and 202412 do not."""
+    has_days = times.min() > 10**7
+    months, days = np.divmod(times, 100) if has_days else (times, np.ones_like(times))
+    years, months = np.divmod(months, 100)
+    limits = (years, 1000, 2999), (months, 1, 12), (days, 1, 31)
+    if not all(low <= part.min() and part.max() <= high for part, low, high in limits):
+        return times
+    firsts = ((years - 1970) * 12 + months - 1).astype(np.int64).astype("datetime64[M]")
+    return np.asarray(firsts.astype("datetime64[D]").astype(np.int64) + days)
+
+
+def _has_repeats(groups: Array) -> bool:
+    return len(np.unique(groups)) < len(groups)
+
+
+def _steps(values: Array, groups: Array) -> Array:
+    """The changes from each row to the next of its group, in the order of the file."""
+    rows = np.argsort(groups, kind="stable")
+    return np.asarray(np.diff(values[rows])[np.diff(groups[rows]) == 0])

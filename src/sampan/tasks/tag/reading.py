@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
-from sampan.data import Dataset, read_conll, read_lines, read_peoples_daily, read_segmented
-from sampan.data.files import Files, name_of, paths_of, read_text, read_text_bytes, suffix_of
-from sampan.data.labelled import read_with_roles
-from sampan.data.table import find_column
+from sampan.data import Dataset
+from sampan.data.files import Files, paths_of, suffix_of
+from sampan.data.tables.columns import has_header
+from sampan.data.tables.roles import Names, Role, resolve
+from sampan.data.text.corpora import (
+    parse_conll,
+    parse_lines,
+    parse_peoples_daily,
+    parse_segmented,
+    read_corpus,
+)
+from sampan.data.text.labelled import read_with_roles
 from sampan.tasks.tag.lexicon import Columns
 from sampan.tasks.tag.recognising import labelled_format
 from sampan.tasks.tag.scheme import nearly_all_mark_spans, spans_of
 from sampan.tasks.tag.settings import Settings
 
-_READERS = {
-    "conll": read_conll,
-    "segmented": read_segmented,
-    "peoples-daily": read_peoples_daily,
-    "text": read_lines,
+# By the names that each format's reader gives.
+TOKENS = Role("text", "--text ", [("form", "words", "characters", "text")], noun="token")
+TAGS = Role("label", "--label ", [("upos", "pos", "tags")], noun="tag")
+
+_PARSERS = {
+    "conll": parse_conll,
+    "segmented": parse_segmented,
+    "peoples-daily": parse_peoples_daily,
+    "text": parse_lines,
 }
-_TOKEN_FIELDS = ("form", "words", "characters")  # as each reader calls them
-_TAG_FIELDS = ("upos", "pos", "tags")
 
 
 def read_tagged(files: Files, settings: Settings) -> Dataset:
@@ -31,15 +38,8 @@ def read_tagged(files: Files, settings: Settings) -> Dataset:
     if settings.format == "text":
         raise ValueError("the format text has no tags, so it is only for predict")
     table = read_files(files, settings, labelled_format)
-    text = _text_columns(table, settings)
-    usual = next((name for name in _TAG_FIELDS if name in table.names), table.names[-1])
-    label = find_column(table, settings.label or usual)
-    if label in text:
-        raise ValueError(
-            f"{table.where(0)}: column {label} cannot be both read and learnt; "
-            "the tags need a column of their own, which --label names"
-        )
-    fields = {"columns": columns_of(table, settings), "tags": table[label]}
+    text, (label,) = _find_columns(table, [TOKENS, TAGS], settings).values()
+    fields = {"columns": _side_by_side(table, text), "tags": table[label]}
     sentences = table.with_fields(**fields).select(*fields)
     if nearly_all_mark_spans(sentences["tags"]):
         sentences.map(spans_of, "tags")  # which names a sentence that has another
@@ -61,37 +61,25 @@ def read_sentence_table(files: Files, settings: Settings) -> tuple[Dataset, Sequ
 
 def read_files(files: Files, settings: Settings, recognise: Callable[[str, str], str]) -> Dataset:
     """All the files' own columns. `recognise(text, name)` gives a format unless settings do."""
-    encoding = settings.encoding
-    if settings.format:
-        return _READERS[settings.format](files, encoding=encoding)
-    parts = []
-    for path in paths_of(files):
-        with _rereadable(path) as file:
-            reader = _READERS[recognise(read_text(file, encoding), name_of(path))]
-            parts.append(reader(file, encoding=encoding))
-    return Dataset.concatenate(parts)
+
+    def parse(text: str, name: str) -> Dataset:
+        return _PARSERS[settings.format or recognise(text, name)](text, name)
+
+    return read_corpus(files, parse, settings.encoding)
 
 
 def columns_of(table: Dataset, settings: Settings) -> list[Columns]:
     """Each sentence's tokens and features."""
-    return list(zip(*(table[name] for name in _text_columns(table, settings)), strict=True))
+    return _side_by_side(table, _find_columns(table, [TOKENS], settings)["text"])
 
 
-def _text_columns(table: Dataset, settings: Settings) -> list[str]:
-    if settings.text:
-        return [find_column(table, name) for name in settings.text]
+def _find_columns(table: Dataset, roles: list[Role], settings: Settings) -> dict[str, Names]:
+    """Without names, the tags are last, and the tokens first unless that column numbers them."""
     first, *others = table.names
     is_numbered = all(x == [str(n + 1) for n in range(len(x))] for x in table[first])
-    usual = others[0] if is_numbered and others else first
-    return [next((name for name in _TOKEN_FIELDS if name in table.names), usual)]
+    usual = {"text": others[0] if is_numbered and others else first, "label": table.names[-1]}
+    return resolve(table, roles, vars(settings), None if has_header(table) else usual)
 
 
-@contextlib.contextmanager
-def _rereadable(path: str) -> Iterator[str | Path]:
-    if path != "-":
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, name_of(path))
-        copy.write_bytes(read_text_bytes(path))
-        yield copy
+def _side_by_side(table: Dataset, names: Names) -> list[Columns]:
+    return list(zip(*(table[name] for name in names), strict=True))

@@ -3,16 +3,45 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
-from sampan.data import Dataset, read_aligned, read_lines, read_table
-from sampan.data.files import Files, name_of, paths_of, suffix_of
-from sampan.data.roles import worded_columns
-from sampan.data.table import find_column, has_header
+from sampan.data import Dataset, read_aligned, read_lines
+from sampan.data.files import Files, paths_of, suffix_of
+from sampan.data.tables.columns import has_header
+from sampan.data.tables.reader import read_tables
+from sampan.data.tables.roles import Role, header_names, resolve, worded_columns
 from sampan.tasks.translate.settings import Settings
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
-_USUAL_COLUMNS = ("source", "target")
+# Over words or short phrases, nothing else tells a header from a pair.
+_LANGUAGES = (
+    *("src", "tgt", "trg", "input", "output", "original", "translation"),
+    *(
+        "ar",
+        "cs",
+        "de",
+        "en",
+        "es",
+        "fr",
+        "hi",
+        "it",
+        "ja",
+        "ko",
+        "nl",
+        "pl",
+        "pt",
+        "ru",
+        "tr",
+        "zh",
+    ),
+    *("arabic", "czech", "german", "english", "spanish", "french", "hindi", "italian", "japanese"),
+    *("korean", "dutch", "polish", "portuguese", "russian", "turkish", "chinese", "中文", "英文"),
+)
+_ALIGNED = "give two line-aligned files, source and then target"
+
+SOURCE = Role(
+    "text", "--text ", [("source",)], "any", hints=_LANGUAGES, noun="source", advice=_ALIGNED
+)
+TARGET = Role("label", "--label ", [("target",)], "any", noun="target", advice=_ALIGNED)
 
 
 def read_pairs(files: Files, settings: Settings) -> Dataset:
@@ -26,20 +55,10 @@ def read_pairs_and_columns(files: Files, settings: Settings) -> tuple[Dataset, S
     if _are_aligned(files):
         sides = {"source": paths[0], "target": paths[1]}
         return read_aligned(sides, encoding=settings.encoding), settings
-    named = [name for name in (settings.text, settings.label) if name]
-    table = read_table(files, columns=named or _USUAL_COLUMNS, encoding=settings.encoding)
-    source, target = map(partial(_column, table), (settings.text, settings.label), _USUAL_COLUMNS)
-    if len(table.names) != 2 and not (source and target):
-        raise ValueError(
-            f"{name_of(paths[0])} is not two columns of sentences; give two line-aligned files, "
-            "source and then target, or a table with --text and --label naming its two columns"
-        )
-    others = (name for name in table.names if name not in (source, target))
-    source, target = source or next(others), target or next(others)
-    if source == target:
-        raise ValueError(f"--text and --label both name the column {source}")
+    table = _read_table(files, settings)
+    (source,), (target,) = resolve(table, [SOURCE, TARGET], vars(settings)).values()
     pairs = table.map(_sentence, source).map(_sentence, target)
-    pairs = pairs.with_fields(source=pairs[source], target=pairs[target]).select(*_USUAL_COLUMNS)
+    pairs = pairs.with_fields(source=pairs[source], target=pairs[target]).select("source", "target")
     if has_header(table):
         settings = replace(settings, text=source, label=target)
     return pairs, settings
@@ -50,9 +69,9 @@ def read_sources(files: Files, settings: Settings) -> tuple[Dataset, list[str]]:
     if not (settings.text or are_tables(files)):
         lines = read_lines(files, encoding=settings.encoding)
         return lines, list(lines["text"])
-    named = [settings.text] if settings.text else []
-    table = read_table(files, columns=named or _USUAL_COLUMNS, encoding=settings.encoding)
-    column = _column(table, settings.text, "source") or (worded_columns(table) or table.names)[0]
+    table = _read_table(files, settings)
+    named = resolve(table, [replace(SOURCE, required=False)], vars(settings))["text"]
+    column = (named or [x.name for x in worded_columns(table, table.names)] or table.names)[0]
     return table, list(table.map(_sentence, column)[column])
 
 
@@ -73,10 +92,8 @@ def _are_aligned(files: Files) -> bool:
     return len(paths_of(files)) == 2 and not are_tables(files)
 
 
-def _column(table: Dataset, given: str | None, usual: str) -> str | None:
-    if given:
-        return find_column(table, given)
-    return next((name for name in table.names if name.casefold() == usual), None)
+def _read_table(files: Files, settings: Settings) -> Dataset:
+    return read_tables(files, header_names([SOURCE, TARGET], vars(settings)), settings.encoding)
 
 
 def _sentence(value: object) -> str:

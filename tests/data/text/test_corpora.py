@@ -98,3 +98,12 @@ def test_aligned_files_must_match_one_by_one(write):
         read_aligned({"source": [one, two], "target": [two, one]})
     with pytest.raises(ValueError, match="2 for source and 1 for target"):
         read_aligned({"source": [one, one], "target": two})
+
+
+def test_a_header_over_conll_columns_is_no_token(write):
+    body = "Go\tVB\non\tRP\n\n" * 10 + "word\tNN\n"
+    expected = list(read_conll(write(body)))
+    assert list(read_conll(write("Token\tner_tags\n" + body))) == expected
+    with pytest.warns(UserWarning, match="line 1: the tag 'Wortart' occurs only here"):
+        assert list(read_conll(write("Wort\tWortart\n" + body))) == expected
+    assert read_conll(write("Text\tNNP\n" + body))["1"][0] == ["Text", "Go", "on"]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sampan.data import read_labelled
-from sampan.data.labelled import read_with_roles
+from sampan.data.text.labelled import read_with_roles
 
 TEXTS = [
     "good fun , well made",
@@ -289,3 +289,9 @@ def test_a_list_of_labels_is_read_however_it_was_printed(write, cell, labels):
 def test_a_closed_range_among_half_open_ones_is_one_label(write):
     path = write('text,label\nso cheap,"[0,10]"\nvery dear,"(10,20]"\n')
     assert read_labelled(path)["labels"] == [("[0,10]",), ("(10,20]",)]
+
+
+def test_unknown_names_over_label_lines_are_left_out_as_a_header(write):
+    with pytest.warns(UserWarning, match="line 1: the label 'Urteil' occurs only here.*header"):
+        examples = read_labelled(write(lines("{label} {text}", "Urteil Satz\n"), "a.txt"))
+    assert examples["labels"] == [(label,) for label in LABELS]

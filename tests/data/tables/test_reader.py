@@ -7,8 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sampan.data import read_table
-from sampan.data.numeric import numbers
-from sampan.data.table import find_column
 
 ROWS = [
     ["id", "text", "score"],
@@ -193,63 +191,6 @@ def test_several_files_may_differ_in_order_and_case_but_not_in_columns(write):
         read_table([first, write("self,m\nz,3\n", "c.csv")])
 
 
-def test_a_column_is_found_in_any_spelling_or_by_number(write):
-    table = read_table(write("User ID,note,note,Note\n1,a,b,c\n"))
-    assert table.names == ["User ID", "note (2)", "note (3)", "Note"]
-    found = [find_column(table, name) for name in ("user_id", "userId", "3", 1, "Note")]
-    assert found == ["User ID", "User ID", "note (3)", "User ID", "Note"]
-    with pytest.raises(ValueError, match=r"a.csv has 3 columns called 'note'; .* 2 or 3 or 4"):
-        find_column(table, "note")
-    for absent in ("item", "0", "5"):
-        with pytest.raises(ValueError, match=f"a.csv has no column '{absent}'; .* 'User ID', "):
-            find_column(table, absent)
-
-
-@pytest.mark.parametrize(
-    ("cells", "values"),
-    [
-        (["1", " -2.5 ", "+.5", "1e3", "\u22124", "1.234"], [1, -2.5, 0.5, 1000, -4, 1.234]),
-        (["1,5", "-2", "1,234", "1,5E-1"], [1.5, -2, 1.234, 0.15]),
-        (["0,125", "1,250"], [0.125, 1.25]),
-        (["1.234,5", "2.000"], [1234.5, 2000]),
-        (["1,234.5", "2,000"], [1234.5, 2000]),
-        (["1\u00a0234,5", "12'000"], [1234.5, 12000]),
-    ],
-)
-def test_numbers_in_either_notation(write, cells, values):
-    table = read_table(write("n;x\n" + "".join(f"1;{cell}\n" for cell in cells)))
-    assert numbers(table, "X").tolist() == values
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        ("1;7\n1;1,234", "'1,234' may be 1234 or 1.234"),
-        ("0,5;7\n1;1.234", "'1.234' may be 1.234 or 1234"),
-        ("1;1.5\n1;2,5", "'2,5' and the earlier '1.5' have different decimal marks"),
-        ("1;1,5\n1;", "the cell is empty"),
-        *((f"1;7\n1;{x}", f"'{x}' is not a number") for x in ("nan", "inf", "1e999", "1_0", "5%")),
-    ],
-)
-def test_a_cell_that_is_not_plainly_one_number_is_named(write, rows, message):
-    with pytest.raises(ValueError, match=f"a.csv, line 3, column 'x': {message}"):
-        numbers(read_table(write(f"n;x\n{rows}\n")), "x")
-
-
-def test_json_numbers_are_numbers_but_true_is_not(write):
-    table = read_table(write('{"a": 1e-7, "b": 1}\n{"a": "2", "b": true}\n'))
-    assert numbers(table, "a").tolist() == [1e-7, 2]
-    with pytest.raises(ValueError, match="line 2, column 'b'"):
-        numbers(table, "b")
-
-
-def test_a_row_of_totals_is_kept_and_pointed_at(write):
-    rows = "month,sales\nMay,1.5\nJune,2\n{},3.5\n"
-    assert numbers(read_table(write(rows.format("July"))), "sales")[-1] == 3.5
-    with pytest.warns(UserWarning, match=r"a.csv, line 4 \('Total'\) is read as data"):
-        assert numbers(read_table(write(rows.format("Total"))), "sales")[-1] == 3.5
-
-
 @pytest.mark.parametrize("cells", [["", "w3 w4", ""], ["", ""]])
 def test_a_lone_column_keeps_quoted_empty_cells_at_its_ends(write, cells):
     path = write(saved([["text"], *zip(cells)]) + "\n")
@@ -264,3 +205,14 @@ def test_a_header_may_share_a_name_with_a_class(write):
 def test_a_numbered_name_hides_no_other_column(write):
     table = read_table(write("a,a,a (2)\n1,2,3\n"))
     assert [table[name] for name in table.names] == [["1"], ["2"], ["3"]]
+
+
+def test_the_numbers_that_pandas_writes_as_a_header_are_no_row(write):
+    table = read_table(write(",0,1\n0,5.5,7\n1,6.5,8\n"))
+    assert fields(table) == {"index": ["0", "1"], "0": ["5.5", "6.5"], "1": ["7", "8"]}
+    assert len(read_table(write(",0\ngood fun,1\nso dull,0\n"))) == 3
+
+
+def test_a_name_over_dates_in_words_is_a_header(write):
+    table = read_table(write("Month,2019\nJan 2020,5\nFeb 2020,6\n"))
+    assert (table.names, len(table)) == (["Month", "2019"], 2)
