@@ -184,8 +184,10 @@ def test_a_slash_in_plain_text_marks_no_tag():
     assert input_format("dogs/NN cats/NN\n", "x", ["NN"], "word") == "peoples-daily"
 
 
-def test_a_header_among_span_tags_is_named(tmp_path):
+def test_a_header_is_left_out_and_a_stray_among_span_tags_is_named(tmp_path):
     path = conll(tmp_path / "data", [[("word", "feature", "tag")], *sentences(9, 0)])
+    assert len(read_tagged(path, Settings())) == 9
+    path = conll(tmp_path / "data", [[("so", "?", "tag")], *sentences(9, 0)])
     with pytest.raises(ValueError, match=r"data, line 1.*'tag'"):
         read_tagged(path, Settings())
 

@@ -138,7 +138,7 @@ def find_header(rows: Sequence[Row], names: HeaderNames, path: str, is_sure: boo
     distinct = not any(column.top in column.below for column in columns)
     stands_out = any(map(_stands_out if like_names else _heads_classes, columns))
     is_hinted = bool(body and columns) and all(plain_name(x.top) in names.hints for x in columns)
-    if named is not None or (distinct and (stands_out or is_hinted)):
+    if named is not None or is_hinted or (distinct and stands_out):
         if not is_sure:
             warnings.warn(
                 f"{path}, line {head.line} is taken for the header, starting "

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from sampan.data import Dataset
 from sampan.data.tables.cells import is_missing, stripped
 from sampan.data.tables.columns import file_of, find_column, numbers, typed
-from sampan.data.tables.roles import resolve
+from sampan.data.tables.roles import Role, resolve
 from sampan.ir.node import Array
 from sampan.tasks.series.settings import Settings
 from sampan.tasks.series.timeline import GROUP, INPUTS, LABEL, Timeline
@@ -18,20 +18,22 @@ from sampan.tasks.series.timeline import GROUP, INPUTS, LABEL, Timeline
 
 def with_columns(settings: Settings, timeline: Timeline) -> Settings:
     """With `label`, `inputs` and `classify` as the table suggests, unless they were given."""
-    table, chosen = timeline.table, vars(settings)
-    taken = [*timeline.time, *resolve(table, [GROUP], chosen)["group"]]
-    by_name = dataclasses.replace(LABEL, kind=None)
-    named = resolve(table, [dataclasses.replace(by_name, required=False)], {}, taken=taken)["label"]
-    numeric = resolve(table, [INPUTS], {}, taken=taken)["inputs"]
+    table, taken = timeline.table, list(timeline.time)
+
+    def columns(role: Role, chosen: object = None) -> list[str]:
+        """Each role is resolved alone, since a label's own past is an input too."""
+        found = resolve(table, [role], {role.name: chosen}, taken=taken)
+        return list(dict.fromkeys(found[role.name]))
+
+    taken += columns(GROUP, settings.group)
+    named = sorted(columns(replace(LABEL, kind=None, required=False)), key=table.names.index)
+    numeric = columns(INPUTS)
     if len(numeric) > 1 and numeric[0] == table.names[0] and _counts_rows(timeline, numeric[0]):
         taken.append(numeric[0])
 
-    # Each role is resolved alone, since a label's own past is an input too.
-    given = {"label": settings.label or sorted(named, key=table.names.index)[:1]}
-    found = resolve(table, [by_name if settings.classify else LABEL], given, taken=taken)
-    label = list(dict.fromkeys(found["label"]))
-    read = resolve(table, [INPUTS], chosen, taken=taken)["inputs"]
-    inputs = [name for name in dict.fromkeys(read) if name not in label]
+    role = replace(LABEL, kind=None) if settings.classify else LABEL
+    label = columns(role, settings.label or named[:1])
+    inputs = [name for name in columns(INPUTS, settings.inputs) if name not in label]
     classify = settings.classify
     if classify is None:
         classify = len(label) == 1 and typed(table, label[0]).type != "number"
@@ -39,9 +41,7 @@ def with_columns(settings: Settings, timeline: Timeline) -> Settings:
         raise ValueError("classifying takes one --label column, and no horizon")
     if classify and not inputs:
         raise ValueError(f"{file_of(table)} has no column of numbers to tell {label[0]!r} from")
-    return dataclasses.replace(
-        settings, label=tuple(label), inputs=tuple(inputs), classify=classify
-    )
+    return replace(settings, label=tuple(label), inputs=tuple(inputs), classify=classify)
 
 
 def features_of(settings: Settings) -> tuple[str, ...]:

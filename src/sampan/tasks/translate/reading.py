@@ -14,28 +14,11 @@ from sampan.tasks.translate.settings import Settings
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 # Over words or short phrases, nothing else tells a header from a pair.
 _LANGUAGES = (
-    *("src", "tgt", "trg", "input", "output", "original", "translation"),
-    *(
-        "ar",
-        "cs",
-        "de",
-        "en",
-        "es",
-        "fr",
-        "hi",
-        "it",
-        "ja",
-        "ko",
-        "nl",
-        "pl",
-        "pt",
-        "ru",
-        "tr",
-        "zh",
-    ),
-    *("arabic", "czech", "german", "english", "spanish", "french", "hindi", "italian", "japanese"),
-    *("korean", "dutch", "polish", "portuguese", "russian", "turkish", "chinese", "中文", "英文"),
-)
+    "src", "tgt", "trg", "input", "output", "original", "translation",
+    "ar", "cs", "de", "en", "es", "fr", "hi", "it", "ja", "ko", "nl", "pl", "pt", "ru", "tr", "zh",
+    "arabic", "czech", "german", "english", "spanish", "french", "hindi", "italian", "japanese",
+    "korean", "dutch", "polish", "portuguese", "russian", "turkish", "chinese", "中文", "英文",
+)  # fmt: skip
 _ALIGNED = "give two line-aligned files, source and then target"
 
 SOURCE = Role(
