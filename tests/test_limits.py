@@ -14,7 +14,7 @@ from onnx_suite import model_of
 import sampan as sp
 from sampan.core.device import backend_at
 from sampan.formats import caffe, onnx
-from sampan.formats.onnx.exporting import writing
+from sampan.formats.onnx.exporter import export
 from sampan.formats.weights import binary
 from sampan.tasks import classify_images, series, translate
 
@@ -89,7 +89,7 @@ def test_a_file_too_large_for_protobuf_is_not_read(tmp_path, read):
 
 def test_too_many_weights_are_not_exported(tmp_path, monkeypatch):
     pytest.importorskip("onnx", reason="install the onnx extra")
-    monkeypatch.setattr(writing, "MAX_BYTES", 400)
+    monkeypatch.setattr(export, "MAX_BYTES", 400)
     with pytest.raises(ValueError, match="weights"):
         onnx.export(sp.nn.Linear(10, 10), (sp.ones(2, 10),), tmp_path / "a.onnx")
     assert not (tmp_path / "a.onnx").exists()

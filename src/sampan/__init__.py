@@ -76,15 +76,15 @@ _ALTERNATIVES = {
 
 if TYPE_CHECKING:
     from sampan.formats import Snapshot
-    from sampan.formats.saving import load, save
+    from sampan.formats.snapshot import load, save
     from sampan.training import Trainer
 else:
     # These load safetensors and rich on first use, which keeps `import sampan` quick.
     _LAZY = {
         "Snapshot": "sampan.formats",
         "Trainer": "sampan.training",
-        "load": "sampan.formats.saving",
-        "save": "sampan.formats.saving",
+        "load": "sampan.formats.snapshot",
+        "save": "sampan.formats.snapshot",
     }
 
     def __getattr__(name):

@@ -6,7 +6,7 @@ import pytest
 from helpers import assert_same
 
 import sampan as sp
-from sampan.formats.nested import pack, unpack
+from sampan.formats.snapshot import pack, unpack
 
 
 def test_nested_state_comes_back_from_a_file_with_its_types(tmp_path):

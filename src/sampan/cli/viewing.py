@@ -20,7 +20,7 @@ from sampan.cli.options import (
     settings_of,
 )
 from sampan.core.device import ACCELERATOR_TYPES, why_unavailable
-from sampan.formats.atomic import write_atomically
+from sampan.formats.outputs import write_atomically
 from sampan.tasks.predictions import to_json
 
 Subject = Annotated[

@@ -21,7 +21,7 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_array
 from sampan.core.tensor.creation import from_numpy
 from sampan.distributed.polling import Pending, wait_for
-from sampan.formats.nested import pack, unpack
+from sampan.formats.snapshot import pack, unpack
 from sampan.ir import dtypes
 from sampan.ir.node import Array
 

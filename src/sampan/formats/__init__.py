@@ -8,15 +8,15 @@ from sampan.formats.snapshot import Snapshot
 # Names that load on first use, with their modules
 _LAZY = {
     "caffe": "sampan.formats.caffe",
-    "load_weights": "sampan.formats.weights.fitting",
+    "load_weights": "sampan.formats.weights.loader",
     "onnx": "sampan.formats.onnx",
-    "read_weights": "sampan.formats.weights.reading",
+    "read_weights": "sampan.formats.weights.readers",
 }
 
 if TYPE_CHECKING:
     from sampan.formats import caffe, onnx
-    from sampan.formats.weights.fitting import load_weights
-    from sampan.formats.weights.reading import read_weights
+    from sampan.formats.weights.loader import load_weights
+    from sampan.formats.weights.readers import read_weights
 else:
 
     def __getattr__(name):

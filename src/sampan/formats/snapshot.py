@@ -1,28 +1,43 @@
-"""`Snapshot`: named tensors and JSON metadata in one safetensors file."""
+"""`Snapshot`: named tensors and JSON metadata in one safetensors file.
+
+`pack` takes nested state, such as an optimizer's, apart into those two halves. `save` and `load`
+store it so, under PyTorch's names.
+"""
 
 from __future__ import annotations
 
 import importlib
 import json
+import os
 import re
+import tempfile
 import zlib
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeAlias
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
 from sampan.activity import Activity, doing
+from sampan.core.device import Device
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.creation import from_numpy
-from sampan.formats.atomic import write_atomically
+from sampan.formats.outputs import write_atomically
 from sampan.ir.node import Array
 
 FORMAT_VERSION = 1
 _KEY = "sampan"  # of our one entry in the file's table of strings
 _WITH_CHECKSUM = re.compile(r'(\{"format_version": .*), "crc32": "([0-9a-f]{8})"\}')
+
+File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+
+_STRUCTURE = "$saved"  # the key in a snapshot's metadata under which `save` puts it
+
+_RESERVED = ("", "__metadata__")  # names that a stored tensor cannot have
 
 
 class Snapshot:
@@ -88,6 +103,118 @@ def is_snapshot(path: str | Path) -> bool:
             return _KEY in (file.metadata() or {})
     except (OSError, safetensors.SafetensorError):
         return False
+
+
+def save(obj: Any, f: File) -> None:
+    """Write tensors, arrays, numbers and text, in any dicts, lists and tuples, to a path or file.
+
+    The file is a `Snapshot`, not a pickle. So save a module's `state_dict()`, not the module.
+    """
+    tensors, structure = pack(obj)
+    snapshot = Snapshot(tensors, {_STRUCTURE: structure})
+    if isinstance(f, str | os.PathLike):
+        snapshot.save(Path(f))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        snapshot.save(path := Path(folder, "saved"))
+        f.write(path.read_bytes())
+
+
+def load(f: File, map_location: str | Device | None = None, *, weights_only: bool = True) -> Any:
+    """What `save` wrote, or the tensors of any other snapshot, on the device `map_location`.
+
+    No code is run from the file, whatever `weights_only` is.
+    """
+    if not isinstance(f, str | os.PathLike):
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "saved")).write_bytes(f.read())
+            return load(path, map_location)
+    try:
+        snapshot = Snapshot.load(Path(f))
+    except ValueError as error:
+        if is_snapshot(Path(f)):
+            raise
+        advice = "sampan.formats.read_weights reads the files of PyTorch and other systems"
+        raise ValueError(f"{error}; {advice}") from None
+    device = Device(map_location or "cpu")
+    moved = {tensor: tensor.to(device) for tensor in snapshot.tensors.values()}
+    tensors = {name: moved[tensor] for name, tensor in snapshot.tensors.items()}
+    if _STRUCTURE not in snapshot.metadata:
+        return tensors
+    try:
+        return unpack(tensors, snapshot.metadata[_STRUCTURE])
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError):
+        raise ValueError(f"{f} is a snapshot whose structure is damaged") from None
+
+
+def pack(state: Any) -> tuple[dict[str, Tensor], Any]:
+    """The tensors in `state`, each named by its path, and the rest as JSON values.
+
+    What JSON lacks becomes an object with one key that starts with "$".
+    """
+    tensors: dict[str, Tensor] = {}
+
+    def visit(value: Any, path: str) -> Any:
+        def items(pairs: Any) -> list[Any]:
+            folder = path and f"{path}/"
+            # Most are the words of random generators, which need no path.
+            return [x if type(x) is int else visit(x, f"{folder}{key}") for key, x in pairs]
+
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, Tensor):
+            while path in tensors or path in _RESERVED:  # the keys 1 and "1" give one path
+                path += "'"
+            tensors[path] = value.detach()
+            return {"$tensor": path}
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, np.ndarray):
+            name = "str" if value.dtype.kind == "U" else value.dtype.name  # NumPy refuses "str96"
+            return {"$array": [name, value.tolist()]}
+        if type(value) is list:
+            return items(enumerate(value))
+        if type(value) is tuple:
+            return {"$tuple": items(enumerate(value))}
+        if isinstance(value, dict):
+            modules = getattr(value, "_metadata", {})  # which a module's `state_dict` has
+            if any(notes != {"version": 1} for notes in modules.values()):
+                return {"$state_dict": [visit(dict(value), path), visit(dict(modules), path)]}
+            if all(isinstance(key, str) and not key.startswith("$") for key in value):
+                return dict(zip(value, items(value.items()), strict=True))
+            return {"$dict": [items(enumerate(value)), items(value.items())]}
+        raise TypeError(
+            f"cannot save {path or 'this'}, a {type(value).__name__}; use tensors, arrays, "
+            "numbers and text, in plain tuples, lists and dicts, as a state_dict() does"
+        )
+
+    return tensors, visit(state, "")
+
+
+def unpack(tensors: Mapping[str, Tensor], packed: Any) -> Any:
+    """The state that `pack` took apart."""
+
+    def visit(value: Any) -> Any:
+        match value:
+            case {"$tensor": name}:
+                return tensors[name]
+            case {"$array": [dtype, elements]}:
+                return np.array(elements, dtype)
+            case {"$tuple": items}:
+                return tuple(visit(items))
+            case {"$dict": [keys, items]}:
+                return dict(zip(visit(keys), visit(items), strict=True))
+            case {"$state_dict": [dict() as entries, dict() as modules]}:
+                state: Any = OrderedDict(visit(entries))
+                state._metadata = visit(modules)
+                return state
+            case dict():
+                return {key: visit(item) for key, item in value.items()}
+            case list():
+                return [visit(item) for item in value]
+        return value
+
+    return visit(packed)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from sampan.data import Dataset
-from sampan.formats.atomic import write_atomically
+from sampan.formats.outputs import write_atomically
 from sampan.ir.node import Array
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")

@@ -18,8 +18,7 @@ from sampan.data import Dataset
 from sampan.data.files import Files
 from sampan.distributed import world
 from sampan.formats import Snapshot
-from sampan.formats.atomic import write_atomically
-from sampan.formats.outputs import not_ours, require_no_input
+from sampan.formats.outputs import not_ours, require_no_input, write_atomically
 from sampan.formats.snapshot import is_snapshot
 from sampan.ir.node import allowing_tf32
 from sampan.nn import Module

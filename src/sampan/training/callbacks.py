@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from sampan.extras import require
-from sampan.formats.atomic import write_atomically
+from sampan.formats.outputs import write_atomically
 from sampan.nn import Module
 from sampan.optim import Optimizer
 from sampan.training.directory import CURVE, EVENTS

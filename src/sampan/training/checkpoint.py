@@ -20,7 +20,7 @@ import numpy as np
 
 from sampan.core.tensor import Tensor
 from sampan.formats import Snapshot
-from sampan.formats.nested import pack, unpack
+from sampan.formats.snapshot import pack, unpack
 from sampan.nn import Module
 from sampan.optim.lr_scheduler import LRScheduler
 from sampan.training import directory

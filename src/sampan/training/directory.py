@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 
-from sampan.formats.atomic import remove_partial_files
+from sampan.formats.outputs import remove_partial_files
 
 METRICS = "metrics.jsonl"
 BEST = "best.safetensors"

@@ -16,7 +16,7 @@ import rich.console
 import rich.progress
 
 from sampan.core.tensor import Tensor
-from sampan.formats.atomic import naming
+from sampan.formats.outputs import naming
 
 Record: TypeAlias = dict[str, Any]  # "event" is text, and all else is numbers
 

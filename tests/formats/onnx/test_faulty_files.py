@@ -10,7 +10,7 @@ from helpers import assert_same, examples
 from onnx_suite import floats, imported, model_of
 
 import sampan as sp
-from sampan.formats.onnx import OnnxNet, UnsupportedError, load, refusals
+from sampan.formats.onnx import OnnxNet, UnsupportedError, limits, load
 
 onnx = pytest.importorskip("onnx", reason="it writes the models; install the onnx extra")
 
@@ -159,7 +159,7 @@ def test_nesting_and_inlining_are_limited(path, monkeypatch):
         _loaded(model_of(text, 18, f"{header} F0 (a) => (b) {{ b = own.F0(a) }}"), path)
     doubling = "{} F{} (a) => (b) {{ t = own.F{inner}(a) b = own.F{inner}(t) }}"
     functions = " ".join(doubling.format(header, n, inner=n + 1) for n in range(12))
-    monkeypatch.setattr(refusals, "MAX_OPERATIONS", 1000)
+    monkeypatch.setattr(limits, "MAX_OPERATIONS", 1000)
     with pytest.raises(ValueError, match="more than 1,000 operations"):
         _loaded(model_of(text, 18, f"{functions} {header} F12 (a) => (b) {{ b = Neg(a) }}"), path)
 
@@ -181,7 +181,7 @@ def test_an_endless_loop_is_stopped():
         model_of("""(bool go, float x) => (float y) { y = Loop("", go, x) <
             body = step (int64 n, bool c, float s) => (bool c, float s) {}> }""")
     )
-    with pytest.raises(ValueError, match=f"more than {refusals.MAX_ITERATIONS:,} iterations"):
+    with pytest.raises(ValueError, match=f"more than {limits.MAX_ITERATIONS:,} iterations"):
         net(sp.tensor(True), sp.tensor(1.0))
 
 

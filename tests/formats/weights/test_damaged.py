@@ -14,7 +14,7 @@ import safetensors.numpy
 from helpers import examples
 
 from sampan.formats import read_weights
-from sampan.formats.weights import binary, pickled_arrays, pickles
+from sampan.formats.weights import binary, pickles
 
 MATRIX = np.arange(6, dtype="f4").reshape(2, 3)
 VALUES = np.float32([5, 6])
@@ -156,7 +156,7 @@ REFUSED = {
 def test_refusals(tmp_path, monkeypatch, message):
     monkeypatch.setattr(binary, "MAX_FREE_BYTES", 2**20)
     monkeypatch.setattr(binary, "MAX_TENSORS", 100)
-    monkeypatch.setattr(pickled_arrays, "MAX_VALUES", 5000)
+    monkeypatch.setattr(pickles, "MAX_VALUES", 5000)
     monkeypatch.setattr(pickles, "MAX_INSTRUCTIONS", 10_000)
     (tmp_path / "bad").write_bytes(REFUSED[message])
     importlib.import_module("google.protobuf.message_factory")  # before memory is counted

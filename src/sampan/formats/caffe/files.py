@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sampan.formats.caffe.schema import LEGACY_TYPES, SCHEMA
-from sampan.formats.messages import Message, enum_name
+from sampan.formats.protobuf import Message, enum_name
 from sampan.untrusted import require_size, resolved_inside, within
 
 MAX_TEXT_BYTES = 4 * 2**20  # a ResNet of 1,001 layers takes under a quarter of it

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sampan.core.functions import where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.creation import arange
-from sampan.formats.caffe.fields import Fields
+from sampan.formats.caffe.schema import Fields
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX
 

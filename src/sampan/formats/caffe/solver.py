@@ -11,9 +11,9 @@ from typing import Any
 
 from sampan import optim
 from sampan.core.tensor import Tensor
-from sampan.formats.caffe.fields import Fields
 from sampan.formats.caffe.files import FilePath, find_inside, read_text
 from sampan.formats.caffe.model import InputShape, Model, read_model
+from sampan.formats.caffe.schema import Fields
 from sampan.formats.caffe.weights import Multipliers
 from sampan.nn import Module
 from sampan.optim.lr_scheduler import LambdaLR

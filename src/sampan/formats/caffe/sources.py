@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from sampan.formats.caffe.draft import Shape
-from sampan.formats.caffe.fields import Fields, label
 from sampan.formats.caffe.files import Array, array_of, find_inside, read_mean
+from sampan.formats.caffe.layers import Shape
+from sampan.formats.caffe.schema import Fields, label
 from sampan.formats.caffe.weights import Saved
 from sampan.untrusted import within
 

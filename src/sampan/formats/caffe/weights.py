@@ -1,23 +1,24 @@
-"""A network's weights: their values, which layers share them, and how fast each learns."""
+"""A network's weights: their saved or first values, who shares them, and how fast each learns."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from sampan.core.autograd import no_grad
-from sampan.core.tensor.creation import tensor
-from sampan.formats.caffe.draft import Draft, Slot
-from sampan.formats.caffe.fields import Fields, label
+from sampan.core.random import rand
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import arange, tensor, zeros
 from sampan.formats.caffe.files import Array, array_of
-from sampan.formats.caffe.fillers import filled
-from sampan.formats.caffe.schema import SCHEMA
-from sampan.formats.messages import Message
-from sampan.nn import FeedForwardNet
-from sampan.untrusted import within
+from sampan.formats.caffe.layers import Builder, Slot
+from sampan.formats.caffe.schema import SCHEMA, Fields, label
+from sampan.formats.protobuf import Message
+from sampan.nn import FeedForwardNet, init
+from sampan.untrusted import hint, within
 
 
 class Multipliers(NamedTuple):
@@ -41,17 +42,17 @@ def saved_in(net: Message, path: Path) -> dict[str, Saved]:
 class Weights:
     """Tensors go by their names in the state dict."""
 
-    def __init__(self, drafts: Sequence[Draft]) -> None:
-        self._drafts = [draft for draft in drafts if draft.slots]
-        for name, count in Counter(draft.layer.name for draft in self._drafts).items():
+    def __init__(self, builders: Sequence[Builder]) -> None:
+        self._builders = [builder for builder in builders if builder.slots]
+        for name, count in Counter(builder.layer.name for builder in self._builders).items():
             if count > 1:
                 raise ValueError(f"{count} layers with weights are named {name!r}; rename them")
         self.shared: dict[str, str] = {}
         owners: dict[str, tuple[str, Slot]] = {}
         factors: dict[str, dict[str, float]] = {}
-        for draft in self._drafts:
-            with within(label(draft.layer)):
-                for name, slot, param in _places(draft):
+        for builder in self._builders:
+            with within(label(builder.layer)):
+                for name, slot, param in _places(builder):
                     owner, first = owners.get(param.name, (name, slot))
                     if param.name:
                         owners[param.name] = owner, first
@@ -68,32 +69,32 @@ class Weights:
     def assign(self, net: FeedForwardNet, saved: Mapping[str, Saved], path: Path) -> list[str]:
         """Copy in what was saved, and fill the rest. Returns the layers that were filled."""
         state, loaded, untrained = net.state_dict(), set(), []
-        for draft in self._drafts:
-            if found := saved.get(draft.layer.name):
-                with within(f"{found.path}: {label(draft.layer)}"):
-                    arrays = _arrays(draft, found.blobs)
-                for slot, array in zip(draft.slots, arrays, strict=True):
+        for builder in self._builders:
+            if found := saved.get(builder.layer.name):
+                with within(f"{found.path}: {label(builder.layer)}"):
+                    arrays = _arrays(builder, found.blobs)
+                for slot, array in zip(builder.slots, arrays, strict=True):
                     if slot.attribute:
-                        name = f"{draft.name}.{slot.attribute}"
+                        name = f"{builder.name}.{slot.attribute}"
                         state[name].copy_(tensor(array.T if slot.is_transposed else array))
                         loaded.add(self.shared.get(name, name))
-        for draft in self._drafts:
-            lacking = [x for x in _places(draft) if self.shared.get(x[0], x[0]) not in loaded]
-            untrained += [draft.name] if lacking else []
+        for builder in self._builders:
+            lacking = [x for x in _places(builder) if self.shared.get(x[0], x[0]) not in loaded]
+            untrained += [builder.name] if lacking else []
             for name, slot, _ in lacking:
                 if slot.filler is not None and name not in self.shared:
-                    with within(f"{path}: {label(draft.layer)}"):
-                        values = filled(slot.filler, slot.shape)
+                    with within(f"{path}: {label(builder.layer)}"):
+                        values = _filled(slot.filler, slot.shape)
                     state[name].copy_(values.t() if slot.is_transposed else values)
         return untrained
 
 
-def _places(draft: Draft) -> Iterator[tuple[str, Slot, Fields]]:
+def _places(builder: Builder) -> Iterator[tuple[str, Slot, Fields]]:
     """The name, the slot and the `param` of each of a layer's tensors."""
-    params = itertools.chain(draft.layer.param, itertools.repeat(Fields(SCHEMA.new("Param"))))
-    for slot, param in zip(draft.slots, params, strict=False):
+    params = itertools.chain(builder.layer.param, itertools.repeat(Fields(SCHEMA.new("Param"))))
+    for slot, param in zip(builder.slots, params, strict=False):
         if slot.attribute:
-            yield f"{draft.name}.{slot.attribute}", slot, param
+            yield f"{builder.name}.{slot.attribute}", slot, param
 
 
 def _require_alike(name: str, first: Slot, second: Slot) -> None:
@@ -112,18 +113,18 @@ def _note_factors(factors: dict[str, float], param: Fields) -> None:
             raise ValueError(f"{param.name!r} is given the {name}s {factors[name]} and {value}")
 
 
-def _arrays(draft: Draft, blobs: Sequence[Message]) -> list[Array]:
-    if len(blobs) != len(draft.slots):
-        raise ValueError(f"{len(blobs)} blobs are saved, but the layer has {len(draft.slots)}")
+def _arrays(builder: Builder, blobs: Sequence[Message]) -> list[Array]:
+    if len(blobs) != len(builder.slots):
+        raise ValueError(f"{len(blobs)} blobs are saved, but the layer has {len(builder.slots)}")
     arrays = []
-    for slot, array in zip(draft.slots, map(array_of, blobs), strict=True):
+    for slot, array in zip(builder.slots, map(array_of, blobs), strict=True):
         if _unpadded(array.shape) != _unpadded(slot.shape):
             raise ValueError(
                 f"the saved blob has the shape {array.shape}, but the layer needs {slot.shape}; "
                 "check the input's shape, or rename the layer to train it afresh"
             )
         arrays.append(array.reshape(slot.shape))
-    if draft.layer.type == "BatchNorm":  # which saves two weighted sums, and their total weight
+    if builder.layer.type == "BatchNorm":  # which saves two weighted sums, and their total weight
         factor = 1 / total if (total := arrays[2].item()) else 0.0
         arrays[:2] = [array * factor for array in arrays[:2]]
     return arrays
@@ -132,3 +133,51 @@ def _arrays(draft: Draft, blobs: Sequence[Message]) -> list[Array]:
 def _unpadded(shape: Sequence[int]) -> list[int]:
     """Legacy blobs always have four axes, the first of which may be padding."""
     return list(itertools.dropwhile(lambda size: size == 1, shape))
+
+
+def _filled(filler: Fields, shape: tuple[int, ...]) -> Tensor:
+    if filler.type not in _FILLERS:
+        raise ValueError(f"there is no filler {filler.type!r}{hint(filler.type, _FILLERS)}")
+    if filler.sparse != -1 and filler.type != "gaussian":
+        raise ValueError(f"sparse applies to the gaussian filler, not to {filler.type}")
+    return _FILLERS[filler.type](zeros(shape or (1,)), filler).reshape(shape)
+
+
+def _gaussian(blob: Tensor, filler: Fields) -> Tensor:
+    init.normal_(blob, filler.mean, filler.std)
+    return blob if filler.sparse < 0 else blob * (rand(blob.shape) < filler.sparse / len(blob))
+
+
+def _unit_ball(blob: Tensor, _: Fields) -> Tensor:
+    rows = init.uniform_(blob).reshape(len(blob), -1)
+    return rows / rows.sum(1, keepdim=True)
+
+
+def _xavier(blob: Tensor, filler: Fields) -> Tensor:
+    bound = math.sqrt(3 / _fan(blob, filler))
+    return init.uniform_(blob, -bound, bound)
+
+
+def _fan(blob: Tensor, filler: Fields) -> float:
+    fan_in, fan_out = (blob.numel() / size for size in (*blob.shape, 1)[:2])
+    fans = {"FAN_IN": fan_in, "FAN_OUT": fan_out, "AVERAGE": (fan_in + fan_out) / 2}
+    return fans[filler.variance_norm]
+
+
+def _bilinear(blob: Tensor, _: Fields) -> Tensor:
+    if blob.ndim != 4 or blob.shape[2] != blob.shape[3]:
+        raise ValueError(f"the bilinear filler needs square kernels, not the shape {blob.shape}")
+    size = blob.shape[3]
+    ramp = 1 - (arange(size) - (size - 1) / 2).abs() / math.ceil(size / 2)
+    return blob + ramp.unsqueeze(1) * ramp
+
+
+_FILLERS: dict[str, Callable[[Tensor, Fields], Tensor]] = {
+    "bilinear": _bilinear,
+    "constant": lambda blob, filler: init.constant_(blob, filler.value),
+    "gaussian": _gaussian,
+    "msra": lambda blob, filler: init.normal_(blob, 0, math.sqrt(2 / _fan(blob, filler))),
+    "positive_unitball": _unit_ball,
+    "uniform": lambda blob, filler: init.uniform_(blob, filler.min, filler.max),
+    "xavier": _xavier,
+}

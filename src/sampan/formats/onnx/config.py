@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel
 
 from sampan.core.context import context
 from sampan.formats.onnx.graph import Operation, OperatorGraph
-from sampan.formats.onnx.refusals import require_room, require_shallow
+from sampan.formats.onnx.limits import require_room, require_shallow
 from sampan.ir import dtypes
 from sampan.ir.node import Array
 from sampan.nn.net.interface import Port

@@ -14,9 +14,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from sampan.formats.messages import Message
 from sampan.formats.onnx.graph import Operation
-from sampan.formats.onnx.untying import PRODUCTS, Editor, Use, join_transposes
+from sampan.formats.onnx.tied_weights import PRODUCTS, Editor, Use, join_transposes
+from sampan.formats.protobuf import Message
 from sampan.untrusted import quoted
 
 # The entries of the module that a tensor stands for. A constant has none.

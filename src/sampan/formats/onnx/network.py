@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,24 +15,41 @@ import numpy as np
 
 from sampan.activity import Activity, doing
 from sampan.core.context import TraceError, context
+from sampan.core.jit.trace import dry_run, symbolic_tensor
 from sampan.core.tensor import Tensor, creation
 from sampan.core.tensor.base import adopt_array
 from sampan.core.tensor.recording import Fixed, recorded
-from sampan.formats.onnx.analysis import Analysis
 from sampan.formats.onnx.config import decode_graph, encode_graph
-from sampan.formats.onnx.dry_runs import check_by_tracing, traced_shapes
-from sampan.formats.onnx.graph import OperatorGraph, names_in, reads
-from sampan.formats.onnx.known import Known, Value, as_tensor
+from sampan.formats.onnx.folding import Known, Value, as_tensor
+from sampan.formats.onnx.graph import OperatorGraph, names_in, reads, wired
+from sampan.formats.onnx.interpreter import Analysis, Plan, Run
+from sampan.formats.onnx.limits import (
+    TooLargeError,
+    UnsupportedError,
+    read_file,
+    require_room,
+    require_total,
+)
 from sampan.formats.onnx.reader import read_graph
-from sampan.formats.onnx.refusals import read_file, require_total
-from sampan.formats.onnx.running import Plan, Run
-from sampan.formats.onnx.wiring import wired
 from sampan.ir import dtypes
 from sampan.ir.node import Array
-from sampan.nn.net.interface import GraphNet, NetGraph, Port, Shape, Step, bind_inputs, check_input
+from sampan.nn.net.interface import (
+    GraphNet,
+    NetGraph,
+    Port,
+    Shape,
+    Step,
+    TrialSizes,
+    bind_inputs,
+    check_input,
+    named_axes,
+)
 from sampan.nn.net.network import FeedForwardNet
 from sampan.nn.parameter import Parameter
 from sampan.untrusted import hint, placed, quoted, within
+
+# Of trial sizes: the first outlasts an image network's pooling, the second fits short sequences
+_TRIAL_UNITS = (32, 1)
 
 
 @doing(Activity.STORING)
@@ -51,7 +70,7 @@ def checked_net(graph: OperatorGraph, source: object) -> OnnxNet:
     """The network of a graph that came from outside. Errors name `source`."""
     try:
         net = OnnxNet(graph).eval()
-        check_by_tracing(net._run, net.inputs)
+        _check_by_tracing(net._run, net.inputs)
     except (ValueError, MemoryError) as error:
         raise placed(source, error) from None
     return net
@@ -141,7 +160,7 @@ class OnnxNet(GraphNet):
         return NetGraph("OnnxNet", self.inputs, self.outputs, steps, declared)
 
     def _value_shapes(self) -> Mapping[str, Shape | None]:
-        return traced_shapes(self, self._program.graph)
+        return _traced_shapes(self, self._program.graph)
 
     def _run(
         self, /, *inputs: Tensor, outputs: str | Sequence[str] | None = None, **named: Tensor
@@ -215,3 +234,77 @@ def _check_input(port: Port, value: Tensor) -> None:
         raise TypeError(
             f"OnnxNet: input {quoted(port.name)} must be {dtype.name}, not {value.dtype.name}"
         )
+
+
+def _check_by_tracing(call: Callable[..., object], ports: Sequence[Port]) -> None:
+    """Refuse a faulty or a monstrous graph as it is loaded, without computing anything.
+
+    `call` is traced as far as it goes, on inputs whose open axes have size one.
+    A graph need not work at that size, so a misfit counts only if every axis is fixed.
+    """
+    forms, is_exact = [], True
+    for port in ports:
+        if port.shape is None or port.dtype is None:
+            return
+        shape = tuple(size if isinstance(size, int) else 1 for size in port.shape)
+        require_room(shape)
+        is_exact &= shape == port.shape
+        forms.append((shape, dtypes.from_numpy(port.dtype)))
+    try:
+        with dry_run():
+            call(*(symbolic_tensor(*form) for form in forms))
+    except TraceError:  # the rest depends on the data
+        pass
+    except ValueError as error:
+        if is_exact or isinstance(error, TooLargeError | UnsupportedError):
+            raise
+
+
+def _traced_shapes(net: GraphNet, graph: OperatorGraph) -> dict[str, Shape | None]:
+    """Those of all values, or only the declared ones if the graph cannot be traced."""
+    declared = {port.name: port.shape for port in (*graph.outputs, *graph.inputs)}
+    if any(port.shape is None for port in graph.inputs):
+        return declared
+    names = [name for operation in graph.operations for name in operation.outputs if name]
+    for is_by_position, unit in itertools.product((False, True), _TRIAL_UNITS):
+        sizes = _trial_sizes(graph.inputs, unit, is_by_position)
+        with suppress(ValueError, TypeError, TraceError):
+            first, second = (_trial(net, graph.inputs, names, sizes, number) for number in (0, 1))
+            pairs = zip(names, first, second, strict=True)
+            inputs = {port.name: _axes(port) for port in graph.inputs}
+            return declared | inputs | {name: named_axes(a, b, sizes) for name, a, b in pairs}
+    return declared
+
+
+def _axes(port: Port) -> tuple[int | str, ...]:
+    shape = enumerate(port.shape or ())
+    return tuple(f"{port.name}_{n}" if axis is None else axis for n, axis in shape)
+
+
+def _trial_sizes(ports: Sequence[Port], unit: int, is_by_position: bool) -> TrialSizes:
+    """An axis that comes first is taken for the batch, and stays small.
+
+    Files often give different names, or none, to axes that must be equal: hence `is_by_position`.
+    """
+    sizes: dict[str, tuple[int, int]] = {}
+    for port in ports:
+        for position, axis in enumerate(_axes(port)):
+            if isinstance(axis, str) and axis not in sizes:
+                size = 6 + (position if is_by_position else len(sizes))
+                step = unit if position else 1
+                sizes[axis] = size * step, (size + 5) * step
+    return sizes
+
+
+def _trial(
+    net: GraphNet, ports: Sequence[Port], names: list[str], sizes: TrialSizes, number: int
+) -> list[Shape]:
+    with dry_run():
+        inputs = [
+            symbolic_tensor(
+                [sizes[axis][number] if isinstance(axis, str) else axis for axis in _axes(port)],
+                dtypes.float32 if port.dtype is None else dtypes.from_numpy(port.dtype),
+            )
+            for port in ports
+        ]
+        return [value.shape for value in net.eval()(*inputs, outputs=names)]

@@ -13,9 +13,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sampan.formats.messages import Message
-from sampan.formats.onnx import dynamo, untying
+from sampan.formats.onnx import dynamo
 from sampan.formats.onnx.graph import Operation, graphs_in
+from sampan.formats.onnx.tied_weights import (
+    PRODUCTS,
+    Editor,
+    is_anonymous,
+    join_transposes,
+    part_aliases,
+    part_readers,
+)
+from sampan.formats.protobuf import Message
 from sampan.ir.node import Array
 from sampan.untrusted import quoted
 
@@ -54,7 +62,7 @@ class _Reading(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def find_parameters(editor: untying.Editor, model: Message) -> None:
+def find_parameters(editor: Editor, model: Message) -> None:
     """Leave the graph of `model` with one learnt tensor for each parameter, and no other."""
     graph = editor.graph
     marks = {x.name: x.doc_string.decode(errors="replace") for x in model.graph.initializer}
@@ -67,10 +75,10 @@ def find_parameters(editor: untying.Editor, model: Message) -> None:
         is_pytorch = producer == "pytorch"
         # A dynamo export whose record was stripped still has its nodes' names.
         is_dynamo = is_pytorch and any(x.name.startswith("node_") for x in graph.operations)
-        untying.part_aliases(editor, is_pytorch)
-        untying.part_readers(editor, merges_silently=is_dynamo or producer == "tf2onnx")
+        part_aliases(editor, is_pytorch)
+        part_readers(editor, merges_silently=is_dynamo or producer == "tf2onnx")
         _Evidence(editor, producer, has_state_names=is_pytorch and not is_dynamo).decide()
-        untying.join_transposes(editor)
+        join_transposes(editor)
     # Weight decay would turn an infinity to NaN.
     graph.frozen |= {name for name, x in graph.tensors.items() if np.isinf(x).any()}
 
@@ -78,7 +86,7 @@ def find_parameters(editor: untying.Editor, model: Message) -> None:
 class _Evidence:
     """What a graph shows of its floats. Those of `Constant` operations come frozen."""
 
-    def __init__(self, editor: untying.Editor, producer: str, has_state_names: bool) -> None:
+    def __init__(self, editor: Editor, producer: str, has_state_names: bool) -> None:
         self._graph = graph = editor.graph
         self._floats = list(filter(editor.is_float, graph.tensors))
         self._has_state_names = has_state_names  # a tensor with a name was in the state dict
@@ -122,11 +130,7 @@ class _Evidence:
             return True
         if readings and all(map(self._normalises_input, readings)):
             return False
-        if (
-            self._has_state_names
-            and name not in self._graph.frozen
-            and not untying.is_anonymous(name)
-        ):
+        if self._has_state_names and name not in self._graph.frozen and not is_anonymous(name):
             return True
         if array.size == 1:
             return array.ndim > 0 and any(map(self._is_bias, readings))
@@ -135,13 +139,13 @@ class _Evidence:
 
     def _may_be_buffer(self, name: str) -> bool:
         is_weight = any(x.is_among(_WEIGHTS) or self._is_bias(x) for x in self._readings[name])
-        return not (is_weight or _WEIGHT_NAME.search(name) or untying.is_anonymous(name))
+        return not (is_weight or _WEIGHT_NAME.search(name) or is_anonymous(name))
 
     def _is_bias(self, reading: _Reading) -> bool:
         """Whether it is added to a product with stored weights."""
         makers = filter(None, map(self._makers.get, reading.operation.inputs))
         return reading.operation.type == "Add" and any(
-            x.type in untying.PRODUCTS and not self._graph.tensors.keys().isdisjoint(x.inputs)
+            x.type in PRODUCTS and not self._graph.tensors.keys().isdisjoint(x.inputs)
             for x in makers
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,28 +11,73 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sampan.formats.messages import Message
-from sampan.formats.onnx.elements import dtype_numbered
-from sampan.formats.onnx.graph import Operation, OperatorGraph, reads
-from sampan.formats.onnx.parameters import find_parameters
-from sampan.formats.onnx.refusals import (
+from sampan.formats.onnx.graph import Operation, OperatorGraph, dtype_numbered, reads, wired
+from sampan.formats.onnx.limits import (
     MAX_INLINED,
     MAX_KNOWN,
     MAX_RANK,
     UnsupportedError,
     require_few_operations,
+    require_room,
     require_shallow,
 )
-from sampan.formats.onnx.schema import SCHEMA
-from sampan.formats.onnx.stored import TensorReader
-from sampan.formats.onnx.untying import Editor
-from sampan.formats.onnx.wiring import wired
+from sampan.formats.onnx.parameters import find_parameters
+from sampan.formats.onnx.tied_weights import Editor
+from sampan.formats.protobuf import Message, Schema
+from sampan.ir import dtypes
+from sampan.ir.node import Array
 from sampan.nn.net.interface import Port
-from sampan.untrusted import quoted, within
+from sampan.untrusted import quoted, resolved_inside, within
+
+# The fields that decide what a model computes, and what it learns
+SCHEMA = Schema(
+    {
+        "ModelProto": """
+            2 producer_name bytes, 7 graph Graph, 8 opset_import OperatorSet[],
+            25 functions Function[]""",
+        "OperatorSet": "1 domain string, 2 version int64",
+        "Graph": """
+            1 node Node[], 5 initializer Tensor[], 11 input ValueInfo[], 12 output ValueInfo[],
+            13 value_info Remarks[], 15 sparse_initializer bytes[], 16 metadata_props Note[]""",
+        "Function": """
+            1 name string, 4 input string[], 5 output string[], 6 attribute string[],
+            7 node Node[], 9 opset_import OperatorSet[], 10 domain string,
+            11 attribute_proto Attribute[], 13 overload string""",
+        "Node": """
+            1 input string[], 2 output string[], 3 name string, 4 op_type string,
+            5 attribute Attribute[], 7 domain string, 8 overload string, 9 metadata_props Note[]""",
+        "Attribute": """
+            1 name string, 2 f float, 3 i int64, 4 s bytes, 5 t Tensor, 6 g Graph,
+            7 floats float[], 8 ints int64[], 9 strings bytes[], 20 type int32,
+            21 ref_attr_name string""",
+        "Tensor": """
+            1 dims int64[], 2 data_type int32, 3 segment bytes, 4 float_data float[],
+            5 int32_data int32[], 7 int64_data int64[], 8 name string, 9 raw_data bytes,
+            10 double_data double[], 12 doc_string bytes, 13 external_data Entry[],
+            14 data_location int32""",
+        "Entry": "1 key string, 2 value string",
+        "Note": "1 key bytes, 2 value bytes",
+        "Remarks": "1 name string, 4 metadata_props Note[]",  # the rest of a ValueInfo
+        "ValueInfo": "1 name string, 2 type Type",
+        "Type": """
+            1 tensor_type TensorType, 4 sequence bytes, 5 map bytes, 7 opaque bytes,
+            8 sparse_tensor bytes, 9 optional bytes""",
+        "TensorType": "1 elem_type int32, 2 shape Shape",
+        "Shape": "1 dim Dimension[]",
+        "Dimension": "1 dim_value int64, 2 dim_param string",
+    }
+)
 
 _STANDARD = ("", "ai.onnx")
 _AXES = range(-MAX_RANK, MAX_RANK)
-_FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}
+_ATTRIBUTE_FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}
+
+_EXTERNAL = 1
+_ELEMENT_FIELDS = {
+    dtypes.float32: "float_data",
+    dtypes.float64: "double_data",
+    dtypes.int64: "int64_data",
+}
 
 
 def read_graph(data: bytes, source: object, folder: Path | None = None) -> OperatorGraph:
@@ -101,7 +147,7 @@ class _Scope(NamedTuple):
 
 class _Reader:
     def __init__(self, model: Message, folder: Path | None) -> None:
-        self._tensors = TensorReader(folder)
+        self._tensors = _TensorReader(folder)
         self._functions = {(x.domain, x.name, x.overload): x for x in model.functions}
         imports = itertools.chain(model.opset_import, *(x.opset_import for x in model.functions))
         self._opset = next((x.version for x in imports if x.domain in _STANDARD), 1)
@@ -181,12 +227,12 @@ class _Reader:
         return found
 
     def _value(self, attribute: Message, scope: _Scope) -> Any:
-        if attribute.type not in _FIELDS:
+        if attribute.type not in _ATTRIBUTE_FIELDS:
             raise UnsupportedError(
                 f"the attribute {quoted(attribute.name)} has type {attribute.type}, "
                 "which is not supported"
             )
-        field = _FIELDS[attribute.type]
+        field = _ATTRIBUTE_FIELDS[attribute.type]
         value = getattr(attribute, field)
         match field:
             case "t":
@@ -226,3 +272,62 @@ def _text(value: str | bytes) -> str:
         return value if isinstance(value, str) else value.decode()
     except UnicodeDecodeError:
         raise ValueError(f"the text {quoted(value)} is not UTF-8") from None
+
+
+class _TensorReader:
+    """Reads one model's tensors, from its file or those beside it. The latter needs a folder."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._taken: dict[tuple[int, int], int] = {}  # bytes, by device and inode
+
+    def read(self, tensor: Message) -> Array:
+        with within(f"tensor {quoted(tensor.name)}"):
+            return self._read(tensor)
+
+    def _read(self, tensor: Message) -> Array:
+        dtype, shape = dtype_numbered(tensor.data_type), tuple(tensor.dims)
+        require_room(shape)
+        if tensor.HasField("segment"):
+            raise UnsupportedError("segments are not supported")
+        size = math.prod(shape) * dtype.itemsize
+        if tensor.data_location == _EXTERNAL:
+            data = self._external({x.key: x.value for x in tensor.external_data}, size)
+        elif tensor.HasField("raw_data"):
+            data = tensor.raw_data
+        elif dtype in _ELEMENT_FIELDS:
+            data = np.array(getattr(tensor, _ELEMENT_FIELDS[dtype]), dtype.numpy).tobytes()
+        else:  # the narrower types keep their bits in int32s
+            data = np.array(tensor.int32_data, np.int32).astype(f"i{dtype.itemsize}").tobytes()
+        if len(data) != size:
+            raise ValueError(f"its shape {shape} needs {size} bytes, but it has {len(data)}")
+        if dtype is dtypes.bool_:
+            return np.frombuffer(data, np.uint8).astype(bool).reshape(shape)
+        return np.frombuffer(data, dtype.numpy).reshape(shape)
+
+    def _external(self, entries: dict[str, str], size: int) -> bytes:
+        location = entries.get("location", "")
+        if self._folder is None or not isinstance(location, str):
+            raise ValueError(f"its data is in another file, {quoted(location)}")
+        numbers = [entries.get("offset", "0"), entries.get("length", str(size))]
+        if not all(x.isascii() and x.isdigit() and len(x) < 20 for x in numbers):
+            raise ValueError(f"its offset and length, {quoted(numbers)}, must be whole numbers")
+        offset, length = map(int, numbers)
+        try:
+            path = resolved_inside(self._folder, self._folder / location)
+            if path is None:
+                raise ValueError(f"its data, {quoted(location)}, lies outside the model's folder")
+            if not path.is_file():
+                raise ValueError(f"its data, {quoted(location)}, is not a file beside the model")
+            status = path.stat()
+            key = status.st_dev, status.st_ino
+            self._taken[key] = self._taken.get(key, 0) + length
+            if max(offset + length, self._taken[key]) > status.st_size:
+                raise ValueError(
+                    f"{quoted(location)} is too short for the tensors said to be in it"
+                )
+            with path.open("rb") as file:
+                file.seek(offset)
+                return file.read(length)
+        except (OSError, RuntimeError) as error:  # the latter for a loop of links
+            raise ValueError(f"cannot read its data, {quoted(location)}: {quoted(error)}") from None

@@ -36,9 +36,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from sampan.core.tensor import Tensor
+from sampan.formats.onnx.folding import Known, Value, as_known, as_tensor
 from sampan.formats.onnx.graph import Operation, OperatorGraph
-from sampan.formats.onnx.known import Known, Value, as_known, as_tensor
-from sampan.formats.onnx.refusals import UnsupportedError
+from sampan.formats.onnx.limits import UnsupportedError
 from sampan.untrusted import quoted
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sampan.formats.messages import Schema
+from sampan.formats.protobuf import Schema
 from sampan.formats.weights.binary import Arrays, Cursor, add, shaped
 from sampan.ir.node import Array
 from sampan.untrusted import quoted, resolved_inside

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from sampan.extras import require
-from sampan.formats.atomic import write_atomically
+from sampan.formats.outputs import write_atomically
 from sampan.tasks.class_scores import in_natural_order
 
 _SUFFIXES = (".png", ".svg", ".pdf")

@@ -12,8 +12,8 @@ import numpy as np
 
 from sampan.core.tensor import Tensor
 from sampan.data.config import read_config
-from sampan.formats.weights.fitting import load_weights
-from sampan.formats.weights.reading import read_weights
+from sampan.formats.weights.loader import load_weights
+from sampan.formats.weights.readers import read_weights
 from sampan.nn import FeedForwardNet
 from sampan.nn.net.interface import Port
 from sampan.nn.parameter import uninitialized, weight_limit

@@ -12,8 +12,8 @@ from sampan.data.files import Files, paths_of
 from sampan.formats import Snapshot
 from sampan.formats.onnx import OnnxNet
 from sampan.formats.snapshot import is_snapshot
-from sampan.formats.weights.fitting import load_weights
-from sampan.formats.weights.reading import open_weights
+from sampan.formats.weights.loader import load_weights
+from sampan.formats.weights.readers import open_weights
 from sampan.tasks.model import TaskModel
 from sampan.tasks.network import from_caffe
 from sampan.tasks.network.from_weights import described_network, zoo_classifier

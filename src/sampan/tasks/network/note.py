@@ -11,7 +11,7 @@ import numpy as np
 
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.creation import tensor
-from sampan.formats.onnx.refusals import read_file
+from sampan.formats.onnx.limits import read_file
 from sampan.tasks.network.settings import OF_MEAN, OF_SCALING, Settings, still_unknown
 from sampan.zoo import Preprocessing
 
@@ -40,7 +40,7 @@ class Noted(NamedTuple):
 
 def with_note(given: Mapping[str, Any], path: Path) -> Noted:
     """What the file's note says, but with the settings that were given."""
-    from sampan.formats.messages import Schema  # which needs protobuf
+    from sampan.formats.protobuf import Schema  # which needs protobuf
 
     content, texts = read_file(path), []
     if any(x in content for x in _BEGINNINGS):  # which spares parsing any other file twice

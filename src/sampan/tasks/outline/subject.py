@@ -11,7 +11,7 @@ from typing import Any
 from sampan.core.tensor import Tensor
 from sampan.data.config import read_config
 from sampan.formats.snapshot import FORMAT_VERSION, Snapshot, is_snapshot
-from sampan.formats.weights.reading import open_weights
+from sampan.formats.weights.readers import open_weights
 from sampan.nn.net.interface import GraphNet
 from sampan.nn.parameter import uninitialized
 from sampan.tasks import distribution, registry, run

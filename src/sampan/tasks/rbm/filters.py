@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from sampan.data.images.pixels import as_image
-from sampan.formats.atomic import write_atomically
+from sampan.formats.outputs import write_atomically
 from sampan.ir.node import Array
 
 

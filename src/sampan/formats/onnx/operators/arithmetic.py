@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, comparisons and logic."""
+"""Elementwise arithmetic, comparisons and logic; matrix products; and reductions."""
 
 from __future__ import annotations
 
@@ -6,13 +6,21 @@ import functools
 import math
 import operator as python
 from collections.abc import Callable
+from typing import TypeAlias
 
-from sampan.core.functions import where
-from sampan.core.operations import broadcast_shape
+from sampan.core.einsum import contract
+from sampan.core.functions import cat, where
+from sampan.core.operations import axis_of, broadcast_shape
 from sampan.core.tensor import Tensor
-from sampan.formats.onnx.refusals import require_room
+from sampan.core.tensor.creation import full
+from sampan.core.tensor.decorators import in_float32
+from sampan.formats.onnx.limits import require_room
+from sampan.formats.onnx.operators.shapes import resized
 from sampan.formats.onnx.registry import operator
-from sampan.ir.sizes import describe
+from sampan.ir.dtypes import bounds
+from sampan.ir.sizes import describe, numel
+
+Reduction: TypeAlias = Callable[[Tensor, list[int], bool], Tensor]
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
@@ -49,6 +57,8 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Sqrt": Tensor.sqrt,
     "Tan": Tensor.tan,
 }
+
+
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": python.add,
     "Sub": python.sub,
@@ -138,6 +148,144 @@ def minimum(*values: Tensor) -> Tensor:
     return functools.reduce(Tensor.minimum, _checked("Min", *values))
 
 
+@operator("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    batch = broadcast_shape("matmul", [a.shape[:-2], b.shape[:-2]])
+    require_room((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]))
+    return a @ b
+
+
+@operator("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+    broadcast: bool = False,  # before opset 7, `c` needed this to broadcast
+) -> Tensor:
+    if b.ndim != 2:
+        raise ValueError(f"its second input {describe(b.shape)} must be a matrix")
+    left = a.transpose(-2, -1) if transA and a.ndim > 1 else a
+    y = _scaled(matmul(left, b.T if transB else b), alpha)
+    if c is not None and beta:
+        y = y + _scaled(c, beta).expand(y.shape)
+    return y.to(a.dtype)
+
+
+@operator("Einsum", since=12)
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return contract(equation, operands, require_room)
+
+
+def log_sum_exp_below_zero(shifted: Tensor, axes: list[int]) -> Tensor:
+    """For values less their peak, whose own 1 stays out of the sum so as not to swamp it."""
+    peaks = (shifted == 0).to(shifted.dtype)
+    others = (shifted.exp() - peaks).sum(axes, keepdim=True) + (peaks.sum(axes, keepdim=True) - 1)
+    return others.log1p()
+
+
+def _mean(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    if x.is_floating_point():
+        return x.mean(axes, keep)
+    return divide(x.sum(axes, keep), full((), numel(x.shape[axis] for axis in axes)))  # type: ignore[arg-type]
+
+
+def _extreme(reduce: Reduction, end: int) -> Reduction:
+    """The largest of nothing is the lowest value of the type, and the smallest is the highest."""
+
+    def apply(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+        if all(x.shape[axis] > 0 for axis in axes):
+            return reduce(x, axes, keep)
+        return full(x.sum(axes, keep).shape, bounds(x.dtype)[end], dtype=x.dtype)
+
+    return apply
+
+
+@in_float32
+def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    x = _real(x)
+    peak = _extreme(Tensor.amax, 0)(x.detach(), axes, True)
+    peak = where(peak.isinf(), 0.0, peak)  # infinity less itself would be NaN
+    total = log_sum_exp_below_zero(x - peak, axes) + peak
+    return total if keep else total.reshape([n for k, n in enumerate(x.shape) if k not in axes])
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceSum": Tensor.sum,
+    "ReduceProd": Tensor.prod,
+    "ReduceMean": _mean,
+    "ReduceMax": _extreme(Tensor.amax, 0),
+    "ReduceMin": _extreme(Tensor.amin, 1),
+    "ReduceL1": lambda x, axes, keep: x.abs().sum(axes, keep),
+    "ReduceL2": lambda x, axes, keep: _real(x).norm(2, axes, keep),
+    "ReduceSumSquare": in_float32(lambda x, axes, keep: x.square().sum(axes, keep)),
+    "ReduceLogSum": in_float32(lambda x, axes, keep: _real(x).sum(axes, keep).log()),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+def _declare_reduction(name: str, reduce: Reduction) -> None:
+    @operator(name)
+    def apply(
+        x: Tensor,
+        axes: list[int] | None = None,
+        *,
+        keepdims: bool = True,
+        noop_with_empty_axes: bool = False,
+    ) -> Tensor:
+        chosen = axes or ([] if noop_with_empty_axes else range(x.ndim))
+        distinct = sorted({axis_of(name, axis, x.ndim) for axis in chosen})
+        if not distinct:  # which to a tensor's methods would mean all axes
+            return reduce(x[None], [0], False).to(x.dtype)
+        return reduce(x, distinct, bool(keepdims)).to(x.dtype)
+
+
+for _name, _reduce in _REDUCTIONS.items():
+    _declare_reduction(_name, _reduce)
+
+
+def _declare_search(name: str, find: Callable[[Tensor, int, bool], Tensor]) -> None:
+    @operator(name)
+    def apply(
+        x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
+    ) -> Tensor:
+        if not select_last_index:
+            return find(x, axis, bool(keepdims))
+        return find(x.flip(axis), axis, bool(keepdims)) * -1 + (x.shape[axis] - 1)
+
+
+_declare_search("ArgMax", Tensor.argmax)
+_declare_search("ArgMin", Tensor.argmin)
+
+
+def _declare_running(name: str, accumulate: Callable[[Tensor, int], Tensor], first: int) -> None:
+    @operator(name)
+    def apply(x: Tensor, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
+        axis = axis_of(name, axis, x.ndim)
+        terms = x.flip(axis) if reverse else x
+        if exclusive:
+            start = full(resized(x, axis, 1), first, dtype=x.dtype)
+            terms = cat([start, terms], axis).narrow(axis, 0, x.shape[axis])
+        totals = accumulate(terms, axis).to(x.dtype)
+        return totals.flip(axis) if reverse else totals
+
+
+_declare_running("CumSum", Tensor.cumsum, first=0)
+_declare_running("CumProd", Tensor.cumprod, first=1)
+
+
+@operator("TopK")
+def top_k(
+    x: Tensor, k: int, *, axis: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The result is always sorted, which is one of the orders that `sorted = 0` allows."""
+    return x.topk(k, axis, bool(largest))
+
+
 def _checked(name: str, *operands: Tensor) -> tuple[Tensor, ...]:
     """Two small operands can broadcast to a vast result."""
     if not operands:
@@ -153,3 +301,11 @@ def _aligned(a: Tensor, b: Tensor, broadcast: bool, axis: int | None) -> Tensor:
     if not 0 <= axis <= a.ndim - b.ndim:
         raise ValueError(f"{describe(b.shape)} is no part of {describe(a.shape)} at axis {axis}")
     return b.reshape(*b.shape, *[1] * (a.ndim - b.ndim - axis))
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() else x.double()

@@ -8,9 +8,9 @@ from typing import Literal
 from sampan.core.functions import cat, stack
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.creation import arange
-from sampan.formats.onnx.elements import dtype_numbered
-from sampan.formats.onnx.operators.products import matmul
-from sampan.formats.onnx.refusals import require_room
+from sampan.formats.onnx.graph import dtype_numbered
+from sampan.formats.onnx.limits import require_room
+from sampan.formats.onnx.operators.arithmetic import matmul
 from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe

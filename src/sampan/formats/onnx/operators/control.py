@@ -8,9 +8,9 @@ from typing import Any
 from sampan.core.functions import stack
 from sampan.core.scan import scan
 from sampan.core.tensor import Tensor, creation
-from sampan.formats.onnx.known import Known, Value, as_known, as_tensor
-from sampan.formats.onnx.operators.axes import axes_of
-from sampan.formats.onnx.refusals import MAX_ITERATIONS, UnsupportedError, require_room
+from sampan.formats.onnx.folding import Known, Value, as_known, as_tensor
+from sampan.formats.onnx.limits import MAX_ITERATIONS, UnsupportedError, require_room
+from sampan.formats.onnx.operators.shapes import axes_of
 from sampan.formats.onnx.registry import Body, operator
 from sampan.ir import dtypes
 from sampan.nn.net.interface import Port

@@ -11,8 +11,8 @@ from sampan.core import functions
 from sampan.core.operations import broadcast_shape
 from sampan.core.tensor import Tensor, creation
 from sampan.core.tensor.base import node_of, wrap
-from sampan.formats.onnx.operators.axes import along, axes_of
-from sampan.formats.onnx.refusals import require_room
+from sampan.formats.onnx.limits import require_room
+from sampan.formats.onnx.operators.shapes import along, axes_of
 from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
 from sampan.ir.primitives.indexed import GATHER, check_index, scatter

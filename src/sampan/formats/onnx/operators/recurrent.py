@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple, TypeAlias
 from sampan.core.functions import stack
 from sampan.core.scan import scan
 from sampan.core.tensor import Tensor, creation
-from sampan.formats.onnx.known import as_tensor
-from sampan.formats.onnx.refusals import NEWEST_OPSET, UnsupportedError
+from sampan.formats.onnx.folding import as_tensor
+from sampan.formats.onnx.limits import NEWEST_OPSET, UnsupportedError
 from sampan.formats.onnx.registry import find, operator
 from sampan.ir.sizes import describe
 from sampan.untrusted import quoted

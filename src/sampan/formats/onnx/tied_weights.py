@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sampan.formats.onnx.graph import Operation, OperatorGraph, graphs_in, names_in, reads
-from sampan.formats.onnx.refusals import MAX_COPIED, MAX_INLINED
+from sampan.formats.onnx.limits import MAX_COPIED, MAX_INLINED
 from sampan.ir.node import Array
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")

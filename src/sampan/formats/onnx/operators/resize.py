@@ -12,8 +12,8 @@ from sampan.core.functions import where
 from sampan.core.operations import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.creation import arange
-from sampan.formats.onnx.operators.axes import along, resized
-from sampan.formats.onnx.refusals import UnsupportedError, require_room
+from sampan.formats.onnx.limits import UnsupportedError, require_room
+from sampan.formats.onnx.operators.shapes import along, resized
 from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe

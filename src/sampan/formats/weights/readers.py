@@ -1,8 +1,12 @@
-"""`read_weights`: a file's format from its contents, and its arrays as tensors."""
+"""`read_weights`: a file's format from its contents, and its arrays as tensors.
+
+PyTorch's and Apache SINGA's formats are read here, and Paddle's in `paddle.py`.
+"""
 
 from __future__ import annotations
 
 import errno
+import io
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -13,16 +17,42 @@ from sampan.activity import Activity, doing
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.creation import from_numpy
 from sampan.data.archives import Archive
+from sampan.formats.protobuf import Schema
 from sampan.formats.snapshot import read_safetensors
-from sampan.formats.weights import paddle, pytorch, singa
-from sampan.formats.weights.binary import Allowance, Arrays, read_npz
+from sampan.formats.weights import paddle
+from sampan.formats.weights.binary import (
+    Allowance,
+    Arrays,
+    Cursor,
+    add,
+    elements_of,
+    read_npz,
+    shaped,
+    strided,
+)
+from sampan.formats.weights.pickles import KNOWN, Unpickler, find_arrays, storage_of
 from sampan.ir.node import Array
-from sampan.untrusted import within
+from sampan.untrusted import quoted, within
 
 _WIDENED = {"int8": "int32", "int16": "int32", "uint16": "int32", "uint32": "int64"}
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"(d", b"(l", b"}q", b"]q")
 _PICKLED_GLOBALS = (b"ccollections\n", b"ccopy_reg\n", b"cnumpy")  # protocols 0 and 1
 _HEAD = 512  # bytes that are enough to tell the format
+
+_PYTORCH_MAGIC = 0x1950A86A20F9469CFC6C  # all that a legacy file's first pickle holds
+
+_SINGA_RECORD = b"sg\x01\x00"
+_SINGA_STATES = "tensor_dict.npz"  # the member of a `save_states` file that has the arrays
+_SINGA_VERSION = "SINGA_VERSION"
+
+# Packed floats are declared as their bytes, which NumPy reads without a Python object for each.
+_SINGA_SCHEMA = Schema(
+    {
+        "TensorProto": """1 shape uint32[], 2 type int32, 3 strides int32[],
+            4 floats bytes[], 5 doubles bytes[], 6 integers int32[]"""
+    }
+)
+_FLOAT32, _INT32, _FLOAT64 = 0, 2, 4
 
 
 class Weights(NamedTuple):
@@ -81,23 +111,24 @@ def _read(path: Path, head: bytes, allowance: Allowance) -> tuple[str, str, Arra
     if paddle.TEXT_HEADER.match(head):
         arrays = paddle.read_text(path.read_bytes(), paddle.name_of(path).removesuffix(".txt"))
         return "Paddle", "Paddle text embedding", arrays
-    if head.startswith(singa.KEYED_RECORD):
-        return "SINGA", "SINGA snapshot", singa.read_snapshot(path.read_bytes())
+    if head.startswith(_SINGA_RECORD):
+        return "SINGA", "SINGA snapshot", _read_singa_snapshot(path.read_bytes())
     if head.startswith(b"PK\x03\x04"):
         with path.open("rb") as file:
             return _read_zip(Archive(file, allowance.spend), allowance)
-    if pytorch.LEGACY_MAGIC.to_bytes(10, "little") in head[:32]:
-        return "PyTorch", "PyTorch legacy", pytorch.read_legacy(path.read_bytes(), allowance)
+    if _PYTORCH_MAGIC.to_bytes(10, "little") in head[:32]:
+        return "PyTorch", "PyTorch legacy", _read_pytorch_legacy(path.read_bytes(), allowance)
     if head.startswith(_PICKLES + _PICKLED_GLOBALS):
-        return "SINGA", "SINGA pickle", singa.read_pickle(path.read_bytes(), allowance)
+        root = Unpickler(path.read_bytes(), KNOWN).load()
+        return "SINGA", "SINGA pickle", find_arrays(root, allowance)
     raise ValueError(_what_else(head))
 
 
 def _read_zip(archive: Archive, allowance: Allowance) -> tuple[str, str, Arrays]:
-    if singa.STATES in archive.names:
-        return "SINGA", "SINGA states", singa.read_states(archive, allowance)
+    if _SINGA_STATES in archive.names:
+        return "SINGA", "SINGA states", _read_singa_states(archive, allowance)
     if pickles := [x for x in archive.names if x.partition("/")[2] == "data.pkl"]:
-        return "PyTorch", "PyTorch zip", pytorch.read_zip(archive, pickles[0], allowance)
+        return "PyTorch", "PyTorch zip", _read_pytorch_zip(archive, pickles[0], allowance)
     if all(name.endswith(".npy") for name in archive.names):
         return "PyTorch", "NumPy .npz", read_npz(archive)
     raise ValueError("it is a zip file, but not PyTorch's, SINGA's or NumPy's; unpack it")
@@ -143,3 +174,67 @@ def _tensor(array: Array) -> Tensor:
         np.require(array.transpose(order), _WIDENED.get(name, name), ["C", "W", "A"])
     )
     return tensor if order == sorted(order) else tensor.permute(np.argsort(order).tolist())
+
+
+def _read_pytorch_zip(archive: Archive, pickle: str, allowance: Allowance) -> Arrays:
+    """As since PyTorch 1.6. `pickle` names FOLDER/data.pkl, and each storage is FOLDER/data/KEY."""
+    folder = pickle.removesuffix("data.pkl")
+    if f"{folder}constants.pkl" in archive.names:
+        raise ValueError(
+            "it is a TorchScript program, and Sampan runs no code from a file; "
+            "save torch.jit.load(path).state_dict(), or export the model to ONNX"
+        )
+    if f"{folder}byteorder" in archive.names and archive.read(f"{folder}byteorder") != b"little":
+        raise ValueError("it is from a big-endian machine; load and save it with PyTorch here")
+    root = Unpickler(archive.read(pickle), KNOWN).load()
+    return find_arrays(root, allowance, lambda key: archive.read(f"{folder}data/{key}"))
+
+
+def _read_pytorch_legacy(data: bytes, allowance: Allowance) -> Arrays:
+    """As before PyTorch 1.6: five pickles, and then each storage after a count of its elements."""
+    unpickler = Unpickler(data, KNOWN)
+    _magic, _version, _machine, root, keys = (unpickler.load() for _ in range(5))
+    dtypes = {key: dtype for key, dtype, _ in map(storage_of, unpickler.persistent_ids)}
+    is_listed = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
+    if not is_listed or set(keys) != set(dtypes):
+        raise ValueError("its list of storages is corrupt")
+    cursor, storages = Cursor(data, unpickler.file.tell()), {}
+    for key in keys:
+        (count,) = cursor.numbers("Q", "the size of a storage")
+        storages[key] = cursor.take(count * dtypes[key].itemsize, "a storage")
+    return find_arrays(root, allowance, storages.__getitem__)
+
+
+def _read_singa_snapshot(data: bytes) -> Arrays:
+    cursor = Cursor(data)
+    arrays: Arrays = {}
+    while cursor.left:
+        if cursor.take(len(_SINGA_RECORD), "a record") != _SINGA_RECORD:
+            raise ValueError(f"it is corrupt after its first {len(arrays)} tensors")
+        name = bytes(cursor.sized("a name")).decode(errors="replace")
+        what = quoted(name)
+        value = cursor.sized(what)
+        if name != _SINGA_VERSION:
+            add(arrays, name, _singa_tensor(value, what))
+    return arrays
+
+
+def _read_singa_states(archive: Archive, allowance: Allowance) -> Arrays:
+    return read_npz(Archive(io.BytesIO(archive.read(_SINGA_STATES)), allowance.spend))
+
+
+def _singa_tensor(data: memoryview, what: str) -> Array:
+    proto = _SINGA_SCHEMA.from_bytes("TensorProto", data, what)
+    if proto.type == _INT32:
+        flat: Array = np.array(proto.integers, np.int32)
+    elif proto.type in (_FLOAT32, _FLOAT64):
+        dtype, parts = ("<f4", proto.floats) if proto.type == _FLOAT32 else ("<f8", proto.doubles)
+        flat = elements_of(b"".join(parts), dtype)
+    else:
+        raise ValueError(f"{what} has the type {proto.type}, which SINGA cannot write")
+    shape, strides = list(proto.shape), list(proto.strides)
+    if not shape and not flat.size:
+        return flat  # a tensor that was never given a shape
+    # Until SINGA 1.2 the field of the strides was one flag.
+    array = shaped(flat, shape, what, is_transposed=strides == [1])
+    return strided(flat, shape, strides, 0, what) if len(strides) > 1 else array

@@ -1,4 +1,4 @@
-"""What the importer refuses, and the limits that it keeps."""
+"""The limits that the importer keeps, and its errors."""
 
 from __future__ import annotations
 
