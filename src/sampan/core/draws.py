@@ -52,20 +52,8 @@ class Generator:
         self.manual_seed(0)  # in a compiled function, this restarts it on each call
 
     def manual_seed(self, seed: int) -> Self:
-        self._restart(np.array([(operator.index(seed) + 2**63) % 2**64 - 2**63, 0], np.int64))
+        restore(self, np.array([(operator.index(seed) + 2**63) % 2**64 - 2**63, 0], np.int64))
         return self
-
-    def _restart(self, state: Array) -> None:
-        """From a seed and a count."""
-        with shared_state:
-            if context.trace:
-                for storage, value in zip((self._seed, self._counter), state, strict=True):
-                    storage.write((), literal(np.array(value)))
-            else:
-                self._change(self._state(), state)
-
-    def _state(self) -> Array:
-        return np.array([self._seed.committed, self._counter.committed])
 
     def _count(self) -> int:
         return int(self._counter.committed)
@@ -73,7 +61,7 @@ class Generator:
     def _take(self, count: int) -> Array:
         """Take numbers for draws that may be made later. Returns the seed and the first."""
         with shared_state:
-            before = self._state()
+            before = state_of(self)
             self._change(before, (before[0], before[1] + count))
         return before
 
@@ -91,7 +79,7 @@ class Generator:
             tape.log(functools.partial(self._take_back, before, after))
 
     def _take_back(self, before: Any, after: Any) -> None:
-        if np.array_equal(self._state(), after):  # or another thread has drawn since
+        if np.array_equal(state_of(self), after):  # or another thread has drawn since
             self._seed.committed[()], self._counter.committed[()] = before
 
     def _refuse_cell(self) -> None:
@@ -121,6 +109,21 @@ class Generator:
             scope.draws += count
         else:
             self._counter.write((), self._counter.read() + count)
+
+
+def state_of(generator: Generator) -> Array:
+    """Its seed, and how many draws it has made."""
+    return np.array([generator._seed.committed, generator._counter.committed])
+
+
+def restore(generator: Generator, state: Array) -> None:
+    """Go back to what `state_of` gave."""
+    with shared_state:
+        if context.trace:
+            for storage, value in zip((generator._seed, generator._counter), state, strict=True):
+                storage.write((), literal(np.array(value)))
+        else:
+            generator._change(state_of(generator), state)
 
 
 _STATE = literal(np.zeros(2, np.int64))

@@ -14,7 +14,7 @@ import numpy as np
 from sampan.core import operations
 from sampan.core.operations import axis_of
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import node_of, operand, wrap
+from sampan.core.tensor.base import array_of, node_of, operand, wrap
 from sampan.core.tensor.creation import zeros
 from sampan.core.tensor.decorators import Decorated, numpy_names
 from sampan.core.tensor.recording import recorded
@@ -82,12 +82,12 @@ def is_tensor(obj: object) -> bool:
 
 def equal(input: Tensor, other: Tensor) -> bool:
     """Whether two tensors have the same shape and elements."""
-    return np.array_equal(input._array("equal()"), other._array("equal()"))
+    return np.array_equal(array_of(input, "equal()"), array_of(other, "equal()"))
 
 
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8) -> bool:
     """Whether each difference is at most `atol + rtol * abs(other)`."""
-    return np.allclose(input._array("allclose()"), other._array("allclose()"), rtol, atol)
+    return np.allclose(array_of(input, "allclose()"), array_of(other, "allclose()"), rtol, atol)
 
 
 def require(condition: Tensor, failure: Failure, result: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def get_rng_state() -> Tensor:
     parts = draws.default._seed, draws.default._counter
     with shared_state:
         if not context.trace:
-            return adopt_array(draws.default._state(), dtypes.int64)
+            return adopt_array(draws.state_of(draws.default), dtypes.int64)
         return wrap(views.concat([views.reshape(x.read(), (1,)) for x in parts], 0))
 
 
@@ -64,7 +64,7 @@ def set_rng_state(state: Tensor) -> None:
         draws.default._seed.write((), node_of(state[0]))
         draws.default._counter.write((), node_of(state[1]))
     else:
-        draws.default._restart(state.numpy())
+        draws.restore(draws.default, state.numpy())
 
 
 @recorded

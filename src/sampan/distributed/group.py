@@ -18,7 +18,7 @@ import numpy as np
 from sampan.core.autograd import no_grad
 from sampan.core.deferred.tape import Tape
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import adopt_array
+from sampan.core.tensor.base import adopt_array, array_of
 from sampan.core.tensor.creation import from_numpy
 from sampan.distributed.polling import Pending, wait_for
 from sampan.formats.snapshot import pack, unpack
@@ -234,7 +234,7 @@ class Outbox:
         tensors, packed = pack(dict(message))
         forms = {name: (x.dtype.name, x.shape) for name, x in tensors.items()}
         header = encode({"forms": forms, "message": packed})
-        buffers = [x._array("sending") for x in tensors.values()]
+        buffers = [array_of(x, "sending") for x in tensors.values()]
         for rank in ranks:
             self._pending.append(self._link.start_send(header, rank, _HEADER))
             self._pending += [self._link.start_send(x, rank, _BUFFER) for x in buffers]

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import storage_of
 from sampan.distributed.group import Group
 from sampan.extras import install_advice
 from sampan.ir.node import Place
@@ -29,7 +30,7 @@ def connect(group: Group, parameters: Iterable[Tensor]) -> None:
     """
     if group.size == 1:
         return
-    place = next((x._storage.place for x in parameters), None)
+    place = next((storage_of(x).place for x in parameters), None)
     offers = group.gather_values(_offer(group, place))
     if all(offer and offer["is_connected"] for offer in offers):
         return

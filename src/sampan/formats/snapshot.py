@@ -25,6 +25,7 @@ import safetensors.numpy
 from sampan.activity import Activity, doing
 from sampan.core.device import Device
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import steps_of, storage_of
 from sampan.core.tensor.creation import from_numpy
 from sampan.formats.outputs import write_atomically
 from sampan.ir.node import Array
@@ -278,9 +279,9 @@ def _aliases(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     aliases: dict[str, str] = {}
     by_storage: dict[object, list[str]] = {}
     for name, tensor in tensors.items():
-        sharers = by_storage.setdefault(tensor._storage, [])
+        sharers = by_storage.setdefault(storage_of(tensor), [])
         sharers.append(name)
-        first = next(other for other in sharers if tensors[other]._steps == tensor._steps)
+        first = next(other for other in sharers if steps_of(tensors[other]) == steps_of(tensor))
         if first != name:
             aliases[name] = first
     return aliases

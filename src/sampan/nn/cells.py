@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias, Unpack
 
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import node_of
+from sampan.core.tensor.base import node_of, storage_of
 from sampan.core.tensor.creation import zeros
 from sampan.core.tensor.recording import recorded
 from sampan.ir.sizes import describe
@@ -90,7 +90,7 @@ class Recurrence(Module):
         weights = [getattr(self, f"weight_{x}{suffix}") for x in ("ih", "hh")]
         weights += [getattr(self, f"bias_{x}{suffix}", None) for x in ("ih", "hh")]
         for weight in weights:
-            if weight is not None and weight._storage.is_pinned:
+            if weight is not None and storage_of(weight).is_pinned:
                 node_of(weight)  # ranks gather it once, before the loop
         return tuple(weights)
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypedDict
 from sampan.core.autograd import at_once, clear_gradients, is_grad_enabled
 from sampan.core.context import Watched
 from sampan.core.device import Device
-from sampan.core.jit.compile import Compiled, compile
+from sampan.core.jit.compile import Compiled, compile, make_compiled
 from sampan.core.jit.guards import MISSING, attribute
 from sampan.core.operations import as_dtype
 from sampan.core.tensor import Tensor
@@ -318,9 +318,6 @@ class Module(Watched):
         inside = "\n" + textwrap.indent(children, "  ") if children else ""
         return f"{self._get_name()}({self.extra_repr()}{inside})"
 
-    def _compiled(self, options: dict[str, Any]) -> Module:
-        return _compiled_twin(self, options)
-
     def _get_name(self) -> str:
         return type(self).__name__
 
@@ -551,6 +548,7 @@ def _dotted(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
+@make_compiled.register(Module)
 def _compiled_twin(module: Module, options: dict[str, Any]) -> Module:
     """What `sampan.compile` makes of a module: one of a subclass, with the very same attributes."""
     kind: Any = vars(type(module)).get("_uncompiled", type(module))

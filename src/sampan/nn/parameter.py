@@ -10,6 +10,7 @@ from sampan.core.autograd import no_grad
 from sampan.core.context import TraceError, context
 from sampan.core.deferred.tape import current
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import start_on, steps_of, storage_of
 from sampan.core.tensor.creation import untouched_zeros
 from sampan.core.tensor.gradients import RowGradient
 from sampan.ir.primitives.views import EXPAND
@@ -34,12 +35,11 @@ class Parameter(Tensor):
             raise TraceError("create parameters before calling the static function, not in it")
         if not isinstance(data, Tensor):
             raise TypeError(f"Parameter: expected a tensor, not {type(data).__name__}")
-        if any(step.op is EXPAND for step in data._steps):  # which no optimizer could write to
+        if any(step.op is EXPAND for step in steps_of(data)):  # which no optimizer could write to
             data = data.detach().clone()
-        if data._storage.tape is not None and not current.tape.depth:
-            data._storage.tape.flush()  # or the first step would differ from the others
-        self._start(data._storage, data.shape, data.dtype)
-        self._steps = data._steps
+        if (tape := storage_of(data).tape) is not None and not current.tape.depth:
+            tape.flush()  # or the first step would differ from the others
+        start_on(self, data)
         self.requires_grad_(requires_grad)
         if made := _made.get():
             _made.set((made[0] + 1, made[1] + data.numel()))
@@ -48,7 +48,8 @@ class Parameter(Tensor):
         """Change the device or dtype of the value and of the gradient."""
         grad = self.grad
         with no_grad():
-            self._rebind(convert(self))
+            if (converted := convert(self)) is not self:
+                self.data = converted
             if isinstance(grad, RowGradient):
                 self.grad = RowGradient(
                     grad.indices.to(self.device), convert(grad.rows), grad.shape

@@ -14,7 +14,7 @@ from sampan.core.autograd import clear_gradients, enable_grad, no_grad
 from sampan.core.context import Watched, context, untraced
 from sampan.core.deferred.tape import Cause, current
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import node_of, wrap
+from sampan.core.tensor.base import node_of, storage_of, wrap, write_rows
 from sampan.core.tensor.creation import zeros, zeros_like
 from sampan.core.tensor.decorators import widened
 from sampan.core.tensor.gradients import RowGradient, rows_of
@@ -231,7 +231,7 @@ class Optimizer(Watched):
         terms = [name for name, x in settings.items() if x is not None and x is not False]
         states, forms = self.state, self._forms
         for param in params:
-            form, kept = (terms, param._storage.place, param.dtype), states.get(param)
+            form, kept = (terms, storage_of(param).place, param.dtype), states.get(param)
             if kept is None or forms.get(param) != (*form, kept.keys()):
                 with untraced():
                     state = self.initial_state(param, settings) | (kept or {})
@@ -387,4 +387,4 @@ def _only_rows(
     copies = {x: wrap(where(is_last, GATHER(node_of(x), indices), 0)) for x in tables}
     yield copies[param], {name: copies.get(x, x) for name, x in state.items()}
     for table, rows in copies.items():
-        table._write_rows(indices, node_of(rows))
+        write_rows(table, indices, node_of(rows))

@@ -17,7 +17,7 @@ import numpy as np
 
 from sampan.core.context import eager
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import node_of, wrap
+from sampan.core.tensor.base import node_of, storage_of, wrap
 from sampan.core.tensor.creation import from_numpy
 from sampan.core.trees import flatten, map_tensors
 from sampan.ir.dtypes import float32
@@ -323,7 +323,7 @@ def _typical(outputs: Sequence[Node]) -> list[Node]:
 
 
 def _is_zero(weight: Tensor | None) -> bool:
-    array = None if weight is None else weight._storage.array
+    array = None if weight is None else storage_of(weight).array
     return array is not None and not np.asarray(array).any()
 
 

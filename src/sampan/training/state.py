@@ -20,6 +20,7 @@ from sampan.core.autograd import no_grad
 from sampan.core.context import eager
 from sampan.core.random import get_rng_state, set_rng_state
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import storage_of
 from sampan.ir.primitives.elementwise import COPY
 from sampan.nn import Embedding, EmbeddingBag, Module
 from sampan.optim import Optimizer
@@ -143,21 +144,22 @@ def saved(roots: Sequence[object]) -> Callable[[], None]:
     values = [x for owner in owners for x in _attributes(owner).values()]
     tables = {x.weight for x in owners if isinstance(x, Embedding | EmbeddingBag) and x.sparse}
     held = (x for x in values if isinstance(x, Tensor) and x not in tables)
-    tensors = [(x, x.detach()) for x in held if not x._storage.is_pinned]
-    versions = [(x._storage, x._storage.read(), COPY(x._storage.read())) for x, _ in tensors]
+    tensors = [(x, x.detach()) for x in held if not storage_of(x).is_pinned]
+    storages = [storage_of(x) for x, _ in tensors]
+    versions = [(x, x.read(), COPY(x.read())) for x in storages]
     generators = [x for x in values if isinstance(x, draws.Generator) and x is not draws.default]
-    states = [(x, x._state()) for x in generators]
+    states = [(x, draws.state_of(x)) for x in generators]
 
     def restore() -> None:
         restore_attributes()
         for tensor, data in tensors:
-            if tensor._storage is not data._storage:
+            if storage_of(tensor) is not storage_of(data):
                 tensor.data = data
         for storage, version, before in versions:
             if storage.read() is not version:
                 storage.write((), before)
         for generator, state in states:
-            generator._restart(state)
+            draws.restore(generator, state)
 
     return restore
 

@@ -14,7 +14,7 @@ from sampan.core.deferred.tape import current
 from sampan.core.functions import cat, faults_in, require_finite, where
 from sampan.core.jit.compile import compile as compile_function
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import node_of
+from sampan.core.tensor.base import node_of, storage_of
 from sampan.core.tensor.creation import ones, tensor, zeros_like
 from sampan.core.tensor.decorators import widened
 from sampan.core.tensor.gradients import RowGradient, stored_values
@@ -377,7 +377,7 @@ def _opened(totals: Totals, stack: ExitStack) -> LossGraph:
 
 
 def _run(tensors: Sequence[Tensor], nodes: Sequence[Node] = ()) -> None:
-    wanted = [x for x in (*(x._storage.node for x in tensors), *nodes) if x and x.entry]
+    wanted = [x for x in (*(storage_of(x).node for x in tensors), *nodes) if x and x.entry]
     if wanted:
         current.tape.advance(_ACCUMULATED, wanted)
 

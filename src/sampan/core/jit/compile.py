@@ -60,11 +60,15 @@ def compile(
     """
 
     def decorator(function: Any) -> Any:
-        if hasattr(type(function), "_compiled"):
-            return function._compiled({"check": check, "precision": precision, "static": static})
-        return Compiled(function, check, precision, static)
+        return make_compiled(function, {"check": check, "precision": precision, "static": static})
 
     return decorator if function is None else decorator(function)
+
+
+@functools.singledispatch
+def make_compiled(function: Any, options: dict[str, Any]) -> Any:
+    """What `compile` returns. Modules register a way of their own."""
+    return Compiled(function, **options)
 
 
 class Compiled(Generic[P, R]):
@@ -135,11 +139,6 @@ class Compiled(Generic[P, R]):
             finally:
                 self._programs.timings = None
         return Profile(timings)
-
-    def _forget(self) -> None:
-        """Let go of the tensors that static programs hold."""
-        if self._static:
-            self._static.forget()
 
     def _finish_earlier_work(self, tape: Tape, arguments: Any) -> None:
         """It runs by itself, unless this call continues a forward pass."""

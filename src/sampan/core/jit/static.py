@@ -70,10 +70,6 @@ class StaticFunction:
         self._known: list[tuple[Any, Specialization]] = []  # the latest to be used comes first
         self._history = TraceHistory()
 
-    def forget(self) -> None:
-        """Start again, and let go of the programs and of the tensors that they hold."""
-        self._known, self.traces = [], 0
-
     def run(self, prepared: Prepared, args: Any, kwargs: Any) -> Any:
         specialization, call = prepared
         if self._check:

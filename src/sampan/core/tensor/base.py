@@ -1,8 +1,13 @@
-"""What a tensor is: a view of a storage, with a place in the autograd graph."""
+"""What a tensor is: a view of a storage, with a place in the autograd graph.
+
+Every plain member of `Tensor` is public. So what other layers need of its state, they get from the
+functions here, such as `node_of`, `wrap` and `storage_of`.
+"""
 
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -249,18 +254,6 @@ class TensorBase:
         else:
             storage.write(self._steps, value)
 
-    def _write_rows(self, indices: Node, rows: Node) -> None:
-        """Overwrite the rows at checked `indices`. Of repeated ones, the last counts."""
-        old = self._read()
-        is_recorded = mode.grad_enabled and (old.requires_grad or rows.requires_grad)
-        is_on_host = not (old.place or indices.place or rows.place)
-        is_known = indices.value is not None and rows.value is not None
-        if is_on_host and is_known and not is_recorded and self._storage.is_written_at_once():
-            self._require_writable()  # without the copy of the table that a scatter would make
-            self._storage.store(self._steps, rows.value, indices.value)
-        else:
-            self._write(scatter(old, indices, rows, add=False))
-
     def _rebind(self, source: TensorBase) -> None:
         """Move to the memory of `source`. Views and aliases made so far stay where they are."""
         self._guard("_storage", "_is_variable")
@@ -307,17 +300,6 @@ class TensorBase:
         alias = object.__new__(self._public)._start(self._storage, shape, self.dtype)
         alias._steps = steps
         return alias
-
-    def _array(self, reason: str) -> Array:
-        """The value on the host: on the CPU, not a copy. `reason` names what the user did."""
-        if context.trace:
-            raise TraceError(
-                f"{reason} needs a tensor's value, which is unknown while a function is being "
-                "traced; return the tensor and read it outside, or choose with sampan.where"
-            )
-        if mode.recorded is not None:
-            mode.has_read = True
-        return np.asarray(self._contents())
 
     def _contents(self) -> Contents:
         array = self._storage.array
@@ -458,3 +440,50 @@ def node_of(tensor: TensorBase) -> Node:
             f"expected a tensor, not {type(tensor).__name__}; convert it with sampan.tensor()"
         )
     return tensor._read()
+
+
+# These add no Python frame, since an optimizer's step asks for each parameter's.
+storage_of: Callable[[TensorBase], Storage] = operator.attrgetter("_storage")
+steps_of: Callable[[TensorBase], tuple[View, ...]] = operator.attrgetter("_steps")
+
+
+def array_of(tensor: TensorBase, reason: str) -> Array:
+    """The value on the host: on the CPU, not a copy. `reason` names what the user did."""
+    if context.trace:
+        raise TraceError(
+            f"{reason} needs a tensor's value, which is unknown while a function is being "
+            "traced; return the tensor and read it outside, or choose with sampan.where"
+        )
+    if mode.recorded is not None:
+        mode.has_read = True
+    return np.asarray(tensor._contents())
+
+
+def write_rows(table: TensorBase, indices: Node, rows: Node) -> None:
+    """Overwrite the rows at checked `indices`. Of repeated ones, the last counts."""
+    old = table._read()
+    is_recorded = mode.grad_enabled and (old.requires_grad or rows.requires_grad)
+    is_on_host = not (old.place or indices.place or rows.place)
+    is_known = indices.value is not None and rows.value is not None
+    if is_on_host and is_known and not is_recorded and table._storage.is_written_at_once():
+        table._require_writable()  # without the copy of the table that a scatter would make
+        table._storage.store(table._steps, rows.value, indices.value)
+    else:
+        table._write(scatter(old, indices, rows, add=False))
+
+
+def is_variable(tensor: TensorBase) -> bool:
+    """Whether it is a leaf that collects gradients. Unlike `requires_grad`, this reads nothing."""
+    tensor._guard("_is_variable")
+    return tensor._is_variable
+
+
+def start_on(new: TensorBase, source: TensorBase) -> None:
+    """Give a subclass's new instance the memory of `source`, and none of its history."""
+    new._start(source._storage, source.shape, source.dtype)
+    new._steps = source._steps
+
+
+def replace_storage(tensor: TensorBase, storage: Storage, steps: tuple[View, ...] = ()) -> None:
+    """Move a tensor to another storage of the same values. Neither tape nor trace is told."""
+    tensor._storage, tensor._steps, tensor._cached = storage, steps, None

@@ -12,7 +12,7 @@ from sampan.core.context import context
 from sampan.core.device import Device, place_for
 from sampan.core.operations import as_dtype
 from sampan.core.storage import Storage
-from sampan.core.tensor.base import TensorBase, adopt_array, laid_out_like, wrap
+from sampan.core.tensor.base import TensorBase, adopt_array, array_of, laid_out_like, wrap
 from sampan.core.tensor.recording import recorded_methods
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
@@ -88,10 +88,10 @@ class Exchange(TensorBase):
 
     def numpy(self) -> Array:
         """A copy of the value. `numpy.from_dlpack` shares the memory instead."""
-        return self._array("numpy()").copy()
+        return array_of(self, "numpy()").copy()
 
     def tolist(self) -> Any:
-        return self._array("tolist()").tolist()
+        return array_of(self, "tolist()").tolist()
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -100,7 +100,7 @@ class Exchange(TensorBase):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("converting a tensor copies it; numpy.from_dlpack shares its memory")
-        return np.array(self._array("conversion to NumPy"), dtype, order="C")
+        return np.array(array_of(self, "conversion to NumPy"), dtype, order="C")
 
     def __dlpack__(self, **options: Any) -> Any:
         """Share the memory. Autograd cannot see what the other library writes to it."""
@@ -175,14 +175,14 @@ class Exchange(TensorBase):
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def _shared(self) -> Any:
-        shared = self._contents() if self._storage.place else self._array("DLPack export")
+        shared = self._contents() if self._storage.place else array_of(self, "DLPack export")
         if self.numel() and not may_share_memory(shared, self._storage.array):
             raise BufferError("strides cannot describe this view; export a clone() of it")
         self._storage.lend()
         return shared
 
     def _single(self, reason: str) -> Any:
-        array = self._array(reason)
+        array = array_of(self, reason)
         if array.size != 1:
             raise ValueError(f"{reason} needs one element, but the shape is {describe(self.shape)}")
         return array.item()

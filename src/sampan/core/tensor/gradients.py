@@ -229,6 +229,11 @@ def gradients_of(
     return differentiate(pairs, targets, release)
 
 
+def accumulate(leaf: Gradients, grad: Node | Rows) -> None:
+    """Add to the `grad` of a leaf, as a backward pass does."""
+    leaf._accumulate(grad)
+
+
 def variables_of(outputs: Collection[Node]) -> list[Node]:
     """The leaves of a traced graph."""
     return [node for node in differentiable_ancestors(outputs) if node.op is DETACH]

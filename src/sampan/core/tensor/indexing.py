@@ -17,7 +17,16 @@ from sampan.core.deferred.tape import Cause, current
 from sampan.core.operations import as_size, axis_of, broadcast_shape, conform, fit
 from sampan.core.storage import View, inherited_layout
 from sampan.core.tensor.arithmetic import Other, masked
-from sampan.core.tensor.base import TensorBase, adopt_array, node_of, operand, to_array, wrap
+from sampan.core.tensor.base import (
+    TensorBase,
+    adopt_array,
+    array_of,
+    node_of,
+    operand,
+    to_array,
+    wrap,
+    write_rows,
+)
 from sampan.core.tensor.recording import recorded, recorded_methods
 from sampan.core.tensor.shaping import Shaping
 from sampan.ir import dtypes
@@ -110,7 +119,7 @@ class Indexing(Shaping):
                     _axes_of(x) for x in (given[position:] if is_from_end else given[:position])
                 )
                 self._check_mask(item, self.ndim - taken if is_from_end else taken)
-                found = item._array("indexing by a mask").nonzero()
+                found = array_of(item, "indexing by a mask").nonzero()
                 items += [adopt_array(np.ascontiguousarray(x), dtypes.int64) for x in found]
         return tuple(items)
 
@@ -146,7 +155,7 @@ class Indexing(Shaping):
         rows = _fit_assigned(new, tuple(shape[axis] for axis in order), view)
         rows = views.permute(rows, views.inverse_order(order))
         if table is old:
-            view._write_rows(lookup.rows, rows)
+            write_rows(view, lookup.rows, rows)
         else:
             view._write(lookup.restore(scatter(table, lookup.rows, rows, add=False), old.shape))
 
@@ -166,7 +175,7 @@ class Indexing(Shaping):
 
     def nonzero(self, *, as_tuple: bool = False) -> Any:
         """Where elements are not zero: as (found, dimensions), or a vector for each dimension."""
-        found = np.argwhere(self._array("nonzero(), whose result has no fixed shape,"))
+        found = np.argwhere(array_of(self, "nonzero(), whose result has no fixed shape,"))
         positions = wrap(literal(to_array(found.T, dtypes.int64))).to(self.device).T
         return positions.unbind(1) if as_tuple else positions
 
@@ -227,7 +236,7 @@ class Indexing(Shaping):
                 spelled += [slice(None)] * (self.ndim - used)
             elif isinstance(item, TensorBase):
                 self._check_mask(item, axis=sum(map(_axes_taken, spelled)))
-                mask = item._array("indexing by a mask, whose result has no fixed shape,")
+                mask = array_of(item, "indexing by a mask, whose result has no fixed shape,")
                 if mask.ndim:
                     spelled += [literal(np.ascontiguousarray(found)) for found in mask.nonzero()]
                 else:

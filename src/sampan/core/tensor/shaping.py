@@ -9,7 +9,7 @@ import numpy as np
 
 from sampan.core.context import context
 from sampan.core.operations import as_shape, as_size, axis_of, broadcast_shape
-from sampan.core.tensor.base import TensorBase, wrap
+from sampan.core.tensor.base import TensorBase, array_of, wrap
 from sampan.core.tensor.recording import recorded_methods
 from sampan.ir.primitives import views
 from sampan.ir.sizes import Dim, Shape, Size, describe, example, numel, same, same_shape
@@ -141,7 +141,7 @@ class Shaping(TensorBase):
             return self.flatten().repeat_interleave(repeats, 0)
         x, axis = self._read(), axis_of("repeat_interleave", dim, self.ndim)
         if isinstance(repeats, TensorBase):
-            counts = repeats._array("repeat_interleave with a tensor of counts")
+            counts = array_of(repeats, "repeat_interleave with a tensor of counts")
             positions = np.arange(self.shape[axis]).repeat(counts)
             return cast("Tensor", self)[(*[slice(None)] * axis, positions)].contiguous()
         if as_size(repeats) < 0:

@@ -14,6 +14,7 @@ import numpy as np
 from sampan.core.jit.compile import compile as compile_function
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import replace_storage, steps_of, storage_of
 from sampan.core.tensor.gradients import RowGradient
 from sampan.distributed.group import Group
 from sampan.distributed.rendezvous import world
@@ -68,7 +69,7 @@ class HogwildSynchronizer(Synchronizer):
             return
         machine = self.group.machine
         self._parameters = self._optimizer._params()
-        self._own = [parameter._storage for parameter in self._parameters]
+        self._own = [storage_of(parameter) for parameter in self._parameters]
         if new := [x for x in dict.fromkeys(self._own) if x not in self._shared]:
             arrays = _shared_like(machine, [_array_of(x) for x in new])
             self._shared |= {x: Storage(None, y) for x, y in zip(new, arrays, strict=True)}
@@ -133,7 +134,7 @@ class HogwildSynchronizer(Synchronizer):
 
     def _move_to(self, storages: list[Storage]) -> None:
         for parameter, storage in zip(self._parameters, storages, strict=True):
-            parameter._storage, parameter._cached = storage, None
+            replace_storage(parameter, storage, steps_of(parameter))
 
     @functools.cached_property
     def _leaders(self) -> Group | None:

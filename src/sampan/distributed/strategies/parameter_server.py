@@ -12,6 +12,7 @@ from typing import Any
 
 from sampan.core.functions import cat
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import storage_of
 from sampan.core.tensor.gradients import RowGradient
 from sampan.distributed import rendezvous
 from sampan.distributed.collectives import all_reduce
@@ -239,7 +240,7 @@ class _Client:
         self._versions = self._current_versions()
 
     def _current_versions(self) -> list[object]:
-        return [parameter._storage.read() for parameter in self._parameters]
+        return [storage_of(parameter).read() for parameter in self._parameters]
 
     def _require_unchanged(self) -> None:
         for number, version in enumerate(self._current_versions()):

@@ -30,7 +30,7 @@ from sampan.core.autograd import no_grad
 from sampan.core.jit.compile import compile as compile_function
 from sampan.core.jit.compile import repeatable
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import node_of
+from sampan.core.tensor.base import array_of, node_of, write_rows
 from sampan.core.tensor.creation import from_numpy
 from sampan.core.tensor.gradients import RowGradient, stored_values
 from sampan.distributed.group import Link, receive, send
@@ -153,7 +153,7 @@ def write(parameter: Tensor, piece: Piece, patch: Patch) -> None:
         piece.of(parameter).copy_(patch)
     elif len(patch[0]):
         indices = patch[0] + (piece.rows.start if piece.rows else 0)
-        parameter._write_rows(*(node_of(x.to(parameter.device)) for x in (indices, patch[1])))
+        write_rows(parameter, *(node_of(x.to(parameter.device)) for x in (indices, patch[1])))
 
 
 class _Shard:
@@ -348,4 +348,4 @@ def _union(indices: Sequence[Tensor]) -> Tensor:
 
 
 def _host(tensor: Tensor) -> Array:
-    return tensor._array("a parameter server")
+    return array_of(tensor, "a parameter server")

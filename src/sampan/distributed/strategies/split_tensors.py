@@ -17,8 +17,15 @@ from sampan.core.context import context
 from sampan.core.deferred.tape import current
 from sampan.core.storage import Storage, View, overwritten
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import node_of, wrap
-from sampan.core.tensor.gradients import RowGradient
+from sampan.core.tensor.base import (
+    is_variable,
+    node_of,
+    replace_storage,
+    steps_of,
+    storage_of,
+    wrap,
+)
+from sampan.core.tensor.gradients import RowGradient, accumulate
 from sampan.distributed.collectives import all_gather, own_part
 from sampan.distributed.group import Group
 from sampan.ir.autodiff import Rows
@@ -59,7 +66,7 @@ class Split(Storage):
 
     def __init__(self, tensor: Tensor, cut: Cut) -> None:
         super().__init__(None, None)
-        self.place = tensor._storage.place
+        self.place = storage_of(tensor).place
         self.is_pinned = True
         self.tensor = tensor
         self.cut = cut
@@ -76,23 +83,24 @@ class Split(Storage):
         self.share.detach().copy_(self.cut.part(self.tensor.detach()))
         self.share.requires_grad_(self.tensor.requires_grad)
         self.tensor.grad = None
-        self.tensor._storage, self.tensor._steps, self.tensor._cached = self, (), None
+        replace_storage(self.tensor, self)
         if isinstance(self.tensor, Parameter):
             self.tensor.__class__ = SplitParameter
 
     def gather(self) -> None:
         """Make the tensor an ordinary one again."""
-        self.tensor._storage = self.cut.join(self.share.detach()).clone()._storage
+        replace_storage(self.tensor, storage_of(self.cut.join(self.share.detach()).clone()))
         self.forget()
         if isinstance(self.tensor, Parameter):
             self.tensor.__class__ = Parameter
 
     def forget(self) -> None:
         """Free what the last read gathered."""
-        self.node = self._gathered_from = self.tensor._cached = None
+        self.node = self._gathered_from = None
+        replace_storage(self.tensor, storage_of(self.tensor), steps_of(self.tensor))  # and its node
 
     def read(self) -> Node:
-        version, tape = self.share._storage.read(), current.tape
+        version, tape = storage_of(self.share).read(), current.tape
         is_spent = self.node is None or (self.node.entry and self._flushes != tape.flushes)
         if is_spent or version is not self._gathered_from:
             if not (context.trace or tape.steps_open):
@@ -117,8 +125,7 @@ class SplitParameter(Parameter):
 
     @property
     def requires_grad(self) -> bool:
-        self._guard("_is_variable")
-        return self._is_variable  # without the gather of a read
+        return is_variable(self)  # without the gather of a read
 
     @requires_grad.setter
     def requires_grad(self, requires_grad: bool) -> None:
@@ -148,9 +155,9 @@ class SplitParameter(Parameter):
         """All ranks of the group have this gradient, so each takes its part without a word."""
         cut, share = self._storage.cut, self._storage.share
         if not isinstance(grad, Rows):
-            share._accumulate(node_of(cut.part(wrap(grad))))
+            accumulate(share, node_of(cut.part(wrap(grad))))
         elif cut.axis:
-            share._accumulate(Rows(grad.indices, node_of(cut.part(wrap(grad.values)))))
+            accumulate(share, Rows(grad.indices, node_of(cut.part(wrap(grad.values)))))
         else:
             raise ValueError(
                 "a table that is split by its rows cannot have a sparse gradient; "
@@ -160,7 +167,8 @@ class SplitParameter(Parameter):
 
 def held(tensor: Tensor) -> Tensor:
     """What this rank holds of a tensor: its share, or else all of it."""
-    return tensor._storage.share if isinstance(tensor._storage, Split) else tensor
+    storage = storage_of(tensor)
+    return storage.share if isinstance(storage, Split) else tensor
 
 
 def require_all_or_none_read(group: Group, is_reading: bool) -> None:

@@ -18,6 +18,7 @@ import numpy as np
 from sampan.core.context import untraced
 from sampan.core.functions import stack
 from sampan.core.tensor import Tensor, creation
+from sampan.core.tensor.base import array_of
 from sampan.formats.onnx.graph import Operation, dtype_numbered
 from sampan.formats.onnx.limits import MAX_CONSTANT, MAX_KNOWN, room_for
 from sampan.ir import dtypes
@@ -102,7 +103,7 @@ def as_known(value: Value) -> Known:
     """A tensor can be read only when running eagerly."""
     if isinstance(value, Known):  # operators take symbolic integers, but only plain floats
         return value.fixed() if value.dtype.is_floating_point else value
-    array = value._array("a shape or a choice that depends on an ONNX network's data")
+    array = array_of(value, "a shape or a choice that depends on an ONNX network's data")
     if array.size > MAX_KNOWN:
         raise ValueError(
             f"a value of shape {describe(value.shape)} is used as a shape or a setting, "

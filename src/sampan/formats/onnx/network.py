@@ -17,7 +17,7 @@ from sampan.activity import Activity, doing
 from sampan.core.context import TraceError, context
 from sampan.core.jit.trace import dry_run, symbolic_tensor
 from sampan.core.tensor import Tensor, creation
-from sampan.core.tensor.base import adopt_array
+from sampan.core.tensor.base import adopt_array, array_of
 from sampan.core.tensor.recording import Fixed, recorded
 from sampan.formats.onnx.config import decode_graph, encode_graph
 from sampan.formats.onnx.folding import Known, Value, as_tensor
@@ -125,7 +125,7 @@ class OnnxNet(GraphNet):
     @property
     def graph(self) -> OperatorGraph:
         """The graph with the weights as they are now. On the CPU its arrays are not copies."""
-        weights = {name: x._array("OnnxNet.graph") for name, x in self._stored.items()}
+        weights = {name: array_of(x, "OnnxNet.graph") for name, x in self._stored.items()}
         return replace(self._program.graph, tensors=self._program.graph.tensors | weights)
 
     @property

@@ -14,6 +14,7 @@ from sampan.activity import Activity, doing
 from sampan.compiler.passes.loops import hoist
 from sampan.compiler.passes.simplify import simplify
 from sampan.core.storage import Storage
+from sampan.core.tensor.base import steps_of, storage_of
 from sampan.extras import require
 from sampan.formats.onnx.exporter.capture import (
     Call,
@@ -157,7 +158,7 @@ def _overridden(defaults: list[str], given: Sequence[str] | None, role: str) -> 
 def _names_of_weights(module: Module) -> dict[Storage, str]:
     """A tied weight goes by its first name."""
     tensors = reversed(module.state_dict().items())
-    return {tensor._storage: name for name, tensor in tensors if not tensor._steps}
+    return {storage_of(tensor): name for name, tensor in tensors if not steps_of(tensor)}
 
 
 def _prune(graph: OperatorGraph) -> set[str]:
