@@ -199,6 +199,17 @@ def test_a_module_that_the_first_release_pickled_keeps_its_members():
     assert list(model.state_dict()) == ["scale", "mean", "inner.weight", "inner.bias"]
 
 
+def test_layers_are_where_the_pickles_of_the_first_release_look_for_them():
+    homes = (
+        "activations.ReLU arithmetic.Affine attention.MultiheadAttention cells.GRUCell crf.CRF "
+        "containers.Sequential convolution.Conv2d dense.Linear embeddings.Embedding losses.L1Loss "
+        "merging.Add noise.Dropout normalization.LayerNorm parameter.Parameter pooling.MaxPool2d "
+        "recurrent.LSTM resampling.Upsample reshaping.Flatten sequences.SequencePool"
+    )
+    for module, name in (home.split(".") for home in homes.split()):
+        assert pickle.loads(f"csampan.nn.{module}\n{name}\n.".encode()) is getattr(nn, name)
+
+
 def test_tensors_without_versions_can_be_loaded_as_current():
     class Versioned(nn.Linear):
         _version = 3

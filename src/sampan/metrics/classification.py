@@ -181,6 +181,11 @@ class Perplexity(ClassTally):
         return {"perplexity": float(np.exp(self._mean()))}
 
 
+def assume_logits(metric: ClassTally, takes_logits: bool | None) -> None:
+    """Until it is reset, read outputs as the loss does, unless `from_logits` was given."""
+    metric._loss_takes_logits = takes_logits
+
+
 def f1_scores(correct: int, predicted: int, true: int) -> dict[str, float]:
     """A score with nothing to divide by is 0."""
     return {

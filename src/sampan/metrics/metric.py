@@ -21,7 +21,7 @@ class Metric(ABC):
     Ranks share the work of one that also has `state_dict()` and `load_state_dict(state)`.
     """
 
-    _follows_loss = True  # whether a Trainer should find out for it how the loss reads a batch
+    _follows_loss = True
 
     @abstractmethod
     def update(self, output: Tensor, target: Tensor) -> None:
@@ -99,6 +99,11 @@ class RMSE(Tally):
 
     def compute(self) -> dict[str, float]:
         return {"rmse": math.sqrt(self._mean())}
+
+
+def follows_loss(metric: object) -> bool:
+    """Whether a Trainer should find out for it how the loss reads a batch."""
+    return getattr(metric, "_follows_loss", True)
 
 
 def mean_totals(values: Array) -> dict[str, Any]:

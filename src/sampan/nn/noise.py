@@ -8,7 +8,7 @@ from sampan.nn.functional.activations import check_probability
 from sampan.nn.module import Module
 
 
-class _Noise(Module):
+class DropoutBase(Module):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         check_probability(type(self).__name__, p)
         self.p = p
@@ -18,14 +18,14 @@ class _Noise(Module):
         return f"p={self.p}"
 
 
-class Dropout(_Noise):
+class Dropout(DropoutBase):
     """`F.dropout` as a layer, which does nothing in evaluation mode."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.dropout(input, self.p, self.training, self.inplace)
 
 
-class Dropout2d(_Noise):
+class Dropout2d(DropoutBase):
     """Drops whole channels of each image."""
 
     def forward(self, input: Tensor) -> Tensor:

@@ -197,7 +197,7 @@ class InstanceNorm2d(_ChannelNorm):
         return f"{self.num_features}, eps={self.eps}"
 
 
-class _BatchNorm(_ChannelNorm):
+class BatchNormBase(_ChannelNorm):
     def __init__(
         self,
         num_features: int,
@@ -237,13 +237,13 @@ class _BatchNorm(_ChannelNorm):
         return f"{self.num_features}, eps={self.eps}, momentum={self.momentum}"
 
 
-class BatchNorm1d(_BatchNorm):
+class BatchNorm1d(BatchNormBase):
     """For (N, C) or (N, C, L). Training on one value a channel is an error."""
 
     _ranks = (2, 3)
 
 
-class BatchNorm2d(_BatchNorm):
+class BatchNorm2d(BatchNormBase):
     """For (N, C, H, W)."""
 
     _ranks = (4,)

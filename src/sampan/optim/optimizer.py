@@ -84,7 +84,7 @@ class Optimizer(Watched):
             raise TypeError(f"{type(self).__name__} has no setting {name!r}")
         if not all(isinstance(param, Tensor) and param.is_leaf for param in params):
             raise TypeError("an optimizer can update only leaf tensors, such as parameters")
-        everything = [*self._params(), *params]
+        everything = [*parameters_of(self), *params]
         if len({id(param) for param in everything}) < len(everything):
             raise ValueError(
                 "a parameter was given to the optimizer twice; list a shared one once, "
@@ -97,7 +97,7 @@ class Optimizer(Watched):
             for param in group.params if self._moves_every_row(group.operands) else ():
                 if isinstance(param.grad, RowGradient):  # its rows move even if none is looked up
                     param.grad = zeros_like(param)
-        clear_gradients(self._params(), set_to_none)
+        clear_gradients(parameters_of(self), set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. Returns what `closure`, run first, does."""
@@ -119,7 +119,7 @@ class Optimizer(Watched):
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the settings, with the parameters numbered in order."""
-        numbers = {param: number for number, param in enumerate(self._params())}
+        numbers = {param: number for number, param in enumerate(parameters_of(self))}
         states = {numbers[param]: _SavedState(state) for param, state in self.state.items()}
         _saved_states.update({id(state): state for state in states.values()})
         return {
@@ -191,9 +191,6 @@ class Optimizer(Watched):
         if wide is not param:
             param.copy_(wide)
 
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group.params]
-
     def _settings(self, group: ParameterGroup, saved: Settings) -> Settings:
         names = [*self.defaults, *(name for name in SCHEDULE_KEYS if name in saved)]
         return {name: saved[name] if name in saved else group[name] for name in names}
@@ -237,6 +234,32 @@ class Optimizer(Watched):
                     state = self.initial_state(param, settings) | (kept or {})
                     states[param] = {name: _beside(param, x) for name, x in state.items()}
                 forms[param] = *form, set(state)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Of all its groups, in the order in which its state dict numbers them."""
+    return [param for group in optimizer.param_groups for param in group.params]
+
+
+def moves_every_row(optimizer: Optimizer, settings: Settings) -> bool:
+    """Whether a sparse gradient gets the dense update under a group's `operands`."""
+    return optimizer._moves_every_row(settings)
+
+
+def start_state(optimizer: Optimizer, param: Tensor, settings: Settings) -> None:
+    """The first half of a step, for a caller that goes on with `apply_update`."""
+    optimizer._start([param], settings)
+
+
+def apply_update(
+    optimizer: Optimizer,
+    param: Tensor,
+    grad: Tensor | RowGradient,
+    state: State,
+    settings: Settings,
+) -> None:
+    """The second half, on tensors that may be shares of a parameter and of its state."""
+    optimizer._apply(param, grad, state, settings)
 
 
 def state_dtype(param: Tensor) -> DType:

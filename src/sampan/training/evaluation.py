@@ -21,8 +21,8 @@ from sampan.core.trees import flatten, map_tensors
 from sampan.ir.dtypes import bool_
 from sampan.ir.node import Array
 from sampan.metrics import Metric
-from sampan.metrics.classification import ClassTally
-from sampan.metrics.metric import Tally
+from sampan.metrics.classification import ClassTally, assume_logits
+from sampan.metrics.metric import Tally, follows_loss
 from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.training.analysis import Analysis, generic_like
 from sampan.training.batches import (
@@ -187,7 +187,7 @@ class _MetricUpdater:
     def __init__(self, loss: Loss, metrics: Sequence[Metric]) -> None:
         self._loss = loss
         self._metrics = metrics
-        self._is_wanted = any(getattr(x, "_follows_loss", True) for x in metrics)
+        self._is_wanted = any(map(follows_loss, metrics))
         self._classifying = [x for x in metrics if isinstance(x, ClassTally)]
         self._has_asked = False  # whether the loss takes logits
         self._class_axis = -1  # the last that was found
@@ -205,7 +205,7 @@ class _MetricUpdater:
         if is_bare and self._classifying and not self._has_asked and counted.any():
             self._has_asked, takes_logits = True, self._takes_logits(pair, axis)
             for metric in self._classifying:
-                metric._loss_takes_logits = takes_logits
+                assume_logits(metric, takes_logits)
         if is_bare and axis is not None:
             output = output.permute(*(x for x in range(output.ndim) if x != axis), axis)
         labels, marked = pair.labels, _marked(pair.labels, counted)

@@ -23,7 +23,7 @@ from sampan.core.trees import flatten, unflatten
 from sampan.distributed.group import average_, broadcast_state, gather_states, ranks_unlike_first
 from sampan.distributed.strategies.base import Role, Strategy
 from sampan.nn import Module
-from sampan.nn.normalization import _BatchNorm
+from sampan.nn.normalization import BatchNormBase
 from sampan.optim import Optimizer
 from sampan.training.batches import Axes, Batch, BatchReader, Loss, OwnRows, digest
 from sampan.training.logs import Mean
@@ -344,7 +344,7 @@ class Division:
 
 def _fewest_rows(model: Module) -> int:
     """Batch norm may be left with one value a channel by one row."""
-    return 2 if any(isinstance(x, _BatchNorm) for x in model.modules()) else 1
+    return 2 if any(isinstance(x, BatchNormBase) for x in model.modules()) else 1
 
 
 def _toggle_seed(key: int) -> None:

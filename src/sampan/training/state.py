@@ -24,6 +24,7 @@ from sampan.core.tensor.base import storage_of
 from sampan.ir.primitives.elementwise import COPY
 from sampan.nn import Embedding, EmbeddingBag, Module
 from sampan.optim import Optimizer
+from sampan.optim.optimizer import parameters_of
 
 _CONTAINERS = (dict, list, set, deque)
 
@@ -41,7 +42,7 @@ class Trainables:
 
     def loose_parameters(self) -> dict[str, Tensor]:
         owned = set(self.owned_parameters().values())
-        learnt = self._optimizer._params()
+        learnt = parameters_of(self._optimizer)
         return {f"optimizer.{number}": x for number, x in enumerate(learnt) if x not in owned}
 
     def state_dict(self) -> dict[str, Any]:

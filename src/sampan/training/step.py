@@ -25,6 +25,7 @@ from sampan.ir.dtypes import float32, float64
 from sampan.ir.node import Node, mode
 from sampan.nn import Module
 from sampan.optim import Optimizer
+from sampan.optim.optimizer import parameters_of
 from sampan.training.analysis import Analysis, Analyzer
 from sampan.training.batches import Axes, Batch, Loss, default_count
 from sampan.training.options import TrainerOptions
@@ -178,7 +179,7 @@ class Steps:
         keep_grads: bool,
     ) -> tuple[Tensor, Tensor | float | None, Any, dict[str, Tensor]]:
         """The loss, the items that it is a mean over, the state, and any gradients to keep."""
-        synchronizer, parameters = self._synchronizer, optimizer._params()
+        synchronizer, parameters = self._synchronizer, parameters_of(optimizer)
         total = _Accumulator(list(map(synchronizer.held, parameters)), not self._replicas.is_alone)
         items: Tensor | float | None
         if division is None:  # one whole batch

@@ -11,6 +11,7 @@ import sampan as sp
 from sampan import nn, optim
 from sampan.distributed import Hogwild, world
 from sampan.distributed.strategies import hogwild
+from sampan.optim.optimizer import parameters_of
 from sampan.training import Callback
 
 SIZE = 4
@@ -109,7 +110,7 @@ class Interrupted(hogwild.HogwildSynchronizer):
 
     def after_step(self, step):
         optimizer, (grads, max_grad_norm) = self._optimizer, self._deferred
-        for parameter, grad in zip(optimizer._params(), grads, strict=True):
+        for parameter, grad in zip(parameters_of(optimizer), grads, strict=True):
             parameter.detach().add_(100)
             parameter.grad = grad
         self.program = self._compiled_update.program(optimizer, max_grad_norm)

@@ -40,6 +40,7 @@ from sampan.ir.primitives.elementwise import moved
 from sampan.ir.primitives.indexed import check_index, scatter
 from sampan.nn import Module
 from sampan.optim import Optimizer
+from sampan.optim.optimizer import parameters_of
 
 SCALINGS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}  # each with the power of `batch_ratio`
 
@@ -139,7 +140,7 @@ class AllReduceSynchronizer(Synchronizer):
 
     def spread(self) -> None:
         if self._every > 1 and self.group.size > 1:
-            self._common = {x: x.detach().clone() for x in self._optimizer._params()}
+            self._common = {x: x.detach().clone() for x in parameters_of(self._optimizer)}
 
     def rate_factor(self, step: int) -> float:
         return 1 + (self._full_factor - 1) * min(step / self._warm_up if self._warm_up else 1, 1)
@@ -269,7 +270,7 @@ def average_learnt_(group: Group, optimizer: Optimizer, weight: float) -> None:
 
     Ranks in lock step need that too, as devices of two kinds round differently and so drift apart.
     """
-    parameters, states = optimizer._params(), optimizer.state
+    parameters, states = parameters_of(optimizer), optimizer.state
     moments = [x for each in parameters for _, x in sorted(states.get(each, {}).items())]
     average_(group, [*parameters, *moments], weight)
 

@@ -27,6 +27,7 @@ from sampan.distributed.group import Group
 from sampan.nn import Module
 from sampan.nn.utils import clip_grad_norm_
 from sampan.optim import Optimizer
+from sampan.optim.optimizer import parameters_of
 
 
 class Strategy:
@@ -110,7 +111,7 @@ class Synchronizer:
     def update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         """Clip the gradients, and change the weights."""
         if max_grad_norm is not None:
-            clip_grad_norm_(optimizer._params(), max_grad_norm)
+            clip_grad_norm_(parameters_of(optimizer), max_grad_norm)
         optimizer.step()
 
     def team_gradients(self, exchanged: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,27 +1,31 @@
 """`Hogwild`: workers update one set of weights in shared memory, and never take a lock."""
 
 from __future__ import annotations
-
-import functools
-import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
-
-import numpy as np
-
 from sampan.core.jit.compile import compile as compile_function
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import replace_storage, steps_of, storage_of
+from sampan.core.tensor.base import replace_storage
+from sampan.core.tensor.base import steps_of
+from sampan.core.tensor.base import storage_of
 from sampan.core.tensor.gradients import RowGradient
 from sampan.distributed.group import Group
 from sampan.distributed.rendezvous import world
-from sampan.distributed.strategies.base import Role, Strategy, Synchronizer, require_whole
-from sampan.ir.node import Array, mode
+from sampan.distributed.strategies.base import Role
+from sampan.distributed.strategies.base import Strategy
+from sampan.distributed.strategies.base import Synchronizer
+from sampan.distributed.strategies.base import require_whole
+from sampan.ir.node import Array
+from sampan.ir.node import mode
 from sampan.nn import Module
 from sampan.optim import Optimizer
+from sampan.optim.optimizer import parameters_of
+from typing import Any
+import functools
+import numpy as np
+import weakref
 
 _CACHE_LINE = 64  # bytes. No two arrays share one, so that writers disturb each other less
 
@@ -55,7 +59,7 @@ class HogwildSynchronizer(Synchronizer):
 
     def start(self, model: Module, optimizer: Optimizer) -> Role:
         self._optimizer = optimizer
-        for parameter in self._optimizer._params():
+        for parameter in parameters_of(self._optimizer):
             if parameter.device.type != "cpu":
                 raise ValueError(
                     f"hogwild: workers share the host's memory, but a parameter is on "
@@ -68,7 +72,7 @@ class HogwildSynchronizer(Synchronizer):
         if self.group.size == 1:
             return
         machine = self.group.machine
-        self._parameters = self._optimizer._params()
+        self._parameters = parameters_of(self._optimizer)
         self._own = [storage_of(parameter) for parameter in self._parameters]
         if new := [x for x in dict.fromkeys(self._own) if x not in self._shared]:
             arrays = _shared_like(machine, [_array_of(x) for x in new])
@@ -89,20 +93,22 @@ class HogwildSynchronizer(Synchronizer):
         the end, over whatever other workers have done meanwhile.
         """
         if not mode.eager:
-            self._deferred = [x.grad for x in optimizer._params()], max_grad_norm
+            self._deferred = [x.grad for x in parameters_of(optimizer)], max_grad_norm
         else:
             super().update(optimizer, max_grad_norm)
 
     def after_step(self, step: int) -> None:
         if self._deferred:
             (grads, max_grad_norm), self._deferred = self._deferred, None
-            for parameter, grad in zip(self._optimizer._params(), grads, strict=True):
+            for parameter, grad in zip(parameters_of(self._optimizer), grads, strict=True):
                 parameter.grad = grad
             self._compiled_update(self._optimizer, max_grad_norm)
             self._optimizer.zero_grad()
         if self.group.size == 1:
             return
-        if len(self._optimizer._params()) > len(self._parameters):  # the optimizer has a new group
+        if len(parameters_of(self._optimizer)) > len(
+            self._parameters
+        ):  # the optimizer has a new group
             self.gather()
             self.spread()
         elif step % self._every == 0:

@@ -37,6 +37,7 @@ from sampan.distributed.strategies.server import (
 )
 from sampan.nn import Module
 from sampan.optim import Optimizer
+from sampan.optim.optimizer import parameters_of
 
 _STALENESS = 2
 
@@ -133,7 +134,7 @@ class ParameterServerSynchronizer(Synchronizer):
 
     def update(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         """Only keep the gradients: how many rows of a table travel depends on the data."""
-        self._pushed = [x.grad for x in optimizer._params()], max_grad_norm
+        self._pushed = [x.grad for x in parameters_of(optimizer)], max_grad_norm
 
     def team_gradients(self, exchanged: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: all_reduce(grad, self.teammates) for name, grad in exchanged.items()}
@@ -163,7 +164,7 @@ class _Client:
         self._link = link
         self._teams = teams
         self._optimizer = optimizer
-        self._parameters = optimizer._params()
+        self._parameters = parameters_of(optimizer)
         self._can_split = _can_split(optimizer)
         workers = sum(map(len, teams))
         shards = deal([x.shape for x in self._parameters], self._can_split, link.size - workers)

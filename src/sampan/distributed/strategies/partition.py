@@ -29,6 +29,7 @@ from sampan.distributed.strategies.split_tensors import Split, held, require_all
 from sampan.nn import FeedForwardNet, Module
 from sampan.nn.utils import scale_to_norm_
 from sampan.optim import Optimizer, algorithms
+from sampan.optim.optimizer import apply_update, parameters_of, start_state
 
 
 class Partition(Strategy):
@@ -102,7 +103,7 @@ class PartitionSynchronizer(Synchronizer):
             for net in model.modules():
                 if isinstance(net, FeedForwardNet) and type(net).forward is FeedForwardNet.forward:
                     rows = SplitRows(net, self._splits, self._partners)
-                    self._methods += [(net, "forward", rows.forward), (net, "_run", rows.run)]
+                    self._methods += [(net, "forward", rows.forward)]
         self._updater = _ShareUpdater(optimizer, self._splits, self._partners)
         self._optimizer = optimizer
         connect(self.group, model.parameters())
@@ -177,7 +178,7 @@ class _ShareUpdater:
     ) -> None:
         kind = type(optimizer)
         is_built_in = kind.update.__module__ == algorithms.__name__ and kind.step is Optimizer.step
-        if not is_built_in and any(x in parameters for x in optimizer._params()):
+        if not is_built_in and any(x in parameters for x in parameters_of(optimizer)):
             raise ValueError(
                 f"partition: {kind.__name__} has an update or step of its own, which may need a "
                 "whole parameter; use a built-in optimizer, or the strategy 'allreduce'"
@@ -209,7 +210,7 @@ class _ShareUpdater:
         ]
         with untraced():
             for x, _, settings in work:
-                optimizer._start([x], settings)
+                start_state(optimizer, x, settings)
             self.spread()
         if max_grad_norm is not None and work:
             grads = {x: stored_values(grad) for x, grad, _ in work}
@@ -221,7 +222,7 @@ class _ShareUpdater:
         for x, grad, settings in work:
             state = {name: held(tensor) for name, tensor in optimizer.state[x].items()}
             extra = {"whole_norm": self._whole_norm} if x in self._parameters else {}
-            optimizer._apply(held(x), grad, state, settings | extra)
+            apply_update(optimizer, held(x), grad, state, settings | extra)
 
     def _whole_norm(self, share: Tensor) -> Tensor:
         return all_reduce(share.norm() ** 2, self._group).sqrt()

@@ -37,7 +37,11 @@ from sampan.distributed.group import Link, receive, send
 from sampan.distributed.rendezvous import join_as_server
 from sampan.ir.dtypes import float32
 from sampan.ir.node import Array
-from sampan.optim.optimizer import Optimizer, Params
+from sampan.optim.optimizer import (
+    Optimizer,
+    Params,
+    moves_every_row,
+)
 
 # Their rules look at one element at a time, so they give the same result on any part of a tensor.
 ELEMENTWISE = (
@@ -201,7 +205,7 @@ class _Shard:
     def moved_whole(self) -> set[int]:
         """The pieces of which an update changes every row, whichever rows its gradient has."""
         optimizer = self._optimizer
-        groups = [x for x in optimizer.param_groups if optimizer._moves_every_row(x.operands)]
+        groups = [x for x in optimizer.param_groups if moves_every_row(optimizer, x.operands)]
         whole = {value for group in groups for value in group.params}
         return {position for position, value in enumerate(self.values) if value in whole}
 

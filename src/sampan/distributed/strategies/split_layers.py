@@ -21,12 +21,13 @@ from sampan.distributed.strategies.split_tensors import Cut
 from sampan.ir.primitives.views import detach
 from sampan.nn import Embedding, EmbeddingBag, FeedForwardNet, Linear, Module, Parameter
 from sampan.nn.convolution import _Filters, _TransposedFilters
-from sampan.nn.module import is_overridden
+from sampan.nn.module import is_overridden, own_tensors
 from sampan.nn.net.description import Layer
 from sampan.nn.net.interface import Axis
 from sampan.nn.net.layers import layer_types
-from sampan.nn.noise import _Noise
-from sampan.nn.normalization import _BatchNorm
+from sampan.nn.net.network import forward_with, layers_of, run_layer
+from sampan.nn.noise import DropoutBase
+from sampan.nn.normalization import BatchNormBase
 
 _FORWARDS = [x.forward for x in (Linear, _Filters, _TransposedFilters, Embedding, EmbeddingBag)]
 
@@ -44,7 +45,7 @@ class Cuts(NamedTuple):
 def marked_layers(model: Module) -> list[Module]:
     """Those that a `FeedForwardNet` in the model gives a `partition_dim` of 1."""
     nets = [x for x in model.modules() if isinstance(x, FeedForwardNet)]
-    return [net[x.name] for net in nets for x in net._wiring.layers if x.partition_dim == 1]
+    return [net[x.name] for net in nets for x in layers_of(net) if x.partition_dim == 1]
 
 
 def choose_layers(model: Module, names: Sequence[str], group: Group) -> dict[Module, Cuts]:
@@ -94,7 +95,7 @@ class SplitLayer:
 
 
 class SplitRows:
-    """Stands in for a network's `forward`, and for its `_run` of one layer."""
+    """Stands in for a network's `forward`."""
 
     def __init__(self, net: FeedForwardNet, split: Container[Tensor], group: Group) -> None:
         self._net = net
@@ -103,7 +104,7 @@ class SplitRows:
         self._axes = {name: x.index(_BATCH) for name, x in shapes.items() if x.count(_BATCH) == 1}
         self._layers = {
             layer.name
-            for layer in net._wiring.layers
+            for layer in layers_of(net)
             if layer.partition_dim == 0
             and self._axes.keys() >= {*layer.sources, *layer.outputs}
             and all(map(_keeps_rows_apart, net[layer.name].modules()))
@@ -113,12 +114,14 @@ class SplitRows:
         # Only weights make work that is worth cutting a whole value for.
         self._worth_a_cut = {name for name in self._layers if list(net[name].parameters())}
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        result = type(self._net).forward(self._net, *args, **kwargs)
+    def forward(
+        self, *inputs: Tensor, outputs: str | Sequence[str] | None = None, **named: Tensor
+    ) -> Any:
+        result = forward_with(self._net, self._run, inputs, outputs, named)
         return tuple(map(_whole, result)) if isinstance(result, tuple) else _whole(result)
 
-    def run(self, layer: Layer, sources: list[Tensor | _OwnRows]) -> list[Tensor] | list[_OwnRows]:
-        run = functools.partial(type(self._net)._run, self._net, layer)
+    def _run(self, layer: Layer, sources: list[Tensor | _OwnRows]) -> list[Tensor] | list[_OwnRows]:
+        run = functools.partial(run_layer, self._net, layer)
         count = self._rows_to_split(layer, sources)
         if count < self._group.size:
             return run(list(map(_whole, sources)))
@@ -158,7 +161,7 @@ def _submodule(model: Module, name: str) -> Module:
 
 
 def _weights(layer: Module) -> dict[str, Tensor]:
-    return {name: x for name, x in layer._own_tensors() if name in ("weight", "bias")}
+    return {name: x for name, x in own_tensors(layer).items() if name in ("weight", "bias")}
 
 
 def _cuts_of(layer: Module, group: Group) -> Cuts | None:
@@ -194,7 +197,7 @@ def _keeps_rows_apart(module: Module) -> bool:
     """Whether it is known to give each row, and each weight, what it would in the whole batch."""
     return (
         type(module) in layer_types().values()
-        and not isinstance(module, _Noise | _BatchNorm)
+        and not isinstance(module, DropoutBase | BatchNormBase)
         and not getattr(module, "dropout", 0)
         and not getattr(module, "sparse", False)
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,23 +103,7 @@ class FeedForwardNet(GraphNet):
         Inputs go in order or by name. Only the layers that `outputs` depends on are run, and only
         their inputs are needed.
         """
-        outputs = self._outputs if outputs is None else outputs
-        wanted = self._resolve(outputs)
-        needed, steps = self._wiring.plan(wanted)
-        declared = self._wiring.inputs
-        values = bind_inputs("FeedForwardNet", list(declared), inputs, named, needed)
-        for name in needed:
-            check_input("FeedForwardNet", name, declared[name].shape, values[name])
-        for layer, finished in steps:
-            try:
-                results = self._run(layer, [values[x] for x in layer.sources])
-            except Exception as error:
-                error.add_note(f"in {layer} of a FeedForwardNet")
-                raise
-            values.update(zip(layer.outputs, results, strict=True))
-            for name in finished:
-                del values[name]
-        return values[outputs] if isinstance(outputs, str) else tuple(values[x] for x in wanted)
+        return forward_with(self, functools.partial(run_layer, self), inputs, outputs, named)
 
     def __getitem__(self, name: str) -> Module:
         if name not in self._built:
@@ -171,9 +155,6 @@ class FeedForwardNet(GraphNet):
     def _value_shapes(self) -> Mapping[str, Shape | None]:
         return self.shapes()
 
-    def _run(self, layer: Layer, sources: list[Tensor]) -> list[Tensor]:
-        return _call(layer, self._modules[layer.name], self._built[layer.name].options, sources)
-
     def _resolve(self, outputs: Any) -> tuple[str, ...]:
         names = description.read_names(outputs, "outputs")
         self._wiring.require(names, "outputs asks for")
@@ -202,6 +183,37 @@ class FeedForwardNet(GraphNet):
 def layers_of(net: FeedForwardNet) -> list[Layer]:
     """As they are described, in the order of running."""
     return net._wiring.layers
+
+
+def forward_with(
+    net: FeedForwardNet,
+    run: Callable[[Layer, list[Any]], Sequence[Any]],
+    inputs: Sequence[Tensor],
+    outputs: str | Sequence[str] | None,
+    named: Mapping[str, Tensor],
+) -> Any:
+    """`forward`, in which `run` takes the place of `run_layer`, and may pass on any values."""
+    outputs = net._outputs if outputs is None else outputs
+    wanted = net._resolve(outputs)
+    needed, steps = net._wiring.plan(wanted)
+    declared = net._wiring.inputs
+    values = bind_inputs("FeedForwardNet", list(declared), inputs, named, needed)
+    for name in needed:
+        check_input("FeedForwardNet", name, declared[name].shape, values[name])
+    for layer, finished in steps:
+        try:
+            results = run(layer, [values[x] for x in layer.sources])
+        except Exception as error:
+            error.add_note(f"in {layer} of a FeedForwardNet")
+            raise
+        values.update(zip(layer.outputs, results, strict=True))
+        for name in finished:
+            del values[name]
+    return values[outputs] if isinstance(outputs, str) else tuple(values[x] for x in wanted)
+
+
+def run_layer(net: FeedForwardNet, layer: Layer, sources: list[Tensor]) -> list[Tensor]:
+    return _call(layer, net._modules[layer.name], net._built[layer.name].options, sources)
 
 
 def _make(layer: Layer, shapes: Mapping[str, Shape]) -> _Built:

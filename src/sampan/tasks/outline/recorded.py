@@ -18,6 +18,7 @@ from sampan.core.trees import flatten, map_tensors
 from sampan.ir.graph import ancestors
 from sampan.ir.node import Node
 from sampan.ir.scan import RESULT, SCAN
+from sampan.nn.module import own_tensors
 from sampan.nn.net.interface import named_axes
 from sampan.nn.net.layers import layer_types
 from sampan.tasks.example import Example, WithForward
@@ -190,7 +191,7 @@ def _layer(name: str, module: nn.Module) -> Layer:
 
 
 def _own(module: nn.Module) -> list[Tensor]:
-    return [tensor for _, tensor in module._own_tensors()]
+    return list(own_tensors(module).values())
 
 
 def _nodes(tree: Any) -> list[Node]:
