@@ -1,18 +1,25 @@
+"""`Snapshot`, nested state, and `sampan.save` and `sampan.load`."""
+
 import errno
+import io
 import json
+import math
 import os
 import pickle
 import struct
 import zlib
+from collections import namedtuple
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from helpers import assert_same
 
 import sampan as sp
-from sampan import nn, tasks
+from sampan import nn, optim, tasks
 from sampan.formats import load_weights, read_weights
 from sampan.formats.pretrained import Pretrained
+from sampan.formats.snapshot import pack, unpack
 
 
 @pytest.fixture
@@ -193,3 +200,79 @@ def test_foreign_newer_and_damaged_files_are_told_apart(path, entries, dtype, me
 def test_only_tensors_can_be_saved():
     with pytest.raises(TypeError, match="x is a ndarray, not a tensor"):
         sp.Snapshot({"x": np.ones(2)})
+
+
+def trained():
+    model = nn.Linear(2, 3)
+    optimizer = optim.Adam(model.parameters())
+    model(sp.randn(2)).sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def test_a_checkpoint_comes_back(tmp_path, device):
+    (model, optimizer), (other, other_optimizer) = trained(), trained()
+    checkpoint = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epoch": 3}
+    sp.save(checkpoint, tmp_path / "last.pt")
+    loaded = sp.load(str(tmp_path / "last.pt"), map_location=device, weights_only=True)
+    assert (loaded["epoch"], loaded["model"]["bias"].device) == (3, device)
+    other.load_state_dict(loaded["model"])
+    other_optimizer.load_state_dict(loaded["optimizer"])
+    assert_same(other.state_dict(), model.state_dict())
+    assert_same(other_optimizer.state_dict(), optimizer.state_dict())
+
+
+def test_tensors_with_one_path_stay_apart_in_an_open_file():
+    a, b, c = sp.arange(3)
+    for value in (a, {"a/b": a, "a": {"b": b}, "__metadata__": c}):
+        sp.save(value, file := io.BytesIO())
+        file.seek(0)
+        assert_same(sp.load(file), value)
+
+
+def test_a_saved_state_dict_is_a_plain_snapshot_and_the_reverse(tmp_path):
+    state, path = nn.Linear(2, 3).state_dict(), tmp_path / "weights"
+    sp.save(state, path)
+    assert_same(sp.Snapshot.load(path).tensors, state)
+    sp.Snapshot(state).save(path)
+    assert_same(sp.load(path), state)
+
+
+def test_other_files_are_refused(tmp_path):
+    (path := tmp_path / "file").write_bytes(pickle.dumps({"epoch": 3}))
+    with pytest.raises(ValueError, match="read_weights reads the files of PyTorch"):
+        sp.load(path, weights_only=False)
+    sp.Snapshot({}, {"$saved": {"$tensor": "absent"}}).save(path)
+    with pytest.raises(ValueError, match="structure is damaged"):
+        sp.load(path)
+
+
+def test_a_module_is_told_the_version_that_saved_its_state(tmp_path):
+    class Versioned(sp.nn.Linear):
+        _version = 3
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            self.saved_by = metadata.get("version")
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    model = sp.nn.Sequential(Versioned(1, 1))
+    sp.save({"model": model.state_dict()}, tmp_path / "saved")
+    model.load_state_dict(sp.load(tmp_path / "saved")["model"])
+    assert model[0].saved_by == 3
+
+
+def test_nested_state_comes_back_from_a_file_with_its_types(tmp_path):
+    plain = {"betas": (0.1, 1 / 3), 0: [None, -math.inf, 2**100], "x": {"$tensor": "text"}}
+    arrays = {"moments": {0: sp.randn(2)}, "key": np.array([2**32 - 1], np.uint32)}
+    tensors, packed = pack({"plain": plain, **arrays})
+    assert list(tensors) == ["moments/0"]
+    sp.Snapshot(tensors, packed).save(tmp_path / "state")
+    snapshot = sp.Snapshot.load(tmp_path / "state")
+    state = unpack(snapshot.tensors, snapshot.metadata)
+    assert state.pop("plain") == plain
+    assert_same(state, arrays)
+
+
+def test_an_object_that_only_code_could_rebuild_is_refused_by_name():
+    with pytest.raises(TypeError, match="cannot save carried/0, a Memory"):
+        pack({"carried": [namedtuple("Memory", "h")(1)]})

@@ -1,31 +1,28 @@
 """`Hogwild`: workers update one set of weights in shared memory, and never take a lock."""
 
 from __future__ import annotations
+
+import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
 from sampan.core.jit.compile import compile as compile_function
 from sampan.core.storage import Storage
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import replace_storage
-from sampan.core.tensor.base import steps_of
-from sampan.core.tensor.base import storage_of
+from sampan.core.tensor.base import replace_storage, steps_of, storage_of
 from sampan.core.tensor.gradients import RowGradient
 from sampan.distributed.group import Group
 from sampan.distributed.rendezvous import world
-from sampan.distributed.strategies.base import Role
-from sampan.distributed.strategies.base import Strategy
-from sampan.distributed.strategies.base import Synchronizer
-from sampan.distributed.strategies.base import require_whole
-from sampan.ir.node import Array
-from sampan.ir.node import mode
+from sampan.distributed.strategies.base import Role, Strategy, Synchronizer, require_whole
+from sampan.ir.node import Array, mode
 from sampan.nn import Module
 from sampan.optim import Optimizer
 from sampan.optim.optimizer import parameters_of
-from typing import Any
-import functools
-import numpy as np
-import weakref
 
 _CACHE_LINE = 64  # bytes. No two arrays share one, so that writers disturb each other less
 
