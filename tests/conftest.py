@@ -16,7 +16,7 @@ from helpers import EFFORT, NATIVE, examples
 from hypothesis import settings
 
 import sampan as sp
-from sampan.core.device import backend_at
+from sampan.core.deferred.programs import backend_at
 from sampan.core.jit.compile import repeatable
 
 _OF_THE_COMPILER = {"backends", "compiler", "ir", "test_new_sizes", "test_random_graphs"}

@@ -9,7 +9,7 @@ import pytest
 
 import sampan as sp
 from sampan import nn
-from sampan.core.device import backend_at
+from sampan.core.deferred.programs import backend_at
 from sampan.interrupts import held, interruptible
 
 

@@ -12,7 +12,7 @@ import pytest
 from onnx_suite import model_of
 
 import sampan as sp
-from sampan.core.device import backend_at
+from sampan.core.deferred.programs import backend_at
 from sampan.formats import caffe, onnx
 from sampan.formats.onnx.exporter import export
 from sampan.formats.weights import binary

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from sampan.core.device import backend_at
+from sampan.core.deferred.programs import backend_at
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import sampan as sp
 from sampan import nn, optim
 from sampan.compiler.pipeline import compile_graph
 from sampan.compiler.program import Target, list_program, walk
-from sampan.core.device import backend_at
+from sampan.core.deferred.programs import backend_at
 from sampan.distributed import Group
 from sampan.distributed.collectives import replicated, start_sum
 from sampan.nn import functional as F

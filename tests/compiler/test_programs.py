@@ -7,7 +7,7 @@ from helpers import assert_close
 
 import sampan as sp
 from sampan import nn
-from sampan.core.device import backend_at
+from sampan.core.deferred.programs import backend_at
 from sampan.nn import functional as F
 
 pytestmark = pytest.mark.skipif(backend_at(None).toolchain is None, reason="there is no C compiler")

@@ -13,7 +13,7 @@ from sampan.backends.cpu.toolchain import AVX2
 from sampan.compiler.pipeline import compile_graph
 from sampan.compiler.program import Buffer
 from sampan.compiler.schedule.memory import Lifetime, lifetimes, plan_arena
-from sampan.core.device import backend_at
+from sampan.core.deferred.programs import backend_at
 from sampan.ir.autodiff import differentiate
 from sampan.ir.graph import Graph
 from sampan.ir.node import mode

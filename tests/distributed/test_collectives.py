@@ -8,7 +8,7 @@ import pytest
 from helpers import assert_close, assert_same
 
 import sampan as sp
-from sampan.core.device import backend_at
+from sampan.core.deferred.programs import backend_at
 from sampan.distributed import Group, world
 from sampan.distributed.collectives import (
     all_gather,

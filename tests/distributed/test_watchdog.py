@@ -12,7 +12,7 @@ import sampan as sp
 from sampan import nn
 from sampan.activity import Activity, doing
 from sampan.backends.cpu.toolchain import Toolchain, find_toolchain
-from sampan.core.device import backend_at
+from sampan.core.deferred.programs import backend_at
 from sampan.distributed import polling
 from sampan.distributed.watchdog import (
     MISHAP,

@@ -12,8 +12,8 @@ from helpers import assert_close, assert_same
 
 import sampan as sp
 from sampan.backends.cpu.runtime import Callback
+from sampan.core.deferred.programs import backend_at
 from sampan.core.deferred.tape import Tape
-from sampan.core.device import backend_at
 from sampan.core.tensor.base import node_of, wrap
 from sampan.ir import external
 from sampan.ir.node import per_input

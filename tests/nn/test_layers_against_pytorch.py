@@ -16,7 +16,7 @@ from helpers import arrays_in, assert_close
 
 import sampan as sp
 from sampan import nn
-from sampan.core.device import backend_at
+from sampan.core.deferred.programs import backend_at
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import sampan as sp
 from sampan import nn, optim
 from sampan.autograd import RowGradient
-from sampan.core.device import backend_at
+from sampan.core.deferred.programs import backend_at
 from sampan.nn import functional as F
 
 OPTIMIZERS = {

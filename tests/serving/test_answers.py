@@ -13,7 +13,7 @@ from served import running, wait_for_queue
 from tiny_models import CASES, make
 
 import sampan as sp
-from sampan.core.device import backend_at
+from sampan.core.deferred.programs import backend_at
 from sampan.serving import create_app
 from sampan.serving.interfaces import INTERFACES, interface_for
 from sampan.tasks.registry import TASKS

@@ -177,7 +177,7 @@ class Storage:
                     "the static function or the cell, or copy_() it into a lasting tensor"
                 )
         elif context.trace:
-            return context.trace.shadow_of(self).read()
+            return context.trace.shadow_of(self).read()  # type: ignore[no-any-return]
         elif self.tape is not None and (self.tape is not current.tape or mode.eager):
             self.tape.flush()
         elif self.is_borrowed and self.tape is None and current.tape.is_urgent:

@@ -49,15 +49,15 @@ def world() -> Group:
     The first call joins the job, and waits for all ranks to do so. From then on an uncaught error,
     a hang or a death in one rank ends them all. Ranks that run `sampan pserver` are left out.
     """
-    place = launch_info()
-    if place is None:
+    launch = launch_info()
+    if launch is None:
         return Group()
     take_streams()
     timeout = _hang_timeout()
-    with _deadline(place, max(timeout, _SLOWEST_START)):
-        mpi = _start_mpi(place)
+    with _deadline(launch, max(timeout, _SLOWEST_START)):
+        mpi = _start_mpi(launch)
     sentinel = _message_on_death(
-        f"{_prefix(place)} died without an error; it crashed or was killed, perhaps for want of "
+        f"{_prefix(launch)} died without an error; it crashed or was killed, perhaps for want of "
         "memory"
     )
     group = Group(mpi.COMM_WORLD)
@@ -116,11 +116,11 @@ def _link_to_launcher() -> list[int]:
 
 
 @contextlib.contextmanager
-def _deadline(place: LaunchInfo, timeout: float) -> Iterator[None]:
+def _deadline(launch: LaunchInfo, timeout: float) -> Iterator[None]:
     """Starting MPI waits for all ranks with the GIL held, so only faulthandler's timer can run."""
     error = getattr(sys, "last_value", None)  # the one that `join_on_error` came to tell
     sentinel = _message_on_death(
-        f"{Failure.of(error).details if error else ''}{_prefix(place)} could not join the job. "
+        f"{Failure.of(error).details if error else ''}{_prefix(launch)} could not join the job. "
         f"Either another rank has not come in {timeout:g} s (see SAMPAN_HANG_TIMEOUT), or MPI "
         f"cannot start; {_USE_THE_SITES_MPI}"
     )
@@ -152,29 +152,29 @@ def _message_on_death(message: str) -> Sentinel:
     return Sentinel('printf "%s\\n" "$1" >&2; sleep 0.2', message, holding=_link_to_launcher())
 
 
-def _prefix(place: LaunchInfo) -> str:
-    return f"sampan: rank {place.rank} on {socket.gethostname()}:"
+def _prefix(launch: LaunchInfo) -> str:
+    return f"sampan: rank {launch.rank} on {socket.gethostname()}:"
 
 
-def _start_mpi(place: LaunchInfo) -> Any:
+def _start_mpi(launch: LaunchInfo) -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError):  # the second, if mpi4py finds no library
         advice = install_advice("mpi")
-        _refuse(place, f"this is one of {place.size} tasks, and joining them needs MPI; {advice}")
-    if (size := MPI.COMM_WORLD.Get_size()) != place.size:
+        _refuse(launch, f"this is one of {launch.size} tasks, and joining them needs MPI; {advice}")
+    if (size := MPI.COMM_WORLD.Get_size()) != launch.size:
         library = " ".join(MPI.Get_library_version().strip("\0").splitlines()[0].split())
         _refuse(
-            place,
-            f"the launcher started {place.size} tasks, but the MPI library ({library}) counts "
+            launch,
+            f"the launcher started {launch.size} tasks, but the MPI library ({library}) counts "
             f"{size}, so they do not belong together; {_USE_THE_SITES_MPI}",
         )
     return MPI
 
 
-def _refuse(place: LaunchInfo, reason: str) -> NoReturn:
+def _refuse(launch: LaunchInfo, reason: str) -> NoReturn:
     """The tasks cannot talk, so the first speaks for all."""
-    if place.rank == 0:
+    if launch.rank == 0:
         raise ImportError(reason)
     time.sleep(2)  # or the launcher could kill it before it has
     raise SystemExit(MISTAKE)

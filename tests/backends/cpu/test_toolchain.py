@@ -10,7 +10,7 @@ from sampan.backends.cpu import toolchain as tools
 from sampan.backends.interface import DeviceError
 
 SCRIPT = """
-    from sampan.core.device import backend_at
+    from sampan.core.deferred.programs import backend_at
     w = sp.ones(40, 40, requires_grad=True)
 
     @sp.compile

@@ -249,7 +249,7 @@ class Cache(Generic[K, V]):
     def pop(self, key: K) -> V | None:
         value, weight, *_ = self._items.pop(key, (None, 0))
         self._room += weight
-        return value  # type: ignore[no-any-return]
+        return value
 
     def values(self) -> list[V]:
         return [item[0] for item in self._items.values()]

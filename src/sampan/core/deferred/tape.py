@@ -61,17 +61,15 @@ _BOUNDS_WITH_GRADIENTS = 1024, 32768
 _MOST_BYTES_HELD = 1 << 28  # of inputs that may be kept for the tape's sake alone
 _MOST_BYTES_COPIED = 1 << 20
 _NEGLIGIBLE = 1 << 12  # bytes
+_ABSENT = object()
 
-SHARED_MEMORY = (
+_SHARED_MEMORY = (
     "one call uses two tensors that share memory through NumPy or DLPack, "
     "and writes to one of them; pass a clone()"
 )
 
 _tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
 _uncut: weakref.WeakSet[Family] = weakref.WeakSet()  # first calls of graphs that were cut too soon
-
-
-_ABSENT = object()
 
 Prepared: TypeAlias = "tuple[Found[Program], Executable]"
 
@@ -148,7 +146,7 @@ class Tape:
         _tapes.add(self)
 
     def clear(self) -> None:
-        self.storages: list[weakref.ref[Pending]] = []
+        self.storages: list[Callable[[], Pending | None]] = []  # weak references
         self.undo_log: list[tuple[int, Callable[[], None]]] = []
         self.backed_up: set[int] = set()  # by id: shared arrays that the open call can restore
         self.released: list[Entry] = []
@@ -395,7 +393,7 @@ class Tape:
         """A staged write to shared memory would not show through another tensor on it."""
         for other in self.pending():
             if other.is_borrowed and may_share_memory(other.committed, storage.committed):
-                raise TraceError(SHARED_MEMORY)
+                raise TraceError(_SHARED_MEMORY)
 
     def settled(self, nodes: Sequence[Node], cause: str = Cause.READ) -> list[Node]:
         """`nodes` with values, and with the histories that they had."""

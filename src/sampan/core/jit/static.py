@@ -19,9 +19,13 @@ from sampan import interrupts
 from sampan.activity import Activity, doing
 from sampan.core.context import TraceError, context, shared_state
 from sampan.core.deferred.listing import MAX_SPECIALIZATIONS
-from sampan.core.deferred.programs import collector_paused, require_agreement, warn_of_uploads
+from sampan.core.deferred.programs import (
+    backend_at,
+    collector_paused,
+    require_agreement,
+    warn_of_uploads,
+)
 from sampan.core.deferred.tape import Cause, current, has_pending_work
-from sampan.core.device import backend_at
 from sampan.core.draws import Counter
 from sampan.core.jit.guards import Guard, GuardSet, attribute_guard
 from sampan.core.jit.trace import DataSlot, Holder, Trace, TraceHistory, signature_of
@@ -89,7 +93,7 @@ class StaticFunction:
         distinct: dict[int, int] = {}  # numbers the tensors, to tell which are passed twice
         for tensor in arguments:
             key += signature_of(tensor), distinct.setdefault(id(tensor), len(distinct))
-        with tracing.lock:
+        with _tracing.lock:
             prepared = self._find(key, arguments)
             if not isinstance(prepared, tuple):
                 prepared = self._trace(key, list(kwargs), arguments, cause=prepared)
@@ -160,7 +164,7 @@ class _Tracing:
         self.lock = threading.RLock()
 
 
-tracing = _Tracing()
+_tracing = _Tracing()
 
 
 @dataclass(slots=True)

@@ -1,4 +1,7 @@
-"""The tensor. Its state is in `base`, and each other module here adds one family of methods."""
+"""The tensor. Its state is in `base`, and each class below adds one family of methods.
+
+`recording` and `decorators` wrap those methods, and the functions of other layers.
+"""
 
 from __future__ import annotations
 

@@ -82,7 +82,7 @@ _form_of: Callable[..., Form] = functools.lru_cache(1 << 13)(Form)
 
 
 class TensorBase:
-    """The state of a tensor. The other modules of this package each add a family of methods."""
+    """The state of a tensor. Its subclasses in this package each add a family of methods."""
 
     _public: ClassVar[type[Tensor]]  # the class of every result
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -232,11 +232,6 @@ def gradients_of(
 def accumulate(leaf: Gradients, grad: Node | Rows) -> None:
     """Add to the `grad` of a leaf, as a backward pass does."""
     leaf._accumulate(grad)
-
-
-def variables_of(outputs: Collection[Node]) -> list[Node]:
-    """The leaves of a traced graph."""
-    return [node for node in differentiable_ancestors(outputs) if node.op is DETACH]
 
 
 @dataclass(frozen=True, eq=False)

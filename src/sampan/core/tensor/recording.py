@@ -54,7 +54,6 @@ _SHORT_PER_NODE = 1.5
 _SMALL, _LARGE = 1 << 12, 1 << 19  # elements
 _new = object.__new__
 
-
 _known: dict[tuple[Any, ...], list[RecordedCall]] = {}  # an empty list: it cannot be recorded
 
 
@@ -66,9 +65,9 @@ def recorded(function: Decorated) -> Decorated:
         key: list[Any] = [function, mode.grad_enabled]
         tensors: list[Any] = []
         floats: list[float] = []
-        if add_to_key(args, key, tensors, floats):
-            key.append(END)
-            if not kwargs or add_to_key([kwargs], key, tensors, floats):
+        if _add_to_key(args, key, tensors, floats):
+            key.append(_END)
+            if not kwargs or _add_to_key([kwargs], key, tensors, floats):
                 calls = _known.get(tuple(key))
                 if calls and not floats:
                     call: RecordedCall | None = calls[0]
@@ -115,7 +114,7 @@ class Fixed:
     """An object that never changes, and so may be an argument of a recorded call."""
 
 
-class Token(enum.Enum):
+class _Token(enum.Enum):
     """What stands in a call's key for an argument that is not its own key."""
 
     TRUE, FALSE, FLOAT, GENERATOR, END = range(5)
@@ -129,20 +128,20 @@ class _Float(NamedTuple):
     text: str
 
 
-_TRUE, _FALSE, FLOAT, END = Token.TRUE, Token.FALSE, Token.FLOAT, Token.END
+_TRUE, _FALSE, _FLOAT, _END = _Token.TRUE, _Token.FALSE, _Token.FLOAT, _Token.END
 _OWN_KEYS = {int, str, type(None), type(...), DType, type}
-_SEQUENCES: dict[type, Token] = {tuple: Token.TUPLE, list: Token.LIST}
-_MAKERS: dict[Token, Callable[[list[Any]], Any]] = {
-    Token.TUPLE: tuple,
-    Token.LIST: list,
-    Token.DICT: lambda items: dict(zip(items[::2], items[1::2], strict=True)),
-    Token.SLICE: lambda items: slice(*items),
-    Token.RANGE: lambda items: range(*items),
-    Token.DEVICE: lambda items: device_at(*items),
+_SEQUENCES: dict[type, _Token] = {tuple: _Token.TUPLE, list: _Token.LIST}
+_MAKERS: dict[_Token, Callable[[list[Any]], Any]] = {
+    _Token.TUPLE: tuple,
+    _Token.LIST: list,
+    _Token.DICT: lambda items: dict(zip(items[::2], items[1::2], strict=True)),
+    _Token.SLICE: lambda items: slice(*items),
+    _Token.RANGE: lambda items: range(*items),
+    _Token.DEVICE: lambda items: device_at(*items),
 }
 
 
-def add_to_key(
+def _add_to_key(
     values: Iterable[Any], key: list[Any], tensors: list[Any], floats: list[float]
 ) -> bool:
     """Add what decides the course of a call to `key`. False if that is not possible."""
@@ -157,55 +156,55 @@ def add_to_key(
         elif kind is float:
             if value > 0 or value < 0:
                 floats.append(value)
-                key.append(FLOAT)
+                key.append(_FLOAT)
             else:
                 key.append(_Float(repr(value)))
         elif kind is bool:
             key.append(_TRUE if value else _FALSE)
         elif isinstance(value, np.number | np.bool_) and value.dtype.kind in "biuf":
-            add_to_key([value.item()], key, tensors, floats)
+            _add_to_key([value.item()], key, tensors, floats)
         elif isinstance(value, Fixed):
             key.append(value)
         elif kind is Device:
-            key += Token.DEVICE, value._place, END
+            key += _Token.DEVICE, value._place, _END
         elif kind is draws.Generator:
             tensors.append(value)
-            key.append(Token.GENERATOR)
+            key.append(_Token.GENERATOR)
         else:
             if kind in _SEQUENCES:
                 key.append(_SEQUENCES[kind])
             elif kind is dict:
-                key.append(Token.DICT)
+                key.append(_Token.DICT)
                 value = [x for pair in value.items() for x in pair]
             elif kind is slice or kind is range:
-                key.append(Token.SLICE if kind is slice else Token.RANGE)
+                key.append(_Token.SLICE if kind is slice else _Token.RANGE)
                 value = value.start, value.stop, value.step
             else:
                 return False
-            if not add_to_key(value, key, tensors, floats):
+            if not _add_to_key(value, key, tensors, floats):
                 return False
-            key.append(END)
+            key.append(_END)
     return True
 
 
-def rebuild(tokens: Iterator[Any], convert: Callable[[Any], Any]) -> list[Any]:
-    """The values that `add_to_key` was given. `convert` supplies tensors and numbers."""
+def _rebuild(tokens: Iterator[Any], convert: Callable[[Any], Any]) -> list[Any]:
+    """The values that `_add_to_key` was given. `convert` supplies tensors and numbers."""
     values: list[Any] = []
     for token in tokens:
-        if token is END:
+        if token is _END:
             break
         if token in _MAKERS:
-            values.append(_MAKERS[token](rebuild(tokens, convert)))
+            values.append(_MAKERS[token](_rebuild(tokens, convert)))
         elif token is _TRUE or token is _FALSE:
             values.append(token is _TRUE)
         elif type(token) is _Float:
             values.append(float(token.text))
         else:
-            values.append(convert(token) if type(token) in (Form, int, Token) else token)
+            values.append(convert(token) if type(token) in (Form, int, _Token) else token)
     return values
 
 
-class Result(NamedTuple):
+class _Result(NamedTuple):
     """A new tensor, a view of an argument, or a new value for one."""
 
     form: Form
@@ -221,10 +220,10 @@ class TracedCall(Call):
         self.key = key
         self.numbers = Numbers(floats)
         # Of the tensors among the arguments, and None for a generator
-        given = (x for x in key if type(x) is Form or x is Token.GENERATOR)
+        given = (x for x in key if type(x) is Form or x is _Token.GENERATOR)
         self.forms = [x if type(x) is Form else None for x in given]
-        self.results: list[Result] = []
-        self.writes: list[Result] = []
+        self.results: list[_Result] = []
+        self.writes: list[_Result] = []
         self._picks: list[int] = []  # where the results are among the tensors that it returns
         integers = [abs(x) for x in key if type(x) is int]
         with tracing(self.numbers):
@@ -302,11 +301,11 @@ class TracedCall(Call):
         def convert(token: Any) -> Any:
             if type(token) is int:
                 return -next(integers) if token < 0 else next(integers)
-            return next(floats if token is FLOAT else remaining)
+            return next(floats if token is _FLOAT else remaining)
 
         function, mode.grad_enabled, *rest = self.key
         tokens = iter(rest)
-        args, (kwargs, *_) = rebuild(tokens, convert), [*rebuild(tokens, convert), {}]
+        args, (kwargs, *_) = _rebuild(tokens, convert), [*_rebuild(tokens, convert), {}]
         with draws.drawing_from(stream) as scope:
             return function(*args, **kwargs), cast("int", scope.draws)
 
@@ -323,10 +322,10 @@ class TracedCall(Call):
             places[id(x)] = len(self.results)
             if x._storage in owners:
                 view = owners[x._storage], x._steps, x._base is not None
-                self.results.append(Result(x._find_form(), *view))
+                self.results.append(_Result(x._find_form(), *view))
             else:
                 fresh.add(x._storage)
-                self.results.append(Result(x._find_form()))
+                self.results.append(_Result(x._find_form()))
             self._picks.append(position)
             outputs.append(x._read())
         self.pack = _packer(result, places)
@@ -338,11 +337,11 @@ class TracedCall(Call):
             if x._storage.node is not version:
                 if any(view.argument == n for view in self.results):
                     raise TraceError("a call returns a view of what it writes")
-                self.writes.append(Result(x._find_form(), n, None, x._history is not history))
+                self.writes.append(_Result(x._find_form(), n, None, x._history is not history))
         return [_written(proxies[x.argument], x) for x in self.writes]
 
 
-def _written(proxy: Tensor, write: Result) -> Node:
+def _written(proxy: Tensor, write: _Result) -> Node:
     return proxy._read() if write.keeps_history else proxy._storage.read()
 
 
@@ -595,7 +594,7 @@ def _tensor(storage: Storage, form: Form) -> Any:
     return tensor
 
 
-def _view(source: TensorBase, result: Result) -> Any:
+def _view(source: TensorBase, result: _Result) -> Any:
     view = _tensor(source._storage, result.form)
     view._steps = source._steps + (result.steps or ())
     if result.keeps_history:

@@ -327,3 +327,17 @@ def test_a_failed_trace_leaves_the_garbage_collector_as_it_was(is_enabled, compi
         assert gc.isenabled() == is_enabled
     finally:
         gc.enable()
+
+
+@sp.no_grad()
+def test_a_row_has_the_same_bits_in_any_batch():
+    layer, x = nn.Linear(300, 70), sp.randn(12, 300)
+    forward = sp.compile(layer.forward)
+    usual = forward(x[:1])
+    with sp.batch_invariant():
+        whole = forward(x)
+        for rows in (1, 2, 8, 9):
+            assert_same(forward(x[:rows]), whole[:rows])
+    assert_close(usual, whole[:1])
+    assert not sp.equal(usual, whole[:1])  # the quicker method is still the default
+    assert_same(forward(x[:1]), usual)

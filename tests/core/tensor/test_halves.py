@@ -12,7 +12,7 @@ import sampan as sp
 from sampan import nn, optim
 from sampan.compiler.passes.precision import ALL_HALF_PRODUCTS, narrow_early
 from sampan.compiler.pipeline import optimise
-from sampan.core.device import backend_at
+from sampan.core.deferred.programs import backend_at
 from sampan.core.tensor.decorators import in_float32
 from sampan.ir.graph import Graph
 from sampan.ir.node import mode as node_mode
