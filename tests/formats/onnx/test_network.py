@@ -10,9 +10,11 @@ from onnx_suite import floats, imported, model_of
 
 import sampan as sp
 from sampan import optim
-from sampan.formats.onnx import OnnxNet
+from sampan.formats.onnx import OnnxNet, trace
+from sampan.formats.onnx.network import net_of
 from sampan.formats.onnx.registry import operator_names
 from sampan.nn import functional as F
+from sampan.nn.net.interface import Port, graph_of, shapes_of
 
 pytest.importorskip("onnx", reason="it writes the models; install the onnx extra")
 
@@ -210,6 +212,27 @@ def test_a_description_and_the_weights_restore_a_network(net):
     assert_same(restored(x), net(x))
     assert restored.to_config() == config
     assert dict(restored.named_parameters()).keys() == dict(net.named_parameters()).keys()
+
+
+@pytest.mark.on_numpy
+@pytest.mark.parametrize("kind", ["FeedForwardNet", "OnnxNet"])
+def test_both_kinds_of_network_have_one_interface(kind):
+    layers, x = [{"name": "y", "type": "Linear", "out_features": 2}], sp.randn(4, 3)
+    net = sp.FeedForwardNet([{"name": "x", "shape": ["batch", 3]}], layers)
+    if kind == "OnnxNet":
+        net = trace(net, x, ["x"], ["y"], {"x": {0: "batch"}})
+    graph = graph_of(net)
+    assert graph.kind == kind
+    assert graph.inputs == [Port("x", np.dtype("float32"), ("batch", 3))]
+    assert graph.outputs == [Port("y", np.dtype("float32"), ("batch", 2))]
+    assert {x for step in graph.steps for x in step.tensors} == set(net.parameters())
+    assert shapes_of(net)[graph.steps[-1].outputs[0]] == ("batch", 2)
+
+    restored = net_of(graph.kind, json.loads(json.dumps(net.to_config())))
+    restored.load_state_dict(net.state_dict())
+    assert_same(restored(x=x, outputs=["y"]), (net(x),))
+    with pytest.raises(ValueError, match="unknown kind 'Sequential'"):
+        net_of("Sequential", {})
 
 
 def test_a_description_holds_nested_graphs_and_infinities():

@@ -74,6 +74,14 @@ def names_in(graph: OperatorGraph) -> set[str]:
     return {*graph.tensors, *(port.name for port in graph.inputs), *results}
 
 
+def fresh_name(name: str, taken: set[str]) -> str:
+    """`name`, or one like it if that is taken. It is then taken too."""
+    while name in taken:
+        name += f"#{len(taken)}"
+    taken.add(name)
+    return name
+
+
 def bodies(operation: Operation) -> dict[str, OperatorGraph]:
     return {key: x for key, x in operation.attributes.items() if isinstance(x, OperatorGraph)}
 
@@ -137,7 +145,7 @@ class _Wiring:
         def define(name: str) -> str:
             if not name or name in names.maps[0]:
                 raise ValueError(f"the name {quoted(name)} is empty or is defined twice")
-            names[name] = self._unused(name) if depth else name
+            names[name] = fresh_name(name, self._taken) if depth else name
             return names[name]
 
         def look_up(name: str) -> str:
@@ -176,12 +184,6 @@ class _Wiring:
         self.tensors[name] = array
         if is_frozen:
             self.frozen.add(name)
-
-    def _unused(self, name: str) -> str:
-        while name in self._taken:
-            name += f"#{len(self._taken)}"
-        self._taken.add(name)
-        return name
 
 
 def _trimmed(names: list[str]) -> tuple[str, ...]:

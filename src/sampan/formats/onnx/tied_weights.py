@@ -15,7 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sampan.formats.onnx.graph import Operation, OperatorGraph, graphs_in, names_in, reads
+from sampan.formats.onnx.graph import (
+    Operation,
+    OperatorGraph,
+    fresh_name,
+    graphs_in,
+    names_in,
+    reads,
+)
 from sampan.formats.onnx.limits import MAX_COPIED, MAX_INLINED
 from sampan.ir.node import Array
 
@@ -55,11 +62,7 @@ class Editor:
         return found
 
     def fresh(self, name: str) -> str:
-        """`name`, or one like it if that is taken."""
-        while name in self._taken:
-            name += f"#{len(self._taken)}"
-        self._taken.add(name)
-        return name
+        return fresh_name(name, self._taken)
 
     def store(self, name: str, array: Array) -> str:
         self.define(name := self.fresh(name), array)

@@ -106,6 +106,11 @@ def interpolate(
     return input
 
 
+def resized(x: Tensor, axis: int, size: int) -> tuple[int, ...]:
+    """The shape of `x` with another size for one axis."""
+    return (*x.shape[:axis], size, *x.shape[axis + 1 :])
+
+
 def pick(x: Tensor, axis: int, positions: Tensor) -> Tensor:
     """The elements at whole-numbered `positions` along an axis. Its ends go on for ever."""
     return x[(*[slice(None)] * axis, positions.long().clamp(0, x.shape[axis] - 1))]
@@ -143,7 +148,7 @@ def _with_constant(x: Tensor, axis: int, before: int, after: int, value: float) 
         )
 
     def border(width: int) -> list[Tensor]:
-        return [full(_resized(x, axis, width), value, dtype=x.dtype)] if width > 0 else []
+        return [full(resized(x, axis, width), value, dtype=x.dtype)] if width > 0 else []
 
     return cat([*border(before), x.narrow(axis, cropped_before, kept), *border(after)], axis)
 
@@ -163,15 +168,11 @@ def _with_copies(x: Tensor, axis: int, before: int, after: int, mode: str) -> Te
         head = x.narrow(axis, 1, before).flip(axis)
         tail = x.narrow(axis, size - 1 - after, after).flip(axis)
     elif mode == "replicate":
-        head = x.narrow(axis, 0, 1).expand(_resized(x, axis, before))
-        tail = x.narrow(axis, size - 1, 1).expand(_resized(x, axis, after))
+        head = x.narrow(axis, 0, 1).expand(resized(x, axis, before))
+        tail = x.narrow(axis, size - 1, 1).expand(resized(x, axis, after))
     else:
         head, tail = x.narrow(axis, size - before, before), x.narrow(axis, 0, after)
     return cat([head, x, tail], axis)
-
-
-def _resized(x: Tensor, axis: int, size: int) -> tuple[int, ...]:
-    return (*x.shape[:axis], size, *x.shape[axis + 1 :])
 
 
 def _nearest(x: Tensor, targets: list[tuple[int, float | None]], is_centred: bool) -> Tensor:

@@ -15,8 +15,7 @@ import numpy as np
 from sampan.core.tensor import Tensor
 from sampan.ir.sizes import describe
 from sampan.nn.module import Module
-from sampan.nn.net.description import hint
-from sampan.untrusted import quoted
+from sampan.untrusted import hint, quoted
 
 Axis: TypeAlias = int | str | None  # fixed, an input's open axis, or following from open axes
 Shape: TypeAlias = tuple[Axis, ...]

@@ -15,10 +15,10 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.creation import full
 from sampan.core.tensor.decorators import in_float32
 from sampan.formats.onnx.limits import require_room
-from sampan.formats.onnx.operators.shapes import resized
 from sampan.formats.onnx.registry import operator
 from sampan.ir.dtypes import bounds
 from sampan.ir.sizes import describe, numel
+from sampan.nn.functional.resize import resized
 
 Reduction: TypeAlias = Callable[[Tensor, list[int], bool], Tensor]
 

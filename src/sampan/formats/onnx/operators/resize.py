@@ -13,11 +13,11 @@ from sampan.core.operations import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.creation import arange
 from sampan.formats.onnx.limits import UnsupportedError, require_room
-from sampan.formats.onnx.operators.shapes import along, resized
+from sampan.formats.onnx.operators.shapes import along
 from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe
-from sampan.nn.functional.resize import LINEAR, blend, cubic, pick
+from sampan.nn.functional.resize import LINEAR, blend, cubic, pick, resized
 from sampan.untrusted import quoted
 
 Coordinates: TypeAlias = Literal[

@@ -19,6 +19,7 @@ from sampan.formats.onnx.registry import operator
 from sampan.ir import dtypes
 from sampan.ir.node import Array
 from sampan.ir.sizes import describe, example, numel, same
+from sampan.nn.functional.resize import resized
 from sampan.untrusted import quoted
 
 
@@ -33,11 +34,6 @@ def axes_of(axes: Sequence[int], rank: int) -> list[int]:
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """`vector`, ready to broadcast along `axis` of a tensor with `rank` axes."""
     return vector.reshape(*vector.shape, *[1] * (rank - axis - 1))
-
-
-def resized(x: Tensor, axis: int, size: int) -> tuple[int, ...]:
-    """The shape of `x` with another size for one axis."""
-    return (*x.shape[:axis], size, *x.shape[axis + 1 :])
 
 
 @operator("Shape")
