@@ -19,7 +19,8 @@ from typing import Any
 import sampan as sp
 from benchmarks import machine
 from benchmarks.results import Ratio, in_turn
-from sampan.tasks.translate import Settings, Translator, recipe
+from sampan.tasks.task import Setup
+from sampan.tasks.translate import Settings, Translator
 
 RATE = 1e-3
 BETAS = (0.9, 0.98)
@@ -79,10 +80,10 @@ def run_epoch(contender: str, files: list[str]) -> dict[str, float]:
     learn, settings = CONTENDERS[contender](), Settings()
     machine.keep_freed_memory()
     start = time.perf_counter()
-    pairs = recipe.tokenized(recipe.read_pairs(files, settings))
+    data = Translator.read(files, settings, None, "train")
     sp.manual_seed(settings.seed)
-    model = recipe._untrained(pairs, settings, None)
-    loss = learn(model, model._batches(pairs, settings, shuffle=True))
+    model = Translator.build(Setup(settings, data, data.examples, files))
+    loss = learn(model, model.batches(data.examples, is_training=True))
     return {"seconds": time.perf_counter() - start, "loss": loss}
 
 

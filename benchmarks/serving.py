@@ -27,7 +27,7 @@ from pathlib import Path
 
 from sampan import tasks
 from sampan.data.images.decoding import EXTENSIONS
-from sampan.serving.interfaces import interface_for
+from sampan.serving.service import Service
 
 MOST_INPUTS = 2000
 MOST_GROWTH = 1.02  # of resident memory, over the second half of the run
@@ -142,11 +142,13 @@ async def together(
 
 def report_cost(model: str, inputs: list[str]) -> None:
     """Of `batch_invariant` for one input, without HTTP. Each is timed by the best of three."""
-    interface = interface_for(tasks.load(model, "cpu"))
-    times: dict[Callable[..., object], list[float]] = {interface.answer: [], interface.run: []}
+    loaded = tasks.load(model, "cpu")
+    service = Service(loaded)
+    predict = service.interface.predict or loaded.predict
+    times: dict[Callable[..., object], list[float]] = {predict: [], service.run: []}
     for given in inputs[:COST_INPUTS]:
-        options = dict(interface.request.model_validate({"inputs": [given]}))
-        checked = interface.check(options.pop("inputs"), **options)
+        options = dict(service.request.model_validate({"inputs": [given]}))
+        checked = service.check(options.pop("inputs"), **options)
         for function, found in times.items():
             tries = []
             for _ in range(3):

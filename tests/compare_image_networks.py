@@ -19,7 +19,7 @@ import sampan as sp
 from sampan import zoo
 from sampan.data import read_image
 
-LAYOUTS = Path(__file__).parent / "zoo" / "peer_layouts.json"
+LAYOUTS = Path(__file__).parent / "zoo" / "images" / "peer_layouts.json"
 IMAGENET = [name for name, x in zoo.IMAGE_NETWORKS.items() if x.preprocessing]
 TOLERANCE = 1e-3
 

@@ -16,7 +16,8 @@ from helpers import EFFORT, NATIVE, examples
 from hypothesis import settings
 
 import sampan as sp
-from sampan.core.deferred.programs import backend_at
+from sampan.core.deferred.programs import plain
+from sampan.core.device import backend_at
 from sampan.core.jit.compile import repeatable
 
 _OF_THE_COMPILER = {"backends", "compiler", "ir", "test_new_sizes", "test_random_graphs"}
@@ -113,8 +114,10 @@ _test_on_numpy = pytest.fixture(_follow_on_numpy, autouse=True)
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _without_history():
+    """Plain code is compiled once it has run often enough, and then rounds otherwise."""
     sp.manual_seed(0)
+    plain.__init__()
 
 
 @pytest.fixture(autouse=True)

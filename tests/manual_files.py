@@ -75,7 +75,8 @@ def paddle_network(path):
 
 
 def paddle_list(path):
-    path.with_suffix(".txt").write_text("".join(f"{y}\t{x}\n" for x, y in REVIEWS))
+    rows = REVIEWS[:32] if path.stem == "train" else REVIEWS[32:]
+    path.with_suffix(".txt").write_text("".join(f"{y}\t{x}\n" for x, y in rows))
     path.write_text(f"{path.stem}.txt\n")
 
 

@@ -49,11 +49,11 @@ class Gate:
         self.batches, self._run, self._open = [], run, threading.Event()
         self._open.set()
 
-    def __get__(self, interface, owner):
+    def __get__(self, service, owner):
         def run(inputs, **options):
             self.batches.append(inputs)
             assert self._open.wait(60)
-            return self._run(interface, inputs, **options)
+            return self._run(service, inputs, **options)
 
         return run
 

@@ -22,15 +22,14 @@ from sampan.tasks import (
     translate,
 )
 from sampan.tasks.classify_images.network import Normalised
-from sampan.tasks.classify_text.embedded import Embedded
 from sampan.tasks.classify_text.labels import Labels
-from sampan.tasks.rbm.reading import Shape
-from sampan.tasks.recommend.model import Scale
-from sampan.tasks.recommend.reading import Layout
-from sampan.tasks.series.scaling import Scaling
+from sampan.tasks.classify_text.methods import Embedded
+from sampan.tasks.recommend import Layout, Scale
+from sampan.tasks.series.windows import Scaling
 from sampan.tasks.tag.lexicon import Lexicon
 from sampan.tasks.tag.scheme import Scheme
 from sampan.zoo import Preprocessing, image_network
+from sampan.zoo.images.network import ImageShape
 
 MARKUP = "<img src=x onerror=alert(1)>"
 WORDS = ["the", "boat", "left", "harbour", "at", "dawn", "Lantau", "."]
@@ -141,7 +140,7 @@ CASES = {
         lambda rng: {"user": int(rng.integers(5)), "item": str(rng.choice(WORDS))},
     ),
     "series": (_series, _rows),
-    "rbm": (lambda: rbm.RBMModel(rbm.Settings(hidden=5), Shape(1, 10, 12)), picture),
+    "rbm": (lambda: rbm.RBMModel(rbm.Settings(hidden=5), ImageShape(1, 10, 12)), picture),
     "custom": (_custom, lambda rng: {"words": rng.integers(9, size=rng.integers(1, 4)).tolist()}),
     "network": (_network, lambda rng: {"x": rng.normal(size=WIDTH).round(3).tolist()}),
 }

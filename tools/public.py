@@ -20,11 +20,12 @@ from sampan import data, zoo
 from sampan.cli.commands import app
 from sampan.formats import onnx
 from sampan.tasks import TaskModel
-from sampan.tasks.registry import TASKS, recipe_for
+from sampan.tasks.registry import TASKS, task_named
 
 _LISTS_NAMES = re.compile(r"^__all__ = \[\s*\"", re.MULTILINE)
 _BRACKETED = re.compile(r"<(?:function |class ')?([\w.]+)[^>]*>")  # a default's repr, and its name
 _PROPERTIES = (property, functools.cached_property)
+_FOR_USERS = ("load", "save", "task")  # of the members of `TaskModel` that tasks override
 # Programs get these from Sampan, so their constructors are no promise.
 _HANDED_OUT = (
     *(BaseException, enum.Enum, sampan.Compiled, sampan.Profile, sampan.Tensor, sampan.dtype),
@@ -72,9 +73,10 @@ def public_lines() -> list[str]:
             x.metavar if x.param_type_name == "argument" else x.opts[0] for x in command.params
         ]
         lines.append(" ".join(["$ sampan", name, *words]))
-    for task, model in TASKS.items():
-        settings = dataclasses.fields(getattr(recipe_for(task), model)._settings_type)
-        lines += [f"$ sampan train {task} --set {x.name}" for x in settings]
+    for task in TASKS:
+        lines += [
+            f"$ sampan train {task} --set {x}" for x in task_named(task).settings_type.names()
+        ]
     return lines
 
 
@@ -106,6 +108,8 @@ def _class_entry(name: str, value: type, classes: set[type]) -> Entry:
     signature = "" if issubclass(value, _HANDED_OUT) else _constructor(value)
     known = {key for base in inherited for key in vars(base)}
     members = tuple(x._replace(overrides=x.name in known) for x in _members(value, own))
+    if issubclass(value, TaskModel):  # each fills in the same protocol, which is listed once
+        members = tuple(x for x in members if not x.overrides or x.name in _FOR_USERS)
     return Entry(name, signature, _doc(value), bases, members)
 
 

@@ -30,7 +30,7 @@ from sampan.data import dense_vector, integer_value, provider
 
 @provider(input_types={"x": dense_vector(1), "label": integer_value(2)})
 def pairs(settings, filename):
-    yield from [([0.5], 1)] * 40
+    yield from [([n], 1) for n in range(40)]
 
 number, nn_module = 3, nn.Module
 
@@ -215,8 +215,8 @@ def test_what_an_accelerator_cannot_do_is_told_in_one_line(sampan, fresh, weakne
         (f"{TRAIN} text.txt --out new --device tpu", "no device 'tpu'"),
         (f"{TRAIN} text.txt --out new --colour", "--colour"),
         (f"{TRAIN} text.txt --out run", "run already holds a run"),
-        (f"{TRAIN} swapped.txt {RESUME}", "data.training was 2,070 tokens with the hash"),
-        (f"{TRAIN} text.txt {RESUME} --valid short.txt", "data.validation was 230 tokens"),
+        (f"{TRAIN} swapped.txt {RESUME}", "examples.training was 180 examples with the hash"),
+        (f"{TRAIN} text.txt {RESUME} --valid swapped.txt", "examples.validation was 20 examples"),
         (f"{TRAIN} text.txt {RESUME} --set max_vocabulary=5", "vocabulary has changed"),
         (f"{TRAIN} text.txt {RESUME} --model gru", "settings.model was lstm, and is now gru"),
         (f"{TRAIN} text.txt --out text.txt", "cannot start a run in text.txt"),

@@ -12,7 +12,7 @@ import pytest
 
 import sampan as sp
 from sampan.cli import main
-from sampan.tasks.model import TaskModel
+from sampan.tasks.task import TaskModel
 
 pytestmark = pytest.mark.on_numpy
 

@@ -9,11 +9,7 @@ import pytest
 import sampan as sp
 from sampan import nn
 from sampan.cli import main
-from sampan.formats.onnx import OnnxNet
-from sampan.formats.onnx.graph import Operation, OperatorGraph
-from sampan.nn.net.interface import Port
-from sampan.tasks.example import Example
-from sampan.tasks.outline import described, drawing, recorded
+from sampan.inspection import views
 
 pytestmark = pytest.mark.on_numpy
 needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
@@ -52,7 +48,7 @@ def run(tmp_path, monkeypatch, capsys):
     )
     (tmp_path / "net.toml").write_text(NET)
     (tmp_path / "job.toml").write_text(CONFIG)
-    (tmp_path / "text.txt").write_text("abc\n" * 50)
+    (tmp_path / "text.txt").write_text("".join(f"{n}\n" for n in range(80)))
 
     def run(command, status=0):
         found, printed = main(shlex.split(command)), capsys.readouterr()
@@ -60,10 +56,6 @@ def run(tmp_path, monkeypatch, capsys):
         return printed.err if status else printed.out
 
     return run
-
-
-def rows(layers):
-    return [(x.name, x.type, x.sources, x.shapes, x.parameters) for x in layers]
 
 
 def test_a_described_network(run):
@@ -141,7 +133,7 @@ def test_mistakes(run, tmp_path, monkeypatch):
     pytest.importorskip("graphviz")
     monkeypatch.setenv("PATH", "")
     assert "apt install graphviz" in run("diagram net.toml --out a.svg", 1)
-    monkeypatch.setattr(drawing, "MAX_BOXES", 4)
+    monkeypatch.setattr(views, "MAX_BOXES", 4)
     assert "has 5 boxes" in run("diagram net.toml --out a.svg", 1)
     run("diagram net.toml --out a.dot")
     assert (tmp_path / "a.dot").read_text().startswith("digraph")
@@ -172,68 +164,3 @@ def test_diagrams(run, tmp_path):
     for kind, start in [("png", b"\x89PNG"), ("pdf", b"%PDF")]:
         run(f"diagram net.toml --out net.{kind}")
         assert (tmp_path / f"net.{kind}").read_bytes().startswith(start)
-
-
-class Tangled(nn.Module):
-    """A residual sum, a layer used twice, a tie, a scan, a loose weight and an idle layer."""
-
-    def __init__(self):
-        self.embed = nn.Embedding(7, 4)
-        self.drop = nn.Dropout()
-        self.cell = nn.GRUCell(4, 4)
-        self.out = nn.Linear(4, 7)
-        self.out.weight = self.embed.weight
-        self.idle = nn.Linear(1, 1)
-        self.gain = nn.Parameter(sp.ones(7))
-
-    def forward(self, tokens, start):
-        x = self.drop(self.embed(tokens))
-        _, states = sp.scan(lambda h, step: (self.cell(step, h),) * 2, start, x)
-        return self.out(self.drop((states + x).relu()).flatten(0, 1)) * self.gain
-
-
-def test_any_module_is_outlined_from_a_trace():
-    module = Tangled()
-    inputs = {"tokens": (sp.int64, ("time", "batch")), "start": (sp.float32, ("batch", 4))}
-    layers = recorded.of_example(Example.of(module, inputs, ["scores"])).layers
-    sequence, flat = [("time", "batch", 4)], [(None, 7)]
-    assert rows(layers) == [
-        ("tokens", "input", [], [("time", "batch")], 0),
-        ("start", "input", [], [("batch", 4)], 0),
-        ("embed", "Embedding", [0], sequence, 28),
-        ("drop", "Dropout", [2], sequence, 0),
-        ("cell", "GRUCell", [3, 1], [("batch", 4)], 120),
-        ("", "add", [4, 3], sequence, 0),
-        ("", "relu", [5], sequence, 0),
-        ("drop", "Dropout", [6], sequence, 0),
-        ("out", "Linear", [7], flat, 7),
-        ("network", "Tangled", [], [], 7),
-        ("", "multiply", [8, 9], flat, 0),
-        ("idle", "Linear", [], [], 2),
-        ("scores", "output", [10], flat, 0),
-    ]
-    assert [x.name for x in layers if x.in_loop] == ["cell"]
-    assert module.training
-    assert "forward" not in vars(module.embed)
-
-
-def test_onnx_inputs_whose_open_axes_must_agree_but_have_no_names():
-    inputs = [Port(name, np.dtype("f4"), (None, 3)) for name in "ab"]
-    graph = OperatorGraph(17, inputs, [Port("y")], [Operation("Add", ("a", "b"), ("y",))])
-    assert described.of_net(OnnxNet(graph)).layers[-1].shapes == [("b_0", 3)]
-
-
-def test_an_onnx_graph():
-    def outline(last):
-        operations = [Operation("MatMul", ("x", "w"), ("h",), name="dense"), last]
-        ports = [Port("x", np.dtype("f4"), ("n", None, 3))], [Port("y")]
-        graph = OperatorGraph(17, *ports, operations, {"w": np.ones((3, 2), "f4")})
-        return rows(described.of_net(OnnxNet(graph)).layers)
-
-    assert outline(Operation("Concat", ("h", "x"), ("y",), {"axis": 2})) == [
-        ("x", "input", [], [("n", "x_1", 3)], 0),
-        ("dense", "MatMul", [0], [("n", "x_1", 2)], 6),
-        ("y", "Concat", [1, 0], [("n", "x_1", 5)], 0),
-        ("y", "output", [2], [("n", "x_1", 5)], 0),
-    ]
-    assert outline(Operation("NonZero", ("h",), ("y",)))[2] == ("y", "NonZero", [1], [None], 0)

@@ -19,7 +19,7 @@ from sampan.data.files import MAX_LINE_BYTES, MAX_NESTING, read_text
 from sampan.data.images.folders import MAX_FOLDER_DEPTH
 from sampan.data.tables.dialect import MAX_COLUMNS
 from sampan.data.tables.reader import MAX_ABSENT_CELLS
-from sampan.tasks.language_model.units import read_tokens
+from sampan.tasks.language_model import read_tokens
 
 MIB = 1 << 20
 

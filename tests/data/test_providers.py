@@ -239,7 +239,7 @@ def test_shards_of_a_weighted_stream_are_even_and_within_the_limit():
 )
 def test_a_bad_sample_is_named_with_its_file_and_the_line_that_yielded_it(kind, sample, message):
     stream = stream_of([sample], {"x": getattr(data, kind)(3)}, check=True)
-    where = r"test_provider.py, sample 1 \(yielded by .*test_provider.py, line \d+\)"
+    where = r"test_providers.py, sample 1 \(yielded by .*test_providers.py, line \d+\)"
     with pytest.raises(ValueError, match=rf"{where}: input 'x' is {kind}\(3\), and {message}"):
         batches(stream)
 
@@ -258,7 +258,7 @@ def test_dropped_samples_are_counted_and_reported_once(cache, caplog):
 @pytest.mark.parametrize(
     ("samples", "options", "message"),
     [
-        ([], {}, "process yielded no samples from .*test_provider.py$"),
+        ([], {}, "process yielded no samples from .*test_providers.py$"),
         ([-1], {"check": True, "check_fail_continue": True}, "all 1 failed their checks"),
         ([None], {"check_fail_continue": True}, "expected a whole number"),
         ([{"y": 1}], {}, "it lacks 'x', and has 'y'"),

@@ -117,7 +117,7 @@ def test_a_launcher_that_mpi_does_not_know_stops_the_job():
     ],
 )
 def test_servers_are_ranks_besides_the_workers(sampan, monkeypatch, flags, ranks):
-    monkeypatch.setattr("sampan.cli.ranks.launch", lambda command, count, *_: 100 + count)
+    monkeypatch.setattr("sampan.cli.train.launch", lambda command, count, *_: 100 + count)
     assert sampan(f"{TRAIN} {flags}") == (100 + ranks, "", "")
 
 

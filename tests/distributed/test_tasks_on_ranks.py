@@ -12,9 +12,9 @@ from sampan import tasks
 from sampan.distributed import world
 from sampan.nn import FeedForwardNet
 from sampan.tasks import network
-from sampan.tasks.distribution import Distribution
 from sampan.tasks.job import Job
 from sampan.tasks.registry import TASKS
+from sampan.tasks.settings import Distribution
 
 pytestmark = pytest.mark.slow
 

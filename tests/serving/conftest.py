@@ -16,14 +16,14 @@ def serve():
     from served import running
 
     from sampan.serving import create_app
-    from sampan.serving.interfaces.base import Interface
+    from sampan.serving.service import Service
 
     with contextlib.ExitStack() as stack:
 
         @functools.cache
         def start(task, token=None, **options):
             with pytest.MonkeyPatch.context() as patch:  # test_answers.py covers the warming up
-                patch.setattr(Interface, "rehearse", lambda self, body: None)
+                patch.setattr(Service, "warm_up", lambda self: None)
                 app = create_app(make(task, **options), token=token)
             return stack.enter_context(running(app))
 
@@ -34,8 +34,8 @@ def serve():
 def gate(monkeypatch):
     from served import Gate
 
-    from sampan.serving.interfaces.base import Interface
+    from sampan.serving.service import Service
 
-    gate = Gate(Interface.run)
-    monkeypatch.setattr(Interface, "run", gate)
+    gate = Gate(Service.run)
+    monkeypatch.setattr(Service, "run", gate)
     return gate

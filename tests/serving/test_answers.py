@@ -15,7 +15,6 @@ from tiny_models import CASES, make
 import sampan as sp
 from sampan.core.deferred.programs import backend_at
 from sampan.serving import create_app
-from sampan.serving.interfaces import INTERFACES, interface_for
 from sampan.tasks.registry import TASKS
 
 PROVIDER = """
@@ -53,7 +52,7 @@ def from_file(model, given, folder):
 
 
 def test_every_task_is_served():
-    assert TASKS.keys() == INTERFACES.keys() == CASES.keys()
+    assert set(TASKS) == CASES.keys()
 
 
 @pytest.mark.parametrize("task", CASES)
@@ -83,7 +82,7 @@ def test_mixed_requests_get_their_solo_answers(task, gate, monkeypatch, tmp_path
     assert len(set(solo)) > 8
     (output,) = json.loads(solo[0])["outputs"]
     assert output == from_file(model, bodies[0]["inputs"][0], tmp_path)
-    schema = TypeAdapter(interface_for(model).output_type)
+    schema = TypeAdapter(model.interface().answer)
     assert (
         schema.dump_python(schema.validate_python(output), by_alias=True, exclude_unset=True)
         == output

@@ -18,6 +18,7 @@ import sampan as sp
 from sampan.data import dense_vector
 from sampan.serving import create_app, limits
 from sampan.tasks import custom, network
+from sampan.tasks.interface import MAX_TEXT_LENGTH, MAX_VALUES
 
 pytestmark = pytest.mark.on_numpy
 
@@ -66,7 +67,7 @@ def test_a_malformed_body_is_explained(serve, body, status, message):
     ("task", "inputs", "options", "status", "message"),
     [
         ("classify-text", ["a"] * (limits.MAX_INPUTS + 1), {}, 413, "at most 256"),
-        ("classify-text", ["a" * (limits.MAX_TEXT_LENGTH + 1)], {}, 413, "at most 20000"),
+        ("classify-text", ["a" * (MAX_TEXT_LENGTH + 1)], {}, 413, "at most 20000"),
         ("classify-text", ["a" * 10_000] * 60, {}, 413, "524,288 bytes"),
         ("classify-images", [__file__], {}, 422, "not a path or a URL"),
         ("classify-images", ["http://localhost/a.png"], {}, 422, "not a path or a URL"),
@@ -94,7 +95,7 @@ def test_a_malformed_body_is_explained(serve, body, status, message):
         ("network", [[1, 2]], {}, 422, f"takes 'x' float32 (batch, {WIDTH}), not (2)"),
         ("network", [__file__], {}, 422, "expected numbers"),
         ("network", [{"x": __file__}], {}, 422, "expected numbers"),
-        ("network", [[0] * limits.MAX_VALUES], {}, 413, "too many JSON values"),
+        ("network", [[0] * MAX_VALUES], {}, 413, "too many JSON values"),
     ],
 )
 def test_an_unsuitable_input_is_explained(serve, task, inputs, options, status, message):
@@ -246,7 +247,7 @@ def test_a_flood_of_unknown_inputs_gets_a_short_refusal(serve, task):
 
 
 def test_a_networks_answer_has_a_limit(serve, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ANSWERED", 4)
+    monkeypatch.setattr("sampan.tasks.network.model.MAX_ANSWERED", 4)
     client, row = serve("network"), [0] * WIDTH
     assert len(outputs(client, row, row)) == 2
     assert_refused(client.post("/predict", json={"inputs": [row] * 3}), 413, "in the answer")

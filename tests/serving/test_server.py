@@ -18,6 +18,7 @@ from tiny_models import encoded, in_base64, make
 
 from sampan.cli import main
 from sampan.serving import connections, create_app, limits, server
+from sampan.tasks.interface import MAX_TEXT_BODY_BYTES
 
 pytestmark = pytest.mark.on_numpy
 
@@ -66,7 +67,7 @@ def test_a_full_queue_refuses_and_those_who_leave_are_dropped(serve, gate, monke
 
 
 def test_a_large_body_is_refused_before_its_end(serve):
-    client, size = serve("classify-text"), limits.MAX_TEXT_BODY_BYTES + 1
+    client, size = serve("classify-text"), MAX_TEXT_BODY_BYTES + 1
     with sending(client, b"Content-Length: %d" % size) as connection:
         assert status_on(connection) == 413
     with sending(

@@ -6,6 +6,7 @@ import hashlib
 import json
 import shutil
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -71,8 +72,11 @@ def test_a_model_gives_the_answers_and_scores_that_it_gave(name):
 
 def test_an_imported_model_still_trains_by_its_solver(capsys):
     model = "models/network.caffe.safetensors"
+    warnings.simplefilter("always")
     assert main(["train", "network", "data/images", "--model", model, "--out", "out"]) == 0
-    assert "at a rate of 0.1" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "at a rate of 0.1" in said
+    assert "does not say what it has learnt" in said
 
 
 def test_a_snapshot_opens():
@@ -124,10 +128,9 @@ def _later_release(monkeypatch):
         save_every: int = 3
         novelty: int = 1
 
-    monkeypatch.setattr(LanguageModel, "_settings_type", Later)
-    monkeypatch.setattr(language_model.recipe, "_DEFAULT_EPOCHS", 3)
-    for module in stored, tasks.model:
-        monkeypatch.setattr(module, "MODEL_VERSION", 2)
+    monkeypatch.setattr(LanguageModel, "settings_type", Later)
+    monkeypatch.setattr(language_model, "_DEFAULT_EPOCHS", 3)
+    monkeypatch.setattr(stored, "MODEL_VERSION", 2)
 
 
 @pytest.mark.usefixtures("_later_release")

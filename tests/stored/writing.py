@@ -24,7 +24,6 @@ from sampan import nn, tasks
 from sampan.cli import main
 from sampan.data import pack_images, read_images
 from sampan.tasks import network
-from sampan.tasks.registry import recipe_for
 
 WORDS = ["the", "food", "was", "very", "Lantau", "USA", "42", "café", "badly", "好", "差", "!"]
 TEXTS = ["the food was very good!", "Lantau's 42 CAFÉS 很差", ""]
@@ -173,7 +172,7 @@ def models(scratch):
     network.import_files(files, size=6, colour="bgr").save("caffe.safetensors")
     for name, task, data, settings, examples in recipes():
         out, settings = scratch / f"{task}.{name}", {"steps": 4, "lr": 0.05} | settings
-        yield name, recipe_for(task).train(f"data/{data}", out, **settings)[0], data, examples
+        yield name, tasks.train(task, f"data/{data}", out, **settings)[0], data, examples
     shutil.rmtree("bert")
     os.remove("caffe.safetensors")
 

@@ -18,9 +18,9 @@ from sampan.cli import main
 from sampan.formats import Snapshot
 from sampan.formats.pretrained import Pretrained
 from sampan.tasks import classify_images
-from sampan.tasks.classify_images import Settings, starting
+from sampan.tasks.classify_images import Settings
 from sampan.tasks.classify_images.confusion import ConfusionPicture
-from sampan.tasks.classify_images.defaults import Survey
+from sampan.tasks.classify_images.settings import Survey, for_new_network, for_training
 from sampan.training import Trainer
 from sampan.training.trainer import Loop
 
@@ -110,7 +110,7 @@ def test_a_last_batch_of_one_is_left_out_and_answers_are_alike_in_any_batch(
     model, scores = train(data, tmp_path, model="convnet", size=2, batch_size=13, steps=30)
     assert (scores["accuracy"], scores["examples"]) == (1, 3)
     assert [row["count"] for row in scores["classes"].values()] == [1, 1, 1]
-    assert trainers[0]._steps._static_update.traces == 1
+    assert trainers[0]._steps._whole_update.traces == 1
 
     labels = ["top", "left", "bottom", "left"]
     images = [picture(label, 99) for label in labels]
@@ -138,7 +138,8 @@ def test_small_grey_images_are_not_mirrored(tmp_path):
 )
 def test_defaults_follow_the_images(side, is_grey, expected):
     survey = Survey(50_000, side, is_grey, (0.5,) * 3, (0.2,) * 3)
-    settings = starting.new_model(Settings(), survey, ["a", "b"]).settings
+    settings = for_new_network(Settings(), survey)
+    settings = for_training(settings, survey, zoo.image_network(settings.model, 2), is_new=True)
     assert {name: getattr(settings, name) for name in expected} == expected
 
 
@@ -279,7 +280,7 @@ def test_the_rate_of_fine_tuning_follows_the_scale_of_the_weights(run):
     rates = []
     for _ in range(2):
         given = source.settings.continued({"new_head": False})
-        rates.append(starting.adapted_model(given, survey, ["top"], source).settings.lr)
+        rates.append(for_training(given, survey, source.network.body, is_new=False).lr)
         with sp.no_grad():
             for parameter in source.network.parameters():
                 parameter.mul_(10)
@@ -394,15 +395,44 @@ def test_a_setting_that_cannot_work_is_refused(settings, message, data, tmp_path
         train(data, tmp_path, **settings)
 
 
-def test_validating_on_training_images_is_warned_of(data, tmp_path, monkeypatch):
-    monkeypatch.chdir(data)
-    (tmp_path / "valid.txt").write_text("top/1.png top\n./left/2.png left\n")
-    with pytest.warns(UserWarning, match="2 of 2 validation images are also training images"):
-        train(data, tmp_path / "run", tmp_path / "valid.txt", steps=1)
+def noise_with_random_labels(root, count, copies):
+    """Nothing can be learnt of these but by heart. Copies have names of their own."""
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        image, folder = Image.fromarray(rng.integers(0, 256, (8, 8), "u1")), root / "ab"[number % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        for copy in range(copies):
+            image.save(folder / f"{number}-{copy}.png")
+    return root
+
+
+BY_HEART = {"steps": 40, "batch_size": 6, "shift": 0, "held_out": 0.5}  # one epoch of the 240
+
+
+def test_neither_copies_nor_what_a_parent_learnt_are_held_out(tmp_path):
+    root = noise_with_random_labels(tmp_path / "data", 80, copies=6)
+    parent, scores = train(root, tmp_path / "parent", **BY_HEART)
+    assert scores["examples"] == 240
+    learnt = 2 * parent.evaluate(root)["accuracy"] - scores["accuracy"]
+    assert scores["accuracy"] < 0.7 < 0.9 < learnt
+
+    settings = {"model": tmp_path / "parent", "held_out": 0.5, "seed": 1, "steps": 1, "lr": 0}
+    _, scores = train(root, tmp_path / "child", **settings)
+    assert scores["examples"] == 120  # half of what is new to it
+    assert scores["accuracy"] < 0.7
+
+
+def test_training_images_are_left_out_of_validation(data, tmp_path, capsys):
+    valid = folders(tmp_path / "valid", ["top", "left"], count=2)
+    with pytest.warns(UserWarning, match="no validation scores"):
+        assert train(data, tmp_path / "unscored", valid, steps=1)[1] == {}
+    picture("top", 99).save(valid / "top" / "new.png")
+    assert train(data, tmp_path / "run", valid, steps=1)[1]["examples"] == 1
+    assert "80.0% of the validation data is left out" in capsys.readouterr().err
 
 
 def test_numbers_that_become_new_classes_are_warned_of(run, data, tmp_path):
-    (tmp_path / "list.txt").write_text("".join(f"{x} 2\n" for x in data.glob("top/*")))
+    (tmp_path / "list.txt").write_text("".join(f"{x} 2\n" for x in data.glob("*/*")))
     with pytest.warns(UserWarning, match="label 2 becomes a new class; .* model's 'top'"):
         assert (
             train(tmp_path / "list.txt", tmp_path / "run", model=run, steps=1)[0].classes[3] == "2"

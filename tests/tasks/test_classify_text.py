@@ -169,7 +169,8 @@ def test_a_resumed_run_keeps_the_settings_that_it_is_not_told(data, tmp_path):
         classify_text.train(data, tmp_path, resume=True, lr=15)
 
 
-def test_any_share_is_held_out_unless_there_are_validation_files(data, tmp_path):
+def test_any_share_is_held_out_unless_there_are_validation_files(tmp_path):
+    data = table(tmp_path / "a.csv", [(f"{x} {n}", y) for n, (x, y) in enumerate(reviews(100))])
     assert train(data, tmp_path / "a", held_out=0.3, steps=1)[1]["examples"] == 30
     with pytest.raises(ValueError, match="held_out has no use with --valid"):
         train(data, tmp_path / "b", data, held_out=0.3)
@@ -238,7 +239,8 @@ def test_several_labels_a_row(run, tmp_path):
 def test_class_weights_change_the_odds(tmp_path):
     path = table(tmp_path / "skewed.csv", [("same", "common")] * 27 + [("same", "rare")] * 3)
     for number, (weights, share) in enumerate([("", 0.1), ("balanced", 0.5), ("rare:27", 0.75)]):
-        model, _ = train(path, tmp_path / str(number), path, class_weights=weights, lr=4, steps=20)
+        with pytest.warns(UserWarning, match="no validation scores"):
+            model, _ = train(path, tmp_path / str(number), class_weights=weights, lr=4, steps=20)
         assert model.predict(["same"])[0]["probabilities"]["rare"] == pytest.approx(share, abs=0.02)
 
 

@@ -6,12 +6,11 @@ from helpers import assert_close
 
 import sampan as sp
 from sampan.data import Dataset
-from sampan.tasks.class_scores import score_classes
+from sampan.tasks.classes import score_classes
 from sampan.tasks.classify_text import Settings
-from sampan.tasks.classify_text.bag import Bag
 from sampan.tasks.classify_text.labels import Labels
-from sampan.tasks.classify_text.ngrams import Kind, keys_of
-from sampan.tasks.classify_text.tokens import split
+from sampan.tasks.classify_text.methods import Bag
+from sampan.tasks.classify_text.ngrams import Kind, keys_of, split
 
 
 @pytest.mark.parametrize(

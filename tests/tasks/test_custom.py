@@ -16,7 +16,7 @@ import sampan as sp
 from sampan import tasks
 from sampan.cli import main
 from sampan.data import read_config
-from sampan.tasks import custom
+from sampan.tasks import custom, user_code
 from sampan.tasks.job import Job
 
 PAGE = (Path(__file__).parents[2] / "docs/config.md").read_text(encoding="utf-8")
@@ -30,12 +30,12 @@ from sampan.data import *
 @provider({"x": sparse_vector(3), "y": dense_vector(1)}, check=True, check_fail_continue=True)
 def linear(settings, filename):
     for n in range(200):
-        yield ({n % 3: n % 4} if n else {7: 1}), [(n % 3 - 1) * (n % 4)]
+        yield ({n % 3: n / 64} if n else {7: 1}), [(n % 3 - 1) * n / 64]
 
 @provider({"x": integer_value_sequence(3), "y": integer_value_sequence(3)})
 def following(settings, filename):
     for n in range(200):
-        x = [(n + k * k) % 3 for k in range(1 + n % 4)]
+        x = [n // 3**k % 3 for k in range(5 + n % 4)]
         yield x, [(k + 1) % 3 for k in x]
 
 @provider([integer_value(3), integer_value(3)])
@@ -49,7 +49,7 @@ def nothing(settings, filename):
 
 @provider([integer_value(3), integer_value(3)])
 def beyond(settings, filename):
-    yield 5, 0
+    yield 5 if "train" in filename else 0, 0
 """
 TABLE = '{ name = "out", type = "Embedding", inputs = "%s", embedding_dim = 3 }'
 BAG = """{ name = "out", type = "EmbeddingBag", mode = "sum", embedding_dim = 1, \
@@ -61,11 +61,13 @@ def config(provider, layer):
 lr = 0.1\nnetwork.layers = [{layer}]\n"""
 
 
-def reviews(count, seed):
-    rng = random.Random(seed)
-    for number in range(count):
+def reviews(count):
+    """No two are alike."""
+    rng, lines = random.Random(0), {}
+    while (number := len(lines)) < count:
         words = [*rng.choices(WORDS[2:], k=rng.randint(1, 5)), WORDS[number % 2]]
-        yield f"{number % 2}\t{' '.join(rng.sample(words, len(words)))}\n"
+        lines[f"{number % 2}\t{' '.join(rng.sample(words, len(words)))}\n"] = None
+    return list(lines)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -81,8 +83,8 @@ def project(tmp_path_factory, _own_import_path):
     folder = tmp_path_factory.mktemp("project")
     for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", PAGE, re.DOTALL):
         (folder / name).write_text(text.replace("128", "16").replace("512", "16"))
-    for name, seed in [("train", 0), ("test", 1)]:
-        (folder / f"{name}.txt").write_text("".join(reviews(96, seed)))
+    for name, lines in [("train", reviews(192)[:96]), ("test", reviews(192)[96:])]:
+        (folder / f"{name}.txt").write_text("".join(lines))
         (folder / f"{name}.list").write_text(f"{name}.txt\n")
     (folder / "dict.txt").write_text("\n".join(WORDS))
     (folder / "new.txt").write_text("the phone is good\nbad phone\ngood unheard\n")
@@ -188,7 +190,7 @@ def test_a_network_that_cannot_be_traced_keeps_its_weights(sampan):
 def test_regression_on_sparse_vectors_holds_out_a_share_and_reports_drops(sampan, caplog):
     scores = scores_in(sampan("train linear.toml --epochs 20 --set held_out=0.25"))
     assert scores["rmse"] < 0.05
-    assert 35 < scores["examples"] < 65
+    assert (35 < scores["examples"] < 65, scores["skipped"]) == (True, 1)
     assert any(message.startswith("linear: dropped 1 of") for message in caplog.messages)
     weights = tasks.load("runs/linear").network["out"].weight.flatten().tolist()
     assert weights == pytest.approx([-1, 0, 1], abs=0.05)
@@ -234,7 +236,7 @@ def measured(settings, filename):
 def test_labels_are_as_many_as_the_steps_of_the_input_that_they_follow(tmp_path):
     (code := tmp_path / "passages.py").write_text(PASSAGES)
     names = {"network": f"{code}:Reader", "provider": f"{code}:copied"}
-    custom.train(code, tmp_path / "run", code, lr=0.5, steps=12, **names)
+    custom.train(code, tmp_path / "run", lr=0.5, steps=12, **names)
     model = tasks.load(tmp_path / "run", "cpu")
     for questions in ([0], [0]), ([0], [0, 0, 0]):  # the second pad to the passages' length
         passages = [[2, 1, 0], [1]]
@@ -249,13 +251,65 @@ def test_a_sample_that_gives_nan_gets_no_label_and_any_edit_stops_resuming(tmp_p
     (data := tmp_path / "a.txt").write_text(rows + "+1\n")
     layer = {"name": "out", "type": "Linear", "inputs": "x", "in_features": 1, "out_features": 2}
     names = {"network": {"layers": [layer]}, "provider": f"{code}:measured"}
-    model, _ = custom.train(data, tmp_path / "run", data, steps=1, lr=0.5, **names)
+    (valid := tmp_path / "b.txt").write_text("2\n")
+    model, _ = custom.train(data, tmp_path / "run", valid, steps=1, lr=0.5, **names)
     (tmp_path / "new.txt").write_text("nan\n1\n")
     assert [x["label"] for x in model.predict_files(tmp_path / "new.txt").outputs] == [None, 1]
 
     data.write_text(rows + "-1\n")
-    with pytest.raises(ValueError, match="contents"):
-        custom.train(data, tmp_path / "run", data, resume=True, **names)
+    with pytest.raises(ValueError, match="examples with the hash"):
+        custom.train(data, tmp_path / "run", valid, resume=True, **names)
+
+
+NOISE = """
+from pathlib import Path
+from sampan.data import *
+
+@provider({"x": integer_value(400), "jitter": dense_vector(1), "y": integer_value(2)})
+def noise(settings, filename):
+    for line in Path(filename).read_text().splitlines():
+        x, y = map(int, line.split())
+        yield x, [settings.rng.random() * settings.is_train], y
+"""
+
+
+@pytest.mark.on_numpy
+@pytest.mark.filterwarnings("ignore:there are no validation scores")
+def test_random_labels_are_never_validated_on_what_was_learnt(tmp_path, monkeypatch):
+    """A table learns them by heart. The provider varies its samples for training."""
+    monkeypatch.chdir(tmp_path)
+    Path("noise.py").write_text(NOISE)
+    labels = random.Random(0).choices("01", k=400)
+    for name, numbers in {"a": range(300), "copy": range(299, -1, -1), "more": range(400)}.items():
+        Path(name).write_text("".join(f"{n} {labels[n]}\n" for n in numbers))
+    table = {"name": "out", "type": "Embedding", "inputs": "x", "embedding_dim": 2}
+    names = {"network": {"layers": [table]}, "provider": "noise.py:noise"}
+
+    def train(*arguments, **settings):
+        return custom.train(*arguments, lr=3, epochs=2, batch_size=300, **names, **settings)
+
+    model, scores = train(["a", "copy"], "doubled", held_out=0.4)
+    assert (scores["examples"], scores["accuracy"] < 0.65) == (240, True)
+    assert model.evaluate("a")["accuracy"] > 0.7
+    _, scores = train("a", "continued", model="doubled", held_out=0.4, seed=1)
+    assert (scores["examples"], scores["accuracy"] < 0.65) == (60, True)
+    model, scores = train("a", "overlapping", "more")
+    assert (scores["examples"], scores["accuracy"] < 0.65) == (100, True)
+    assert model.evaluate("a")["accuracy"] > 0.95
+    assert train("copy", "known", model="overlapping")[1] == {}
+
+
+@pytest.mark.on_numpy
+def test_distinct_samples_are_held_out_as_a_stream_splits_them(sampan):
+    Path("both.list").write_text("train.txt\ntest.txt")
+    job = dataclasses.replace(Job.read("lstm.toml"), data=[Path("both.list")], valid=[], out="a")
+    model, scores = job.with_settings({"steps": 1, "seed": 3}).run()
+    process = user_code.load("reviews.py:process", "provider")
+    _, held = process("both.list", is_train=False, dictionary="dict.txt").split(0.1, 3)
+    batches = sp.data.Loader(held, [*held.fields.values()], 100)
+    ((words, lengths, labels),) = batches
+    expected = sp.nn.functional.cross_entropy(model.network(words, lengths), labels)
+    assert (scores["examples"], scores["loss"]) == (len(labels), pytest.approx(expected.item()))
 
 
 def test_each_class_is_scored(sampan):

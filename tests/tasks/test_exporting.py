@@ -13,10 +13,8 @@ from sampan import nn
 from sampan.data import Vocabulary
 from sampan.formats import onnx
 from sampan.tasks import classify_text, language_model
-from sampan.tasks.classify_text.bag import Bag
-from sampan.tasks.classify_text.embedded import Embedded
-from sampan.tasks.classify_text.finetuned import FineTuned
 from sampan.tasks.classify_text.labels import Labels
+from sampan.tasks.classify_text.methods import Bag, Embedded, FineTuned
 
 LABELS = Labels(("a", "b", "c"), False)
 
@@ -37,7 +35,7 @@ def inputs_for(example, batch, time):
 def check_export(model, path):
     pytest.importorskip("onnx", reason="install the onnx extra")
     model.export(path)
-    example = model._example()
+    example = model.example()
     for run in onnx_runtime(path), onnx.load(path):
         for batch, time in (1, 1), (5, 7):
             inputs = list(inputs_for(example, batch, time))

@@ -10,8 +10,7 @@ from helpers import assert_close, real_data
 import sampan as sp
 from sampan.data import Vocabulary
 from sampan.nn import functional as F
-from sampan.tasks.language_model import LanguageModel, Settings, train
-from sampan.tasks.language_model.units import read_tokens
+from sampan.tasks.language_model import LanguageModel, Settings, read_tokens, train
 
 # What follows "the " depends on the word before it, often in an earlier window.
 LINE = "the cat sat on the mat\n"
@@ -106,8 +105,9 @@ def test_zarembas_recipe_makes_the_published_updates(torch, tmp_path):
     words = np.random.default_rng(0).choice(list("abcde"), 799, p=[0.8, 0.05, 0.05, 0.05, 0.05])
     text = write(tmp_path / "a.txt", " ".join(words))  # two batches, with the line end
     recipe = {"recipe": "zaremba-small", "embedding": 8, "hidden": 8}
-    start, _ = train(text, tmp_path / "start", text, steps=1, lr=0, **recipe)
-    model, _ = train(text, tmp_path / "run", text, epochs=6, **recipe)
+    valid = write(tmp_path / "b.txt", "e d c b")
+    start, _ = train(text, tmp_path / "start", valid, steps=1, lr=0, **recipe)
+    model, _ = train(text, tmp_path / "run", valid, epochs=6, **recipe)
     weights = {name: torch.tensor(x.numpy()) for name, x in start.network.state_dict().items()}
     assert 0.099 < max(x.abs().max() for x in weights.values()) <= 0.1
 
@@ -139,7 +139,9 @@ def test_the_held_out_tail_is_unseen_in_training(tmp_path):
 
 
 def test_training_starts_from_the_tokens_frequencies(corpus, tmp_path):
-    model, _ = train(corpus, tmp_path, corpus, steps=1, **SMALL | {"lr": 0})
+    model, _ = train(
+        corpus, tmp_path, write(tmp_path / "a.txt", "a hat"), steps=1, **SMALL | {"lr": 0}
+    )
     counts = np.array([(LINE * 100).count(token) + 1 for token in model.vocabulary.tokens])
     chances = model.network.out.bias.exp().numpy()
     np.testing.assert_allclose(chances, counts / counts.sum(), rtol=1e-5)
@@ -178,10 +180,11 @@ def test_accents_are_composed(tmp_path, unit, tokens):
 def test_nonsense_does_not_get_the_probability_of_all_unknown_words(tmp_path, capsys):
     text = write(tmp_path / "a.txt", "".join(f"the rare{n}\n" for n in range(99)))
     settings = SMALL | {"unit": "word", "max_vocabulary": 3, "steps": 2}
-    _, scores = train(text, tmp_path / "run", text, **settings)
+    valid = write(tmp_path / "valid.txt", "the rare1 the\n")
+    _, scores = train(text, tmp_path / "run", valid, **settings)
     assert "2 steps read 20% of the text" in capsys.readouterr().err
     model = LanguageModel.load(tmp_path / "run")
-    assert model.evaluate(text) == pytest.approx(scores)
+    assert model.evaluate(valid) == pytest.approx(scores)
     lines = write(tmp_path / "b.txt", "<unk> <unk>\nxq zv\n")
     any_two, these_two = (x["log_probability"] for x in model.predict_files(lines).outputs)
     assert these_two == pytest.approx(any_two - 2 * math.log(100))

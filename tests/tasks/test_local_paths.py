@@ -15,8 +15,8 @@ from published_bert import write_tiny
 import sampan as sp
 from sampan import tasks
 from sampan.cli import main
-from sampan.tasks import local_paths
-from sampan.tasks.registry import TASKS, recipe_for
+from sampan.tasks import classify_text, local_paths
+from sampan.tasks.registry import TASKS, task_named
 
 pytestmark = pytest.mark.on_numpy
 
@@ -97,7 +97,7 @@ def cases(home):
 @pytest.mark.parametrize("task", TASKS)
 def test_no_task_stores_a_path(task, home):
     data, settings = cases(home)[task]
-    model, _ = recipe_for(task).train(home / "data" / data, home / "new", steps=1, **settings)
+    model, _ = tasks.train(task, home / "data" / data, home / "new", steps=1, **settings)
     assert_run_has_no_path()
     if importlib.util.find_spec("onnx"):
         model.export(home / "new.onnx")
@@ -110,7 +110,7 @@ def test_every_setting_of_free_text_is_known_to_be_a_path_or_not():
     no_paths |= {"text", "label", "user", "item", "group", "loss_args", "optimizer_args"}
     free = {
         field.name
-        for kind in (recipe_for(task).Settings for task in TASKS)
+        for kind in (task_named(task).settings_type for task in TASKS)
         for field in dataclasses.fields(kind)
         if field.type.startswith(("str", "Table")) and not kind.choices(field.name)
     }
@@ -120,7 +120,7 @@ def test_every_setting_of_free_text_is_known_to_be_a_path_or_not():
 def test_an_encoders_folder_is_dropped_even_if_it_has_a_networks_name(home):
     pytest.importorskip("tokenizers", reason="install the hub extra")
     write_tiny(home / "lstm", _name_or_path=f"/home/{SECRET}/bert")
-    train = recipe_for("classify-text").train
+    train = classify_text.train
     model, _ = train("data/reviews.csv", "new", model=home / "lstm", steps=1)
     assert_run_has_no_path()
     alone = tasks.load(shutil.copy("new/model.safetensors", "alone.safetensors"))

@@ -60,7 +60,8 @@ def sampan(tmp_path, monkeypatch, capsys):
     for name, colour in COLOURS.items():
         Path("photos", name).mkdir(parents=True)
         for number in range(4):
-            Image.new("RGB", (5, 4), colour).save(f"photos/{name}/{number}.png")
+            shade = tuple(x and x + 10 * number for x in colour)
+            Image.new("RGB", (5, 4), shade).save(f"photos/{name}/{number}.png")
 
     def run(command, status=0):
         found, (out, err) = main(shlex.split(command)), capsys.readouterr()
@@ -116,7 +117,7 @@ def test_images_are_refused_while_their_mean_image_is_missing(sampan):
 def test_a_run_on_an_onnx_file_resumes_with_the_graph_that_it_began_with(sampan, monkeypatch):
     """As when a later release finds other parameters in the file."""
     onnx.export(nn.Linear(3, 2), sp.zeros(4, 3), "net.onnx")
-    np.savez("data.npz", x=np.eye(40, 3), y=np.eye(40, 2))
+    np.savez("data.npz", x=np.linspace(0, 1, 120).reshape(40, 3), y=np.eye(40, 2))
     with monkeypatch.context() as patch:
         patch.setattr(OperatorGraph, "learn_only", lambda graph, _: graph.frozen.add("bias"))
         _, scores = network.train("data.npz", "run", model="net.onnx", steps=3)
@@ -195,23 +196,25 @@ def test_bytes_that_a_network_takes_itself_are_trained_on_as_they_are(sampan):
     model = NetworkModel.from_module(module, sp.tensor(pixels), colour="bgr")
     model.save("own.safetensors")
     np.savez("data.npz", x=pixels, y=np.arange(8) % 5)
+    np.savez("new.npz", x=255 - pixels, y=np.arange(8) % 5)
     sampan(
-        "train network data.npz --valid data.npz --model own.safetensors --out r --steps 1 --lr 0"
+        "train network data.npz --valid new.npz --model own.safetensors --out r --steps 1 --lr 0"
     )
     logged = json.loads(Path("r/metrics.jsonl").read_text().splitlines()[-1])
-    assert logged["valid_loss"] == pytest.approx(model.evaluate("data.npz")["loss"], rel=1e-5)
+    assert logged["valid_loss"] == pytest.approx(model.evaluate("new.npz")["loss"], rel=1e-5)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ({"gamma": 0.5}, {"gamma": "x"}, "gamma is not a number"),
-        ({"stepsize": 1}, {"stepsize": 0}, "its solver is not one"),
-        ({"inputs": ["fc", "label"]}, {"inputs": [0, "label"]}, "its losses are not"),
+        ({"gamma": 0.5}, {"gamma": "x"}, "lesson.solver.gamma must be a number"),
+        ({"stepsize": 1}, {"stepsize": 0}, "must be a solver that Caffe has"),
+        ({"inputs": ["fc", "label"]}, {"inputs": [0, "label"]}, "inputs[0] must be text"),
+        ({"type": "SoftmaxWithLoss"}, {"type": "Odd"}, "must be a loss that Caffe has"),
         ({"axis": 1}, {"axis": 9}, "the loss 'a' cannot be computed"),
     ],
 )
-def test_a_damaged_lesson_is_refused(sampan, old, new, message):
+def test_a_damaged_solver_or_loss_is_refused(sampan, old, new, message):
     sampan("import solver.prototxt --set size=2 --set colour=bgr --out a")
     snapshot = sp.Snapshot.load("a/model.safetensors")
     text = json.dumps(snapshot.metadata).replace(json.dumps(old)[1:-1], json.dumps(new)[1:-1])
@@ -297,6 +300,7 @@ def test_training_follows_the_solver_its_multipliers_and_every_loss(sampan):
     sampan(f"import solver.prototxt --out start {SHAPE}")
     x, y = sp.randn(4, 3, 2, 2), sp.tensor([0, 1, 1, 0])
     np.savez("data.npz", data=x.numpy(), labels=y.numpy())
+    np.savez("new.npz", data=-x.numpy(), labels=y.numpy())
     body = tasks.load("start", "cpu").body
     for rate in (0.2, 0.1):  # twice the solver's
         body.zero_grad()
@@ -308,7 +312,7 @@ def test_training_follows_the_solver_its_multipliers_and_every_loss(sampan):
                 weight -= rate * lr_mult * (weight.grad + 0.1 * decay_mult * weight)
             for weight in body["side"].parameters():
                 weight -= rate * (weight.grad + 0.1 * weight)
-    sampan("train network data.npz --valid data.npz --model start --out run --lr 0.2")
+    sampan("train network data.npz --valid new.npz --model start --out run --lr 0.2")
     last = sp.Snapshot.load("run/checkpoints/step-00000002.safetensors").tensors
     assert_close({k: last[f"model/body.{k}"] for k in body.state_dict()}, body.state_dict())
     assert tasks.load("run").settings.output == "fc"
@@ -325,7 +329,8 @@ def test_training_applies_a_final_softmax_once(sampan, kind):
     else:
         NetworkModel.from_module(body, x, ["x"], classify=True).save("start.safetensors")
     np.savez("data.npz", x=x.numpy(), labels=y.numpy())
-    sampan("train network data.npz --valid data.npz --model start.safetensors --out run --steps 1")
+    np.savez("new.npz", x=-x.numpy(), labels=y.numpy())
+    sampan("train network data.npz --valid new.npz --model start.safetensors --out run --steps 1")
     record = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
     assert record["loss"] == pytest.approx(F.cross_entropy(body(x, outputs="fc"), y).item(), 1e-5)
 
@@ -366,10 +371,37 @@ def test_numbers_are_learnt_and_a_finished_run_resumes(sampan):
     assert model.predict([[1, 2, 3]]) == tasks.load("run").predict([[1, 2, 3]])
 
 
+@pytest.mark.filterwarnings("ignore:there are no validation scores")
+@pytest.mark.parametrize("kind", ["arrays", "pixels"])
+def test_random_labels_are_never_validated_on_what_was_learnt(sampan, kind):
+    rng = np.random.default_rng(0)
+    x = rng.integers(256, size=(160, 3, 4, 4), dtype=np.uint8)
+    x, y = x if kind == "pixels" else x.astype("f") / 255, rng.integers(2, size=160)
+    np.savez("once.npz", x=x[:100], y=y[:100])
+    np.savez("thrice.npz", x=x[:100].repeat(3, 0), y=y[:100].repeat(3))
+    np.savez("overlap.npz", x=x[40:], y=y[40:])
+    module = nn.Sequential(nn.Flatten(), nn.LayerNorm(48), nn.Linear(48, 64), nn.Tanh())
+    NetworkModel.from_module(module.append(nn.Linear(64, 2)), sp.zeros(2, 3, 4, 4)).save("start")
+    settings = {"model": "start", "lr": 0.03, "epochs": 1, "batch_size": 300}
+
+    def examples_scored(files, out, valid=None, **others):
+        return network.train(files, out, valid, **settings | others)[1].get("examples")
+
+    assert examples_scored("thrice.npz", "a", held_out=0.3) == 90
+    assert len(tasks.load("a").learnt.lowest) == 70  # and the other 30 inputs have 90 copies
+    assert examples_scored("once.npz", "b", model="a", held_out=0.3, seed=1) == 15
+    assert examples_scored("once.npz", "c", "overlap.npz") == 60
+    assert examples_scored("once.npz", "d", model="c") is None
+    sampan("export c c.onnx")
+    with pytest.warns(UserWarning, match="does not say what it has learnt"):
+        examples_scored("once.npz", "e", model="c.onnx")
+
+
 def test_the_published_lenet_keeps_its_weights_and_its_solver():
     names = ["lenet_iter_10000.caffemodel", "lenet_solver.prototxt", "lenet.prototxt"]
     weights, *_, definition = paths = [real_data("caffe/lenet") / name for name in names]
     model = network.import_files(paths)
     assert (model.settings.scale, model.settings.colour) == (1 / 256, "grey")
-    assert (model._lesson.batch_size, model._lesson.solver.lr_policy) == (64, "inv")
+    config = model.source.training
+    assert (config.batch_size, config.solver.lr_policy) == (64, "inv")
     assert_close(model.body.state_dict(), caffe.load(definition, weights).state_dict())

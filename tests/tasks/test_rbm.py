@@ -5,9 +5,9 @@ from PIL import Image
 
 import sampan as sp
 from sampan import tasks
-from sampan.tasks.rbm import train
-from sampan.tasks.rbm.network import Reconstruction
+from sampan.tasks.rbm import Reconstruction, train
 from sampan.training import Trainer
+from sampan.zoo.images.network import ImageShape
 
 SMALL = {"hidden": 9, "batch_size": 18, "lr": 0.5, "device": "cpu"}
 BARS = np.random.default_rng(0).integers(2, size=(40, 4, 1), dtype="u1").repeat(6, 2) * 255
@@ -19,7 +19,7 @@ def sigmoid(x):
 
 @pytest.mark.parametrize(("steps", "compile"), [(1, False), (3, False), (2, True)])
 def test_an_update_is_that_of_contrastive_divergence(steps, compile):
-    network = Reconstruction(24, 9, steps)
+    network = Reconstruction(ImageShape(1, 4, 6), 9, steps)
     weight, b, c = (x.detach().normal_().numpy() for x in network.parameters())
     sp.manual_seed(1)
     start = end = BARS[:18].reshape(18, 24) / np.float32(255)
@@ -74,7 +74,8 @@ def test_photographs_are_brought_to_one_size(tmp_path):
     model, _ = train(photos, tmp_path / "run", steps=1, **SMALL)
     assert model.shape == (3, 32, 32)
     assert model.predict_files(photos).array.shape == (4, 9)
-    assert train(photos, tmp_path / "more", steps=1, model=tmp_path / "run")[0].shape == (3, 32, 32)
+    np.savez(bars := tmp_path / "bars.npz", images=BARS)
+    assert train(bars, tmp_path / "more", steps=1, model=tmp_path / "run")[0].shape == (3, 32, 32)
 
     whole = model.predict_files(photos).array
     (photos / "1.jpg").write_bytes(b"")
@@ -84,3 +85,17 @@ def test_photographs_are_brought_to_one_size(tmp_path):
     with pytest.warns(UserWarning, match="skipped 1 of 4"):
         rows = model.predict_files(photos, skip_unreadable=True).array
     np.testing.assert_allclose(rows, whole, atol=1e-5)
+
+
+@pytest.mark.on_numpy
+def test_images_that_were_learnt_are_never_held_out(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(20, 4, 6), dtype="u1")
+    np.savez(data := tmp_path / "copies.npz", images=np.tile(noise, (3, 1, 1)))
+    _, scores = train(data, tmp_path / "run", steps=1, **SMALL)
+    assert scores["examples"] == 6  # the three copies of each of two images
+
+    np.savez(valid := tmp_path / "valid.npz", images=np.concatenate([noise[:5], BARS[:2]]))
+    assert train(data, tmp_path / "valid", valid, steps=1, **SMALL)[1]["examples"] == 2
+    with pytest.warns(UserWarning, match="no validation scores"):
+        assert train(data, tmp_path / "more", model=tmp_path / "valid", steps=1)[1] == {}
+    assert (tmp_path / "more" / "filters.png").exists()

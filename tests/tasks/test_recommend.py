@@ -1,5 +1,4 @@
 import csv
-import functools
 import gzip
 import json
 import math
@@ -10,7 +9,6 @@ from helpers import real_data
 
 import sampan as sp
 from sampan.cli import main
-from sampan.tasks import run as tasks_run
 from sampan.tasks.recommend import Recommender, train
 
 SMALL = {"factors": 4, "batch_size": 64, "lr": 0.05, "epochs": 15, "device": "cpu"}
@@ -32,6 +30,11 @@ def write(path, rows, header="userId,movieId,rating", delimiter=","):
     lines = [header] * bool(header) + [delimiter.join(map(str, row)) for row in rows]
     path.write_text("\n".join(lines) + "\n", encoding="utf-8")
     return path
+
+
+def train_on_all(path, out, **settings):
+    with pytest.warns(UserWarning, match="no validation scores"):
+        return train(path, out, path, **settings)[0]
 
 
 def rated(model, users, items):
@@ -114,14 +117,13 @@ def ridge_biases(users, items, ratings, priors):
     return ratings.mean(), of_users, of_items
 
 
-def test_with_the_factors_held_down_the_biases_are_those_of_ridge_regression(tmp_path, monkeypatch):
+def test_with_the_factors_held_down_the_biases_are_those_of_ridge_regression(tmp_path):
     rng = np.random.default_rng(0)
     users, items = np.arange(64) % 20, rng.permutation(64) % 20
     stars = rng.integers(1, 6, 64).astype(float)
     path = write(tmp_path / "a.csv", zip(users, items, stars, strict=True))
     settings = SMALL | {"penalty": 10, "bias_prior": 2, "epochs": 200}
-    monkeypatch.setattr(tasks_run, "fit", functools.partial(tasks_run.fit, keep_best=False))
-    model, _ = train(path, tmp_path / "run", path, **settings)
+    model = train_on_all(path, tmp_path / "run", **settings)
     mean, of_users, of_items = ridge_biases(users, items, stars, (2, 2))
     expected = mean + of_users[users] + of_items[items]
     np.testing.assert_allclose(rated(model, users, items), expected, atol=0.01)
@@ -192,7 +194,7 @@ def test_the_training_columns_are_hints_about_other_files(tmp_path):
 def test_a_continued_run_adds_ids_and_remembers_the_earlier_ratings(model, run, tmp_path):
     rows = [("u0", "i0", 5), ("u0", "fresh", 7), ("new", "i2", 1), ("new", "fresh", 2)]
     path = write(tmp_path / "a.csv", rows)
-    later, _ = train(path, tmp_path / "run", path, model=run, steps=1, lr=0, device="cpu")
+    later = train_on_all(path, tmp_path / "run", model=run, steps=1, lr=0, device="cpu")
     assert later.users.tokens == (*model.users.tokens, "new")
     assert rated(later, ["u5"], ["i6"]) == rated(model, ["u5"], ["i6"])
     for user, change in [("u0", "i0"), ("u7", "fresh")]:
@@ -203,7 +205,7 @@ def test_a_run_repeats_and_counts_the_ids_beyond_its_limit(ratings, run, tmp_pat
     train(ratings, tmp_path / "again", **SMALL)
     saved = [(folder / "model.safetensors").read_bytes() for folder in (run, tmp_path / "again")]
     assert saved[0] == saved[1]
-    model, _ = train(ratings, tmp_path / "few", ratings, **SMALL | {"epochs": 1}, max_vocabulary=20)
+    model = train_on_all(ratings, tmp_path / "few", **SMALL | {"epochs": 1}, max_vocabulary=20)
     assert len(model.users) == 20
     assert "the user of 16 ratings is beyond max_vocabulary" in capsys.readouterr().err
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sampan.tasks.language_model.sampling import Sampler
+from sampan.tasks.language_model import Sampler
 
 LOGITS = np.log([100.0, 1, 2, 3, 4])  # the first is the unknown token's
 

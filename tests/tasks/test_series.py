@@ -11,10 +11,11 @@ import pytest
 import sampan as sp
 from sampan.cli import main
 from sampan.data.tables.cells import as_moment
-from sampan.tasks.series import SeriesModel, Settings, recipe, train
-from sampan.tasks.series.autoregression import _autoregression
-from sampan.tasks.series.columns import with_columns
-from sampan.tasks.series.timeline import Timeline
+from sampan.tasks import series
+from sampan.tasks.holdout import Learnt
+from sampan.tasks.series import SeriesModel, Settings, train
+from sampan.tasks.series.timeline import Timeline, with_columns
+from sampan.tasks.series.windows import _autoregression
 
 SMALL = {"window": 4, "hidden": 8, "dropout": 0, "lr": 0.05, "device": "cpu"}
 UNTRAINED = SMALL | {"steps": 1, "lr": 0}
@@ -217,8 +218,11 @@ def test_series_of_one_class_each_are_held_out_whole(tmp_path):
 def test_a_run_that_began_by_holding_out_ends_resumes_so(tmp_path, monkeypatch):
     rows = [(f"s{n}", n, "ab"[n % 2]) for n in range(20) for _ in range(10)]
     path, out = write(tmp_path / "a.csv", rows, "site,level,label"), tmp_path / "run"
-    with monkeypatch.context() as patch:
-        patch.setattr(recipe, "_held_out", lambda timeline, *_: (timeline.last(0.1), {}))
+    with monkeypatch.context() as patch:  # as version 0.1 split and stored
+        patch.setattr(
+            series.model, "_ends_or_whole_series", lambda rows, _: rows.timeline.last(0.1)
+        )
+        patch.setattr(Learnt, "including", lambda *_: None)
         _, scores = train(path, out, group="site", **UNTRAINED)
     for _ in range(2):
         with pytest.warns(UserWarning, match="began by holding out the end"):

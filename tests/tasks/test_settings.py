@@ -8,9 +8,8 @@ import pytest
 from sampan.cli.options import settings_of
 from sampan.tasks import series
 from sampan.tasks.classify_text import TextClassifier
-from sampan.tasks.continuing import settings_and_earlier
 from sampan.tasks.language_model import Settings
-from sampan.tasks.registry import TASKS, recipe_for
+from sampan.tasks.registry import TASKS, task_named
 
 
 def test_text_is_converted_to_each_settings_type():
@@ -27,11 +26,11 @@ def test_text_is_converted_to_each_settings_type():
         ({"hidden": 2.5}, "hidden must be a whole number"),
         ({"hidden": True}, "hidden must be a whole number"),
         ({"hidden": None}, "hidden must be a whole number"),
-        ({"hidden": "0"}, "hidden must be at least 1, not 0"),
+        ({"hidden": "0"}, "hidden must be at least 1, not '0'"),
         ({"tied": "maybe"}, "tied must be true or false"),
         ({"dropout": 1}, "dropout must be below 1"),
         ({"lr": "inf"}, "lr must be finite"),
-        ({"lr": "nan"}, "lr must be at least 0, not nan"),
+        ({"lr": "nan"}, "lr must be finite, not 'nan'"),
         ({"unit": "byte"}, "unit must be one of character, word"),
         ({"epochs": 1, "steps": 1}, "not both"),
     ],
@@ -56,7 +55,7 @@ def documented(page):
 
 @pytest.mark.parametrize("task", [task for task in TASKS if task != "network"])
 def test_the_docs_list_every_setting_with_its_default(task):
-    kind = recipe_for(task).Settings
+    kind = task_named(task).settings_type
     rows = documented("tasks") | documented("config" if task == "custom" else f"tasks/{task}")
     assert rows.keys() == dataclasses.asdict(kind()).keys()
     rows = {name: text for name, text in rows.items() if text and not text[0].isupper()}
@@ -89,8 +88,8 @@ def test_settings_about_files_are_not_handed_on(method):
 
 def test_a_missing_run_beside_others_is_not_taken_for_a_hub_id(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert settings_and_earlier(TextClassifier, {"model": "runs/x"})[0].model == "runs/x"
+    assert TextClassifier.configure({"model": "runs/x"})[0].model == "runs/x"
     Path("runs/first").mkdir(parents=True)
     Path("runs/first/settings.json").touch()
     with pytest.raises(ValueError, match="no run or network 'runs/x'"):
-        settings_and_earlier(TextClassifier, {"model": "runs/x"})
+        TextClassifier.configure({"model": "runs/x"})

@@ -16,10 +16,9 @@ from sampan.data.files import read_text
 from sampan.tasks import tag
 from sampan.tasks.tag import Settings, Tagger
 from sampan.tasks.tag.lexicon import Lexicon
-from sampan.tasks.tag.reading import read_tagged
-from sampan.tasks.tag.recognising import input_format, labelled_format
+from sampan.tasks.tag.model import _score_tags
+from sampan.tasks.tag.reading import input_format, labelled_format, read_tagged
 from sampan.tasks.tag.scheme import Scheme, spans_of
-from sampan.tasks.tag.scoring import score
 
 pytestmark = pytest.mark.on_numpy
 
@@ -98,13 +97,13 @@ def test_rules_come_from_the_data():
 
 def test_scores_count_spans_and_take_unseen_tags_for_errors():
     true = Dataset({"tags": [["B-NP", "I-NP", "O", "B-VP"], ["B-LST", "I-LST", "B-NP"]]})
-    scores = score(true, [["B-NP", "I-NP", "O", "B-NP"], ["O", "O", "B-NP"]], has_spans=True)
+    scores = _score_tags(true, [["B-NP", "I-NP", "O", "B-NP"], ["O", "O", "B-NP"]], has_spans=True)
     classes = scores.pop("classes")
     expected = {"accuracy": 4 / 7, "span_precision": 2 / 3, "span_recall": 2 / 4, "span_f1": 4 / 7}
     assert scores == pytest.approx({**expected, "f1": 0.8 / 3})
     assert classes["LST"] == {"precision": 0, "recall": 0, "f1": 0, "count": 1}
 
-    scores = score(Dataset({"tags": [["N", "V", "N"]]}), [["N", "N", "N"]], has_spans=False)
+    scores = _score_tags(Dataset({"tags": [["N", "V", "N"]]}), [["N", "N", "N"]], has_spans=False)
     assert (scores["accuracy"], scores["f1"]) == pytest.approx((2 / 3, 0.4))
     assert "span_f1" not in scores
 
@@ -222,7 +221,7 @@ def test_answers_keep_their_order_whatever_the_batch_and_need_few_traces(model):
     together = model.predict(texts)
     assert together == [model.predict([text.split()])[0] for text in texts]
     assert together[0] == {"tokens": [], "tags": [], "spans": []}
-    assert model._runner._steps.forward.traces <= 5
+    assert model._paths._run.traces <= 5
 
 
 @pytest.mark.parametrize("max_length", [5, 6, 10])
@@ -270,10 +269,11 @@ def test_a_feature_column_is_read_only_when_named(tmp_path):
         for mark in marks
     ]
     path = conll(tmp_path / "roles.txt", rows)
-    train = functools.partial(tag.train, path, epochs=5, **TINY)
-    assert train(tmp_path / "blind")[1]["accuracy"] < 0.8
-    model, scores = train(tmp_path / "run", text=["1", "2"], label="3")
-    assert scores["accuracy"] == 1
+    valid = conll(tmp_path / "other.txt", [rows[0][:3]])
+    train = functools.partial(tag.train, path, valid=valid, epochs=5, **TINY)
+    assert train(tmp_path / "blind")[0].evaluate(path)["accuracy"] < 0.8
+    model, _ = train(tmp_path / "run", text=["1", "2"], label="3")
+    assert model.evaluate(path)["accuracy"] == 1
     [output] = model.predict([[("word", mark) for mark in "0010"]])
     assert output["tags"] == ["_", "A0", "V", "_"]
     assert len(model.predict_files(path).lines) == 200
@@ -285,7 +285,9 @@ def test_a_model_continues_with_new_words_and_tags(trained, model, tmp_path):
     path = conll(
         tmp_path / "more.txt", [*sentences(40, 3), [("Big", "x", "B-ORG"), ("Co", "x", "I-ORG")]]
     )
-    later, scores = tag.train(path, tmp_path / "run", path, model=trained, steps=1, lr=0)
+    with pytest.warns(UserWarning, match="no validation scores"):
+        later, _ = tag.train(path, tmp_path / "run", path, model=trained, steps=1, lr=0)
+    scores = later.evaluate(path)
     assert later.tags == (*model.tags, "B-ORG", "I-ORG")
     assert scores["unknown"] == 0
     assert scores["classes"]["PER"]["recall"] > 0.9

@@ -15,8 +15,8 @@ import sampan as sp
 from sampan import tasks
 from sampan.cli import main
 from sampan.tasks import translate
-from sampan.tasks.translate import Settings, Translator, bleu
-from sampan.tasks.translate.model import _parts
+from sampan.tasks.translate import Settings, Translator
+from sampan.tasks.translate.model import _bleu, _parts
 from sampan.tasks.translate.reading import read_pairs, read_sources
 from sampan.tasks.translate.search import END, BeamSearch
 from sampan.tasks.translate.tokens import join, split
@@ -233,7 +233,7 @@ def test_bleu_is_sacrebleus(model, tmp_path):
         < 99
     )
     assert "tok:13a" in scores["bleu_signature"]
-    assert "tok:zh" in bleu.scores(sources, sources, "auto")["bleu_signature"]
+    assert "tok:zh" in _bleu(sources, sources, "auto")["bleu_signature"]
 
 
 def test_without_sacrebleu_evaluate_says_how_to_get_it(model, tmp_path, capsys, monkeypatch):
@@ -255,15 +255,18 @@ def test_a_model_continues_on_a_table_and_learns_new_words(trained, model, tmp_p
 def test_languages_over_single_words_are_a_header(tmp_path):
     (tmp_path / "words.csv").write_text("English,German\ncat,Katze\ndog,Hund\n")
     with pytest.warns(UserWarning, match="line 1 is taken for the header"):
-        assert read_pairs(tmp_path / "words.csv", Settings())["source"] == ["cat", "dog"]
+        assert read_pairs(tmp_path / "words.csv", Settings())[0]["source"] == ["cat", "dog"]
 
 
 def test_two_columns_need_no_names(tmp_path):
     (tmp_path / "pairs.txt").write_text("a b\tc, d\ne\tf\n")
-    assert read_pairs(tmp_path / "pairs.txt", Settings())[0] == {"source": "a b", "target": "c, d"}
-    assert read_pairs(tmp_path / "pairs.txt", Settings(text="2"))["target"] == ["a b", "e"]
+    assert read_pairs(tmp_path / "pairs.txt", Settings())[0][0] == {
+        "source": "a b",
+        "target": "c, d",
+    }
+    assert read_pairs(tmp_path / "pairs.txt", Settings(text="2"))[0]["target"] == ["a b", "e"]
     (tmp_path / "pairs.csv").write_text("note,Target,Source\nx,a b,c d\n")
-    [pair] = read_pairs(tmp_path / "pairs.csv", Settings())
+    [pair] = read_pairs(tmp_path / "pairs.csv", Settings())[0]
     assert pair == {"source": "c d", "target": "a b"}
 
 
@@ -271,7 +274,7 @@ def test_two_columns_need_no_names(tmp_path):
     ("files", "settings", "message"),
     [
         ({"a.de": "a\nb\n", "a.en": "a\n"}, {}, "equally many lines"),
-        ({"a.de": "a\n", "a.en": "a\n"}, {"text": "2"}, "no columns for --text"),
+        ({"a.de": "a\nb\n", "a.en": "a\nb\n"}, {"text": "2"}, "no columns for --text"),
         ({"a.de": "a\nb\n"}, {}, "give two line-aligned files"),
         ({"a.tsv": "a\tb\tc\nd\te\tf\n"}, {}, "source column is not evident.* --text"),
         (

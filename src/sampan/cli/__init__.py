@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
+import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import typer
 
 from sampan.backends.interface import DeviceError
 from sampan.cli.commands import app
-from sampan.cli.ranks import one_voice
-from sampan.cli.streams import results
 from sampan.distributed import rendezvous
 from sampan.distributed.launch import is_launched
 from sampan.distributed.watchdog import MISTAKE, Failure, status_for
@@ -22,15 +23,16 @@ __all__ = ["main"]
 # What a shell reports of a program that the signal ended
 _INTERRUPTED = 128 + signal.SIGINT
 _READER_LEFT = 128 + 13  # SIGPIPE, which Windows lacks
+_SHARED_COMMANDS = ("train", "evaluate")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. What the user can mend is told in one line."""
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        with warnings.catch_warnings(), results():
+        with warnings.catch_warnings(), _results():
             warnings.showwarning = _warn
-            with one_voice(words[0]):
+            with _one_voice(words[0]):
                 _run(words)
     except typer.Exit as ending:
         return ending.exit_code
@@ -57,6 +59,42 @@ def _run(words: list[str]) -> None:
     command = typer.main.get_command(app)
     with command.make_context("sampan", list(words), obj=words) as context:
         command.invoke(context)
+
+
+@contextlib.contextmanager
+def _one_voice(command: str) -> Iterator[None]:
+    """Join the job, if there is one, before anything can go wrong. Only rank 0 then prints."""
+    with contextlib.ExitStack() as stack:
+        if command in _SHARED_COMMANDS and rendezvous.world().rank:
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            warnings.simplefilter("ignore")
+        yield
+
+
+@contextlib.contextmanager
+def _results() -> Iterator[None]:
+    """A file or a pipe gets UTF-8, and a terminal gets escapes for what it cannot show.
+
+    All is written by the end of the block, so that a failure to write is raised in it.
+    """
+    stream = sys.stdout
+    if not isinstance(stream, io.TextIOWrapper):
+        yield
+        return
+    stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
+    try:
+        yield
+    finally:
+        _flush(stream)
+
+
+def _flush(stream: io.TextIOWrapper) -> None:
+    try:
+        stream.flush()
+    except OSError as error:
+        with open(os.devnull, "wb") as nowhere:  # or Python would try again as it exits
+            os.dup2(nowhere.fileno(), stream.fileno())
+        raise OSError(error.errno, error.strerror, "standard output") from None
 
 
 def _misuse(error: typer.TyperException) -> str:

@@ -1,28 +1,28 @@
 """The commands, in the order of the help. Each turns its flags into one call of a task."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option, Typer
+from typer.core import TyperCommand
 
 import sampan
-from sampan.cli import checking, exchange, training, using, viewing
-from sampan.cli.help import Command
+from sampan.cli import check, models, predict, train
 
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "train": training.train,
-    "evaluate": using.evaluate,
-    "predict": using.predict,
-    "generate": using.generate,
-    "serve": using.serve,
-    "import": exchange.import_model,
-    "export": exchange.export,
-    "inspect": viewing.inspect,
-    "diagram": viewing.diagram,
-    "pack": training.pack,
-    "pserver": training.pserver,
-    "version": viewing.version,
-    "check": checking.check,
+    "train": train.train,
+    "evaluate": predict.evaluate,
+    "predict": predict.predict,
+    "generate": predict.generate,
+    "serve": predict.serve,
+    "import": models.import_model,
+    "export": models.export,
+    "inspect": models.inspect,
+    "diagram": models.diagram,
+    "pack": train.pack,
+    "pserver": train.pserver,
+    "version": check.version,
+    "check": check.check,
 }
 
 app = Typer(
@@ -30,6 +30,32 @@ app = Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+
+
+class Command(TyperCommand):
+    """Its help writes arguments as the manual does.
+
+    Typer's own would have `{FILE...}...` in the usage, and `<list[Path]>` in the list.
+    """
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        names = [f"{x.metavar}" if x.required else f"[{x.metavar}]" for x in self._arguments()]
+        return [*names, "[OPTIONS]"]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        arguments = self._arguments()
+        options = [x for x in self.get_params(ctx) if x not in arguments]
+        sections = {
+            "Arguments": [(x.metavar, x.help) for x in arguments],
+            "Options": [x.get_help_record(ctx) for x in options],
+        }
+        for title, rows in sections.items():
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+    def _arguments(self) -> list[Any]:
+        return [x for x in self.params if x.param_type_name == "argument"]
 
 
 def _print_version(is_asked: bool) -> None:

@@ -3,11 +3,10 @@
 from sampan.data.batches import Lengths
 from sampan.data.config import read_config
 from sampan.data.dataset import Dataset
-from sampan.data.images.collection import Images
+from sampan.data.images.collection import ImageLoader, Images
 from sampan.data.images.decoding import read_image
-from sampan.data.images.loader import ImageLoader
-from sampan.data.images.packing import pack_images
 from sampan.data.images.reading import read_images
+from sampan.data.images.shards import pack_images
 from sampan.data.images.tool import ImageTool
 from sampan.data.images.transforms import CentreCrop, RandomResizedCrop, ShiftCrop, TenCrop
 from sampan.data.input_types import (

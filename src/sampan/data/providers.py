@@ -16,7 +16,7 @@ import random
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, repeat
+from itertools import chain, count, repeat
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -26,8 +26,11 @@ import numpy as np
 from sampan.data.batches import Lengths
 from sampan.data.files import MAX_LISTED_BYTES, Files, read_text
 from sampan.data.input_types import InputType, SampleForm
+from sampan.ir.node import Array
 
 Reader: TypeAlias = Callable[[Any, str], Iterable[Any]]
+# For a file's position, whether the sample at each place in it is taken
+_Side: TypeAlias = Callable[[int], Iterator[bool]]
 
 logger = logging.getLogger("sampan.provider")
 
@@ -173,7 +176,7 @@ class Stream:
     input_types: dict[str, InputType]
     options: Options
     _ignored: str | None = None  # an input that samples may have or lack
-    _splits: tuple[_Split, ...] = ()
+    _splits: tuple[_Side, ...] = ()
     _places: dict[int, int] = field(default_factory=dict)  # of each file; a split's sides share it
     count: int | None = field(default=None, init=False)
     dropped: int = field(default=0, init=False)
@@ -200,9 +203,10 @@ class Stream:
         places: dict[int, int] = {}
 
         def side(stream: Stream, is_held_out: bool) -> Stream:
-            splits = (*stream._splits, _Split(share, seed, is_held_out))
-            settings = copy.copy(stream.settings)
-            return replace(stream, settings=settings, _splits=splits, _places=places)
+            def takes(index: int) -> Iterator[bool]:
+                return (x == is_held_out for x in drawn(share, seed, index, len(stream._splits)))
+
+            return _copied(stream, _splits=(*stream._splits, takes), _places=places)
 
         return side(self, False), side(valid or self, True)
 
@@ -245,11 +249,11 @@ class Stream:
     def _samples_of(self, index: int, cancelled: threading.Event) -> Iterator[Sample | None]:
         """With None for each that is dropped."""
         file, form = self.files[index], self._form
-        choices, number = self._choices(index), 0
+        sides, number = [side(index) for side in self._splits], 0
         for number, raw, line in self._yielded(file):
             if cancelled.is_set():
                 raise Cancelled
-            if not next(choices):
+            if sides and not all(map(next, sides)):  # a later split sees what the earlier take
                 continue
             try:
                 values = form.convert(raw, self.options.check)
@@ -294,16 +298,6 @@ class Stream:
             if isinstance(samples, Generator):
                 samples.close()  # and with it its open files, even if a traceback still holds it
 
-    def _choices(self, index: int) -> Iterator[bool]:
-        """For each place in a file, whether its sample is on this side of every split."""
-        sides = [
-            (random.Random(f"{seed} {depth} {index}").random, share, is_held_out)
-            for depth, (share, seed, is_held_out) in enumerate(self._splits)
-        ]
-        if not sides:
-            return repeat(True)
-        return (all((draw() < share) == held for draw, share, held in sides) for _ in count())
-
     def _end_pass(self, given: int, dropped: int) -> None:
         if dropped and dropped != self.dropped:
             total = f"{given + dropped:,}"
@@ -321,6 +315,33 @@ class Stream:
         return f"{self.files[0]}{others}" if self.files else "an empty list of files"
 
 
+def every_place(stream: Stream) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """One pass in order: each sample's file by its position, and its columns or None if dropped."""
+    stream, given, dropped = _copied(stream), 0, 0
+    columns = list(stream._form.specimens())
+    for index in range(len(stream.files)):
+        stream.settings.rng = np.random.default_rng([0, 0, index])
+        for sample in stream._samples_of(index, threading.Event()):
+            given, dropped = given + bool(sample), dropped + (not sample)
+            yield index, sample and dict(zip(columns, sample.values, strict=True))
+    stream._end_pass(given, dropped)
+
+
+def at_places(stream: Stream, masks: Sequence[Array]) -> Stream:
+    """The samples that a mask for each file takes. A file must yield as many as its mask has."""
+
+    def takes(index: int) -> Iterator[bool]:
+        return chain(masks[index], repeat(False))
+
+    return _copied(stream, _splits=(takes,), _places=dict(enumerate(map(len, masks))))
+
+
+def drawn(share: float, seed: int, index: int, depth: int = 0) -> Iterator[bool]:
+    """Whether `split` holds out each place in the file at `index`, after `depth` other splits."""
+    draw = random.Random(f"{seed} {depth} {index}").random
+    return (draw() < share for _ in count())
+
+
 def listed_files(files: Files, encoding: str = "utf-8") -> list[str]:
     """`files`, with each whose name ends in ".list" replaced by those that it names."""
     found: list[str] = []
@@ -333,10 +354,8 @@ def listed_files(files: Files, encoding: str = "utf-8") -> list[str]:
     return found
 
 
-class _Split(NamedTuple):
-    share: float
-    seed: int
-    is_held_out: bool
+def _copied(stream: Stream, **changes: Any) -> Stream:
+    return replace(stream, settings=copy.copy(stream.settings), **changes)
 
 
 def _entries(path: Path, encoding: str) -> Iterator[str]:

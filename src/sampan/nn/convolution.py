@@ -22,7 +22,7 @@ from sampan.nn.parameter import Parameter, blank_parameter
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
-class _Filters(Module):
+class ConvNd(Module):
     _axes: ClassVar[int]
     transposed = False
     padding_mode = "zeros"
@@ -110,7 +110,7 @@ class _Filters(Module):
         return [(amount, amount) for amount in amounts]
 
 
-class _TransposedFilters(_Filters):
+class ConvTransposeNd(ConvNd):
     _fixed_settings = ("padding_mode",)
     _absent_methods = ("_output_padding",)
     transposed = True
@@ -147,25 +147,25 @@ def _convolved(layer: str, axes: int, is_transposed: bool, input: Tensor, *other
     return (convolve_back if is_transposed else convolve)(Images(layer, input, axes), *others)
 
 
-class Conv1d(_Filters):
+class Conv1d(ConvNd):
     """`F.conv1d` as a layer, which learns the weight and the bias."""
 
     _axes = 1
 
 
-class Conv2d(_Filters):
+class Conv2d(ConvNd):
     """`F.conv2d` as a layer, which learns the weight and the bias."""
 
     _axes = 2
 
 
-class ConvTranspose1d(_TransposedFilters):
+class ConvTranspose1d(ConvTransposeNd):
     """`F.conv_transpose1d` as a layer, which learns the weight and the bias."""
 
     _axes = 1
 
 
-class ConvTranspose2d(_TransposedFilters):
+class ConvTranspose2d(ConvTransposeNd):
     """`F.conv_transpose2d` as a layer, which learns the weight and the bias."""
 
     _axes = 2

@@ -15,7 +15,7 @@ __all__ = ["create_app"]
 
 
 def create_app(
-    model: TaskModel[Any], *, token: str | None = None, local_only: bool = True
+    model: TaskModel[Any, Any], *, token: str | None = None, local_only: bool = True
 ) -> FastAPI:
     """The ASGI application that `sampan serve` runs, with the model already compiled.
 

@@ -15,15 +15,13 @@ from starlette.concurrency import run_in_threadpool
 
 import sampan
 from sampan.serving import limits, openapi
-from sampan.serving.batching import Batcher, Job
 from sampan.serving.bodies import Bodies, read_json, read_upload
 from sampan.serving.guard import Guard, reply_to, require_usable
-from sampan.serving.interfaces import interface_for
-from sampan.serving.interfaces.base import Interface
-from sampan.serving.interfaces.text import Generation
-from sampan.serving.limits import RefusalError, require_at_most
+from sampan.serving.limits import RefusalError
+from sampan.serving.service import Batcher, Generation, Job, Service
 from sampan.tasks import TaskModel
-from sampan.tasks.predictions import to_json
+from sampan.tasks.interface import TooLargeError, require_at_most
+from sampan.tasks.predict import to_json
 
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -38,16 +36,17 @@ _SINGA_TOP_K = 5
 _INPUT_ERRORS = (ValueError, IndexError, ArithmeticError, ImportError)
 
 
-def build_app(model: TaskModel[Any], token: str | None, local_only: bool) -> FastAPI:
+def build_app(model: TaskModel[Any, Any], token: str | None, local_only: bool) -> FastAPI:
     require_usable(token)
-    interface = interface_for(model)
-    interface.warm_up()
-    routes = _Routes(interface)
+    service = Service(model)
+    service.warm_up()
+    routes, interface = _Routes(service), service.interface
 
     app = FastAPI(title=f"Sampan: {model.task}", version=sampan.__version__, openapi_url=None)
     app.add_middleware(Guard, token=token, local_only=local_only, open_paths={"/health", *_PAGE})
     app.exception_handler(RefusalError)(_refuse)
-    app.post("/predict", **openapi.predict(interface))(routes.predict)
+    app.exception_handler(TooLargeError)(_refuse_as_too_large)
+    app.post("/predict", **openapi.predict(service))(routes.predict)
     if interface.generate:
         app.post("/generate", **openapi.generate())(routes.generate)
     if interface.labels_images:
@@ -56,7 +55,7 @@ def build_app(model: TaskModel[Any], token: str | None, local_only: bool) -> Fas
     app.head("/health", include_in_schema=False)(routes.health)
     app.get("/model")(routes.describe)
 
-    files = {"/openapi.json": (openapi.document(app, interface, bool(token)), "application/json")}
+    files = {"/openapi.json": (openapi.document(app, service, bool(token)), "application/json")}
     for path, (name, kind) in _PAGE.items():
         files[path] = resources.files(__package__).joinpath("page", name).read_bytes(), kind
     for path, (content, kind) in files.items():
@@ -67,16 +66,16 @@ def build_app(model: TaskModel[Any], token: str | None, local_only: bool) -> Fas
 class _Routes:
     """Each route's docstring is its description in OpenAPI."""
 
-    def __init__(self, interface: Interface[Any]) -> None:
-        self._interface = interface
-        self._bodies = Bodies(interface.max_bytes)
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._bodies = Bodies(service.interface.max_bytes)
         self._batcher = Batcher()
 
     async def predict(self, request: Request) -> Response:
         """An output for each input, in order, as `sampan predict --json` gives it."""
 
         def read(body: bytes) -> Job:
-            options = dict(read_json(body, self._interface.request))
+            options = dict(read_json(body, self._service.request))
             return self._job(options.pop("inputs"), options)
 
         async with self._bodies.received(request) as body:
@@ -85,7 +84,7 @@ class _Routes:
 
     async def generate(self, request: Request) -> Response:
         """The prompt with new text after it, as `sampan generate` gives it."""
-        generate = self._interface.generate
+        generate = self._service.interface.generate
         assert generate is not None
         async with self._bodies.received(request) as body:
             wanted = read_json(body, Generation)
@@ -109,15 +108,15 @@ class _Routes:
 
     async def describe(self) -> Response:
         """The model's task, and the form that the page shows for it."""
-        return _as_json(self._interface.describe())
+        return _as_json(self._service.describe())
 
     def _job(self, inputs: list[Any], options: dict[str, Any]) -> Job:
         try:
-            checked = self._interface.check(inputs, **options)
+            checked = self._service.check(inputs, **options)
         except _INPUT_ERRORS as error:
             raise RefusalError(422, str(error)) from None
-        function = functools.partial(self._interface.run, **options)
-        key = tuple(options.items()) if self._interface.shares_batches else object()
+        function = functools.partial(self._service.run, **options)
+        key = tuple(options.items()) if self._service.interface.shares_batches else object()
         return Job(function, checked, key)
 
     async def _outputs(self, request: Request, job: Job) -> list[Any]:
@@ -147,6 +146,10 @@ async def _departure(request: Request) -> None:
 
 async def _refuse(request: Request, refusal: RefusalError) -> Response:
     return reply_to(refusal)
+
+
+async def _refuse_as_too_large(request: Request, error: TooLargeError) -> Response:
+    return reply_to(RefusalError(413, str(error)))
 
 
 def _constant(content: bytes, kind: str) -> Callable[[Request], Awaitable[Response]]:

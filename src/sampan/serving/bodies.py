@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import codecs
 import reprlib
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -16,12 +16,13 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
 from sampan.serving import limits
-from sampan.serving.limits import RefusalError, require_at_most
+from sampan.serving.limits import RefusalError
+from sampan.tasks.interface import MAX_VALUES, require_at_most
+from sampan.validation import place_of
 
 M = TypeVar("M", bound=BaseModel)
 
 _MOST_FAULTS_TOLD = 3
-_LONGEST_PLACE = 80
 MAX_FORM_PARTS = 8
 _TOO_LARGE = ("too_long", "string_too_long")  # kinds of pydantic's errors
 _HOW_TO_UPLOAD = "send one file in the multipart field 'image', as in: curl -F image=@photo.jpg"
@@ -65,7 +66,7 @@ class Bodies:
 
 def read_json(body: bytes, schema: type[M]) -> M:
     # Counted before parsing, since a value of two bytes becomes an object of up to sixty.
-    require_at_most(limits.MAX_VALUES, sum(map(body.count, (b",", b"[", b"{"))), "JSON values")
+    require_at_most(MAX_VALUES, sum(map(body.count, (b",", b"[", b"{"))), "JSON values")
     try:
         values = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
@@ -83,7 +84,7 @@ def read_json(body: bytes, schema: type[M]) -> M:
 
 
 def _described(fault: ErrorDetails, schema: type[BaseModel]) -> str:
-    place = "".join(_steps(fault["loc"])).removeprefix(".")[:_LONGEST_PLACE] or "the body"
+    place = place_of(fault["loc"]) or "the body"
     if fault["type"] == "missing":
         return f"{place} is missing"
     if fault["type"] == "extra_forbidden":
@@ -91,11 +92,6 @@ def _described(fault: ErrorDetails, schema: type[BaseModel]) -> str:
         return f"there is no field {place}{others}"
     message = fault["msg"].removeprefix("Value error, ")
     return f"{place}: {message[:1].lower()}{message[1:]} (got {reprlib.repr(fault['input'])})"
-
-
-def _steps(location: tuple[int | str, ...]) -> Iterator[str]:
-    """Without the empty tags that mark which of several forms a value has."""
-    return (f"[{x}]" if isinstance(x, int) else f".{x}" for x in location if str(x).strip())
 
 
 async def read_upload(headers: Headers, body: bytes) -> bytes:

@@ -1,20 +1,13 @@
-"""What one request, and all of them together, may ask for. docs/limits.md lists these."""
+"""What one request, and all of them together, may ask for of any task.
+
+docs/limits.md lists these, and those of `tasks/interface.py`.
+"""
 
 from __future__ import annotations
 
-MAX_BODY_BYTES = 20 << 20
-MAX_TEXT_BODY_BYTES = 512 << 10  # for a model of text, which costs far more for each byte
 MAX_BODY_SECONDS = 60
-MAX_VALUES = 1_000_000  # in a JSON body, and in the arrays that padding makes of it
 MAX_INPUTS = 256
-MAX_TEXT_LENGTH = 20_000  # characters
-MAX_SEQUENCE_LENGTH = 4096  # along an axis whose size the client chooses
-MAX_PIXELS = 64_000_000  # of all a request's images
-MAX_ANSWERED = 10_000_000  # numbers in the outputs of an imported network
 MAX_GENERATED = 2000  # tokens
-MAX_TRANSLATED = 32_000  # tokens, in all of a request's texts
-MAX_TOP_K = 1000
-MAX_BEAM = 20
 
 MAX_WAITING = 256  # requests in the queue
 MAX_HELD_BYTES = 256 << 20  # of the bodies of all unanswered requests
@@ -32,8 +25,3 @@ class RefusalError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
-
-
-def require_at_most(limit: int, count: int, what: str) -> None:
-    if count > limit:
-        raise RefusalError(413, f"there are too many {what}: the limit is {limit:,}")

@@ -9,8 +9,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel, create_model
 from pydantic.json_schema import models_json_schema
 
-from sampan.serving.interfaces.base import Interface
-from sampan.serving.interfaces.text import Generation
+from sampan.serving.service import Generation, Service
 
 _REFERENCE = "#/components/schemas/{model}"
 _REFUSALS = {
@@ -29,10 +28,10 @@ class Generated(BaseModel):
     text: str
 
 
-def predict(interface: Interface[Any]) -> dict[str, Any]:
-    output: Any = interface.output_type
+def predict(service: Service) -> dict[str, Any]:
+    output: Any = service.interface.answer
     reply = create_model("Answers", outputs=(list[output], ...))
-    return _json_route(interface.request, {"inputs": [interface.example]}, reply)
+    return _json_route(service.request, {"inputs": [service.example]}, reply)
 
 
 def generate() -> dict[str, Any]:
@@ -46,9 +45,9 @@ def upload() -> dict[str, Any]:
     return _route({"multipart/form-data": {"schema": schema}}, reply)
 
 
-def document(app: FastAPI, interface: Interface[Any], has_token: bool) -> bytes:
-    models: list[type[BaseModel]] = [interface.request, Refusal]
-    models += [Generation] if interface.generate else []
+def document(app: FastAPI, service: Service, has_token: bool) -> bytes:
+    models: list[type[BaseModel]] = [service.request, Refusal]
+    models += [Generation] if service.interface.generate else []
     _, schemas = models_json_schema([(x, "validation") for x in models], ref_template=_REFERENCE)
     whole = app.openapi()
     whole["components"]["schemas"] |= schemas["$defs"]

@@ -11,10 +11,10 @@ from typing import Any
 from sampan.data.config import read_config
 from sampan.distributed.rendezvous import SHORTEST_TIMEOUT
 from sampan.nn.parameter import weight_limit
-from sampan.tasks import distribution, local_paths
-from sampan.tasks.model import Scores, TaskModel
-from sampan.tasks.registry import recipe_for
-from sampan.tasks.settings import CheckedSettings, overridden, setting
+from sampan.tasks import local_paths, run
+from sampan.tasks.registry import task_named
+from sampan.tasks.settings import CheckedSettings, Distribution, overridden, setting
+from sampan.tasks.task import Scores, TaskModel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Launching(CheckedSettings):
     hang_timeout: float | None = setting(None, at_least=SHORTEST_TIMEOUT)
 
 
-_LAUNCHING = frozenset(field.name for field in dataclasses.fields(Launching))
+_OF_THE_JOB = (*Distribution.names(), *Launching.names())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Job:
             if (twin := key.replace("-", "_")) in values:
                 raise ValueError(f"{path}: {twin} is given twice, once as {key}")
         try:
-            kind = recipe_for(task).Settings
-            kind.require_known(settings, distribution.NAMES | _LAUNCHING)
+            kind = task_named(task).settings_type
+            kind.require_known(settings, _OF_THE_JOB)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         for name in local_paths.INPUTS:
@@ -88,22 +88,32 @@ class Job:
         return dataclasses.replace(self, settings=overridden(self.settings, settings))
 
     def launching(self) -> Launching:
-        return Launching(**{name: x for name, x in self.settings.items() if name in _LAUNCHING})
+        return Launching(**Launching.among(self.settings))
 
     @weight_limit()
-    def run(self) -> tuple[TaskModel[Any], Scores]:
-        recipe = recipe_for(self.task)
-        if not self.data:
-            raise ValueError("name the files to train on")
+    def run(self) -> tuple[TaskModel[Any, Any], Scores]:
+        kind = self._checked_task()
         if self.out is None:
             raise ValueError("name a directory for the model with --out")
+        settings, valid = self._without(Launching.names()), self.valid or None
+        return run.train(kind, self.data, self.out, valid, resume=self.resume, **settings)
+
+    @weight_limit()
+    def untrained(self) -> TaskModel[Any, Any]:
+        """The model that `run` would start to train. No file is written."""
+        settings = self._without(_OF_THE_JOB) | {"device": "cpu"}
+        return run.untrained(self._checked_task(), self.data, self.valid or None, settings)
+
+    def _checked_task(self) -> type[TaskModel[Any, Any]]:
+        kind = task_named(self.task)
+        if not self.data:
+            raise ValueError("name the files to train on")
         # Otherwise one could pass for an argument of `train`.
-        recipe.Settings.require_known(self.settings, distribution.NAMES | _LAUNCHING)
-        settings = {name: x for name, x in self.settings.items() if name not in _LAUNCHING}
-        result: tuple[TaskModel[Any], Scores] = recipe.train(
-            self.data, self.out, self.valid or None, resume=self.resume, **settings
-        )
-        return result
+        kind.settings_type.require_known(self.settings, _OF_THE_JOB)
+        return kind
+
+    def _without(self, names: Sequence[str]) -> dict[str, Any]:
+        return {name: x for name, x in self.settings.items() if name not in names}
 
 
 def is_config(name: str) -> bool:

@@ -1,61 +1,78 @@
-"""The tasks by name. Each is a package with `Settings` and `train`, which loads on first use."""
+"""The tasks by name, Sampan's own and others', and opening the model of any."""
 
 from __future__ import annotations
 
+import functools
 import importlib
-import shlex
+import os
+from importlib import metadata
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from sampan.core.device import Device
 from sampan.formats import Snapshot
-from sampan.tasks.model import TaskModel, is_published, model_file
+from sampan.tasks import user_code
+from sampan.tasks.model_files import format_of, model_file
+from sampan.tasks.task import TaskModel
 
-# With the name of each one's model class
-TASKS = {
-    "language-model": "LanguageModel",
-    "classify-text": "TextClassifier",
-    "classify-images": "ImageClassifier",
-    "tag": "Tagger",
-    "translate": "Translator",
-    "recommend": "Recommender",
-    "series": "SeriesModel",
-    "rbm": "RBMModel",
-    "custom": "CustomModel",
-    "network": "NetworkModel",
-}
+K = TypeVar("K", bound=type[TaskModel[Any, Any]])
 
-# Files that are only a part of a model, with the arguments that make it whole
-_TO_IMPORT = {
-    ".prototxt": "{} WEIGHTS.caffemodel",
-    ".caffemodel": "DEFINITION.prototxt {}",
-    **dict.fromkeys((".pt", ".pth"), "{} --set network=NAME"),
-}
+# Each is the module of that name in this package, which is imported on first use.
+TASKS = (
+    "language-model",
+    "classify-text",
+    "classify-images",
+    "tag",
+    "translate",
+    "recommend",
+    "series",
+    "rbm",
+    "custom",
+    "network",
+)
 
 
-def recipe_for(task: str) -> ModuleType:
-    if task not in TASKS:
-        raise ValueError(f"there is no task {task!r}; the tasks are: {', '.join(TASKS)}")
-    return importlib.import_module(f"sampan.tasks.{task.replace('-', '_')}")
+_registered: dict[str, type[TaskModel[Any, Any]]] = {}
 
 
-def load(path: str | Path, device: str | Device = "auto") -> TaskModel[Any]:
+def register(kind: K) -> K:
+    """A decorator that makes a task's class known to `train` and `load`, by its `task`.
+
+    The `sampan` command finds it if SAMPAN_TASKS names its file, or if an installed package has
+    its module as an entry point in the group "sampan.tasks".
+    """
+    if kind.task in TASKS and not kind.__module__.startswith(f"{__package__}."):
+        raise ValueError(f"Sampan has a task named {kind.task!r}; choose another name")
+    _registered[kind.task] = kind
+    return kind
+
+
+def find_task(name: str) -> type[TaskModel[Any, Any]] | None:
+    if name in TASKS:
+        importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
+    elif name not in _registered:
+        _import_other_tasks(os.environ.get("SAMPAN_TASKS", ""))
+    return _registered.get(name)
+
+
+def task_named(name: str) -> type[TaskModel[Any, Any]]:
+    if kind := find_task(name):
+        return kind
+    names = ", ".join(dict.fromkeys([*TASKS, *_registered]))
+    raise ValueError(f"there is no task {name!r}; the tasks are: {names}")
+
+
+def load(path: str | Path, device: str | Device = "auto") -> TaskModel[Any, Any]:
     """Read the model of any task from its file, or from a run's directory.
 
     A hub id, or a folder of published weights, gives an image classifier, and an .onnx file a
     model of the `network` task.
     """
-    suffix = "" if Path(path).is_dir() else Path(path).suffix.lower()
-    if suffix == ".onnx":
-        return _model_class("network").load(path, device)
-    if suffix in _TO_IMPORT:
-        raise ValueError(
-            f"{path} must be imported first, as in: sampan import "
-            f"{_TO_IMPORT[suffix].format(shlex.quote(str(path)))} --out model.safetensors"
-        )
-    if is_published(path):
-        return _model_class("classify-images").load(path, device)
+    found = format_of(path)
+    if found == "ONNX":
+        return task_named("network").load(path, device)
+    if found == "published" or (found == "weights" and Path(path).is_file()):
+        return task_named("classify-images").load(path, device)
     path = model_file(path)
     snapshot = Snapshot.load(path)
     task = snapshot.metadata.get("task")
@@ -63,11 +80,19 @@ def load(path: str | Path, device: str | Device = "auto") -> TaskModel[Any]:
         raise ValueError(f"{path} is a checkpoint, which only --resume reads; name its run instead")
     if not isinstance(task, str):
         raise ValueError(f"{path} is a snapshot, but not the model of a task")
-    if task not in TASKS:
-        raise ValueError(f"{path} is a model for {task!r}, which this Sampan lacks; upgrade it")
-    return _model_class(task)._from_snapshot(snapshot, path, device)
+    if not (kind := find_task(task)):
+        raise ValueError(
+            f"{path} is a model for {task!r}, which this Sampan lacks; upgrade it, or name the "
+            "file that defines that task in SAMPAN_TASKS"
+        )
+    return kind.from_snapshot(snapshot, path, device)
 
 
-def _model_class(task: str) -> type[TaskModel[Any]]:
-    kind: type[TaskModel[Any]] = getattr(recipe_for(task), TASKS[task])
-    return kind
+@functools.cache
+def _import_other_tasks(files: str) -> None:
+    """Only what the user has installed or named: never code that a model's file asks for."""
+    for entry in metadata.entry_points(group="sampan.tasks"):
+        entry.load()
+    for path in filter(None, files.split(os.pathsep)):
+        with user_code.blamed():
+            user_code.run_file(path)

@@ -1,104 +1,235 @@
-"""What every task's training does around `Trainer.fit`: its files, its summary and its model."""
+"""The one control flow of training a task: read, split, build, fit, save and score."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
-import hashlib
+import io
 import json
-import math
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
-from contextvars import ContextVar
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
 
 from sampan.core.jit.compile import repeatable
-from sampan.data import Dataset
+from sampan.core.random import manual_seed
 from sampan.data.files import Files
 from sampan.distributed import world
+from sampan.distributed.strategies.base import Strategy
 from sampan.formats import Snapshot
-from sampan.formats.outputs import not_ours, require_no_input, write_atomically
-from sampan.formats.snapshot import is_snapshot
-from sampan.ir.node import allowing_tf32
-from sampan.nn import Module
+from sampan.formats.outputs import write_atomically
+from sampan.ir.node import Array, allowing_tf32
 from sampan.nn.module import load_current
-from sampan.optim import Optimizer
-from sampan.tasks import distribution, local_paths, stored
-from sampan.tasks.model import TaskModel
-from sampan.tasks.settings import TaskSettings, overridden
-from sampan.training import (
-    Callback,
-    EarlyStopping,
-    LearningCurve,
-    Run,
-    TensorBoard,
-    Trainer,
-    directory,
-)
-from sampan.training.batches import Batch, Loss
-from sampan.training.directory import BEST, CURVE, METRICS, MODEL, SETTINGS
+from sampan.tasks import local_paths, stored, user_code
+from sampan.tasks.holdout import Hashes, Learnt, Splitter
+from sampan.tasks.registry import task_named
+from sampan.tasks.settings import Distribution, overridden
+from sampan.tasks.task import Objective, Plan, Scores, Setup, TaskModel
+from sampan.training import Callback, EarlyStopping, LearningCurve, Run, TensorBoard, Trainer
+from sampan.training.directory import BEST, MODEL, REFIT, SETTINGS
 from sampan.training.logs import Record
 from sampan.training.trainer import StaticTrainer
 
-Train = TypeVar("Train", bound=Callable[..., Any])
-
-_FEWEST_TO_RANK = 200  # with fewer held out, accuracies tie, so the loss picks the best epoch
-
-_is_rehearsal = ContextVar("is_rehearsal", default=False)
+M = TypeVar("M", bound=TaskModel[Any, Any])
+M_co = TypeVar("M_co", covariant=True)
 
 
-class _Ready(BaseException):
-    """Carries a model out of its recipe, past the handlers of errors."""
+@repeatable()
+def train(
+    task: str | type[M],
+    /,
+    files: Files,
+    out: str | Path,
+    valid: Files | None = None,
+    *,
+    resume: bool = False,
+    **overrides: Any,
+) -> tuple[M, Scores]:
+    """Train a `task`, by its name or class, on `files`, and leave the run in the directory `out`.
 
-
-def recipe(kind: type[TaskModel[Any]], *also_writes: str) -> Callable[[Train], Train]:
-    """Makes a task's `train` take the settings of distributed training, and resume as it began.
-
-    What a resumed run is not told again, it takes from its checkpoint and not from the defaults.
-    `also_writes` names what the task puts in a run's directory, beside the files that all do.
+    Keywords override settings. Returns the model and its scores on `valid`, or without that on a
+    part that is held out. With `resume`, a run that `out` holds is carried on.
     """
-
-    def decorate(train: Train) -> Train:
-        @functools.wraps(train)
-        @repeatable()
-        def prepared(
-            files: Files,
-            out: str | Path,
-            valid: Files | None = None,
-            *,
-            resume: bool = False,
-            **overrides: Any,
-        ) -> Any:
-            if valid is not None and "held_out" in overrides:
-                raise ValueError("the setting held_out has no use with --valid")
-            settings = overridden(_begun_with(Path(out), kind), overrides) if resume else overrides
-            for name in local_paths.INPUTS if resume else ():
-                local_paths.require_located(name, settings.get(name))
-            if not world().rank:
-                inputs = [*_paths_in(files), *_paths_in(valid), *local_paths.inputs_in(settings)]
-                _require_free(Path(out), kind.task, also_writes, inputs, resume, settings)
-            return train(files, out, valid, resume=resume, **settings)
-
-        return cast(Train, distribution.distributed(prepared))
-
-    return decorate
+    kind: Any = task_named(task) if isinstance(task, str) else task
+    shared = {name: overrides.pop(name) for name in Distribution.among(overrides)}
+    # A mistake should not wait for the data. Without settings, the Trainer goes by the model.
+    strategy = Distribution.parse(shared).new_strategy() if shared else None
+    if valid is not None and "held_out" in overrides:
+        raise ValueError("the setting held_out has no use with --valid")
+    # All ranks read the same files, and would make the same remarks on them.
+    quiet = contextlib.redirect_stderr(io.StringIO()) if world().rank else contextlib.nullcontext()
+    with quiet, user_code.blamed(kind.index_advice):
+        begun, overrides = _open_run(kind, Path(out), files, valid, resume, overrides)
+        return _Training(kind, files, valid, overrides, Path(out), begun).run(resume, strategy)
 
 
-def _begun_with(out: Path, kind: type[TaskModel[Any]]) -> dict[str, Any]:
-    return _read_by_rank_0(lambda: stored.settings_to_resume(out, kind.task, kind._settings_type))
+class TrainFunction(Protocol[M_co]):
+    def __call__(
+        self,
+        files: Files,
+        out: str | Path,
+        valid: Files | None = None,
+        *,
+        resume: bool = False,
+        **overrides: Any,
+    ) -> tuple[M_co, Scores]: ...
 
 
-def data_begun_with(out: str | Path, task: str) -> dict[str, str]:
-    """The `data` that `fit` was given for the run in `out`. Empty if that has no checkpoint."""
-    return _read_by_rank_0(lambda: stored.identity_in(Path(out), task).get("data", {}))
+def train_function(kind: type[M]) -> TrainFunction[M]:
+    """The `train` of a task's own module."""
+    function = functools.partial(train, kind)
+    function.__doc__ = "`sampan.tasks.train` for this task."
+    return function
 
 
-def _read_by_rank_0(read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """The other ranks need not see the run's directory."""
-    group = world()
-    found = {} if group.rank else read()
-    return dict(group.broadcast_value(found)) if group.size > 1 else found
+@repeatable()
+def untrained(kind: type[M], files: Files, valid: Files | None, overrides: Mapping[str, Any]) -> M:
+    """The model that `train` would begin with."""
+    with user_code.blamed(kind.index_advice):
+        return _Training(kind, files, valid, overrides, None, {}).model
+
+
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    examples: Any
+    hashes: Hashes
+
+    def where(self, mask: Array) -> _Part:
+        positions = np.flatnonzero(mask)
+        return self if mask.all() else _Part(self.examples[positions], self.hashes[positions])
+
+
+class _Training(Generic[M]):
+    """Making one reads and splits the data, and builds the model."""
+
+    def __init__(
+        self,
+        kind: type[M],
+        files: Files,
+        valid: Files | None,
+        overrides: Mapping[str, Any],
+        out: Path | None,
+        begun: Mapping[str, Any],
+    ) -> None:
+        settings, earlier = kind.configure(overrides)
+        self._kind, self._settings = kind, settings
+        # A resumed run need not be told again which model it continues from.
+        self._inherited = (
+            earlier.learnt if earlier else Learnt.from_text(begun.get("inherited", ""))
+        )
+        # Version 0.1 split without regard to duplicates, and its runs go on as they began.
+        self._is_honest = not begun or "learnt" in begun
+
+        manual_seed(settings.seed)
+        data = kind.read(files, settings, earlier, "train")
+        self._whole = self._hashed(data.examples)
+        self._training, self._held_out = (self._whole, None) if valid is not None else self._split()
+        given, training = tuple(overrides), self._training.examples
+        self._setup = Setup(settings, data, training, files, valid, out, given, earlier, begun)
+        self.model = self._build(self._setup, self._training)
+
+    def run(self, resume: bool, strategy: Strategy | None) -> tuple[M, Scores]:
+        setup, model, held_out = self._setup, self.model, self._held_out
+        assert setup.out is not None
+        if setup.valid is not None:
+            data = self._kind.read(setup.valid, self._settings, model, "validate")
+            held_out = self._hashed(data.examples)
+        unseen = held_out and self._unseen(held_out)
+        self._report(held_out, unseen)
+
+        out = setup.out
+        inherited = self._inherited or Learnt()
+        fit = functools.partial(
+            _fit, model_file=out / MODEL, inherited=inherited, resume=resume, strategy=strategy
+        )
+        watched = unseen if self._is_honest else held_out
+        records, epochs = fit(model, self._training, watched, out)
+        scores = model.finish(unseen and unseen.examples, out, records if watched is unseen else [])
+        if model.refits and held_out:
+            setup = dataclasses.replace(
+                setup, settings=model.settings, training=setup.data.examples
+            )
+            model = self._build(setup, self._whole)
+            fit(model, self._whole, None, out / REFIT, epochs=epochs)
+        return model, scores
+
+    def _hashed(self, examples: Any) -> _Part:
+        return _Part(examples, Hashes.of(self._kind.pairs(examples, self._settings)))
+
+    def _split(self) -> tuple[_Part, _Part | None]:
+        whole, settings = self._whole, self._settings
+        if self._is_honest:
+            splitter = Splitter.of(whole.hashes.inputs, self._inherited or Learnt(), settings.seed)
+        else:
+            splitter = Splitter.by_position(len(whole.hashes.inputs), settings.seed)
+        is_held = self._kind.hold_out(whole.examples, settings, splitter)
+        if not splitter.leaves_unseen(is_held):
+            return whole, None
+        return whole.where(~is_held), whole.where(is_held)
+
+    def _build(self, setup: Setup[Any, Any], training: _Part) -> M:
+        manual_seed(setup.settings.seed)
+        model = self._kind.build(setup)
+        model.learnt = (self._inherited or Learnt()).including(training.hashes.inputs)
+        model.network.to(setup.settings.device)
+        return model
+
+    def _unseen(self, held_out: _Part) -> _Part | None:
+        """Without the examples that this run or an earlier one learns."""
+        inputs = held_out.hashes.inputs
+        is_seen = np.isin(inputs, self._training.hashes.inputs)
+        is_seen |= (self._inherited or Learnt()).may_include(inputs)
+        return None if is_seen.all() else held_out.where(~is_seen)
+
+    def _report(self, held_out: _Part | None, unseen: _Part | None) -> None:
+        """Say what honest validation has cost, or why it cannot be promised."""
+        learner = "this run or the earlier model" if self._setup.earlier else "this run"
+        if not (held_out and unseen):
+            warnings.warn(
+                f"there are no validation scores, since {learner} learns every example that could "
+                "give them, or a duplicate of it; name files of other examples with --valid",
+                stacklevel=5,
+            )
+        elif count := len(held_out.examples) - len(unseen.examples):
+            share = count / len(held_out.examples)
+            note = f"{share:.1%} of the validation data is left out, since {learner} learns it too"
+            print(note, file=sys.stderr)
+        if unseen and self._inherited is None and self._setup.valid is None:
+            warnings.warn(
+                "the earlier model's file does not say what it has learnt, so the validation "
+                "scores may be too good; name files that it has never seen with --valid",
+                stacklevel=5,
+            )
+
+
+def _open_run(
+    kind: type[TaskModel[Any, Any]],
+    out: Path,
+    files: Files,
+    valid: Files | None,
+    resume: bool,
+    overrides: dict[str, Any],
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The metadata of any run to resume, and the settings: those not given are as it began.
+
+    Only rank 0 looks, since the others need not see the run's directory.
+    """
+    group, begun, resumed = world(), {}, {}
+    if resume and not group.rank and (begun := stored.identity_in(out, kind.task)):
+        resumed = stored.settings_to_resume(begun, out, kind.settings_type)
+    if resume and group.size > 1:
+        begun, resumed = group.broadcast_value([begun, resumed])
+    settings = overridden(resumed, overrides)
+    for name in local_paths.INPUTS if resume else ():
+        local_paths.require_located(name, settings.get(name))
+    if not group.rank:
+        inputs = [*_paths_in(files), *_paths_in(valid), *local_paths.inputs_in(settings)]
+        stored.require_free(out, kind.task, kind.also_writes, inputs, resume, settings)
+    return begun, settings
 
 
 def _paths_in(files: object) -> list[str]:
@@ -106,174 +237,106 @@ def _paths_in(files: object) -> list[str]:
     return [str(x) for x in listed if isinstance(x, str | Path)]
 
 
-def _require_free(
+def _fit(
+    model: TaskModel[Any, Any],
+    training: _Part,
+    validation: _Part | None,
     out: Path,
-    task: str,
-    also_writes: Sequence[str],
-    inputs: Sequence[str | Path],
-    resume: bool,
-    settings: Mapping[str, Any],
-) -> None:
-    """Refuse, before any data is read, to replace a file in `out` that is not this run's own."""
-    asked = TaskSettings(**{x: settings[x] for x in ("plot", "overwrite") if x in settings})
-    names = [SETTINGS, METRICS, BEST, MODEL, *also_writes, *[CURVE] * asked.plot]
-    inputs = [*inputs, *(Path(x, MODEL) for x in inputs)]  # a model is named by its directory too
-    if not asked.overwrite:
-        for name in _not_of_the_run(out, names, resume):
-            raise not_ours(out / name, "exists, and is not known to be part of this run")
-        if resume and stored.is_record_edited(out, task):
-            raise FileExistsError(
-                f"{out / SETTINGS} was edited, but a run resumes with the settings in its "
-                "checkpoint; undo that, or add --overwrite to replace the file"
-            )
-    for name in names:
-        require_no_input(out / name, inputs)
-
-
-def _not_of_the_run(out: Path, names: Sequence[str], resume: bool) -> list[str]:
-    """Those of `names` that are in `out`, but that no run of ours has put there.
-
-    This goes by what the files hold, so that a run can be copied to another machine and resumed.
-    """
-    present = [name for name in names if (out / name).exists()]
-    record, saved = local_paths.recorded(out), directory.checkpoints(out)
-    if not (record or saved or (out / directory.UNSAVED).exists()):
-        lock = out / directory.LOCK  # which locking would empty
-        return present + [lock.name] * (lock.is_file() and lock.stat().st_size > 0)
-    directory.protect_earlier_run(out, resume)
-    is_own = {
-        SETTINGS: bool(record),
-        MODEL: bool(saved) and is_snapshot(out / MODEL),
-        CURVE: bool(record.get("plot")) or (out / directory.EVENTS).is_dir(),
-    }
-    return [name for name in present if not is_own.get(name, True)]
-
-
-def _prepare(out: Path, identity: Mapping[str, Any], resume: bool, overwrite: bool) -> None:
-    """As late as can be, so that a mistake in the data or the settings costs no earlier run."""
-    if resume and directory.checkpoints(out):
-        stored.conceal_paths_in_checkpoint(out, identity)
-    elif overwrite:
-        directory.discard_run(out)
-        if local_paths.recorded(out / directory.REFIT):
-            directory.discard_run(out / directory.REFIT)
-
-
-def untrained(train: Callable[[], object]) -> TaskModel[Any]:
-    """The model that `train` builds from its data and settings. It stops where it would `fit`."""
-    token = _is_rehearsal.set(True)
-    try:
-        train()
-    except _Ready as ready:
-        model: TaskModel[Any] = ready.args[0]
-        return model
-    finally:
-        _is_rehearsal.reset(token)
-    raise ValueError("this job trains no network")
-
-
-def fit(
-    model: TaskModel[Any],
-    optimizer: Optimizer,
-    loss: Loss,
-    batches: Iterable[Batch],
-    valid: Iterable[Batch] | None,
     *,
-    out: str | Path,
+    model_file: Path,
+    inherited: Learnt,
     resume: bool,
-    steps: int | None,
-    summary: str,
-    data: dict[str, str],
-    keep_best: bool = True,
-    save_as: Path | None = None,
-    static: bool = False,
-    **options: Any,
-) -> list[Record]:
-    """Train `model` for `steps`, or else for its settings' epochs, and save it in `out`
-    or as `save_as`.
-
-    `data` has the `fingerprint` of each part, which a resumed run must match. With `keep_best`, the
-    model ends with the weights that scored best. A `static` network's warm steps skip Python.
-    `options` go to the `Trainer`.
-    """
-    if _is_rehearsal.get():
-        raise _Ready(model)
+    strategy: Strategy | None,
+    epochs: float = 0,
+) -> tuple[list[Record], float]:
+    """Train for `epochs`, or else as the task says, and save. Returns the records and epochs."""
+    held_out = validation and validation.examples
+    batches: Any = model.batches(training.examples, True)
+    valid_batches = model.batches(held_out, False) if validation else None
+    steps = round(epochs * len(batches)) if epochs else model.steps(batches)
     if model.settings.epochs is None:  # so that a resumed run is as long, whatever the rule is then
         model.settings = model.settings.filled(steps=steps)
-    settings, folder = model.settings, Path(out)
-    identity = stored.identity({"data": data, **model._metadata()})
+    plan = Plan(training.examples, held_out, batches, steps or 0)
+    objective = model.objective(plan)
+    settings = model.settings
 
-    class Saving(Callback):
-        """A callback, because those run while the directory is locked."""
-
-        on_every_rank = False  # `fit` ends by giving the others rank 0's weights
-
-        def on_start(self, run: Run) -> None:
-            text = json.dumps(settings.as_stored(), indent=2) + "\n"
-            write_atomically(folder / SETTINGS, text.encode())
-            print(summary, file=sys.stderr)
-
-        def on_end(self, run: Run) -> None:
-            if keep_best and valid is not None:
-                load_current(model.network, Snapshot.load(folder / BEST).tensors)
-            path = save_as or folder / MODEL
-            model.save(path)
-            print(f"saved {path}", file=sys.stderr)
-
-    callbacks: list[Callback] = [*options.pop("callbacks", ()), Saving()]
-    if settings.patience is not None:
-        callbacks.append(EarlyStopping(settings.patience))
-    if settings.plot:
-        callbacks += [TensorBoard(), LearningCurve()]
-    is_tf32 = settings.precision == "tf32"  # which is a switch of the process
-    precision = "fp32" if is_tf32 else settings.precision
-    options |= {"precision": precision, "strategy": distribution.current_strategy()}
-    kind = StaticTrainer if static else Trainer
-    trainer = kind(model.network, optimizer, loss, callbacks=callbacks, **options)
+    parts = {"training": training, "validation": validation}
+    hashes = {name: part.hashes.fingerprint() for name, part in parts.items() if part}
+    identity = stored.identity(
+        {"examples": hashes, "inherited": inherited.to_text(), **model.metadata()}
+    )
+    # A refit can repeat a schedule, but not a lucky epoch.
+    keeps_best = objective.keep_best and validation is not None and not model.refits
+    saving = Saving(model, model.summary(plan), out, model_file, keeps_best)
+    trainer = _trainer(model, objective, saving, strategy, validation is not None)
     if not world().rank:
-        _prepare(folder, identity, resume, settings.overwrite)
-    with allowing_tf32() if is_tf32 else nullcontext():
-        return trainer.fit(
+        stored.make_ready(out, identity, resume, settings.overwrite)
+    with allowing_tf32() if settings.precision == "tf32" else contextlib.nullcontext():
+        records = trainer.fit(
             batches,
-            valid,
+            valid_batches,
             epochs=None if steps else settings.epochs,
             steps=steps,
             out=out,
             resume=resume,
             save_every=settings.save_every,
             keep=settings.keep,
-            metadata=stored.as_begun(identity, folder, type(settings)) if resume else identity,
+            metadata=stored.as_begun(identity, out, type(settings)) if resume else identity,
         )
+    model.network.eval()
+    taken = records[-1]["step"] if records else plan.steps
+    return records, taken / len(batches) if model.refits else 0
 
 
-def count_steps(
-    settings: TaskSettings, batches: int, epochs: int, at_least: int = 0, at_most: float = math.inf
-) -> int:
-    """How long to train on `batches` an epoch: as told, or else `epochs` within the two limits."""
-    if settings.epochs is not None:
-        return settings.epochs * batches
-    return settings.steps or int(min(max(epochs, math.ceil(at_least / batches)) * batches, at_most))
+def _trainer(
+    model: TaskModel[Any, Any],
+    objective: Objective,
+    saving: Callback,
+    strategy: Strategy | None,
+    validates: bool,
+) -> Trainer:
+    settings, callbacks = model.settings, [saving]
+    if settings.patience is not None:
+        callbacks.append(EarlyStopping(settings.patience))
+    if settings.plot:
+        callbacks += [TensorBoard(), LearningCurve()]
+    score = objective.best_by if validates else None
+    return (StaticTrainer if objective.static else Trainer)(
+        model.network,
+        objective.optimizer,
+        objective.loss,
+        scheduler=objective.scheduler,
+        metrics=objective.metrics,
+        max_grad_norm=objective.max_grad_norm or None,
+        monitor=score and f"valid_{score}",
+        maximize=True if score else None,
+        callbacks=callbacks,
+        # TF32 is a switch of the process.
+        precision="fp32" if settings.precision == "tf32" else settings.precision,
+        strategy=strategy,
+        **objective.options,
+    )
 
 
-def best_by(score: str, held_out: int) -> dict[str, Any]:
-    """The Trainer's options that keep the epoch with the highest `score`, if it can tell."""
-    return {"monitor": f"valid_{score}", "maximize": True} if held_out >= _FEWEST_TO_RANK else {}
+@dataclasses.dataclass(eq=False)
+class Saving(Callback):
+    """Writes the task's files. Callbacks run while the directory is locked."""
 
+    on_every_rank = False  # `fit` ends by giving the others rank 0's weights
 
-def count_weights(network: Module) -> int:
-    return sum(x.numel() for x in network.parameters() if x.requires_grad)
+    model: TaskModel[Any, Any]
+    summary: str
+    out: Path
+    model_file: Path
+    keeps_best: bool
 
+    def on_start(self, run: Run) -> None:
+        text = json.dumps(self.model.settings.as_stored(), indent=2) + "\n"
+        write_atomically(self.out / SETTINGS, text.encode())
+        print(self.summary, file=sys.stderr)
 
-def rise_and_fall(steps: int, warm_up: float) -> Callable[[int], float]:
-    """A share of the peak rate, which rises for the share `warm_up` of the steps and then falls."""
-    rising = math.ceil(warm_up * steps)
-    return lambda step: min((step + 1) / rising, (steps - step) / max(steps - rising, 1))
-
-
-def fingerprint(dataset: Dataset) -> str:
-    digest = hashlib.sha256()
-    for name in dataset.names:
-        for value in dataset[name]:
-            raw = value.tobytes() if hasattr(value, "tobytes") else ascii(value).encode()
-            digest.update(raw + b"\n")
-    return f"{len(dataset):,} examples with the hash {digest.hexdigest()[:16]}"
+    def on_end(self, run: Run) -> None:
+        if self.keeps_best:
+            load_current(self.model.network, Snapshot.load(self.out / BEST).tensors)
+        self.model.save(self.model_file)
+        print(f"saved {self.model_file}", file=sys.stderr)

@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import datetime
 import difflib
+import functools
+import inspect
 import json
-import math
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import (
+    Annotated,
     Any,
     ClassVar,
     Literal,
-    NamedTuple,
     Self,
     TypeAlias,
     TypeVar,
+    cast,
     get_args,
     get_type_hints,
 )
 
+from pydantic import AfterValidator, BeforeValidator, Field
+
 from sampan.core.jit.compile import PRECISIONS
 from sampan.data.config import parse_toml
+from sampan.distributed.strategies import STRATEGIES
+from sampan.distributed.strategies.allreduce import COMPRESSIONS, SCALINGS
+from sampan.distributed.strategies.base import Strategy
+from sampan.validation import validate
 
 T = TypeVar("T")
 S = TypeVar("S", bound="TaskSettings")
@@ -41,31 +48,25 @@ Table: TypeAlias = dict[str, Any]  # of JSON values; as text, it is TOML: {size 
 # "files", but they describe one set of files, and return to their defaults for the next.
 About: TypeAlias = Literal["network", "training", "use", "files"]
 
-_KINDS = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    Names: "names",
-    Numbers: "numbers",
-    Table: 'a table of text, numbers and lists, as in {size = 3, name = "x"}',
-}
-_TRUTHS = {"true": True, "false": False}
 # What TOML makes of a column's number or a time that is written without quotes
 _BARE = (int, float, datetime.date, datetime.time, datetime.datetime)
 
 
-class Allowed(NamedTuple):
-    at_least: float = -math.inf
-    below: float = math.inf
-    choices: Collection[str] = ()
+def setting(
+    default: T,
+    about: About = "training",
+    *,
+    at_least: float | None = None,
+    below: float | None = None,
+    choices: Collection[str] = (),
+) -> T:
+    """A field of a task's settings, with limits on its value.
 
-
-def setting(default: T, about: About = "training", **allowed: Any) -> T:
-    """A field of `CheckedSettings` with limits on its value, named as in `Allowed`."""
-    return dataclasses.field(
-        default=default, metadata={"about": about, "allowed": Allowed(**allowed)}
-    )
+    It is `about` the "training"; or the "network", and then cannot change in a continued run; or
+    the model's "use" or the "files" to read, and then `evaluate` and `predict` take it too.
+    """
+    metadata = {"about": about, "bounds": {"ge": at_least, "lt": below}, "choices": tuple(choices)}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,16 +75,19 @@ class CheckedSettings:
 
     def __post_init__(self) -> None:
         """Check every value. Text is first converted to its setting's type."""
-        hints = get_type_hints(type(self))
-        for field in dataclasses.fields(self):
-            name, value = field.name, getattr(self, field.name)
-            hint = hints[name]
-            kinds = get_args(hint) if isinstance(hint, UnionType) else [hint]
-            if value is not None or NoneType not in kinds:
-                kind = Table if Table in kinds and isinstance(value, Mapping) else kinds[0]
-                value = _convert(name, value, kind)
-                _check(name, value, field.metadata.get("allowed", Allowed()))
+        for name, (kinds, choices) in _types_of(cast(type, type(self))).items():
+            if (value := getattr(self, name)) is not None or NoneType not in kinds:
+                is_table = Table in kinds and isinstance(value, Mapping)
+                value = validate(
+                    kinds[Table] if is_table else next(iter(kinds.values())), value, name
+                )
+                if choices and value not in choices:
+                    raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
                 object.__setattr__(self, name, value)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -92,25 +96,30 @@ class CheckedSettings:
         return cls(**values)
 
     @classmethod
+    def among(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `values` that are settings of this class."""
+        return {name: values[name] for name in cls.names() if name in values}
+
+    @classmethod
     def require_known(cls, given: Collection[str], also: Collection[str] = ()) -> None:
-        names = [*(field.name for field in dataclasses.fields(cls)), *also]
+        names = [*cls.names(), *also]
         for name in given:
             if name not in names:
                 raise ValueError(f"there is no setting {name!r}; {_suggest(name, names)}")
 
     @classmethod
     def choices(cls, name: str) -> tuple[str, ...]:
-        fields = [field for field in dataclasses.fields(cls) if field.name == name]
-        return tuple(fields[0].metadata.get("allowed", Allowed()).choices) if fields else ()
+        return _types_of(cast(type, cls))[name][1] if name in cls.names() else ()
 
 
 @dataclasses.dataclass(frozen=True)
 class TaskSettings(CheckedSettings):
-    """The settings that every task has. A task's own subclass adds the rest."""
+    """The settings that every task has. A task's own frozen dataclass adds the rest."""
 
     # Settings that would have code run, and so are never taken from a file of a model or a run
-    _naming_code: ClassVar[tuple[str, ...]] = ()
+    naming_code: ClassVar[tuple[str, ...]] = ()
 
+    model: str | None = setting(None, "network")
     epochs: int | None = setting(None, at_least=1)
     steps: int | None = setting(None, at_least=1)
     held_out: float = setting(0.1, at_least=1e-9, below=1)
@@ -145,8 +154,8 @@ class TaskSettings(CheckedSettings):
 
     def for_use(self, overrides: Mapping[str, Any]) -> Self:
         """A trained model's settings, for reading other files."""
-        defaults = {name: getattr(type(self), name) for name in self._about("files")}
-        usable = self._about("use") | defaults
+        defaults = {name: getattr(type(self), name) for name in self.about("files")}
+        usable = self.about("use") | defaults
         for name in overrides.keys() - usable.keys():
             raise ValueError(
                 f"a trained model has no setting {name!r} to change; {_suggest(name, list(usable))}"
@@ -155,16 +164,53 @@ class TaskSettings(CheckedSettings):
 
     def continued(self, overrides: Mapping[str, Any]) -> Self:
         """The settings of a run that starts from the model that has these."""
-        fixed = self._about("network")
-        settings = self.parse(fixed | self._about("use") | dict(overrides))
+        fixed = self.about("network")
+        settings = self.parse(fixed | self.about("use") | dict(overrides))
         for name, value in fixed.items():
             if getattr(settings, name) != value:
                 raise ValueError(f"{name} cannot change from the earlier model's, {value}")
         return settings
 
-    def _about(self, about: About) -> dict[str, Any]:
+    def about(self, about: About) -> dict[str, Any]:
         fields = [x for x in dataclasses.fields(self) if x.metadata.get("about") == about]
         return {field.name: getattr(self, field.name) for field in fields}
+
+
+@dataclasses.dataclass(frozen=True)
+class Distribution(CheckedSettings):
+    """How training is shared among ranks; docs/distributed.md says what each one means.
+
+    These belong to a job and not to its model, so no file keeps them, and a resumed run may change
+    them. A strategy's constructor gets those that were given, and has the defaults.
+    """
+
+    strategy: str = setting("allreduce", choices=[x for x in STRATEGIES if x != "single"])
+    shares: Numbers | None = None
+
+    # allreduce
+    exchange_every: int | None = setting(None, at_least=1)
+    compression: str | None = setting(None, choices=COMPRESSIONS)
+    density: float | None = None
+    scaling: str | None = setting(None, choices=SCALINGS)
+    batch_ratio: float | None = None
+    warm_up: int | None = setting(None, at_least=0)
+
+    # parameter-server; hogwild takes exchange_every
+    servers: int | None = setting(None, at_least=1)
+    worker_groups: int | None = setting(None, at_least=1)
+    staleness: int | None = setting(None, at_least=0)
+
+    # partition
+    group_size: int | None = setting(None, at_least=1)
+    split_layers: Names | None = None
+
+    def new_strategy(self) -> Strategy:
+        takes = {name: inspect.signature(x).parameters for name, x in STRATEGIES.items()}
+        options = {k: x for k, x in vars(self).items() if x is not None and k != "strategy"}
+        for name in options.keys() - takes[self.strategy]:
+            takers = " or ".join(x for x in STRATEGIES if name in takes[x])
+            raise ValueError(f"{name} is a setting of strategy={takers}, not of {self.strategy}")
+        return STRATEGIES[self.strategy](**options)
 
 
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -184,36 +230,53 @@ def _suggest(name: str, names: list[str]) -> str:
     return f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(sorted(names))}"
 
 
-def _convert(name: str, value: Any, kind: Any) -> Any:
-    value = str(value) if isinstance(value, Path) else value
-    if kind is str and isinstance(value, list) and len(value) == 1:  # from a flag that may repeat
-        value = value[0]
-    if kind in (str, Names, Numbers) and type(value) in _BARE:
-        value = str(value)
-    if type(value) is kind:
-        return value
-    if kind == Table:
-        with contextlib.suppress(TypeError, ValueError):
-            table = parse_toml(f"table = {value}")["table"] if isinstance(value, str) else value
-            if isinstance(table, Mapping):
-                return json.loads(json.dumps(dict(table), default=os.fspath, allow_nan=False))
-        raise ValueError(f"{name} must be {_KINDS[kind]}, not {value!r}")
+@functools.cache
+def _types_of(settings: type) -> dict[str, tuple[dict[Any, Any], tuple[str, ...]]]:
+    """For each setting: what pydantic checks for each type that it may have, and its choices."""
+    found, hints = {}, get_type_hints(settings)
+    for field in dataclasses.fields(settings):
+        hint, bounds = hints[field.name], field.metadata.get("bounds", {})
+        kinds = get_args(hint) if isinstance(hint, UnionType) else [hint]
+        checked = {kind: _checked(kind, **bounds) for kind in kinds}
+        found[field.name] = checked, field.metadata.get("choices", ())
+    return found
+
+
+@functools.cache
+def _checked(kind: Any, **bounds: Any) -> Any:
+    """The type, in the spellings that a command line or a config file gives it."""
+    if kind in (int, float):
+        finite: dict[str, Any] = {"allow_inf_nan": False} if kind is float else {}
+        return Annotated[kind, Field(**bounds, **finite), BeforeValidator(_no_truth)]
     if kind in (Names, Numbers):
-        names = filter(None, map(str.strip, value.split(","))) if isinstance(value, str) else value
-        with contextlib.suppress(TypeError):
-            return tuple(_convert(name, each, get_args(kind)[0]) for each in names)
-    with contextlib.suppress(KeyError, ValueError, OverflowError):
-        if isinstance(value, str):
-            return _TRUTHS[value.lower()] if kind is bool else kind(value)
-        if kind is float and not isinstance(value, bool) and isinstance(value, int | float):
-            return float(value)
-    raise ValueError(f"{name} must be {_KINDS[kind]}, not {value!r}")
+        return Annotated[tuple[_checked(get_args(kind)[0]), ...], BeforeValidator(_listed)]  # type: ignore[misc]
+    if kind == Table:
+        return Annotated[Any, AfterValidator(_as_table)]
+    return Annotated[str, BeforeValidator(_as_text)] if kind is str else kind
 
 
-def _check(name: str, value: Any, allowed: Allowed) -> None:
-    if allowed.choices and value not in allowed.choices:
-        raise ValueError(f"{name} must be one of {', '.join(allowed.choices)}, not {value!r}")
-    if not isinstance(value, str | tuple | dict) and not allowed.at_least <= value < allowed.below:
-        upper = "finite" if allowed.below == math.inf else f"below {allowed.below}"
-        bound = upper if value >= allowed.below else f"at least {allowed.at_least}"
-        raise ValueError(f"{name} must be {bound}, not {value}")
+def _no_truth(value: Any) -> Any:
+    """To pydantic, True is the number 1."""
+    return str(value) if isinstance(value, bool) else value
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list) and len(value) == 1:  # from a flag that may repeat
+        value = value[0]
+    return str(value) if isinstance(value, Path) or type(value) in _BARE else value
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str | Path) or type(value) in _BARE:
+        return [name for name in map(str.strip, str(value).split(",")) if name]
+    return value
+
+
+def _as_table(value: Any) -> Any:
+    try:
+        table = parse_toml(f"table = {value}")["table"] if isinstance(value, str) else value
+        return json.loads(json.dumps({**table}, default=os.fspath, allow_nan=False))
+    except (TypeError, ValueError):
+        raise ValueError(
+            'must be a table of text, numbers and lists, as in {size = 3, name = "x"}'
+        ) from None

@@ -21,6 +21,7 @@ from sampan.core.random import get_rng_state, set_rng_state
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.creation import tensor
 from sampan.core.trees import flatten, map_tensors, unflatten
+from sampan.data.images.collection import ImageLoader, only_rows
 from sampan.ir.node import Array
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX
@@ -136,7 +137,7 @@ class BatchReader:
 
 def can_skip_rows(batches: object) -> bool:
     """Whether they can leave out the work for rows that a rank does not need."""
-    return hasattr(batches, "_only_rows")
+    return isinstance(batches, ImageLoader)
 
 
 def open_pass(batches: Any, own_rows: OwnRows | None, skipped: int = 0) -> Iterator[Batch]:
@@ -144,13 +145,13 @@ def open_pass(batches: Any, own_rows: OwnRows | None, skipped: int = 0) -> Itera
 
     Any other pass, such as a callback's, stays whole.
     """
-    only_rows = getattr(batches, "_only_rows", lambda rows: None)
-    only_rows(own_rows)
+    if not can_skip_rows(batches):
+        return iter(batches.iter_from(skipped) if skipped else batches)
+    only_rows(batches, own_rows)
     try:
-        iterator: Iterator[Batch] = batches.iter_from(skipped) if skipped else iter(batches)
+        return iter(batches.iter_from(skipped) if skipped else batches)
     finally:
-        only_rows(None)
-    return iterator
+        only_rows(batches, None)
 
 
 def no_batches(purpose: str) -> ValueError:

@@ -2,8 +2,7 @@
 
 from sampan.zoo.bert import Bert
 from sampan.zoo.images.catalog import IMAGE_NETWORKS, image_network
-from sampan.zoo.images.network import ImageNetwork
-from sampan.zoo.images.preprocessing import Preprocessing
+from sampan.zoo.images.network import ImageNetwork, Preprocessing
 from sampan.zoo.images.published import pretrained_network
 from sampan.zoo.latent_factors import RBM
 

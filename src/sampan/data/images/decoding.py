@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from sampan.data.images.colour import UnusableError, in_eight_bits, in_srgb, require_visible
+from sampan.data.images.pixels import UnusableError, in_eight_bits, in_srgb, require_visible
 from sampan.extras import install_advice
 from sampan.ir.node import Array
 

@@ -11,16 +11,40 @@ from itertools import groupby
 import numpy as np
 
 from sampan.data.files import Files, open_bytes, paths_of, suffix_of
-from sampan.data.images import cifar, idx, shards
+from sampan.data.images import shards
+from sampan.data.images.arrays import (
+    CIFAR_COMPANIONS,
+    idx_axes,
+    idx_labels_beside,
+    is_cifar_name,
+    is_idx_name,
+    read_cifar,
+    read_idx,
+    read_npz,
+)
 from sampan.data.images.collection import Images, images_of
 from sampan.data.images.decoding import begins_like_an_image
-from sampan.data.images.folders import Walk, is_clutter, is_image_name, listed
-from sampan.data.images.labelling import NO_LABEL, Part, in_order, labelled_by, renumbered
-from sampan.data.images.lists import read_list
-from sampan.data.images.npz import read_npz
-from sampan.data.images.splits import TITLES, Split, chosen, split_of
+from sampan.data.images.folders import (
+    TITLES,
+    Split,
+    Walk,
+    chosen,
+    is_clutter,
+    is_image_name,
+    listed,
+    read_list,
+    split_of,
+)
+from sampan.data.images.stores import (
+    NO_LABEL,
+    Part,
+    Strings,
+    in_order,
+    joined,
+    labelled_by,
+    renumbered,
+)
 from sampan.data.images.stores import Files as FileStore
-from sampan.data.images.stores import Strings, joined
 
 
 def read_images(
@@ -73,7 +97,7 @@ class _Reader:
     def parts(self, paths: Sequence[str]) -> Iterator[Part]:
         kinds = {path: _kind(path) for path in paths}
         if "cifar" in kinds.values() or "shard" in kinds.values():  # as a wildcard would name them
-            companions = {*cifar.COMPANIONS, shards.INDEX}
+            companions = {*CIFAR_COMPANIONS, shards.INDEX}
             paths = [path for path in paths if os.path.basename(path) not in companions]
         labels = _idx_labels(kinds)
         for kind, run in groupby(paths, kinds.__getitem__):
@@ -86,9 +110,9 @@ class _Reader:
                     yield from _shards(list(run))
                 case "idx":
                     wanted = self.labelled is not False
-                    yield from (idx.read_idx(x, labels[x] if wanted else None) for x in run)
+                    yield from (read_idx(x, labels[x] if wanted else None) for x in run)
                 case "cifar":
-                    yield from map(cifar.read_cifar, run)
+                    yield from map(read_cifar, run)
                 case "npz":
                     yield from (read_npz(x, self.split, self.labelled is not False) for x in run)
                 case "list":
@@ -129,7 +153,7 @@ class _Reader:
 
 def _is_batch_name(path: str) -> bool:
     name = os.path.basename(path)
-    return idx.is_idx_name(name) or cifar.is_cifar_name(name)
+    return is_idx_name(name) or is_cifar_name(name)
 
 
 def _kind(path: str) -> str:
@@ -150,7 +174,7 @@ def _kind(path: str) -> str:
         return "list"
     with open_bytes(path) as file:
         start = file.read(12)
-    if (axes := idx.axes_of(start)) or idx.is_idx_name(path):
+    if (axes := idx_axes(start)) or is_idx_name(path):
         return "idx labels" if axes == 1 else "idx"
     if start.startswith(b"\x80\x02"):
         raise _pickled(path)
@@ -170,7 +194,7 @@ def _idx_labels(kinds: dict[str, str]) -> dict[str, str | None]:
     """For each IDX file of images its labels: those named, in order, or those found beside it."""
     images = [path for path, kind in kinds.items() if kind == "idx"]
     given = [path for path, kind in kinds.items() if kind == "idx labels"]
-    found = {path: idx.labels_beside(path) for path in images}
+    found = {path: idx_labels_beside(path) for path in images}
     if set(given) <= set(found.values()):
         return found
     if len(given) != len(images):

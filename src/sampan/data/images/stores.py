@@ -1,23 +1,28 @@
-"""Where images are kept: in an array, in files, or inside an archive."""
+"""What a reader finds: the store that keeps the images, and their labels."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
+from sampan.data.files import normalized, printable
 from sampan.data.images.decoding import read_image
 from sampan.data.images.pixels import as_image
 from sampan.ir.node import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+
+NO_LABEL = -1
 
 
 class Strings:
@@ -55,6 +60,10 @@ class Store(ABC):
     def mark(self, at: int) -> bytes:
         """Something quick to find that changes with the image, but not with where the data lie."""
 
+    @abstractmethod
+    def digest(self, at: int) -> str:
+        """Of all that is stored for the image, which is not decoded. Its name plays no part."""
+
     def path(self, at: int) -> str | None:
         """Of an image that is a file of its own."""
         return None
@@ -77,6 +86,9 @@ class Arrays(Store):
 
     def mark(self, at: int) -> bytes:
         return self.pixels[at : at + 1].tobytes()
+
+    def digest(self, at: int) -> str:
+        return hashlib.sha256(self.mark(at)).hexdigest()
 
 
 class Files(Store):
@@ -102,6 +114,13 @@ class Files(Store):
         size = os.path.getsize(path) if os.path.isfile(path) else 0
         return os.fsencode(f"{os.path.basename(path)} {size}")
 
+    def digest(self, at: int) -> str:
+        try:
+            with open(self.path(at), "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError:  # whoever asks for the image is told
+            return self.name(at)
+
 
 class Members(Store):
     """Image files that lie uncompressed in an archive, each at a span (offset, size)."""
@@ -116,14 +135,19 @@ class Members(Store):
         return f"{self._archive}[{self._names[at]}]"
 
     def image(self, at: int, grey: bool, shorter: int | None) -> Image:
-        offset, size = self._spans[at].tolist()
-        with open(self._archive, "rb", buffering=0) as archive:  # anew, so that threads share none
-            archive.seek(offset)
-            content = archive.read(size)
-        return read_image(content, grey=grey, shorter=shorter, name=self.name(at))
+        return read_image(self._content(at), grey=grey, shorter=shorter, name=self.name(at))
 
     def mark(self, at: int) -> bytes:
         return ascii((self._names[at], self._spans[at].tolist())).encode()
+
+    def digest(self, at: int) -> str:
+        return hashlib.sha256(self._content(at)).hexdigest()
+
+    def _content(self, at: int) -> bytes:
+        offset, size = self._spans[at].tolist()
+        with open(self._archive, "rb", buffering=0) as archive:  # anew, so that threads share none
+            archive.seek(offset)
+            return archive.read(size)
 
 
 class Joined(Store):
@@ -152,6 +176,10 @@ class Joined(Store):
         store, at = self._find(at)
         return store.mark(at)
 
+    def digest(self, at: int) -> str:
+        store, at = self._find(at)
+        return store.digest(at)
+
     def _find(self, at: int) -> tuple[Store, int]:
         number = bisect_right(self._starts, at) - 1
         return self._stores[number], at - self._starts[number]
@@ -174,3 +202,86 @@ def joined(stores: Sequence[Store]) -> Store:
     for store, piece in zip(cast("Sequence[Arrays]", stores), pieces, strict=True):
         store.pixels = piece  # the parts stay on for their names, and need no copy of their own
     return Arrays(whole, Joined(stores).name)
+
+
+class Part(NamedTuple):
+    """What a reader finds in one file or folder. Any of the labels may be `NO_LABEL`."""
+
+    store: Store
+    labels: Array
+    classes: list[str]
+
+
+class Labels:
+    """Collects a class name, or None, for each image."""
+
+    def __init__(self) -> None:
+        self._labels = array("q")
+        self._classes: dict[str, int] = {}
+
+    def append(self, name: str | None) -> None:
+        known = self._classes
+        name = name and normalized("NFC", printable(name))  # macOS parts accents
+        self._labels.append(NO_LABEL if name is None else known.setdefault(name, len(known)))
+
+    def of(self, store: Store) -> Part:
+        classes = in_order(self._classes)
+        labels = np.array(self._labels, np.int64)
+        return Part(store, renumbered(labels, list(self._classes), classes), classes)
+
+
+def in_order(classes: Collection[str]) -> list[str]:
+    """By value if all are whole numbers, and otherwise by their characters."""
+    return sorted(sorted(classes), key=int if all(map(str.isdecimal, classes)) else None)
+
+
+def renumbered(labels: Array, old: Sequence[str], new: Sequence[str]) -> Array:
+    """Labels whose class is not in `new` become `NO_LABEL`."""
+    positions = {name: position for position, name in enumerate(new)}
+    table = np.array([*(positions.get(name, NO_LABEL) for name in old), NO_LABEL], np.int64)
+    return table[labels]
+
+
+def labelled_by(
+    store: Store, values: Array | None, classes: Sequence[str] | None, source: str
+) -> Part:
+    """Labels from an array of numbers, names or one-hot rows. `classes` may name the numbers."""
+    if values is None:
+        return Part(store, np.full(len(store), NO_LABEL), [])
+    values = _one_each(values, source)
+    if len(values) != len(store):
+        raise ValueError(f"{source}: there are {len(values):,} labels for {len(store):,} images")
+    if classes is None or values.dtype.kind in "SU":
+        distinct, labels = np.unique(values, return_inverse=True)
+        found = [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in distinct]
+        ordered = in_order(found)
+        return Part(store, renumbered(labels, found, ordered), ordered)
+    if len(set(classes)) < len(classes):
+        raise ValueError(f"{source}: two classes have the same name")
+    if (strays := np.flatnonzero(values >= len(classes))).size:
+        raise ValueError(
+            f"{source}: image {strays[0]} has the label {values[strays[0]]}, but the "
+            f"{len(classes)} classes that are named count from 0"
+        )
+    return Part(store, values, list(classes))
+
+
+def _one_each(values: Array, source: str) -> Array:
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.ndim == 1 and values.dtype.kind in "SU":
+        return values
+    if values.dtype.kind in "biuf":
+        if values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
+            values = values.argmax(1)
+        if values.ndim == 1 and _are_counts(values):
+            return values.astype(np.int64)
+    raise ValueError(
+        f"{source}: labels must be whole numbers from 0, names or one-hot rows, one for each "
+        f"image; these are {values.dtype} {values.shape}, beginning {values.ravel()[:4].tolist()}"
+    )
+
+
+def _are_counts(values: Array) -> bool:
+    numbers = values.astype(np.float64)
+    return bool(((numbers >= 0) & (numbers < 2**53) & (numbers == np.floor(numbers))).all())

@@ -15,7 +15,7 @@ from PIL import Image
 from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
 
-from sampan.data.images.colour import UnusableError, in_eight_bits, require_visible, values_in
+from sampan.data.images.pixels import UnusableError, in_eight_bits, require_visible, values_in
 from sampan.ir.node import Array
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6

@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sampan.data.images.decoding import MAX_PIXELS, Source, read_image
-from sampan.data.images.geometry import random_part, resized
-from sampan.data.images.patches import (
-    Box,
-    Size,
-    box_at,
-    corners_and_centre,
-    largest_squares,
-    room_around,
-    size_of,
-    square_of,
-)
+from sampan.data.images.transforms import random_part, resized
 
 if TYPE_CHECKING:
     from PIL.Image import Image, Transpose
 
+
 T = TypeVar("T")
+
+Size: TypeAlias = tuple[int, int]  # width, height
+Box: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
 
 
 class ImageTool:
@@ -109,30 +103,30 @@ class ImageTool:
 
     def crop5(self, patch: int | Size, num_case: int = 1, *, inplace: bool = True) -> Self:
         """The cases are the left-top, left-bottom, right-top, right-bottom and centre patches."""
-        size = size_of(patch)
-        return self._crop(lambda image: corners_and_centre(image, size), size, num_case, inplace)
+        size = _size_of(patch)
+        return self._crop(lambda image: _corners_and_centre(image, size), size, num_case, inplace)
 
     def crop3(self, patch: int | Size, num_case: int = 1, *, inplace: bool = True) -> Self:
         """The cases are the largest squares at the start, middle and end of the long side."""
-        return self._crop(largest_squares, square_of(patch), num_case, inplace)
+        return self._crop(_largest_squares, _square_of(patch), num_case, inplace)
 
     def crop8(self, patch: int | Size, num_case: int = 1, *, inplace: bool = True) -> Self:
         """The cases are those of `crop5` and then those of `crop3`."""
-        size = square_of(patch)
+        size = _square_of(patch)
         return self._crop(
-            lambda x: corners_and_centre(x, size) + largest_squares(x), size, num_case, inplace
+            lambda x: _corners_and_centre(x, size) + _largest_squares(x), size, num_case, inplace
         )
 
     def random_crop(self, patch: int | Size, padding: int = 0, *, inplace: bool = True) -> Self:
         """A patch from anywhere in the image and a black border of `padding` pixels around it."""
-        size = size_of(patch)
+        size = _size_of(patch)
         if padding < 0:
             raise ValueError(f"ImageTool: padding must be 0 or more, not {padding}")
         return self._vary(lambda x: [x.crop(self._anywhere(x, size, padding))], inplace)
 
     def random_crop_resize(self, patch: int | Size, *, inplace: bool = True) -> Self:
         """A part with 8% to 100% of the area and an aspect from 3/4 to 4/3, resized to `patch`."""
-        size = size_of(patch)
+        size = _size_of(patch)
         return self._vary(lambda x: [resized(random_part(x, self._rng) or x, size)], inplace)
 
     def flip(self, num_case: int = 1, *, inplace: bool = True) -> Self:
@@ -211,9 +205,9 @@ class ImageTool:
         return int(self._rng.integers(low, high))
 
     def _anywhere(self, image: Image, size: Size, padding: int) -> Box:
-        across, down = room_around(size, image, padding)
+        across, down = _room_around(size, image, padding)
         left, top = (int(self._rng.integers(room + 1)) - padding for room in (across, down))
-        return box_at(left, top, size)
+        return _box_at(left, top, size)
 
 
 def _checked(image: Image) -> Image:
@@ -246,3 +240,45 @@ def _rotated(image: Image, degrees: float) -> Image:
     from PIL.Image import Resampling
 
     return image.rotate(degrees, Resampling.BILINEAR)
+
+
+def _size_of(patch: int | Size) -> Size:
+    sides = tuple(patch) if isinstance(patch, Iterable) else (patch, patch)
+    if len(sides) != 2 or not all(isinstance(x, int | np.integer) and x > 0 for x in sides):
+        raise ValueError(
+            f"ImageTool: patch must be a side or (width, height), in whole pixels, not {patch}"
+        )
+    return sides[0], sides[1]
+
+
+def _square_of(patch: int | Size) -> Size:
+    width, height = _size_of(patch)
+    if width != height:
+        raise ValueError(f"ImageTool: crop3 and crop8 need a square patch, not {width} x {height}")
+    return width, height
+
+
+def _room_around(size: Size, image: Image, padding: int = 0) -> Size:
+    across, down = (x + 2 * padding - part for x, part in zip(image.size, size, strict=True))
+    if across < 0 or down < 0:
+        raise ValueError(
+            f"ImageTool: a {size[0]} x {size[1]} patch does not fit in a {image.width} x "
+            f"{image.height} image; resize the image first"
+        )
+    return across, down
+
+
+def _box_at(left: int, top: int, size: Size) -> Box:
+    return left, top, left + size[0], top + size[1]
+
+
+def _corners_and_centre(image: Image, size: Size) -> list[Box]:
+    across, down = _room_around(size, image)
+    corners = [_box_at(left, top, size) for left in (0, across) for top in (0, down)]
+    return [*corners, _box_at(across // 2, down // 2, size)]
+
+
+def _largest_squares(image: Image) -> list[Box]:
+    size = min(image.size), min(image.size)
+    across, down = _room_around(size, image)  # one of them is zero
+    return [_box_at(across * halves // 2, down * halves // 2, size) for halves in range(3)]

@@ -1,4 +1,4 @@
-"""The usual ways to crop and augment. Each is given to `ImageLoader` as its `transform`.
+"""Cropping, resizing and mirroring, and the usual transforms for `ImageLoader` made of those.
 
 A transform is any `transform(image, rng)` that returns an image, or a list of views of it. One that
 has a method `whole_batch(pixels, draws)` is called that way for images that are held in an array.
@@ -7,6 +7,7 @@ Its `pixels` are uint8 (batch, channels, height, width), and `draws` are (batch,
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
@@ -14,27 +15,23 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from sampan.data.images.geometry import (
-    RATIO,
-    SCALE,
-    Bounds,
-    centre,
-    cropped,
-    fitted,
-    mirrored,
-    random_part,
-    resized,
-)
 from sampan.data.images.pixels import Views, as_image, as_pixels
 from sampan.ir.node import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+
 Transform: TypeAlias = "Callable[[Image, np.random.Generator], Views]"
+Bounds: TypeAlias = tuple[float, float]
 
 DRAWS = 4
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
+
+
+SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)  # of the random parts that Inception was trained on
+_TRIES = 10
+MAX_ASPECT = 16  # of what is enlarged; the whole of a strip of 1x20,000 would take gigabytes
 
 
 @dataclass(frozen=True)
@@ -148,6 +145,64 @@ class TenCrop:
         lefts, tops = (0, image.width - side), (0, image.height - side)
         corners = [cropped(image, left, top, side, side) for top in tops for left in lefts]
         return [*corners, centre(image, side, side)]
+
+
+def random_part(
+    image: Image, rng: np.random.Generator, scale: Bounds = SCALE, ratio: Bounds = RATIO
+) -> Image | None:
+    """With a share `scale` of the area and a `ratio` of width to height, if a few tries fit one."""
+    for _ in range(_TRIES):
+        area = image.width * image.height * rng.uniform(*scale)
+        aspect = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
+        width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < width <= image.width and 0 < height <= image.height:
+            left = int(rng.integers(image.width - width + 1))
+            top = int(rng.integers(image.height - height + 1))
+            return cropped(image, left, top, width, height)
+    return None
+
+
+def shrunk(image: Image, shorter: int) -> Image:
+    """With a short side of at most `shorter`."""
+    return fitted(image, shorter, "bicubic") if min(image.size) > shorter else image
+
+
+def fitted(image: Image, shorter: int, interpolation: str) -> Image:
+    """With a short side of `shorter`."""
+    return covering(image, (shorter, shorter), interpolation)
+
+
+def covering(image: Image, size: tuple[int, int], interpolation: str) -> Image:
+    """Resized, keeping its aspect, until it just covers the (width, height)."""
+    width, height = size
+    if image.width < width or image.height < height:
+        image = centre(image, *(min(side, MAX_ASPECT * min(image.size)) for side in image.size))
+    if image.width * height > width * image.height:
+        width = height * image.width // image.height
+    else:
+        height = width * image.height // image.width
+    return resized(image, (width, height), interpolation)
+
+
+def resized(image: Image, size: tuple[int, int], interpolation: str = "bilinear") -> Image:
+    from PIL.Image import Resampling
+
+    return image.resize(size, Resampling[interpolation.upper()])
+
+
+def mirrored(image: Image) -> Image:
+    from PIL.Image import Transpose
+
+    return image.transpose(Transpose.FLIP_LEFT_RIGHT)
+
+
+def centre(image: Image, width: int, height: int) -> Image:
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return cropped(image, left, top, width, height)
+
+
+def cropped(image: Image, left: int, top: int, width: int, height: int) -> Image:
+    return image.crop((left, top, left + width, top + height))
 
 
 def _check(transform: object, size: int, interpolation: str, shorter: int | None = None) -> None:

@@ -20,7 +20,7 @@ from sampan.distributed.group import Group
 from sampan.distributed.strategies.split_tensors import Cut
 from sampan.ir.primitives.views import detach
 from sampan.nn import Embedding, EmbeddingBag, FeedForwardNet, Linear, Module, Parameter
-from sampan.nn.convolution import _Filters, _TransposedFilters
+from sampan.nn.convolution import ConvNd, ConvTransposeNd
 from sampan.nn.module import is_overridden, own_tensors
 from sampan.nn.net.description import Layer
 from sampan.nn.net.interface import Axis
@@ -29,7 +29,7 @@ from sampan.nn.net.network import forward_with, layers_of, run_layer
 from sampan.nn.noise import DropoutBase
 from sampan.nn.normalization import BatchNormBase
 
-_FORWARDS = [x.forward for x in (Linear, _Filters, _TransposedFilters, Embedding, EmbeddingBag)]
+_FORWARDS = [x.forward for x in (Linear, ConvNd, ConvTransposeNd, Embedding, EmbeddingBag)]
 
 _BATCH = "batch"  # the name of the open axis that runs over examples
 
@@ -78,7 +78,7 @@ class SplitLayer:
         self._cuts = cuts
         self._own = copy.copy(layer)
         vars(self._own).update({name: shares[x] for name, x in _weights(layer).items()})
-        if cuts.input and isinstance(self._own, _Filters):
+        if cuts.input and isinstance(self._own, ConvNd):
             channels = cuts.input.sizes[cuts.input.group.rank]
             self._own.groups = self._own.groups * channels // self._own.in_channels
 
@@ -168,13 +168,13 @@ def _cuts_of(layer: Module, group: Group) -> Cuts | None:
     """None unless the layer computes as a built-in one, and is wide enough."""
     weights = _weights(layer)
     is_built_in = getattr(getattr(layer, "forward", None), "__func__", None) in _FORWARDS
-    if isinstance(layer, _Filters) and is_overridden(layer._conv_forward):
+    if isinstance(layer, ConvNd) and is_overridden(layer._conv_forward):
         return None
     if not is_built_in or any(type(x) is not Parameter for x in weights.values()):
         return None
     weight_axis, output_axis, grouped_inputs = 0 if isinstance(layer, Linear) else 1, -1, 0
     units = features = weights["weight"].shape[weight_axis]  # a unit is not divided further
-    if isinstance(layer, _Filters):
+    if isinstance(layer, ConvNd):
         weight_axis, output_axis = int(layer.transposed), -1 - layer._axes
         units = features = layer.out_channels
         if layer.groups > 1:

@@ -13,7 +13,7 @@ import numpy as np
 
 from sampan.extras import require
 from sampan.formats.outputs import write_atomically
-from sampan.tasks.class_scores import in_natural_order
+from sampan.tasks.classes import in_natural_order
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MOST_CLASSES = 100

@@ -17,7 +17,7 @@ from sampan.core.tensor.creation import arange, tensor
 from sampan.ir.node import Array
 from sampan.nn import functional as F
 from sampan.nn.functional.losses import IGNORE_INDEX
-from sampan.tasks.class_scores import in_natural_order, require_distinct
+from sampan.tasks.classes import in_natural_order, require_distinct
 
 Rows = Sequence[tuple[str, ...]]  # each example's labels
 

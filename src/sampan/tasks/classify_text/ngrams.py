@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
@@ -11,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from sampan.data.files import normalized
 from sampan.tasks.memo import remembered
 
 Keys: TypeAlias = NDArray[np.int32]
@@ -53,6 +55,23 @@ _WEIGHTS: dict[int, float] = {
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying loses nothing
 _START, _END, _UPPER, _TITLE, _DIGITS = range(1, 6)  # stand-ins for tokens
 _LONGEST_WORD = 30  # of a longer one, such as a link, only so many letters make n-grams
+
+# Scripts without spaces between words: Thai and Lao, Myanmar, Khmer, kana, and Han
+_UNSPACED = (
+    r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff"
+    r"\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+)
+# `\w` leaves out the accents and vowel signs of Latin, Hebrew, Arabic and the scripts of India.
+_MARKS = r"\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u0900-\u0963\u0970-\u0dff"
+_TOKEN = re.compile(rf"(?:[^\W{_UNSPACED}]|[{_MARKS}])+|\S")
+
+
+def split(text: str) -> list[str]:
+    """Words, and single characters for punctuation and for scripts such as Chinese.
+
+    Full-width letters and their like become ordinary ones.
+    """
+    return _TOKEN.findall(normalized("NFKC", text))
 
 
 def keys_of(texts: Sequence[Sequence[str]]) -> Keys:

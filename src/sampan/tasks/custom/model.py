@@ -1,4 +1,4 @@
-"""A trained custom network. Its file names no code that loading would run."""
+"""A custom network, from its settings to its answers. Its file names no code that would be run."""
 
 from __future__ import annotations
 
@@ -6,30 +6,80 @@ import dataclasses
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from sampan.data import Dataset, Lengths, Loader, Stream, provider
+import numpy as np
+
+from sampan import optim
+from sampan.core.tensor.creation import tensor
+from sampan.data import Dataset, Lengths, Loader, Stream
 from sampan.data.files import Files
 from sampan.data.input_types import InputType
 from sampan.data.providers import Provider
 from sampan.formats import Snapshot, onnx
 from sampan.formats.onnx.network import OnnxNet
+from sampan.ir.node import Array
 from sampan.nn import Module
 from sampan.nn.functional.losses import IGNORE_INDEX
 from sampan.nn.module import load_current
-from sampan.tasks import local_paths
-from sampan.tasks.custom import networks, user_code
-from sampan.tasks.custom.objective import ClassScores, Objective
-from sampan.tasks.custom.settings import Settings
-from sampan.tasks.example import Example
-from sampan.tasks.model import Answer, Scores, TaskModel
-from sampan.tasks.predictions import Predictions, to_json
+from sampan.tasks import bodies, local_paths, user_code
+from sampan.tasks.bodies import Weights, device_of
+from sampan.tasks.custom.samples import LOSSES, ClassScores, Head, Reader, Samples
+from sampan.tasks.holdout import Splitter
+from sampan.tasks.interface import EXAMPLE_LENGTH, Interface, by_shape, json_control
+from sampan.tasks.predict import Predictions, Predictor, to_json
+from sampan.tasks.registry import register
+from sampan.tasks.run import train_function
+from sampan.tasks.settings import Names, Table, TaskSettings, setting
+from sampan.tasks.task import (
+    Answer,
+    Data,
+    Example,
+    Objective,
+    Plan,
+    Purpose,
+    Scores,
+    Setup,
+    TaskModel,
+    carry_over,
+)
 from sampan.training import Trainer
 
+OPTIMIZERS = {
+    name.lower(): getattr(optim, name)
+    for name in ("Adam", "AdamW", "Adamax", "Adagrad", "Adadelta", "RMSprop", "SGD", "LAMB", "LARS")
+}
+_DEFAULT_EPOCHS = 10
 
-class CustomModel(TaskModel[Settings]):
+
+@dataclass(frozen=True)
+class Settings(TaskSettings):
+    """docs/config.md says what each one means."""
+
+    naming_code = ("network", "provider")
+
+    network: str | Table | None = setting(None, "use")
+    network_args: Table | None = setting(None, "use")
+    provider: str | None = setting(None, "use")
+    provider_args: Table | None = setting(None, "use")
+    model: str | None = None
+    label: str | None = setting(None, "network")
+    loss: str | None = setting(None, "network", choices=tuple(LOSSES))
+    loss_args: Table | None = None
+    metrics: Names | None = setting(None, "use")
+    optimizer: str = setting("adam", choices=tuple(OPTIMIZERS))
+    optimizer_args: Table | None = None
+    lr: float | None = setting(None, at_least=0)
+    max_grad_norm: float = setting(0.0, at_least=0)
+    batch_size: int = setting(32, "use", at_least=1)
+    bucket_by: Names = ()
+
+
+@register
+class CustomModel(TaskModel[Settings, Samples]):
     """The user's own network. `evaluate` and `predict_files` need `provider=`.
 
     An example is a sample as the provider would yield it, without its label. Its answer has a
@@ -39,47 +89,199 @@ class CustomModel(TaskModel[Settings]):
     """
 
     task = "custom"
-    _settings_type = Settings
+    settings_type = Settings
+    index_advice = "with check=True, the provider names the sample"
 
     def __init__(self, settings: Settings, input_types: Mapping[str, InputType]) -> None:
         self.input_types = dict(input_types)
-        self.label = settings.label or list(input_types)[-1]
-        self._inputs = {name: x for name, x in input_types.items() if name != self.label}
-        if self.label not in input_types or not self._inputs:
-            raise ValueError(
-                f"the provider must give the label {self.label!r} and another input, but gives "
-                f"only {', '.join(input_types)}"
-            )
-        self.objective = Objective(input_types[self.label], settings.loss, settings.loss_args or {})
-        self.settings = dataclasses.replace(settings, label=self.label, loss=self.objective.name)
-        self.network = self._build(settings)
-        self._runner_of = functools.lru_cache(1)(Trainer)  # so that `predict` compiles only once
-
-    def _predict(self, examples: Iterable[Any], settings: Settings) -> list[Answer]:
-        listed = list(examples)
-
-        def given(settings: Any, filename: str) -> list[Any]:
-            return listed
-
-        stream = provider(self._inputs, check=True)(given)([], is_train=False)
-        stream.files = ["the samples"]
-        with user_code.blamed():
-            return self._answers(stream, settings) if listed else []
+        self.label = _label_among(input_types, settings)
+        self._reader = Reader({name: x for name, x in input_types.items() if name != self.label})
+        self._head = Head(input_types[self.label], settings.loss, settings.loss_args or {})
+        self.settings = dataclasses.replace(settings, label=self.label, loss=self._head.name)
+        self.network = self._new_body(settings)
+        self._predictor_of = functools.lru_cache(1)(_predictor)  # so that it compiles only once
 
     def save(self, path: str | Path) -> None:
         """Write the model file, with the traced graph of a network in Python."""
-        tensors, metadata = self.network.state_dict(), self._metadata()
+        tensors, metadata = self.network.state_dict(), self.metadata()
         if (graph := self._graph()) is not None:
-            tensors, metadata["traced"] = networks.with_graph(self.network, graph)
+            tensors, metadata["traced"] = bodies.with_graph(self.network, graph)
         Snapshot(tensors, metadata).save(path)
+
+    @classmethod
+    def configure(cls, overrides: Mapping[str, Any]) -> tuple[Settings, Self | None]:
+        settings, earlier = super().configure(overrides)
+        for name in ("network", "provider"):
+            if getattr(settings, name) is None:
+                raise ValueError(f'the custom task needs a {name}, as in: {name} = "FILE.py:NAME"')
+        return settings if settings.steps else settings.filled(epochs=_DEFAULT_EPOCHS), earlier
+
+    @classmethod
+    def read(
+        cls, files: Files, settings: Settings, model: Self | None, purpose: Purpose
+    ) -> Data[Samples]:
+        """Nothing is read yet."""
+        augmented = _open_stream(files, settings, is_train=True) if purpose == "train" else None
+        plain, taker = _open_stream(files, settings, is_train=False), augmented or model
+        assert taker is not None
+        needed = dict(taker.input_types)
+        if model and purpose == "predict":
+            del needed[model.label]
+        for name, kind in needed.items():
+            if (found := plain.input_types.get(name)) != kind:
+                raise ValueError(
+                    f"the model takes {name!r} as {kind}, but for {plain.files[0]} the provider "
+                    f"gives {found or 'no such input'}"
+                )
+        return Data(Samples(plain, augmented))
+
+    @classmethod
+    def pairs(cls, examples: Samples, settings: Settings) -> Iterator[tuple[Any, Any]]:
+        return examples.pairs(_label_among(examples.plain.input_types, settings))
+
+    @classmethod
+    def hold_out(cls, examples: Samples, settings: Settings, splitter: Splitter) -> Array:
+        """As `Stream.split` would, unless there are duplicates or samples that were learnt."""
+        is_held = examples.drawn(settings.held_out, settings.seed)
+        if is_held.all() or not is_held.any():
+            raise ValueError(f"{len(examples):,} samples are too few to hold any out; give --valid")
+        are_distinct = len(np.unique(splitter.groups)) == len(examples)
+        if are_distinct and splitter.is_new.all():
+            return is_held
+        return splitter.choose(settings.held_out)
+
+    @classmethod
+    def build(cls, setup: Setup[Settings, Samples]) -> Self:
+        settings, earlier = setup.settings, setup.earlier
+        make = functools.partial(cls, settings, setup.training.plain.input_types)
+        model = bodies.within_weight_limit(make) if isinstance(settings.network, dict) else make()
+        if earlier:
+            carry_over(earlier.network, model.network, _added(earlier, model))
+        return model
+
+    def batches(self, examples: Samples, is_training: bool) -> Loader:
+        settings, stream = self.settings, examples.stream(is_training)
+        options = {"seed": settings.seed, "bucket_by": settings.bucket_by}
+        return self._loader(stream, self.network, settings.batch_size, **options)
+
+    def steps(self, batches: Loader) -> int | None:
+        """A stream's batches cannot be counted beforehand."""
+        return self.settings.steps
+
+    def objective(self, plan: Plan[Samples]) -> Objective:
+        settings = self.settings
+        rate = {} if settings.lr is None else {"lr": settings.lr}
+        arguments, kind = (settings.optimizer_args or {}) | rate, OPTIMIZERS[settings.optimizer]
+        return Objective(
+            self._head.to(settings.device),  # for its class weights
+            user_code.call(kind, "optimizer_args", arguments, list(self.network.parameters())),
+            metrics=self._head.metrics(settings.metrics),
+            max_grad_norm=settings.max_grad_norm,
+        )
+
+    def score(self, examples: Samples, settings: Settings) -> Scores:
+        body, stream, by_class = self._body_for(settings), examples.stream(), ClassScores()
+        head = self._head.to(device_of(self.network))
+        metrics = [*head.metrics(settings.metrics), *[by_class] * head.has_classes]
+        trainer = Trainer(body, None, head, metrics=metrics)
+        scores: Scores = trainer.evaluate(self._loader(stream, body, settings.batch_size))
+        if head.has_classes:
+            scores |= by_class.scores()
+        return scores | {"examples": stream.count, "skipped": stream.dropped}
+
+    def answer(self, inputs: Iterable[Any], settings: Settings) -> list[Answer]:
+        listed = list(inputs)
+        return self._answers(self._reader.stream(listed), settings) if listed else []
+
+    def answer_files(self, files: Files, settings: Settings) -> Predictions:
+        stream = self.read(files, settings, self, "predict").examples.stream()
+        answers = self._answers(stream.unlabelled(self.label), settings)
+        lines = [_in_brief(next(iter(answer.values()))) for answer in answers]
+        return Predictions(Dataset({"input": range(1, len(answers) + 1)}), answers, lines)
+
+    def interface(self) -> Interface:
+        reader = self._reader
+        return Interface(
+            reader.request_type(),
+            self._head.answer_type(),
+            reader.made_up,
+            check=reader.check,
+            predict=functools.partial(by_shape, self.predict),
+            shares_batches=False,  # the network may mix its rows, and so two clients' data
+            form=[json_control(*x) for x in reader.made_up(EXAMPLE_LENGTH).items()],
+            packing="object",
+        )
+
+    def example(self) -> Example:
+        body, reader = self._body_for(self.settings), self._reader
+        return bodies.example_of(body, [reader.ports[name] for name in reader.names_for(body)])
+
+    def describe(self) -> dict[str, Any]:
+        return {"input_types": [{"name": name, **vars(x)} for name, x in self.input_types.items()]}
+
+    @classmethod
+    def rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
+        """The names of code are forgotten here, so that only the user can give them again."""
+        description = settings.network if isinstance(settings.network, dict) else None
+        types = {
+            x["name"]: InputType(x["kind"], x["dim"], x["depth"]) for x in metadata["input_types"]
+        }
+        if not all(isinstance(name, str) for name in types):
+            raise ValueError("its inputs do not all have names")
+        model = cls(dataclasses.replace(settings, network=description, provider=None), types)
+        if description is None:
+            model.network = Weights(metadata.get("traced"))
+        return model
+
+    def _exported(self) -> Example:
+        body = self._body_for(self.settings)
+        return bodies.as_it_is(body) if isinstance(body, OnnxNet) else self.example()
+
+    def _new_body(self, settings: Settings) -> Module:
+        named, arguments = settings.network, settings.network_args
+        if named is None:
+            return Weights()
+        if isinstance(named, str):
+            body = bodies.from_code(named, local_paths.located("network_args", arguments, named))
+            user_code.require_arguments(
+                body.forward, self._reader.names_for(body), f"{named}.forward"
+            )
+            return body
+        if arguments:
+            raise ValueError("network_args are for a network in Python, not for a description")
+        body = bodies.from_description(self._reader.completed(named))
+        self._reader.names_for(body)  # which refuses an input that the provider lacks
+        return body
+
+    def _body_for(self, settings: Settings) -> Module:
+        """The network, or the one that `settings` name with its weights."""
+        own = self.settings
+        if (settings.network, settings.network_args) == (own.network, own.network_args):
+            if not isinstance(self.network, Weights):
+                return self.network
+            if self.network.graph is None:
+                raise _missing("network")
+            return self.network.graph
+        if isinstance(own.network, dict):
+            raise ValueError("this model holds its own network, which cannot be changed")
+        network = self._new_body(settings)
+        if isinstance(network, Weights):
+            raise _missing("network")
+        try:
+            load_current(network, self.network.state_dict())
+        except (ValueError, KeyError, RuntimeError) as error:
+            raise ValueError(
+                f"the model's weights do not fit {settings.network}: {error}"
+            ) from None
+        return network.to(device_of(self.network)).eval()
 
     def _graph(self) -> OnnxNet | None:
         """What can run in the place of a network in Python."""
-        if isinstance(self.network, networks.Weights):
+        if isinstance(self.network, Weights):
             return self.network.graph
         if not isinstance(self.settings.network, str):
             return None
-        module, inputs, dynamic_axes, _ = self._example()
+        module, inputs, dynamic_axes, _ = self.example()
         try:
             return onnx.trace(module, tuple(inputs.values()), list(inputs), None, dynamic_axes)
         except Exception as error:  # the user's code may raise anything, and must not cost the run
@@ -90,110 +292,27 @@ class CustomModel(TaskModel[Settings]):
             )
             return None
 
-    def _build(self, settings: Settings) -> Module:
-        if isinstance(settings.network, str):
-            given = local_paths.located("network_args", settings.network_args, settings.network)
-            return networks.from_code(settings.network, given, self._inputs)
-        if settings.network is None:
-            return networks.Weights()
-        if settings.network_args:
-            raise ValueError("network_args are for a network in Python, not for a description")
-        return networks.from_description(settings.network, self._inputs)
+    def _input_fields(self, stream: Stream, body: Module) -> list[str | Lengths]:
+        return [stream.fields[name] for name in self._reader.names_for(body)]
 
-    def _example(self) -> Example:
-        network = self._network_for(self.settings)
-        return Example.of(network, networks.input_forms(network, self._inputs), [])
-
-    def _exported(self) -> Example:
-        network = self._network_for(self.settings)
-        return Example(network, {}, {}, []) if isinstance(network, OnnxNet) else self._example()
-
-    def _describe(self) -> dict[str, Any]:
-        return {"input_types": [{"name": name, **vars(x)} for name, x in self.input_types.items()]}
-
-    @classmethod
-    def _rebuild(cls, settings: Settings, metadata: Mapping[str, Any]) -> Self:
-        """The names of code are forgotten here, so that only the user can give them again."""
-        description = settings.network if isinstance(settings.network, dict) else None
-        types = {
-            x["name"]: InputType(x["kind"], x["dim"], x["depth"]) for x in metadata["input_types"]
-        }
-        if not all(isinstance(name, str) for name in types):
-            raise ValueError("its inputs do not all have names")
-        model = cls(dataclasses.replace(settings, network=description, provider=None), types)
-        if description is None:
-            model.network = networks.Weights(metadata.get("traced"))
-        return model
-
-    def _evaluate(self, files: Files, settings: Settings) -> Scores:
-        with user_code.blamed():
-            return self._score(self._open(files, settings, self.input_types), settings)
-
-    def _predict_files(self, files: Files, settings: Settings) -> Predictions:
-        with user_code.blamed():
-            stream = self._open(files, settings, self._inputs).unlabelled(self.label)
-            answers = self._answers(stream, settings)
-        lines = [_in_brief(next(iter(answer.values()))) for answer in answers]
-        return Predictions(Dataset({"input": range(1, len(answers) + 1)}), answers, lines)
-
-    def _open(self, files: Files, settings: Settings, needed: Mapping[str, InputType]) -> Stream:
-        stream = open_stream(files, settings, is_train=False)
-        require_types(stream, needed)
-        return stream
-
-    def _network_for(self, settings: Settings) -> Module:
-        """The network, or the one that `settings` name with its weights."""
-        own = self.settings
-        if (settings.network, settings.network_args) == (own.network, own.network_args):
-            if not isinstance(self.network, networks.Weights):
-                return self.network
-            if self.network.graph is None:
-                raise missing("network")
-            return self.network.graph
-        if isinstance(own.network, dict):
-            raise ValueError("this model holds its own network, which cannot be changed")
-        network = self._build(settings)
-        if isinstance(network, networks.Weights):
-            raise missing("network")
-        try:
-            load_current(network, self.network.state_dict())
-        except (ValueError, KeyError, RuntimeError) as error:
-            raise ValueError(
-                f"the model's weights do not fit {settings.network}: {error}"
-            ) from None
-        return network.to(_device_of(self.network)).eval()
-
-    def _batches(self, stream: Stream, network: Module, size: int, **options: Any) -> Loader:
-        names = networks.tensor_names(network, self._inputs)
-        fields = [*(stream.fields[name] for name in names), self.label]
+    def _loader(self, stream: Stream, body: Module, size: int, **options: Any) -> Loader:
+        fields = [*self._input_fields(stream, body), self.label]
         return Loader(stream, fields, size, padding={self.label: IGNORE_INDEX}, **options)
 
-    def _score(self, stream: Stream, settings: Settings) -> Scores:
-        network = self._network_for(settings)
-        objective = self.objective.to(_device_of(self.network))
-        by_class = ClassScores()
-        metrics = [*objective.metrics(settings.metrics), *[by_class] * objective.has_classes]
-        trainer = Trainer(network, None, objective, metrics=metrics)
-        scores: Scores = trainer.evaluate(self._batches(stream, network, settings.batch_size))
-        if objective.has_classes:
-            scores |= by_class.scores()
-        return scores | {"examples": stream.count, "skipped": stream.dropped}
-
     def _answers(self, stream: Stream, settings: Settings) -> list[Answer]:
-        network = self._network_for(settings)
-        fields = [stream.fields[name] for name in networks.tensor_names(network, self._inputs)]
-        depth = self.objective.label.depth
+        body, types, depth = self._body_for(settings), self._reader.types, self._head.label.depth
+        fields = self._input_fields(stream, body)
         # A sequence of labels is as long as the input whose padded shape the output always has.
-        followed = {name for name, kind in self._inputs.items() if 0 < depth <= kind.depth}
-        names = [name for name in self._inputs if name in followed]
+        names = [name for name, kind in types.items() if 0 < depth <= kind.depth]
+        followed = set(names)
         asked: list[str | Lengths] = []
         for name in names:
             asked += [name, *(Lengths(name, level + 1) for level in range(depth))]
         lengths: dict[str, list[list[Any]]] = {name: [[] for _ in range(depth)] for name in names}
         parts: dict[str, list[Any]] = defaultdict(list)
         for batch in Loader(stream, [*fields, *asked], settings.batch_size):
-            (output,) = self._runner_of(network).predict([batch[: len(fields)]])
-            for key, rows in self.objective.answers(output).items():
+            output = tensor(self._predictor_of(body)([batch[: len(fields)]]))
+            for key, rows in self._head.answers(output).items():
                 parts[key] += rows
             rest = iter(batch[len(fields) :])
             for name in names:
@@ -208,9 +327,12 @@ class CustomModel(TaskModel[Settings]):
         return [dict(zip(parts, row, strict=True)) for row in zip(*trimmed, strict=True)]
 
 
-def open_stream(files: Files, settings: Settings, is_train: bool) -> Stream:
+train = train_function(CustomModel)
+
+
+def _open_stream(files: Files, settings: Settings, is_train: bool) -> Stream:
     if settings.provider is None:
-        raise missing("provider")
+        raise _missing("provider")
     found = user_code.load(settings.provider, "provider")
     if not isinstance(found, Provider):
         raise ValueError(f"{settings.provider} is not a provider; put @provider(...) above it")
@@ -220,25 +342,33 @@ def open_stream(files: Files, settings: Settings, is_train: bool) -> Stream:
     return stream
 
 
-def require_types(stream: Stream, needed: Mapping[str, InputType]) -> None:
-    for name, kind in needed.items():
-        if (found := stream.input_types.get(name)) != kind:
-            raise ValueError(
-                f"the model takes {name!r} as {kind}, but for {stream.files[0]} the provider gives "
-                f"{found or 'no such input'}"
-            )
-
-
-def missing(setting: str) -> ValueError:
+def _missing(setting: str) -> ValueError:
     return ValueError(
         f"give --set {setting}=FILE.py:NAME; code that a model file names is never run"
     )
 
 
-def _device_of(network: Module) -> Any:
-    if isinstance(network, networks.Weights):
-        return network.device
-    return next((x.device for x in network.parameters()), "cpu")
+def _label_among(types: Mapping[str, InputType], settings: Settings) -> str:
+    label = settings.label or list(types)[-1]
+    if label not in types or len(types) < 2:
+        raise ValueError(
+            f"the provider must give the label {label!r} and another input, but gives only "
+            f"{', '.join(types)}"
+        )
+    return label
+
+
+def _added(earlier: CustomModel, model: CustomModel) -> list[int]:
+    """How many entries each vocabulary, and the label, has gained."""
+    return [
+        kind.dim - earlier.input_types[name].dim
+        for name, kind in model.input_types.items()
+        if name in earlier.input_types and (kind.kind != "dense_vector" or name == model.label)
+    ]
+
+
+def _predictor(body: Module) -> Predictor:
+    return Predictor(body, lambda *inputs: body(*inputs).float())
 
 
 def _trimmed(rows: list[Any], *lengths: list[Any]) -> list[Any]:

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import TypeAlias
 
 from sampan.metrics.classification import find_spans, split_tag
-from sampan.tasks.class_scores import require_distinct
+from sampan.tasks.classes import require_distinct
 
 Span: TypeAlias = tuple[int, int, str]  # its first position, its last, and its type
 _Part: TypeAlias = tuple[str, str]  # a tag's role in BIOES, and its type

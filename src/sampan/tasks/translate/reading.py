@@ -27,13 +27,8 @@ SOURCE = Role(
 TARGET = Role("label", "--label ", [("target",)], "any", noun="target", advice=_ALIGNED)
 
 
-def read_pairs(files: Files, settings: Settings) -> Dataset:
-    """The fields "source" and "target"."""
-    return read_pairs_and_columns(files, settings)[0]
-
-
-def read_pairs_and_columns(files: Files, settings: Settings) -> tuple[Dataset, Settings]:
-    """Also returns `settings` with the columns that were read, for the model to remember."""
+def read_pairs(files: Files, settings: Settings) -> tuple[Dataset, Settings]:
+    """The fields "source" and "target", and `settings` with the columns that they came from."""
     paths = paths_of(files)
     if _are_aligned(files):
         sides = {"source": paths[0], "target": paths[1]}

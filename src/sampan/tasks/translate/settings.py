@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from sampan.tasks.settings import MAX_LAYERS, TaskSettings, setting
-from sampan.tasks.translate.bleu import TOKENIZERS
 
 MAX_BEAM = 999
+_TOKENIZERS = ("13a", "intl", "zh", "char", "none")  # those of sacrebleu's that need no download
 
 
 @dataclass(frozen=True)
@@ -31,4 +31,4 @@ class Settings(TaskSettings):
 
     beam: int = setting(5, "use", at_least=1, below=MAX_BEAM + 1)
     length_penalty: float = setting(1.0, "use", at_least=0, below=10)
-    bleu_tokenizer: str = setting("auto", "use", choices=("auto", *TOKENIZERS))
+    bleu_tokenizer: str = setting("auto", "use", choices=("auto", *_TOKENIZERS))

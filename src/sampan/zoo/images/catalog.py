@@ -7,9 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from sampan.nn.parameter import uninitialized
-from sampan.zoo.images import densenet, inception, plain, resnet, small
-from sampan.zoo.images.network import ImageNetwork, ImageShape, Layers
-from sampan.zoo.images.preprocessing import Preprocessing
+from sampan.zoo.images import inception, plain, resnet
+from sampan.zoo.images.network import ImageNetwork, ImageShape, Layers, Preprocessing
 
 Builder = Callable[[ImageShape, int], Layers]
 
@@ -43,13 +42,13 @@ def _imagenet(
 _centred = partial(Preprocessing, mean=(0.5,) * 3, std=(0.5,) * 3)  # pixels from -1 to 1
 
 IMAGE_NETWORKS: Mapping[str, Architecture] = {
-    "mlp": _mnist(small.mlp),
-    "lenet": _mnist(small.lenet),
-    "convnet": _mnist(small.convnet),
-    "cifar_alexnet": _cifar(small.cifar_alexnet),
-    "cifar_vgg": _cifar(small.cifar_vgg),
+    "mlp": _mnist(plain.mlp),
+    "lenet": _mnist(plain.lenet),
+    "convnet": _mnist(plain.convnet),
+    "cifar_alexnet": _cifar(plain.cifar_alexnet),
+    "cifar_vgg": _cifar(plain.cifar_vgg),
     **{f"resnet{n}": _cifar(partial(resnet.cifar_resnet, depth=n)) for n in (20, 32, 44, 56, 110)},
-    **{f"resnet{n}": _imagenet(partial(resnet.resnet, depth=n)) for n in resnet.STAGES},
+    **{f"resnet{n}": _imagenet(partial(resnet.resnet, depth=n)) for n in resnet.RESNET_STAGES},
     **{
         f"wide_resnet{n}_2": _imagenet(partial(resnet.resnet, depth=n, widening=2))
         for n in (50, 101)
@@ -58,7 +57,7 @@ IMAGE_NETWORKS: Mapping[str, Architecture] = {
         f"resnetv2_{n}": _imagenet(
             partial(resnet.resnetv2, depth=n), _centred(crop_share=0.95, interpolation="bicubic")
         )
-        for n in resnet.STAGES
+        for n in resnet.RESNET_STAGES
     },
     "alexnet": _imagenet(plain.alexnet, smallest=63),
     **{
@@ -69,8 +68,8 @@ IMAGE_NETWORKS: Mapping[str, Architecture] = {
         for n in plain.VGG_STAGES
     },
     **{
-        f"densenet{n}": _imagenet(partial(densenet.densenet, depth=n), smallest=29)
-        for n in densenet.PLANS
+        f"densenet{n}": _imagenet(partial(resnet.densenet, depth=n), smallest=29)
+        for n in resnet.DENSENET_PLANS
     },
     # torchvision's GoogLeNet undoes the usual normalisation and applies this one, inside itself.
     "googlenet": _imagenet(inception.googlenet, _centred(), smallest=15),

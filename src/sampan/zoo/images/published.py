@@ -14,8 +14,7 @@ from sampan.formats.pretrained import Pretrained
 from sampan.formats.snapshot import read_safetensors
 from sampan.nn.parameter import uninitialized
 from sampan.zoo.images.catalog import IMAGE_NETWORKS, image_network
-from sampan.zoo.images.network import ImageNetwork
-from sampan.zoo.images.preprocessing import Preprocessing
+from sampan.zoo.images.network import ImageNetwork, Preprocessing
 
 _WEIGHTS = "model.safetensors"
 _PUBLISHED = {name: x.preprocessing for name, x in IMAGE_NETWORKS.items() if x.preprocessing}

@@ -1,4 +1,8 @@
-"""Residual networks (He et al. 2015), and their pre-activation form (He et al. 2016)."""
+"""Networks with shortcuts, which residual networks add and DenseNet concatenates.
+
+ResNet is from He et al. (2015), its pre-activation form from He et al. (2016), and DenseNet from
+Huang et al. (2016).
+"""
 
 from __future__ import annotations
 
@@ -6,11 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from sampan import nn
+from sampan.core.functions import cat
 from sampan.core.tensor import Tensor
 from sampan.zoo.images.network import ImageShape, Layers, convolution, global_average
 
 # By depth, the number of blocks in each stage. From 50 on they are bottlenecks.
-STAGES = {
+RESNET_STAGES = {
     18: (2, 2, 2, 2),
     34: (3, 4, 6, 3),
     50: (3, 4, 6, 3),
@@ -18,19 +23,18 @@ STAGES = {
     152: (3, 8, 36, 3),
 }
 
-
-class _Step(NamedTuple):
-    """One convolution of a block."""
-
-    inputs: int
-    outputs: int
-    kernel: int
-    stride: int = 1
+# By depth, the channels that a layer adds and the number of layers in each block
+DENSENET_PLANS = {
+    121: (32, (6, 12, 24, 16)),
+    161: (48, (6, 12, 36, 24)),
+    169: (32, (6, 12, 32, 32)),
+    201: (32, (6, 12, 48, 32)),
+}
 
 
 def resnet(shape: ImageShape, classes: int, depth: int, widening: int = 1) -> Layers:
     """With torchvision's names. `widening` multiplies the inner width of the bottlenecks."""
-    stages, width = _stages(_Block, 64, STAGES[depth], depth >= 50, widening)
+    stages, width = _stages(_Block, 64, RESNET_STAGES[depth], depth >= 50, widening)
     return {
         "conv1": convolution(shape.channels, 64, 7, stride=2),
         "bn1": nn.BatchNorm2d(64),
@@ -57,7 +61,7 @@ def cifar_resnet(shape: ImageShape, classes: int, depth: int) -> Layers:
 
 def resnetv2(shape: ImageShape, classes: int, depth: int) -> Layers:
     """With timm's names, and its head, which is a 1 x 1 convolution."""
-    stages, width = _stages(_PreActivationBlock, 64, STAGES[depth], depth >= 50)
+    stages, width = _stages(_PreActivationBlock, 64, RESNET_STAGES[depth], depth >= 50)
     stem = {"conv": convolution(shape.channels, 64, 7, 2), "pool": nn.MaxPool2d(3, 2, padding=1)}
     head = {
         "global_pool": nn.AdaptiveAvgPool2d(1),
@@ -71,6 +75,41 @@ def resnetv2(shape: ImageShape, classes: int, depth: int) -> Layers:
         "relu": nn.ReLU(),
         "head": nn.Sequential(head),
     }
+
+
+def densenet(shape: ImageShape, classes: int, depth: int) -> Layers:
+    """With the names that torchvision and timm share."""
+    growth, lengths = DENSENET_PLANS[depth]
+    width = 2 * growth
+    features: Layers = {
+        "conv0": convolution(shape.channels, width, 7, stride=2),
+        "norm0": nn.BatchNorm2d(width),
+        "relu0": nn.ReLU(),
+        "pool0": nn.MaxPool2d(3, 2, padding=1),
+    }
+    for number, length in enumerate(lengths, 1):
+        features[f"denseblock{number}"] = _DenseBlock(width, growth, length)
+        width += growth * length
+        if number < len(lengths):
+            transition = _preactivated(width, width // 2, 1) | {"pool": nn.AvgPool2d(2)}
+            features[f"transition{number}"] = nn.Sequential(transition)
+            width //= 2
+    features["norm5"] = nn.BatchNorm2d(width)
+    return {
+        "features": nn.Sequential(features),
+        "relu": nn.ReLU(),
+        **global_average(),
+        "classifier": nn.Linear(width, classes),
+    }
+
+
+class _Step(NamedTuple):
+    """One convolution of a block."""
+
+    inputs: int
+    outputs: int
+    kernel: int
+    stride: int = 1
 
 
 class _Block(nn.Module):
@@ -142,3 +181,26 @@ def _stages(
             inputs = outputs
         stages.append(stage)
     return stages, inputs
+
+
+class _DenseBlock(nn.ModuleDict):
+    """Each layer reads the block's input and the outputs of all the layers before it."""
+
+    def __init__(self, inputs: int, growth: int, length: int) -> None:
+        for index in range(length):
+            narrow = _preactivated(inputs + index * growth, 4 * growth, 1, suffix="1")
+            grow = _preactivated(4 * growth, growth, 3, suffix="2")
+            self[f"denselayer{index + 1}"] = nn.Sequential(narrow | grow)
+
+    def forward(self, input: Tensor) -> Tensor:
+        for layer in self.values():
+            input = cat([input, layer(input)], dim=1)
+        return input
+
+
+def _preactivated(inputs: int, outputs: int, kernel: int, suffix: str = "") -> Layers:
+    return {
+        f"norm{suffix}": nn.BatchNorm2d(inputs),
+        f"relu{suffix}": nn.ReLU(),
+        f"conv{suffix}": convolution(inputs, outputs, kernel),
+    }
