@@ -56,6 +56,7 @@ def files(tmp_path_factory):
     (folder / "text.txt").write_text(LINE * 100)
     (folder / "short.txt").write_text(LINE)
     (folder / "swapped.txt").write_text(LINE * 50 + "the mat sat on the cat\n" * 50)
+    (folder / "other.txt").write_text("a mat\n")
     (folder / "empty.txt").write_text("")
     (folder / "latin.txt").write_bytes((LINE * 100).replace("e", "é").encode("latin-1"))
     with pytest.MonkeyPatch.context() as patch:
@@ -216,7 +217,7 @@ def test_what_an_accelerator_cannot_do_is_told_in_one_line(sampan, fresh, weakne
         (f"{TRAIN} text.txt --out new --colour", "--colour"),
         (f"{TRAIN} text.txt --out run", "run already holds a run"),
         (f"{TRAIN} swapped.txt {RESUME}", "examples.training was 180 examples with the hash"),
-        (f"{TRAIN} text.txt {RESUME} --valid swapped.txt", "examples.validation was 20 examples"),
+        (f"{TRAIN} text.txt {RESUME} --valid other.txt", "examples.validation was 20 examples"),
         (f"{TRAIN} text.txt {RESUME} --set max_vocabulary=5", "vocabulary has changed"),
         (f"{TRAIN} text.txt {RESUME} --model gru", "settings.model was lstm, and is now gru"),
         (f"{TRAIN} text.txt --out text.txt", "cannot start a run in text.txt"),

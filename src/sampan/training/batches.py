@@ -145,13 +145,14 @@ def open_pass(batches: Any, own_rows: OwnRows | None, skipped: int = 0) -> Itera
 
     Any other pass, such as a callback's, stays whole.
     """
-    if not can_skip_rows(batches):
-        return iter(batches.iter_from(skipped) if skipped else batches)
-    only_rows(batches, own_rows)
+    if can_skip_rows(batches):
+        only_rows(batches, own_rows)
     try:
-        return iter(batches.iter_from(skipped) if skipped else batches)
+        iterator: Iterator[Batch] = batches.iter_from(skipped) if skipped else iter(batches)
     finally:
-        only_rows(batches, None)
+        if can_skip_rows(batches):
+            only_rows(batches, None)
+    return iterator
 
 
 def no_batches(purpose: str) -> ValueError:
