@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import typer
 
 from sampan.backends.interface import DeviceError
-from sampan.cli.commands import app
+from sampan.cli.run import become_python
 from sampan.distributed import rendezvous
 from sampan.distributed.launch import is_launched
 from sampan.distributed.watchdog import MISTAKE, Failure, status_for
@@ -29,6 +29,9 @@ _SHARED_COMMANDS = ("train", "evaluate")
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. What the user can mend is told in one line."""
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    is_plain_run = words[0] == "run" and words[1:] and (words[1] == "-m" or words[1][:1] != "-")
+    if is_plain_run and arguments is None and os.name == "posix":
+        become_python(words[1:])
     try:
         with warnings.catch_warnings(), _results():
             warnings.showwarning = _warn
@@ -56,6 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(words: list[str]) -> None:
     """Not by calling `app`, which would replace `sys.excepthook`, and exit at a closed pipe."""
+    from sampan.cli.commands import app  # which loads the tasks, and `sampan run` needs none
+
     command = typer.main.get_command(app)
     with command.make_context("sampan", list(words), obj=words) as context:
         command.invoke(context)

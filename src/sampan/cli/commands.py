@@ -7,9 +7,10 @@ from typer import Exit, Option, Typer
 from typer.core import TyperCommand
 
 import sampan
-from sampan.cli import check, models, predict, train
+from sampan.cli import check, models, predict, run, train
 
 _COMMANDS: dict[str, Callable[..., None]] = {
+    "run": run.run,
     "train": train.train,
     "evaluate": predict.evaluate,
     "predict": predict.predict,
@@ -79,4 +80,6 @@ def _options(
 
 
 for _name, _function in _COMMANDS.items():
-    app.command(_name, cls=Command)(_function)
+    # Whatever follows a script's name is the script's.
+    _settings = {"allow_interspersed_args": _name != "run"}
+    app.command(_name, cls=Command, context_settings=_settings)(_function)

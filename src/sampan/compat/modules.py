@@ -1,0 +1,82 @@
+"""The modules that stand in for PyTorch's, and where each gets its names.
+
+Whatever does real work belongs in Sampan itself, under PyTorch's name. This package adds only
+module paths, old spellings, and switches that cannot change a result.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_NN = ["sampan.nn"]
+
+# For each module, the objects that hold its names; the first that has a name gives it. A module
+# offers those in its `__all__`, and any other object its public attributes.
+SOURCES: dict[str, list[str]] = {
+    "torch": ["sampan.compat.basics", "sampan"],
+    "torch.autograd": ["sampan.autograd"],
+    "torch.cuda": ["sampan.cuda"],
+    # Layers
+    "torch.nn": _NN,
+    "torch.nn.functional": ["sampan.nn.functional"],
+    "torch.nn.init": ["sampan.nn.init"],
+    "torch.nn.modules": _NN,
+    "torch.nn.parameter": _NN,
+    "torch.nn.utils": ["sampan.nn.utils"],
+    # Optimizers and distributions
+    "torch.distributions": ["sampan.distributions"],
+    "torch.optim": ["sampan.optim"],
+    "torch.optim.lr_scheduler": ["sampan.optim.lr_scheduler"],
+    # Data
+    "torch.utils": [],
+    "torch.utils.data": ["sampan.utils.data"],
+    # Several processes
+    # Images
+    "torchvision": [],
+}
+
+
+class StandIn(ModuleType):
+    """It looks each name up on first use, so a program loads only the parts that it needs."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.__path__: list[str] = []
+        self.__spec__ = ModuleSpec(name, None, is_package=True)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__all__":
+            return [x for x in dir(self) if not x.startswith("_")]
+        whole = f"{self.__name__}.{name}"
+        # A function may have the name of the module that PyTorch defines it in.
+        found = (getattr(x, name) for x in self._sources() if name in _names_of(x))
+        value = next((x for x in found if not isinstance(x, ModuleType)), _ABSENT)
+        if value is _ABSENT and whole not in SOURCES:
+            raise AttributeError(f"Sampan has no {whole}", name=name, obj=self)
+        setattr(self, name, stand_in(whole) if value is _ABSENT else value)
+        return vars(self)[name]
+
+    def __dir__(self) -> list[str]:
+        names = {name for source in self._sources() for name in _names_of(source)}
+        own = (x.rpartition(".") for x in SOURCES)
+        names.update(name for parent, _, name in own if parent == self.__name__)
+        return sorted(name for name in names if hasattr(self, name))
+
+    def _sources(self) -> Any:
+        return map(pkgutil.resolve_name, SOURCES[self.__name__])
+
+
+_ABSENT = object()
+
+
+@functools.cache
+def stand_in(name: str) -> StandIn:
+    return StandIn(name)
+
+
+def _names_of(source: object) -> list[str]:
+    return getattr(source, "__all__", None) or [x for x in dir(source) if not x.startswith("_")]
