@@ -17,7 +17,7 @@ _NN = ["sampan.nn"]
 # For each module, the objects that hold its names; the first that has a name gives it. A module
 # offers those in its `__all__`, and any other object its public attributes.
 SOURCES: dict[str, list[str]] = {
-    "torch": ["sampan.compat.basics", "sampan"],
+    "torch": ["sampan.compat.basics", "sampan.compat.modules:Files", "sampan"],
     "torch.autograd": ["sampan.autograd"],
     "torch.cuda": ["sampan.cuda"],
     # Layers
@@ -34,10 +34,25 @@ SOURCES: dict[str, list[str]] = {
     # Data
     "torch.utils": [],
     "torch.utils.data": ["sampan.utils.data"],
+    # Files
+    "safetensors.torch": ["sampan.compat.saving:Safetensors"],
+    "torch.serialization": ["sampan.compat.loading", "sampan.compat.saving"],
     # Several processes
     # Images
     "torchvision": [],
 }
+
+
+class Files:
+    """`torch.save` and `torch.load`, whose modules load only when a program calls them."""
+
+    @staticmethod
+    def save(*args: Any, **kwargs: Any) -> None:
+        stand_in("torch.serialization").save(*args, **kwargs)
+
+    @staticmethod
+    def load(*args: Any, **kwargs: Any) -> Any:
+        return stand_in("torch.serialization").load(*args, **kwargs)
 
 
 class StandIn(ModuleType):

@@ -34,7 +34,7 @@ MAX_INSTRUCTIONS = 2_000_000  # a tensor takes about 30
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000  # a container counts again wherever it is referred to
 
-_DICT, _PERSISTENT = "dict", "persistent"  # the names of calls that instructions of their own make
+DICT, PERSISTENT = "dict", "persistent"  # the names of calls that instructions of their own make
 
 _INSTRUCTIONS = {info.code.encode("latin-1"): info for info in pickletools.opcodes}
 _LITERAL = re.compile(r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|STRING|UNICODE|BYTES|BYTEARRAY)[1248]?")
@@ -42,7 +42,7 @@ _LITERALS = {info.name for info in pickletools.opcodes if _LITERAL.fullmatch(inf
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
-_STORAGES = {
+STORAGES = {
     "torch.FloatStorage": "float32",
     "torch.DoubleStorage": "float64",
     "torch.HalfStorage": "float16",
@@ -55,8 +55,8 @@ _STORAGES = {
     "torch.BoolStorage": "bool",
     "torch.storage.UntypedStorage": "uint8",
 }
-_STORAGES |= {name.replace("torch.", "torch.cuda."): x for name, x in _STORAGES.items()}
-_DTYPES = {f"torch.{x}": x for x in [*_STORAGES.values(), "uint16", "uint32", "uint64"]}
+STORAGES |= {name.replace("torch.", "torch.cuda."): x for name, x in STORAGES.items()}
+_DTYPES = {f"torch.{x}": x for x in [*STORAGES.values(), "uint16", "uint32", "uint64"]}
 _TENSOR, _PARAMETER = "torch._utils._rebuild_tensor", "torch._utils._rebuild_parameter"
 _TENSORS = {_TENSOR, f"{_TENSOR}_v2", f"{_TENSOR}_v3"}
 _PARAMETERS = {_PARAMETER, f"{_PARAMETER}_with_state", "torch.nn.parameter.Parameter"}
@@ -78,7 +78,7 @@ _OTHERS = {
     }.items()
     for name in names.split()
 }
-KNOWN = {*_STORAGES, *_DTYPES, *_TENSORS, *_PARAMETERS, _WITH_ATTRIBUTES, _ARRAY, _BUFFER}
+KNOWN = {*STORAGES, *_DTYPES, *_TENSORS, *_PARAMETERS, _WITH_ATTRIBUTES, _ARRAY, _BUFFER}
 KNOWN |= _MAPPINGS | _NAMESPACES | _OTHERS
 
 Storages = Callable[[str], bytes | memoryview]  # a storage's bytes by its key
@@ -97,12 +97,17 @@ class Call:
     args: tuple[Any, ...] = ()
     state: Any = None
     pairs: list[tuple[Any, Any]] = field(default_factory=list)
+    is_new: bool = False  # whether it is a class's `__new__`, and not the class, that is called
 
 
 class Unpickler:
-    """Reads the pickles in `data` one after another. A global that is not `known` is refused."""
+    """Reads the pickles in `data` one after another. A global that is not `known` is refused.
 
-    def __init__(self, data: bytes, known: Collection[str]) -> None:
+    Without `known`, the caller judges the globals, and only the length of `data` limits the work.
+    """
+
+    def __init__(self, data: bytes, known: Collection[str] | None) -> None:
+        self._most_instructions = len(data) + 1 if known is None else MAX_INSTRUCTIONS
         self.file = io.BytesIO(data)
         self.persistent_ids: list[tuple[Any, ...]] = []
         self._known = known
@@ -112,7 +117,7 @@ class Unpickler:
 
     def load(self) -> Any:
         self._stack, self._below_marks, self._memo = [], [], {}
-        for _ in range(MAX_INSTRUCTIONS):
+        for _ in range(self._most_instructions):
             start = self.file.tell()
             try:
                 name, argument = self._next()
@@ -148,19 +153,27 @@ class Unpickler:
             case "MARK":
                 self._below_marks.append(stack)
                 self._stack = []
-            case "TUPLE" | "FROZENSET" | "LIST":
+            case "TUPLE" | "LIST":
                 items = self._marked()
                 self._stack.append(items if name == "LIST" else tuple(items))
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
                 stack.append(tuple(self._popped(int(name[-1]))))
-            case "EMPTY_LIST" | "EMPTY_SET":
+            case "EMPTY_SET":  # as protocol 2 spells it
+                stack.append(Call("builtins.set", ([],)))
+            case "ADDITEMS":
+                items = self._marked()
+                _checked(_checked(self._stack[-1], Call).args[0], list).extend(items)
+            case "FROZENSET":
+                items = self._marked()
+                self._stack.append(Call("builtins.frozenset", (items,)))
+            case "EMPTY_LIST":
                 stack.append([])
-            case "APPEND" | "APPENDS" | "ADDITEMS":
+            case "APPEND" | "APPENDS":
                 items = self._popped(1) if name == "APPEND" else self._marked()
                 _checked(self._stack[-1], list).extend(items)
             case "EMPTY_DICT" | "DICT":
                 pairs = _paired(self._marked()) if name == "DICT" else []
-                self._stack.append(Call(_DICT, pairs=pairs))
+                self._stack.append(Call(DICT, pairs=pairs))
             case "SETITEM" | "SETITEMS":
                 pairs = _paired(self._popped(2) if name == "SETITEM" else self._marked())
                 _checked(self._stack[-1], Call).pairs.extend(pairs)
@@ -173,13 +186,17 @@ class Unpickler:
                 stack.append(self._global(*(_checked(x, str) for x in self._popped(2))))
             case "REDUCE" | "NEWOBJ":
                 function, args = self._popped(2)
-                stack.append(Call(_checked(function, Global).name, _checked(args, tuple)))
+                call = Call(_checked(function, Global).name, _checked(args, tuple))
+                call.is_new = name == "NEWOBJ"
+                stack.append(call)
             case "BUILD":
                 state = stack.pop()
                 _checked(stack[-1], Call).state = state
+            case "BINPERSID" if _checked(stack[-1], tuple)[0] == "module":
+                stack.append(stack.pop()[1])  # a legacy file has a layer's class with its source
             case "BINPERSID":
-                self.persistent_ids.append(_checked(stack[-1], tuple))
-                stack.append(Call(_PERSISTENT, stack.pop()))
+                self.persistent_ids.append(stack[-1])
+                stack.append(Call(PERSISTENT, stack.pop()))
             case "POP":
                 stack.pop()
             case "POP_MARK":
@@ -199,7 +216,7 @@ class Unpickler:
     def _global(self, module: str, name: str) -> Global:
         module = module[:100].replace("numpy._core", "numpy.core")  # its name since NumPy 2
         full = f"{module.replace('__builtin__', 'builtins')}.{name[:100]}"
-        if full not in self._known:
+        if self._known is not None and full not in self._known:
             raise ValueError(
                 f"its pickle asks for {full!r}, and Sampan runs no code from a file. Where it was "
                 "made, save only dense tensors and plain values: for a whole PyTorch model, "
@@ -215,16 +232,27 @@ def find_arrays(root: Any, allowance: Allowance, storages: Storages | None = Non
     return search.arrays
 
 
+def array_from(call: Call, allowance: Allowance) -> Array | None:
+    """The NumPy array of numbers that `call` would make. None if it would make anything else."""
+    match call:
+        case Call("numpy.core.multiarray.scalar", (dtype, data)):
+            array = array_from(Call(_BUFFER, (data, dtype, (), "C")), allowance)
+            return None if array is None else array[()]
+        case Call(name) if name in (_ARRAY, _BUFFER):
+            return _Search(allowance, None)._array(call, "a NumPy value")
+    return None
+
+
 def storage_of(persistent_id: tuple[Any, ...]) -> tuple[str, np.dtype[Any], int]:
     """The key of a PyTorch storage, its elements' type, and where it starts if it is a view."""
     match persistent_id[:7]:
-        case ("storage", Global(kind), str(key), _, _, *rest) if kind in _STORAGES:
+        case ("storage", Global(kind), str(key), _, _, *rest) if kind in STORAGES:
             check_name(key)
             match rest:
                 case [] | [None]:
-                    return key, _dtype(_STORAGES[kind]), 0
+                    return key, _dtype(STORAGES[kind]), 0
                 case [(_, start, _)]:  # until PyTorch 0.4
-                    return key, _dtype(_STORAGES[kind]), sizes([start], "a storage")[0]
+                    return key, _dtype(STORAGES[kind]), sizes([start], "a storage")[0]
     raise ValueError("its pickle refers to something other than a storage")
 
 
@@ -293,7 +321,7 @@ class _Search:
                 children = enumerate(value)
             case Call(name, (list(pairs),)) if name in _MAPPINGS:  # as Python 2 wrote them
                 children = (x if type(x) is list and len(x) == 2 else ("", x) for x in pairs)
-            case Call(name) if name == _DICT or name in _MAPPINGS:
+            case Call(name) if name == DICT or name in _MAPPINGS:
                 children = value.pairs
             case Call(name, _, state) if name in _NAMESPACES:
                 self.visit(state, path, depth + 1)
@@ -315,7 +343,7 @@ class _Search:
 
     def _tensor(self, call: Call, what: str) -> Array:
         match call.args[:8]:
-            case (Call(name, source), offset, shape, strides, *rest) if name == _PERSISTENT:
+            case (Call(name, source), offset, shape, strides, *rest) if name == PERSISTENT:
                 key, dtype, start = storage_of(source)
             case _:
                 raise ValueError(f"the tensor {what} is corrupt")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import errno
 import io
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,16 +31,16 @@ from sampan.formats.weights.binary import (
     shaped,
     strided,
 )
-from sampan.formats.weights.pickles import KNOWN, Unpickler, find_arrays, storage_of
+from sampan.formats.weights.pickles import KNOWN, Storages, Unpickler, find_arrays, storage_of
 from sampan.ir.node import Array
 from sampan.untrusted import quoted, within
 
-_WIDENED = {"int8": "int32", "int16": "int32", "uint16": "int32", "uint32": "int64"}
+WIDENED = {"int8": "int32", "int16": "int32", "uint16": "int32", "uint32": "int64"}
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"(d", b"(l", b"}q", b"]q")
 _PICKLED_GLOBALS = (b"ccollections\n", b"ccopy_reg\n", b"cnumpy")  # protocols 0 and 1
 _HEAD = 512  # bytes that are enough to tell the format
 
-_PYTORCH_MAGIC = 0x1950A86A20F9469CFC6C  # all that a legacy file's first pickle holds
+PYTORCH_MAGIC = 0x1950A86A20F9469CFC6C  # all that a legacy file's first pickle holds
 
 _SINGA_RECORD = b"sg\x01\x00"
 _SINGA_STATES = "tensor_dict.npz"  # the member of a `save_states` file that has the arrays
@@ -116,25 +117,25 @@ def _read(path: Path, head: bytes, allowance: Allowance) -> tuple[str, str, Arra
     if head.startswith(b"PK\x03\x04"):
         with path.open("rb") as file:
             return _read_zip(Archive(file, allowance.spend), allowance)
-    if _PYTORCH_MAGIC.to_bytes(10, "little") in head[:32]:
-        return "PyTorch", "PyTorch legacy", _read_pytorch_legacy(path.read_bytes(), allowance)
+    if is_pytorch_legacy(head):
+        return "PyTorch", "PyTorch legacy", pytorch_legacy(path.read_bytes()).arrays(allowance)
     if head.startswith(_PICKLES + _PICKLED_GLOBALS):
         root = Unpickler(path.read_bytes(), KNOWN).load()
         return "SINGA", "SINGA pickle", find_arrays(root, allowance)
-    raise ValueError(_what_else(head))
+    raise ValueError(what_else(head))
 
 
 def _read_zip(archive: Archive, allowance: Allowance) -> tuple[str, str, Arrays]:
     if _SINGA_STATES in archive.names:
         return "SINGA", "SINGA states", _read_singa_states(archive, allowance)
-    if pickles := [x for x in archive.names if x.partition("/")[2] == "data.pkl"]:
-        return "PyTorch", "PyTorch zip", _read_pytorch_zip(archive, pickles[0], allowance)
+    if parts := pytorch_zip(archive):
+        return "PyTorch", "PyTorch zip", parts.arrays(allowance)
     if all(name.endswith(".npy") for name in archive.names):
         return "PyTorch", "NumPy .npz", read_npz(archive)
     raise ValueError("it is a zip file, but not PyTorch's, SINGA's or NumPy's; unpack it")
 
 
-def _what_else(head: bytes) -> str:
+def what_else(head: bytes) -> str:
     if not head:
         return "it is empty"
     if head.startswith(b"version https://git-lfs"):
@@ -171,13 +172,27 @@ def _tensor(array: Array) -> Tensor:
     if array.flags.c_contiguous or not array.transpose(order).flags.c_contiguous:
         order = sorted(order)
     tensor = from_numpy(
-        np.require(array.transpose(order), _WIDENED.get(name, name), ["C", "W", "A"])
+        np.require(array.transpose(order), WIDENED.get(name, name), ["C", "W", "A"])
     )
     return tensor if order == sorted(order) else tensor.permute(np.argsort(order).tolist())
 
 
-def _read_pytorch_zip(archive: Archive, pickle: str, allowance: Allowance) -> Arrays:
-    """As since PyTorch 1.6. `pickle` names FOLDER/data.pkl, and each storage is FOLDER/data/KEY."""
+class PyTorchParts(NamedTuple):
+    """What a file of PyTorch's holds, in either of its formats."""
+
+    pickle: bytes
+    storages: Storages
+    unread: int = 0  # bytes at the end, which may be another legacy file
+
+    def arrays(self, allowance: Allowance) -> Arrays:
+        return find_arrays(Unpickler(self.pickle, KNOWN).load(), allowance, self.storages)
+
+
+def pytorch_zip(archive: Archive) -> PyTorchParts | None:
+    """As since PyTorch 1.6: the pickle is FOLDER/data.pkl, and each storage FOLDER/data/KEY."""
+    pickle = next((x for x in archive.names if x.partition("/")[2] == "data.pkl"), None)
+    if pickle is None:
+        return None
     folder = pickle.removesuffix("data.pkl")
     if f"{folder}constants.pkl" in archive.names:
         raise ValueError(
@@ -186,14 +201,20 @@ def _read_pytorch_zip(archive: Archive, pickle: str, allowance: Allowance) -> Ar
         )
     if f"{folder}byteorder" in archive.names and archive.read(f"{folder}byteorder") != b"little":
         raise ValueError("it is from a big-endian machine; load and save it with PyTorch here")
-    root = Unpickler(archive.read(pickle), KNOWN).load()
-    return find_arrays(root, allowance, lambda key: archive.read(f"{folder}data/{key}"))
+    return PyTorchParts(archive.read(pickle), lambda key: archive.read(f"{folder}data/{key}"))
 
 
-def _read_pytorch_legacy(data: bytes, allowance: Allowance) -> Arrays:
+def is_pytorch_legacy(head: bytes) -> bool:
+    return PYTORCH_MAGIC.to_bytes(10, "little") in head[:32]
+
+
+def pytorch_legacy(data: bytes, known: Collection[str] | None = KNOWN) -> PyTorchParts:
     """As before PyTorch 1.6: five pickles, and then each storage after a count of its elements."""
-    unpickler = Unpickler(data, KNOWN)
-    _magic, _version, _machine, root, keys = (unpickler.load() for _ in range(5))
+    unpickler = Unpickler(data, known)
+    _magic, _version, _machine = (unpickler.load() for _ in range(3))
+    start = unpickler.file.tell()
+    unpickler.load()
+    pickle, keys = data[start : unpickler.file.tell()], unpickler.load()
     dtypes = {key: dtype for key, dtype, _ in map(storage_of, unpickler.persistent_ids)}
     is_listed = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
     if not is_listed or set(keys) != set(dtypes):
@@ -202,7 +223,7 @@ def _read_pytorch_legacy(data: bytes, allowance: Allowance) -> Arrays:
     for key in keys:
         (count,) = cursor.numbers("Q", "the size of a storage")
         storages[key] = cursor.take(count * dtypes[key].itemsize, "a storage")
-    return find_arrays(root, allowance, storages.__getitem__)
+    return PyTorchParts(pickle, storages.__getitem__, cursor.left)
 
 
 def _read_singa_snapshot(data: bytes) -> Arrays:
