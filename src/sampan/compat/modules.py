@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 _NN = ["sampan.nn"]
+_DATA = ["sampan.utils.data"]
 
 # For each module, the objects that hold its names; the first that has a name gives it. A module
 # offers those in its `__all__`, and any other object its public attributes.
@@ -33,7 +34,13 @@ SOURCES: dict[str, list[str]] = {
     "torch.optim.lr_scheduler": ["sampan.optim.lr_scheduler"],
     # Data
     "torch.utils": [],
-    "torch.utils.data": ["sampan.utils.data"],
+    "torch.utils.data": _DATA,
+    "torch.utils.data._utils": [],
+    "torch.utils.data._utils.collate": ["sampan.utils.data.collation"],
+    "torch.utils.data.dataloader": _DATA,
+    "torch.utils.data.dataset": _DATA,
+    "torch.utils.data.distributed": _DATA,
+    "torch.utils.data.sampler": _DATA,
     # Files
     "safetensors.torch": ["sampan.compat.saving:Safetensors"],
     "torch.serialization": ["sampan.compat.loading", "sampan.compat.saving"],

@@ -12,19 +12,24 @@ from typing import Any, cast
 import numpy as np
 
 from sampan.core import operations
+from sampan.core.context import context
+from sampan.core.deferred.tape import current
 from sampan.core.operations import axis_of
+from sampan.core.storage import viewed_contents
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import array_of, node_of, operand, wrap
+from sampan.core.tensor.base import adopt_array, array_of, node_of, operand, wrap
 from sampan.core.tensor.creation import zeros
 from sampan.core.tensor.decorators import Decorated, numpy_names
 from sampan.core.tensor.recording import recorded
 from sampan.core.trees import flatten
 from sampan.ir.layout import Layout
+from sampan.ir.node import Array, mode
 from sampan.ir.primitives.elementwise import CHECK_INDEX, Failure
 from sampan.ir.primitives.views import concat
 from sampan.ir.sizes import describe, same, same_shape
 
 _CHANNELS_LAST = (0, 2, 3, 1)  # the axes of images in memory, outermost first
+_MANY = 8  # tensors
 
 
 @recorded
@@ -41,10 +46,38 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _channels_last_like(joined, tensors)
 
 
-@recorded
 @numpy_names
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
+    is_plain_code = not (mode.symbolic or mode.eager or current.tape.depth or context.scope)
+    if is_plain_code and dim == 0 and (examples := _known_examples(tensors)):
+        return adopt_array(np.array(examples, order="C"), tensors[0].dtype)
+    return _stack(tensors, dim)
+
+
+def _known_examples(tensors: Sequence[Tensor]) -> list[Array] | None:
+    """Their arrays, if they are like a batch's: many, alike, on the host, and without gradients.
+
+    For those, forming a recorded call's key would take several times as long as the copy.
+    """
+    if not isinstance(tensors, list | tuple) or len(tensors) < _MANY:
+        return None
+    first, arrays = tensors[0], []
+    if not isinstance(first, Tensor) or first._may_be_permuted():
+        return None
+    for x in tensors:
+        if not isinstance(x, Tensor) or x.dtype is not first.dtype or x.shape != first.shape:
+            return None
+        storage, root = x._storage, x if x._base is None else x._root()
+        array = storage.committed
+        if storage.tape or type(array) is not np.ndarray or root._is_tracked():
+            return None
+        arrays.append(viewed_contents(array, x._steps) if x._steps else array)
+    return arrays
+
+
+@recorded
+def _stack(tensors: Sequence[Tensor], dim: int) -> Tensor:
     for tensor in tensors:
         if node_of(tensor).shape != tensors[0].shape:
             raise ValueError(

@@ -53,6 +53,12 @@ class View(NamedTuple):
         return layout.viewed(op, attrs) or Layout.contiguous(attrs["shape"])
 
 
+class Row(tuple[View, View]):
+    """The steps from a whole storage to one of its rows, which datasets take for each example."""
+
+    __slots__ = ()
+
+
 def viewed(node: Node, steps: Sequence[View]) -> Node:
     for step in steps:
         node = step.of(node)
@@ -62,6 +68,8 @@ def viewed(node: Node, steps: Sequence[View]) -> Node:
 def viewed_contents(contents: Any, steps: Sequence[View]) -> Any:
     """On the same memory, unless a reshape has to copy."""
     is_on_host = isinstance(contents, np.ndarray)
+    if is_on_host and type(steps) is Row:
+        return contents[steps[0].attrs["start"], ...]
     for op, attrs in steps:
         contents = op.evaluate(contents, **attrs) if is_on_host else contents.viewed(op, attrs)
     return contents

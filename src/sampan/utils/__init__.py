@@ -1,3 +1,10 @@
-"""PyTorch's `utils`, of which only `data` is here."""
+"""PyTorch's `utils`. Each part loads on first use."""
 
-from sampan.utils import data as data
+import importlib
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("data", "tensorboard"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

@@ -389,6 +389,8 @@ def adopt_array(array: Contents, dtype: DType) -> Tensor:
 
 def to_array(data: Any, dtype: DType | None) -> Array:
     """A fresh array in C order, of `dtype` or of the type that PyTorch would infer."""
+    if type(data) is int and dtype is None:  # such as each example's label
+        return np.array(data, np.int64)
     if isinstance(data, np.ndarray) and dtype is None:
         return np.array(data, dtypes.from_numpy(data.dtype).numpy, order="C")
     is_numeric = isinstance(data, np.ndarray) and data.dtype.kind in "biuf"

@@ -263,6 +263,8 @@ def place_in(options: Options) -> Place:
 
 
 def _can_share(array: Array) -> bool:
+    if array.flags.carray:  # writable, aligned and in C order
+        return array.dtype.isnative
     has_whole_strides = all(stride % array.itemsize == 0 for stride in array.strides)
     flags = array.flags
     return has_whole_strides and flags.writeable and flags.aligned and array.dtype.isnative

@@ -6,6 +6,7 @@ dimensions counts as an integer.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -15,7 +16,7 @@ import numpy as np
 from sampan.core.context import context
 from sampan.core.deferred.tape import Cause, current
 from sampan.core.operations import as_size, axis_of, broadcast_shape, conform, fit
-from sampan.core.storage import View, inherited_layout
+from sampan.core.storage import Row, View, inherited_layout
 from sampan.core.tensor.arithmetic import Other, masked
 from sampan.core.tensor.base import (
     TensorBase,
@@ -43,12 +44,15 @@ if TYPE_CHECKING:
 
 _LONGEST_TUPLE = 31  # PyTorch may read a list of up to this many items as a tuple
 _REMEMBERED = 64  # forms of slices, for each form of tensor
+_step = functools.partial(tuple.__new__, View)  # without the constructor's Python frame
 
 
 class Indexing(Shaping):
     def __getitem__(self, key: Any) -> Tensor:
         if mode.symbolic or mode.eager:
             return self._get(key)
+        if type(key) is int and (row := self._row(key)) is not None:
+            return row
         is_known = self._storage.tape is None and not self._root()._is_tracked()
         if is_known and (view := self._sliced(key)) is not None:
             return view
@@ -68,6 +72,26 @@ class Indexing(Shaping):
             value = adopt_array(to_array(value, self.dtype), self.dtype)
         is_filled = isinstance(key, TensorBase) and not getattr(value, "ndim", 0)
         return self._set(key if is_filled else self._with_fixed_shapes(key), value)
+
+    def _row(self, index: int) -> Tensor | None:
+        """`_sliced` for a row of a whole tensor, in a third of the time. Else None."""
+        form, shape = self._form, self.shape
+        row_form = form and form.selections.get((None,))
+        is_plain = not (self._steps or self._is_variable) and self._history is self._base is None
+        if not (row_form and is_plain and self._storage.tape is None):
+            return None
+        if shape[0] == 1 or not -shape[0] <= index < shape[0]:
+            return None
+        where = {"axis": 0, "start": index % shape[0], "length": 1, "step": 1}
+        row = object.__new__(self._public)
+        row._storage, row._form = self._storage, row_form
+        row.shape, row.dtype = row_form.shape, row_form.dtype
+        row._steps = Row(
+            (_step((views.SLICE, where)), _step((views.RESHAPE, {"shape": row.shape})))
+        )
+        if mode.grad_enabled:
+            row._join(self)
+        return row
 
     def _sliced(self, key: Any) -> Tensor | None:
         """A view of known values by integers and slices, which seldom come twice. Else None."""
