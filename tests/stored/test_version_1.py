@@ -76,7 +76,7 @@ def test_an_imported_model_still_trains_by_its_solver(capsys):
     assert main(["train", "network", "data/images", "--model", model, "--out", "out"]) == 0
     said = capsys.readouterr().err
     assert "at a rate of 0.1" in said
-    assert "does not say what it has learnt" in said
+    assert "does not say all that it has learnt" in said
 
 
 def test_a_snapshot_opens():

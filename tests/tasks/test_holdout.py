@@ -1,5 +1,6 @@
 """Validation never scores what was learnt. The tasks on images and providers test their own."""
 
+import datetime
 import random
 from pathlib import Path
 
@@ -10,13 +11,17 @@ import sampan as sp
 from sampan import tasks
 from sampan.data import Dataset
 from sampan.tasks import holdout
-from sampan.tasks.holdout import Hashes, Learnt, Splitter
+from sampan.tasks.holdout import Learnt, Part, Splitter
 
 pytestmark = pytest.mark.on_numpy
 
 
 def words(rng, count=4):
     return [f"w{rng.randrange(60)}" for _ in range(count)]
+
+
+def hashes(inputs):
+    return Part.of(None, ((x, None) for x in inputs)).inputs
 
 
 # By task: its file's name and header, a random example, the score that counts them, and settings
@@ -148,20 +153,29 @@ def test_a_parent_that_does_not_say_what_it_learnt_is_pointed_out(case):
     snapshot = sp.Snapshot.load("run/model.safetensors")
     del snapshot.metadata["learnt"]
     snapshot.save("old.safetensors")
-    with pytest.warns(UserWarning, match="does not say what it has learnt"):
-        case.count_scored(case.rows, "later", model="old.safetensors")
+    with pytest.warns(UserWarning, match="does not say all that it has learnt"):
+        case.count_scored(case.rows[:20], "later", model="old.safetensors")
+    with pytest.warns(UserWarning, match="does not say all that it has learnt"):
+        case.count_scored(case.rows, "grandchild", model="later")
+
+
+@pytest.mark.parametrize("case", ["recommend"], indirect=True)
+def test_the_best_epochs_file_remembers_what_was_learnt(case):
+    case.count_scored(case.rows[:100], "run", case.rows[100:])
+    with pytest.warns(UserWarning, match="no validation scores"):
+        assert case.count_scored(case.rows[:100], "later", model="run/best.safetensors") == 0
 
 
 def test_without_duplicates_the_split_is_that_of_a_dataset():
     rows = Dataset({"number": range(50), "class": [n % 3 for n in range(50)]})
-    inputs = Hashes.of(zip(rows["number"], rows["class"], strict=True)).inputs
+    inputs = hashes(rows["number"])
     is_held = Splitter.of(inputs, Learnt(), seed=4).choose(0.2, rows["class"])
     assert np.flatnonzero(is_held).tolist() == rows.split(0.2, 4, "class")[1]["number"]
 
 
 def test_a_sample_of_what_was_learnt_never_clears_a_learnt_input(monkeypatch):
     monkeypatch.setattr(holdout, "MAX_REMEMBERED", 200)
-    inputs = Hashes.of((n, None) for n in range(3000)).inputs
+    inputs = hashes(range(3000))
     learnt = Learnt.from_text(Learnt().including(inputs[:500]).including(inputs[:1000]).to_text())
     assert len(learnt.lowest) == 200
     assert not learnt.may_include(inputs[1000:]).any()
@@ -170,7 +184,35 @@ def test_a_sample_of_what_was_learnt_never_clears_a_learnt_input(monkeypatch):
     assert 300 < (~may_be).sum() < 500
 
 
+def test_a_sample_does_not_vouch_for_a_few_inputs_outside_its_range(monkeypatch):
+    monkeypatch.setattr(holdout, "MAX_REMEMBERED", 200)
+    inputs = hashes(range(3000))
+    learnt = Learnt().including(inputs[:1000])
+    forgotten = np.array([x for x in inputs[:1000, None] if not learnt.may_include(x)]).ravel()
+    assert len(forgotten) == 800
+    assert learnt.may_miss(forgotten)
+    assert not learnt.may_miss(inputs[:1000])
+    assert not learnt.may_miss(inputs[1000:])
+    assert not Learnt().including(inputs[:100]).may_miss(inputs[-3:])
+
+
 def test_arrays_are_told_apart_by_all_their_values_and_their_shapes():
     zeros = np.zeros(2000)
     arrays = [zeros, zeros.copy(), zeros.reshape(2, -1), np.eye(2000)[1000], zeros.tobytes()]
-    assert len(set(Hashes.of(([x], None) for x in arrays).inputs)) == 4
+    assert len(set(hashes([x] for x in arrays))) == 4
+
+
+def test_objects_are_known_by_their_values_and_never_by_their_addresses():
+    def made(width):
+        return [
+            datetime.date(2020, 1, 2),
+            Path("a", "b"),
+            np.array([[1, 2], "a"], object),
+            np.array(["ab", "c"], f"U{width}"),
+        ]
+
+    first, second = made(2), made(9)
+    assert hashes(first).tolist() == hashes(second).tolist()
+    assert len(set(hashes(first))) == 4
+    with pytest.raises(TypeError, match="hold a Random cannot be told apart"):
+        hashes([random.Random()])

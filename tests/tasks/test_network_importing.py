@@ -393,7 +393,7 @@ def test_random_labels_are_never_validated_on_what_was_learnt(sampan, kind):
     assert examples_scored("once.npz", "c", "overlap.npz") == 60
     assert examples_scored("once.npz", "d", model="c") is None
     sampan("export c c.onnx")
-    with pytest.warns(UserWarning, match="does not say what it has learnt"):
+    with pytest.warns(UserWarning, match="does not say all that it has learnt"):
         examples_scored("once.npz", "e", model="c.onnx")
 
 

@@ -122,3 +122,9 @@ def test_an_installed_package_offers_it_and_a_model_never_asks_for_code():
 def test_it_cannot_take_the_name_of_one_of_sampans():
     with pytest.raises(ValueError, match="Sampan has a task named 'tag'"):
         tasks.register(type("Mine", (type(tasks.load("run")),), {"task": "tag"}))
+
+
+@pytest.mark.parametrize("name", ["warm_up", "workers", "out"])
+def test_its_settings_cannot_take_the_names_of_a_jobs(name):
+    with pytest.raises(TypeError, match=f"every job has its own '{name}'"):
+        type("Settings", (tasks.TaskSettings,), {"__annotations__": {name: int}, name: 1})

@@ -2,6 +2,7 @@ import csv
 import importlib.util
 import json
 import math
+from contextlib import nullcontext
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -12,7 +13,6 @@ import sampan as sp
 from sampan.cli import main
 from sampan.data.tables.cells import as_moment
 from sampan.tasks import series
-from sampan.tasks.holdout import Learnt
 from sampan.tasks.series import SeriesModel, Settings, train
 from sampan.tasks.series.timeline import Timeline, with_columns
 from sampan.tasks.series.windows import _autoregression
@@ -215,17 +215,22 @@ def test_series_of_one_class_each_are_held_out_whole(tmp_path):
 
 
 @pytest.mark.on_numpy
-def test_a_run_that_began_by_holding_out_ends_resumes_so(tmp_path, monkeypatch):
+@pytest.mark.parametrize("data", [{}, {"split": "whole series"}])
+def test_an_old_run_resumes_with_the_split_that_it_began_with(tmp_path, monkeypatch, data):
     rows = [(f"s{n}", n, "ab"[n % 2]) for n in range(20) for _ in range(10)]
     path, out = write(tmp_path / "a.csv", rows, "site,level,label"), tmp_path / "run"
-    with monkeypatch.context() as patch:  # as version 0.1 split and stored
-        patch.setattr(
-            series.model, "_ends_or_whole_series", lambda rows, _: rows.timeline.last(0.1)
-        )
-        patch.setattr(Learnt, "including", lambda *_: None)
+    with monkeypatch.context() as patch:
+        if not data:
+            patch.setattr(series.model, "_ends_or_whole_series", lambda x, _: x.timeline.last(0.1))
         _, scores = train(path, out, group="site", **UNTRAINED)
+    (checkpoint,) = (out / "checkpoints").iterdir()
+    snapshot = sp.Snapshot.load(checkpoint)
+    for key in "examples", "inherited", "learnt":
+        del snapshot.metadata["identity"][key]
+    snapshot.metadata["identity"]["data"] = data
+    snapshot.save(checkpoint)
     for _ in range(2):
-        with pytest.warns(UserWarning, match="began by holding out the end"):
+        with nullcontext() if data else pytest.warns(UserWarning, match="by holding out the end"):
             assert train(path, out, resume=True)[1] == scores
 
 

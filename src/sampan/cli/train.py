@@ -26,9 +26,9 @@ from sampan.distributed import rendezvous
 from sampan.distributed.launch import is_launched, launch
 from sampan.distributed.strategies.server import run_server
 from sampan.launcher import launch_info
-from sampan.tasks.job import Job, Launching, is_config
+from sampan.tasks.job import Job, is_config
 from sampan.tasks.registry import TASKS
-from sampan.tasks.settings import Distribution, TaskSettings
+from sampan.tasks.settings import Distribution, Launching, TaskSettings
 
 
 def train(

@@ -9,24 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from sampan.data.config import read_config
-from sampan.distributed.rendezvous import SHORTEST_TIMEOUT
 from sampan.nn.parameter import weight_limit
 from sampan.tasks import local_paths, run
 from sampan.tasks.registry import task_named
-from sampan.tasks.settings import CheckedSettings, Distribution, overridden, setting
+from sampan.tasks.settings import OF_THE_JOB, Launching, overridden
 from sampan.tasks.task import Scores, TaskModel
-
-
-@dataclasses.dataclass(frozen=True)
-class Launching(CheckedSettings):
-    """How the `sampan` command starts and watches a job's processes. No task sees these."""
-
-    workers: int | None = setting(None, at_least=1)
-    max_restarts: int = setting(0, at_least=0)
-    hang_timeout: float | None = setting(None, at_least=SHORTEST_TIMEOUT)
-
-
-_OF_THE_JOB = (*Distribution.names(), *Launching.names())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +52,7 @@ class Job:
                 raise ValueError(f"{path}: {twin} is given twice, once as {key}")
         try:
             kind = task_named(task).settings_type
-            kind.require_known(settings, _OF_THE_JOB)
+            kind.require_known(settings, OF_THE_JOB)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         for name in local_paths.INPUTS:
@@ -101,7 +88,7 @@ class Job:
     @weight_limit()
     def untrained(self) -> TaskModel[Any, Any]:
         """The model that `run` would start to train. No file is written."""
-        settings = self._without(_OF_THE_JOB) | {"device": "cpu"}
+        settings = self._without(OF_THE_JOB) | {"device": "cpu"}
         return run.untrained(self._checked_task(), self.data, self.valid or None, settings)
 
     def _checked_task(self) -> type[TaskModel[Any, Any]]:
@@ -109,7 +96,7 @@ class Job:
         if not self.data:
             raise ValueError("name the files to train on")
         # Otherwise one could pass for an argument of `train`.
-        kind.settings_type.require_known(self.settings, _OF_THE_JOB)
+        kind.settings_type.require_known(self.settings, OF_THE_JOB)
         return kind
 
     def _without(self, names: Sequence[str]) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from sampan.core.jit.compile import PRECISIONS
 from sampan.data.config import parse_toml
+from sampan.distributed.rendezvous import SHORTEST_TIMEOUT
 from sampan.distributed.strategies import STRATEGIES
 from sampan.distributed.strategies.allreduce import COMPRESSIONS, SCALINGS
 from sampan.distributed.strategies.base import Strategy
@@ -47,6 +48,8 @@ Table: TypeAlias = dict[str, Any]  # of JSON values; as text, it is TOML: {size 
 # and those of "use", which can also be given to `evaluate` and `predict`. So can those of
 # "files", but they describe one set of files, and return to their defaults for the next.
 About: TypeAlias = Literal["network", "training", "use", "files"]
+
+_JOB_FIELDS = ("task", "data", "files", "valid", "out", "resume")  # in a config, or for `train`
 
 # What TOML makes of a column's number or a time that is written without quotes
 _BARE = (int, float, datetime.date, datetime.time, datetime.datetime)
@@ -133,6 +136,11 @@ class TaskSettings(CheckedSettings):
     plot: bool = False
     overwrite: bool = False
 
+    def __init_subclass__(cls) -> None:
+        """A job would take a value that was meant for the task, and say nothing."""
+        for name in inspect.get_annotations(cls).keys() & {*OF_THE_JOB, *_JOB_FIELDS}:
+            raise TypeError(f"{cls.__name__}: every job has its own {name!r}; choose another name")
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.epochs is not None and self.steps is not None:
@@ -211,6 +219,18 @@ class Distribution(CheckedSettings):
             takers = " or ".join(x for x in STRATEGIES if name in takes[x])
             raise ValueError(f"{name} is a setting of strategy={takers}, not of {self.strategy}")
         return STRATEGIES[self.strategy](**options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Launching(CheckedSettings):
+    """How the `sampan` command starts and watches a job's processes. No task sees these."""
+
+    workers: int | None = setting(None, at_least=1)
+    max_restarts: int = setting(0, at_least=0)
+    hang_timeout: float | None = setting(None, at_least=SHORTEST_TIMEOUT)
+
+
+OF_THE_JOB = (*Distribution.names(), *Launching.names())  # settings that no task is given
 
 
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -164,7 +164,7 @@ class TaskModel(ABC, Generic[S, E]):
 
     settings: S
     network: Module
-    learnt: Learnt | None = Learnt()  # None if its file does not say
+    learnt: Learnt = Learnt()
 
     def __init__(self, settings: S) -> None:
         self.settings = settings
@@ -324,8 +324,7 @@ class TaskModel(ABC, Generic[S, E]):
     def metadata(self) -> dict[str, Any]:
         """All that is stored beside the weights, in a model file or a checkpoint."""
         head = {"task": self.task, "model_version": stored.MODEL_VERSION}
-        learnt = {} if self.learnt is None else {"learnt": self.learnt.to_text()}
-        settings = self.settings.as_stored()
+        settings, learnt = self.settings.as_stored(), {"learnt": self.learnt.to_text()}
         return local_paths.concealed({**head, "settings": settings, **self.describe(), **learnt})
 
     @classmethod
@@ -343,7 +342,7 @@ class TaskModel(ABC, Generic[S, E]):
             limit = element_limit(set(snapshot.tensors.values()), "it describes more than it holds")
             with limit, uninitialized():
                 model = cls.rebuild(cls.settings_type.parse(values), metadata)
-            model.learnt = Learnt.from_text(metadata["learnt"]) if "learnt" in metadata else None
+            model.learnt = Learnt.from_text(metadata.get("learnt"))
             finite = [name for name, x in model.network.state_dict().items() if x.isfinite().all()]
             model.network.load_state_dict(snapshot.tensors)
             are_finite = (snapshot.tensors[name].isfinite().all() for name in finite)

@@ -31,7 +31,7 @@ from sampan.nn import Module
 from sampan.nn.net.interface import GraphNet, Port, Shape, graph_of
 from sampan.tasks import bodies
 from sampan.tasks.classes import count_through, require_distinct
-from sampan.tasks.holdout import Splitter
+from sampan.tasks.holdout import Learnt, Splitter
 from sampan.tasks.images import (
     IMAGE_SCHEMA,
     MAX_REQUEST_PIXELS,
@@ -465,7 +465,7 @@ def from_onnx(kind: type[M], path: Path, given: Mapping[str, Any]) -> M:
     model = kind(
         Settings.parse({**note.settings, **given}), body, note.classes, note.mean(), source
     )
-    model.learnt = None  # it may be a run's, whose data the note does not record
+    model.learnt = Learnt(is_partial=True)  # it may be a run's, whose data the note omits
     return model
 
 

@@ -397,7 +397,7 @@ def _ends_or_whole_series(rows: Rows, splitter: Splitter) -> Array:
     classes = dict(pairs)  # by each series' first row
     if not len(set(classes.values())) < len(classes) == len(pairs):
         return timeline.last(share)
-    if splitter.is_by_position:
+    if splitter.old_run is not None and "split" not in splitter.old_run:
         warnings.warn(
             "this run began by holding out the end of each series, which flatters a classifier of "
             "whole series; for a fair score, train afresh, or evaluate it on other series",
