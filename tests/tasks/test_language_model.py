@@ -10,7 +10,7 @@ from helpers import assert_close, real_data
 import sampan as sp
 from sampan.data import Vocabulary
 from sampan.nn import functional as F
-from sampan.tasks.language_model import LanguageModel, Settings, read_tokens, train
+from sampan.tasks.language_model import LanguageModel, Sampler, Settings, read_tokens, train
 
 # What follows "the " depends on the word before it, often in an earlier window.
 LINE = "the cat sat on the mat\n"
@@ -241,3 +241,24 @@ class TestRealData:
         _, scores = train(real_data("tinyshakespeare/input.txt"), tmp_path, steps=300, **SMALL)
         assert (scores["tokens"], scores["unknown"]) == (111_539, 0)
         assert scores["loss"] < 3.0  # character frequencies alone give 3.3
+
+
+LOGITS = np.log([100.0, 1, 2, 3, 4])  # the first is the unknown token's
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "odds"),
+    [
+        (1, None, [0, 1, 2, 3, 4]),
+        (0.5, None, [0, 1, 4, 9, 16]),
+        (1, 2, [0, 0, 0, 3, 4]),
+        (1, 99, [0, 1, 2, 3, 4]),
+        (0, None, [0, 0, 0, 0, 1]),
+    ],
+)
+def test_draws_follow_the_tempered_distribution(temperature, top_k, odds):
+    sampler, draws = Sampler(temperature, top_k, seed=0), 5000
+    counts = np.bincount([sampler.draw(LOGITS) for _ in range(draws)], minlength=len(LOGITS))
+    chances = np.divide(odds, sum(odds))
+    deviations = np.sqrt(draws * chances * (1 - chances))
+    assert (abs(counts - draws * chances) <= 4 * deviations).all()

@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+from helpers import real_data
 from published_bert import MINI_LM, from_hub, write_tiny
 
 import sampan as sp
@@ -348,3 +349,12 @@ def test_the_names_of_columns_are_not_taken_for_examples(run):
     for examples in ({"review": ["good", "bad"]}, Frame(["review"])):
         with pytest.raises(TypeError, match="give one of its columns"):
             tasks.load(run, "cpu").predict(examples)
+
+
+@pytest.mark.slow
+def test_the_default_is_level_with_a_linear_svm_on_real_data(tmp_path):
+    folder = real_data("sst2")
+    model, _ = classify_text.train(
+        folder / "stsa.binary.train", tmp_path, folder / "stsa.binary.dev", device="cpu"
+    )
+    assert model.evaluate(folder / "stsa.binary.test")["accuracy"] >= 0.813

@@ -352,7 +352,7 @@ def test_a_module_predicts_without_its_source_or_the_onnx_package(tmp_path, monk
 
 
 def test_the_page_lists_every_setting():
-    page = (Path(__file__).parents[2] / "docs/importing.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/importing.md").read_text(encoding="utf-8")
     shared = {field.name for field in dataclasses.fields(TaskSettings)}
     own = [field.name for field in dataclasses.fields(Settings) if field.name not in shared]
     assert [name for name in own if f"`{name}`" not in page] == []
