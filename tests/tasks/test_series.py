@@ -234,6 +234,14 @@ def test_an_old_run_resumes_with_the_split_that_it_began_with(tmp_path, monkeypa
             assert train(path, out, resume=True)[1] == scores
 
 
+@pytest.mark.on_numpy
+def test_a_file_that_begins_among_the_learnt_rows_is_scored_only_after_them(tmp_path):
+    rows = [(f"{2000 + n}-01-01", n * n % 7) for n in range(60)]
+    files = write(tmp_path / "a.csv", rows[:50], "date,level")
+    valid = write(tmp_path / "b.csv", rows[30:], "date,level")
+    assert train(files, tmp_path / "run", valid, **UNTRAINED)[1]["examples"] == 10
+
+
 @pytest.mark.parametrize("spelling", ["%d/%m/%Y", "%m/%d/%y", "%b %d %Y"])
 def test_dates_with_the_newest_first_are_read_oldest_first(tmp_path, spelling):
     days = [f"{date.fromisoformat(day):{spelling}}" for day in DAYS[:40]]

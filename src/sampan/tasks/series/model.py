@@ -68,7 +68,7 @@ _DEFAULT_EPOCHS = 20
 _AT_LEAST_STEPS = 300
 _AT_MOST_STEPS = 10_000
 _ROWS_AT_ONCE = 256
-_ROWS_TO_RECOGNISE = 16  # a row is known again by its time, and the values of so many up to it
+_ROWS_TO_RECOGNISE = 16  # a row is known again by its time, and the values of at most so many
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,10 +148,12 @@ class SeriesModel(TaskModel[Settings, Rows]):
 
     @classmethod
     def pairs(cls, examples: Rows, settings: Settings) -> Iterator[tuple[Any, Any]]:
+        """Any row with a full window is known again, wherever a file begins."""
         timeline, labels = examples.timeline, examples.labels()
+        count = min(_window_for(examples) + 1, _ROWS_TO_RECOGNISE)
         times = [timeline.rows[name] for name in timeline.time] or [timeline.age.tolist()]
         for row in np.flatnonzero(examples.is_wanted).tolist():
-            start = max(row + 1 - _ROWS_TO_RECOGNISE, timeline.first[row])
+            start = max(row + 1 - count, timeline.first[row])
             yield [examples.values[start : row + 1], *(str(x[row]) for x in times)], labels[row]
 
     @classmethod
@@ -411,15 +413,16 @@ def _ends_or_whole_series(rows: Rows, splitter: Splitter) -> Array:
     return np.isin(timeline.first, np.array(list(classes))[is_held])
 
 
+def _window_for(rows: Rows) -> int:
+    """Short series get a short one."""
+    usual_length = int(np.median(rows.timeline.end - rows.timeline.first))
+    return rows.settings.window or min(max(usual_length // 4, 1), _DEFAULT_WINDOW)
+
+
 def _with_sizes(rows: Rows) -> Settings:
-    """Short series get a short window, and few rows a network too small to learn them by heart."""
-    settings, timeline = rows.settings, rows.timeline
-    usual_length = int(np.median(timeline.end - timeline.first))
-    window = min(max(usual_length // 4, 1), _DEFAULT_WINDOW)
+    """Few rows get a network too small to learn them by heart."""
     hidden = min(max(2 ** round(math.log2(math.sqrt(len(rows)) / 2)), 8), 64)
-    return dataclasses.replace(
-        settings, window=settings.window or window, hidden=settings.hidden or hidden
-    )
+    return rows.settings.filled(window=_window_for(rows), hidden=hidden)
 
 
 def _scaling(settings: Settings, rows: Rows) -> Scaling:
