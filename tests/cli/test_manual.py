@@ -16,7 +16,7 @@ SECTIONS = dict(part.split("\n", 1) for part in PAGE.split("\n## ")[1:])
 
 
 def rows_in(section):
-    return dict(re.findall(r"^\| `(--.+?)` \| (.*) \|$", SECTIONS[section], re.MULTILINE))
+    return dict(re.findall(r"^\| `(-.+?)` \| (.*) \|$", SECTIONS[section], re.MULTILINE))
 
 
 def test_the_page_has_the_commands_in_the_order_of_the_help():
@@ -28,7 +28,7 @@ def test_a_commands_arguments_flags_and_defaults_are_as_described(name, capsys):
     options = [x for x in COMMANDS[name].params if x.param_type_name == "option"]
     flags = {" ".join(filter(None, [x.opts[0], x.metavar])): x for x in options}
     synopsis = SECTIONS[name].split("```")[1].removeprefix("text")
-    assert set(re.findall(r"--[a-z-]+(?: [A-Z=]+)?", synopsis)) == set(flags)
+    assert set(re.findall(r"(?<!\w)--?[a-z-]+(?: [A-Z=]+)?", synopsis)) == set(flags)
     rows = rows_in("Shared flags") | rows_in(name)
     assert set(rows_in(name)) <= set(flags) <= set(rows)
     for flag, option in flags.items():
@@ -37,7 +37,9 @@ def test_a_commands_arguments_flags_and_defaults_are_as_described(name, capsys):
 
     assert main([name, "--help"]) == 0
     usage = capsys.readouterr().out.splitlines()[0]
-    assert usage == f"Usage: {re.split(r' .?--', ' '.join(synopsis.split()))[0]} [OPTIONS]"
+    before_flags = re.split(r" .?--", " ".join(synopsis.split()))[0]
+    after_flags = " SCRIPT [ARGS...]" if name == "run" else ""
+    assert usage == f"Usage: {before_flags} [OPTIONS]{after_flags}"
 
 
 def test_no_command_is_the_help_with_no_summary_cut_short(capsys, monkeypatch):

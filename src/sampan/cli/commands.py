@@ -41,7 +41,7 @@ class Command(TyperCommand):
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         names = [f"{x.metavar}" if x.required else f"[{x.metavar}]" for x in self._arguments()]
-        return [*names, "[OPTIONS]"]
+        return [*names, "[OPTIONS]"] if ctx.allow_interspersed_args else ["[OPTIONS]", *names]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         arguments = self._arguments()

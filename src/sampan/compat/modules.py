@@ -12,13 +12,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_NN = ["sampan.nn"]
 _DATA = ["sampan.utils.data"]
+_NN = ["sampan.nn", "sampan.compat.modules:PARALLEL"]
 
 # For each module, the objects that hold its names; the first that has a name gives it. A module
 # offers those in its `__all__`, and any other object its public attributes.
 SOURCES: dict[str, list[str]] = {
-    "torch": ["sampan.compat.basics", "sampan.compat.modules:Files", "sampan"],
+    "torch": ["sampan.compat.basics", "sampan.compat.modules:FILES", "sampan"],
     "torch.autograd": ["sampan.autograd"],
     "torch.cuda": ["sampan.cuda"],
     # Layers
@@ -45,21 +45,28 @@ SOURCES: dict[str, list[str]] = {
     "safetensors.torch": ["sampan.compat.saving:Safetensors"],
     "torch.serialization": ["sampan.compat.loading", "sampan.compat.saving"],
     # Several processes
+    "torch.distributed": ["sampan.compat.collectives"],
+    "torch.multiprocessing": ["sampan.compat.workers", "multiprocessing"],
+    "torch.nn.parallel": ["sampan.compat.parallel"],
+    "torch.nn.parallel.data_parallel": ["sampan.compat.parallel"],
+    "torch.nn.parallel.distributed": ["sampan.compat.parallel"],
     # Images
     "torchvision": [],
 }
 
 
-class Files:
-    """`torch.save` and `torch.load`, whose modules load only when a program calls them."""
+class _Later:
+    """Some names of a module that loads only when a program asks for one of those."""
 
-    @staticmethod
-    def save(*args: Any, **kwargs: Any) -> None:
-        stand_in("torch.serialization").save(*args, **kwargs)
+    def __init__(self, module: str, *names: str) -> None:
+        self._module, self.__all__ = module, list(names)
 
-    @staticmethod
-    def load(*args: Any, **kwargs: Any) -> Any:
-        return stand_in("torch.serialization").load(*args, **kwargs)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(stand_in(self._module), name)
+
+
+FILES = _Later("torch.serialization", "load", "save")
+PARALLEL = _Later("torch.nn.parallel", "DataParallel", "SyncBatchNorm")
 
 
 class StandIn(ModuleType):

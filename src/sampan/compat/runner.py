@@ -41,6 +41,8 @@ def enable() -> None:
     from sampan.compat.basics import adapt_tensors
 
     adapt_tensors()
+    if "PMI_FD" in os.environ:  # under MPICH's launcher
+        importlib.import_module("sampan.distributed.rendezvous").join_if_launched()
     sys.meta_path.insert(0, _FINDER)
     sys.path.insert(min(1, len(sys.path)), _PATH)  # which multiprocessing hands to its workers
     os.environ.update(environment())

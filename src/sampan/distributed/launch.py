@@ -29,14 +29,15 @@ def is_launched() -> bool:
 def take_streams() -> None:
     """In a process that `launch` started, write to the launcher's streams from now on."""
     for own, inherited in enumerate(os.environ.get(_STREAMS, "").split(), start=1):
-        os.dup(own)  # mpiexec would take the closing of its pipes for the rank's end
+        # mpiexec would take the closing of its pipes, by `exec` too, for the rank's end.
+        os.set_inheritable(os.dup(own), True)
         os.dup2(int(inherited), own)
         os.environ[_STREAMS] = ""
 
 
 def launch(command: Sequence[str], ranks: int, restarts: int, again: Sequence[str]) -> int:
     """Run `command` as a job, and after each mishap `again`. Returns the last exit status."""
-    prefix = [_mpiexec(), *_ON_THIS_MACHINE, "-n", str(ranks)] if ranks > 1 else []
+    prefix = [mpiexec_path(), *_ON_THIS_MACHINE, "-n", str(ranks)] if ranks > 1 else []
     with _Relay() as relay:
         status = _run([*prefix, *command], ranks, relay)
         for restart in range(1, restarts + 1):
@@ -104,7 +105,7 @@ def _environment(ranks: int) -> dict[str, str]:
     return defaults | {name: value for name, value in os.environ.items() if name not in outer}
 
 
-def _mpiexec() -> str:
+def mpiexec_path() -> str:
     """The mpich wheel's, since any other on the PATH may belong to another library."""
     from importlib import metadata  # it would add 30 ms to every import of the Trainer
 

@@ -20,7 +20,7 @@ from sampan.backends.cpu.processors import MAX_THREADS, usable_cores
 from sampan.core.device import get_num_threads, set_num_threads
 from sampan.distributed import polling
 from sampan.distributed.group import Group, Link, send
-from sampan.distributed.launch import take_streams
+from sampan.distributed.launch import is_launched, take_streams
 from sampan.distributed.watchdog import MISTAKE, Failure, Sentinel, Watchdog
 from sampan.extras import install_advice
 from sampan.launcher import LaunchInfo, launch_info
@@ -105,6 +105,12 @@ def join_on_error() -> None:
         usual_hook(kind, error, traceback)
 
     sys.excepthook = on_error
+
+
+def join_if_launched() -> None:
+    """Join now, if `launch` started this very process. Then even an early exit ends the job."""
+    if is_launched() and _link_to_launcher():
+        world()
 
 
 def _link_to_launcher() -> list[int]:

@@ -30,6 +30,9 @@ from sampan.ir.sizes import describe
 if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
 
+# Each is called at the end of every `backward`, with the leaves that it gave gradients to.
+backward_listeners: list[Callable[[Sequence[Gradients]], None]] = []
+
 
 class Gradients(TensorBase):
     _grad: Tensor | RowGradient | None
@@ -139,11 +142,14 @@ class Gradients(TensorBase):
                 for owner, own in shares.items()
             }
             shares.clear()
+            leaves = list(totals)
             with shared_state:
-                for owner in list(totals):
+                for owner in leaves:
                     owner._accumulate(totals.pop(owner))
             if not (context.trace or create_graph):
                 tape.after_backward(is_last=not retain_graph)
+        for listener in backward_listeners:
+            listener(leaves)
 
     def _require_like(self, name: str, other: TensorBase) -> None:
         if not isinstance(other, TensorBase):
