@@ -114,7 +114,7 @@ def run_process(entrant: str, steps: int, rank: int, folder: Path) -> None:
 
 def run_entrant(entrant: str, steps: int) -> list[Timing]:
     """Each process's timing."""
-    from sampan.distributed.launch import _ON_THIS_MACHINE, _mpiexec
+    from sampan.distributed.launch import _ON_THIS_MACHINE, mpiexec_path
 
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = machine.environment(threads=1) | {"GLOO_SOCKET_IFNAME": loopback}
@@ -123,7 +123,7 @@ def run_entrant(entrant: str, steps: int) -> list[Timing]:
         command += ["--only", entrant, "--folder", folder]
         commands = [[*command, "--rank", str(rank)] for rank in range(PROCESSES)]
         if entrant != "ddp":
-            commands = [[_mpiexec(), *_ON_THIS_MACHINE, "-n", str(PROCESSES), *command]]
+            commands = [[mpiexec_path(), *_ON_THIS_MACHINE, "-n", str(PROCESSES), *command]]
         running = [subprocess.Popen(x, env=environment, stdin=subprocess.DEVNULL) for x in commands]
         try:
             if any(process.wait() for process in running):

@@ -318,7 +318,7 @@ class _Unpickler(pickle.Unpickler):
 
     def load(self) -> Any:
         loaded = super().load()
-        _adopt_modules(self.memo.copy().values())  # type: ignore[attr-defined]
+        _adopt_modules(self.memo.copy().values())
         return loaded
 
 
