@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from helpers import assert_close, examples
+from sweep.layer_cases import is_swept
 
 import sampan as sp
+from sampan import nn
 from sampan.nn import functional as F
 
 
@@ -354,8 +356,14 @@ def outcome(lib, function, call, dtype, mode=lambda function: function, upstream
     return str(result.dtype).split(".")[-1], [x.detach().double().numpy() for x in values]
 
 
+OTHERWISE_TESTED = {"gumbel_softmax", "instance_norm"}
+
+
 def test_every_function_is_swept():
-    assert CALLS.keys() == set(F.__all__)
+    """Here, or in the sweep of all names, where a function may be called by its layer."""
+    layers = {name.lower(): name for name in nn.__all__}
+    for name in set(F.__all__) - CALLS.keys() - OTHERWISE_TESTED:
+        assert is_swept(name) or is_swept(layers[name.replace("_", "")]), name
     assert EXTREMES.keys() <= CALLS.keys()
 
 

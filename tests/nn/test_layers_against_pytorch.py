@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from helpers import arrays_in, assert_close
+from sweep.layer_cases import is_swept
 
 import sampan as sp
 from sampan import nn
@@ -136,11 +137,7 @@ OTHERS = {
 REFUSED = {
     "Embedding": "max_norm scale_grad_by_freq",
     "EmbeddingBag": "max_norm scale_grad_by_freq include_last_offset",
-    **{f"{x}MaxPool{n}d": "return_indices" for x in ("", "Adaptive") for n in (1, 2)},
     **dict.fromkeys(["ConvTranspose1d", "ConvTranspose2d"], "padding_mode"),
-    "AvgPool2d": "divisor_override",
-    "Upsample": "recompute_scale_factor",
-    "InstanceNorm2d": "track_running_stats",
     **dict.fromkeys(
         ["RNN", "GRU", "LSTM"], "mode nonlinearity bias num_layers bidirectional proj_size"
     ),
@@ -262,9 +259,9 @@ def assigned(library, layer, setting, value):
     return layer
 
 
-def test_every_shared_class_is_in_the_table(torch):
+def test_every_shared_class_is_in_the_table_or_the_sweep(torch):
     shared = {x for x in nn.__all__ if isinstance(getattr(torch.nn, x, None), type)}
-    assert shared == CASES.keys() | STRUCTURAL
+    assert [x for x in shared - CASES.keys() - STRUCTURAL if not is_swept(x)] == []
 
 
 def test_the_same_classes_are_kinds_of_each_other(torch):
@@ -490,12 +487,6 @@ def test_an_activation_that_pytorchs_decoder_would_replace_is_refused(torch):
     assert peer.decoder.layers[0].activation is torch.nn.functional.relu
     with pytest.raises(NotImplementedError, match="would use ReLU in place of the module GELU"):
         nn.Transformer(4, 2, 1, 1, 5, activation=nn.GELU())
-
-
-@pytest.mark.parametrize("kind", [nn.Softmax, nn.LogSoftmax])
-def test_a_softmax_needs_its_dimension(kind):
-    with pytest.raises(TypeError, match="dim must be a dimension"):
-        kind(None)(sp.ones(2, 2))
 
 
 def test_an_overridden_reset_sees_the_final_dtype():

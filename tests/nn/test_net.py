@@ -252,9 +252,49 @@ NEEDS = [
     ("CRF", [[2, 6], ([2], "int64")], {}),
     ("CrossEntropyLoss NLLLoss", [[6], ([], "int64")], {}),
     ("BCELoss BCEWithLogitsLoss L1Loss MSELoss SmoothL1Loss KLDivLoss", [[6], [6]], {}),
+    ("HuberLoss PoissonNLLLoss SoftMarginLoss MultiLabelSoftMarginLoss", [[6], [6]], {}),
+    ("HingeEmbeddingLoss CosineSimilarity PairwiseDistance", [[6], [6]], {}),
+    ("GaussianNLLLoss MarginRankingLoss TripletMarginLoss", [[6]] * 3, {}),
+    ("TripletMarginWithDistanceLoss", [[6]] * 3, {}),
+    ("CosineEmbeddingLoss", [[6], [6], []], {}),
+    ("MultiMarginLoss", [[6], ([], "int64")], {}),
+    ("MultiLabelMarginLoss", [[6], ([6], "int64")], {}),
+    ("Bilinear", [[6], [4]], {"in1_features": 6, "in2_features": 4, "out_features": 2}),
+    ("Threshold", [[6]], {"threshold": 0, "value": 1}),
+    ("Conv3d ConvTranspose3d", [[2, 4, 4, 4]], {"out_channels": 3, "kernel_size": 2}),
+    ("MaxPool3d AvgPool3d", [[2, 4, 4, 4]], {"kernel_size": 2}),
+    ("AdaptiveMaxPool3d AdaptiveAvgPool3d", [[2, 4, 4, 4]], {"output_size": 1}),
+    ("BatchNorm3d InstanceNorm3d Dropout3d", [[2, 4, 4, 4]], {}),
+    ("InstanceNorm1d Softmax2d", [[2, 4]], {}),
+    ("LPPool1d LPPool2d", [[2, 4]], {"norm_type": 2, "kernel_size": 2}),
+    ("UpsamplingNearest2d UpsamplingBilinear2d", [[2, 4, 4]], {"scale_factor": 2}),
+    ("PixelShuffle", [[4, 2, 2]], {"upscale_factor": 2}),
+    ("PixelUnshuffle", [[4, 2, 2]], {"downscale_factor": 2}),
+    ("ChannelShuffle", [[4, 2, 2]], {"groups": 2}),
+    ("Unfold", [[2, 4, 4]], {"kernel_size": 2}),
+    ("Fold", [[4, 4]], {"output_size": 3, "kernel_size": 2}),
+    *(
+        row
+        for n in (1, 2, 3)
+        for row in [
+            (f"MaxUnpool{n}d", [[2] * (n + 1), ([2] * (n + 1), "int64")], {"kernel_size": 2}),
+            (f"ConstantPad{n}d", [[2] * (n + 1)], {"padding": 1, "value": 2}),
+            (f"ZeroPad{n}d ReflectionPad{n}d", [[2] * (n + 1)], {"padding": 1}),
+            (f"ReplicationPad{n}d CircularPad{n}d", [[2] * (n + 1)], {"padding": 1}),
+        ]
+    ),
 ]
-CONTAINERS = {"FeedForwardNet", "Module", "ModuleDict", "ModuleList", "ParameterList", "Sequential"}
+CONTAINERS = {
+    "ParameterDict",
+    "FeedForwardNet",
+    "Module",
+    "ModuleDict",
+    "ModuleList",
+    "ParameterList",
+    "Sequential",
+}
 PUBLIC = {name: getattr(nn, name) for name in nn.__all__ if name not in CONTAINERS}
+del PUBLIC["CTCLoss"]  # it has time first, and these inputs have the batch there
 
 
 @pytest.mark.parametrize(

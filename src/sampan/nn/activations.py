@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Unpack
 
 from sampan.core.tensor import Tensor
+from sampan.ir.sizes import describe
 from sampan.nn import functional as F
 from sampan.nn.init import constant_
-from sampan.nn.module import Module, Placement
+from sampan.nn.module import FunctionLayer, Module, Placement
 from sampan.nn.parameter import blank_parameter
 
 
@@ -163,11 +164,11 @@ class Sigmoid(Module):
 class Softmax(Module):
     """`F.softmax` as a layer."""
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int | None = None) -> None:
         self.dim = dim
 
     def forward(self, input: Tensor) -> Tensor:
-        return input.softmax(self.dim)
+        return F.softmax(input, self.dim)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}"
@@ -176,11 +177,139 @@ class Softmax(Module):
 class LogSoftmax(Module):
     """`F.log_softmax` as a layer."""
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int | None = None) -> None:
         self.dim = dim
 
     def forward(self, input: Tensor) -> Tensor:
-        return input.log_softmax(self.dim)
+        return F.log_softmax(input, self.dim)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}"
+
+
+class Softmin(FunctionLayer):
+    """`F.softmin` as a layer."""
+
+    _function = F.softmin
+    _settings = ("dim",)
+
+    def __init__(self, dim: int | None = None) -> None:
+        self.dim = dim
+
+
+class Softmax2d(Module):
+    """The softmax over the channels of each pixel."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim not in (3, 4):
+            raise ValueError(
+                f"Softmax2d: input {describe(input.shape)} must be (N, C, H, W) or (C, H, W)"
+            )
+        return input.softmax(-3)
+
+
+class CELU(FunctionLayer):
+    """`F.celu` as a layer."""
+
+    _function = F.celu
+    _settings = ("alpha", "inplace")
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha = alpha
+        self.inplace = inplace
+
+
+class Mish(FunctionLayer):
+    """`F.mish` as a layer."""
+
+    _function = F.mish
+    _settings = ("inplace",)
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+
+class Hardswish(FunctionLayer):
+    """`F.hardswish` as a layer."""
+
+    _function = F.hardswish
+    _settings = ("inplace",)
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+
+class Hardsigmoid(FunctionLayer):
+    """`F.hardsigmoid` as a layer."""
+
+    _function = F.hardsigmoid
+    _settings = ("inplace",)
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+
+class Threshold(FunctionLayer):
+    """`F.threshold` as a layer."""
+
+    _function = F.threshold
+    _settings = ("threshold", "value", "inplace")
+
+    def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
+        self.threshold = threshold
+        self.value = value
+        self.inplace = inplace
+
+
+class GLU(FunctionLayer):
+    """`F.glu` as a layer."""
+
+    _function = F.glu
+    _settings = ("dim",)
+
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+
+class LogSigmoid(FunctionLayer):
+    """`F.logsigmoid` as a layer."""
+
+    _function = F.logsigmoid
+
+
+class Hardshrink(FunctionLayer):
+    """`F.hardshrink` as a layer."""
+
+    _function = F.hardshrink
+    _settings = ("lambd",)
+
+    def __init__(self, lambd: float = 0.5) -> None:
+        self.lambd = lambd
+
+
+class Softshrink(FunctionLayer):
+    """`F.softshrink` as a layer."""
+
+    _function = F.softshrink
+    _settings = ("lambd",)
+
+    def __init__(self, lambd: float = 0.5) -> None:
+        self.lambd = lambd
+
+
+class Tanhshrink(FunctionLayer):
+    """`F.tanhshrink` as a layer."""
+
+    _function = F.tanhshrink
+
+
+class RReLU(FunctionLayer):
+    """`F.rrelu` as a layer."""
+
+    _function = F.rrelu
+    _settings = ("lower", "upper", "training", "inplace")
+
+    def __init__(self, lower: float = 1 / 8, upper: float = 1 / 3, inplace: bool = False) -> None:
+        self.lower = lower
+        self.upper = upper
+        self.inplace = inplace

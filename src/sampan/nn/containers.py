@@ -38,6 +38,17 @@ class _List(Module, Generic[Item]):
         items.insert(index, self._accepted(item))
         return self._renumber(items)
 
+    def pop(self, key: int = -1) -> Item:
+        item = self[key]
+        del self[key]
+        return item
+
+    def __iadd__(self, items: Iterable[Item]) -> Self:
+        return self.extend(items)
+
+    def __add__(self, items: Iterable[Item]) -> Self:
+        return self[:0].extend([*self, *items])
+
     def __iter__(self) -> Iterator[Item]:
         return iter(self._items().values())
 
@@ -180,6 +191,9 @@ class ModuleDict(Module):
         del self[key]
         return module
 
+    def clear(self) -> None:
+        self._modules.clear()
+
     def keys(self) -> list[str]:
         return list(self._modules)
 
@@ -205,6 +219,63 @@ class ModuleDict(Module):
 
     def __delitem__(self, key: str) -> None:
         del self._modules[key]
+
+
+class ParameterDict(Module):
+    """Parameters by name. As in PyTorch, a plain dict is taken in the order of its sorted keys."""
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None
+    ) -> None:
+        if parameters is not None:
+            self.update(parameters)
+
+    def update(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
+        given = dict(parameters)
+        is_unordered = isinstance(parameters, Mapping) and not isinstance(parameters, OrderedDict)
+        for name in sorted(given) if is_unordered else given:
+            self[name] = given[name]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._parameters.get(key, default)
+
+    def pop(self, key: str) -> Parameter:
+        parameter = self[key]
+        del self[key]
+        return parameter
+
+    def clear(self) -> None:
+        self._parameters.clear()
+
+    def keys(self) -> list[str]:
+        return list(self._parameters)
+
+    def values(self) -> list[Parameter]:
+        return list(self._parameters.values())
+
+    def items(self) -> list[tuple[str, Parameter]]:
+        return list(self._parameters.items())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parameters)
+
+    def __len__(self) -> int:
+        return len(self._parameters)
+
+    def __getitem__(self, key: str) -> Parameter:
+        if key not in self._parameters:
+            raise KeyError(f"ParameterDict has no {key!r}; its keys are {self.keys()}")
+        return self._parameters[key]  # type: ignore[no-any-return]
+
+    def __setitem__(self, key: str, value: Tensor | None) -> None:
+        is_ready = value is None or isinstance(value, Parameter)
+        self.register_parameter(key, value if is_ready else Parameter(value))  # type: ignore[arg-type]
+
+    def __delitem__(self, key: str) -> None:
+        del self._parameters[key]
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(x, 'shape', None)}" for name, x in self.items())
 
 
 def _checked_module(container: Module, module: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Unpack
 
 from sampan.core.tensor import Tensor
@@ -16,6 +17,7 @@ from sampan.nn.functional.convolution import (
     per_axis,
 )
 from sampan.nn.functional.resize import pad
+from sampan.nn.functional.volumes import conv3d, conv_transpose3d
 from sampan.nn.module import Module, Placement
 from sampan.nn.parameter import Parameter, blank_parameter
 
@@ -127,23 +129,42 @@ class ConvTransposeNd(ConvNd):
         groups: int = 1,
         bias: bool = True,
         dilation: Ints = 1,
+        padding_mode: str = "zeros",
         **placement: Unpack[Placement],
     ) -> None:
+        self.padding_mode = padding_mode  # which refuses any other
         self.output_padding = per_axis(
             type(self).__name__, "output_padding", output_padding, self._axes, least=0
         )
         windows = kernel_size, stride, padding, dilation
         super().__init__(in_channels, out_channels, *windows, groups, bias, **placement)
 
-    def forward(self, input: Tensor) -> Tensor:
-        name, paddings = type(self).__name__, (self.padding, self.output_padding)
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        """An `output_size` chooses the output padding."""
+        extra = self.output_padding if output_size is None else self._padding_to(output_size, input)
+        name, paddings = type(self).__name__, (self.padding, extra)
         windows = self.stride, *paddings, self.groups, self.dilation
         return _convolved(name, self._axes, True, input, self.weight, self.bias, *windows)
+
+    def _padding_to(self, size: Sequence[int], input: Tensor) -> list[int]:
+        extras = []
+        for axis, (margin, _) in enumerate(self._margins(), -self._axes):
+            span = self.dilation[axis] * (self.kernel_size[axis] - 1) + 1
+            least = (input.shape[axis] - 1) * self.stride[axis] + span - 2 * margin
+            if not least <= size[axis] < least + self.stride[axis]:
+                raise ValueError(
+                    f"{type(self).__name__}: dimension {axis} of the output can be from {least} "
+                    f"to {least + self.stride[axis] - 1}, not {size[axis]}"
+                )
+            extras.append(size[axis] - least)
+        return extras
 
 
 @recorded
 def _convolved(layer: str, axes: int, is_transposed: bool, input: Tensor, *others: Any) -> Tensor:
     """As a function of `F`, but with the layer's name in its errors."""
+    if axes == 3:
+        return (conv_transpose3d if is_transposed else conv3d)(input, *others)
     return (convolve_back if is_transposed else convolve)(Images(layer, input, axes), *others)
 
 
@@ -169,3 +190,15 @@ class ConvTranspose2d(ConvTransposeNd):
     """`F.conv_transpose2d` as a layer, which learns the weight and the bias."""
 
     _axes = 2
+
+
+class Conv3d(ConvNd):
+    """`F.conv3d` as a layer, which learns the weight and the bias."""
+
+    _axes = 3
+
+
+class ConvTranspose3d(ConvTransposeNd):
+    """`F.conv_transpose3d` as a layer, which learns the weight and the bias."""
+
+    _axes = 3

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 from sampan.core.random import randn
 from sampan.core.tensor import Tensor
 from sampan.nn import init
 from sampan.nn.functional.dense import check_bag_mode, embedding, embedding_bag, padding_row
 from sampan.nn.module import Module, Placement
-from sampan.nn.parameter import blank_parameter, initializes
+from sampan.nn.parameter import Parameter, blank_parameter, initializes, uninitialized
 
 
 class _Table(Module):
@@ -33,6 +33,16 @@ class _Table(Module):
         self.sparse = sparse
         self.weight = blank_parameter(num_embeddings, embedding_dim)
         self._place(placement, self.reset_parameters)
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **settings: Any) -> Self:
+        """A layer on the memory of a table (rows, width), which with `freeze` is not learnt."""
+        if embeddings.ndim != 2:
+            raise ValueError(f"from_pretrained: the table {embeddings.shape} must be (rows, width)")
+        with uninitialized():
+            layer = cls(embeddings.shape[0], embeddings.shape[1], **settings)
+        layer.weight = Parameter(embeddings, requires_grad=not freeze)
+        return layer
 
     def reset_parameters(self) -> None:
         """Draw the table afresh, as the constructor does."""

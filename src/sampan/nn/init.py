@@ -16,11 +16,14 @@ from sampan.nn.parameter import initializes
 __all__ = [
     "calculate_gain",
     "constant_",
+    "dirac_",
+    "eye_",
     "kaiming_normal_",
     "kaiming_uniform_",
     "normal_",
     "ones_",
     "orthogonal_",
+    "sparse_",
     "trunc_normal_",
     "uniform_",
     "xavier_normal_",
@@ -130,6 +133,38 @@ def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     q *= gain * np.copysign(1, np.diagonal(r))  # without these signs, q would be biased
     with at_once():
         return tensor.copy_(creation.tensor(q.T if rows < columns else q).reshape(tensor.shape))
+
+
+def eye_(tensor: Tensor) -> Tensor:
+    """The identity matrix, or as much of it as fits."""
+    if tensor.ndim != 2:
+        raise ValueError(f"eye_: shape {tensor.shape} must have two dimensions")
+    with at_once():
+        return tensor.copy_(creation.eye(tensor.shape[0], tensor.shape[1]))
+
+
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """The weight of a convolution that passes its input on, in each of `groups`."""
+    if tensor.ndim not in (3, 4, 5) or tensor.shape[0] % groups:
+        raise ValueError(
+            f"dirac_: shape {tensor.shape} is not that of a convolution's weight in {groups} groups"
+        )
+    outputs, inputs, *window = tensor.shape
+    values = np.zeros(tensor.shape, np.float32)
+    values[:, :, *(n // 2 for n in window)] = np.tile(
+        np.eye(outputs // groups, inputs), (groups, 1)
+    )
+    with at_once():
+        return tensor.copy_(creation.tensor(values))
+
+
+def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01) -> Tensor:
+    """Normal draws, with zeros at a share `sparsity` of each column."""
+    if tensor.ndim != 2:
+        raise ValueError(f"sparse_: shape {tensor.shape} must have two dimensions")
+    with at_once():
+        is_zero = rand(tensor.shape).argsort(0) < math.ceil(sparsity * tensor.shape[0])
+        return normal_(tensor, std=std).masked_fill_(is_zero.to(tensor.device), 0)
 
 
 def _fans(name: str, weight: Tensor) -> dict[str, int]:

@@ -9,6 +9,7 @@ from sampan.core.operations import axis_of
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.decorators import in_float32
 from sampan.ir.sizes import describe
+from sampan.nn import functional as F
 from sampan.nn.module import Module
 
 
@@ -91,3 +92,26 @@ class Crop(Module):
 
     def extra_repr(self) -> str:
         return f"{self.offsets}"
+
+
+class CosineSimilarity(Module):
+    """`F.cosine_similarity` as a layer."""
+
+    def __init__(self, dim: int = 1, eps: float = 1e-8) -> None:
+        self.dim = dim
+        self.eps = eps
+
+    def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return F.cosine_similarity(x1, x2, self.dim, self.eps)
+
+
+class PairwiseDistance(Module):
+    """`F.pairwise_distance` as a layer."""
+
+    def __init__(self, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> None:
+        self.norm = p
+        self.eps = eps
+        self.keepdim = keepdim
+
+    def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return F.pairwise_distance(x1, x2, self.norm, self.eps, self.keepdim)

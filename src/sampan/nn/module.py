@@ -476,6 +476,19 @@ class Module(Watched):
         return {name: x for name, x in self._own_tensors() if name not in self._transient_names}
 
 
+class FunctionLayer(Module):
+    """Calls its function with the attributes that are named for that function's arguments."""
+
+    _function: ClassVar[Callable[..., Any]]
+    _settings: ClassVar[tuple[str, ...]] = ()
+
+    def forward(self, input: Tensor) -> Any:
+        return type(self)._function(input, **{name: getattr(self, name) for name in self._settings})
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in self._settings)
+
+
 def own_tensors(module: Module) -> dict[str, Tensor]:
     """Its parameters and buffers without its children's, whatever a subclass says that it holds."""
     return dict(module._own_tensors())

@@ -30,3 +30,31 @@ class Dropout2d(DropoutBase):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.dropout2d(input, self.p, self.training, self.inplace)
+
+
+class Dropout1d(DropoutBase):
+    """`F.dropout1d` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.dropout1d(input, self.p, self.training, self.inplace)
+
+
+class Dropout3d(DropoutBase):
+    """`F.dropout3d` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.dropout3d(input, self.p, self.training, self.inplace)
+
+
+class AlphaDropout(DropoutBase):
+    """`F.alpha_dropout` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.alpha_dropout(input, self.p, self.training)  # in PyTorch too, never in place
+
+
+class FeatureAlphaDropout(DropoutBase):
+    """`F.feature_alpha_dropout` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.feature_alpha_dropout(input, self.p, self.training)

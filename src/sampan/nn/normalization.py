@@ -172,29 +172,49 @@ class _ChannelNorm(_Norm):
             )
 
 
-class InstanceNorm2d(_ChannelNorm):
-    """Normalises each channel of each image of (N, C, H, W). It keeps no running statistics."""
-
-    _ranks = (4,)
-    _fixed_settings = ("track_running_stats", "running_mean", "running_var")
+class InstanceNormBase(_ChannelNorm):
     _absent_methods = ("_apply_instance_norm", "_get_no_batch_dim", "_handle_no_batch_input")
 
     def __init__(
         self,
         num_features: int,
         eps: float = 1e-5,
-        *,
+        momentum: float | None = 0.1,
         affine: bool = False,
+        track_running_stats: bool = False,
         **placement: Unpack[Placement],
     ) -> None:
-        super().__init__(num_features, eps, 0.1, affine, False, placement)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, placement)
 
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
-        return F.group_norm(input, int(input.shape[1]), self.weight, self.bias, self.eps)
+        is_batched = input.ndim == self._ranks[-1]
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        uses_input = self.training or not self.track_running_stats
+        batch = input if is_batched else input.unsqueeze(0)
+        output = F.instance_norm(batch, *tensors, uses_input, self.momentum or 0.0, self.eps)
+        return output if is_batched else output.squeeze(0)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}"
+
+
+class InstanceNorm1d(InstanceNormBase):
+    """Normalises each channel of each example of (N, C, L)."""
+
+    _ranks = (2, 3)
+
+
+class InstanceNorm2d(InstanceNormBase):
+    """Normalises each channel of each example of (N, C, H, W)."""
+
+    _ranks = (3, 4)
+
+
+class InstanceNorm3d(InstanceNormBase):
+    """Normalises each channel of each example of (N, C, D, H, W)."""
+
+    _ranks = (4, 5)
 
 
 class BatchNormBase(_ChannelNorm):
@@ -247,6 +267,12 @@ class BatchNorm2d(BatchNormBase):
     """For (N, C, H, W)."""
 
     _ranks = (4,)
+
+
+class BatchNorm3d(BatchNormBase):
+    """For (N, C, D, H, W)."""
+
+    _ranks = (5,)
 
 
 class LocalResponseNorm(Module):

@@ -30,7 +30,8 @@ class Parameter(Tensor):
 
     _is_parameter = True
 
-    def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
+    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+        data = untouched_zeros((0,)) if data is None else data
         if context.trace:
             raise TraceError("create parameters before calling the static function, not in it")
         if not isinstance(data, Tensor):

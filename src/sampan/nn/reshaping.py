@@ -12,7 +12,10 @@ from sampan.nn.module import Module
 
 
 class Identity(Module):
-    """Returns its input."""
+    """Returns its input. It takes any settings, so that it can stand in for any layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
     def forward(self, input: Any) -> Any:
         return input

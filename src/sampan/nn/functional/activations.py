@@ -9,14 +9,14 @@ from sampan.core.functions import where
 from sampan.core.random import rand
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import laid_out_like
-from sampan.core.tensor.decorators import in_float32
+from sampan.core.tensor.creation import zeros_like
+from sampan.core.tensor.decorators import in_float32, numpy_names
 from sampan.core.tensor.recording import recorded
+from sampan.ir.dtypes import DType
 from sampan.ir.sizes import describe
 
 sigmoid = Tensor.sigmoid
 tanh = Tensor.tanh
-softmax = Tensor.softmax
-log_softmax = Tensor.log_softmax
 
 # With these, SELU keeps a mean of zero and a variance of one from layer to layer.
 _SELU_ALPHA = 1.6732632423543772
@@ -79,12 +79,13 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 
 
 @recorded
-@in_float32
-def celu(input: Tensor, alpha: float = 1.0) -> Tensor:
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input`, or `alpha * (exp(input / alpha) - 1)` where it is negative."""
     if alpha == 0:
         raise ValueError("celu: alpha cannot be zero")
-    return where(input > 0, input, alpha * (input.clamp(max=0) / alpha).expm1())
+    return _applied(
+        lambda x: where(x > 0, x, alpha * (x.clamp(max=0) / alpha).expm1()), input, inplace
+    )
 
 
 @recorded
@@ -113,24 +114,123 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 @recorded
-@in_float32
-def mish(input: Tensor) -> Tensor:
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * tanh(softplus(input))`."""
-    return input * log_one_plus_exp(input).tanh()
+    return _applied(lambda x: x * log_one_plus_exp(x).tanh(), input, inplace)
 
 
 @recorded
-@in_float32
-def hardsigmoid(input: Tensor) -> Tensor:
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """`relu6(input + 3) / 6`."""
-    return relu6(input + 3) / 6
+    return _applied(lambda x: relu6(x + 3) / 6, input, inplace)
+
+
+@recorded
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input * hardsigmoid(input)`."""
+    return _applied(lambda x: x * hardsigmoid(x), input, inplace)
+
+
+@recorded
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    """`value` in place of the elements that are at most `threshold`."""
+    return _applied(lambda x: x.masked_fill(x <= threshold, value), input, inplace)
+
+
+@recorded
+def rrelu(
+    input: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    inplace: bool = False,
+) -> Tensor:
+    """A leaky ReLU whose slopes are drawn between two bounds in training, and else halfway."""
+    if lower > upper:
+        raise ValueError(f"rrelu: lower {lower} is greater than upper {upper}")
+    if not training:
+        return leaky_relu(input, (lower + upper) / 2, inplace)
+    slopes = rand(input.shape, device=input.device) * (upper - lower) + lower
+    return _applied(lambda x: where(x > 0, x, x * slopes.to(x.dtype)), input, inplace)
+
+
+def _overwriting(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def in_place(input: Tensor, *args: float, **kwargs: float) -> Tensor:
+        return function(input, *args, **kwargs, inplace=True)
+
+    in_place.__name__ = in_place.__qualname__ = f"{function.__name__}_"
+    in_place.__doc__ = f"`{function.__name__}`, written over its input."
+    return in_place
+
+
+relu_, hardtanh_, leaky_relu_, elu_, celu_, selu_, threshold_, rrelu_ = map(
+    _overwriting, (relu, hardtanh, leaky_relu, elu, celu, selu, threshold, rrelu)
+)
+
+
+@recorded
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """Zeros in place of the elements that are within `lambd` of zero."""
+    return input.masked_fill(input.abs() <= lambd, 0)
 
 
 @recorded
 @in_float32
-def hardswish(input: Tensor) -> Tensor:
-    """`input * hardsigmoid(input)`."""
-    return input * hardsigmoid(input)
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """Each element moved towards zero by `lambd`, but not past it."""
+    if lambd < 0:
+        raise ValueError(f"softshrink: lambd {lambd} is negative")
+    return where(input.abs() <= lambd, 0.0, input - input.sign() * lambd)
+
+
+@recorded
+@in_float32
+def tanhshrink(input: Tensor) -> Tensor:
+    """`input - tanh(input)`."""
+    return input - input.tanh()
+
+
+@recorded
+@in_float32
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along `dim`, times the sigmoid of the second."""
+    if input.size(dim) % 2:
+        raise ValueError(f"glu: dimension {dim} of input {describe(input.shape)} must be even")
+    half = input.size(dim) // 2
+    return input.narrow(dim, 0, half) * input.narrow(dim, half, half).sigmoid()
+
+
+@recorded
+@numpy_names
+def softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    """Without `dim`, PyTorch's old rule holds: 0 for one or three dimensions, and else 1."""
+    return input.softmax(_softmax_dim(input, dim), dtype=dtype)
+
+
+@recorded
+@numpy_names
+def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    """The logarithm of `softmax`, without underflow."""
+    return input.log_softmax(_softmax_dim(input, dim), dtype=dtype)
+
+
+@recorded
+def softmin(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    """`softmax(-input)`."""
+    return softmax(-input, dim, dtype=dtype)
+
+
+@recorded
+@in_float32
+def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, *, dim: int = -1) -> Tensor:
+    """A relaxed draw of a class. With `hard` it is one-hot, and keeps the relaxed gradient."""
+    uniform = rand(logits.shape, dtype=logits.dtype, device=logits.device).clamp(min=1e-30)
+    soft = ((logits - (-uniform.log()).log()) / tau).softmax(dim)
+    if not hard:
+        return soft
+    return zeros_like(soft).scatter(dim, soft.argmax(dim, keepdim=True), 1.0) + (
+        soft - soft.detach()
+    )
 
 
 @recorded
@@ -184,6 +284,41 @@ def dropout2d(
     return _dropped(input, p, (*input.shape[:2], 1, 1), inplace) if training and p else input
 
 
+@recorded
+def dropout1d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """Dropout of whole channels of (N, C, L) or (C, L)."""
+    return _without_channels("dropout1d", 1, input, p, training, inplace)
+
+
+@recorded
+def dropout3d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """Dropout of whole channels of (N, C, D, H, W) or (C, D, H, W)."""
+    return _without_channels("dropout3d", 3, input, p, training, inplace)
+
+
+@recorded
+def alpha_dropout(
+    input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False
+) -> Tensor:
+    """The dropout for SELU, which keeps a mean of zero and a variance of one."""
+    check_probability("alpha_dropout", p)
+    return _saturated(input, p, input.shape, inplace) if training and p else input
+
+
+@recorded
+def feature_alpha_dropout(
+    input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False
+) -> Tensor:
+    """`alpha_dropout` of whole channels of (N, C, ...)."""
+    check_probability("feature_alpha_dropout", p)
+    mask_shape = (*input.shape[:2], *[1] * (input.ndim - 2))
+    return _saturated(input, p, mask_shape, inplace) if training and p else input
+
+
 def check_probability(owner: str, p: float, name: str = "the probability") -> None:
     if not 0 <= p <= 1:
         raise ValueError(f"{owner}: {name} {p} is not between 0 and 1")
@@ -204,6 +339,30 @@ def _dropped(input: Tensor, p: float, mask_shape: tuple[int, ...], inplace: bool
     is_kept = rand(mask_shape, device=input.device) >= p
     scale = 1 / (1 - p) if p < 1 else 0.0
     return _applied(lambda x: laid_out_like(where(is_kept, x * scale, 0.0), [x]), input, inplace)
+
+
+def _without_channels(
+    name: str, axes: int, input: Tensor, p: float, training: bool, inplace: bool
+) -> Tensor:
+    check_probability(name, p)
+    if input.ndim - axes not in (1, 2):
+        raise ValueError(
+            f"{name}: input {describe(input.shape)} must have {axes + 1} or {axes + 2} dimensions"
+        )
+    mask_shape = (*input.shape[:-axes], *[1] * axes)
+    return _dropped(input, p, mask_shape, inplace) if training and p else input
+
+
+def _saturated(input: Tensor, p: float, mask_shape: tuple[int, ...], inplace: bool) -> Tensor:
+    """Dropped elements take SELU's lowest value, and all are then standardised again."""
+    is_kept = rand(mask_shape, device=input.device) >= p
+    lowest = -_SELU_SCALE * _SELU_ALPHA
+    scale = ((1 - p) * (1 + p * lowest**2)) ** -0.5 if p < 1 else 0.0
+    return _applied(lambda x: (where(is_kept, x, lowest) - p * lowest) * scale, input, inplace)
+
+
+def _softmax_dim(input: Tensor, dim: int | None) -> int:
+    return int(input.ndim not in (0, 1, 3)) if dim is None else dim
 
 
 @in_float32

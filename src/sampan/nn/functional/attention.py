@@ -29,11 +29,13 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     *,
     scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     """`softmax(query @ key.T * scale + mask) @ value`, from (..., L, E), (..., S, E), (..., S, V).
 
     `attn_mask` broadcasts to (..., L, S). A boolean one is true where a query may see a key, and
     any other is added to the scores. With `is_causal`, query `i` sees no key after key `i`.
+    With `enable_gqa`, each head of keys and values (dimension -3) serves several of queries.
     """
     if (
         min(node_of(x).ndim for x in (query, key, value)) < 2
@@ -44,6 +46,10 @@ def scaled_dot_product_attention(
             f"scaled_dot_product_attention: query {describe(query.shape)}, key "
             f"{describe(key.shape)} and value {describe(value.shape)} must have the shapes "
             "(..., queries, width), (..., keys, width) and (..., keys, any)"
+        )
+    if enable_gqa:
+        key, value = (
+            x.repeat_interleave(int(query.size(-3)) // int(x.size(-3)), -3) for x in (key, value)
         )
     masks = [] if attn_mask is None else [attn_mask]
     return dropout(dot_product_weights(query, key, masks, is_causal, scale), dropout_p) @ value

@@ -32,6 +32,23 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return (_affine_in_float32 if needs_room else _affine)(input, weight, bias)
 
 
+@recorded
+@in_float32
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input1 @ weight[k] @ input2 + bias[k]` for each output `k`."""
+    if input1.shape[:-1] != input2.shape[:-1] or weight.shape[1:] != (
+        *input1.shape[-1:],
+        *input2.shape[-1:],
+    ):
+        raise ValueError(
+            f"bilinear: inputs {describe(input1.shape)} and {describe(input2.shape)} and weight "
+            f"{describe(weight.shape)} must be (..., first), (..., second) and (out, first, second)"
+        )
+    halfway = (input2 @ weight.flatten(0, 1).T).unflatten(-1, weight.shape[:2])
+    output = (halfway * input1.unsqueeze(-2)).sum(-1)
+    return output if bias is None else output + bias
+
+
 def may_overflow_before_bias(x: Node) -> bool:
     """Whether a product with `x` should stay in float32 until its bias is added.
 

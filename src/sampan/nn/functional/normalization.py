@@ -154,6 +154,42 @@ def batch_norm(
 
 
 @recorded
+@in_float32(like="input", keep=["running_mean", "running_var"])
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel of each example of (N, C, ...), or else use running statistics."""
+    if not use_input_stats:
+        return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    if numel(input.shape[2:]) <= 1:
+        raise ValueError(
+            f"instance_norm: input {describe(input.shape)} must have several values a channel"
+        )
+    dims = range(2, input.ndim)
+    with no_grad():
+        for running, statistic in ((running_mean, input.mean), (running_var, input.var)):
+            if running is not None:
+                running.add_(statistic(dims).mean(0) - running, alpha=momentum)
+    return group_norm(input, int(input.shape[1]), weight, bias, eps)
+
+
+@recorded
+@in_float32
+def pairwise_distance(
+    x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Tensor:
+    """The `p`-norm of `x1 - x2 + eps` along the last dimension."""
+    return (x1 - x2 + eps).norm(p, -1, keepdim=keepdim)
+
+
+@recorded
 @in_float32
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0

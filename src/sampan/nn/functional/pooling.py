@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from sampan.core.functions import keeps_channels_last, where
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
-from sampan.core.tensor.creation import arange, full, tensor
+from sampan.core.tensor.creation import arange, full, tensor, zeros
 from sampan.core.tensor.decorators import in_float32
 from sampan.core.tensor.recording import recorded
-from sampan.ir.dtypes import bounds
+from sampan.ir.dtypes import bounds, float32, float64
 from sampan.ir.node import Node
 from sampan.ir.primitives import elementwise as ew
 from sampan.ir.primitives import sources
@@ -19,7 +20,7 @@ from sampan.ir.primitives.convolution import ADAPTIVE, POOL, Window
 from sampan.ir.primitives.indexed import check_index
 from sampan.ir.primitives.reductions import SUM
 from sampan.ir.primitives.views import along, detach
-from sampan.ir.sizes import Dim, describe, numel, same
+from sampan.ir.sizes import Dim, describe, example, numel, same
 from sampan.nn.functional.convolution import Images, Ints, per_axis, planar, planar_windows
 
 Lengths: TypeAlias = Tensor | Sequence[Any]  # integers, in lists as deep as the batch's axes
@@ -35,10 +36,13 @@ def max_pool1d(
     padding: Ints = 0,
     dilation: Ints = 1,
     ceil_mode: bool = False,
-) -> Tensor:
+    return_indices: bool = False,
+) -> Any:
     """The largest element of each window. The first of several gets the gradient."""
     x = Images("max_pool1d", input, 1)
-    return _largest(x, *_windows(x, kernel_size, stride, padding, dilation, ceil_mode))
+    return _largest(
+        x, *_windows(x, kernel_size, stride, padding, dilation, ceil_mode), return_indices
+    )
 
 
 @recorded
@@ -50,10 +54,13 @@ def max_pool2d(
     padding: Ints = 0,
     dilation: Ints = 1,
     ceil_mode: bool = False,
-) -> Tensor:
+    return_indices: bool = False,
+) -> Any:
     """`max_pool1d` for images."""
     x = Images("max_pool2d", input, 2)
-    return _largest(x, *_windows(x, kernel_size, stride, padding, dilation, ceil_mode))
+    return _largest(
+        x, *_windows(x, kernel_size, stride, padding, dilation, ceil_mode), return_indices
+    )
 
 
 @recorded
@@ -81,25 +88,98 @@ def avg_pool2d(
     padding: Ints = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Tensor:
-    """`avg_pool1d` for images."""
+    """`avg_pool1d` for images. A `divisor_override` divides each window's sum."""
     x = Images("avg_pool2d", input, 2)
-    return _average(x, *_windows(x, kernel_size, stride, padding, 1, ceil_mode), count_include_pad)
+    windows, size = _windows(x, kernel_size, stride, padding, 1, ceil_mode)
+    if divisor_override is None:
+        return _average(x, windows, size, count_include_pad)
+    if divisor_override == 0:
+        raise ValueError("avg_pool2d: divisor_override cannot be zero")
+    return _total(x, windows, size) / divisor_override
 
 
 @recorded
-def adaptive_max_pool1d(input: Tensor, output_size: Ints) -> Tensor:
+@in_float32
+def lp_pool1d(
+    input: Tensor,
+    norm_type: float,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The `norm_type`-th root of the sum of that power of each window's elements."""
+    return _power_pool("lp_pool1d", 1, input, norm_type, kernel_size, stride, ceil_mode)
+
+
+@recorded
+@in_float32
+def lp_pool2d(
+    input: Tensor,
+    norm_type: float,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """`lp_pool1d` for images."""
+    return _power_pool("lp_pool2d", 2, input, norm_type, kernel_size, stride, ceil_mode)
+
+
+@recorded
+def max_unpool1d(
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Put maxima back where `max_pool1d` found them, among zeros."""
+    return _unpooled(1, input, indices, kernel_size, stride, padding, output_size)
+
+
+@recorded
+def max_unpool2d(
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Put maxima back where `max_pool2d` found them, among zeros."""
+    return _unpooled(2, input, indices, kernel_size, stride, padding, output_size)
+
+
+@recorded
+def max_unpool3d(
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Put maxima back where `max_pool3d` found them, among zeros."""
+    return _unpooled(3, input, indices, kernel_size, stride, padding, output_size)
+
+
+@recorded
+def adaptive_max_pool1d(input: Tensor, output_size: Ints, return_indices: bool = False) -> Any:
     """The largest element of each of `output_size` windows."""
     x = Images("adaptive_max_pool1d", input, 1)
-    return _largest(x, *_adaptive(x, output_size))
+    return _largest(x, *_adaptive(x, output_size), return_indices)
 
 
 @recorded
 @keeps_channels_last
-def adaptive_max_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+def adaptive_max_pool2d(
+    input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False
+) -> Any:
     """`adaptive_max_pool1d` for images. A size of None stays as it is."""
     x = Images("adaptive_max_pool2d", input, 2)
-    return _largest(x, *_adaptive(x, output_size))
+    return _largest(x, *_adaptive(x, output_size), return_indices)
 
 
 @recorded
@@ -211,9 +291,76 @@ def _adaptive(x: Images, size: int | Sequence[int | None]) -> tuple[list[Window]
     return [ADAPTIVE] * x.axes, [n or own for n, own in zip(wanted, x.size, strict=True)]
 
 
-def _largest(x: Images, windows: list[Window], size: list[Dim]) -> Tensor:
+def _largest(x: Images, windows: list[Window], size: list[Dim], return_indices: bool) -> Any:
+    def picked(values: Node, guide: Node) -> Tensor:
+        return x.restore(POOL(values, guide, size=planar(size), windows=planar_windows(windows)))
+
     guide = detach(x.node)
-    return x.restore(POOL(x.node, guide, size=planar(size), windows=planar_windows(windows)))
+    if not return_indices:
+        return picked(x.node, guide)
+    # Positions are pooled as floats, of a type that holds them and the guide exactly.
+    is_narrow = guide.dtype is not float64 and example(numel(x.size)) <= 2**float32.digits
+    dtype = float32 if is_narrow else float64
+    places = arange(numel(x.size), device=wrap(guide).device).to(dtype).reshape(guide.shape[2:])
+    indices = picked(node_of(places.expand(guide.shape)), ew.cast(guide, dtype))
+    return picked(x.node, guide), indices.long()
+
+
+def _total(x: Images, windows: list[Window], size: list[Dim]) -> Tensor:
+    return x.restore(POOL(x.node, size=planar(size), windows=planar_windows(windows)))
+
+
+def _power_pool(
+    name: str,
+    axes: int,
+    input: Tensor,
+    power: float,
+    kernel_size: Ints,
+    stride: Ints | None,
+    ceil: bool,
+) -> Tensor:
+    """As in PyTorch, a window that hangs over the edge is scaled up to a whole one."""
+    x = Images(name, input**power, axes)
+    windows, size = _windows(x, kernel_size, stride, 0, 1, ceil)
+    total = _average(x, windows, size, True) * math.prod(window.taps for window in windows)
+    return (total.sign() * total.abs().relu()) ** (1 / power)
+
+
+def _unpooled(
+    axes: int,
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None,
+    padding: Ints,
+    output_size: Sequence[int] | None,
+) -> Tensor:
+    name = f"max_unpool{axes}d"
+    if input.ndim - axes not in (1, 2) or indices.shape != input.shape:
+        raise ValueError(
+            f"{name}: input {describe(input.shape)} and indices {describe(indices.shape)} must "
+            f"have one shape, of {axes + 1} or {axes + 2} dimensions"
+        )
+    taps = per_axis(name, "kernel_size", kernel_size, axes, least=1)
+    strides = taps if stride is None else per_axis(name, "stride", stride, axes, least=1)
+    paddings = per_axis(name, "padding", padding, axes, least=0)
+    sides = zip(input.shape[-axes:], taps, strides, paddings, strict=True)
+    size = [(length - 1) * step + span - 2 * margin for length, span, step, margin in sides]
+    if output_size is not None:
+        wanted = list(output_size[-axes:])
+        if any(abs(a - b) >= step for a, b, step in zip(wanted, size, strides, strict=True)):
+            raise ValueError(
+                f"{name}: output_size {describe(wanted)} is a stride or more from {describe(size)}"
+            )
+        size = wanted
+    blank = zeros(*input.shape[:-axes], math.prod(size), dtype=input.dtype, device=input.device)
+    positions = indices.flatten(-axes)
+    values = input.flatten(-axes)
+    # Two windows may name one place. It is written once, but both get its gradient.
+    written = blank.scatter(-1, positions, values.detach())
+    return written.scatter_add(
+        -1, positions, where(values.isfinite(), values - values.detach(), 0.0)
+    ).unflatten(-1, size)
 
 
 def _average(x: Images, windows: list[Window], size: list[Dim], count_padding: bool) -> Tensor:

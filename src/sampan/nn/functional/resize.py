@@ -14,6 +14,7 @@ from sampan.core.tensor.recording import recorded
 from sampan.ir import dtypes
 from sampan.ir.sizes import describe, example
 from sampan.nn.functional.convolution import Ints
+from sampan.nn.functional.pooling import adaptive_avg_pool1d
 
 _PADDING_MODES = ("constant", "reflect", "replicate", "circular")
 
@@ -79,15 +80,25 @@ def interpolate(
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
-    *,
+    recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
     """Resize the dimensions of (N, C, ...) after the second, to `size` or by `scale_factor`.
 
-    `mode` is "nearest", "nearest-exact", "linear", "bilinear", "bicubic" or "trilinear".
+    `mode` is "nearest", "nearest-exact", "area", "linear", "bilinear", "bicubic" or "trilinear".
     """
     _check_mode(input, mode, align_corners, antialias)
     targets = _targets(input, size, scale_factor)
+    if recompute_scale_factor:
+        if size is not None:
+            raise ValueError("interpolate: recompute_scale_factor needs scale_factor, not size")
+        targets = [(count, None) for count, _ in targets]
+    if mode == "area":
+        for axis, (count, _) in enumerate(targets, start=2):
+            rows = input.transpose(axis, -1)
+            means = adaptive_avg_pool1d(rows.flatten(0, -2), count)
+            input = means.unflatten(0, rows.shape[:-1]).transpose(axis, -1)
+        return input.contiguous()
     if mode not in _SMOOTH_MODES:
         return _nearest(input, targets, is_centred=mode == "nearest-exact")
     smooth = cubic(-0.5 if antialias else -0.75) if mode == "bicubic" else LINEAR
@@ -206,14 +217,14 @@ def _is_small_image(targets: list[tuple[int, float | None]]) -> bool:
 def _check_mode(x: Tensor, mode: str, align_corners: bool | None, antialias: bool) -> None:
     if x.ndim < 3 or 0 in x.shape[2:]:
         raise ValueError(f"interpolate: input {describe(x.shape)} must be (N, C, ...), not empty")
-    if mode in ("nearest", "nearest-exact"):
+    if mode in ("nearest", "nearest-exact", "area"):
         if align_corners is not None or antialias:
             raise ValueError(f"interpolate: {mode} mode takes neither align_corners nor antialias")
     elif _SMOOTH_MODES.get(mode) != x.ndim - 2:
         fitting = [name for name, axes in _SMOOTH_MODES.items() if axes == x.ndim - 2]
         raise ValueError(
             f"interpolate: for input {describe(x.shape)}, mode must be one of "
-            f"{', '.join(['nearest', 'nearest-exact', *fitting])}, not {mode!r}"
+            f"{', '.join(['nearest', 'nearest-exact', *fitting, 'area'])}, not {mode!r}"
         )
     elif not x.is_floating_point():
         raise TypeError(f"interpolate: {mode} mode needs floating-point input, not {x.dtype.name}")
