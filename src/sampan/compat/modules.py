@@ -14,6 +14,8 @@ from typing import Any
 
 _DATA = ["sampan.utils.data"]
 _NN = ["sampan.nn", "sampan.compat.modules:PARALLEL"]
+_VISION = "sampan.compat.vision"
+_MODELS = [f"{_VISION}.models"]
 
 # For each module, the objects that hold its names; the first that has a name gives it. A module
 # offers those in its `__all__`, and any other object its public attributes.
@@ -51,7 +53,26 @@ SOURCES: dict[str, list[str]] = {
     "torch.nn.parallel.data_parallel": ["sampan.compat.parallel"],
     "torch.nn.parallel.distributed": ["sampan.compat.parallel"],
     # Images
-    "torchvision": [],
+    "torchvision": [_VISION],
+    "torchvision.datasets": [f"{_VISION}.datasets"],
+    **{
+        f"torchvision.datasets.{name}": [f"{_VISION}.datasets"]
+        for name in ("cifar", "folder", "mnist", "vision")
+    },
+    "torchvision.io": [f"{_VISION}.files"],
+    "torchvision.io.image": [f"{_VISION}.files"],
+    "torchvision.models": _MODELS,
+    **{
+        f"torchvision.models.{name}": [*_MODELS, f"{_VISION}.networks"]
+        for name in ("densenet", "mobilenet", "mobilenetv2", "resnet", "vgg")
+    },
+    "torchvision.transforms": [f"{_VISION}.transforms", f"{_VISION}.augment"],
+    "torchvision.transforms.autoaugment": [f"{_VISION}.augment"],
+    "torchvision.transforms.functional": [f"{_VISION}.functional"],
+    "torchvision.transforms.transforms": [f"{_VISION}.transforms"],
+    "torchvision.transforms.v2": [f"{_VISION}.v2"],
+    "torchvision.transforms.v2.functional": [f"{_VISION}.functional"],
+    "torchvision.utils": [f"{_VISION}.files"],
 }
 
 
@@ -104,7 +125,10 @@ _ABSENT = object()
 
 @functools.cache
 def stand_in(name: str) -> StandIn:
-    return StandIn(name)
+    module = StandIn(name)
+    if name in ("torchvision.datasets", "torchvision.models"):
+        dir(module)  # which fills its `__dict__`, where programs look their options up
+    return module
 
 
 def _names_of(source: object) -> list[str]:

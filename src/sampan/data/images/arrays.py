@@ -64,8 +64,8 @@ def idx_labels_beside(path: str) -> str | None:
 
 def read_idx(path: str, labels: str | None) -> Part:
     """From a file of images, and any file of their `labels`."""
-    store = numbered(standardised(_idx_array(path), path), path)
-    return labelled_by(store, _idx_array(labels) if labels else None, None, f"{labels} and {path}")
+    store = numbered(standardised(idx_array(path), path), path)
+    return labelled_by(store, idx_array(labels) if labels else None, None, f"{labels} and {path}")
 
 
 def is_cifar_name(name: str) -> bool:
@@ -109,7 +109,7 @@ def read_npz(path: str, split: Split | None, wants_labels: bool) -> Part:
     return labelled_by(store, values, None if classes is None else classes.tolist(), source)
 
 
-def _idx_array(path: str) -> Array:
+def idx_array(path: str) -> Array:
     with open_bytes(path) as file:
         start = file.read(4)
         axes = idx_axes(start)

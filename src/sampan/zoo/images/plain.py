@@ -103,7 +103,7 @@ def cifar_vgg(shape: ImageShape, classes: int) -> Layers:
     return layers | global_average() | {"classifier": classifier}
 
 
-def alexnet(shape: ImageShape, classes: int) -> Layers:
+def alexnet(shape: ImageShape, classes: int, dropout: float = 0.5) -> Layers:
     """Krizhevsky (2014), with torchvision's names."""
     features = nn.Sequential(
         *(nn.Conv2d(shape.channels, 64, 11, stride=4, padding=2), nn.ReLU(), nn.MaxPool2d(3, 2)),
@@ -113,8 +113,8 @@ def alexnet(shape: ImageShape, classes: int) -> Layers:
         *(nn.Conv2d(256, 256, 3, padding=1), nn.ReLU(), nn.MaxPool2d(3, 2)),
     )
     classifier = nn.Sequential(
-        *(nn.Dropout(), nn.Linear(256 * 6 * 6, 4096), nn.ReLU()),
-        *(nn.Dropout(), nn.Linear(4096, 4096), nn.ReLU()),
+        *(nn.Dropout(dropout), nn.Linear(256 * 6 * 6, 4096), nn.ReLU()),
+        *(nn.Dropout(dropout), nn.Linear(4096, 4096), nn.ReLU()),
         nn.Linear(4096, classes),
     )
     return _with_classifier(features, 6, classifier)
@@ -122,20 +122,27 @@ def alexnet(shape: ImageShape, classes: int) -> Layers:
 
 def vgg(shape: ImageShape, classes: int, depth: int, batch_norm: bool) -> Layers:
     """Simonyan and Zisserman (2014), with torchvision's names."""
+    features = vgg_features(shape.channels, depth, batch_norm)
+    return _with_classifier(features, 7, vgg_classifier(classes))
+
+
+def vgg_features(inputs: int, depth: int, batch_norm: bool) -> nn.Sequential:
     features = nn.Sequential()
-    inputs = shape.channels
     for width, length in zip((64, 128, 256, 512, 512), VGG_STAGES[depth], strict=True):
         for _ in range(length):
             features.append(nn.Conv2d(inputs, width, 3, padding=1))
             features.extend([nn.BatchNorm2d(width), nn.ReLU()] if batch_norm else [nn.ReLU()])
             inputs = width
         features.append(nn.MaxPool2d(2))
-    classifier = nn.Sequential(
-        *(nn.Linear(512 * 7 * 7, 4096), nn.ReLU(), nn.Dropout()),
-        *(nn.Linear(4096, 4096), nn.ReLU(), nn.Dropout()),
+    return features
+
+
+def vgg_classifier(classes: int, dropout: float = 0.5) -> nn.Sequential:
+    return nn.Sequential(
+        *(nn.Linear(512 * 7 * 7, 4096), nn.ReLU(), nn.Dropout(dropout)),
+        *(nn.Linear(4096, 4096), nn.ReLU(), nn.Dropout(dropout)),
         nn.Linear(4096, classes),
     )
-    return _with_classifier(features, 7, classifier)
 
 
 def _normalised(inputs: int, outputs: int) -> list[nn.Module]:

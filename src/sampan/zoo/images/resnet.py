@@ -80,9 +80,21 @@ def resnetv2(shape: ImageShape, classes: int, depth: int) -> Layers:
 def densenet(shape: ImageShape, classes: int, depth: int) -> Layers:
     """With the names that torchvision and timm share."""
     growth, lengths = DENSENET_PLANS[depth]
-    width = 2 * growth
+    features, width = dense_features(shape.channels, 2 * growth, growth, lengths)
+    return {
+        "features": features,
+        "relu": nn.ReLU(),
+        **global_average(),
+        "classifier": nn.Linear(width, classes),
+    }
+
+
+def dense_features(
+    inputs: int, width: int, growth: int, lengths: Sequence[int]
+) -> tuple[nn.Sequential, int]:
+    """DenseNet's layers from a first convolution of this `width`, and their last channels."""
     features: Layers = {
-        "conv0": convolution(shape.channels, width, 7, stride=2),
+        "conv0": convolution(inputs, width, 7, stride=2),
         "norm0": nn.BatchNorm2d(width),
         "relu0": nn.ReLU(),
         "pool0": nn.MaxPool2d(3, 2, padding=1),
@@ -95,12 +107,7 @@ def densenet(shape: ImageShape, classes: int, depth: int) -> Layers:
             features[f"transition{number}"] = nn.Sequential(transition)
             width //= 2
     features["norm5"] = nn.BatchNorm2d(width)
-    return {
-        "features": nn.Sequential(features),
-        "relu": nn.ReLU(),
-        **global_average(),
-        "classifier": nn.Linear(width, classes),
-    }
+    return nn.Sequential(features), width
 
 
 class _Step(NamedTuple):
