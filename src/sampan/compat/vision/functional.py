@@ -304,7 +304,7 @@ def pad(img: Picture, padding: Ints, fill: Any = 0, padding_mode: str = "constan
 
 @functools.lru_cache(256)
 def _padded_positions(length: int, before: int, after: int, mode: Any) -> Array:
-    return cast("Array", np.pad(np.arange(length), (before, after), mode))
+    return np.pad(np.arange(length), (before, after), mode)
 
 
 def _picked(img: Picture, rows: Array, columns: Array) -> Picture:
@@ -345,8 +345,13 @@ def resize(
     if _is_pil(img):
         return img.resize(new[::-1], mode.in_pillow)
     is_smooth = mode.value in ("bilinear", "bicubic")
-    planes = _real(img).reshape(1, -1, *old)
-    planes = F.interpolate(planes, new, mode=mode.value, antialias=is_smooth and bool(antialias))
+    antialias, planes = is_smooth and bool(antialias), _real(img).reshape(1, -1, *old)
+    if antialias and planes.dtype is dtypes.float32 and is_plain(planes):
+        # The filters are the same, and Pillow is several times as fast as uncompiled code.
+        images = map(Image.fromarray, values_of(planes)[0])
+        planes = copied(np.array([x.resize((new[1], new[0]), mode.in_pillow) for x in images]))
+    else:
+        planes = F.interpolate(planes, new, mode=mode.value, antialias=antialias)
     if img.dtype is dtypes.uint8:
         planes = planes.clamp(0, 255)
     return _rounded(planes.reshape(*img.shape[:-2], *new), img.dtype)
@@ -486,6 +491,8 @@ def erase(img: Tensor, i: int, j: int, h: int, w: int, v: Any, inplace: bool = F
 
 # Colours
 
+_HUE_PHASES = np.array([5, 3, 1], np.float32)[:, None, None]  # of red, green and blue
+
 
 def _channels(img: Tensor) -> int:
     if img.ndim < 3 or img.shape[-3] not in (1, 3):
@@ -493,11 +500,34 @@ def _channels(img: Tensor) -> int:
     return img.shape[-3]
 
 
-def _blend(img: Tensor, other: Tensor | float, share: float) -> Tensor:
+def _computed(formula: Callable[..., Any], *images: Tensor) -> Tensor:
+    """`formula` is given a library and floats: Sampan's, or if possible the quicker NumPy's."""
+    reals = [_real(x) for x in images]
+    if all(map(is_plain, reals)):
+        return copied(formula(np, *map(values_of, reals))).to(images[0].dtype)
+    return cast("Tensor", formula(sp, *reals)).to(images[0].dtype)
+
+
+def _luma(xp: Any, rgb: Any) -> Any:
+    return rgb[..., :1, :, :] * 0.2989 + rgb[..., 1:2, :, :] * 0.587 + rgb[..., 2:, :, :] * 0.114
+
+
+def _hue_turned(turns: float, xp: Any, rgb: Any) -> Any:
+    red, green, blue = (rgb[..., n : n + 1, :, :] for n in range(3))
+    value = xp.maximum(xp.maximum(red, green), blue)
+    chroma = value - xp.minimum(xp.minimum(red, green), blue)
+    hue = xp.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    hue = xp.where(value == red, green - blue, hue) / xp.where(chroma == 0, 1.0, chroma)
+    phase = (hue + (_HUE_PHASES + 6 * turns)) % 6  # in sixths of a turn
+    rgb = value - chroma * xp.minimum(phase, 4 - phase).clip(0, 1)
+    return xp.where(rgb == value, value, rgb.clip(0, 1))
+
+
+def _blend(img: Tensor, other: Tensor, share: float) -> Tensor:
     if share < 0:
         raise ValueError(f"the factor of an adjustment cannot be negative, as {share} is")
-    share = float(share)
-    return (img * share + other * (1 - share)).clamp(0, _white(img.dtype)).to(img.dtype)
+    share, white = float(share), _white(img.dtype)
+    return _computed(lambda xp, a, b: (a * share + b * (1 - share)).clip(0, white), img, other)
 
 
 @_at_once
@@ -506,11 +536,8 @@ def rgb_to_grayscale(img: Picture, num_output_channels: int = 1) -> Picture:
         raise ValueError(f"num_output_channels must be 1 or 3, not {num_output_channels}")
     if _is_pil(img):
         return img.convert("L").convert("L" if num_output_channels == 1 else "RGB")
-    grey = img
-    if _channels(img) == 3:
-        red, green, blue = img.split(1, -3)
-        grey = (red * 0.2989 + green * 0.587 + blue * 0.114).to(img.dtype)
-    return sp.cat([grey] * num_output_channels, -3)
+    grey = _computed(_luma, img) if _channels(img) == 3 else img.clone()
+    return grey if num_output_channels == 1 else sp.cat([grey] * 3, -3)
 
 
 to_grayscale = rgb_to_grayscale
@@ -520,7 +547,7 @@ to_grayscale = rgb_to_grayscale
 def adjust_brightness(img: Picture, brightness_factor: float) -> Picture:
     if _is_pil(img):
         return ImageEnhance.Brightness(img).enhance(brightness_factor)
-    return _blend(img, 0.0, brightness_factor)
+    return _blend(img, img.new_zeros(()), brightness_factor)
 
 
 @_at_once
@@ -549,16 +576,8 @@ def adjust_hue(img: Picture, hue_factor: float) -> Picture:
         return img.convert("HSV").point([*turned, *range(256), *range(256)]).convert(img.mode)
     if _channels(img) == 1:
         return img
-    rgb = convert_image_dtype(img)
-    red, green, blue = rgb.split(1, -3)
-    value = rgb.amax(-3, keepdim=True)
-    chroma = value - rgb.amin(-3, keepdim=True)
-    # The hue, in sixths of a turn, times the chroma
-    hue = sp.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
-    hue = sp.where(value == red, green - blue, hue) / sp.where(chroma == 0, 1.0, chroma)
-    phase = (hue + (np.float32([[[5]], [[3]], [[1]]]) + 6 * float(hue_factor))) % 6
-    rgb = value - chroma * sp.minimum(phase, 4 - phase).clamp(0, 1)
-    return convert_image_dtype(sp.where(rgb == value, value, rgb.clamp(0, 1)), img.dtype)
+    turn = functools.partial(_hue_turned, float(hue_factor))
+    return convert_image_dtype(_computed(turn, convert_image_dtype(img)), img.dtype)
 
 
 @_at_once

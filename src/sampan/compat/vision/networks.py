@@ -264,7 +264,7 @@ class GoogLeNet(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         if self.transform_input:  # from the usual normalisation to pixels of -1 to 1
-            usual = np.float32([Preprocessing.mean, Preprocessing.std])[:, :, None, None]
+            usual = np.array([Preprocessing.mean, Preprocessing.std], np.float32)[..., None, None]
             x = x * (2 * usual[1]) + (2 * usual[0] - 1)
         heads, early = {"inception4a": self.aux1, "inception4d": self.aux2}, {}
         for name in self._body:
