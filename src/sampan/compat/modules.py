@@ -23,6 +23,9 @@ SOURCES: dict[str, list[str]] = {
     "torch": ["sampan.compat.basics", "sampan.compat.modules:FILES", "sampan"],
     "torch.autograd": ["sampan.autograd"],
     "torch.cuda": ["sampan.cuda"],
+    "torch.linalg": ["sampan.linalg"],
+    "torch.sparse": ["sampan.sparse"],
+    "torch.special": ["sampan.special"],
     # Layers
     "torch.nn": _NN,
     "torch.nn.functional": ["sampan.nn.functional"],

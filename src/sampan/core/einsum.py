@@ -24,6 +24,8 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     `einsum("bij,bjk->bik", a, b)` is `a @ b`. Without "->", the result has the letters that occur
     once, in alphabetical order. "..." stands for any other dimensions.
     """
+    if len(operands) == 1 and isinstance(operands[0], Sequence):
+        operands = tuple(operands[0])
     return contract(equation, operands, lambda shape: None)
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import Any, cast, overload
 
 import numpy as np
 
@@ -20,15 +20,18 @@ from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_array, array_of, node_of, operand, wrap
 from sampan.core.tensor.creation import zeros
 from sampan.core.tensor.decorators import Decorated, numpy_names
+from sampan.core.tensor.methods import method
 from sampan.core.tensor.recording import recorded
+from sampan.core.tensor.shaping import channels_last
 from sampan.core.trees import flatten
+from sampan.ir.dtypes import DType, float32
 from sampan.ir.layout import Layout
 from sampan.ir.node import Array, mode
 from sampan.ir.primitives.elementwise import CHECK_INDEX, Failure
 from sampan.ir.primitives.views import concat
 from sampan.ir.sizes import describe, same, same_shape
 
-_CHANNELS_LAST = (0, 2, 3, 1)  # the axes of images in memory, outermost first
+_CHANNELS_LAST = channels_last.order  # the axes of images in memory, outermost first
 _MANY = 8  # tensors
 
 
@@ -87,8 +90,76 @@ def _stack(tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 
 @recorded
-def where(condition: Tensor, input: Tensor | float, other: Tensor | float) -> Tensor:
-    """`input` where `condition` holds, and `other` elsewhere."""
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join vectors end to end, or others along their second dimension."""
+    parts = [atleast_1d(x) for x in tensors]
+    return cat(parts, int(parts[0].ndim > 1))
+
+
+@recorded
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along the first dimension, with vectors as rows."""
+    return cat([atleast_2d(x) for x in tensors])
+
+
+@recorded
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along the third dimension."""
+    return cat([x if x.ndim > 2 else atleast_2d(x).unsqueeze(2) for x in tensors], 2)
+
+
+@recorded
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along the second dimension, with vectors as columns."""
+    return cat([x if x.ndim > 1 else x.view(-1, 1) for x in tensors], 1)
+
+
+@recorded
+def block_diag(*tensors: Tensor) -> Tensor:
+    """A matrix with these along its diagonal."""
+    blocks = [atleast_2d(x) for x in tensors]
+    rows = [[x if x is y else x.new_zeros(len(x), y.shape[1]) for y in blocks] for x in blocks]
+    return cat([cat(row, 1) for row in rows])
+
+
+def atleast_1d(input: Tensor) -> Tensor:
+    """A view with a dimension, if it has none."""
+    return input.view(input.shape or (1,))
+
+
+def atleast_2d(input: Tensor) -> Tensor:
+    """A view with new leading dimensions, if it has fewer than two."""
+    return input.view((1,) * (2 - input.ndim) + input.shape)
+
+
+def broadcast_shapes(*shapes: int | Sequence[int]) -> tuple[int, ...]:
+    """The shape that they all broadcast to."""
+    given = [operations.as_shape([shape]) for shape in shapes]
+    return cast("tuple[int, ...]", operations.broadcast_shape("broadcast", [(), *given]))
+
+
+@recorded
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Views of them all in one shape."""
+    shape = broadcast_shapes(*(x.shape for x in tensors))
+    return tuple(x.expand(shape) for x in tensors)
+
+
+@recorded
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    """A row for each way to take one element from each vector."""
+    return stack([grid.flatten() for grid in meshgrid(*tensors)], 1).squeeze(1)
+
+
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Tensor | float, other: Tensor | float) -> Tensor: ...
+@recorded
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    """`input` where `condition` holds, and `other` elsewhere; or without them, those places."""
+    if input is None and other is None:
+        return atleast_1d(condition).nonzero(as_tuple=True)
     chosen = operations.select(node_of(condition), operand(input), operand(other))
     return wrap(chosen, condition, input, other)
 
@@ -113,14 +184,43 @@ def is_tensor(obj: object) -> bool:
     return isinstance(obj, Tensor)
 
 
+@method
 def equal(input: Tensor, other: Tensor) -> bool:
     """Whether two tensors have the same shape and elements."""
     return np.array_equal(array_of(input, "equal()"), array_of(other, "equal()"))
 
 
-def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8) -> bool:
+@method
+def allclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
     """Whether each difference is at most `atol + rtol * abs(other)`."""
-    return np.allclose(array_of(input, "allclose()"), array_of(other, "allclose()"), rtol, atol)
+    a, b = (array_of(x, "allclose()") for x in (input, other))
+    return np.allclose(a, b, rtol, atol, equal_nan)
+
+
+def result_type(tensor1: Tensor | float, tensor2: Tensor | float) -> DType:
+    """The dtype of their sum."""
+    return operations.result_dtype([operand(tensor1), operand(tensor2)])
+
+
+def promote_types(type1: DType, type2: DType) -> DType:
+    """The dtype that holds the values of both."""
+    return operations.promoted_dtype(type1, type2)
+
+
+def get_default_dtype() -> DType:
+    """The dtype of Python's floats and of new tensors, which is always float32."""
+    return float32
+
+
+def set_default_dtype(d: DType) -> None:
+    """It accepts only float32."""
+    if d is not float32:
+        raise NotImplementedError(
+            f"set_default_dtype: the default is always float32; pass dtype={d} where tensors "
+            "are made, and convert modules with to()"
+        )
 
 
 def require(condition: Tensor, failure: Failure, result: Tensor) -> Tensor:

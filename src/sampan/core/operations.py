@@ -42,6 +42,17 @@ class finfo:
         self.max: float = (2 - self.eps) * 2.0**highest_exponent
         self.min = -self.max
         self.tiny: float = 2.0 ** (1 - highest_exponent)
+        self.smallest_normal = self.tiny
+
+
+class iinfo:
+    """An integer dtype's `bits`, `min` and `max`."""
+
+    def __init__(self, dtype: DType) -> None:
+        if kind_of(dtype) != 1:
+            raise TypeError(f"iinfo: {dtype.name} is not an integer type")
+        self.bits = 8 * dtype.itemsize
+        self.min, self.max = dtypes.bounds(dtype)
 
 
 def dtype_of(value: Value) -> DType:

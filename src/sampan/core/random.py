@@ -17,7 +17,6 @@ from sampan.core.operations import (
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import (
     adopt_array,
-    laid_out_like,
     node_of,
     wrap,
 )
@@ -26,10 +25,12 @@ from sampan.core.tensor.creation import (
     checked_shape,
     dtype_in,
     finished,
+    formatted_like,
     like,
     place_in,
     zeros_like,
 )
+from sampan.core.tensor.methods import method
 from sampan.core.tensor.recording import recorded
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
@@ -45,6 +46,11 @@ _FEW_WEIGHTS = Failure(ValueError, "multinomial: a row has too few positive weig
 def manual_seed(seed: int) -> Generator:
     """Restart the random draws, in eager and compiled code alike. Returns the global generator."""
     return draws.default.manual_seed(seed)
+
+
+def initial_seed() -> int:
+    """The seed that the global generator was last given."""
+    return int(draws.state_of(draws.default)[0])
 
 
 def get_rng_state() -> Tensor:
@@ -120,15 +126,21 @@ def normal(
 
 
 @recorded
-def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+def rand_like(
+    input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
     """`rand` in the shape and dtype of `input`, on its device."""
-    return laid_out_like(rand(input.shape, **like(input, options)), [input])
+    values = rand(input.shape, generator=generator, **like(input, options))
+    return formatted_like(values, input, options)
 
 
 @recorded
-def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+def randn_like(
+    input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
     """`randn` in the shape and dtype of `input`, on its device."""
-    return laid_out_like(randn(input.shape, **like(input, options)), [input])
+    values = randn(input.shape, generator=generator, **like(input, options))
+    return formatted_like(values, input, options)
 
 
 @recorded
@@ -161,7 +173,7 @@ def randint_like(
     input: Tensor, low: int = 0, high: int | None = None, **options: Unpack[Options]
 ) -> Tensor:
     """`randint` in the shape and dtype of `input`, on its device."""
-    return laid_out_like(randint(low, high, input.shape, **like(input, options)), [input])
+    return formatted_like(randint(low, high, input.shape, **like(input, options)), input, options)
 
 
 @recorded
@@ -172,7 +184,7 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
     return randint(2**62, (n,), generator=generator, **options).argsort().to(dtype)
 
 
-@recorded
+@method
 def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
     """Ones and zeros, with the probability of a one given for each element."""
     chances = node_of(input)
@@ -181,7 +193,7 @@ def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
     )
 
 
-@recorded
+@method
 def multinomial(
     input: Tensor,
     num_samples: int,

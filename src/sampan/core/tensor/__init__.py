@@ -1,5 +1,6 @@
 """The tensor. Its state is in `base`, and each class below adds one family of methods.
 
+Five modules write theirs as functions, which `methods` collects in `Composed`.
 `recording` and `decorators` wrap those methods, and the functions of other layers.
 """
 
@@ -7,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from sampan.core.tensor import matrices, pointwise, selection, sparse, statistics  # noqa: F401
 from sampan.core.tensor.arithmetic import Arithmetic, Elementary
 from sampan.core.tensor.base import TensorBase
 from sampan.core.tensor.creation import Creation
@@ -14,6 +16,7 @@ from sampan.core.tensor.exchange import Conversion, Exchange
 from sampan.core.tensor.gradients import Gradients
 from sampan.core.tensor.indexing import Gathering, Indexing
 from sampan.core.tensor.inplace import InPlace
+from sampan.core.tensor.methods import Composed, complete
 from sampan.core.tensor.reductions import Cumulative, Reductions
 
 
@@ -29,6 +32,7 @@ class Tensor(
     Exchange,
     Conversion,
     Creation,
+    Composed,
 ):
     """An array with a dtype, on a device, that can record how it was computed."""
 
@@ -39,3 +43,4 @@ class Tensor(
 
 
 TensorBase._public = Tensor
+complete(Tensor)

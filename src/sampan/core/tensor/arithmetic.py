@@ -184,11 +184,16 @@ class Arithmetic(TensorBase):
     def __rpow__(self, base: float) -> Tensor:
         return wrap(operations.power(operand(base), self._read()))  # contiguous, as PyTorch's is
 
+    def __pos__(self) -> Tensor:
+        return cast("Tensor", self)
+
     def __invert__(self) -> Tensor:
         return wrap(arithmetic(ew.NOT, self._read()), self)
 
     def matmul(self, other: TensorBase) -> Tensor:
         """`self @ other`. A vector gains and loses an axis, and leading axes broadcast."""
+        if not isinstance(self, TensorBase):  # as a function, it may be given a sparse matrix
+            return self @ other
         return wrap(operations.matmul(self._read(), node_of(other)))
 
     __matmul__ = matmul
@@ -275,6 +280,11 @@ class Arithmetic(TensorBase):
         """A copy with `value` where the boolean `mask` holds."""
         return wrap(masked(self._read(), mask, value))
 
+    def where(self, condition: TensorBase, other: Other) -> Tensor:
+        """This tensor where `condition` holds, and `other` elsewhere."""
+        chosen = operations.select(node_of(condition), self._read(), operand(other))
+        return wrap(chosen, condition, self, other)
+
 
 @recorded_methods
 class Elementary(TensorBase):
@@ -318,8 +328,11 @@ class Elementary(TensorBase):
         return wrap(ew.where(x < 0, -ew.FLOOR(-x), ew.FLOOR(x)), self)
 
     @in_float32
-    def round(self) -> Tensor:
-        """The nearest whole numbers. A half goes to the even one."""
+    def round(self, *, decimals: int = 0) -> Tensor:
+        """The nearest numbers with so many `decimals`. A half goes to the even one."""
+        if decimals:
+            own, scale = cast("Tensor", self), 10.0 ** abs(int(decimals))
+            return (own * scale).round() / scale if decimals > 0 else (own / scale).round() * scale
         x = self._read()
         if not x.dtype.is_floating_point:
             return wrap(x, self)
@@ -349,20 +362,20 @@ class Elementary(TensorBase):
     def asin(self) -> Tensor:
         """The elementwise arcsine."""
         x = self._real()
-        return wrap(_angle(x, ew.SQRT((1 - x) * (1 + x))), self)
+        return wrap(angle(x, ew.SQRT((1 - x) * (1 + x))), self)
 
     @in_float32
     def acos(self) -> Tensor:
         """The elementwise arccosine."""
         x = self._real()
-        return wrap(_angle(ew.SQRT((1 - x) * (1 + x)), x), self)
+        return wrap(angle(ew.SQRT((1 - x) * (1 + x)), x), self)
 
     @in_float32
     def atan(self) -> Tensor:
         """The elementwise arctangent."""
         x = self._real()
         finite = ew.where(x > _STEEP, _STEEP, ew.where(x < -_STEEP, -_STEEP, x))
-        return wrap(_angle(finite, x.like(1)), self)
+        return wrap(angle(finite, x.like(1)), self)
 
     @in_float32
     def sinh(self) -> Tensor:
@@ -460,7 +473,7 @@ def _split_large(x: Node) -> tuple[Node, Node]:
     return ew.where(is_large, _LARGE, x), ew.LOG(ew.where(is_large, x * (1 / _LARGE), 1))
 
 
-def _angle(y: Node, x: Node) -> Node:
+def angle(y: Node, x: Node) -> Node:
     """The direction of (x, y). Turning back by a guess leaves an angle that a short series gives.
 
     The guess is a constant, so every derivative comes from the series.

@@ -332,6 +332,27 @@ class TensorBase:
         return sizes.numel(self.shape)  # type: ignore[return-value]
 
     nelement = numel
+    ndimension = dim
+    is_sparse = False
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel() * self.dtype.itemsize
+
+    def stride(self, dim: int | None = None) -> Any:
+        """How many elements apart PyTorch would keep neighbours, in each dimension or in one."""
+        strides, inner = list(self._layout().strides), 1
+        for axis in reversed(range(self.ndim)):
+            if sizes.same(self.shape[axis], 1):  # any would do
+                strides[axis] = inner
+            inner = strides[axis] * self.shape[axis]  # type: ignore[assignment]
+        return tuple(strides) if dim is None else strides[axis_of("stride", dim, self.ndim)]
+
+    def is_complex(self) -> bool:
+        return False
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point

@@ -24,6 +24,7 @@ from sampan.core.tensor.base import (
     wrap,
 )
 from sampan.core.tensor.recording import recorded
+from sampan.core.tensor.shaping import Format, preserve_format, strided
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.layout import Layout
@@ -46,6 +47,9 @@ class Options(TypedDict, total=False):
     dtype: DType | None
     device: str | Device | None
     requires_grad: bool
+    memory_format: Format
+    layout: Format
+    pin_memory: bool  # which changes nothing, since uploads have pinned memory of their own
 
 
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
@@ -135,7 +139,7 @@ def ones(
 @recorded
 def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:
     """`full` in the shape and dtype of `input`, on its device."""
-    return laid_out_like(full(input.shape, fill_value, **like(input, options)), [input])
+    return formatted_like(full(input.shape, fill_value, **like(input, options)), input, options)
 
 
 @recorded
@@ -185,6 +189,25 @@ def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -
 
 
 @recorded
+def logspace(
+    start: float, end: float, steps: int, base: float = 10.0, **options: Unpack[Options]
+) -> Tensor:
+    """`base` to the powers of `linspace`."""
+    options["dtype"] = dtype_in(options) or dtypes.float32
+    return finished(node_of(base ** linspace(start, end, steps, dtype=dtypes.float64)), options)
+
+
+def triu_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+    """The rows and the columns of what `triu` keeps."""
+    return tensor(np.array(np.triu_indices(row, offset, col), np.int64), **options)
+
+
+def tril_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+    """The rows and the columns of what `tril` keeps."""
+    return tensor(np.array(np.tril_indices(row, offset, col), np.int64), **options)
+
+
+@recorded
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """A matrix with ones on its diagonal."""
     diagonal = arange(n)[:, None] == arange(n if m is None else m)
@@ -201,6 +224,8 @@ class Creation(TensorBase):
 
     def new_zeros(self, *size: Any, **options: Unpack[Options]) -> Tensor:
         return self.new_full(as_shape(size), 0, **options)  # type: ignore[arg-type]
+
+    new_empty = new_zeros
 
     def new_ones(self, *size: Any, **options: Unpack[Options]) -> Tensor:
         return self.new_full(as_shape(size), 1, **options)  # type: ignore[arg-type]
@@ -234,13 +259,22 @@ def like(model: TensorBase, options: Options) -> Options:
     return {**options, "dtype": dtype, "device": device}
 
 
+def formatted_like(new: Tensor, model: Tensor, options: Options) -> Tensor:
+    is_preserved = options.get("memory_format", preserve_format) is preserve_format
+    return laid_out_like(new, [model]) if is_preserved else new
+
+
 def finished(node: Node, options: Options) -> Tensor:
     for name in options.keys() - Options.__optional_keys__:
         raise TypeError(
             f"a new tensor has no option {name!r}; it has dtype, device and requires_grad"
         )
+    if options.get("layout") not in (None, strided):
+        raise ValueError("a new tensor's layout must be strided; use sparse_coo_tensor()")
     node, device = ew.cast(node, dtype_in(options) or node.dtype), options.get("device")
     result = wrap(node if device is None else ew.moved(node, place_for(device)))
+    if memory_format := options.get("memory_format"):
+        result = result.contiguous(memory_format)
     return result.requires_grad_() if options.get("requires_grad") else result
 
 

@@ -14,6 +14,7 @@ from sampan.core.operations import as_dtype
 from sampan.core.storage import Storage
 from sampan.core.tensor.base import TensorBase, adopt_array, array_of, laid_out_like, wrap
 from sampan.core.tensor.recording import recorded_methods
+from sampan.core.tensor.shaping import Format, preserve_format
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array, may_share_memory
@@ -24,6 +25,28 @@ if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
 
 
+_printing: dict[str, Any] = {"precision": 4}  # NumPy's options
+
+
+def set_printoptions(
+    precision: int | None = None,
+    threshold: float | None = None,
+    edgeitems: int | None = None,
+    linewidth: int | None = None,
+    profile: str | None = None,
+    sci_mode: bool | None = None,
+) -> None:
+    """How tensors print. The `profile` is "default", "short" or "full"."""
+    if profile is not None:
+        profiles = {"default": (4, 1000, 3), "short": (2, 1000, 2), "full": (4, np.inf, 3)}
+        set_printoptions(*profiles[profile], 80)  # type: ignore[call-arg, arg-type]
+    given = {"precision": precision, "threshold": threshold, "edgeitems": edgeitems}
+    given["max_line_width"] = linewidth
+    _printing.update({name: x for name, x in given.items() if x is not None})
+    scientific = {"float_kind": lambda x: f"{x:.{_printing['precision']}e}"}
+    _printing.update(suppress_small=sci_mode is False, formatter=scientific if sci_mode else None)
+
+
 @recorded_methods
 class Conversion(TensorBase):
     def to(
@@ -31,11 +54,17 @@ class Conversion(TensorBase):
         device: str | Device | DType | TensorBase | None = None,
         dtype: DType | None = None,
         non_blocking: builtins.bool = False,
+        copy: builtins.bool = False,
+        *,
+        memory_format: Format = preserve_format,
     ) -> Tensor:
         """This tensor on a device, in a dtype, or both, or like another: itself if nothing changes.
 
         An upload never waits for the device and a download always does, whatever `non_blocking` is.
         """
+        if copy or memory_format is not preserve_format:
+            result = self.to(device, dtype).contiguous(memory_format)
+            return result.clone() if copy and result is self else result
         if isinstance(device, DType | builtins.type):
             device, dtype = None, device
         elif isinstance(device, TensorBase):
@@ -58,8 +87,10 @@ class Conversion(TensorBase):
     def cpu(self) -> Tensor:
         return self.to("cpu")
 
-    def cuda(self, device: builtins.int | None = None) -> Tensor:
-        return self.to(Device("cuda", device))
+    def cuda(
+        self, device: builtins.int | str | Device | None = None, non_blocking: builtins.bool = False
+    ) -> Tensor:
+        return self.to(device if isinstance(device, str | Device) else Device("cuda", device))
 
     def float(self) -> Tensor:
         return self.to(dtypes.float32)
@@ -72,6 +103,9 @@ class Conversion(TensorBase):
 
     def double(self) -> Tensor:
         return self.to(dtypes.float64)
+
+    def byte(self) -> Tensor:
+        return self.to(dtypes.uint8)
 
     def int(self) -> Tensor:
         return self.to(dtypes.int32)
@@ -89,6 +123,19 @@ class Exchange(TensorBase):
     def numpy(self) -> Array:
         """A copy of the value. `numpy.from_dlpack` shares the memory instead."""
         return array_of(self, "numpy()").copy()
+
+    def pin_memory(self) -> Tensor:
+        """This tensor: uploads pass through pinned memory of their own."""
+        return cast("Tensor", self)
+
+    def data_ptr(self) -> int:
+        """The address of the first element, on the CPU. Views of the same elements share it."""
+        if self._storage.place:
+            raise RuntimeError("data_ptr: a device's memory is shared only through DLPack")
+        return int(array_of(self, "data_ptr()").ctypes.data)
+
+    def __contains__(self, element: Any) -> bool:
+        return bool(cast("Tensor", self).eq(element).any())
 
     def tolist(self) -> Any:
         return array_of(self, "tolist()").tolist()
@@ -132,7 +179,7 @@ class Exchange(TensorBase):
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
         values, node = self.numpy(), self._read()
         values = values.astype(np.float32) if self.dtype.is_half else values
-        parts = [np.array2string(values, precision=4, separator=", ", prefix="tensor(")]
+        parts = [np.array2string(values, **_printing, separator=", ", prefix="tensor(")]
         if node.place:
             parts.append(f"device='{node.place}'")
         if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.bool_):

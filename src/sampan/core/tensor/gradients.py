@@ -12,6 +12,7 @@ from sampan.core.deferred.backward import Seed, backpropagate
 from sampan.core.deferred.tape import current
 from sampan.core.tensor.base import TensorBase, node_of, wrap
 from sampan.core.tensor.recording import recorded
+from sampan.core.tensor.shaping import Format, preserve_format
 from sampan.ir.autodiff import (
     Rows,
     coalesced,
@@ -113,9 +114,19 @@ class Gradients(TensorBase):
         self._rebind(values)
 
     @recorded
-    def clone(self) -> Tensor:
+    def clone(self, *, memory_format: Format = preserve_format) -> Tensor:
         """A copy, through which gradients flow."""
-        return wrap(COPY(self._read()), self)
+        return wrap(COPY(self._read()), self).contiguous(memory_format)
+
+    def detach_(self) -> Self:
+        """Leave the autograd graph."""
+        if self._base is not None and self.requires_grad:
+            raise RuntimeError("detach_: a view cannot leave the graph in place; use detach()")
+        if context.trace:
+            context.trace.before_new_history(self)
+        self._before_setting("_history", "_cached")
+        self._history = self._cached = None
+        return self.requires_grad_(False)
 
     def backward(
         self,

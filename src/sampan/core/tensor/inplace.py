@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from sampan.core import draws
+from sampan.core.draws import Generator
 from sampan.core.operations import Value, arithmetic, fit, kind_of, power, real, widened
 from sampan.core.tensor.arithmetic import Other, clamped, interpolated, masked, scaled_sum
 from sampan.core.tensor.base import TensorBase, node_of, operand
 from sampan.core.tensor.indexing import scattered, src_or_value
 from sampan.core.tensor.recording import recorded_methods
+from sampan.ir import dtypes
 from sampan.ir.node import Node, mode
 from sampan.ir.primitives import elementwise as ew
+
+if TYPE_CHECKING:
+    from sampan.core.tensor import Tensor
 
 
 def _augmented(name: str, function: Callable[[Value, Value], Node]) -> Callable[[Any, Other], Any]:
@@ -23,7 +28,7 @@ def _augmented(name: str, function: Callable[[Value, Value], Node]) -> Callable[
 
 @recorded_methods
 class InPlace(TensorBase):
-    def copy_(self, source: TensorBase) -> Self:
+    def copy_(self, source: TensorBase, non_blocking: bool = False) -> Self:
         return self._assign("copy_", node_of(source))
 
     def fill_(self, value: Other) -> Self:
@@ -42,7 +47,9 @@ class InPlace(TensorBase):
     def mul_(self, other: Other) -> Self:
         return self._update("mul_", partial(arithmetic, ew.MULTIPLY), operand(other))
 
-    def div_(self, other: Other) -> Self:
+    def div_(self, other: Other, *, rounding_mode: str | None = None) -> Self:
+        if rounding_mode is not None:
+            return self.copy_(cast("Tensor", self).clone().div(other, rounding_mode=rounding_mode))
         return self._update("div_", partial(real, ew.DIVIDE), operand(other))
 
     def pow_(self, exponent: Other) -> Self:
@@ -83,18 +90,47 @@ class InPlace(TensorBase):
     __ior__ = _augmented("|=", partial(arithmetic, ew.OR))
     __ixor__ = _augmented("^=", partial(arithmetic, ew.XOR))
 
-    def uniform_(self, a: float = 0.0, b: float = 1.0) -> Self:
-        values = draws.uniform(self.shape, self.dtype, self._storage.place)
+    def uniform_(
+        self, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None
+    ) -> Self:
+        values = draws.uniform(self.shape, self.dtype, self._storage.place, generator)
         return self._assign("uniform_", widened(values) * (b - a) + a)
 
-    def normal_(self, mean: float = 0.0, std: float = 1.0) -> Self:
-        values = draws.normal(self.shape, self.dtype, self._storage.place)
+    def normal_(
+        self, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
+    ) -> Self:
+        values = draws.normal(self.shape, self.dtype, self._storage.place, generator)
         return self._assign("normal_", widened(values) * std + mean)
 
-    def bernoulli_(self, p: Other = 0.5) -> Self:
+    def bernoulli_(self, p: Other = 0.5, *, generator: Generator | None = None) -> Self:
         return self._assign(
-            "bernoulli_", draws.bernoulli(operand(p), self.shape, self._storage.place)
+            "bernoulli_", draws.bernoulli(operand(p), self.shape, self._storage.place, generator)
         )
+
+    def exponential_(self, lambd: float = 1.0, *, generator: Generator | None = None) -> Self:
+        if not lambd > 0:
+            raise ValueError(f"exponential_: the rate must be positive, not {lambd}")
+        dtype = self.dtype if not self.dtype.is_half else dtypes.float32
+        values = draws.uniform(self.shape, dtype, self._storage.place, generator)
+        values = ew.where(values > 0, values, 0.5 ** (dtype.digits + 1))  # zero has no logarithm
+        return self._assign("exponential_", -ew.LOG(values) / lambd)
+
+    def log_normal_(
+        self, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None
+    ) -> Self:
+        return self.normal_(mean, std, generator=generator).exp_()
+
+    def random_(
+        self, start: int | None = None, to: int | None = None, *, generator: Generator | None = None
+    ) -> Self:
+        """Integers from `start` up to `to`, or up to `start`, or up to what the dtype holds."""
+        low, high = (0, start) if to is None else (start or 0, to)
+        exact = 2**self.dtype.digits if self.is_floating_point() else dtypes.bounds(self.dtype)[1]
+        high = min(int(exact) + 1, 2**62) if high is None else high
+        if not low < high <= exact + 1:
+            raise ValueError(f"random_: {low} up to {high} is no range of {self.dtype.name}")
+        offsets = draws.integers(self.shape, self._storage.place, generator)
+        return self._assign("random_", ew.REMAINDER(offsets, offsets.like(high - low)) + low)
 
     def _assign(self, operation: str, value: Value) -> Self:
         self._write(fit(operation, value, self.shape, self.dtype))

@@ -27,6 +27,7 @@ from sampan.core.deferred.programs import cost_of
 from sampan.core.deferred.short_path import ShortPath
 from sampan.core.deferred.tape import Cause, Tape, current
 from sampan.core.device import Device, device_at
+from sampan.core.operations import kind_of
 from sampan.core.storage import Storage, View, stage
 from sampan.core.tensor.base import Form, TensorBase, adopt_node
 from sampan.core.tensor.decorators import Decorated
@@ -60,6 +61,9 @@ _known: dict[tuple[Any, ...], list[RecordedCall]] = {}  # an empty list: it cann
 def recorded(function: Decorated) -> Decorated:
     @functools.wraps(function)
     def record(*args: Any, **kwargs: Any) -> Any:
+        if kwargs and "out" in kwargs:
+            out = kwargs.pop("out")
+            return _written_to(out, record(*args, **kwargs))
         if mode.symbolic or mode.eager:
             return function(*args, **kwargs)
         key: list[Any] = [function, mode.grad_enabled]
@@ -78,6 +82,20 @@ def recorded(function: Decorated) -> Decorated:
         return function(*args, **kwargs)
 
     return cast("Decorated", record)
+
+
+def _written_to(out: Any, result: Any) -> Any:
+    """PyTorch's `out=`. A tensor of another shape is given new memory."""
+    if out is None:
+        return result
+    if isinstance(result, tuple):
+        make = getattr(result, "_make", tuple)
+        return make(_written_to(*pair) for pair in zip(out, result, strict=True))
+    if kind_of(result.dtype) > kind_of(out.dtype):
+        raise TypeError(f"out: cannot store {result.dtype.name} in {out.dtype.name}")
+    if out.shape != result.shape:
+        out.data = out.new_zeros(result.shape)
+    return out.copy_(result)
 
 
 def recorded_methods(cls: Class) -> Class:

@@ -50,8 +50,12 @@ class Reductions(TensorBase):
         return _finish(SUM(_widened(self._read()), axes=axes), axes, keepdim)
 
     @numpy_names
-    def prod(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        """The product over `dim`, or over all elements."""
+    def prod(
+        self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
+    ) -> Tensor:
+        """The product over `dim`, or over all elements, after any conversion to `dtype`."""
+        if dtype is not None:
+            return cast("Tensor", self).to(dtype).prod(dim, keepdim).to(dtype)
         axes = self._axes("prod", dim)
         return _finish(PRODUCT(_widened(self._read()), axes=axes), axes, keepdim)
 
@@ -98,15 +102,25 @@ class Reductions(TensorBase):
         """The standard deviation. Its gradient is zero where the values are all equal."""
         return root(self.var(dim, unbiased, keepdim, correction=correction), 2)
 
+    @numpy_names
     @in_float32
-    def norm(self, p: float | str = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    def norm(
+        self,
+        p: float | str | None = 2,
+        dim: Dims = None,
+        keepdim: bool = False,
+        *,
+        dtype: DType | None = None,
+    ) -> Tensor:
         """The vector norm of order `p`. Its gradient at zero is zero."""
-        p = 2 if p == "fro" else p
-        if isinstance(p, str) or not p > 0:
-            raise ValueError(f"norm: the order must be positive, not {p!r}")
+        p = 2 if p is None or p == "fro" else p
+        if isinstance(p, str):
+            raise ValueError(f"norm: the order {p!r} is no vector's; use linalg.matrix_norm")
         x = wrap(self._real())
-        if p == math.inf:
-            return x.abs().amax(dim, keepdim)
+        if p in (math.inf, -math.inf):
+            return x.abs().amax(dim, keepdim) if p > 0 else x.abs().amin(dim, keepdim)
+        if p == 0:
+            return x.ne(0).sum(dim, keepdim).to(x.dtype)
         total = (x * x if p == 2 else x.abs() if p == 1 else x.abs() ** p).sum(dim, keepdim)
         return root(total, p)
 
@@ -175,6 +189,7 @@ class Reductions(TensorBase):
         shifted = x - broadcast(peak, x.shape)
         return _finish(ew.LOG(SUM(ew.EXP(shifted), axes=axes)) + peak, axes, keepdim)
 
+    @numpy_names
     @in_float32
     def softmax(self, dim: int, *, dtype: DType | None = None) -> Tensor:
         """The exponentials, scaled to sum to one along `dim`, after any conversion to `dtype`."""
@@ -182,6 +197,7 @@ class Reductions(TensorBase):
         weights = ew.EXP(_shifted(self._real(), axes))
         return wrap(weights * broadcast(1 / SUM(weights, axes=axes), weights.shape))
 
+    @numpy_names
     @in_float32
     def log_softmax(self, dim: int, *, dtype: DType | None = None) -> Tensor:
         """The logarithm of `softmax`, without underflow."""
@@ -189,11 +205,13 @@ class Reductions(TensorBase):
         shifted = _shifted(self._real(), axes)
         return wrap(shifted - broadcast(ew.LOG(SUM(ew.EXP(shifted), axes=axes)), shifted.shape))
 
-    def argsort(self, dim: int = -1, descending: bool = False) -> Tensor:
+    @numpy_names
+    def argsort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
         """The indices of `sort`."""
         return self.sort(dim, descending).indices
 
-    def sort(self, dim: int = -1, descending: bool = False) -> Selection:
+    @numpy_names
+    def sort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Selection:
         """A stable sort, in which NaN counts as the largest value."""
         x = self._read()
         if not x.ndim:
@@ -232,13 +250,17 @@ class Reductions(TensorBase):
 @recorded_methods
 class Cumulative(TensorBase):
     @numpy_names
-    def cumsum(self, dim: int) -> Tensor:
+    def cumsum(self, dim: int, *, dtype: DType | None = None) -> Tensor:
         """The running sums along `dim`."""
+        if dtype is not None:
+            return cast("Tensor", self).to(dtype).cumsum(dim).to(dtype)
         return self._running("cumsum", operator.add, 0, dim)
 
     @numpy_names
-    def cumprod(self, dim: int) -> Tensor:
+    def cumprod(self, dim: int, *, dtype: DType | None = None) -> Tensor:
         """The running products along `dim`."""
+        if dtype is not None:
+            return cast("Tensor", self).to(dtype).cumprod(dim).to(dtype)
         return self._running("cumprod", operator.mul, 1, dim)
 
     def tril(self, diagonal: int = 0) -> Tensor:

@@ -10,7 +10,9 @@ import numpy as np
 from sampan.core.context import context
 from sampan.core.operations import as_shape, as_size, axis_of, broadcast_shape
 from sampan.core.tensor.base import TensorBase, array_of, wrap
-from sampan.core.tensor.recording import recorded_methods
+from sampan.core.tensor.decorators import numpy_names
+from sampan.core.tensor.recording import Fixed, recorded_methods
+from sampan.ir.layout import Layout
 from sampan.ir.primitives import views
 from sampan.ir.sizes import Dim, Shape, Size, describe, example, numel, same, same_shape
 
@@ -18,14 +20,29 @@ if TYPE_CHECKING:
     from sampan.core.tensor import Tensor
 
 
+class Format(Fixed):
+    """How a tensor is to lie in memory. Only `order`, that of its axes, can be told afterwards."""
+
+    def __init__(self, name: str, order: tuple[int, ...] = ()) -> None:
+        self.name, self.order = name, order
+
+    def __repr__(self) -> str:
+        return f"sampan.{self.name}"
+
+
+strided, preserve_format = Format("strided"), Format("preserve_format")
+contiguous_format = Format("contiguous_format")
+channels_last = Format("channels_last", (0, 2, 3, 1))
+
+
 @recorded_methods
 class Shaping(TensorBase):
-    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+    def reshape(self, *sizes: int | Sequence[int], shape: Sequence[int] | None = None) -> Tensor:
         """The same elements in another shape, where one size may be -1.
 
         It is a view wherever PyTorch's is, and otherwise a copy.
         """
-        target = _complete(self.shape, as_shape(shape))
+        target = _complete(self.shape, as_shape(sizes, shape))
         layout = self._layout()
         if not layout.is_contiguous and layout.reshaped(target) is None:
             return wrap(views.RESHAPE(self._read(), shape=target))
@@ -60,20 +77,22 @@ class Shaping(TensorBase):
         parts = _complete(self.shape[axis : axis + 1], as_shape([sizes]))
         return self.view(*self.shape[:axis], *parts, *self.shape[axis + 1 :])  # type: ignore[arg-type]
 
+    @numpy_names
     def unsqueeze(self, dim: int) -> Tensor:
         """With a new dimension of size one."""
         axis = axis_of("unsqueeze", dim, self.ndim + 1)
         return self.view(*self.shape[:axis], 1, *self.shape[axis:])
 
+    @numpy_names
     def squeeze(self, dim: int | Sequence[int] | None = None) -> Tensor:
         """Without the dimensions of size one, or without those among `dim`."""
         dims = range(self.ndim) if dim is None else as_shape([dim])
         chosen = [axis_of("squeeze", int(each), self.ndim) for each in dims]
         return self.view([n for axis, n in enumerate(self.shape) if axis not in chosen or n != 1])
 
-    def permute(self, *dims: int | Sequence[int]) -> Tensor:
+    def permute(self, *axes: int | Sequence[int], dims: Sequence[int] | None = None) -> Tensor:
         """The dimensions in the order `dims`."""
-        order = tuple(axis_of("permute", int(dim), self.ndim) for dim in as_shape(dims))
+        order = tuple(axis_of("permute", int(dim), self.ndim) for dim in as_shape(axes, dims))
         if sorted(order) != list(range(self.ndim)):
             raise ValueError(f"permute: {order} is not an order for shape {describe(self.shape)}")
         return self._view(views.PERMUTE, order=order)
@@ -132,11 +151,21 @@ class Shaping(TensorBase):
         tiled = views.broadcast(spaced, tuple(n for pair in pairs for n in pair))
         return wrap(views.reshape(tiled, tuple(count * size for count, size in pairs)))
 
-    def repeat_interleave(self, repeats: int | Tensor, dim: int | None = None) -> Tensor:
+    def repeat_interleave(
+        self,
+        repeats: int | Tensor | None = None,
+        dim: int | None = None,
+        *,
+        output_size: int | None = None,
+    ) -> Tensor:
         """Each element along `dim`, or of the flattened tensor, `repeats` times in a row.
 
-        Outside compiled code, `repeats` may be a vector with a count for each.
+        Outside compiled code, `repeats` may be a vector with a count for each. Without
+        `repeats`, this tensor has the counts, of its own positions. `output_size` is only a hint.
         """
+        if repeats is None:
+            ones = cast("Tensor", self).new_ones(len(self))
+            return (ones.cumsum(0) - 1).to(self.dtype).repeat_interleave(cast("Tensor", self))
         if dim is None:
             return self.flatten().repeat_interleave(repeats, 0)
         x, axis = self._read(), axis_of("repeat_interleave", dim, self.ndim)
@@ -212,13 +241,22 @@ class Shaping(TensorBase):
                 node = views.concat(parts, axis)
         return wrap(node)
 
-    def is_contiguous(self) -> bool:
+    def is_contiguous(self, memory_format: Format = contiguous_format) -> bool:
+        if order := memory_format.order:
+            return self.ndim == len(order) and self.permute(order).is_contiguous()
         if context.trace:
             context.trace.taken_as_contiguous.add(self._storage)
         return self._layout().is_contiguous or any(same(size, 0) for size in self.shape)
 
-    def contiguous(self) -> Tensor:
-        return cast("Tensor", self) if self.is_contiguous() else wrap(self._read())
+    def contiguous(self, memory_format: Format = contiguous_format) -> Tensor:
+        if memory_format is preserve_format or self.is_contiguous(memory_format):
+            return cast("Tensor", self)
+        result = wrap(self._read())
+        if order := memory_format.order:
+            if self.ndim != len(order):
+                raise ValueError(f"{memory_format} needs 4 dimensions, not {describe(self.shape)}")
+            result._storage.layout = Layout.dense(self.shape, order)
+        return result
 
 
 def _merges_axes(current: Shape, target: Shape) -> bool:

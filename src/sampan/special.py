@@ -1,0 +1,60 @@
+"""Special functions, by the names that SciPy gave them."""
+
+from __future__ import annotations
+
+import math
+
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.pointwise import digamma, erfc, erfinv, exp2, lgamma, logit, sinc, xlogy
+from sampan.core.tensor.recording import recorded
+
+__all__ = [
+    "digamma",
+    "entr",
+    "erf",
+    "erfc",
+    "erfinv",
+    "exp2",
+    "expit",
+    "expm1",
+    "gammaln",
+    "log1p",
+    "log_softmax",
+    "logit",
+    "logsumexp",
+    "ndtr",
+    "ndtri",
+    "psi",
+    "sinc",
+    "softmax",
+    "xlog1py",
+    "xlogy",
+]
+
+erf, expit, expm1, log1p = Tensor.erf, Tensor.sigmoid, Tensor.expm1, Tensor.log1p
+gammaln, psi = lgamma, digamma
+log_softmax, logsumexp, softmax = Tensor.log_softmax, Tensor.logsumexp, Tensor.softmax
+
+
+@recorded
+def entr(input: Tensor) -> Tensor:
+    """`-input * log(input)`."""
+    return (-xlogy(input, input)).masked_fill(input < 0, -math.inf)
+
+
+@recorded
+def ndtr(input: Tensor) -> Tensor:
+    """The standard normal distribution function."""
+    return erfc(input * -math.sqrt(0.5)) / 2
+
+
+@recorded
+def ndtri(input: Tensor) -> Tensor:
+    """The inverse of `ndtr`."""
+    return (erfinv(input.double() * 2 - 1) * math.sqrt(2)).to(input.dtype)
+
+
+@recorded
+def xlog1py(input: Tensor, other: Tensor) -> Tensor:
+    """`input * log1p(other)`, which is zero where `input` is."""
+    return input * other.where((input != 0) | ~((other <= -1) | other.isinf()), 0).log1p()
