@@ -61,7 +61,8 @@ CASES = [
     ),
     case(
         "s = torch.special\n"
-        "s.entr(x), s.ndtr(x), s.ndtri(x), s.xlog1py(x, x), s.expit(x), s.gammaln(x * 90), s.psi(x)",
+        "s.entr(x), s.ndtr(x), s.ndtri(x), s.xlog1py(x, x), s.expit(x), "
+        "s.gammaln(x * 90), s.psi(x)",
         x=Values((9,), low=0, high=1),
     ),
     case(
@@ -101,7 +102,8 @@ CASES = [
     case(
         "(x.movedim(0, dim), x.moveaxis((0,), (dim,)), x.select(dim, -1), x.tile(2, 1), x.ravel(),"
         "x.broadcast_to((2, *x.shape)), x.tensor_split(3, dim), x.tensor_split([1, 9], dim),"
-        "x.unfold(dim, 2, 1), x.unfold(dim, 2, 2), x.unfold(dim, 1, 3), x.diff(dim=dim), x.flipud(),"
+        "x.unfold(dim, 2, 1), x.unfold(dim, 2, 2), x.unfold(dim, 1, 3), "
+        "x.diff(dim=dim), x.flipud(),"
         "x.diff(2, dim, prepend=x), torch.hstack([x, x]), torch.vstack([x, x]), x.diagflat(1),"
         "torch.dstack([x, x]), torch.column_stack([x, x]), torch.atleast_2d(x), x.swapaxes(0, dim),"
         "torch.atleast_1d(x), torch.broadcast_tensors(x, x[..., :1]), x.stride())",
@@ -110,7 +112,8 @@ CASES = [
         dtypes=NUMBERS,
     ),
     case(
-        "(x.diagonal(k), x.diag(k), x[0].diag(k), x.diag_embed(k), x.diag_embed(k, 2, 0), x.trace(),"
+        "(x.diagonal(k), x.diag(k), x[0].diag(k), x.diag_embed(k), "
+        "x.diag_embed(k, 2, 0), x.trace(),"
         "x.rot90(k), x.fliplr(), torch.block_diag(x, x[0], x), torch.cartesian_prod(x[0], x[1]),"
         "torch.triu_indices(3, 4, k), torch.tril_indices(3, 4, k))",
         x=Values((3, 4), (4, 2)),
@@ -152,7 +155,7 @@ CASES = [
         "s = y.narrow(dim, 0, 2)\n"
         "(x.index_add(dim, i * 0, s, alpha=2), x.index_copy(dim, i, s), x.index_fill(dim, i, 5),"
         "x.index_put((i, i), y[0, :2]), x.index_put((i * 0,), y[0], accumulate=True), x.take(i),"
-        "x.take_along_dim(i[None], dim % 2 or 1), x.masked_scatter(m_, y), x.index_add_(dim, i, s))",
+        "x.take_along_dim(i[None], 1), x.masked_scatter(m_, y))",
         x=X,
         y=X,
         i=distinct((2,), bound=3),
@@ -160,18 +163,20 @@ CASES = [
         dim=[0, -1],
         dtypes=NUMBERS,
     ),
-    case("x.index_add(0, i + shift, x)", x=X, i=indices((3,), bound=3), shift=[0, 3]),
+    case("x.index_add_(0, i + shift, x * 2)", x=X, i=indices((3,), bound=3), shift=[0, 3]),
     case(
-        "[x.scatter_reduce(dim, i, y, how, include_self=own) for how in ('sum', 'mean', 'amax', 'amin')]",
+        "[x.scatter_reduce(dim, i, y, how, include_self=own) for how in "
+        "('sum', 'mean', 'amax', 'amin')]",
         x=X,
-        y=X,
+        y=Values((2, 4)),
         i=indices((2, 4), bound=3),
         dim=[0, 1],
         own=[True, False],
         dtypes=NUMBERS,
     ),
     case(
-        "x.masked_select(m_), torch.where(m_), m_.argwhere(), torch.repeat_interleave(m_.long() + 1)",
+        "x.masked_select(m_), torch.where(m_), m_.argwhere(), "
+        "torch.repeat_interleave(m_.long() + 1)",
         x=X,
         m_=mask((4,)),
         compiles=False,
@@ -179,7 +184,8 @@ CASES = [
     case(
         "s = x.sort(stable=True).values\n"
         "(torch.searchsorted(s, y[..., :1] + x, right=right), torch.isin(y, x, invert=right),"
-        "torch.bucketize(y, s.flatten().sort().values, right=right), x.count_nonzero(0), x.cummax(0),"
+        "torch.bucketize(y, s.flatten().sort().values, right=right), "
+        "x.count_nonzero(0), x.cummax(0),"
         "x.cummin(-1), x.mode().values, x.argsort(stable=True), x.msort(), x.aminmax(dim=0))",
         x=TIED,
         y=Values((1,), (3,), low=-1, high=4),
@@ -223,7 +229,8 @@ CASES = [
         "(torch.iinfo(torch.int32).max, x.element_size(), x.nbytes, x.ndimension(), x.is_sparse,"
         "x.is_complex(), x.data_ptr() == x[0].data_ptr(), x[1].data_ptr() - x.data_ptr(),"
         "torch.broadcast_shapes((2, 1), (3,)), torch.result_type(x, 1.5) == torch.float32,"
-        "torch.promote_types(x.dtype, torch.get_default_dtype()) == x.dtype, x.__contains__(x[0, 0]))",
+        "torch.promote_types(x.dtype, torch.get_default_dtype()) == "
+        "x.dtype, x.__contains__(x[0, 0]))",
         x=X,
         compiles=False,
         **EXACT,
@@ -249,7 +256,8 @@ CASES = [
         "L = torch.linalg\n"
         "w, v = L.eigh(a)\n"
         "c = L.cholesky(a, upper=upper)\n"
-        "(c, L.cholesky_ex(a), L.cholesky_ex(a - 9).info, w, v * v, L.eigvalsh(a), a.cholesky(upper),"
+        "(c, L.cholesky_ex(a), L.cholesky_ex(a - 9).info, w, v * v, "
+        "L.eigvalsh(a), a.cholesky(upper),"
         "(a + 1).cholesky_solve(c, upper), c.cholesky_inverse(upper))",
         a=POSITIVE,
         upper=[False, True],
@@ -257,8 +265,10 @@ CASES = [
     on_host(
         "L = torch.linalg\n"
         "u, s, vh = L.svd(a, full_matrices=False)\n"
-        "(u * u, s, vh * vh, L.svdvals(a), a.svd().V ** 2, L.qr(a), a.qr(), L.pinv(a), a.pinverse(),"
-        "L.lstsq(a, a[..., :2] ** 2).solution, L.matrix_rank(a), L.norm(a), L.vector_norm(a, 3, -1),"
+        "(u * u, s, vh * vh, L.svdvals(a), a.svd().V ** 2, L.qr(a), "
+        "a.qr(), L.pinv(a), a.pinverse(),"
+        "L.lstsq(a, a[..., :2] ** 2).solution, L.matrix_rank(a), "
+        "L.norm(a), L.vector_norm(a, 3, -1),"
         "[L.norm(a, p, (-1, -2), True) for p in ('fro', 'nuc', 1, -1, 2, -2, torch.inf)],"
         "L.matrix_norm(a))",
         a=MATRICES,

@@ -42,7 +42,10 @@ class finfo:
         self.max: float = (2 - self.eps) * 2.0**highest_exponent
         self.min = -self.max
         self.tiny: float = 2.0 ** (1 - highest_exponent)
-        self.smallest_normal = self.tiny
+
+    @property
+    def smallest_normal(self) -> float:
+        return self.tiny
 
 
 class iinfo:

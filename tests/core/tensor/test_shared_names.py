@@ -7,10 +7,13 @@ an argument, and its gradients.
 import math
 import operator
 import random
+import re
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+import sweep
 from helpers import assert_close, examples
 
 import sampan as sp
@@ -190,7 +193,7 @@ def without_ties(d):
 CALLS = {
     "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor log log10 log1p log2 "
     "neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc exp_ sqrt_ "
-    "isfinite isinf isnan logical_not __neg__ __abs__ __invert__ zero_ nonzero": alone,
+    "isfinite isinf isnan logical_not __neg__ __pos__ __abs__ __invert__ zero_ nonzero": alone,
     "clone contiguous detach data cpu T mT t bfloat16 bool double float half zeros_like "
     "ones_like is_contiguous is_floating_point is_tensor is_leaf is_cuda requires_grad shape ndim "
     "dim numel nelement item tolist __len__ __bool__ __float__ __int__ __index__": alone,
@@ -294,6 +297,8 @@ ELSEWHERE = {
     "test_random, test_idioms": "bernoulli bernoulli_ multinomial normal normal_ uniform_ rand "
     "rand_like randint randint_like randn randn_like randperm manual_seed get_rng_state "
     "set_rng_state empty empty_like",
+    "test_composed": "exponential_ log_normal_ random_ initial_seed set_printoptions "
+    "set_default_dtype pin_memory",
     "test_autograd": "backward grad requires_grad_ no_grad enable_grad inference_mode "
     "set_grad_enabled is_grad_enabled",
     "test_aliasing, test_tensor": "from_numpy from_dlpack numpy __getitem__ __setitem__ __iter__ "
@@ -314,7 +319,12 @@ def test_every_shared_name_is_swept(torch):
     }
     shared = functions & set(dir(torch)) | methods & set(dir(torch.Tensor))
     shared = {name for name in shared if name.startswith("__") or not name.startswith("_")}
-    assert shared - {*SIGNATURES, *" ".join(ELSEWHERE.values()).split()} == set()
+    tables = " ".join(x.read_text() for x in Path(sweep.__file__).parent.glob("*_cases.py"))
+    swept = {*SIGNATURES, *" ".join(ELSEWHERE.values()).split(), *re.findall(r"\.(\w+)", tables)}
+    same = {getattr(x, name, None) for x in (sp, sp.Tensor) for name in swept & shared}
+    # Other names and in-place forms come from tables, of which the sweep tries a sample.
+    left = {x.removesuffix("_") for x in shared - swept} - swept
+    assert {x for x in left if (getattr(sp.Tensor, x, None) or getattr(sp, x)) not in same} == set()
 
 
 def made(library, argument, leaves):

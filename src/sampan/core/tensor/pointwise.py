@@ -280,7 +280,7 @@ def _raised(x: Tensor) -> tuple[Tensor, list[Tensor]]:
     """An argument that is large enough for a series, and the ones passed on the way up, or ones."""
     x = x.where(x >= 0, 1 - x)
     is_small = x < _ASYMPTOTIC
-    passed = [(x + n).where(is_small, 1) for n in range(_ASYMPTOTIC)]
+    passed = [(x + n if n else x).where(is_small, 1) for n in range(_ASYMPTOTIC)]
     return (x + _ASYMPTOTIC).where(is_small, x), passed
 
 
