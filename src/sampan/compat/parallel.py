@@ -1,6 +1,6 @@
 """`DistributedDataParallel`, `DataParallel` and `SyncBatchNorm`.
 
-Their exchanges are deferred like any other call, so a training step stays one compiled program.
+Their exchanges are Sampan's own collectives, so the work around them stays compiled.
 """
 
 from __future__ import annotations
@@ -164,7 +164,7 @@ def _divide(tensors: list[Tensor], divisor: int) -> None:
 
 @no_grad()
 def _take_first_workers(tensors: Sequence[Tensor], group: Group) -> None:
-    """A broadcast that can be deferred: a sum to which the other workers add zeros."""
+    """A broadcast that can be compiled: a sum to which the other workers add zeros."""
     by_dtype = defaultdict(list)
     for tensor in tensors:
         by_dtype[dtypes.uint8 if tensor.dtype is dtypes.bool_ else tensor.dtype].append(tensor)
