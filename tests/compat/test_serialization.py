@@ -136,6 +136,14 @@ def test_a_model_that_would_compute_something_else_is_refused(torch):
         loading.load(dumped(torch.save, torch.nn.LSTM(1, 2, proj_size=1)), weights_only=False)
 
 
+def test_a_dtype_that_sampan_lacks_is_named(torch):
+    with pytest.raises(pickle.UnpicklingError, match=r"ComplexFloatStorage.*Sampan lacks"):
+        loading.load(dumped(torch.save, torch.ones(1, dtype=torch.complex64)))
+    with pytest.warns(UserWarning, match="loads it as int64"):
+        found = loading.load(dumped(torch.save, torch.tensor([2**32 - 1], dtype=torch.uint32)))
+    assert found.tolist() == [2**32 - 1]
+
+
 def test_code_runs_only_when_the_program_says_so(tmp_path):
     class Maker:
         def __reduce__(self):

@@ -56,6 +56,7 @@ _PLAIN: dict[str, Any] = {
 _PLAIN[pickles.DICT] = dict
 _PLAIN |= {"pathlib.PosixPath": PosixPath, "pathlib._local.PosixPath": PosixPath}
 
+_PYTORCH = ("torch.", "torchvision.")
 _HOOKS = re.compile(r"_(forward|backward|(load_)?state_dict)_(pre_|post_)?hooks")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 # Of PyTorch's modules: what serves only its own machinery
@@ -289,13 +290,16 @@ def _with_attributes(tensor: Tensor, attributes: Any) -> Tensor:
 
 
 def _sampans(name: str) -> Any:
-    """What Sampan has for a global of PyTorch's, or else None. Nothing else is imported."""
+    """What Sampan has for a global of PyTorch's. Nothing else is imported."""
     module, _, member = name.rpartition(".")
     if module == "torch._C._nn":
         module = "torch.nn.functional"
     member = member.removeprefix("NonDynamicallyQuantizable")
     homes = [stand_in(x) for x in (module, module.rpartition(".")[0]) if x in SOURCES]
-    return next((getattr(x, member) for x in homes if hasattr(x, member)), None)
+    for home in homes:
+        if hasattr(home, member):
+            return getattr(home, member)
+    raise pickle.UnpicklingError(f"torch.load: the file needs {quoted(name)}, which Sampan lacks")
 
 
 class _Unpickler(pickle.Unpickler):
@@ -306,12 +310,10 @@ class _Unpickler(pickle.Unpickler):
         self._globals = globals_
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] not in ("torch", "torchvision"):
+        if not (whole := f"{module}.{name}").startswith(_PYTORCH):
             return super().find_class(module, name)
-        found = self._globals.harmless.get(whole := f"{module}.{name}")
-        if found is None and (found := _sampans(whole)) is None:
-            raise pickle.UnpicklingError(f"torch.load: the file needs {whole}, which Sampan lacks")
-        return found
+        harmless = self._globals.harmless
+        return harmless[whole] if whole in harmless else _sampans(whole)
 
     def persistent_load(self, source: Any) -> Any:
         return source[1] if source[0] == "module" else source  # a legacy file's class of layer
@@ -330,7 +332,8 @@ class _Builder:
         self._declared: dict[str, Any] = {}
         for each in _safe:
             value, name = each if isinstance(each, tuple) else (each, None)
-            self._declared[name or f"{value.__module__}.{value.__qualname__}"] = value
+            name = name or f"{value.__module__}.{value.__qualname__}"
+            self._declared[name.replace("numpy._core", "numpy.core")] = value  # as it is parsed
         self._allowed = self._declared | _PLAIN | globals_.harmless
         self._made: dict[int, Any] = {}  # by the id of a part of the pickle
 
@@ -365,9 +368,10 @@ class _Builder:
     def _global(self, name: str) -> Any:
         if name in self._allowed:
             return self._allowed[name]
-        found = _sampans(name)
-        if found is not None and any(found is x for x in self._declared.values()):
-            return found
+        if name.startswith(_PYTORCH):
+            found = _sampans(name)
+            if any(found is x for x in self._declared.values()):
+                return found
         raise pickle.UnpicklingError(
             f"torch.load: the file asks for {quoted(name)}, and by default no code runs from a "
             "file. If you trust it, give weights_only=False, or allow that name with "
@@ -397,7 +401,7 @@ class _Builder:
         """That of a call whose function could do harm with other arguments. Otherwise None."""
         match call:
             case Call(pickles.PERSISTENT, source):
-                return source
+                return self._build(source)
             case Call("_codecs.encode", (str(text), "latin1")):
                 return text.encode("latin-1")
             case Call("builtins.bytes" | "builtins.bytearray", () | (Call() | bytes(),)):
