@@ -4,6 +4,7 @@ import os
 import pickle
 import struct
 import tarfile
+import zipfile
 
 import numpy as np
 import pytest
@@ -71,6 +72,15 @@ def test_mnist_is_downloaded_once_and_checked(tmp_path, served):
     assert Digits(tmp_path, download=True).targets.tolist() == LABELS
     Digits.mirrors = ()
     np.testing.assert_array_equal(Digits(tmp_path, download=True).data.numpy(), DIGITS)
+
+
+def test_emnist_is_taken_from_its_archive(tmp_path):
+    write_mnist(raw := tmp_path / "EMNIST" / "raw")
+    with zipfile.ZipFile(raw / "gzip.zip", "w") as archive:
+        for path in raw.glob("train-*"):
+            archive.write(path, f"gzip/emnist-balanced-{path.name}")
+    data = datasets.EMNIST(tmp_path, "balanced", download=True)
+    assert (data.targets.tolist(), len(data.classes), data.classes[38]) == (LABELS, 47, "d")
 
 
 @pytest.mark.parametrize(

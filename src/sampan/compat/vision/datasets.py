@@ -5,7 +5,9 @@ from __future__ import annotations
 import gzip
 import operator
 import os
+import string
 import tarfile
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -25,9 +27,9 @@ from sampan.untrusted import within
 from sampan.utils.data import Dataset
 
 __all__ = [
-    *("CIFAR10", "CIFAR100", "IMG_EXTENSIONS", "KMNIST", "MNIST", "DatasetFolder", "FakeData"),
-    *("FashionMNIST", "ImageFolder", "VisionDataset", "default_loader", "find_classes"),
-    *("has_file_allowed_extension", "is_image_file", "make_dataset", "pil_loader"),
+    *("CIFAR10", "CIFAR100", "EMNIST", "IMG_EXTENSIONS", "KMNIST", "MNIST", "DatasetFolder"),
+    *("FakeData", "FashionMNIST", "ImageFolder", "VisionDataset", "default_loader"),
+    *("find_classes", "has_file_allowed_extension", "is_image_file", "make_dataset", "pil_loader"),
 ]
 
 IMG_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -155,8 +157,11 @@ class MNIST(_InMemory):
         return packed.with_suffix("") if packed.with_suffix("").exists() else packed
 
     def _files(self) -> list[Path]:
-        split = "train" if self.train else "t10k"
-        return [self._file(f"{split}-{kind}-ubyte.gz") for kind in ("images-idx3", "labels-idx1")]
+        start = self._prefix(self.train)
+        return [self._file(f"{start}-{kind}-ubyte.gz") for kind in ("images-idx3", "labels-idx1")]
+
+    def _prefix(self, train: bool) -> str:
+        return "train" if train else "t10k"
 
     def _missing(self) -> list[Path]:
         return [path for path in self._files() if not path.exists()]
@@ -191,6 +196,37 @@ class KMNIST(MNIST):
         ("t10k-labels-idx1-ubyte.gz", "7320c461ea6c1c855c0b718fb2a4b134"),
     ]
     classes = ["o", "ki", "su", "tsu", "na", "ha", "ma", "ya", "re", "wo"]  # noqa: RUF012
+
+
+class EMNIST(MNIST):
+    url = "https://biometrics.nist.gov/cs_links/EMNIST/gzip.zip"
+    md5 = "58c8d27c78d21e728a6bc7b3cc06412e"
+    classes_split_dict: ClassVar = {
+        "byclass": [*string.digits, *string.ascii_uppercase, *string.ascii_lowercase],
+        # The other small letters look like their capitals.
+        "bymerge": [*string.digits, *string.ascii_uppercase, *"abdefghnqrt"],
+        "balanced": [*string.digits, *string.ascii_uppercase, *"abdefghnqrt"],
+        "letters": ["N/A", *string.ascii_lowercase],
+        "digits": [*string.digits],
+        "mnist": [*string.digits],
+    }
+    splits = tuple(classes_split_dict)
+
+    def __init__(self, root: str | Path, split: str, **kwargs: Any) -> None:
+        if split not in self.splits:
+            raise ValueError(f"EMNIST: the split {split!r} is none of {', '.join(self.splits)}")
+        self.split, self.classes = split, self.classes_split_dict[split]
+        super().__init__(root, **kwargs)
+
+    def download(self) -> None:
+        for wanted in self._missing():
+            if not (path := Path(self.raw_folder, "gzip.zip")).exists():
+                files.download(self.url, path, "md5", self.md5)
+            with zipfile.ZipFile(path) as archive:
+                _write(wanted.with_suffix(""), gzip.decompress(archive.read(f"gzip/{wanted.name}")))
+
+    def _prefix(self, train: bool) -> str:
+        return f"emnist-{self.split}-{'train' if train else 'test'}"
 
 
 class CIFAR10(_InMemory):

@@ -52,6 +52,8 @@ def decode_image(
     image: Image.Image = Image.open(io.BytesIO(content), formats=["JPEG", "PNG", "WEBP"])
     if image.format == "PNG" and content[24] == 16:  # the header's bit depth
         raise ValueError("decode_image: Sampan's does not read PNG files of 16 bits")
+    if mode is ImageReadMode.GRAY:
+        image.draft("L", None)  # a JPEG file's own brightness, not that of its clipped colours
     if apply_exif_orientation:
         image = ImageOps.exif_transpose(image)
     stored = "L" if image.mode == "1" else image.mode
