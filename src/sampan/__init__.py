@@ -5,7 +5,8 @@ import os
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING, Any
 
-from sampan import autograd, cuda, distributions, metrics, nn, optim, utils
+from sampan import amp, autograd, cuda, distributions, metrics, nn, optim, utils
+from sampan.amp import autocast, get_autocast_dtype, is_autocast_enabled
 from sampan.core.autograd import (
     enable_grad,
     inference_mode,
@@ -108,8 +109,6 @@ _ALTERNATIVES = {
     ),
     "FloatTensor": "sampan.tensor(data, dtype=sampan.float32)",
     "LongTensor": "sampan.tensor(data, dtype=sampan.int64)",
-    "amp": 'sampan.compile(step, precision="bf16"), which needs no loss scaling',
-    "autocast": 'sampan.compile(step, precision="bf16")',
     "distributed": "Trainer, under mpiexec or srun",
     "jit": "sampan.compile",
     "onnx": "sampan.formats.onnx",
@@ -168,10 +167,12 @@ __all__ = [
     "Tensor",
     "TraceError",
     "Trainer",
+    "amp",
     "arange",
     "as_tensor",
     "atleast_1d",
     "atleast_2d",
+    "autocast",
     "autograd",
     "batch_invariant",
     "bfloat16",
@@ -213,6 +214,7 @@ __all__ = [
     "from_numpy",
     "full",
     "full_like",
+    "get_autocast_dtype",
     "get_default_dtype",
     "get_num_threads",
     "get_rng_state",
@@ -225,6 +227,7 @@ __all__ = [
     "int",
     "int32",
     "int64",
+    "is_autocast_enabled",
     "is_grad_enabled",
     "is_tensor",
     "isin",

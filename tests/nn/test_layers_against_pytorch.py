@@ -93,7 +93,15 @@ CASES = {
     **dict.fromkeys(["BCELoss", "BCEWithLogitsLoss"], Case({}, [SHARES, OTHER_SHARES])),
     **dict.fromkeys(["MSELoss", "L1Loss", "SmoothL1Loss", "KLDivLoss"], Case({}, [ROWS, SHARES])),
 }
-STRUCTURAL = {"Module", "Parameter", "Sequential", "ModuleList", "ModuleDict", "ParameterList"}
+STRUCTURAL = {
+    "UninitializedParameter",
+    "Module",
+    "Parameter",
+    "Sequential",
+    "ModuleList",
+    "ModuleDict",
+    "ParameterList",
+}
 
 # What to try for an argument or an attribute. A function is given the library. A flag that is not
 # here is negated, and a tensor is replaced and removed.
@@ -261,7 +269,7 @@ def assigned(library, layer, setting, value):
 
 def test_every_shared_class_is_in_the_table_or_the_sweep(torch):
     shared = {x for x in nn.__all__ if isinstance(getattr(torch.nn, x, None), type)}
-    assert [x for x in shared - CASES.keys() - STRUCTURAL if not is_swept(x)] == []
+    assert [x for x in shared - CASES.keys() - STRUCTURAL if not (is_swept(x) or "Lazy" in x)] == []
 
 
 def test_the_same_classes_are_kinds_of_each_other(torch):

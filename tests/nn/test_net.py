@@ -293,7 +293,9 @@ CONTAINERS = {
     "ParameterList",
     "Sequential",
 }
-PUBLIC = {name: getattr(nn, name) for name in nn.__all__ if name not in CONTAINERS}
+PUBLIC = {
+    name: getattr(nn, name) for name in nn.__all__ if name not in CONTAINERS and "Lazy" not in name
+}
 del PUBLIC["CTCLoss"]  # it has time first, and these inputs have the batch there
 
 

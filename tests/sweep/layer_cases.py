@@ -147,6 +147,62 @@ CASES = [
         x=ROWS,
         rows=indices((3,), bound=4),
     ),
+    # Weights that are computed
+    *(
+        case(
+            "m(x), m(x), m.eval()(x)",
+            module=f"nn.Sequential({wrap}(nn.Conv1d(4, 3, 2)), "
+            f"{wrap}(nn.ConvTranspose1d(3, 2, 2), dim=dim))",
+            x=Values((2, 4, 7)),
+            dim=[None, 1],
+            dtypes=DOUBLE,
+        )
+        for home in ("nn.utils", "nn.utils.parametrizations")
+        for wrap in (f"{home}.weight_norm", f"{home}.spectral_norm")
+    ),
+    # Packed sequences
+    case(
+        """
+        rnn = nn.utils.rnn
+        packed = rnn.pack_padded_sequence(x, lengths, first, enforce_sorted=is_sorted)
+        outputs, state = m(packed, (h, h.sin()))
+        tuple(outputs)[:2], state, rnn.pad_packed_sequence(outputs, first, 2.0, 5)
+        """,
+        module="nn.LSTM(3, 2, bidirectional=True, batch_first=first)",
+        x=Values((4, 4, 3)),
+        h=Values((2, 4, 2)),
+        lengths=[[2, 4, 1, 3], [3, 3, 2, 1], [2, 1, 1, 0]],
+        is_sorted=[False, True],
+        first=[True, False],
+        dtypes=DOUBLE,
+    ),
+    case(
+        """
+        rnn, rows = nn.utils.rnn, [x[:2], x, x[3:]]
+        packed = rnn.pack_sequence(rows, enforce_sorted=False)
+        rnn.pad_sequence(rows, first, -1, side), tuple(packed), rnn.unpack_sequence(packed)
+        """,
+        x=Values((4, 2), (5,)),
+        first=[False, True],
+        side=["right", "left"],
+        dtypes=("float32", "int64"),
+    ),
+    # Whole derivatives
+    case(
+        """
+        A, f = torch.autograd.functional, lambda a, b: ((a * b).sin(), a.sum() * a)
+        g = lambda a, b: f(a, b)[0].sum() + b.sum()
+        (
+            A.jacobian(f, (x, y), keep), A.jacobian(torch.exp, x, keep), A.hessian(g, (x, y), keep),
+            A.vjp(f, (x, y), (y, x), keep), A.jvp(f, (x, y), (y, x), keep),
+            A.hvp(g, (x, y), (y, x), keep),
+        )
+        """,
+        x=Values((2,)),
+        y=Values((2,)),
+        keep=[False, True],
+        dtypes=DOUBLE,
+    ),
     # Losses
     layers(
         "nn.HuberLoss(r, 1.5), nn.PoissonNLLLoss(full=True, reduction=r)",

@@ -13,9 +13,16 @@ from types import ModuleType
 from typing import Any
 
 _DATA = ["sampan.utils.data"]
-_NN = ["sampan.nn", "sampan.compat.modules:PARALLEL"]
 _VISION = "sampan.compat.vision"
 _MODELS = [f"{_VISION}.models"]
+_NN = ["sampan.nn", "sampan.compat.layers:bases", "sampan.compat.modules:PARALLEL"]
+
+_AMP = ["sampan.amp", "sampan.compat.layers:amp"]
+_FILES_OF_LAYERS = (
+    *("activation", "batchnorm", "container", "conv", "distance", "dropout", "flatten", "fold"),
+    *("instancenorm", "lazy", "linear", "loss", "module", "normalization", "padding"),
+    *("pixelshuffle", "pooling", "rnn", "sparse", "transformer", "upsampling"),
+)
 
 # For each module, the objects that hold its names; the first that has a name gives it. A module
 # offers those in its `__all__`, and any other object its public attributes.
@@ -28,11 +35,30 @@ SOURCES: dict[str, list[str]] = {
     "torch.special": ["sampan.special"],
     # Layers
     "torch.nn": _NN,
-    "torch.nn.functional": ["sampan.nn.functional"],
-    "torch.nn.init": ["sampan.nn.init"],
+    "torch.nn.functional": ["sampan.nn.functional", "sampan.compat.layers:resizing"],
+    "torch.nn.init": ["sampan.nn.init", "sampan.compat.layers:init"],
     "torch.nn.modules": _NN,
     "torch.nn.parameter": _NN,
+    **{f"torch.nn.modules.{name}": _NN for name in _FILES_OF_LAYERS},
+    "torch.nn.modules.utils": ["sampan.compat.layers:tuples"],
     "torch.nn.utils": ["sampan.nn.utils"],
+    **{
+        f"torch.nn.utils.{x}": ["sampan.nn.utils"]
+        for x in ("clip_grad", "convert_parameters", "spectral_norm", "weight_norm")
+    },
+    **{
+        f"torch.nn.utils.{x}": [f"sampan.nn.utils.{x}"]
+        for x in ("parametrizations", "parametrize", "rnn")
+    },
+    # Gradients and mixed precision
+    **{f"torch.amp{x}": _AMP for x in ("", ".autocast_mode", ".grad_scaler")},
+    "torch.autograd.function": ["sampan.autograd", "sampan.compat.layers:autograd"],
+    "torch.autograd.functional": ["sampan.autograd.functional"],
+    "torch.cpu": [],
+    "torch.cpu.amp": ["sampan.compat.layers:cpu_amp"],
+    "torch.cuda.amp": ["sampan.compat.layers:cuda_amp"],
+    "torch.utils.checkpoint": ["sampan.utils.checkpoint"],
+    "torch.utils.hooks": ["sampan.compat.layers:hooks"],
     # Optimizers and distributions
     "torch.distributions": ["sampan.distributions"],
     "torch.optim": ["sampan.optim"],

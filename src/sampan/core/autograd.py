@@ -8,19 +8,25 @@ from __future__ import annotations
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
 import numpy as np
 
 from sampan.core.context import Scope, context
-from sampan.core.deferred.backward import origin_of
+from sampan.core.deferred.backward import holding, origin_of
 from sampan.core.deferred.tape import current
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, wrap
 from sampan.core.tensor.creation import tensor
-from sampan.core.tensor.gradients import RowGradient, gradients_of, seed
+from sampan.core.tensor.gradients import (
+    Anomalies,
+    RowGradient,
+    gradients_of,
+    leaf_gradient,
+    seeds_of,
+)
 from sampan.core.trees import flatten, unflatten
 from sampan.ir import dtypes
 from sampan.ir.autodiff import dense
@@ -160,11 +166,8 @@ def grad(
     """
     if not only_inputs:
         raise ValueError("grad: only_inputs must be True; backward() reaches every leaf")
-    outputs = [outputs] if isinstance(outputs, Tensor) else outputs
-    inputs = [inputs] if isinstance(inputs, Tensor) else inputs
-    if grad_outputs is None or isinstance(grad_outputs, Tensor):
-        grad_outputs = [grad_outputs] * len(outputs)
-    seeds = [seed(*pair) for pair in zip(outputs, grad_outputs, strict=True)]
+    inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    seeds = seeds_of(outputs, grad_outputs)
 
     # A leaf has one node for each of its versions, and they all name it as their owner.
     leaves = {id(x) for x in inputs if x._is_variable}
@@ -193,8 +196,30 @@ def grad(
                     f"grad: the outputs have no gradient with respect to input {position}; "
                     "pass allow_unused=True to get None for it"
                 )
-            results.append(wrap(sum(shares[1:], shares[0])).to(x.device) if shares else None)
+            with holding(current.tape, grads):  # a hook may read a value
+                whole = leaf_gradient(x, sum(shares[1:], shares[0])) if shares else None
+            results.append(None if whole is None else wrap(dense(whole, shares[0])).to(x.device))
     return tuple(results)
+
+
+class set_detect_anomaly:
+    """Make a backward pass raise if a leaf's gradient has a NaN: from now on, or in a `with`."""
+
+    def __init__(self, mode: bool, check_nan: bool = True) -> None:
+        self._previous, Anomalies.are_detected = Anomalies.are_detected, mode and check_nan
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        Anomalies.are_detected = self._previous
+
+
+@contextmanager
+def detect_anomaly(check_nan: bool = True) -> Iterator[None]:
+    """`set_detect_anomaly(True)`, only as a context manager."""
+    with set_detect_anomaly(True, check_nan):
+        yield
 
 
 class FunctionCtx:
@@ -202,9 +227,14 @@ class FunctionCtx:
 
     saved_tensors: tuple[Any, ...] = ()
     needs_input_grad: tuple[bool, ...]  # for each argument of `forward`
+    _constant: tuple[int, ...] = ()
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.saved_tensors = tensors
+
+    def mark_non_differentiable(self, *results: Tensor) -> None:
+        """These results will not require gradients, and `backward` gets zeros for them."""
+        self._constant = tuple(map(id, results))
 
 
 class Function:
@@ -223,6 +253,11 @@ class Function:
         """A gradient or None for each argument of `forward`, from one for each of its results."""
         raise NotImplementedError("a Function needs a static method backward(ctx, *grad_outputs)")
 
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        """Override this to fill `ctx` apart from `forward`, which then does not take it."""
+        raise NotImplementedError
+
     @classmethod
     def apply(cls, *args: Any) -> Any:
         for position, x in enumerate(args):
@@ -237,7 +272,11 @@ class Function:
         )
         inputs = {position: node_of(x) for position, x in enumerate(args) if needs[position]}
         with mode.using(grad_enabled=False):
-            result = cls.forward(ctx, *args)
+            if cls.setup_context is Function.setup_context:
+                result = cls.forward(ctx, *args)
+            else:
+                result = cls.forward(*args)
+                cls.setup_context(ctx, args, result)
         if any(node.memory.overwritten for node in inputs.values()):
             raise RuntimeError(
                 f"{cls.__name__}.forward wrote to an argument that needs a gradient; clone() it"
@@ -249,11 +288,11 @@ class Function:
         if not (inputs and mode.grad_enabled):
             results = [y.detach() if isinstance(y, Tensor) else y for y in results]
         else:
-            results = _FunctionCall(cls, len(args), tuple(inputs)).record(inputs, ctx, results)
+            results = FunctionCall(cls, len(args), tuple(inputs)).record(inputs, ctx, results)
         return tuple(results) if isinstance(result, tuple) else results[0]
 
 
-class _FunctionCall:
+class FunctionCall:
     """One application of a `Function`, and the gradient rule of its node.
 
     That node is a junction. Its inputs are a dummy value, the arguments that need gradients, the
@@ -270,6 +309,7 @@ class _FunctionCall:
     def record(self, inputs: dict[int, Node], ctx: FunctionCtx, results: list[Any]) -> list[Any]:
         """`results`, made to depend on `inputs` through the function's `backward`."""
         tensors = {position: y for position, y in enumerate(results) if isinstance(y, Tensor)}
+        constant = vars(ctx).pop("_constant", ())
         saved, self._structure = flatten(vars(ctx))
         self._results, self._tensors = len(results), tuple(tensors)
         # A second derivative flows through a saved result as it does through the result itself.
@@ -277,6 +317,7 @@ class _FunctionCall:
         self._saved_results = [positions.get(id(x)) for x in saved]
         values = [detach(node_of(y)) for y in tensors.values()]
         outputs = self._outputs([*inputs.values(), *values, *map(node_of, saved)])
+        outputs |= {n: detach(node_of(y)) for n, y in tensors.items() if id(y) in constant}
         return [wrap(outputs[n]) if n in outputs else y for n, y in enumerate(results)]
 
     def __call__(self, node: Node, grads: dict[int, Node], wanted: Sequence[bool]) -> list[Any]:
@@ -335,6 +376,33 @@ class _FunctionCall:
 
 def _to_junction(node: Node, grad: Node, wanted: Sequence[bool]) -> list[Any]:
     return [None, {node.attrs["position"]: grad}]
+
+
+def once_differentiable(backward: Callable[P, R]) -> Callable[P, R]:
+    """For a `Function`'s `backward` that has no gradient: asking for a second derivative raises."""
+
+    @functools.wraps(backward)
+    def once(*args: P.args, **kwargs: P.kwargs) -> R:
+        with no_grad():
+            grads = backward(*args, **kwargs)
+        ctx, *given = args
+        sources = [x for x in flatten([given, vars(ctx)])[0] if x.requires_grad]
+        if not (mode.grad_enabled and sources):
+            return grads
+        tensors, structure = flatten(grads)
+        return cast("R", unflatten(structure, [_Final.apply(x, *sources) for x in tensors]))
+
+    return once
+
+
+class _Final(Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        return args[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        raise RuntimeError("a backward that is once_differentiable cannot be differentiated")
 
 
 @enable_grad()

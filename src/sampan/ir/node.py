@@ -16,8 +16,9 @@ import itertools
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from types import MappingProxyType
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
@@ -51,6 +52,7 @@ class Mode(threading.local):
     in_backward = False
     batch_invariant = False  # compile so that no rounding depends on the number of rows
     mixed: DType | None = None  # compile so that float32 products take operands of this type
+    autocast: Mapping[str, DType | None] = MappingProxyType({})  # overrides it, by type of device
     rows_apart = False  # batch norm takes no statistics of the batch, in a trial of a model
     recorded: set[Node] | None = None  # eager nodes that keep their inputs without a gradient
     has_read = False  # Python has read a value while nodes were `recorded`
@@ -228,6 +230,7 @@ class Node:
 
     __slots__ = (
         "__weakref__",
+        "_attached_hooks",  # set only once a tensor with this history has been given one
         "attrs",
         "dtype",
         "entry",

@@ -46,6 +46,18 @@ from sampan.nn.convolution import (
 from sampan.nn.crf import CRF
 from sampan.nn.dense import Bilinear, Linear
 from sampan.nn.embeddings import Embedding, EmbeddingBag
+from sampan.nn.lazy import (
+    LazyBatchNorm1d,
+    LazyBatchNorm2d,
+    LazyBatchNorm3d,
+    LazyConv1d,
+    LazyConv2d,
+    LazyConv3d,
+    LazyConvTranspose1d,
+    LazyConvTranspose2d,
+    LazyConvTranspose3d,
+    LazyLinear,
+)
 from sampan.nn.losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -93,7 +105,7 @@ from sampan.nn.normalization import (
     LocalResponseNorm,
     RMSNorm,
 )
-from sampan.nn.parameter import Parameter
+from sampan.nn.parameter import Parameter, UninitializedParameter
 from sampan.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -228,6 +240,16 @@ __all__ = [
     "LPPool2d",
     "LSTMCell",
     "LayerNorm",
+    "LazyBatchNorm1d",
+    "LazyBatchNorm2d",
+    "LazyBatchNorm3d",
+    "LazyConv1d",
+    "LazyConv2d",
+    "LazyConv3d",
+    "LazyConvTranspose1d",
+    "LazyConvTranspose2d",
+    "LazyConvTranspose3d",
+    "LazyLinear",
     "LeakyReLU",
     "Linear",
     "LocalResponseNorm",
@@ -300,6 +322,7 @@ __all__ = [
     "TripletMarginWithDistanceLoss",
     "Unflatten",
     "Unfold",
+    "UninitializedParameter",
     "Upsample",
     "UpsamplingBilinear2d",
     "UpsamplingNearest2d",
@@ -312,4 +335,11 @@ __all__ = [
 ]
 
 
-register_layers({x: globals()[x] for x in __all__ if x not in ("Sequential", "FeedForwardNet")})
+# A description infers sizes by itself, and has no use for lazy layers.
+register_layers(
+    {
+        x: globals()[x]
+        for x in __all__
+        if x not in ("Sequential", "FeedForwardNet") and "Lazy" not in x
+    }
+)

@@ -13,6 +13,8 @@ from sampan.nn.parameter import blank_parameter
 
 
 class _Overwriting(Module):
+    _is_one_operation = True
+
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = inplace
 
@@ -26,6 +28,8 @@ class ReLU(_Overwriting):
 
 class LeakyReLU(Module):
     """`F.leaky_relu` as a layer."""
+
+    _is_one_operation = True
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = negative_slope
@@ -63,6 +67,8 @@ class PReLU(Module):
 class ELU(Module):
     """`F.elu` as a layer."""
 
+    _is_one_operation = True
+
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = alpha
         self.inplace = inplace
@@ -83,6 +89,8 @@ class SELU(_Overwriting):
 
 class GELU(Module):
     """`F.gelu` as a layer."""
+
+    _is_one_operation = True
 
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
@@ -125,6 +133,8 @@ class Softsign(Module):
 class Hardtanh(Module):
     """`F.hardtanh` as a layer."""
 
+    _is_one_operation = True
+
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         self.min_val = min_val
         self.max_val = max_val
@@ -150,12 +160,16 @@ class ReLU6(Hardtanh):
 class Tanh(Module):
     """`F.tanh` as a layer."""
 
+    _is_one_operation = True
+
     def forward(self, input: Tensor) -> Tensor:
         return input.tanh()
 
 
 class Sigmoid(Module):
     """`F.sigmoid` as a layer."""
+
+    _is_one_operation = True
 
     def forward(self, input: Tensor) -> Tensor:
         return input.sigmoid()

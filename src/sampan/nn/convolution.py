@@ -26,6 +26,7 @@ _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 class ConvNd(Module):
     _axes: ClassVar[int]
+    _is_one_operation = True
     transposed = False
     padding_mode = "zeros"
     output_padding: Ints

@@ -127,7 +127,7 @@ def kaiming_normal_(
 
 def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
     """Orthonormal rows, or columns if those are fewer. Dimensions after the first count as one."""
-    columns, rows = _fans("orthogonal_", tensor)["fan_in"], tensor.shape[0]
+    columns, rows = fans("orthogonal_", tensor)["fan_in"], tensor.shape[0]
     tall = randn(max(rows, columns), min(rows, columns), dtype=dtypes.float64)
     q, r = np.linalg.qr(tall.numpy())
     q *= gain * np.copysign(1, np.diagonal(r))  # without these signs, q would be biased
@@ -167,7 +167,7 @@ def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01) -> Tensor:
         return normal_(tensor, std=std).masked_fill_(is_zero.to(tensor.device), 0)
 
 
-def _fans(name: str, weight: Tensor) -> dict[str, int]:
+def fans(name: str, weight: Tensor) -> dict[str, int]:
     """The inputs of one output, and the outputs of one input, of a weight (out, in, *window)."""
     if weight.ndim < 2:
         raise ValueError(
@@ -179,14 +179,14 @@ def _fans(name: str, weight: Tensor) -> dict[str, int]:
 
 
 def _xavier_std(name: str, weight: Tensor, gain: float) -> float:
-    return gain * math.sqrt(2 / max(sum(_fans(name, weight).values()), 1))
+    return gain * math.sqrt(2 / max(sum(fans(name, weight).values()), 1))
 
 
 def _kaiming_std(name: str, weight: Tensor, gain: float, mode: str) -> float:
-    fans = _fans(name, weight)
-    if mode not in fans:
+    counts = fans(name, weight)
+    if mode not in counts:
         raise ValueError(f"{name}: mode must be 'fan_in' or 'fan_out', not {mode!r}")
-    return gain / math.sqrt(max(fans[mode], 1))
+    return gain / math.sqrt(max(counts[mode], 1))
 
 
 def _centred_uniform_(tensor: Tensor, std: float) -> Tensor:

@@ -11,7 +11,7 @@ from sampan.nn.functional.losses import IGNORE_INDEX, check_reduction, old_reduc
 from sampan.nn.module import Module
 
 
-class _Loss(Module):
+class Loss(Module):
     def __init__(
         self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
     ) -> None:
@@ -20,7 +20,7 @@ class _Loss(Module):
         self.reduction = reduction
 
 
-class _WeightedLoss(_Loss):
+class WeightedLoss(Loss):
     weight: Tensor | None
 
     def __init__(
@@ -34,7 +34,7 @@ class _WeightedLoss(_Loss):
         self.register_buffer("weight", weight)
 
 
-class CrossEntropyLoss(_WeightedLoss):
+class CrossEntropyLoss(WeightedLoss):
     """`F.cross_entropy` as a module."""
 
     def __init__(
@@ -62,7 +62,7 @@ class CrossEntropyLoss(_WeightedLoss):
         )
 
 
-class NLLLoss(_WeightedLoss):
+class NLLLoss(WeightedLoss):
     """`F.nll_loss` as a module."""
 
     def __init__(
@@ -82,14 +82,14 @@ class NLLLoss(_WeightedLoss):
         )
 
 
-class BCELoss(_WeightedLoss):
+class BCELoss(WeightedLoss):
     """`F.binary_cross_entropy` as a module."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
 
 
-class BCEWithLogitsLoss(_WeightedLoss):
+class BCEWithLogitsLoss(WeightedLoss):
     """`F.binary_cross_entropy_with_logits` as a module."""
 
     pos_weight: Tensor | None
@@ -111,21 +111,21 @@ class BCEWithLogitsLoss(_WeightedLoss):
         )
 
 
-class MSELoss(_Loss):
+class MSELoss(Loss):
     """`F.mse_loss` as a module."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(input, target, reduction=self.reduction)
 
 
-class L1Loss(_Loss):
+class L1Loss(Loss):
     """`F.l1_loss` as a module."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.l1_loss(input, target, reduction=self.reduction)
 
 
-class SmoothL1Loss(_Loss):
+class SmoothL1Loss(Loss):
     """`F.smooth_l1_loss` as a module."""
 
     def __init__(
@@ -161,7 +161,7 @@ class KLDivLoss(Module):
         return F.kl_div(input, target, reduction=self.reduction, log_target=self.log_target)
 
 
-class HuberLoss(_Loss):
+class HuberLoss(Loss):
     """`F.huber_loss` as a module."""
 
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
@@ -172,7 +172,7 @@ class HuberLoss(_Loss):
         return F.huber_loss(input, target, delta=self.delta, reduction=self.reduction)
 
 
-class PoissonNLLLoss(_Loss):
+class PoissonNLLLoss(Loss):
     """`F.poisson_nll_loss` as a module."""
 
     def __init__(
@@ -200,7 +200,7 @@ class PoissonNLLLoss(_Loss):
         )
 
 
-class GaussianNLLLoss(_Loss):
+class GaussianNLLLoss(Loss):
     """`F.gaussian_nll_loss` as a module."""
 
     def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean") -> None:
@@ -214,21 +214,21 @@ class GaussianNLLLoss(_Loss):
         )
 
 
-class SoftMarginLoss(_Loss):
+class SoftMarginLoss(Loss):
     """`F.soft_margin_loss` as a module."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.soft_margin_loss(input, target, reduction=self.reduction)
 
 
-class MultiLabelMarginLoss(_Loss):
+class MultiLabelMarginLoss(Loss):
     """`F.multilabel_margin_loss` as a module."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.multilabel_margin_loss(input, target, reduction=self.reduction)
 
 
-class MultiLabelSoftMarginLoss(_WeightedLoss):
+class MultiLabelSoftMarginLoss(WeightedLoss):
     """`F.multilabel_soft_margin_loss` as a module."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
@@ -237,7 +237,7 @@ class MultiLabelSoftMarginLoss(_WeightedLoss):
         )
 
 
-class MultiMarginLoss(_WeightedLoss):
+class MultiMarginLoss(WeightedLoss):
     """`F.multi_margin_loss` as a module."""
 
     def __init__(
@@ -264,7 +264,7 @@ class MultiMarginLoss(_WeightedLoss):
         )
 
 
-class HingeEmbeddingLoss(_Loss):
+class HingeEmbeddingLoss(Loss):
     """`F.hinge_embedding_loss` as a module."""
 
     def __init__(
@@ -281,7 +281,7 @@ class HingeEmbeddingLoss(_Loss):
         return F.hinge_embedding_loss(input, target, margin=self.margin, reduction=self.reduction)
 
 
-class MarginRankingLoss(_Loss):
+class MarginRankingLoss(Loss):
     """`F.margin_ranking_loss` as a module."""
 
     def __init__(
@@ -300,7 +300,7 @@ class MarginRankingLoss(_Loss):
         )
 
 
-class CosineEmbeddingLoss(_Loss):
+class CosineEmbeddingLoss(Loss):
     """`F.cosine_embedding_loss` as a module."""
 
     def __init__(
@@ -319,7 +319,7 @@ class CosineEmbeddingLoss(_Loss):
         )
 
 
-class TripletMarginLoss(_Loss):
+class TripletMarginLoss(Loss):
     """`F.triplet_margin_loss` as a module."""
 
     def __init__(
@@ -351,7 +351,7 @@ class TripletMarginLoss(_Loss):
         )
 
 
-class TripletMarginWithDistanceLoss(_Loss):
+class TripletMarginWithDistanceLoss(Loss):
     """`F.triplet_margin_with_distance_loss` as a module."""
 
     def __init__(
@@ -379,7 +379,7 @@ class TripletMarginWithDistanceLoss(_Loss):
         )
 
 
-class CTCLoss(_Loss):
+class CTCLoss(Loss):
     """`F.ctc_loss` as a module."""
 
     def __init__(

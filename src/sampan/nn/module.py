@@ -6,6 +6,7 @@ subclasses override it. A subclass that overrides one which Sampan lacks is refu
 
 from __future__ import annotations
 
+import builtins
 import copy
 import difflib
 import functools
@@ -22,8 +23,11 @@ from sampan.core.jit.compile import Compiled, compile, make_compiled
 from sampan.core.jit.guards import MISSING, attribute
 from sampan.core.operations import as_dtype
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import zeros_like
+from sampan.core.tensor.hooks import Hook, RemovableHandle, attach_hook, hooks_of
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
+from sampan.nn.hooks import HooksView, call_with_hooks
 from sampan.nn.members import IdentitySet, MembersView, children_holding, present, without
 from sampan.nn.parameter import Parameter
 
@@ -67,6 +71,12 @@ class Module(Watched):
     _module_names: tuple[str, ...] = ()
     _transient_names: tuple[str, ...] = ()  # of the buffers that are not saved
 
+    _attached_hooks: tuple[Hook, ...] = ()
+    _forward_hooks = HooksView("forward")
+    _forward_pre_hooks = HooksView("forward_pre")
+    _backward_hooks = HooksView("backward")
+    _is_one_operation: ClassVar[bool] = False  # in PyTorch, so an old backward hook sees its input
+
     _version: ClassVar[int] = 1  # a state dict tells `_load_from_state_dict` which one saved it
     # What has an effect in PyTorch and would have none here: attributes, and methods to override
     _fixed_settings: ClassVar[tuple[str, ...]] = ()
@@ -88,7 +98,11 @@ class Module(Watched):
             cls.__getattribute__ = _attribute_unless_member  # type: ignore[method-assign,assignment]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.forward(*args, **kwargs)
+        output = (
+            call_with_hooks(self, args, kwargs)
+            if self._attached_hooks
+            else self.forward(*args, **kwargs)
+        )
         if observe := observer.get():
             observe(self, output)
         return output
@@ -158,6 +172,60 @@ class Module(Watched):
     def add_module(self, name: str, module: Module | None) -> None:
         self._add_member(self._modules, name, module, Module)
 
+    def register_module(self, name: str, module: Module | None) -> None:
+        self.add_module(name, module)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args)` before each call. It may return other arguments."""
+        return attach_hook(self, "forward_pre", hook, prepend, with_kwargs=with_kwargs)
+
+    def register_forward_hook(
+        self,
+        hook: Callable[..., Any],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        always_call: bool = False,
+    ) -> RemovableHandle:
+        """Call `hook(module, args, output)` after each call. It may return another output."""
+        return attach_hook(
+            self, "forward", hook, prepend, with_kwargs=with_kwargs, always_call=always_call
+        )
+
+    def register_full_backward_pre_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, grad_output)` in a backward pass. It may return another."""
+        return attach_hook(self, "backward_pre", hook, prepend)
+
+    def register_full_backward_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, grad_input, grad_output)`. It may return another `grad_input`."""
+        return attach_hook(self, "backward", hook, prepend)
+
+    def register_backward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """The same, but only a layer of one operation has a `grad_input`."""
+        return attach_hook(self, "backward", hook, is_old=True)
+
+    def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, prefix, keep_vars)` before saving."""
+        return attach_hook(self, "save_pre", hook)
+
+    def register_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, state_dict, prefix, local_metadata)`, which may edit the dict."""
+        return attach_hook(self, "save", hook)
+
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook` before loading, with the module and `_load_from_state_dict`'s arguments."""
+        return self._register_load_state_dict_pre_hook(hook, with_module=True)
+
+    def register_load_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, keys)` after loading. It may edit the missing and unexpected keys."""
+        return attach_hook(self, "load", hook)
+
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The modules directly below this one. A shared one comes once, by its first name."""
         return present(self._modules.items(), remove_duplicate=True)
@@ -191,6 +259,21 @@ class Module(Watched):
             raise AttributeError(f"{type(self).__name__} has no layer {target!r}; {hint} {names}")
         return modules[target]
 
+    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        """Put `module` at a dotted name, which with `strict` must already have one."""
+        if strict:
+            self.get_submodule(target)
+        path, _, name = target.rpartition(".")
+        self.get_submodule(path).add_module(name, module)
+
+    def get_parameter(self, target: str) -> Parameter:
+        """The parameter with a dotted name."""
+        return self._member_at(target, "parameter")  # type: ignore[no-any-return]
+
+    def get_buffer(self, target: str) -> Tensor:
+        """The buffer with a dotted name."""
+        return self._member_at(target, "buffer")  # type: ignore[no-any-return]
+
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
@@ -221,12 +304,17 @@ class Module(Watched):
         if destination is None:
             destination = OrderedDict()
             destination._metadata = {}
-        getattr(destination, "_metadata", {})[prefix[:-1]] = {"version": self._version}
+        metadata = getattr(destination, "_metadata", {})[prefix[:-1]] = {"version": self._version}
+        for hook in hooks_of(self, "save_pre"):
+            hook.function(self, prefix, keep_vars)
         self._save_to_state_dict(destination, prefix, keep_vars)
         for name, child in present(self._modules.items()):
             child.state_dict(
                 destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars
             )
+        for hook in hooks_of(self, "save"):
+            replaced = hook.function(self, destination, prefix, metadata)
+            destination = destination if replaced is None else replaced
         return destination  # type: ignore[no-any-return]
 
     def load_state_dict(
@@ -237,7 +325,10 @@ class Module(Watched):
         If anything does not fit, nothing changes, unless a subclass does its own loading.
         """
         if not any(
-            is_overridden(module._load_from_state_dict) or is_overridden(module.set_extra_state)
+            is_overridden(module._load_from_state_dict)
+            or is_overridden(module.set_extra_state)
+            or hooks_of(module, "load_pre")
+            or hooks_of(module, "load")
             for _, module in self._walk("")
         ):
             _load(self, state_dict, strict, {"only_check": True})
@@ -280,10 +371,13 @@ class Module(Watched):
         device: str | Device | DType | Tensor | None = None,
         dtype: DType | None = None,
         non_blocking: bool = False,
+        *,
+        memory_format: object = None,
     ) -> Self:
         """Move to a device or convert the floating-point tensors, or do both as a tensor has them.
 
         Parameters stay themselves. Their gradients go along, and an optimizer's state follows.
+        `memory_format` changes nothing, since the compiler lays weights out by itself.
         """
         if isinstance(device, Tensor):
             dtype, device = device.dtype, device.device
@@ -296,6 +390,18 @@ class Module(Watched):
 
     def cuda(self, device: int | None = None) -> Self:
         return self._apply(_converter(device=Device("cuda", device)))
+
+    def to_empty(self, *, device: str | Device | None, recurse: bool = True) -> Self:
+        """Move to a device without the values, which become zeros."""
+        return self._apply(lambda tensor: zeros_like(tensor, device=device), recurse)
+
+    def compile(self, **options: Any) -> None:
+        """Become what `sampan.compile` would make of this module."""
+        self.__class__ = type(compile(self, **options))
+
+    def type(self, dst_type: DType) -> Self:
+        """Convert every parameter and buffer, integers too."""
+        return self._apply(lambda tensor: tensor.type(dst_type))
 
     def half(self) -> Self:
         return self._apply(_converter(dtype=dtypes.float16))
@@ -320,6 +426,21 @@ class Module(Watched):
 
     def _get_name(self) -> str:
         return type(self).__name__
+
+    def _register_state_dict_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        return attach_hook(self, "save", hook)
+
+    def _register_load_state_dict_pre_hook(
+        self, hook: Callable[..., Any], with_module: bool = False
+    ) -> RemovableHandle:
+        return attach_hook(self, "load_pre", hook, with_module=with_module)
+
+    def _member_at(self, target: str, kind: str) -> Any:
+        path, _, name = target.rpartition(".")
+        members = getattr(self.get_submodule(path), f"_{kind}s")
+        if name not in members:
+            raise AttributeError(f"{type(self).__name__} has no {kind} {target!r}")
+        return members[name]
 
     def _named_members(
         self,
@@ -373,6 +494,10 @@ class Module(Watched):
         error_msgs: list[str],
     ) -> None:
         """Load this module's own entries. Its children get what is in `state_dict` afterwards."""
+        for hook in hooks_of(self, "load_pre"):
+            reports = missing_keys, unexpected_keys, error_msgs
+            first = [self] if hook.options["with_module"] else []
+            hook.function(*first, state_dict, prefix, local_metadata, strict, *reports)
         own: dict[str, Tensor | None] = {**self._own_state()}
         if is_overridden(self.set_extra_state):
             own[_EXTRA_STATE] = None
@@ -424,7 +549,7 @@ class Module(Watched):
         return None
 
     def _add_member(
-        self, members: MutableMapping[str, Any], name: str, value: object, kind: type
+        self, members: MutableMapping[str, Any], name: str, value: object, kind: builtins.type
     ) -> None:
         owner = type(self).__name__
         if not isinstance(name, str):
@@ -443,7 +568,7 @@ class Module(Watched):
         if name in attribute(self, "__dict__") or self._holder_of(name) is not None:
             Module.__delattr__(self, name)
 
-    def _require_kind(self, name: str, value: object, kind: type) -> None:
+    def _require_kind(self, name: str, value: object, kind: builtins.type) -> None:
         if value is not None and not isinstance(value, kind):
             raise TypeError(
                 f"{type(self).__name__}.{name} must be a {kind.__name__} or None, "
@@ -545,6 +670,8 @@ def _load(
                 parts[name][key] = state[key]
         for name, child in present(module._modules.items()):
             visit(child, parts[name], f"{prefix}{name}.")
+        for hook in hooks_of(module, "load"):
+            hook.function(module, LoadReport(missing, unexpected))
 
     visit(root, OrderedDict(state_dict), "")
     if unexpected:  # of layers named "a" and "a.b", the first is offered the second's keys too

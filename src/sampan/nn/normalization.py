@@ -218,6 +218,8 @@ class InstanceNorm3d(InstanceNormBase):
 
 
 class BatchNormBase(_ChannelNorm):
+    _is_one_operation = True
+
     def __init__(
         self,
         num_features: int,

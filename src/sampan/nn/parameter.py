@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any, NoReturn
 
 from sampan.core.autograd import no_grad
 from sampan.core.context import TraceError, context
@@ -101,3 +102,39 @@ def weight_limit() -> Iterator[None]:
 def blank_parameter(*shape: int) -> Parameter:
     """Zeros for `reset_parameters` to fill, which cost nothing until they are written."""
     return Parameter(untouched_zeros(shape))
+
+
+class UninitializedParameter(Parameter):
+    """A parameter without a shape yet. It stays the same object when it gets one."""
+
+    def __init__(self, requires_grad: bool = True, device: Any = None, dtype: Any = None) -> None:
+        self.__class__ = Parameter  # type: ignore[assignment]
+        Parameter.__init__(self, untouched_zeros((0,)).to(device, dtype), requires_grad)
+        self.__class__ = UninitializedParameter
+
+    def materialize(self, shape: Shape) -> None:
+        """Become an ordinary parameter of zeros."""
+        self.__class__ = Parameter  # type: ignore[assignment]
+        self.data = untouched_zeros(shape).to(self.device, self.dtype)  # type: ignore[arg-type]
+
+    @property
+    def shape(self) -> NoReturn:  # type: ignore[override]
+        raise ValueError(
+            "this parameter of a lazy layer has no shape yet; call the model once first"
+        )
+
+    def detach(self) -> Tensor:
+        return self
+
+    def __repr__(self) -> str:
+        return "<UninitializedParameter>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UninitializedParameter, (self._is_variable, str(self.device), self.dtype)
+
+    def _convert(self, convert: Callable[[Tensor], Tensor]) -> None:
+        self.__class__ = Parameter  # type: ignore[assignment]
+        try:
+            Parameter._convert(self, convert)
+        finally:
+            self.__class__ = UninitializedParameter

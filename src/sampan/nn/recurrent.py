@@ -16,6 +16,7 @@ from sampan.nn import functional as F
 from sampan.nn.cells import ElmanStep, GruStep, LstmStep, Recurrence, State, Weights, advance
 from sampan.nn.functional.activations import check_probability
 from sampan.nn.module import Placement
+from sampan.nn.utils.rnn import PackedSequence, packed_like, pad_packed_sequence
 
 
 class Recurrent(Recurrence):
@@ -71,14 +72,26 @@ class Recurrent(Recurrence):
         """Does nothing, as on PyTorch's CPU: the compiler packs the weights by itself."""
 
     def forward(
-        self, input: Tensor, hx: Any = None, lengths: Tensor | Sequence[int] | None = None
-    ) -> tuple[Tensor, Any]:
+        self,
+        input: Tensor | PackedSequence,
+        hx: Any = None,
+        lengths: Tensor | Sequence[int] | None = None,
+    ) -> tuple[Any, Any]:
         """The last layer's outputs, and every layer's last state.
 
         `input` is (time, batch, features), or (batch, time, features) with `batch_first`, or
         (time, features). A state is (layers * directions, batch, hidden). With `lengths`, one for
-        each row, outputs past a row's end are zero and its state is the one at its end.
+        each row, outputs past a row's end are zero and its state is the one at its end. A packed
+        input has its own lengths, and gives packed outputs.
         """
+        if isinstance(input, PackedSequence):
+            if lengths is not None:
+                raise ValueError(f"{type(self).__name__}: a packed input has its own lengths")
+            padded, lengths = pad_packed_sequence(input, self.batch_first)
+            outputs, state = Recurrent.forward(self, padded, hx, lengths)
+            return packed_like(
+                input, outputs.transpose(0, 1) if self.batch_first else outputs
+            ), state
         if input.ndim not in (2, 3) or input.shape[-1] != self.input_size:
             axes = "batch, time" if self.batch_first else "time, batch"
             raise ValueError(

@@ -257,7 +257,7 @@ def test_an_element_that_has_no_result_is_an_error(function, good, bad, kind, mo
         (lambda x: sp.ones(2, size=[2]), TypeError, "given by name"),
         (lambda x: sp.normal(0, 1), TypeError, "give a size"),
         (lambda x: sp.randint(0, 10), TypeError, "give a shape"),
-        (lambda x: sp.autocast, AttributeError, 'precision="bf16"'),
+        (lambda x: sp.profiler, AttributeError, "a compiled function"),
         (lambda x: sp.save(sp.nn.ReLU(), io.BytesIO()), TypeError, "state_dict"),
     ],
 )

@@ -306,6 +306,8 @@ ELSEWHERE = {
     "__init__",
     "the backends": "compile cuda device get_num_threads set_num_threads "
     "set_float32_matmul_precision",
+    "test_hooks": "register_hook register_post_accumulate_grad_hook retain_grad retains_grad "
+    "grad_fn is_autocast_enabled get_autocast_dtype",
     "the formats": "load save",
 }
 

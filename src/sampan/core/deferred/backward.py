@@ -1,7 +1,7 @@
 """The backward pass over deferred and eager nodes.
 
 A run of deferred nodes gets all its gradients from one entry, which differentiates when the tape
-is traced. The runs end at eager nodes and at custom rules, which are called here, every time.
+is traced. The runs end at eager nodes, custom rules and hooks, which are called here, every time.
 """
 
 from __future__ import annotations
@@ -10,7 +10,8 @@ import copy
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -27,6 +28,8 @@ from sampan.ir.primitives.views import ATTACH, CUSTOM, DETACH
 
 # An output and its gradient. None stands for ones.
 Seed: TypeAlias = tuple[Node, Node | None]
+# What makes the gradient that flows on from a node, of the one that has reached it
+Hooks: TypeAlias = Mapping[Node, Callable[[Node], Node]]
 # Takes traced nodes, and gives more of them and a description. Equal ones do the same.
 GraphFunction: TypeAlias = Callable[[list[Node]], tuple[Sequence[Node], Hashable]]
 
@@ -116,18 +119,27 @@ class _Gradients:
 
 
 def backpropagate(
-    tape: Tape, seeds: Sequence[Seed], is_target: Callable[[Node], bool] | None, release: bool
+    tape: Tape,
+    seeds: Sequence[Seed],
+    is_target: Callable[[Node], bool] | None,
+    release: bool,
+    hooks: Hooks | None = None,
+    since: int = 0,
 ) -> dict[Node, Node | Rows]:
     """The gradient of each target that is reached. By default those are all the leaves.
 
-    The tape must not be cut until tensors hold the results.
+    A node with a serial before `since` counts as a leaf. The tape must not be cut until tensors
+    hold the results.
     """
     seeds = [(origin_of(node), grad) for node, grad in seeds]
-    nodes = reachable([node for node, _ in seeds])
-    leaves = [node for node in nodes if node.op is DETACH]
+    nodes = reachable([node for node, _ in seeds], since)
+    leaves = [node for node in nodes if node.op is DETACH or node.serial < since]
     targets = set(leaves if is_target is None else filter(is_target, nodes))
-    ranks = _ranks(nodes)
-    order = sorted([node for node in nodes if node.op is not DETACH], key=ranks.__getitem__)
+    ranks = _ranks(nodes, since)
+    order = sorted(
+        [x for x in nodes if x.op is not DETACH and x.serial >= since], key=ranks.__getitem__
+    )
+    hooks = {x: hooks[x] for x in order if x in hooks} if hooks else {}
     relevant = set(nodes)
     if is_target is not None:
         relevant = set(targets)
@@ -135,7 +147,7 @@ def backpropagate(
             if not relevant.isdisjoint(sources_of(node)):
                 relevant.add(node)
         order = [node for node in order if node in relevant]
-    is_ordinary = order and is_target is None and not mode.grad_enabled
+    is_ordinary = order and is_target is None and not (mode.grad_enabled or hooks or since)
     if is_ordinary and (foreseen := _foreseen(tape, order, seeds)) is not None:
         _release(tape, order if release else ())
         return foreseen
@@ -145,7 +157,7 @@ def backpropagate(
         walk.pending[node].append(grad)
     tape.in_hand.append(walk.in_hand)
     try:
-        walk.run(order, ranks)
+        walk.run(order, ranks, hooks)
         for leaf in leaves:
             if leaf in targets and leaf in walk.pending:
                 walk.grads[leaf] = walk.gradient_of(leaf)
@@ -168,9 +180,9 @@ class _Pass:
         self._relevant = relevant
         self._targets = targets
 
-    def run(self, order: list[Node], ranks: dict[Node, tuple[int, int]]) -> None:
+    def run(self, order: list[Node], ranks: dict[Node, tuple[int, int]], hooks: Hooks) -> None:
         """`order` has the nodes other than leaves, oldest first."""
-        ends = {x.serial for x in self._targets if x.op is not DETACH}
+        ends = {x.serial for x in (*self._targets, *hooks) if x.op is not DETACH}
         run: list[Node] = []
         for node in reversed(order):
             is_deferred = node.entry is not None and node.op is not CUSTOM
@@ -178,6 +190,8 @@ class _Pass:
             if run and (not is_deferred or is_end or _differ_in_rounding(run, node)):
                 self._pass_run(run, floor=ranks[node][0])
                 run = []
+            if node in hooks and node in self.pending:
+                self.pending[node] = [hooks[node](dense(self.gradient_of(node), node))]
             if node in self._targets and node in self.pending:
                 self.grads[node] = self.gradient_of(node)
                 self.pending[node] = [self.grads[node]]
@@ -229,6 +243,16 @@ class _Pass:
                 self.pending[node].append(share if count == 1 else Rows(share, next(remaining)))
 
 
+@contextmanager
+def holding(tape: Tape, grads: Mapping[Any, Node | Rows]) -> Iterator[None]:
+    """Within this, a cut computes these gradients too, though no tensor has them yet."""
+    tape.in_hand.append(lambda: [node for grad in grads.values() for node in _parts(grad)])
+    try:
+        yield
+    finally:
+        tape.in_hand.pop()
+
+
 def origin_of(node: Node) -> Node:
     """The node that a known value was computed as, before its tape was cut."""
     while node.op is ATTACH and node.value is not None and node.inputs and not node.released:
@@ -278,12 +302,17 @@ def _foreseen(tape: Tape, order: list[Node], seeds: Sequence[Seed]) -> dict[Node
     return foreseen[1]
 
 
-def reachable(outputs: Sequence[Node]) -> list[Node]:
-    """The nodes that a gradient can reach, in an order that depends only on how they are wired."""
+def reachable(outputs: Sequence[Node], since: int = 0) -> list[Node]:
+    """The nodes that a gradient can reach, in an order that depends only on how they are wired.
+
+    It goes no further than one with a serial before `since`.
+    """
     found = dict.fromkeys(outputs)
     pending = list(found)
     while pending:
         node = pending.pop()
+        if node.serial < since:
+            continue
         entry = node.entry
         if node.released or (entry is not None and entry.released):
             raise RuntimeError(USED_UP)
@@ -300,11 +329,11 @@ def sources_of(node: Node) -> Sequence[Node]:
     return node.inputs if node.op.gradient else ()
 
 
-def _ranks(nodes: list[Node]) -> dict[Node, tuple[int, int]]:
+def _ranks(nodes: list[Node], since: int) -> dict[Node, tuple[int, int]]:
     """A known view comes just after what it views, so that it does not end a later run."""
     ranks: dict[Node, tuple[int, int]] = {}
     for node in sorted(nodes, key=lambda x: x.serial):
-        if node.op is DETACH:
+        if node.op is DETACH or node.serial < since:
             ranks[node] = -1, 0
         elif node.entry is None and node.op.is_view and node.op is not CUSTOM:
             serial, depth = ranks[node.inputs[-1]]

@@ -107,10 +107,19 @@ class Entry:
         self.floats = floats
         self.is_differentiable = is_differentiable  # whether gradients flow on to its inputs
         self.released = False  # a backward pass has used it up
-        self.rounding = _rounding(mode.mixed, mode.batch_invariant) if call.has_products else None
+        self.rounding = None
+        if call.has_products:
+            mixed = (
+                mode.autocast.get(_device_type(inputs), mode.mixed) if mode.autocast else mode.mixed
+            )
+            self.rounding = _rounding(mixed, mode.batch_invariant)
         self.serial = next_serial()
         self.site = Site.here() if call.can_fail else None
         self.saved_graphs: tuple[SavedGraph, ...] = ()  # those that may need it to run again
+
+
+def _device_type(inputs: Sequence[Node]) -> str:
+    return str(next((x.place for x in inputs if x.place), "cpu")).partition(":")[0]
 
 
 def bare_node(

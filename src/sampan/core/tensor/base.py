@@ -97,6 +97,7 @@ class TensorBase:
     _history: Node | None = None  # how a tensor that needs a gradient was computed
     _is_variable = False  # a leaf that collects gradients in `grad`
     _grad: Any = None
+    _attached_hooks: tuple[Any, ...] = ()  # of a leaf
     _cached: tuple[Node, Node] | None = None  # a version of the storage, and this tensor's node
     _form: Form | None = None
 

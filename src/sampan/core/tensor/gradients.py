@@ -5,12 +5,21 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from sampan.core.context import TraceError, context, shared_state
-from sampan.core.deferred.backward import Seed, backpropagate
+from sampan.core.deferred.backward import Seed, backpropagate, holding, origin_of
 from sampan.core.deferred.tape import current
 from sampan.core.tensor.base import TensorBase, node_of, wrap
+from sampan.core.tensor.hooks import (
+    RemovableHandle,
+    attach_hook,
+    hooked_gradient,
+    hooked_nodes,
+    hooks_of,
+    node_hooks,
+    retaining,
+)
 from sampan.core.tensor.recording import recorded
 from sampan.core.tensor.shaping import Format, preserve_format
 from sampan.ir.autodiff import (
@@ -92,6 +101,39 @@ class Gradients(TensorBase):
             self._before_setting("_grad")
         self._grad = grad
 
+    @property
+    def grad_fn(self) -> GradFn | None:
+        """None for a leaf."""
+        return None if self.is_leaf else GradFn()
+
+    def register_hook(self, hook: Callable[[Any], Any]) -> RemovableHandle:
+        """Call `hook(grad)` in each backward pass. It may return a gradient to use instead."""
+        self._require_hookable("register_hook")
+        if self._is_variable:
+            return attach_hook(self, "gradient", hook)
+        node = origin_of(self._read())
+        hooked_nodes.add(node)
+        return attach_hook(node, "gradient", hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Any], None]) -> RemovableHandle:
+        """Call `hook(leaf)` each time that a backward pass has added to this leaf's `grad`."""
+        self._require_hookable("register_post_accumulate_grad_hook")
+        if not self._is_variable:
+            raise RuntimeError(
+                "register_post_accumulate_grad_hook is for leaves; use register_hook"
+            )
+        return attach_hook(self, "accumulated", hook)
+
+    def retain_grad(self) -> None:
+        """Collect a `grad`, as a leaf does."""
+        if not self._is_variable:
+            self._require_hookable("retain_grad")
+            retaining[id(self)] = self
+
+    @property
+    def retains_grad(self) -> bool:
+        return id(self) in retaining
+
     def detach(self) -> Tensor:
         """A tensor on the same memory, outside the autograd graph."""
         return self._alias(self._steps, self.shape)
@@ -133,34 +175,19 @@ class Gradients(TensorBase):
         gradient: Tensor | None = None,
         retain_graph: bool | None = None,
         create_graph: bool = False,
+        inputs: Tensor | Sequence[Tensor] | None = None,
     ) -> None:
-        """Add this tensor's gradient to the `grad` of every leaf that it was computed from."""
-        if context.scope and context.scope.is_cell:
-            raise RuntimeError("a scan's cell cannot call backward(), which writes gradients")
-        seeds = [seed(self, gradient)]
-        tape = current.tape
-        with tape, mode.using(grad_enabled=create_graph):
-            grads = gradients_of(seeds, None, release=not (retain_graph or create_graph))
-            # Leaves may share one gradient, so all sums come before any is written in place.
-            shares: dict[Gradients, list[Node | Rows]] = defaultdict(list)
-            while grads:
-                leaf, grad = grads.popitem()
-                owner = leaf.attrs["owner"]()
-                if owner is not None and owner._is_variable:
-                    shares[owner].append(grad)
-            totals = {
-                owner: own[0] if len(own) == 1 else total(owner._read(), own)
-                for owner, own in shares.items()
-            }
-            shares.clear()
-            leaves = list(totals)
-            with shared_state:
-                for owner in leaves:
-                    owner._accumulate(totals.pop(owner))
-            if not (context.trace or create_graph):
-                tape.after_backward(is_last=not retain_graph)
-        for listener in backward_listeners:
-            listener(leaves)
+        """Add this tensor's gradient to the `grad` of all its leaves, or only of `inputs`."""
+        backward(self, gradient, retain_graph, create_graph, inputs=inputs)  # type: ignore[arg-type]
+
+    def _require_hookable(self, name: str) -> None:
+        if not self.requires_grad:
+            raise RuntimeError(f"{name}: this tensor does not require a gradient")
+        if context.trace or (context.scope and context.scope.is_cell):
+            raise TraceError(
+                f"{name} cannot be called in a static function or a scan's cell, whose Python "
+                "does not run for each gradient; use a plain compiled function, or a loop"
+            )
 
     def _require_like(self, name: str, other: TensorBase) -> None:
         if not isinstance(other, TensorBase):
@@ -206,6 +233,101 @@ class Gradients(TensorBase):
             previous._write(previous._read() + dense(grad, self._read()))
 
 
+class GradFn:
+    """What stands for the history of a tensor. The graph is not open to inspection."""
+
+    def __repr__(self) -> str:
+        return "<GradFn>"
+
+
+class Anomalies:
+    are_detected = False
+
+
+def backward(
+    tensors: Tensor | Sequence[Tensor],
+    grad_tensors: Tensor | Sequence[Tensor | None] | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: Tensor | Sequence[Tensor] | None = None,
+) -> None:
+    """`Tensor.backward`, from several tensors in one pass."""
+    if context.scope and context.scope.is_cell:
+        raise RuntimeError("a scan's cell cannot call backward(), which writes gradients")
+    seeds = seeds_of(tensors, grad_tensors)
+    is_target = None if inputs is None else _only(inputs)
+    tape = current.tape
+    with tape, mode.using(grad_enabled=create_graph):
+        grads = gradients_of(seeds, is_target, release=not (retain_graph or create_graph))
+        # Leaves may share one gradient, so all sums come before any is written in place.
+        shares: dict[Gradients, list[Node | Rows]] = defaultdict(list)
+        while grads:
+            leaf, grad = grads.popitem()
+            owner = leaf.attrs["owner"]()
+            if owner is not None and owner._is_variable:
+                shares[owner].append(grad)
+        totals = {
+            owner: own[0] if len(own) == 1 else total(owner._read(), own)
+            for owner, own in shares.items()
+        }
+        shares.clear()
+        for owner in totals if context.trace else ():
+            owner._guard("_attached_hooks")
+        watched = [x for x in totals if x._attached_hooks or Anomalies.are_detected]
+        for owner in watched:
+            with holding(tape, totals):  # a hook may read a value
+                totals[owner] = leaf_gradient(owner, totals[owner])
+        leaves = list(totals)
+        with shared_state:
+            for owner in leaves:
+                owner._accumulate(totals.pop(owner))
+        for owner in watched:
+            for hook in hooks_of(owner, "accumulated"):
+                hook.function(owner)
+        if not (context.trace or create_graph):
+            tape.after_backward(is_last=not retain_graph)
+    for listener in backward_listeners:
+        listener(leaves)
+
+
+def leaf_gradient(leaf: TensorBase, grad: Node | Rows) -> Node | Rows:
+    """All of a leaf's gradient in one pass, after its hooks, which make a sparse one dense."""
+    leaf._guard("_attached_hooks")
+    if hooks_of(leaf, "gradient"):
+        grad = hooked_gradient(leaf, dense(grad, node_of(leaf)))
+    if (
+        Anomalies.are_detected
+        and wrap(COPY(grad.values if isinstance(grad, Rows) else grad)).isnan().any()
+    ):
+        raise RuntimeError(
+            f"backward gave NaN in the gradient of a leaf of shape {describe(leaf.shape)}; "
+            "register_hook on the values computed from it shows where that starts"
+        )
+    return grad
+
+
+def _only(inputs: Tensor | Sequence[Tensor]) -> Callable[[Node], bool]:
+    """Whether a node is a version of one of these leaves."""
+    leaves: Any = [inputs] if isinstance(inputs, TensorBase) else list(inputs)
+    if not leaves or not all(x._is_variable for x in leaves):
+        raise RuntimeError(
+            "backward: inputs must be leaves that require gradients; for others, use autograd.grad"
+        )
+    ids = set(map(id, leaves))
+    return lambda node: node.op is DETACH and id((node.attrs.get("owner") or object)()) in ids
+
+
+def seeds_of(
+    outputs: Tensor | Sequence[Tensor], gradients: Tensor | Sequence[Tensor | None] | None
+) -> list[Seed]:
+    several: Any = [outputs] if isinstance(outputs, TensorBase) else outputs
+    given: Any = gradients
+    if given is None or isinstance(given, TensorBase):
+        given = [given] * len(several)
+    return [seed(*pair) for pair in zip(several, given, strict=True)]
+
+
 def seed(output: TensorBase, gradient: TensorBase | None) -> Seed:
     """The node that a backward pass starts from, and its gradient."""
     node = node_of(output)
@@ -230,11 +352,12 @@ def seed(output: TensorBase, gradient: TensorBase | None) -> Seed:
 
 
 def gradients_of(
-    seeds: Sequence[Seed], is_target: Callable[[Node], bool] | None, release: bool
+    seeds: Sequence[Seed], is_target: Callable[[Node], bool] | None, release: bool, since: int = 0
 ) -> dict[Node, Node | Rows]:
     """Those of the targets that a backward pass reaches, which by default are all the leaves."""
     if not mode.symbolic:
-        return backpropagate(current.tape, seeds, is_target, release)
+        hooks = node_hooks() if hooked_nodes or retaining else None
+        return backpropagate(current.tape, seeds, is_target, release, hooks, since)
     nodes = differentiable_ancestors(output for output, _ in seeds)
     targets = list(filter(is_target or (lambda node: node.op is DETACH), nodes))
     if is_target is None and any(leaf.attrs["owner"] is None for leaf in targets):

@@ -170,7 +170,11 @@ def _cuts_of(layer: Module, group: Group) -> Cuts | None:
     is_built_in = getattr(getattr(layer, "forward", None), "__func__", None) in _FORWARDS
     if isinstance(layer, ConvNd) and is_overridden(layer._conv_forward):
         return None
-    if not is_built_in or any(type(x) is not Parameter for x in weights.values()):
+    if (
+        not is_built_in
+        or "weight" not in weights
+        or any(type(x) is not Parameter for x in weights.values())
+    ):
         return None
     weight_axis, output_axis, grouped_inputs = 0 if isinstance(layer, Linear) else 1, -1, 0
     units = features = weights["weight"].shape[weight_axis]  # a unit is not divided further
