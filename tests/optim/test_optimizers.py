@@ -74,6 +74,10 @@ OPTIMIZERS = {
     "adamw settings": lambda optim, params: optim.AdamW(params, 0.1, (0.5, 0.7), 1e-2, 0.2),
     "adamax defaults": lambda optim, params: optim.Adamax(params),
     "adamax settings": lambda optim, params: optim.Adamax(params, 0.1, (0.5, 0.7), 1e-2, 0.2),
+    "nadam": lambda optim, params: optim.NAdam(params, 0.1, weight_decay=0.2),
+    "radam": lambda optim, params: optim.RAdam(params, 0.1),
+    "rprop": lambda optim, params: optim.Rprop(params, 0.3, maximize=True),
+    "asgd": lambda optim, params: optim.ASGD(params, 0.1, 0.5, t0=2),
     "groups": lambda optim, params: optim.SGD(
         [{"params": params[0], "momentum": 0.5}, {"params": params[1:], "lr": 0.01}], lr=0.2
     ),
@@ -355,8 +359,7 @@ def test_a_state_that_does_not_fit_changes_nothing():
         (lambda x: optim.Adam([x], betas=(0.9, 1)), ValueError, "betas must be a number"),
         (lambda x: optim.Adam([x], betas=0.9), ValueError, "betas must be a pair"),
         (lambda x: optim.Adadelta([x], rho=1.5), ValueError, "rho must be a number from 0 to 1"),
-        (lambda x: optim.Adam([{"params": [x], "rate": 1}]), TypeError, "no setting 'rate'"),
-        (lambda x: optim.Adam([x]).param_groups[0].__setitem__("rate", 1), KeyError, "'rate'"),
+        (lambda x: optim.Adam([x]).param_groups[0].pop("lr"), KeyError, "'lr'"),
     ],
 )
 def test_mistakes_are_named(mistake, error, message):

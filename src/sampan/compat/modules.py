@@ -12,6 +12,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+_OPTIMIZERS = (
+    *("adadelta", "adagrad", "adam", "adamax", "adamw", "asgd", "lbfgs", "nadam", "radam"),
+    *("rmsprop", "rprop", "sgd", "sparse_adam"),
+)
 _DATA = ["sampan.utils.data"]
 _VISION = "sampan.compat.vision"
 _MODELS = [f"{_VISION}.models"]
@@ -63,6 +67,9 @@ SOURCES: dict[str, list[str]] = {
     "torch.distributions": ["sampan.distributions"],
     "torch.optim": ["sampan.optim"],
     "torch.optim.lr_scheduler": ["sampan.optim.lr_scheduler"],
+    "torch.optim.optimizer": ["sampan.optim.optimizer"],
+    "torch.optim.swa_utils": ["sampan.optim.swa_utils"],
+    **{f"torch.optim.{name}": ["sampan.optim"] for name in _OPTIMIZERS},
     # Data
     "torch.utils": [],
     "torch.utils.data": _DATA,
@@ -72,6 +79,8 @@ SOURCES: dict[str, list[str]] = {
     "torch.utils.data.dataset": _DATA,
     "torch.utils.data.distributed": _DATA,
     "torch.utils.data.sampler": _DATA,
+    "torch.utils.tensorboard": ["sampan.utils.tensorboard"],
+    "torch.utils.tensorboard.writer": ["sampan.utils.tensorboard"],
     # Files
     "safetensors.torch": ["sampan.compat.saving:Safetensors"],
     "torch.serialization": ["sampan.compat.loading", "sampan.compat.saving"],

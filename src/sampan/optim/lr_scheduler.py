@@ -3,149 +3,33 @@
 from __future__ import annotations
 
 import bisect
-import copy
-import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat
 
-from sampan.core.context import TraceError, context
 from sampan.optim.optimizer import Optimizer
+from sampan.optim.schedule import LRScheduler, per_group, refuse_trace
 
 __all__ = [
+    "ChainedScheduler",
+    "ConstantLR",
     "CosineAnnealingLR",
+    "CosineAnnealingWarmRestarts",
+    "CyclicLR",
     "ExponentialLR",
     "LRScheduler",
     "LambdaLR",
     "LinearLR",
     "MultiStepLR",
+    "MultiplicativeLR",
     "OneCycleLR",
+    "PolynomialLR",
     "ReduceLROnPlateau",
     "SequentialLR",
     "StepLR",
+    "_LRScheduler",
 ]
-
-
-class LRScheduler:
-    """A subclass defines `get_lr`, as in PyTorch, or `settings_at`.
-
-    Settings live in tensors, so a compiled training step follows them without a new trace.
-    `last_epoch` is the number of steps taken. Give it to go on from the optimizer's loaded rates.
-    """
-
-    _is_initial = False  # during the step that the constructor takes
-    _has_replaced_loaded_rates = False
-
-    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
-        for group in optimizer.param_groups:
-            if last_epoch == -1:
-                group.setdefault("initial_lr", group["lr"])
-            elif "initial_lr" not in group:
-                raise KeyError(
-                    f"{type(self).__name__}: last_epoch needs each group's 'initial_lr'; "
-                    "load the optimizer's state first"
-                )
-        self.optimizer = optimizer
-        self.base_lrs: list[float] = [group["initial_lr"] for group in optimizer.param_groups]
-        self.last_epoch = last_epoch
-        self._scheduled = ["lr"]  # the names of the settings that this schedule changes
-        found = self._rates()
-        self._initial_step()
-        self._has_replaced_loaded_rates = optimizer._is_loaded and self._rates() != found
-
-    def settings_at(self, step: int, group: int) -> dict[str, Any]:
-        """The settings, such as "lr", of the optimizer's nth group after `step` steps.
-
-        The group still holds those of the step before, and its first rate as `initial_lr`.
-        """
-        raise NotImplementedError(f"{type(self).__name__} must define get_lr or settings_at")
-
-    def get_lr(self) -> list[float]:
-        """The rate of each group after `last_epoch` steps, which `step` then assigns."""
-        rates = []
-        for number, group in enumerate(self.optimizer.param_groups):
-            others = dict(self.settings_at(self.last_epoch, number))
-            rates.append(others.pop("lr", group["lr"]))
-            group.update(others)
-            self._scheduled += [name for name in others if name not in self._scheduled]
-        return rates
-
-    def step(self, epoch: int | None = None) -> None:
-        """Advance, or go to `epoch`. Call this after the optimizer's step, uncompiled."""
-        _refuse_trace()
-        self._step_count += 1
-        self._update_lr(epoch)
-
-    def get_last_lr(self) -> list[float]:
-        """The rates that this schedule last set."""
-        return self._last_lr
-
-    def state_dict(self) -> dict[str, Any]:
-        """The schedule's attributes, a subclass's included. JSON can hold the built-in ones."""
-        unsaved = "optimizer", "_is_initial", "_has_replaced_loaded_rates"
-        state = {name: _saved(x) for name, x in vars(self).items() if name not in unsaved}
-        groups = self.optimizer.param_groups
-        return state | {"settings": [{name: x[name] for name in self._scheduled} for x in groups]}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved state. The optimizer's, loaded before or after, has the rates."""
-        name, own, state = type(self).__name__, self.state_dict(), dict(state_dict)
-        is_brief = "initial_lrs" in state
-        if state.keys() - {*own, "initial_lrs"} and own.keys() - state.keys():
-            raise ValueError(f"{name}: the saved state is that of another kind of schedule")
-        if is_brief:
-            state = {key: x for key, x in self._completed(state).items() if key in own}
-        saved_settings = state.pop("settings", None)
-        if saved_settings and (is_brief or self._has_replaced_loaded_rates):
-            saved_settings = _per_group(name, "saved settings", saved_settings, self.optimizer)
-            for group, settings in zip(self.optimizer.param_groups, saved_settings, strict=True):
-                group.update(settings)
-        self._has_replaced_loaded_rates = False
-        vars(self).update({key: _restored(vars(self).get(key), x) for key, x in state.items()})
-
-    def _completed(self, brief: dict[str, Any]) -> dict[str, Any]:
-        """From the state that version 1 of a checkpoint has, which leaves out the arguments."""
-        first_rates = brief.pop("initial_lrs")
-        for group, rate in zip(self.optimizer.param_groups, first_rates, strict=False):
-            if "max_lr" not in group:  # a cycle's first rate comes from its arguments
-                group["initial_lr"] = rate
-        return brief | {
-            "base_lrs": [group["initial_lr"] for group in self.optimizer.param_groups],
-            "_last_lr": [settings["lr"] for settings in brief["settings"]],
-            "_step_count": brief["last_epoch"] + 1,
-        }
-
-    # The private names from here on are PyTorch's, which its users' subclasses override and call.
-
-    def _initial_step(self) -> None:
-        self._step_count, self._is_initial = 0, True
-        try:
-            self.step()
-        finally:
-            self._is_initial = False
-
-    def _update_lr(self, epoch: int | None = None) -> None:
-        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        if epoch is not None and hasattr(self, "_get_closed_form_lr"):
-            self._assign(self._get_closed_form_lr())
-            return
-        if epoch == 0 and type(self).get_lr is LRScheduler.get_lr:
-            self._assign(self.base_lrs)  # `settings_at` may go on from the rate that it finds
-        self._assign(self.get_lr())
-
-    def _rates(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups]
-
-    def _assign(self, rates: Iterable[float]) -> None:
-        rates = _per_group(type(self).__name__, "rates", list(rates), self.optimizer)
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
-        self._last_lr = self._rates()
-
-    def _entry(self, name: str, group: int) -> Any:
-        """A group's entry in one of the schedule's lists, which a group added later lacks."""
-        return _per_group(type(self).__name__, name, getattr(self, name), self.optimizer)[group]
 
 
 class _Multiplying(LRScheduler):
@@ -201,6 +85,51 @@ class LinearLR(_Multiplying):
 
     def _level(self, step: int) -> float:
         return self.start_factor * (self.total_iters - step) + self.end_factor * step
+
+
+class ConstantLR(_Multiplying):
+    """Holds the rate at `factor` times its own for the first `total_iters` steps."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        factor: float = 1 / 3,
+        total_iters: int = 5,
+        last_epoch: int = -1,
+    ) -> None:
+        if not 0 <= factor <= 1:
+            raise ValueError(f"ConstantLR: factor must be from 0 to 1, not {factor}")
+        self.factor = factor
+        self.total_iters = _steps("ConstantLR: total_iters", total_iters, least=0)
+        super().__init__(optimizer, last_epoch)
+
+    def _factor(self, step: int) -> float:
+        if step == 0:
+            return self.factor
+        return 1 / self.factor if step == self.total_iters and not self._is_initial else 1.0
+
+    def _factor_so_far(self, step: int) -> float:
+        return self.factor if step < self.total_iters else 1.0
+
+
+class PolynomialLR(_Multiplying):
+    """The rate falls to zero at `total_iters`, as a `power` of the share of steps that is left."""
+
+    def __init__(
+        self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1
+    ) -> None:
+        self.total_iters = _steps("PolynomialLR: total_iters", total_iters, least=1)
+        self.power = power
+        super().__init__(optimizer, last_epoch)
+
+    def _factor(self, step: int) -> float:
+        if self._is_initial or not 0 < step <= self.total_iters:
+            return 1.0
+        left = self.total_iters - step
+        return math.pow(left / (left + 1), self.power)
+
+    def _factor_so_far(self, step: int) -> float:
+        return math.pow(max(1 - step / self.total_iters, 0), self.power)
 
 
 class StepLR(_Multiplying):
@@ -284,6 +213,43 @@ class CosineAnnealingLR(LRScheduler):
         return 1 + math.cos(math.pi * step / self.T_max)
 
 
+class CosineAnnealingWarmRestarts(LRScheduler):
+    """A cosine down to `eta_min` in `T_0` steps, then again, each `T_mult` times as long.
+
+    `step` takes fractions of an epoch too.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        T_0: int,
+        T_mult: int = 1,
+        eta_min: float = 0.0,
+        last_epoch: int = -1,
+    ) -> None:
+        self.T_0 = self.T_i = _steps("CosineAnnealingWarmRestarts: T_0", T_0, least=1)
+        self.T_mult = _steps("CosineAnnealingWarmRestarts: T_mult", T_mult, least=1)
+        self.eta_min = eta_min
+        self.T_cur: float = last_epoch  # how far it is into the present period, of length `T_i`
+        super().__init__(optimizer, last_epoch)
+
+    def settings_at(self, step: int, group: int) -> dict[str, Any]:
+        share = (1 + math.cos(math.pi * self.T_cur / self.T_i)) / 2
+        return {"lr": self.eta_min + (self._entry("base_lrs", group) - self.eta_min) * share}
+
+    def _update_lr(self, epoch: float | None = None) -> None:
+        if epoch is None:
+            epoch, self.T_cur = self.last_epoch + 1, self.T_cur + 1
+        elif epoch < 0:
+            raise ValueError(f"CosineAnnealingWarmRestarts: the epoch {epoch} is negative")
+        else:
+            self.T_cur, self.T_i = epoch, self.T_0
+        while self.T_cur >= self.T_i:
+            self.T_cur, self.T_i = self.T_cur - self.T_i, self.T_i * self.T_mult
+        self.last_epoch = math.floor(epoch)
+        self._assign(self.get_lr())
+
+
 class LambdaLR(LRScheduler):
     """The first rate times `lr_lambda(step)`. Each group may have its own function."""
 
@@ -293,11 +259,50 @@ class LambdaLR(LRScheduler):
         lr_lambda: Callable[[int], float] | Sequence[Callable[[int], float]],
         last_epoch: int = -1,
     ) -> None:
-        self.lr_lambdas = _per_group("LambdaLR", "functions", lr_lambda, optimizer)
+        self.lr_lambdas = per_group("LambdaLR", "functions", lr_lambda, optimizer)
         super().__init__(optimizer, last_epoch)
 
     def settings_at(self, step: int, group: int) -> dict[str, Any]:
         return {"lr": self._entry("base_lrs", group) * self._entry("lr_lambdas", group)(step)}
+
+
+class MultiplicativeLR(LambdaLR):
+    """Multiplies the rate by `lr_lambda(step)` at every step."""
+
+    def settings_at(self, step: int, group: int) -> dict[str, Any]:
+        factor = 1.0 if self._is_initial or not step else self._entry("lr_lambdas", group)(step)
+        return {"lr": self.optimizer.param_groups[group]["lr"] * factor}
+
+
+class ChainedScheduler(LRScheduler):
+    """Steps all of `schedulers` together, so that their changes compound."""
+
+    def __init__(
+        self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None
+    ) -> None:
+        if not schedulers:
+            raise ValueError("ChainedScheduler: needs at least one schedule")
+        self.optimizer = optimizer or schedulers[0].optimizer
+        _require_joinable("ChainedScheduler", schedulers, self.optimizer)
+        self._schedulers = list(schedulers)
+        self._scheduled = sorted({name for each in schedulers for name in each._scheduled})
+        self._last_lr = self._rates()
+
+    def step(self) -> None:  # type: ignore[override]
+        """Advance. Call this after the optimizer's step, uncompiled."""
+        for schedule in self._schedulers:
+            schedule.step()
+        self._last_lr = self._rates()
+
+    def _initial_step(self) -> None:
+        for schedule in self._schedulers:
+            schedule._initial_step()
+        self._last_lr = self._rates()
+
+    def _update_lr(self, epoch: int | None = None) -> None:
+        """A sequence calls this when the chain's turn comes."""
+        self._assign(group["initial_lr"] for group in self.optimizer.param_groups)
+        self._initial_step()
 
 
 class SequentialLR(LRScheduler):
@@ -315,12 +320,7 @@ class SequentialLR(LRScheduler):
                 "SequentialLR: needs one milestone between each two schedules, in rising order, "
                 f"but got {list(milestones)} for {len(schedulers)} schedules"
             )
-        if any(scheduler.optimizer is not optimizer for scheduler in schedulers):
-            raise ValueError("SequentialLR: every schedule must belong to the same optimizer")
-        if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers):
-            raise ValueError(
-                "SequentialLR: ReduceLROnPlateau needs a metric; step it beside this schedule"
-            )
+        _require_joinable("SequentialLR", schedulers, optimizer)
         self.optimizer = optimizer
         self.last_epoch = last_epoch + 1
         self._schedulers = list(schedulers)
@@ -329,14 +329,14 @@ class SequentialLR(LRScheduler):
         self._has_replaced_loaded_rates = optimizer._is_loaded
         # Each schedule has taken its first step on being made, which only the first one should.
         self._assign(group["initial_lr"] for group in optimizer.param_groups)
-        self._step_back()
+        _step_back(self)
         first, _ = self._turn(0)
         first._initial_step()
         self._last_lr = first.get_last_lr()
 
     def step(self) -> None:  # type: ignore[override]
         """Advance. Call this after the optimizer's step, uncompiled."""
-        _refuse_trace()
+        refuse_trace()
         self.last_epoch += 1
         schedule, start = self._turn(self.last_epoch)
         if self.last_epoch == start and schedule is not self._schedulers[0]:
@@ -356,21 +356,83 @@ class SequentialLR(LRScheduler):
         turn = bisect.bisect_right(self._milestones, step)
         return self._schedulers[turn], self._milestones[turn - 1] if turn else 0
 
-    def _step_back(self) -> None:
-        for schedule in self._schedulers:
-            if isinstance(schedule, SequentialLR):
-                schedule._step_back()
-            else:
-                schedule.last_epoch -= 1
-
     def _completed(self, brief: dict[str, Any]) -> dict[str, Any]:
         step, starts = brief["last_epoch"], [0, *self._milestones]
         parts = [brief | {"last_epoch": max(step - start, -1)} for start in starts]
         return super()._completed(brief) | {"_schedulers": parts}
 
 
+class CyclicLR(LRScheduler):
+    """The rate goes up and down between `base_lr` and `max_lr`; the momentum does the opposite."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        base_lr: float | Sequence[float],
+        max_lr: float | Sequence[float],
+        step_size_up: int = 2000,
+        step_size_down: int | None = None,
+        mode: str = "triangular",
+        gamma: float = 1.0,
+        scale_fn: Callable[[float], float] | None = None,
+        scale_mode: str = "cycle",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.8,
+        max_momentum: float | Sequence[float] = 0.9,
+        last_epoch: int = -1,
+    ) -> None:
+        if scale_fn is None and mode not in ("triangular", "triangular2", "exp_range"):
+            raise ValueError(
+                f"CyclicLR: mode must be 'triangular', 'triangular2' or 'exp_range', not {mode!r}"
+            )
+        if cycle_momentum:
+            _require_momentum("CyclicLR", optimizer)
+        lows, self.max_lrs = (
+            per_group("CyclicLR", "rates", x, optimizer) for x in (base_lr, max_lr)
+        )
+        self.base_momentums, self.max_momentums = (
+            per_group("CyclicLR", "momenta", x, optimizer) for x in (base_momentum, max_momentum)
+        )
+        self.total_size = step_size_up + (
+            step_size_up if step_size_down is None else step_size_down
+        )
+        self.step_ratio = step_size_up / self.total_size
+        self.mode, self.gamma, self.cycle_momentum = mode, gamma, cycle_momentum
+        self._scale_fn_custom = scale_fn
+        self.scale_mode = (
+            scale_mode if scale_fn else "iterations" if mode == "exp_range" else "cycle"
+        )
+        if last_epoch == -1:
+            for group, low in zip(optimizer.param_groups, lows, strict=True):
+                group["lr"] = low
+        super().__init__(optimizer, last_epoch)
+        self.base_lrs = lows
+
+    def scale_fn(self, x: float) -> float:
+        """What shrinks the height, at a cycle's number or at a step."""
+        if self._scale_fn_custom:
+            return self._scale_fn_custom(x)
+        base = {"triangular": 1.0, "triangular2": 0.5, "exp_range": self.gamma}[self.mode]
+        return math.pow(base, x - 1 if self.mode == "triangular2" else x)
+
+    def settings_at(self, step: int, group: int) -> dict[str, Any]:
+        cycles, along = divmod(step / self.total_size, 1)
+        turn = self.step_ratio
+        height = along / turn if along <= turn else (1 - along) / (1 - turn)
+        height *= self.scale_fn(int(cycles) + 1 if self.scale_mode == "cycle" else step)
+        low, high = self._entry("base_lrs", group), self._entry("max_lrs", group)
+        settings = {"lr": low + (high - low) * height}
+        if not self.cycle_momentum:
+            return settings
+        low, high = self.base_momentums[group], self.max_momentums[group]
+        momentum = high - (high - low) * height
+        return settings | _with_momentum(self.optimizer.param_groups[group], momentum)
+
+
 class OneCycleLR(LRScheduler):
     """The rate rises to `max_lr` and then falls almost to zero; the momentum does the opposite."""
+
+    three_phase = False
 
     def __init__(
         self,
@@ -387,9 +449,10 @@ class OneCycleLR(LRScheduler):
         max_momentum: float | Sequence[float] = 0.95,
         div_factor: float = 25.0,
         final_div_factor: float = 1e4,
+        three_phase: bool = False,
         last_epoch: int = -1,
     ) -> None:
-        peaks = _per_group("OneCycleLR", "rates", max_lr, optimizer)
+        peaks = per_group("OneCycleLR", "rates", max_lr, optimizer)
         if total_steps is None and epochs is not None and steps_per_epoch is not None:
             total_steps = epochs * steps_per_epoch
         elif total_steps is None or (epochs, steps_per_epoch) != (None, None):
@@ -402,14 +465,15 @@ class OneCycleLR(LRScheduler):
             raise ValueError(
                 f"OneCycleLR: anneal_strategy must be 'cos' or 'linear', not {anneal_strategy!r}"
             )
-        if cycle_momentum and not optimizer.defaults.keys() & {"betas", "momentum"}:
-            raise ValueError("OneCycleLR: this optimizer has no momentum; set cycle_momentum=False")
+        if cycle_momentum:
+            _require_momentum("OneCycleLR", optimizer)
         self.total_steps = total_steps
         self.pct_start = pct_start
         self.anneal_strategy = anneal_strategy
         self.cycle_momentum = cycle_momentum
+        self.three_phase = three_phase
         lows, highs = (
-            _per_group("OneCycleLR", "momenta", x, optimizer) for x in (base_momentum, max_momentum)
+            per_group("OneCycleLR", "momenta", x, optimizer) for x in (base_momentum, max_momentum)
         )
         if last_epoch == -1:  # otherwise the groups have these from the optimizer's state
             for group, peak, low, high in zip(
@@ -433,11 +497,7 @@ class OneCycleLR(LRScheduler):
         if not self.cycle_momentum:
             return {"lr": rate}
         high, low = ends["max_momentum"], ends["base_momentum"]
-        momentum = self._along_cycle(step, high, low, high)
-        betas = ends.get("betas")
-        if betas is None:
-            return {"lr": rate, "momentum": momentum}
-        return {"lr": rate, "betas": (momentum, betas[1])}
+        return {"lr": rate} | _with_momentum(ends, self._along_cycle(step, high, low, high))
 
     def _along_cycle(self, step: int, first: float, middle: float, last: float) -> float:
         turn, end = self.pct_start * self.total_steps - 1, self.total_steps - 1
@@ -445,6 +505,10 @@ class OneCycleLR(LRScheduler):
             step = min(step, end)
         if step < turn:
             return self._anneal(first, middle, step / turn)
+        if self.three_phase:  # it falls as it rose, and then on to `last`
+            if step < 2 * turn:
+                return self._anneal(middle, first, step / turn - 1)
+            middle, turn = first, 2 * turn
         return self._anneal(middle, last, (step - turn) / (end - turn) if step > turn else 0.0)
 
     def _anneal(self, start: float, stop: float, fraction: float) -> float:
@@ -487,7 +551,7 @@ class ReduceLROnPlateau(LRScheduler):
         self.threshold = threshold
         self.threshold_mode = threshold_mode
         self.cooldown = cooldown
-        self.min_lrs = _per_group("ReduceLROnPlateau", "lowest rates", min_lr, optimizer)
+        self.min_lrs = per_group("ReduceLROnPlateau", "lowest rates", min_lr, optimizer)
         self.eps = eps
         self.default_min_lr = None if isinstance(min_lr, Sequence) else min_lr
         self.optimizer = optimizer
@@ -511,7 +575,7 @@ class ReduceLROnPlateau(LRScheduler):
 
     def step(self, metrics: SupportsFloat, epoch: int | None = None) -> None:  # type: ignore[override]
         """Advance, given the latest value of the metric, such as a validation loss."""
-        _refuse_trace()
+        refuse_trace()
         value = float(metrics)
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         if self._is_better(value, self.best):
@@ -550,51 +614,32 @@ class ReduceLROnPlateau(LRScheduler):
         self._assign(self.settings_at(epoch, group)["lr"] for group in groups)
 
 
-def _refuse_trace() -> None:
-    if context.trace:
-        raise TraceError("call a scheduler's step() after the static function, not in it")
+_LRScheduler = LRScheduler  # its name before PyTorch 2
 
 
-def _saved(value: Any) -> Any:
-    """An attribute as data. A function has none, and a callable object has its own attributes."""
-    if isinstance(value, LRScheduler):
-        return value.state_dict()
-    if isinstance(value, Counter):
-        return list(value.elements())
-    if isinstance(value, list):
-        return [_saved(each) for each in value]
-    if callable(value):
-        return {name: _saved(x) for name, x in _attributes(value).items()}
-    return value
+def _require_joinable(owner: str, schedulers: Sequence[LRScheduler], optimizer: Optimizer) -> None:
+    if any(scheduler.optimizer is not optimizer for scheduler in schedulers):
+        raise ValueError(f"{owner}: every schedule must belong to the same optimizer")
+    if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers):
+        raise ValueError(f"{owner}: ReduceLROnPlateau needs a metric; step it beside this schedule")
 
 
-def _restored(own: Any, saved: Any) -> Any:
-    """The attribute that `_saved` gave `saved` for, made from the present one."""
-    if isinstance(own, LRScheduler):
-        own.load_state_dict(saved)
-        return own
-    if isinstance(own, Counter):
-        return Counter(saved)
-    if isinstance(own, list) and isinstance(saved, list) and len(own) == len(saved):
-        return list(map(_restored, own, saved))
-    if callable(own):
-        attributes = _attributes(own)
-        attributes.update({name: _restored(attributes.get(name), x) for name, x in saved.items()})
-        return own
-    return copy.copy(saved)
+def _step_back(whole: SequentialLR | ChainedScheduler) -> None:
+    for schedule in whole._schedulers:
+        if isinstance(schedule, SequentialLR | ChainedScheduler):
+            _step_back(schedule)
+        else:
+            schedule.last_epoch -= 1
 
 
-def _attributes(function: Callable[..., Any]) -> dict[str, Any]:
-    is_stateless = inspect.isroutine(function) or inspect.isclass(function)
-    return {} if is_stateless else getattr(function, "__dict__", {})
+def _require_momentum(owner: str, optimizer: Optimizer) -> None:
+    if not optimizer.defaults.keys() & {"betas", "momentum"}:
+        raise ValueError(f"{owner}: this optimizer has no momentum; set cycle_momentum=False")
 
 
-def _per_group(owner: str, what: str, value: Any, optimizer: Optimizer) -> list[Any]:
-    groups = len(optimizer.param_groups)
-    values = list(value) if isinstance(value, Sequence) else [value] * groups
-    if len(values) != groups:
-        raise ValueError(f"{owner}: got {len(values)} {what} for {groups} groups")
-    return values
+def _with_momentum(group: Mapping[str, Any], momentum: float) -> dict[str, Any]:
+    betas = group.get("betas")
+    return {"momentum": momentum} if betas is None else {"betas": (momentum, *betas[1:])}
 
 
 def _steps(what: str, value: int, least: int) -> int:

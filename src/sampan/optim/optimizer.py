@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
+import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from numbers import Real
 from typing import Any, TypeAlias
@@ -15,42 +17,53 @@ from sampan.core.context import Watched, context, untraced
 from sampan.core.deferred.tape import Cause, current
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import node_of, storage_of, wrap, write_rows
-from sampan.core.tensor.creation import zeros, zeros_like
+from sampan.core.tensor.creation import full_like, zeros_like
 from sampan.core.tensor.decorators import widened
 from sampan.core.tensor.gradients import RowGradient, rows_of
 from sampan.core.tensor.recording import recorded
-from sampan.ir import dtypes
 from sampan.ir.autodiff import last_of_runs
 from sampan.ir.dtypes import DType, float32
 from sampan.ir.primitives.elementwise import where
 from sampan.ir.primitives.indexed import GATHER
 from sampan.ir.primitives.views import along
+from sampan.optim.groups import ParameterGroup
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+ParamsT = Params  # PyTorch's name
 State: TypeAlias = dict[str, Tensor]
 Settings: TypeAlias = Mapping[str, Any]
 
 _saved_states: weakref.WeakValueDictionary[int, _SavedState] = weakref.WeakValueDictionary()
 
-# Settings whose term is left out of the update altogether while they are zero
-_OPTIONAL_TERMS = ("clip_norm", "momentum", "trust_coefficient", "weight_decay")
-_BELOW_ONE = ("betas",)
-_UP_TO_ONE = ("alpha", "rho")
 # What schedules keep in a group, as in PyTorch. No update reads these.
-SCHEDULE_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
+_SCHEDULE_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
+# What a saved group may lack and still be of the same algorithm
+_OFF_UNLESS_SAVED = ("amsgrad", "clip_norm", "decoupled_weight_decay", "maximize")
+
+required = object()  # as a default: each group must give this setting
 
 
 class Optimizer(Watched):
-    """A subclass says how to start and how to update one parameter.
+    """A subclass says how to start and how to update one parameter, or defines `step` itself.
 
-    Every group also has the setting "clip_norm". Unless it is 0, each parameter's gradient is
-    scaled down to that norm before the update sees it.
+    With the first, every group also has the setting "clip_norm". Unless it is 0, each parameter's
+    gradient is scaled down to that norm before the update sees it.
     """
+
+    # A wrapper of another optimizer may never call `__init__`.
+    _is_loaded = False
+    _has_update_rule = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if inspect.isfunction(step := vars(cls).get("step")):
+            cls.step = _ending_a_step(step)  # type: ignore[method-assign]
 
     def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes an iterable of tensors, not one tensor")
-        self.defaults = {"clip_norm": 0.0, **defaults}
+        self._has_update_rule = _defines_update(self)
+        self.defaults = {"clip_norm": 0.0, **defaults} if self._has_update_rule else dict(defaults)
         self.param_groups: list[ParameterGroup] = []
         self.state: dict[Tensor, State] = defaultdict(dict)
         self._is_loaded = False
@@ -63,6 +76,16 @@ class Optimizer(Watched):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_forms": {}}  # which name devices, and the next step finds again
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__} ("]
+        for number, group in enumerate(self.param_groups):
+            lines.append(f"Parameter Group {number}")
+            lines += [f"    {name}: {group[name]}" for name in sorted(group) if name != "params"]
+        return "\n".join([*lines, ")"])
 
     def initial_state(self, param: Tensor, settings: Settings) -> State:
         """The tensors that `update` needs under these settings, as they are before any step."""
@@ -80,8 +103,11 @@ class Optimizer(Watched):
         settings = dict(param_group)
         params = settings.pop("params")
         params = [params] if isinstance(params, Tensor) else _listed(params)
-        for name in settings.keys() - {*self.defaults, *SCHEDULE_KEYS}:
-            raise TypeError(f"{type(self).__name__} has no setting {name!r}")
+        if params and all(isinstance(x, tuple) for x in params):  # from named_parameters()
+            settings["param_names"], params = map(list, zip(*params, strict=True))
+        settings = self.defaults | settings
+        for name in (name for name, x in settings.items() if x is required):
+            raise ValueError(f"{type(self).__name__}: each group needs its own {name!r}")
         if not all(isinstance(param, Tensor) and param.is_leaf for param in params):
             raise TypeError("an optimizer can update only leaf tensors, such as parameters")
         everything = [*parameters_of(self), *params]
@@ -90,10 +116,13 @@ class Optimizer(Watched):
                 "a parameter was given to the optimizer twice; list a shared one once, "
                 "as the parameters() of a module that holds all the layers does"
             )
-        self.param_groups.append(ParameterGroup(params, self.defaults | settings))
+        # As in PyTorch, optimizers that are given the same group share it.
+        group = param_group if type(param_group) is ParameterGroup else ParameterGroup(params)
+        group.make_operands(self._operand_names(), settings)
+        self.param_groups.append(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in () if set_to_none else self.param_groups:
+        for group in self._groups() if self._has_update_rule and not set_to_none else ():
             for param in group.params if self._moves_every_row(group.operands) else ():
                 if isinstance(param.grad, RowGradient):  # its rows move even if none is looked up
                     param.grad = zeros_like(param)
@@ -102,10 +131,9 @@ class Optimizer(Watched):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. Returns what `closure`, run first, does."""
         loss = None if closure is None else enable_grad(closure)()
-        tape = current.tape
         work = [
             (group.operands, {x: grad for x in group.params if (grad := x.grad) is not None})
-            for group in self.param_groups
+            for group in self._groups()
         ]
         with no_grad():
             with untraced() if context.trace else nullcontext():
@@ -113,19 +141,19 @@ class Optimizer(Watched):
                     self._start(grads, settings)
             for settings, grads in work:
                 self._apply_all(grads, settings)
-        if not (context.trace or tape.depth):
-            tape.flush(Cause.STEP)
+        _end_step()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the settings, with the parameters numbered in order."""
         numbers = {param: number for number, param in enumerate(parameters_of(self))}
-        states = {numbers[param]: _SavedState(state) for param, state in self.state.items()}
+        states = {numbers[x]: _SavedState(state) for x, state in self._parameter_states().items()}
         _saved_states.update({id(state): state for state in states.values()})
+        others = {key: x for key, x in self.state.items() if not isinstance(key, Tensor)}
         return {
-            "state": states,
+            "state": states | others,
             "param_groups": [
-                {**group, "params": [numbers[param] for param in group.params]}
+                {**group, "params": [numbers[param] for param in group["params"]]}
                 for group in self.param_groups
             ],
         }
@@ -134,25 +162,48 @@ class Optimizer(Watched):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy in what `state_dict` returned. Compiled steps go on with the loaded values."""
         saved_groups, saved_states = state_dict["param_groups"], state_dict["state"]
-        if [len(x["params"]) for x in saved_groups] != [len(x.params) for x in self.param_groups]:
+        groups = self._groups()
+        if [len(x["params"]) for x in saved_groups] != [len(x.params) for x in groups]:
             raise ValueError("the saved state has other groups of parameters than this optimizer")
         states: dict[Tensor, State] = {}
-        for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            for name in saved.keys() - {*group, *SCHEDULE_KEYS}:
-                raise ValueError(f"{type(self).__name__} has no setting {name!r} to load")
-            operands = ParameterGroup([], self._settings(group, saved)).operands
+        for group, saved in zip(groups, saved_groups, strict=True):
+            names, trial = self._operand_names(), ParameterGroup([])
+            if names - {*saved, *_OFF_UNLESS_SAVED}:
+                for name in saved.keys() - {*group, *_SCHEDULE_KEYS}:
+                    raise ValueError(f"{type(self).__name__} has no setting {name!r} to load")
+            trial.make_operands(names, _without_params({**group, **saved}))
             for param, number in zip(group.params, saved["params"], strict=True):
                 if number in saved_states:
-                    states[param] = saved_states[number]
-                    _require_fit(number, states[param], self.initial_state(param, operands))
-        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+                    fresh = self.initial_state(param, trial.operands)
+                    states[param] = _fitted(number, saved_states[number], fresh)
+        for group, saved in zip(groups, saved_groups, strict=True):
             if "max_lr" not in group:  # a cycle cannot go on without its first rate
                 group.pop("initial_lr", None)
-            group.update(self._settings(group, saved))
+            group.update(copy.deepcopy(_without_params(saved)))
         states = self._spare_saved_states(states)
         self.state = defaultdict(dict, {x: self._loaded(x, state) for x, state in states.items()})
+        numbers = {number for group in saved_groups for number in group["params"]}
+        self.state.update(
+            copy.deepcopy({k: x for k, x in saved_states.items() if k not in numbers})
+        )
         self._forms = {}
         self._is_loaded = True
+
+    def _operand_names(self) -> set[str]:
+        return set(self.defaults) if self._has_update_rule else set()
+
+    def _groups(self) -> list[ParameterGroup]:
+        """`param_groups`, into which a program may have put plain dicts."""
+        groups = self.param_groups
+        for number, given in enumerate(groups):
+            if type(given) is not ParameterGroup:
+                groups[number] = group = ParameterGroup(list(given["params"]))
+                group.make_operands(self._operand_names(), self.defaults | _without_params(given))
+        return groups
+
+    def _parameter_states(self) -> dict[Tensor, State]:
+        """A subclass may also keep state under keys of its own."""
+        return {key: x for key, x in self.state.items() if isinstance(key, Tensor)}
 
     def _apply_all(self, grads: dict[Tensor, Any], settings: Settings) -> None:
         """Sampan's own rules read nothing of the optimizer, so all their work is one call."""
@@ -191,15 +242,11 @@ class Optimizer(Watched):
         if wide is not param:
             param.copy_(wide)
 
-    def _settings(self, group: ParameterGroup, saved: Settings) -> Settings:
-        names = [*self.defaults, *(name for name in SCHEDULE_KEYS if name in saved)]
-        return {name: saved[name] if name in saved else group[name] for name in names}
-
     def _spare_saved_states(self, loading: dict[Tensor, State]) -> dict[Tensor, State]:
         """Give copies to all that shares a tensor which loading will change, `loading` included."""
         changing = {
             id(x)
-            for param, state in self.state.items()
+            for param, state in self._parameter_states().items()
             for name, x in state.items()
             if isinstance(x, Tensor) and loading.get(param, {}).get(name, x) is not x
         }
@@ -214,7 +261,7 @@ class Optimizer(Watched):
         for name, x in saved.items():
             if not isinstance(x, Tensor):
                 loaded[name] = copy.deepcopy(x)
-            elif isinstance(own.get(name), Tensor):
+            elif isinstance(own.get(name), Tensor) and own[name].shape == x.shape:
                 loaded[name] = _beside(param, own[name]).copy_(x)
             else:
                 loaded[name] = _beside(param, x).clone()
@@ -238,7 +285,7 @@ class Optimizer(Watched):
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """Of all its groups, in the order in which its state dict numbers them."""
-    return [param for group in optimizer.param_groups for param in group.params]
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def moves_every_row(optimizer: Optimizer, settings: Settings) -> bool:
@@ -273,72 +320,39 @@ def whole_norm(x: Tensor, settings: Settings) -> Tensor:
     return norm
 
 
-class ParameterGroup(Watched, MutableMapping[str, Any]):
-    """A mapping of "params" and the settings. Assigning a number writes a tensor, so a compiled
-    step follows a changing learning rate without being traced again.
-    """
-
-    def __init__(self, params: list[Tensor], settings: Mapping[str, Any]) -> None:
-        self.params = params
-        self.initial_lr: float | None = None  # the entry of that name, once there is one
-        # As an update takes them: float64 tensors for numbers, and None for a term left out
-        self.operands: dict[str, Any] = {}
-        self._settings = dict(settings)
-        self._tensors: dict[tuple[str, int], Tensor] = {}
-        for name, value in settings.items():
-            self[name] = value
-
-    def __getitem__(self, name: str) -> Any:
-        return self.params if name == "params" else self._settings[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(["params", *self._settings])
-
-    def __len__(self) -> int:
-        return len(self._settings) + 1
-
-    def __repr__(self) -> str:
-        return f"ParameterGroup({len(self.params)} parameters, {self._settings})"
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if name in SCHEDULE_KEYS:
-            self._settings = {**self._settings, name: _number(name, value)}
-            if name == "initial_lr":
-                self.initial_lr = self._settings[name]
-            return
-        if name not in self._settings:
-            raise KeyError(f"there is no setting {name!r}; there are: {', '.join(self._settings)}")
-        if name == "betas" and not (isinstance(value, tuple | list) and len(value) == 2):
-            raise ValueError(f"betas must be a pair, not {value!r}")
-        operand: Any
-        if isinstance(self._settings[name], bool):
-            value = operand = bool(value)
-        elif isinstance(value, tuple | list):
-            value = tuple(_number(name, x) for x in value)
-            operand = tuple(self._tensor(name, n).fill_(x) for n, x in enumerate(value))
-        else:
-            value = _number(name, value)
-            is_left_out = name in _OPTIONAL_TERMS and value == 0
-            operand = None if is_left_out else self._tensor(name, 0).fill_(value)
-        self.operands = {**self.operands, name: operand}
-        self._settings = {**self._settings, name: value}
-
-    def __delitem__(self, name: str) -> None:
-        if name not in SCHEDULE_KEYS or name not in self._settings:
-            raise KeyError(f"a group has no {name!r} that it can do without")
-        self._settings = {key: x for key, x in self._settings.items() if key != name}
-
-    def _tensor(self, name: str, position: int) -> Tensor:
-        with untraced():
-            if (name, position) not in self._tensors:
-                self._tensors[name, position] = zeros((), dtype=dtypes.float64)
-        return self._tensors[name, position]
-
-
 class _SavedState(dict[str, Any]):
     """One parameter's part of a `state_dict`. It holds the optimizer's own tensors, until loading
     is about to write over them.
     """
+
+
+def _defines_update(optimizer: Optimizer) -> bool:
+    """A subclass that has a `step` of its own may mean something else by `update`."""
+    kind = type(optimizer)
+    if kind.step is Optimizer.step:
+        return True
+    arguments = inspect.signature(optimizer.update).parameters
+    return kind.update is not Optimizer.update and len(arguments) == 4
+
+
+def _end_step() -> None:
+    """A step is where the tape is best cut, since the next one repeats it."""
+    if not (context.trace or current.tape.depth):
+        current.tape.flush(Cause.STEP)
+
+
+def _ending_a_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = step(*args, **kwargs)
+        _end_step()
+        return result
+
+    return wrapper
+
+
+def _without_params(group: Settings) -> dict[str, Any]:
+    return {name: x for name, x in group.items() if name != "params"}
 
 
 @recorded
@@ -374,24 +388,24 @@ def _beside(param: Tensor, state: Tensor) -> Tensor:
     return state.to(param.device, state_dtype(param) if state.is_floating_point() else None)
 
 
-def _require_fit(number: int, saved: State, fresh: State) -> None:
+def _fitted(number: int, saved: Mapping[str, Any], fresh: State) -> State:
+    """`saved`, if it is like `fresh`. PyTorch's may have numbers, None, and no count of steps."""
+    if fresh:
+        saved = {name: x for name, x in saved.items() if x is not None}
+    if saved and "step" in fresh and "step" not in saved:
+        saved = {"step": 1, **saved}
+    tensors = {name: x for name, x in fresh.items() if name in saved and isinstance(x, Tensor)}
+    numbers = (name for name in tensors if isinstance(saved[name], Real))
+    saved = {**saved, **{name: full_like(fresh[name], saved[name]) for name in numbers}}
     # Either may have more than the other, if a term was switched on or off before saving.
     if saved.keys() - fresh.keys() and fresh.keys() - saved.keys():
         raise ValueError(
             f"the saved state of parameter {number} holds {', '.join(saved)}, "
             f"but this optimizer needs {', '.join(fresh)}"
         )
-    if any(saved[name].shape != fresh[name].shape for name in saved.keys() & fresh.keys()):
+    if any(saved[name].shape != x.shape for name, x in tensors.items()):
         raise ValueError(f"the saved state of parameter {number} has another shape")
-
-
-def _number(name: str, number: Any) -> float:
-    limit = 1 if name in _BELOW_ONE else float("inf")
-    if not isinstance(number, Real) or not 0 <= float(number) < limit:
-        raise ValueError(f"{name} must be a number from 0 to below {limit}, not {number!r}")
-    if name in _UP_TO_ONE and float(number) > 1:
-        raise ValueError(f"{name} must be a number from 0 to 1, not {number!r}")
-    return float(number)
+    return saved
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from sampan.nn import Module
 from sampan.optim import Optimizer
 from sampan.training.directory import CURVE, EVENTS
 from sampan.training.logs import Record
+from sampan.utils.tensorboard import load_tensorboardx
 
 _POSITION = ("event", "epoch", "step", "seconds")  # the keys of a record that are not results
 _SECONDS_PER_DRAWING = 30  # a drawing takes longer than the epochs of a small model do
@@ -125,7 +126,7 @@ class TensorBoard(Callback):
     on_every_rank = False
 
     def __init__(self) -> None:
-        self._library = require("tensorboardX", "plot", "TensorBoard")
+        self._library = load_tensorboardx("TensorBoard")
         self._writer: Any = None
 
     def on_start(self, run: Run) -> None:

@@ -13,7 +13,7 @@ from sampan.core.random import multinomial, randint, randperm
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.creation import as_tensor
 from sampan.ir import dtypes
-from sampan.launcher import launch_info
+from sampan.launcher import LaunchInfo, launch_info
 
 T = TypeVar("T", covariant=True)
 
@@ -156,14 +156,13 @@ class DistributedSampler(Sampler[int]):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        if num_replicas is None or rank is None:
-            if not (launch := launch_info()):
-                raise ValueError(
-                    "DistributedSampler: no launcher started this process; "
-                    "give num_replicas and rank"
-                )
-            num_replicas = launch.size if num_replicas is None else num_replicas
-            rank = launch.rank if rank is None else rank
+        launch = launch_info() or LaunchInfo(rank=0, size=1, local_rank=0)
+        if rank is None and num_replicas not in (None, launch.size):
+            raise ValueError(
+                f"DistributedSampler: the job has {launch.size} ranks; give a rank too"
+            )
+        num_replicas = launch.size if num_replicas is None else num_replicas
+        rank = launch.rank if rank is None else rank
         if not 0 <= rank < num_replicas:
             raise ValueError(f"DistributedSampler: there is no rank {rank} among {num_replicas}")
         self.dataset = dataset
