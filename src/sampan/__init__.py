@@ -5,7 +5,7 @@ import os
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING, Any
 
-from sampan import amp, autograd, cuda, distributions, metrics, nn, optim, utils
+from sampan import amp, autograd, cuda, metrics, nn, optim, utils
 from sampan.amp import autocast, get_autocast_dtype, is_autocast_enabled
 from sampan.core.autograd import (
     enable_grad,
@@ -117,7 +117,7 @@ _ALTERNATIVES = {
 }
 
 if TYPE_CHECKING:
-    from sampan import linalg, sparse, special
+    from sampan import distributions, linalg, sparse, special
     from sampan.formats import Snapshot
     from sampan.formats.snapshot import load, save
     from sampan.training import Trainer
@@ -133,7 +133,7 @@ else:
     }
 
     def __getattr__(name):
-        if name in ("linalg", "sparse", "special"):
+        if name in ("distributions", "linalg", "sparse", "special"):
             return importlib.import_module(f"sampan.{name}")
         if name in _LAZY:
             return getattr(importlib.import_module(_LAZY[name]), name)

@@ -12,6 +12,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+_DISTRIBUTIONS = (
+    *("bernoulli", "beta", "binomial", "categorical", "cauchy", "dirichlet", "distribution"),
+    *("exponential", "gamma", "gumbel", "independent", "kl", "laplace", "log_normal"),
+    *("mixture_same_family", "multinomial", "multivariate_normal", "normal", "one_hot_categorical"),
+    *("poisson", "relaxed_bernoulli", "relaxed_categorical", "studentT"),
+    *("transformed_distribution", "transforms", "uniform"),
+)
 _OPTIMIZERS = (
     *("adadelta", "adagrad", "adam", "adamax", "adamw", "asgd", "lbfgs", "nadam", "radam"),
     *("rmsprop", "rprop", "sgd", "sparse_adam"),
@@ -65,6 +72,9 @@ SOURCES: dict[str, list[str]] = {
     "torch.utils.hooks": ["sampan.compat.layers:hooks"],
     # Optimizers and distributions
     "torch.distributions": ["sampan.distributions"],
+    "torch.distributions.constraints": ["sampan.distributions.constraints"],
+    "torch.distributions.utils": ["sampan.distributions.utils"],
+    **{f"torch.distributions.{name}": ["sampan.distributions"] for name in _DISTRIBUTIONS},
     "torch.optim": ["sampan.optim"],
     "torch.optim.lr_scheduler": ["sampan.optim.lr_scheduler"],
     "torch.optim.optimizer": ["sampan.optim.optimizer"],

@@ -1,0 +1,72 @@
+"""What distributions, and their subclasses in programs, do with their parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from sampan.core.operations import broadcast_shape, finfo
+from sampan.core.random import randn
+from sampan.core.tensor import Tensor
+from sampan.core.tensor.creation import as_tensor
+from sampan.core.tensor.recording import recorded
+from sampan.ir.sizes import same_shape
+
+__all__ = [
+    "_standard_normal",
+    "_sum_rightmost",
+    "broadcast_all",
+    "clamp_probs",
+    "lazy_property",
+    "logits_to_probs",
+    "probs_to_logits",
+]
+
+lazy_property = cached_property
+
+
+def broadcast_all(*values: Tensor | float) -> list[Tensor]:
+    """Tensors of one shape. Numbers take the dtype and device of the first that holds floats."""
+    floats = (x for x in values if isinstance(x, Tensor) and x.is_floating_point())
+    model = next(floats, None)
+    model = as_tensor(0.0) if model is None else model
+    tensors = [x if isinstance(x, Tensor) else model.new_tensor(x) for x in values]
+    shape = joint_shape(*(x.shape for x in tensors))
+    return [x if same_shape(x.shape, shape) else x.expand(shape) for x in tensors]
+
+
+def joint_shape(*shapes: Sequence[int]) -> Any:
+    return broadcast_shape("a distribution", list(map(tuple, shapes)))
+
+
+@recorded
+def clamp_probs(probs: Tensor) -> Tensor:
+    """Held off 0 and 1, so that logarithms are finite."""
+    eps = finfo(probs.dtype).eps
+    return probs.clamp(eps, 1 - eps)
+
+
+def probs_to_logits(probs: Tensor, is_binary: bool = False) -> Tensor:
+    inside = clamp_probs(probs)
+    return inside.log() - (-inside).log1p() if is_binary else inside.log()
+
+
+def logits_to_probs(logits: Tensor, is_binary: bool = False) -> Tensor:
+    return logits.sigmoid() if is_binary else logits.softmax(-1)
+
+
+def sum_rightmost(value: Tensor, dim: int) -> Tensor:
+    """Over the last `dim` dimensions."""
+    return value.sum(range(-dim, 0)) if dim else value
+
+
+def repeated(parameter: Tensor, sample_shape: Sequence[int]) -> Tensor:
+    return parameter.expand((*sample_shape, *parameter.shape))
+
+
+def _standard_normal(shape: Sequence[int], dtype: Any, device: Any) -> Tensor:
+    return randn(shape, dtype=dtype, device=device)
+
+
+_sum_rightmost = sum_rightmost  # PyTorch's name
