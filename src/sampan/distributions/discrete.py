@@ -126,7 +126,8 @@ class Binomial(TwoOutcomes):
         validate_args: bool | None = None,
     ) -> None:
         count, given = broadcast_all(total_count, _either(self, probs, logits))
-        super().__init__(*((None, given) if probs is None else (given, None)), validate_args)
+        probs, logits = (None, given) if probs is None else (given, None)
+        super().__init__(probs, logits, validate_args)
         self.total_count = count.to(self.probs.dtype)
 
     @property

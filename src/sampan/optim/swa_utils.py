@@ -153,7 +153,7 @@ def update_bn(loader: Iterable[Any], model: Module, device: str | Device | None 
         model.train(was_training)
 
 
-def _mean(average: Tensor, value: Tensor, count: Any) -> Tensor:
+def _mean(average: Tensor, value: Tensor, count: Tensor | int) -> Tensor:
     return average + (value - average) / (count + 1)
 
 

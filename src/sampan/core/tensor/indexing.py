@@ -77,7 +77,7 @@ class Indexing(Shaping):
         """`_sliced` for a row of a whole tensor, in a third of the time. Else None."""
         form, shape = self._form, self.shape
         row_form = form and form.selections.get((None,))
-        is_plain = not (self._steps or self._is_variable) and self._history is self._base is None
+        is_plain = not (self._steps or self._is_tracked()) and self._base is None
         if not (row_form and is_plain and self._storage.tape is None):
             return None
         if shape[0] == 1 or not -shape[0] <= index < shape[0]:
