@@ -349,7 +349,7 @@ class TensorBase:
         for axis in reversed(range(self.ndim)):
             if sizes.same(self.shape[axis], 1):  # any would do
                 strides[axis] = inner
-            inner = strides[axis] * self.shape[axis]  # type: ignore[assignment]
+            inner = strides[axis] * self.shape[axis]
         return tuple(strides) if dim is None else strides[axis_of("stride", dim, self.ndim)]
 
     def is_complex(self) -> bool:

@@ -39,7 +39,7 @@ def set_printoptions(
     """How tensors print. The `profile` is "default", "short" or "full"."""
     if profile is not None:
         profiles = {"default": (4, 1000, 3), "short": (2, 1000, 2), "full": (4, np.inf, 3)}
-        set_printoptions(*profiles[profile], 80)  # type: ignore[call-arg, arg-type]
+        set_printoptions(*profiles[profile], 80)
     given = {"precision": precision, "threshold": threshold, "edgeitems": edgeitems}
     given["max_line_width"] = linewidth
     _printing.update({name: x for name, x in given.items() if x is not None})

@@ -172,7 +172,7 @@ def isin(
 ) -> Tensor:
     """Whether each of `elements` is among `test_elements`."""
     if not isinstance(test_elements, TensorBase):
-        return (elements == test_elements) ^ invert
+        return elements.eq(test_elements) ^ invert
     known = cast("Tensor", test_elements).detach().flatten().sort().values
     if not len(known):
         return elements.new_full(elements.shape, invert, dtype=dtypes.bool_)
