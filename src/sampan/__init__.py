@@ -79,7 +79,7 @@ from sampan.core.tensor.creation import (
 from sampan.core.tensor.exchange import set_printoptions
 from sampan.core.tensor.matrices import cdist, tensordot, trapezoid
 from sampan.core.tensor.methods import function_forms as _function_forms
-from sampan.core.tensor.selection import bucketize, isin, searchsorted
+from sampan.core.tensor.selection import bucketize, combinations, isin, searchsorted, unravel_index
 from sampan.core.tensor.shaping import channels_last, contiguous_format, preserve_format, strided
 from sampan.core.tensor.sparse import sparse_coo_tensor
 from sampan.core.tensor.statistics import std_mean, var_mean
@@ -186,6 +186,7 @@ __all__ = [
     "cdist",
     "channels_last",
     "column_stack",
+    "combinations",
     "compile",
     "concat",
     "concatenate",
@@ -282,6 +283,7 @@ __all__ = [
     "tril_indices",
     "triu_indices",
     "uint8",
+    "unravel_index",
     "utils",
     "var_mean",
     "vstack",
@@ -291,6 +293,14 @@ __all__ = [
 ]
 
 # As in PyTorch, most methods are functions too: `sampan.tanh(x)` is `x.tanh()`.
+# So are a few of `nn.functional`'s.
 _FUNCTIONS = _function_forms(Tensor)
+_FUNCTIONS |= {
+    name: getattr(nn.functional, name)
+    for name in (
+        *("avg_pool1d", "conv1d", "conv2d", "conv_transpose2d", "cosine_similarity", "group_norm"),
+        *("layer_norm", "max_pool1d", "max_pool2d", "pairwise_distance", "pixel_shuffle", "selu"),
+    )
+}
 globals().update(_FUNCTIONS)
 __all__ += _FUNCTIONS

@@ -131,6 +131,26 @@ CASES = [
         x=Values((2, 3, 4, 5)),
         compiles=False,
     ),
+    case(
+        "y = x.clone()\n"
+        "y.__ilshift__(3).__irshift__(1)\n"
+        "(y, x.sum_to_size(4), x.sum_to_size(3, 1), x.positive(), x.is_cpu, x.get_device(),"
+        "torch.unravel_index(x, (2, 5)), torch.combinations(x[0]), x.clone().resize_(2, 2),"
+        "torch.combinations(x[0], 3, True), x[0].clone().resize_as_(x)[0])",
+        x=indices((3, 4), bound=10),
+        dtypes=("int64",),
+        compiles=False,
+    ),
+    case("x.log().nanmedian(), x.log().nanmedian(0)", x=Values((9,), (9, 2)), gradients=False),
+    case(
+        "w = x[:, :, :2, :2]\n"
+        "(torch.conv2d(x, w), torch.conv1d(x[0], w[0].repeat(1, 2, 1)), torch.max_pool2d(x, 2),"
+        "torch.conv_transpose2d(x, w.transpose(0, 1)), torch.cosine_similarity(x, x + 1),"
+        "torch.group_norm(x, 2), torch.layer_norm(x, (4,)), torch.max_pool1d(x[0], 2),"
+        "torch.avg_pool1d(x[0], 2), torch.pairwise_distance(x, -x), torch.pixel_shuffle(x, 2),"
+        "torch.selu(x))",
+        x=Values((2, 4, 4, 4)),
+    ),
     # Products and distances
     case(
         "k = dict(beta=beta, alpha=2)\n"

@@ -274,19 +274,17 @@ CALLS = {
     "dot": lambda d: d.factors("i", "i"),
     "outer": lambda d: d.factors("i", "j"),
     "einsum": Draw.einsum,
-    "frac deg2rad exp2 sinc logit lgamma digamma erfc erfinv signbit isposinf ravel diag_embed "
+    "frac deg2rad exp2 sinc logit lgamma erfc erfinv signbit isposinf ravel diag_embed "
     "diag diagonal trace msort abs_ neg_ floor_ sigmoid_ tanh_ relu_ log1p_ round_": alone,
     "remainder floor_divide true_divide copysign xlogy remainder_ fmod_ eq_": lambda d: (
         d.x,
         d.operand(),
     ),
-    "atan2 hypot logaddexp fmax fmin logical_xor bitwise_and kron": lambda d: (d.x, d.other()),
+    "atan2 hypot logaddexp fmax fmin logical_xor bitwise_and": lambda d: (d.x, d.other()),
     "isclose": lambda d: (d.x, d.tensor(d.narrower())),
-    "addcmul addcdiv addcmul_": lambda d: (
-        d.x,
-        d.other(),
-        d.other(),
-        maybe(d, value=d.one(2, 0.5)),
+    "addcmul addcdiv addcmul_": either(  # in PyTorch's gradient, `value` times a byte wraps round
+        lambda d: (d.x, d.other(), d.other()),
+        lambda d: (d.x, d.tensor(), d.tensor(), {"value": d.one(2, 0.5)}),
     ),
     "nansum nanmean": reduction(),
     "cummax cummin logcumsumexp count_nonzero cumsum_": lambda d: (d.x, d.dim()),

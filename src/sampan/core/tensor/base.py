@@ -336,6 +336,14 @@ class TensorBase:
     ndimension = dim
     is_sparse = False
 
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def get_device(self) -> int:
+        """The index of the accelerator, or -1 on the CPU."""
+        return -1 if self.is_cpu else self.device.index or 0
+
     def element_size(self) -> int:
         return self.dtype.itemsize
 

@@ -49,7 +49,7 @@ class Options(TypedDict, total=False):
     requires_grad: bool
     memory_format: Format
     layout: Format
-    pin_memory: bool  # which changes nothing, since uploads have pinned memory of their own
+    pin_memory: bool  # ignored, since it changes no value
 
 
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
@@ -229,6 +229,21 @@ class Creation(TensorBase):
 
     def new_ones(self, *size: Any, **options: Unpack[Options]) -> Tensor:
         return self.new_full(as_shape(size), 1, **options)  # type: ignore[arg-type]
+
+    def resize_(self, *size: Any) -> Tensor:
+        """Take another shape, and keep the leading elements. New ones are zero."""
+        own = cast("Tensor", self)
+        if own.requires_grad or not own.is_contiguous():
+            raise RuntimeError("resize_: the tensor must be contiguous, and need no gradient")
+        flat, shape = own.view(-1), cast("Sequence[int]", checked_shape(size))
+        if math.prod(shape) > len(flat):
+            old, flat = flat, own.new_zeros(math.prod(shape))
+            flat[: len(old)] = old
+        self._rebind(flat[: math.prod(shape)].view(shape))
+        return own
+
+    def resize_as_(self, other: TensorBase) -> Tensor:
+        return self.resize_(other.shape)
 
     def new_tensor(self, data: Any, **options: Unpack[Options]) -> Tensor:
         return tensor(data, **like(self, options))

@@ -125,7 +125,7 @@ class Exchange(TensorBase):
         return array_of(self, "numpy()").copy()
 
     def pin_memory(self) -> Tensor:
-        """This tensor: uploads pass through pinned memory of their own."""
+        """This tensor, since pinning changes no value."""
         return cast("Tensor", self)
 
     def data_ptr(self) -> int:

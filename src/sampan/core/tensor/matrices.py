@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from sampan.core.operations import as_shape, axis_of, promoted
+from sampan.core.operations import as_shape, axis_of, broadcast_shape, promoted
 from sampan.core.tensor.base import TensorBase, node_of, wrap
 from sampan.core.tensor.creation import arange
 from sampan.core.tensor.decorators import in_float32
@@ -86,6 +86,18 @@ def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple
         cuts = [n * (size // cuts) + min(n, size % cuts) for n in range(1, cuts)]
     before = [slice(None)] * axis_of("tensor_split", dim, input.ndim)
     return tuple(input[(*before, slice(*ends))] for ends in itertools.pairwise([0, *cuts, size]))
+
+
+@method
+def sum_to_size(input: Tensor, *size: int | Sequence[int]) -> Tensor:
+    shape: Any = as_shape(size)
+    padded = (1,) * (input.ndim - len(shape)) + shape
+    if broadcast_shape("sum_to_size", [shape, input.shape]) != input.shape:
+        raise ValueError(
+            f"sum_to_size: {describe(shape)} does not expand to {describe(input.shape)}"
+        )
+    axes = [axis for axis, n in enumerate(padded) if n != input.shape[axis]]
+    return (input.sum(axes, keepdim=True) if axes else input).view(shape)
 
 
 @method
@@ -238,7 +250,7 @@ def kron(input: Tensor, other: Tensor) -> Tensor:
     outer, inner = ((1,) * (rank - x.ndim) + x.shape for x in (input, other))
     left = input.view([n for size in outer for n in (size, 1)])
     right = other.view([n for size in inner for n in (1, size)])
-    return (left * right).reshape([m * n for m, n in zip(outer, inner, strict=True)])
+    return (left * right).contiguous().view([m * n for m, n in zip(outer, inner, strict=True)])
 
 
 @method

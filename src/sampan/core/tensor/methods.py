@@ -46,8 +46,8 @@ _FUNCTION_FAMILIES = (
     "Arithmetic Composed Cumulative Elementary Gathering Indexing Reductions Shaping"
 )
 _ONLY_METHODS = """
-    T contiguous expand expand_as is_contiguous mT repeat reshape_as to_dense to_sparse
-    to_sparse_coo unfold view view_as where
+    T contiguous expand expand_as is_contiguous mT repeat reshape_as sum_to_size
+    to_dense to_sparse to_sparse_coo unfold view view_as where
 """
 _OTHER_FUNCTIONS = "clamp_ clone detach is_complex is_floating_point numel relu_ sigmoid_ tanh_"
 
@@ -105,6 +105,8 @@ def complete(kind: type[Tensor]) -> None:
     for name, form in named.items():
         form.__name__ = form.__qualname__ = name
         setattr(Composed, name, form)
+    for operator, side in (("__ilshift__", "left"), ("__irshift__", "right")):
+        setattr(Composed, operator, named[f"bitwise_{side}_shift_"])
 
 
 def _overwriting(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:

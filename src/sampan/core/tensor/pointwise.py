@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from sampan.core.operations import align, floating, result_dtype
 from sampan.core.tensor.arithmetic import Other, angle
-from sampan.core.tensor.base import TensorBase, operand, wrap
+from sampan.core.tensor.base import TensorBase, laid_out_like, operand, wrap
 from sampan.core.tensor.decorators import in_float32
 from sampan.core.tensor.methods import method
 
@@ -24,13 +24,16 @@ _ERF_SLOPE = 2 / math.sqrt(math.pi)
 @method
 @in_float32
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Other = 1) -> Tensor:
-    return input + tensor1 * value * tensor2
+    factor = _promoted(tensor1, input, tensor2)
+    if isinstance(value, float) and not factor.is_floating_point():
+        value = int(value)  # as in PyTorch
+    return input + factor * value * tensor2
 
 
 @method
 @in_float32
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Other = 1) -> Tensor:
-    return input + tensor1 * value / tensor2
+    return input + _promoted(tensor1, input, tensor2) * value / tensor2
 
 
 @method
@@ -92,6 +95,11 @@ def bitwise_right_shift(input: Tensor, other: Tensor | int) -> Tensor:
     return x // 2**half // 2 ** (places - half)
 
 
+@method(also="conj resolve_conj")
+def positive(input: Tensor) -> Tensor:
+    return input
+
+
 @method
 def logical_xor(input: Tensor, other: Tensor) -> Tensor:
     return input.ne(0) ^ other.ne(0)
@@ -125,7 +133,7 @@ def signbit(input: Tensor) -> Tensor:
 @method
 def copysign(input: Tensor, other: Other) -> Tensor:
     a, b = _reals("copysign", input, other)
-    return (-a.abs()).where(signbit(b), a.abs())
+    return laid_out_like((-a.abs()).where(signbit(b), a.abs()), [input, other])
 
 
 @method
@@ -155,7 +163,7 @@ def rad2deg(input: Tensor) -> Tensor:
 
 @method
 def exp2(input: Tensor) -> Tensor:
-    return 2.0**input
+    return laid_out_like(2.0**input, [input])
 
 
 @method
@@ -174,21 +182,22 @@ def atan2(input: Tensor, other: Tensor) -> Tensor:
     rise, run = ((v.sign() * v.isinf()).where(is_far & ~v.isnan(), v) for v in (y, x))
     run = copysign(x.new_ones(()), x.detach()).where(is_origin, run)
     rise, scale = (-rise).where(is_below, rise).masked_fill(is_origin, 0), _scale(rise, run)
-    turn = wrap(angle((rise / scale)._read(), (run / scale)._read()), input, other)
-    return (-turn).where(is_below, turn)
+    turn = wrap(angle((rise / scale)._read(), (run / scale)._read()))
+    return laid_out_like((-turn).where(is_below, turn), [input, other])
 
 
 @method
 @in_float32
 def sinc(input: Tensor) -> Tensor:
     turn = input.masked_fill(input == 0, 1) * math.pi
-    return (turn.sin() / turn).masked_fill(input == 0, 1)
+    return laid_out_like((turn.sin() / turn).masked_fill(input == 0, 1), [input])
 
 
 @method
 @in_float32
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
-    x = input if eps is None else input.clamp(eps, 1 - eps)
+    x = input.to(floating(input.dtype))
+    x = x if eps is None else x.clamp(eps, 1 - eps)
     return (x / (1 - x)).log()
 
 
@@ -203,7 +212,9 @@ def logaddexp(input: Tensor, other: Tensor) -> Tensor:
 @in_float32
 def xlogy(input: Other, other: Other) -> Tensor:
     x, y = _reals("xlogy", input, other)
-    return x * y.masked_fill((x == 0) & ((y <= 0) | y.isinf()), 1).log()
+    return laid_out_like(
+        x * y.masked_fill((x == 0) & ((y <= 0) | y.isinf()), 1).log(), [input, other]
+    )
 
 
 @method
@@ -218,7 +229,7 @@ def lgamma(input: Tensor) -> Tensor:
     y = y - math.prod(factors[1:], start=factors[0]).log()
     y = (math.log(math.pi) - _reflection(x).sin().abs().log() - y).where(x < 0, y)
     y = (y - y.detach()).where((x == 1) | (x == 2), y)  # exactly zero, with the same slope
-    return y.masked_fill(is_pole, math.inf).to(floating(input.dtype))
+    return laid_out_like(y.masked_fill(is_pole, math.inf).to(floating(input.dtype)), [input])
 
 
 @method
@@ -228,7 +239,8 @@ def digamma(input: Tensor) -> Tensor:
     y = z.log() - 0.5 / z - _series(z, [b / (2 * n) for n, b in enumerate(_BERNOULLI, 1)])
     y = y - sum(1 / factor for factor in factors) * (x.where(x >= 0, 1 - x) < _ASYMPTOTIC)
     y = (y - math.pi / _reflection(x).tan()).where(x < 0, y)
-    return y.masked_fill((x < 0) & (x == x.floor()), math.nan).to(floating(input.dtype))
+    y = y.masked_fill((x < 0) & (x == x.floor()), math.nan)
+    return laid_out_like(y.to(floating(input.dtype)), [input])
 
 
 @method
@@ -253,6 +265,10 @@ def erfinv(input: Tensor) -> Tensor:
     for _ in range(4):
         y = y - (y.erf() - inside) * (y * y).exp() / _ERF_SLOPE
     return (x.detach() * math.inf).where(is_end, y).to(floating(input.dtype))
+
+
+def _promoted(x: Tensor, *others: Tensor) -> Tensor:
+    return x.to(result_dtype([operand(each) for each in (x, *others)]))
 
 
 def _reals(operation: str, *values: Other) -> list[Tensor]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -120,6 +122,19 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     rest: Any = broadcast_shape("take_along_dim", [x.shape[:-1], places.shape[:-1]])
     places = wrap(check_index(node_of(places), x.shape[-1], "take_along_dim: index", wrap=True))
     return movedim(x.expand(*rest, -1).gather(-1, places.expand(*rest, -1)), -1, dim).contiguous()
+
+
+@recorded
+def unravel_index(indices: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:
+    """For positions in a flattened tensor of `shape`, those along each of its dimensions."""
+    return tuple(indices // math.prod(shape[n + 1 :]) % size for n, size in enumerate(shape))
+
+
+def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
+    """A row for each way to choose `r` elements of a vector."""
+    choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    chosen = np.array(list(choose(range(len(input)), r)), np.int64)
+    return input[chosen.reshape(len(chosen), r)]
 
 
 @method

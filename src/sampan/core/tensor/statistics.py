@@ -119,6 +119,14 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 
 
 @method
+def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return nanmedian(input.flatten(), 0).values
+    rank = ((~input.isnan()).sum(dim, keepdim=True) - 1).clamp(min=0) // 2
+    return _chosen(input, dim, input.argsort(dim).gather(dim, rank), keepdim)
+
+
+@method
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Selection:
     """The smallest of the commonest values, and the last place where it is."""
     values, order = movedim(input.detach(), dim, -1).sort()
@@ -169,7 +177,7 @@ def cummin(input: Tensor, dim: int) -> Selection:
 @method
 @in_float32
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
-    return movedim(_running(movedim(input, dim, -1), logaddexp), -1, dim).clone()
+    return movedim(_running(movedim(input, dim, -1), logaddexp), -1, dim).clone().contiguous()
 
 
 def _chosen(x: Tensor, dim: int, indices: Tensor, keepdim: bool) -> Selection:
