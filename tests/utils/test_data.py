@@ -165,8 +165,10 @@ def test_random_samplers_draw_what_they_should():
 
 def test_rows_and_their_stack_follow_later_writes_and_gradients():
     table = sp.tensor(np.arange(24.0).reshape(12, 2))
+    table[0].tolist()  # the first row that is taken goes the long way
     rows = [table[n] for n in range(-12, 0)]
     batch = sp.stack(rows)
+    assert sp.stack([*rows[::-1], sp.ones_like(rows[0])])[-2:].tolist() == [[0, 1], [1, 1]]
     rows[3].add_(100)
     table[4] = -1
     assert batch.tolist() == np.arange(24.0).reshape(12, 2).tolist()

@@ -15,7 +15,7 @@ from sampan.core import operations
 from sampan.core.context import context
 from sampan.core.deferred.tape import current
 from sampan.core.operations import axis_of
-from sampan.core.storage import viewed_contents
+from sampan.core.storage import Row, viewed_contents
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_array, array_of, node_of, operand, wrap
 from sampan.core.tensor.creation import zeros
@@ -53,13 +53,13 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
     is_plain_code = not (mode.symbolic or mode.eager or current.tape.depth or context.scope)
-    if is_plain_code and dim == 0 and (examples := _known_examples(tensors)):
-        return adopt_array(np.array(examples, order="C"), tensors[0].dtype)
+    if is_plain_code and dim == 0 and (batch := _stacked_examples(tensors)) is not None:
+        return adopt_array(batch, tensors[0].dtype)
     return _stack(tensors, dim)
 
 
-def _known_examples(tensors: Sequence[Tensor]) -> list[Array] | None:
-    """Their arrays, if they are like a batch's: many, alike, on the host, and without gradients.
+def _stacked_examples(tensors: Sequence[Tensor]) -> Array | None:
+    """Their stack, if they are like a batch's: many, alike, on the host, and without gradients.
 
     For those, forming a recorded call's key would take several times as long as the copy.
     """
@@ -68,15 +68,32 @@ def _known_examples(tensors: Sequence[Tensor]) -> list[Array] | None:
     first, arrays = tensors[0], []
     if not isinstance(first, Tensor) or first._may_be_permuted():
         return None
+    if (rows := _positions_of_rows(tensors)) is not None:
+        tensors = [first]  # which stands for all
+    kind, shape, dtype = type(first), first.shape, first.dtype
     for x in tensors:
-        if not isinstance(x, Tensor) or x.dtype is not first.dtype or x.shape != first.shape:
+        if type(x) is not kind or x.dtype is not dtype or x.shape != shape:
             return None
-        storage, root = x._storage, x if x._base is None else x._root()
-        array = storage.committed
-        if storage.tape or type(array) is not np.ndarray or root._is_tracked():
+        array, root = x._storage.committed, x if x._base is None else x._root()
+        if x._storage.tape or type(array) is not np.ndarray or root._is_tracked():
             return None
         arrays.append(viewed_contents(array, x._steps) if x._steps else array)
-    return arrays
+    return np.array(arrays, order="C") if rows is None else array.take(rows, 0)
+
+
+def _positions_of_rows(tensors: Sequence[Tensor]) -> list[int] | None:
+    """If all were taken from one tensor, by one index each."""
+    first = tensors[0]
+    if type(first._steps) is not Row:
+        return None
+    kind, storage, base, former = type(first), first._storage, first._base, first._former
+    rows = [
+        x._steps[0].attrs["start"]
+        for x in tensors
+        if type(x) is kind and type(x._steps) is Row and x._storage is storage
+        if x._base is base and x._former is former and not x._is_variable and x._history is None
+    ]
+    return rows if len(rows) == len(tensors) else None
 
 
 @recorded

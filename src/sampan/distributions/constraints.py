@@ -53,16 +53,19 @@ class _Rule(Constraint):
 
 
 def greater_than(lower_bound: Any) -> Constraint:
+    """The numbers above a bound."""
     words = f"above {_named(lower_bound)}"
     return _Rule(words, lambda x: x > lower_bound, lower_bound=lower_bound)
 
 
 def greater_than_eq(lower_bound: Any) -> Constraint:
+    """The numbers from a bound up."""
     words = f"at least {_named(lower_bound)}"
     return _Rule(words, lambda x: x >= lower_bound, lower_bound=lower_bound)
 
 
 def less_than(upper_bound: Any) -> Constraint:
+    """The numbers below a bound."""
     words = f"below {_named(upper_bound)}"
     return _Rule(words, lambda x: x < upper_bound, upper_bound=upper_bound)
 
@@ -78,6 +81,7 @@ def interval(lower_bound: Any, upper_bound: Any) -> Constraint:
 
 
 def integer_interval(lower_bound: Any, upper_bound: Any) -> Constraint:
+    """The whole numbers between two bounds, both included."""
     return _whole(interval(lower_bound, upper_bound))
 
 

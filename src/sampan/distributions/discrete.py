@@ -158,6 +158,8 @@ class Binomial(TwoOutcomes):
 
 
 class Poisson(Distribution):
+    """How many events come in a unit of time, at `rate`."""
+
     arg_constraints = {"rate": constraints.nonnegative}
     support = constraints.nonnegative_integer
 
@@ -221,6 +223,8 @@ class Categorical(Classes):
 
 
 class OneHotCategorical(Classes):
+    """A `Categorical` whose draws are one-hot vectors."""
+
     support = constraints.one_hot
     has_enumerate_support = True
 

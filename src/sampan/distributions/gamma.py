@@ -20,6 +20,8 @@ _SPACING, _FIRST, _LAST = 0.25, -3.0, 12.0  # of the nodes of the integral in `l
 
 
 class Gamma(Distribution):
+    """The wait for `concentration` events that come at `rate`."""
+
     arg_constraints = dict.fromkeys(["concentration", "rate"], constraints.positive)
     support = constraints.nonnegative
     has_rsample = True

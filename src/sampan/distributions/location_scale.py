@@ -111,6 +111,8 @@ class Normal(_LocationScale):
 
 
 class Laplace(_LocationScale):
+    """Its density falls exponentially on both sides of `loc`."""
+
     _MEAN, _VARIANCE, _ENTROPY = 0, 2, 1 + math.log(2)
 
     def _standard_log_prob(self, z: Tensor) -> Tensor:
@@ -124,6 +126,8 @@ class Laplace(_LocationScale):
 
 
 class Cauchy(_LocationScale):
+    """Its tails are so heavy that it has no mean."""
+
     _MEAN, _VARIANCE, _ENTROPY = math.nan, math.inf, math.log(4 * math.pi)
 
     def _standard_log_prob(self, z: Tensor) -> Tensor:
@@ -137,6 +141,8 @@ class Cauchy(_LocationScale):
 
 
 class Gumbel(_LocationScale):
+    """The distribution of the largest of many draws."""
+
     _MEAN, _VARIANCE, _ENTROPY = EULER, math.pi**2 / 6, 1 + EULER
 
     def _standard_log_prob(self, z: Tensor) -> Tensor:
@@ -202,6 +208,8 @@ class Uniform(Distribution):
 
 
 class Exponential(Distribution):
+    """The waits between events that come at `rate`."""
+
     arg_constraints = {"rate": constraints.positive}
     support = constraints.nonnegative
     has_rsample = True

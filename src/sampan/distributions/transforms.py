@@ -180,6 +180,8 @@ class _Rising(Transform):
 
 
 class ExpTransform(_Rising):
+    """`exp(x)`."""
+
     codomain = constraints.positive
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
@@ -193,6 +195,8 @@ class ExpTransform(_Rising):
 
 
 class SigmoidTransform(_Rising):
+    """`sigmoid(x)`, held off 0 and 1."""
+
     codomain = constraints.unit_interval
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
@@ -222,6 +226,8 @@ class TanhTransform(_Rising):
 
 
 class SoftplusTransform(_Rising):
+    """`log(1 + exp(x))`."""
+
     codomain = constraints.positive
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
@@ -266,6 +272,8 @@ class AffineTransform(Transform):
 
 
 class PowerTransform(Transform):
+    """`x ** exponent`, for a positive `x`."""
+
     domain = codomain = constraints.positive
     bijective = True
 

@@ -48,11 +48,13 @@ def clamp_probs(probs: Tensor) -> Tensor:
 
 
 def probs_to_logits(probs: Tensor, is_binary: bool = False) -> Tensor:
+    """Log odds if `is_binary`, and otherwise logarithms."""
     inside = clamp_probs(probs)
     return inside.log() - (-inside).log1p() if is_binary else inside.log()
 
 
 def logits_to_probs(logits: Tensor, is_binary: bool = False) -> Tensor:
+    """A sigmoid if `is_binary`, and otherwise a softmax."""
     return logits.sigmoid() if is_binary else logits.softmax(-1)
 
 
@@ -66,6 +68,7 @@ def repeated(parameter: Tensor, sample_shape: Sequence[int]) -> Tensor:
 
 
 def _standard_normal(shape: Sequence[int], dtype: Any, device: Any) -> Tensor:
+    """Draws, as a subclass's `rsample` needs them."""
     return randn(shape, dtype=dtype, device=device)
 
 

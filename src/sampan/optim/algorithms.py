@@ -465,7 +465,7 @@ class LAMB(Adam):
         super().__init__(params, lr, betas, eps, weight_decay)
 
     def update(self, param: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
-        direction, correction = _adam(-grad if settings["maximize"] else grad, state, settings)
+        direction, correction = _adam(-grad if settings.get("maximize") else grad, state, settings)
         direction = _decayed(direction / correction, param, settings)
         ratio = _trust_ratio(whole_norm(param, settings), whole_norm(direction, settings))
         param.sub_(direction, alpha=settings["lr"] * ratio)
@@ -497,7 +497,7 @@ def _zero_state(param: Tensor, *names: str) -> State:
 
 def _gradient(param: Tensor, grad: Tensor, settings: Settings) -> Tensor:
     """The gradient to descend, with the weight decay. If that is decoupled, `param` decays here."""
-    grad, decay = -grad if settings["maximize"] else grad, settings.get("weight_decay")
+    grad, decay = -grad if settings.get("maximize") else grad, settings.get("weight_decay")
     if decay is None:
         return grad
     if not settings.get("decoupled_weight_decay"):

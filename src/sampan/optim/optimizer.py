@@ -78,7 +78,7 @@ class Optimizer(Watched):
         return {**vars(self), "_forms": {}}  # which name devices, and the next step finds again
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _has_update_rule=_defines_update(self))
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]

@@ -44,10 +44,12 @@ def get_ema_avg_fn(decay: float = 0.999) -> Average:
 
 
 def get_swa_multi_avg_fn() -> AverageInPlace:
+    """`get_swa_avg_fn`, in place on lists of tensors."""
     return _in_place(_mean)
 
 
 def get_ema_multi_avg_fn(decay: float = 0.999) -> AverageInPlace:
+    """`get_ema_avg_fn`, in place on lists of tensors."""
     return _in_place(get_ema_avg_fn(decay))
 
 
