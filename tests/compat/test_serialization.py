@@ -85,8 +85,6 @@ def test_training_resumes_in_the_other_library(ends):
     step(writer, *first)
     states = cross([x.state_dict() for x in first])
     assert states[0]._metadata == first[0].state_dict()._metadata
-    for name in {*states[1]["param_groups"][0]} - {*second[1].state_dict()["param_groups"][0]}:
-        del states[1]["param_groups"][0][name]  # PyTorch's choices of implementation
     for part, state in zip(second, states, strict=True):
         part.load_state_dict(state)
     np.testing.assert_allclose(step(reader, *second), step(writer, *first), atol=1e-5)

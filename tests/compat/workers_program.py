@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 folder = Path(sys.argv[1])
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -68,10 +69,14 @@ class Net(nn.Module):
             parameter.data.copy_(numbers(*parameter.shape, seed=n + rank))
 
     def forward(self, x, is_rare=False):
-        return self.body(x * self.mask + x) + (self.rare(x) if is_rare else 0)
+        hidden = self.body[:2](x * self.mask + x)
+        # Its backward pass runs within the outer one.
+        output = checkpoint(self.body[2:], hidden, use_reentrant=self.is_reentrant)
+        return output + (self.rare(x) if is_rare else 0)
 
 
 def training(name, net, **options):
+    net.is_reentrant = not options  # PyTorch cannot search such a graph for unused parameters
     model = DistributedDataParallel(net, **options)
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.5, weight_decay=0.1)
     for step in range(4):
