@@ -111,7 +111,6 @@ def test_samples_have_their_means():
 POSITIVE = [0.4, 1.5, 6.0]
 
 
-@pytest.mark.on_numpy
 @pytest.mark.parametrize(
     "make",
     [
@@ -132,6 +131,7 @@ POSITIVE = [0.4, 1.5, 6.0]
         lambda x: d.MixtureSameFamily(d.Categorical(x), d.Normal(x, 0.5)),
     ],
 )
+@sp.eager()
 def test_draws_have_their_moments_and_the_gradient_of_the_mean(make):
     x = sp.tensor(POSITIVE, requires_grad=True)
     p = make(x)
@@ -162,7 +162,7 @@ def test_draws_without_moments_have_their_quantiles(mode):
     np.testing.assert_allclose([x.item() for x in shares()], [0.25, 0.2, 0.8, 0.25], atol=0.02)
 
 
-@pytest.mark.on_numpy
+@sp.eager()
 def test_a_gamma_draws_gradient_keeps_its_quantile(torch):
     a = sp.tensor([[0.05, 0.4, 1, 3, 50, 4000]] * 40, dtype=sp.float64, requires_grad=True)
     draws = d.Gamma(a, 1).rsample()
@@ -173,7 +173,6 @@ def test_a_gamma_draws_gradient_keeps_its_quantile(torch):
     np.testing.assert_allclose(slope.numpy(), -rise / (2e-5 * a) / density, 1e-4)
 
 
-@pytest.mark.on_numpy
 def test_a_programs_own_distributions_transforms_and_divergences(torch):
     def scores(t):
         class Squash(t.distributions.transforms.Transform):

@@ -70,7 +70,7 @@ DECAYING = {"lr": 0.01, "weight_decay": 0.2, "maximize": True, "foreach": False}
         ("LBFGS", {"lr": 0.01, "max_iter": 3, "line_search_fn": "strong_wolfe"}),
     ],
 )
-@pytest.mark.on_numpy
+@sp.eager()
 def test_a_run_goes_on_in_the_other_library(name, settings, both):
     def resumed(first, second):
         params = weights(first)
@@ -254,7 +254,6 @@ def test_restarts_take_fractions_of_an_epoch(both):
 
 
 @pytest.mark.parametrize("is_moving", [False, True])
-@pytest.mark.on_numpy
 def test_averaged_weights_and_their_statistics(is_moving, both):
     batches = np.random.default_rng(0).standard_normal((3, 8, 2), np.float32)
 
