@@ -174,6 +174,8 @@ def state_hooks_and_members(t):
     model.register_load_state_dict_post_hook(lambda m, keys: keys.unexpected_keys.clear())
     model.load_state_dict({**model.state_dict(), "other": t.ones(1)})
     model.set_submodule("1", t.nn.BatchNorm1d(3).double())
+    model.saved, model.unsaved = t.nn.Buffer(t.ones(2)), t.nn.Buffer(t.ones(1), persistent=False)
+    assert model.get_buffer("unsaved") is model.unsaved
     vector = t.nn.utils.parameters_to_vector(model.parameters())
     t.nn.utils.vector_to_parameters(vector.flip(0), model.parameters())
     return (

@@ -1,6 +1,7 @@
 """Initializers draw from PyTorch's distributions."""
 
 import contextlib
+import inspect
 
 import numpy as np
 import pytest
@@ -60,3 +61,17 @@ def test_a_table_that_draws_nothing_leaves_later_draws_as_they_were():
             nn.Embedding(3, 2)
         draws.append(sp.rand(3))
     assert_close(*draws)
+
+
+def test_each_initializer_draws_only_from_the_generator_that_it_is_given():
+    before = sp.get_rng_state()
+    for name in nn.init.__all__:
+        fill = getattr(nn.init, name)
+        if "generator" in inspect.signature(fill).parameters:
+            share = [0.5] if name == "sparse_" else []
+            first, second = (
+                fill(sp.zeros(9, 9), *share, generator=sp.Generator()) for _ in range(2)
+            )
+            assert first.any()
+            assert sp.equal(first, second)
+    assert sp.equal(sp.get_rng_state(), before)

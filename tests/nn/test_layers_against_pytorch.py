@@ -94,6 +94,7 @@ CASES = {
     **dict.fromkeys(["MSELoss", "L1Loss", "SmoothL1Loss", "KLDivLoss"], Case({}, [ROWS, SHARES])),
 }
 STRUCTURAL = {
+    "Buffer",
     "UninitializedParameter",
     "Module",
     "Parameter",

@@ -183,6 +183,7 @@ def _offering(**names: Any) -> SimpleNamespace:
 amp = _offering(GradScaler=GradScaler, custom_fwd=custom_fwd, custom_bwd=custom_bwd)
 cuda_amp, cpu_amp = _amp_of("cuda"), _amp_of("cpu")
 autograd = _offering(FunctionCtx=FunctionCtx)
+clipping = _offering(clip_grad_norm=nn.utils.clip_grad_norm_)
 hooks = _offering(RemovableHandle=RemovableHandle)
 init = _offering(
     **{name[:-1]: getattr(nn.init, name) for name in nn.init.__all__ if name.endswith("_")},

@@ -52,7 +52,7 @@ SOURCES: dict[str, list[str]] = {
     "torch.nn.parameter": _NN,
     **{f"torch.nn.modules.{name}": _NN for name in _FILES_OF_LAYERS},
     "torch.nn.modules.utils": ["sampan.compat.layers:tuples"],
-    "torch.nn.utils": ["sampan.nn.utils"],
+    "torch.nn.utils": ["sampan.nn.utils", "sampan.compat.layers:clipping"],
     **{
         f"torch.nn.utils.{x}": ["sampan.nn.utils"]
         for x in ("clip_grad", "convert_parameters", "spectral_norm", "weight_norm")

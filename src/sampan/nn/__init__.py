@@ -105,7 +105,7 @@ from sampan.nn.normalization import (
     LocalResponseNorm,
     RMSNorm,
 )
-from sampan.nn.parameter import Parameter, UninitializedParameter
+from sampan.nn.parameter import Buffer, Parameter, UninitializedParameter
 from sampan.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -190,6 +190,7 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "Bilinear",
+    "Buffer",
     "CTCLoss",
     "ChannelShuffle",
     "CircularPad1d",

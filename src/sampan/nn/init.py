@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import statistics
+from typing import Any
 
 import numpy as np
 
 from sampan.core.autograd import at_once
+from sampan.core.draws import Generator
 from sampan.core.random import rand, randn
 from sampan.core.tensor import Tensor, creation
 from sampan.ir import dtypes
@@ -67,68 +69,96 @@ def ones_(tensor: Tensor) -> Tensor:
     return constant_(tensor, 1)
 
 
-def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
+def uniform_(
+    tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
+) -> Tensor:
     """Uniform draws from [a, b)."""
     if a > b:
         raise ValueError(f"uniform_: the lower bound {a} is above the upper bound {b}")
     with at_once():
-        return tensor.uniform_(a, b) if initializes.get() else tensor
+        return tensor.uniform_(a, b, generator=generator) if initializes.get() else tensor
 
 
-def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+def normal_(
+    tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
+) -> Tensor:
     """Normal draws."""
     if std < 0:
         raise ValueError(f"normal_: the standard deviation {std} is negative")
     with at_once():
-        return tensor.normal_(mean, std) if initializes.get() else tensor
+        return tensor.normal_(mean, std, generator=generator) if initializes.get() else tensor
 
 
 def trunc_normal_(
-    tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    generator: Generator | None = None,
 ) -> Tensor:
     """Normal draws, held to the values from `a` to `b` by drawing again."""
     if not (a < b and std > 0):
         raise ValueError(f"trunc_normal_: needs a < b and a positive std, not {a}, {b} and {std}")
-    values = normal_(tensor, mean, std).detach()
+    values = normal_(tensor, mean, std, generator).detach()
     is_outside = (values < a) | (values > b)
     curve = statistics.NormalDist(mean, std)
     lowest, highest = curve.cdf(a), curve.cdf(b)
-    shares = rand(int(is_outside.sum()), dtype=dtypes.float64) * (highest - lowest) + lowest
+    shares = (
+        rand(int(is_outside.sum()), generator=generator, dtype=dtypes.float64) * (highest - lowest)
+        + lowest
+    )
     inside = map(curve.inv_cdf, shares.clamp(1e-300, 1 - 2**-53).tolist())
     values[is_outside] = creation.tensor(list(inside), dtype=dtypes.float64).clamp(a, b)
     return tensor
 
 
-def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+def xavier_uniform_(
+    tensor: Tensor, gain: float = 1.0, generator: Generator | None = None
+) -> Tensor:
     """Uniform, with a standard deviation of `gain * sqrt(2 / (fan_in + fan_out))`."""
-    return _centred_uniform_(tensor, _xavier_std("xavier_uniform_", tensor, gain))
+    return _centred_uniform_(
+        tensor, _xavier_std("xavier_uniform_", tensor, gain), generator=generator
+    )
 
 
-def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
     """Normal, with the standard deviation of `xavier_uniform_`."""
-    return normal_(tensor, std=_xavier_std("xavier_normal_", tensor, gain))
+    return normal_(tensor, std=_xavier_std("xavier_normal_", tensor, gain), generator=generator)
 
 
 def kaiming_uniform_(
-    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
 ) -> Tensor:
     """Uniform, with a standard deviation of `calculate_gain(nonlinearity, a) / sqrt(fan)`."""
     gain = calculate_gain(nonlinearity, a)
-    return _centred_uniform_(tensor, _kaiming_std("kaiming_uniform_", tensor, gain, mode))
+    return _centred_uniform_(
+        tensor, _kaiming_std("kaiming_uniform_", tensor, gain, mode), generator=generator
+    )
 
 
 def kaiming_normal_(
-    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
 ) -> Tensor:
     """Normal, with the standard deviation of `kaiming_uniform_`."""
     gain = calculate_gain(nonlinearity, a)
-    return normal_(tensor, std=_kaiming_std("kaiming_normal_", tensor, gain, mode))
+    return normal_(
+        tensor, std=_kaiming_std("kaiming_normal_", tensor, gain, mode), generator=generator
+    )
 
 
-def orthogonal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+def orthogonal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
     """Orthonormal rows, or columns if those are fewer. Dimensions after the first count as one."""
     columns, rows = fans("orthogonal_", tensor)["fan_in"], tensor.shape[0]
-    tall = randn(max(rows, columns), min(rows, columns), dtype=dtypes.float64)
+    tall = randn(max(rows, columns), min(rows, columns), generator=generator, dtype=dtypes.float64)
     q, r = np.linalg.qr(tall.numpy())
     q *= gain * np.copysign(1, np.diagonal(r))  # without these signs, q would be biased
     with at_once():
@@ -151,20 +181,25 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
         )
     outputs, inputs, *window = tensor.shape
     values = np.zeros(tensor.shape, np.float32)
-    values[:, :, *(n // 2 for n in window)] = np.tile(
-        np.eye(outputs // groups, inputs), (groups, 1)
-    )
+    centre: Any = (..., *(n // 2 for n in window))
+    values[centre] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
     with at_once():
         return tensor.copy_(creation.tensor(values))
 
 
-def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01) -> Tensor:
+def sparse_(
+    tensor: Tensor, sparsity: float, std: float = 0.01, generator: Generator | None = None
+) -> Tensor:
     """Normal draws, with zeros at a share `sparsity` of each column."""
     if tensor.ndim != 2:
         raise ValueError(f"sparse_: shape {tensor.shape} must have two dimensions")
     with at_once():
-        is_zero = rand(tensor.shape).argsort(0) < math.ceil(sparsity * tensor.shape[0])
-        return normal_(tensor, std=std).masked_fill_(is_zero.to(tensor.device), 0)
+        is_zero = rand(tensor.shape, generator=generator).argsort(0) < math.ceil(
+            sparsity * tensor.shape[0]
+        )
+        return normal_(tensor, std=std, generator=generator).masked_fill_(
+            is_zero.to(tensor.device), 0
+        )
 
 
 def fans(name: str, weight: Tensor) -> dict[str, int]:
@@ -189,6 +224,6 @@ def _kaiming_std(name: str, weight: Tensor, gain: float, mode: str) -> float:
     return gain / math.sqrt(max(counts[mode], 1))
 
 
-def _centred_uniform_(tensor: Tensor, std: float) -> Tensor:
+def _centred_uniform_(tensor: Tensor, std: float, generator: Generator | None) -> Tensor:
     bound = math.sqrt(3) * std
-    return uniform_(tensor, -bound, bound)
+    return uniform_(tensor, -bound, bound, generator)

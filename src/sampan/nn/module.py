@@ -29,7 +29,7 @@ from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.nn.hooks import HooksView, call_with_hooks
 from sampan.nn.members import IdentitySet, MembersView, children_holding, present, without
-from sampan.nn.parameter import Parameter
+from sampan.nn.parameter import Buffer, Parameter
 
 # Is given each module that this thread calls, and its output
 observer: ContextVar[Callable[[Module, Any], None] | None] = ContextVar("observer", default=None)
@@ -117,7 +117,7 @@ class Module(Watched):
     def __setattr__(self, name: str, value: Any) -> None:
         self._require_changeable(name, value)
         members = self._holder_of(name)
-        if members is None and not isinstance(value, Parameter | Module):
+        if members is None and not isinstance(value, Parameter | Module | Buffer):
             super().__setattr__(name, value)
         elif isinstance(value, Parameter):
             if name not in self._parameters:
@@ -136,6 +136,8 @@ class Module(Watched):
             if name not in self._modules:
                 self._remove(name)
             self._modules[name] = value
+        elif isinstance(value, Buffer):
+            self.register_buffer(name, value.detach(), value.persistent)
         elif name in self._transient_names:
             self.register_buffer(name, value, persistent=False)
         else:
@@ -397,7 +399,7 @@ class Module(Watched):
 
     def compile(self, **options: Any) -> None:
         """Become what `sampan.compile` would make of this module."""
-        self.__class__ = type(compile(self, **options))
+        self.__class__ = type(compile(self, **options))  # type: ignore[assignment]
 
     def type(self, dst_type: DType) -> Self:
         """Convert every parameter and buffer, integers too."""

@@ -60,6 +60,14 @@ class Parameter(Tensor):
                 self.grad = convert(grad)
 
 
+class Buffer(Tensor):
+    """Assigning this to an attribute of a module registers its tensor as a buffer."""
+
+    def __init__(self, data: Tensor, *, persistent: bool = True) -> None:
+        start_on(self, data)
+        self.persistent = persistent
+
+
 @contextmanager
 def uninitialized() -> Iterator[None]:
     """Within this, layers and initializers skip the uniform and normal draws, which are slow.

@@ -52,7 +52,9 @@ class Weights(Module):
         self._kept = {name: x for name, x in tensors.items() if name not in self._constants}
         return LoadReport([], [])
 
-    def to(self, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Self:
+    def to(
+        self, device: Any = None, dtype: Any = None, non_blocking: bool = False, **layout: object
+    ) -> Self:
         self.device = device
         if self.graph is not None:
             self.graph.to(device)

@@ -163,9 +163,14 @@ def _overwriting(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return in_place
 
 
-relu_, hardtanh_, leaky_relu_, elu_, celu_, selu_, threshold_, rrelu_ = map(
-    _overwriting, (relu, hardtanh, leaky_relu, elu, celu, selu, threshold, rrelu)
-)
+relu_ = _overwriting(relu)
+hardtanh_ = _overwriting(hardtanh)
+leaky_relu_ = _overwriting(leaky_relu)
+elu_ = _overwriting(elu)
+celu_ = _overwriting(celu)
+selu_ = _overwriting(selu)
+threshold_ = _overwriting(threshold)
+rrelu_ = _overwriting(rrelu)
 
 
 @recorded

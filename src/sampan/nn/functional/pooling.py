@@ -19,7 +19,7 @@ from sampan.ir.primitives import sources
 from sampan.ir.primitives.convolution import ADAPTIVE, POOL, Window
 from sampan.ir.primitives.indexed import check_index
 from sampan.ir.primitives.reductions import SUM
-from sampan.ir.primitives.views import along, detach
+from sampan.ir.primitives.views import along, detach, reshape
 from sampan.ir.sizes import Dim, describe, example, numel, same
 from sampan.nn.functional.convolution import Images, Ints, per_axis, planar, planar_windows
 
@@ -301,8 +301,9 @@ def _largest(x: Images, windows: list[Window], size: list[Dim], return_indices: 
     # Positions are pooled as floats, of a type that holds them and the guide exactly.
     is_narrow = guide.dtype is not float64 and example(numel(x.size)) <= 2**float32.digits
     dtype = float32 if is_narrow else float64
-    places = arange(numel(x.size), device=wrap(guide).device).to(dtype).reshape(guide.shape[2:])
-    indices = picked(node_of(places.expand(guide.shape)), ew.cast(guide, dtype))
+    places = ew.cast(sources.arange(numel(x.size), place=guide.place), dtype)
+    spread = along(places, 2, (*guide.shape[:2], numel(x.size)))
+    indices = picked(reshape(spread, guide.shape), ew.cast(guide, dtype))
     return picked(x.node, guide), indices.long()
 
 

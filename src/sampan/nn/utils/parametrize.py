@@ -136,12 +136,12 @@ def _inverse(function: Any, value: Tensor) -> Any:
 
 
 def _update_class(module: Module) -> None:
-    plain = vars(type(module)).get("_unparametrized", type(module))
+    plain: Any = vars(type(module)).get("_unparametrized", type(module))
     module.__class__ = _with_properties(plain, tuple(_lists(module)))
 
 
 @functools.cache
-def _with_properties(plain: type[Module], names: tuple[str, ...]) -> type[Module]:
+def _with_properties(plain: Any, names: tuple[str, ...]) -> type[Module]:
     """A subclass in which those attributes are computed."""
 
     def computed(name: str) -> property:
@@ -156,5 +156,5 @@ def _with_properties(plain: type[Module], names: tuple[str, ...]) -> type[Module
     return type(f"Parametrized{plain.__name__}", (plain,), members) if names else plain
 
 
-def _blank(plain: type[Module], names: tuple[str, ...]) -> Module:
+def _blank(plain: Any, names: tuple[str, ...]) -> Module:
     return object.__new__(_with_properties(plain, names))
