@@ -1,13 +1,152 @@
-"""The names of `torch` itself that only programs written for PyTorch need."""
+"""The spellings of tensors that only programs written for PyTorch need."""
 
 from __future__ import annotations
 
-import sampan
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from numbers import Integral
+from types import SimpleNamespace
+from typing import Any
 
-__all__ = ["__version__"]
+import numpy as np
+
+import sampan
+from sampan import Tensor
+from sampan.core.device import Device
+from sampan.ir.dtypes import DType
+from sampan.ir.node import Array
+from sampan.nn import Module
+
+__all__ = [
+    "BFloat16Tensor",
+    "BoolTensor",
+    "ByteTensor",
+    "DoubleTensor",
+    "FloatTensor",
+    "HalfTensor",
+    "IntTensor",
+    "LongTensor",
+    "__version__",
+]
 
 __version__ = f"2.13.0+sampan.{sampan.__version__}"  # programs choose their paths by PyTorch's
+
+_KINDS = {
+    "BFloat16Tensor": sampan.bfloat16,
+    "BoolTensor": sampan.bool,
+    "ByteTensor": sampan.uint8,
+    "DoubleTensor": sampan.float64,
+    "FloatTensor": sampan.float32,
+    "HalfTensor": sampan.float16,
+    "IntTensor": sampan.int32,
+    "LongTensor": sampan.int64,
+}
+
+
+class TensorType(type):
+    """A dtype on a kind of device, as `torch.FloatTensor` is. Calling it makes such a tensor."""
+
+    dtype: DType
+    device_type: str
+
+    def __call__(cls, *arguments: Any, device: Any = None) -> Tensor:
+        return _old_constructor(arguments, cls.dtype, device or cls.device_type)
+
+    def __instancecheck__(cls, x: object) -> bool:
+        return isinstance(x, Tensor) and (x.dtype, x.device.type) == (cls.dtype, cls.device_type)
+
+
+_TYPES = {
+    f"{module}.{name}": TensorType(
+        name, (), {"__module__": module, "dtype": dtype, "device_type": device_type}
+    )
+    for module, device_type in (("torch", "cpu"), ("torch.cuda", "cuda"))
+    for name, dtype in _KINDS.items()
+}
+BFloat16Tensor, BoolTensor, ByteTensor, DoubleTensor, FloatTensor, HalfTensor, IntTensor, LongTensor = (
+    _TYPES[f"torch.{name}"] for name in _KINDS
+)  # fmt: skip
+cuda_types = SimpleNamespace(**{name: _TYPES[f"torch.cuda.{name}"] for name in _KINDS})
+
+
+class _VariableType(type):
+    def __call__(cls, data: Tensor, requires_grad: bool = False, volatile: bool = False) -> Tensor:
+        return data.detach().requires_grad_(requires_grad)  # PyTorch ignores `volatile` too
+
+    def __instancecheck__(cls, x: object) -> bool:
+        return isinstance(x, Tensor)
+
+
+class Variable(metaclass=_VariableType):
+    """A new leaf on the same memory."""
+
+
+def _export(
+    model: Module,
+    args: Any,
+    f: str | os.PathLike[str],
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_axes: Any = None,
+    verbose: bool = False,
+    do_constant_folding: bool = True,
+) -> None:
+    from sampan.formats import onnx
+
+    onnx.export(model, args, f, input_names, output_names, dynamic_axes)
+
+
+autograd = SimpleNamespace(Variable=Variable)
+onnx = SimpleNamespace(export=_export, is_in_onnx_export=lambda: False)
 
 
 def adapt_tensors() -> None:
     """Give `Tensor` the habits of PyTorch's that Sampan's own programs are better off without."""
+    copied, converted = Tensor.numpy, Tensor.type
+
+    def __new__(cls: type[Tensor], *arguments: Any, device: Any = None, **_: Any) -> Tensor:
+        if cls is not Tensor:
+            return object.__new__(cls)
+        return _old_constructor(arguments, sampan.zeros(()).dtype, device or "cpu")
+
+    def new(self: Tensor, *arguments: Any, device: Any = None) -> Tensor:
+        return _old_constructor(arguments, self.dtype, device or self.device)
+
+    def numpy(self: Tensor, *, force: bool = False) -> Array:
+        """The program shares the memory. Sampan's own code, which calls this too, needs a copy."""
+        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("sampan.")
+        if not (is_ours or self.dtype is sampan.bfloat16 or self.device.type != "cpu"):
+            with suppress(BufferError):  # strides cannot describe every view
+                return np.from_dlpack(self)
+        return copied(self)
+
+    def type_(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor | str:
+        if dtype is None:
+            return next(name for name, kind in _TYPES.items() if isinstance(self, kind))
+        kind = _TYPES.get(dtype, dtype)
+        if not isinstance(kind, TensorType):
+            return converted(self, dtype)
+        return self.to(
+            self.device if self.device.type == kind.device_type else kind.device_type, kind.dtype
+        )
+
+    habits = {"__new__": __new__, "new": new, "numpy": numpy, "type": type_}
+    for name, method in {**habits, "__init__": lambda *_, **__: None}.items():
+        setattr(Tensor, name, method)
+
+
+def _old_constructor(arguments: tuple[Any, ...], dtype: DType, device: str | Device) -> Tensor:
+    """Whole numbers or a `Size` are the shape, and anything else is the data."""
+    if all(isinstance(x, Integral) for x in arguments):
+        return sampan.zeros(arguments or (0,), dtype=dtype, device=device)
+    if len(arguments) > 1:
+        raise TypeError(f"expected sizes or one sequence of data, not {arguments!r:.80}")
+    (given,) = arguments
+    if isinstance(given, Tensor):
+        return given.to(device, dtype)
+    if isinstance(given, sampan.Size):
+        return sampan.zeros(given, dtype=dtype, device=device)
+    return sampan.as_tensor(given, dtype=dtype, device=device)

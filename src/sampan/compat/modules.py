@@ -5,12 +5,11 @@ module paths, old spellings, and switches that cannot change a result.
 """
 
 from __future__ import annotations
-
-import functools
-import pkgutil
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+import functools
+import pkgutil
 
 _DISTRIBUTIONS = (
     *("bernoulli", "beta", "binomial", "categorical", "cauchy", "dirichlet", "distribution"),
@@ -34,16 +33,37 @@ _FILES_OF_LAYERS = (
     *("instancenorm", "lazy", "linear", "loss", "module", "normalization", "padding"),
     *("pixelshuffle", "pooling", "rnn", "sparse", "transformer", "upsampling"),
 )
+_SWITCHES = "sampan.compat.switches"
 
 # For each module, the objects that hold its names; the first that has a name gives it. A module
 # offers those in its `__all__`, and any other object its public attributes.
 SOURCES: dict[str, list[str]] = {
-    "torch": ["sampan.compat.basics", "sampan.compat.modules:FILES", "sampan"],
-    "torch.autograd": ["sampan.autograd"],
-    "torch.cuda": ["sampan.cuda"],
+    "torch": ["sampan.compat.basics", f"{_SWITCHES}:torch", "sampan.compat.modules:FILES", "sampan"],
+    "torch.autograd": ["sampan.compat.basics:autograd", "sampan.autograd"],
+    "torch.cuda": ["sampan.compat.basics:cuda_types", f"{_SWITCHES}:cuda", "sampan.cuda"],
+    "torch.autograd.variable": ["sampan.compat.basics:autograd"],
     "torch.linalg": ["sampan.linalg"],
     "torch.sparse": ["sampan.sparse"],
     "torch.special": ["sampan.special"],
+    "torch.onnx": ["sampan.compat.basics:onnx"],
+    "torch.random": ["sampan"],
+    # Switches
+    **{
+        f"torch.{name}": [f"{_SWITCHES}:{source}"]
+        for source, names in {
+            "absent_device": ["backends.mkldnn", "backends.mps", "mps", "xpu"],
+            "accelerator": ["accelerator"],
+            "attention": ["nn.attention"],
+            "compiler": ["_dynamo", "compiler"],
+            "cuda_backend": ["backends.cuda"],
+            "cudnn": ["backends.cudnn"],
+            "jit": ["jit"],
+            "profiler": ["autograd.profiler", "profiler"],
+            "settings": ["_dynamo.config", "_inductor", "_inductor.config", "backends"],
+            "version": ["version"],
+        }.items()
+        for name in names
+    },
     # Layers
     "torch.nn": _NN,
     "torch.nn.functional": ["sampan.nn.functional", "sampan.compat.layers:resizing"],

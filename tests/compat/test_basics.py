@@ -1,0 +1,60 @@
+"""Old spellings and switches, by one script that must print what it prints on PyTorch."""
+
+import subprocess
+import sys
+
+SCRIPT = """
+import copy
+import numpy as np
+import torch
+import torch.backends.cudnn as cudnn
+from torch import nn
+from torch.autograd import Variable
+
+def show(x):
+    print(x.type(), tuple(x.shape), x.requires_grad)
+
+x = torch.ones(2, 3)
+for made in [
+    torch.Tensor(), torch.Tensor(2, 3), torch.Tensor([2, 3]), torch.Tensor((2, 3, 4)),
+    torch.Tensor(x.shape), torch.LongTensor(x.size()), torch.LongTensor(4), torch.Tensor(x),
+    torch.FloatTensor(np.ones((1, 2))), torch.LongTensor([[1.5]]), torch.BoolTensor([1, 0]),
+    x.double().new(5), x.long().new([1, 2]), x.type(torch.LongTensor), x.type("torch.DoubleTensor"),
+    x.type(torch.int32), Variable(x, requires_grad=True), Variable(nn.Parameter(x) * 2),
+    nn.Parameter(torch.Tensor(3, 1)),
+]:
+    show(made)
+print(isinstance(x, torch.FloatTensor), isinstance(x, torch.LongTensor), isinstance(x, Variable))
+
+array = x.numpy()
+x.mul_(2)
+array[0, 0] = 7
+print(array.tolist(), x.sum().item(), x.t()[1:].numpy().tolist())
+layer = nn.Linear(1, 1)
+twin = copy.deepcopy(layer)
+layer.bias.detach().numpy()[:] = 5
+print(layer.bias.item(), twin.bias.item() < 5)
+
+cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+torch.use_deterministic_algorithms(True)
+print(cudnn.benchmark, torch.backends.mps.is_available(), torch.jit.is_scripting())
+print(torch.accelerator.is_available() == torch.cuda.is_available())
+
+@torch.jit.script
+def doubled(x):
+    return x * 2
+
+print(torch.compile(doubled, backend="eager", disable=True)(x).sum().item())
+draws = []
+for other in 1, 2:
+    torch.manual_seed(0)
+    torch.cuda.manual_seed_all(other)
+    draws.append(torch.rand(1).item())
+print(torch.cuda.is_available() or draws[0] == draws[1])
+"""
+
+
+def test_they_do_what_they_do_in_pytorch(sampan_run, tmp_path, torch):
+    ours = sampan_run(SCRIPT)
+    theirs = subprocess.check_output([sys.executable, "train.py"], cwd=tmp_path, text=True)
+    assert (ours.stdout, ours.stderr) == (theirs, "")
