@@ -58,6 +58,7 @@ from sampan.core.random import (
 )
 from sampan.core.scan import scan
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import TensorShape as Size
 from sampan.core.tensor.creation import (
     arange,
     as_tensor,
@@ -147,7 +148,6 @@ if "PMI_FD" in os.environ:  # under MPICH's launcher
 __version__ = "0.1.0"
 
 # PyTorch's other names
-Size = tuple  # type: ignore[type-arg]
 concat = concatenate = cat
 newaxis = None
 row_stack, spmm, trapz = vstack, Tensor.mm, trapezoid

@@ -17,7 +17,8 @@ def show(x):
 x = torch.ones(2, 3)
 for made in [
     torch.Tensor(), torch.Tensor(2, 3), torch.Tensor([2, 3]), torch.Tensor((2, 3, 4)),
-    torch.Tensor(x.shape), torch.LongTensor(x.size()), torch.LongTensor(4), torch.Tensor(x),
+    torch.Tensor(x.shape), torch.Tensor(x.shape[1:] + (4,)),
+    torch.LongTensor(x.size()), torch.LongTensor(4), torch.Tensor(x),
     torch.FloatTensor(np.ones((1, 2))), torch.LongTensor([[1.5]]), torch.BoolTensor([1, 0]),
     x.double().new(5), x.long().new([1, 2]), x.type(torch.LongTensor), x.type("torch.DoubleTensor"),
     x.type(torch.int32), Variable(x, requires_grad=True), Variable(nn.Parameter(x) * 2),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from numbers import Integral
 from types import SimpleNamespace
@@ -19,17 +19,7 @@ from sampan.ir.dtypes import DType
 from sampan.ir.node import Array
 from sampan.nn import Module
 
-__all__ = [
-    "BFloat16Tensor",
-    "BoolTensor",
-    "ByteTensor",
-    "DoubleTensor",
-    "FloatTensor",
-    "HalfTensor",
-    "IntTensor",
-    "LongTensor",
-    "__version__",
-]
+__all__ = ["__version__"]
 
 __version__ = f"2.13.0+sampan.{sampan.__version__}"  # programs choose their paths by PyTorch's
 
@@ -65,9 +55,7 @@ _TYPES = {
     for module, device_type in (("torch", "cpu"), ("torch.cuda", "cuda"))
     for name, dtype in _KINDS.items()
 }
-BFloat16Tensor, BoolTensor, ByteTensor, DoubleTensor, FloatTensor, HalfTensor, IntTensor, LongTensor = (
-    _TYPES[f"torch.{name}"] for name in _KINDS
-)  # fmt: skip
+types = SimpleNamespace(**{name: _TYPES[f"torch.{name}"] for name in _KINDS})
 cuda_types = SimpleNamespace(**{name: _TYPES[f"torch.cuda.{name}"] for name in _KINDS})
 
 
@@ -110,7 +98,7 @@ def adapt_tensors() -> None:
     def __new__(cls: type[Tensor], *arguments: Any, device: Any = None, **_: Any) -> Tensor:
         if cls is not Tensor:
             return object.__new__(cls)
-        return _old_constructor(arguments, sampan.zeros(()).dtype, device or "cpu")
+        return _old_constructor(arguments, sampan.get_default_dtype(), device or "cpu")
 
     def new(self: Tensor, *arguments: Any, device: Any = None) -> Tensor:
         return _old_constructor(arguments, self.dtype, device or self.device)
@@ -136,6 +124,18 @@ def adapt_tensors() -> None:
     habits = {"__new__": __new__, "new": new, "numpy": numpy, "type": type_}
     for name, method in {**habits, "__init__": lambda *_, **__: None}.items():
         setattr(Tensor, name, method)
+    for name in "__add__", "__getitem__":
+        setattr(sampan.Size, name, _giving_sizes(getattr(tuple, name)))
+
+
+def _giving_sizes(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """A part of a `Size`, or a longer one, is a `Size` too."""
+
+    def method(self: Any, other: Any) -> Any:
+        result = operation(self, other)
+        return sampan.Size(result) if type(result) is tuple else result
+
+    return method
 
 
 def _old_constructor(arguments: tuple[Any, ...], dtype: DType, device: str | Device) -> Tensor:

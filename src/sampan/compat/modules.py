@@ -5,11 +5,12 @@ module paths, old spellings, and switches that cannot change a result.
 """
 
 from __future__ import annotations
+
+import functools
+import pkgutil
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
-import functools
-import pkgutil
 
 _DISTRIBUTIONS = (
     *("bernoulli", "beta", "binomial", "categorical", "cauchy", "dirichlet", "distribution"),
@@ -38,7 +39,13 @@ _SWITCHES = "sampan.compat.switches"
 # For each module, the objects that hold its names; the first that has a name gives it. A module
 # offers those in its `__all__`, and any other object its public attributes.
 SOURCES: dict[str, list[str]] = {
-    "torch": ["sampan.compat.basics", f"{_SWITCHES}:torch", "sampan.compat.modules:FILES", "sampan"],
+    "torch": [
+        "sampan.compat.basics",
+        "sampan.compat.basics:types",
+        f"{_SWITCHES}:torch",
+        "sampan.compat.modules:FILES",
+        "sampan",
+    ],
     "torch.autograd": ["sampan.compat.basics:autograd", "sampan.autograd"],
     "torch.cuda": ["sampan.compat.basics:cuda_types", f"{_SWITCHES}:cuda", "sampan.cuda"],
     "torch.autograd.variable": ["sampan.compat.basics:autograd"],

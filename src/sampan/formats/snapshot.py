@@ -25,7 +25,7 @@ import safetensors.numpy
 from sampan.activity import Activity, doing
 from sampan.core.device import Device
 from sampan.core.tensor import Tensor
-from sampan.core.tensor.base import steps_of, storage_of
+from sampan.core.tensor.base import TensorShape, steps_of, storage_of
 from sampan.core.tensor.creation import from_numpy
 from sampan.formats.outputs import write_atomically
 from sampan.ir.node import Array
@@ -175,7 +175,7 @@ def pack(state: Any) -> tuple[dict[str, Tensor], Any]:
             return {"$array": [name, value.tolist()]}
         if type(value) is list:
             return items(enumerate(value))
-        if type(value) is tuple:
+        if type(value) in (tuple, TensorShape):
             return {"$tuple": items(enumerate(value))}
         if isinstance(value, dict):
             modules = getattr(value, "_metadata", {})  # which a module's `state_dict` has

@@ -236,7 +236,7 @@ def map_sizes(value: Any, function: Callable[[Size], Dim]) -> Any:
     """Apply `function` to `value` if it is symbolic, or to the symbolic sizes of a tuple."""
     if isinstance(value, Size):
         return function(value)
-    if type(value) is tuple:
+    if isinstance(value, tuple) and not hasattr(value, "_fields"):
         return tuple(map_sizes(item, function) for item in value)
     return value
 

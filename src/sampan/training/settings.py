@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from sampan.core.tensor import Tensor
+from sampan.core.tensor.base import TensorShape
 from sampan.nn import Module
 from sampan.optim import Optimizer
 from sampan.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -247,7 +248,7 @@ def _entries(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]
 
 def _is_plain(value: Any) -> bool:
     """Text that may be a path is left out, as a checkpoint holds none."""
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple, TensorShape):
         return all(map(_is_plain, value))
     if isinstance(value, str):
         return "/" not in value and "\\" not in value

@@ -56,6 +56,16 @@ class _Former:
     tensor: TensorBase | None = None
 
 
+class TensorShape(tuple[int, ...]):
+    """A tensor's sizes. The type tells them from data, in PyTorch's old constructors."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        """The product of the sizes."""
+        return sizes.numel(self)  # type: ignore[return-value]
+
+
 class Form:
     """All that a recorded call can learn about a tensor. Equal forms are nearly always the same."""
 
@@ -68,7 +78,8 @@ class Form:
         is_parameter: bool,
         requires_grad: bool = False,
     ) -> None:
-        self.shape, self.dtype, self.place, self.requires_grad = shape, dtype, place, requires_grad
+        self.shape = TensorShape(shape)
+        self.dtype, self.place, self.requires_grad = dtype, place, requires_grad
         self.is_parameter = is_parameter
         self.layout = None if strides is None else Layout(shape, strides)
         self.selections: dict[object, Form] = {}  # of its slices, by their lengths
@@ -106,7 +117,7 @@ class TensorBase:
 
     def _start(self, storage: Storage, shape: sizes.Shape, dtype: DType) -> Self:
         self._storage = storage
-        self.shape = shape  # type: ignore[assignment]
+        self.shape = TensorShape(shape)  # type: ignore[arg-type]
         self.dtype = dtype
         if context.trace:
             context.trace.adopt(self)

@@ -29,7 +29,7 @@ from sampan.core.deferred.tape import Cause, Tape, current
 from sampan.core.device import Device, device_at
 from sampan.core.operations import kind_of
 from sampan.core.storage import Storage, View, stage
-from sampan.core.tensor.base import Form, TensorBase, adopt_node
+from sampan.core.tensor.base import Form, TensorBase, TensorShape, adopt_node
 from sampan.core.tensor.decorators import Decorated
 from sampan.ir import dtypes, sizes
 from sampan.ir.autodiff import differentiable_ancestors
@@ -148,7 +148,7 @@ class _Float(NamedTuple):
 
 _TRUE, _FALSE, _FLOAT, _END = _Token.TRUE, _Token.FALSE, _Token.FLOAT, _Token.END
 _OWN_KEYS = {int, str, type(None), type(...), DType, type}
-_SEQUENCES: dict[type, _Token] = {tuple: _Token.TUPLE, list: _Token.LIST}
+_SEQUENCES: dict[type, _Token] = {tuple: _Token.TUPLE, TensorShape: _Token.TUPLE, list: _Token.LIST}
 _MAKERS: dict[_Token, Callable[[list[Any]], Any]] = {
     _Token.TUPLE: tuple,
     _Token.LIST: list,
