@@ -39,6 +39,7 @@ def test_every_dtype_and_plain_value_crosses(ends, is_zip):
     writer, reader, cross = ends
     plain = [None, True, 2**70, 0.5, "é", b"\xff", (1, [2]), {3}, {(1, 2): 1j}, OrderedDict(a=1)]
     tensors = {x: writer.tensor([[0, 1], [1, 1]]).to(getattr(writer, x)) for x in BY_NAME}
+    plain.append(writer.ones(2, 3).shape)
     weight = writer.nn.Parameter(writer.ones(2))
     weight.note = "kept"
     others = [weight, weight, writer.tensor(2.0, requires_grad=True), writer.device("cpu")]

@@ -21,6 +21,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
+import sampan
 from sampan.activity import Activity, doing
 from sampan.core.device import Device
 from sampan.core.storage import Storage, viewed_contents
@@ -109,6 +110,8 @@ class _Pickler(pickle._Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Tensor):
             return self._reduce_tensor(obj)
+        if type(obj) is not tuple and type(obj) is sampan.Size:
+            return _Name("torch.Size"), (tuple(obj),)
         if isinstance(obj, Device):
             return _Name("torch.device"), (str(obj),)
         if isinstance(obj, dict) and type(obj).__module__.startswith("sampan.optim"):
