@@ -204,6 +204,7 @@ bases = _offering(
     _DropoutNd=noise.DropoutBase,
     _Loss=losses.Loss,
     _WeightedLoss=losses.WeightedLoss,
+    NonDynamicallyQuantizableLinear=nn.Linear,  # the class of an attention layer's out_proj
     RNNBase=recurrent.Recurrent,
 )
 tuples = _offering(

@@ -294,7 +294,6 @@ def _sampans(name: str) -> Any:
     module, _, member = name.rpartition(".")
     if module == "torch._C._nn":
         module = "torch.nn.functional"
-    member = member.removeprefix("NonDynamicallyQuantizable")
     homes = [stand_in(x) for x in (module, module.rpartition(".")[0]) if x in SOURCES]
     for home in homes:
         if hasattr(home, member):
