@@ -22,8 +22,9 @@ NAMESPACES = (
 
 _INTRODUCTION = """# PyTorch's names under `sampan run`
 
-What [a PyTorch program](pytorch.md) finds in the main namespaces of PyTorch {version}, and what it does not.
-`python -m tools.pytorch_names` writes this page. [torchvision](torchvision.md) has a page of its own.
+What [a PyTorch program](pytorch.md) finds in the main namespaces of PyTorch {version}, and what it
+does not. `python -m tools.pytorch_names` writes this page. [torchvision](torchvision.md) has a page
+of its own.
 """
 
 

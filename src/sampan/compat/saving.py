@@ -110,7 +110,7 @@ class _Pickler(pickle._Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Tensor):
             return self._reduce_tensor(obj)
-        if type(obj) is not tuple and type(obj) is sampan.Size:
+        if isinstance(obj, sampan.Size):
             return _Name("torch.Size"), (tuple(obj),)
         if isinstance(obj, Device):
             return _Name("torch.device"), (str(obj),)
