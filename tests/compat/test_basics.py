@@ -26,6 +26,7 @@ for made in [
 ]:
     show(made)
 print(isinstance(x, torch.FloatTensor), isinstance(x, torch.LongTensor), isinstance(x, Variable))
+print(x.is_xpu, x.is_mps, x.is_meta, x.is_xla)
 
 array = x.numpy()
 x.mul_(2)

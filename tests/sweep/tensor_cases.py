@@ -301,6 +301,7 @@ CASES = [
         "c = s.coalesce()\n"
         "(torch.sparse.mm(s, x), s.to_dense(), c.indices(), c.values(), (s + s * 2).t().to_dense(),"
         "torch.spmm(s.detach(), x), torch.mm(s.detach(), x), torch.matmul(s.detach(), x),"
+        "x[:, :3] + s, x.T @ s.detach(), torch.mm(x.T, s.detach()),"
         "s.detach() @ x, x.relu().to_sparse().values(), torch.sparse.addmm(x, s, x, beta=2))",
         i=indices((2, 8), bound=3),
         v=Values((8,)),

@@ -121,7 +121,8 @@ def adapt_tensors() -> None:
             self.device if self.device.type == kind.device_type else kind.device_type, kind.dtype
         )
 
-    habits = {"__new__": __new__, "new": new, "numpy": numpy, "type": type_}
+    habits: dict[str, Any] = {"__new__": __new__, "new": new, "numpy": numpy, "type": type_}
+    habits |= dict.fromkeys(("is_meta", "is_mps", "is_xla", "is_xpu"), False)  # no such devices
     for name, method in {**habits, "__init__": lambda *_, **__: None}.items():
         setattr(Tensor, name, method)
     for name in "__add__", "__getitem__":

@@ -194,6 +194,8 @@ class Arithmetic(TensorBase):
         """`self @ other`. A vector gains and loses an axis, and leading axes broadcast."""
         if not isinstance(self, TensorBase):  # as a function, it may be given a sparse matrix
             return self @ other
+        if getattr(other, "is_sparse", False):
+            return other.__rmatmul__(self)  # type: ignore[attr-defined,no-any-return]
         return wrap(operations.matmul(self._read(), node_of(other)))
 
     __matmul__ = matmul

@@ -112,6 +112,9 @@ class SparseTensor:
 
     matmul = __matmul__ = mm
 
+    def __rmatmul__(self, other: Tensor) -> Tensor:
+        return self.t().mm(other.t()).t().contiguous()
+
     def __mul__(self, factor: Any) -> SparseTensor:
         if getattr(factor, "ndim", 0):
             raise TypeError("a sparse tensor can be scaled only by a number; use to_dense()")
@@ -119,11 +122,16 @@ class SparseTensor:
 
     __rmul__ = __mul__
 
-    def __add__(self, other: SparseTensor) -> SparseTensor:
-        if not isinstance(other, SparseTensor) or other.shape != self.shape:
-            raise TypeError("a sparse tensor adds only to another of its shape; use to_dense()")
+    def __add__(self, other: SparseTensor | Tensor) -> SparseTensor | Tensor:
+        """The sum with a dense tensor is dense."""
+        if getattr(other, "shape", None) != self.shape:
+            raise TypeError("a sparse tensor adds only to a tensor of its shape; use to_dense()")
+        if not isinstance(other, SparseTensor):
+            return other + self.to_dense()
         indices = joined([self._coordinates, other._coordinates], 1)
         return SparseTensor(indices, joined([self._entries, other._entries], 0), self.shape)
+
+    __radd__ = __add__
 
     def __repr__(self) -> str:
         return f"tensor(indices={self._coordinates}, values={self._entries}, size={self.shape})"
