@@ -462,7 +462,8 @@ def masked(x: Node, mask: TensorBase, value: Other) -> Node:
 
 
 def _require_ranks(operation: str, ndim: int, left: TensorBase, right: TensorBase) -> None:
-    if not left.ndim == node_of(right).ndim == ndim:
+    second = right if getattr(right, "is_sparse", False) else node_of(right)
+    if not left.ndim == second.ndim == ndim:
         raise ValueError(
             f"{operation}: shapes {describe(left.shape)} and {describe(right.shape)} must both be "
             f"{ndim}-D; matmul takes any"
