@@ -41,7 +41,7 @@ def check(
 ) -> None:
     """Compare each kind of kernel, and some training, with NumPy."""
     version()
-    devices = sp.devices() if device is None else [sp.Device(device)]
+    devices = sp.devices() if device is None else [sp.zeros((), device=device).device]
     failures = 0
     for each in devices:
         print(f"checking {each}")

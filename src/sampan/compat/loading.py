@@ -28,7 +28,7 @@ from sampan import nn
 from sampan.activity import Activity, doing
 from sampan.compat.modules import SOURCES, stand_in
 from sampan.core.autograd import at_once
-from sampan.core.device import Device
+from sampan.core.device import Device, device_at, place_for
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_array
 from sampan.data.archives import Archive
@@ -148,7 +148,7 @@ def _placed(tensor: Tensor, location: str, map_location: Any) -> Tensor:
     elif map_location is not None:
         return tensor.to(map_location)
     try:
-        device = Device(location)
+        device = device_at(place_for(location))
     except (ValueError, RuntimeError) as error:
         raise RuntimeError(
             f"torch.load: a tensor was saved on {quoted(location)}, which is not here; "

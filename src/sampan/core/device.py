@@ -18,16 +18,29 @@ if TYPE_CHECKING:
     from sampan.backends.gpu.backend import GpuBackend
 
 ACCELERATOR_TYPES = ("cuda", "opencl")  # each is a package of `backends` with a `discovery`
+_NAME = re.compile(r"(\w+)(?::([0-9]+))?")
 
 
 class Device:
     """A place for tensors, by name: "cpu", "cuda[:N]", "opencl[:N]", or "auto".
 
     "auto" is the best device of a kind on which Sampan has been tested, which so far is the CPU.
+    As in PyTorch, a kind of device that the machine lacks can be named, and raises once it is used.
     """
 
+    _absent: str | None = None  # the name of such a one
+
     def __init__(self, name: str | Device, index: int | None = None) -> None:
-        self._place = place_for(name if index is None else f"{name}:{index}")
+        name = str(name) if index is None else f"{name}:{index}"
+        match = _NAME.fullmatch(name)
+        if match and match[1] in ACCELERATOR_TYPES and why_unavailable(match[1]):
+            self._absent = name
+        else:
+            self._place = _place_named(name)
+
+    @functools.cached_property
+    def _place(self) -> Place:
+        return _place_named(str(self))
 
     @property
     def type(self) -> str:
@@ -35,16 +48,17 @@ class Device:
 
     @property
     def index(self) -> int | None:
-        return int(str(self).partition(":")[2]) if self._place else None
+        number = str(self).partition(":")[2]
+        return int(number) if number else None
 
     def __str__(self) -> str:
-        return str(self._place or "cpu")
+        return self._absent or str(self._place or "cpu")
 
     def __repr__(self) -> str:
         return f"Device({str(self)!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Device) and self._place is other._place
+        return isinstance(other, Device) and str(self) == str(other)
 
     def __hash__(self) -> int:
         return hash(str(self))
@@ -118,7 +132,7 @@ def set_num_threads(threads: int) -> None:
 def _place_named(name: str) -> Place:
     if name in ("auto", "cpu", "cpu:0"):
         return None
-    match = re.fullmatch(r"(\w+)(?::([0-9]+))?", name)
+    match = _NAME.fullmatch(name)
     if match and match[1] in ACCELERATOR_TYPES:
         found = _accelerators(match[1])
         index = int(match[2]) if match[2] else _own_index(len(found))

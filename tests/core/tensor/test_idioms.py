@@ -9,6 +9,7 @@ from helpers import arrays_in, assert_close, assert_same
 from twins import differentiated
 
 import sampan as sp
+from sampan.backends.interface import UnavailableError
 
 X, Y = np.random.default_rng(0).normal(size=(2, 3, 4))
 INDEX = [[2, 0], [1, 3], [0, 1]]
@@ -158,6 +159,17 @@ def test_cuda_is_available_if_it_is_among_the_devices():
     assert (sp.cuda.is_available(), sp.cuda.device_count()) == (bool(found), len(found))
     assert sp.ones(1).device == sp.device("cpu")
     assert not sp.ones(1).is_cuda
+
+
+def test_a_device_that_is_absent_has_a_name_and_holds_nothing():
+    if sp.cuda.is_available():
+        pytest.skip("this needs a machine without CUDA")
+    any_gpu, second = sp.device("cuda"), sp.device("cuda", 1)
+    assert (any_gpu.type, any_gpu.index, second.index) == ("cuda", None, 1)
+    assert sp.device("cpu") != second == sp.device("cuda:1") == sp.device(second)
+    for use in (sp.ones(1).to, lambda x: sp.tensor([1], device=x), sp.nn.Linear(1, 1).to):
+        with pytest.raises(UnavailableError):
+            use(any_gpu)
 
 
 @pytest.mark.on_numpy
