@@ -79,6 +79,21 @@ def test_assignment(shape, data):
     assert_same(x, array)
 
 
+def test_rows_are_filled_from_other_dtypes_and_from_themselves():
+    x, weight = sp.zeros(3, 2), sp.ones(2, requires_grad=True)
+    x[0] = sp.tensor([[1, 2]])
+    x[-1] = sp.tensor([3.5, 4.5], dtype=sp.float64)
+    x[1:] = x[:2]
+    assert x.tolist() == [[1, 2], [1, 2], [0, 0]]
+    loss = (x * weight).sum()
+    assert loss.item() == 6
+    x[2] = x[0]
+    with pytest.raises(RuntimeError, match="in place|overwritten"):
+        loss.backward()
+    with pytest.raises(RuntimeError, match="expanded"):
+        sp.zeros(2, 1).expand(2, 2)[0] = x[0]
+
+
 @given(shapes, st.data())
 def test_a_write_through_a_chain_of_views_reaches_the_base_and_its_gradient(shape, data):
     array, source = numbered(shape), sp.tensor(numbered(shape), requires_grad=True)

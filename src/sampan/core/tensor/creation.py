@@ -59,7 +59,7 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     if isinstance(data, Size):
         return full((), data, **options)  # type: ignore[arg-type]
     array = to_array(data, dtype_in(options))
-    is_on_host = options.get("device") in (None, "cpu")
+    is_on_host = (device := options.get("device")) is None or place_for(device) is None
     if context.trace or not is_on_host or options.keys() - {"dtype", "device"}:
         result = finished(sources.literal(array), options)
     else:

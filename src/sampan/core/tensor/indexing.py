@@ -16,7 +16,7 @@ import numpy as np
 from sampan.core.context import context
 from sampan.core.deferred.tape import Cause, current
 from sampan.core.operations import as_size, axis_of, broadcast_shape, conform, fit
-from sampan.core.storage import Row, View, inherited_layout
+from sampan.core.storage import Row, Storage, View, inherited_layout
 from sampan.core.tensor.arithmetic import Other, masked
 from sampan.core.tensor.base import (
     TensorBase,
@@ -61,17 +61,35 @@ class Indexing(Shaping):
     def __setitem__(self, key: Any, value: Any) -> None:
         if mode.symbolic or mode.eager:
             return self._set(key, value)
-        tensors = [x for x in (self, value) if isinstance(x, TensorBase)]
-        is_tracked = mode.grad_enabled and any(x._root()._is_tracked() for x in tensors)
+        is_tensor = isinstance(value, TensorBase)
+        is_tracked = mode.grad_enabled and (
+            self._root()._is_tracked() or (is_tensor and value._root()._is_tracked())
+        )
         if not is_tracked and self._storage.is_small_part(getattr(value, "shape", ())):
             current.tape.flush(Cause.PART)
         if not is_tracked and self._storage.is_written_at_once():
+            if is_tensor and self._stored(key, value):
+                return None
             with mode.using(eager=True):  # which touches only the elements concerned
                 return self._set(key, value)
         if isinstance(value, Sequence | np.ndarray):
             value = adopt_array(to_array(value, self.dtype), self.dtype)
         is_filled = isinstance(key, TensorBase) and not getattr(value, "ndim", 0)
         return self._set(key if is_filled else self._with_fixed_shapes(key), value)
+
+    def _stored(self, key: Any, value: Tensor) -> bool:
+        """Copy a tensor into a slice of its size on the host, with no nodes. Else False."""
+        storage = self._storage
+        if type(storage) is not Storage or storage.place or value._storage.place or mode.recorded:
+            return False
+        view = self._row(key) if type(key) is int else None
+        view = self._sliced(key) if view is None else view
+        if view is None or value.shape != (1,) * (value.ndim - view.ndim) + tuple(view.shape):
+            return False
+        view._require_writable()
+        value = value if value.dtype is self.dtype else value.to(self.dtype)
+        storage.store(view._steps, array_of(value, "assignment").reshape(view.shape))
+        return True
 
     def _row(self, index: int) -> Tensor | None:
         """`_sliced` for a row of a whole tensor, in a third of the time. Else None."""
