@@ -106,7 +106,7 @@ def adapt_tensors() -> None:
     def numpy(self: Tensor, *, force: bool = False) -> Array:
         """The program shares the memory. Sampan's own code, which calls this too, needs a copy."""
         is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("sampan.")
-        if not (is_ours or self.dtype is sampan.bfloat16 or self.device.type != "cpu"):
+        if not (is_ours or self.dtype is sampan.bfloat16 or not self.is_cpu):
             with suppress(BufferError):  # strides cannot describe every view
                 return np.from_dlpack(self)
         return copied(self)

@@ -28,7 +28,7 @@ from sampan import nn
 from sampan.activity import Activity, doing
 from sampan.compat.modules import SOURCES, stand_in
 from sampan.core.autograd import at_once
-from sampan.core.device import Device, device_at, place_for
+from sampan.core.device import device_at, place_for
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import adopt_array
 from sampan.data.archives import Archive

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sampan.core.context import TraceError, context, shared_state
-from sampan.core.deferred.entries import known_like
+from sampan.core.deferred.entries import known, known_like
 from sampan.core.deferred.tape import Cause, Failed, Tape, current
 from sampan.ir.layout import Layout
 from sampan.ir.node import (
@@ -192,7 +192,7 @@ class Storage:
             current.tape.refuse_overlap(self)
         if self.node is None:
             self.is_borrowed = self.is_borrowed and not self._is_sole_holder()
-            node = self.node = literal(self.committed)
+            node = self.node = known(self.committed, self.place)
             node.memory.owned, node.memory.is_shared = True, self.is_borrowed
         return self.node  # type: ignore[no-any-return]
 
@@ -299,7 +299,8 @@ class Storage:
         whole = self.array
         target = viewed_contents(whole, steps)
         target[where] = values
-        if steps and not may_share_memory(target, whole):  # a reshape had to copy
+        may_be_copy = steps and (self.place or type(steps) is not Row)  # made by a reshape
+        if may_be_copy and not may_share_memory(target, whole):
             with mode.using(eager=True, grad_enabled=False):
                 whole[...] = overwritten(literal(whole), steps, literal(target)).value
         self.mark_overwritten()

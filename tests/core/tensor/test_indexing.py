@@ -88,7 +88,7 @@ def test_rows_are_filled_from_other_dtypes_and_from_themselves():
     loss = (x * weight).sum()
     assert loss.item() == 6
     x[2] = x[0]
-    with pytest.raises(RuntimeError, match="in place|overwritten"):
+    with pytest.raises(RuntimeError, match="overwritten"):
         loss.backward()
     with pytest.raises(RuntimeError, match="expanded"):
         sp.zeros(2, 1).expand(2, 2)[0] = x[0]

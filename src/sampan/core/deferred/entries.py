@@ -15,7 +15,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, S
 from typing import Any, ClassVar, NamedTuple
 
 from sampan.ir import external
-from sampan.ir.dtypes import DType
+from sampan.ir.dtypes import DType, from_numpy
 from sampan.ir.node import Contents, Fusion, Memory, Node, Place, Primitive, mode, next_serial
 from sampan.ir.primitives import views
 from sampan.ir.primitives.convolution import CONVOLVE, CONVOLVE_BACK, CORRELATE
@@ -159,6 +159,13 @@ def results_of(entry: Entry, forms: Sequence[tuple[Any, DType, Place, bool]]) ->
         node.serial = entry.serial
         nodes.append(node)
     return nodes
+
+
+def known(value: Contents, place: Place) -> Node:
+    """`literal`, in a third of the time."""
+    node = bare_node(value.shape, from_numpy(value.dtype), place, False, Memory(), next_serial())
+    node.op, node.value, node.attrs = LITERAL, value, {"array": value, "place": place}
+    return node
 
 
 def known_like(model: Node, value: Contents, memory: Memory) -> Node:
@@ -327,10 +334,12 @@ def release_dependents(nodes: Sequence[Node]) -> list[Entry]:
     """No backward pass can start from what depends on a graph that one has used up."""
     found = []
     for entry in sorted(behind(nodes)[0], key=lambda entry: entry.serial):
-        is_live = entry.is_differentiable and not entry.released
-        if is_live and any(x.requires_grad and is_released(x) for x in entry.inputs):
-            entry.released = True
-            found.append(entry)
+        if entry.is_differentiable and not entry.released:
+            for node in entry.inputs:
+                if node.requires_grad and is_released(node):
+                    entry.released = True
+                    found.append(entry)
+                    break
     return found
 
 

@@ -349,7 +349,8 @@ class TensorBase:
 
     @property
     def is_cpu(self) -> bool:
-        return self.device.type == "cpu"
+        self._guard("_storage")
+        return self._storage.place is None
 
     def get_device(self) -> int:
         """The index of the accelerator, or -1 on the CPU."""

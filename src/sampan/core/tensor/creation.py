@@ -76,6 +76,8 @@ def as_tensor(data: Any, dtype: DType | None = None, device: str | Device | None
     )
     if is_fitting and _can_share(data) and not context.trace:
         data = from_numpy(data)
+        if device is None or place_for(device) is None:
+            return data
     if isinstance(data, TensorBase):
         return cast("Tensor", data).to(device, dtype)
     return tensor(data, dtype=dtype, device=device)

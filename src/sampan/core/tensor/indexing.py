@@ -65,7 +65,9 @@ class Indexing(Shaping):
         is_tracked = mode.grad_enabled and (
             self._root()._is_tracked() or (is_tensor and value._root()._is_tracked())
         )
-        if not is_tracked and self._storage.is_small_part(getattr(value, "shape", ())):
+        if not is_tracked and self._storage.is_borrowed and not current.tape.depth:
+            current.tape.flush(Cause.SHARED)  # as the write would, but without its position
+        elif not is_tracked and self._storage.is_small_part(getattr(value, "shape", ())):
             current.tape.flush(Cause.PART)
         if not is_tracked and self._storage.is_written_at_once():
             if is_tensor and self._stored(key, value):
@@ -93,14 +95,15 @@ class Indexing(Shaping):
 
     def _row(self, index: int) -> Tensor | None:
         """`_sliced` for a row of a whole tensor, in a third of the time. Else None."""
-        form, shape = self._form, self.shape
+        form = self._form
         row_form = form and form.selections.get((None,))
         is_plain = not (self._steps or self._is_tracked()) and self._base is None
         if not (row_form and is_plain and self._storage.tape is None):
             return None
-        if shape[0] == 1 or not -shape[0] <= index < shape[0]:
+        count = self.shape[0]
+        if count == 1 or not -count <= index < count:
             return None
-        where = {"axis": 0, "start": index % shape[0], "length": 1, "step": 1}
+        where = {"axis": 0, "start": index % count, "length": 1, "step": 1}
         row = object.__new__(self._public)
         row._storage, row._form = self._storage, row_form
         row.shape, row.dtype = row_form.shape, row_form.dtype
