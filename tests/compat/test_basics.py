@@ -53,10 +53,37 @@ for other in 1, 2:
     torch.cuda.manual_seed_all(other)
     draws.append(torch.rand(1).item())
 print(torch.cuda.is_available() or draws[0] == draws[1])
+
+a, b = torch.tensor([[1.0, 2], [3, 4]]), torch.tensor([[2.0, 4], [8, 1]])
+for made in [
+    a.add(2, b), torch.sub(a, 2, b), a.clone().add_(-0.5, b), a.clone().addcmul_(3, a, b),
+    a.clone().addcdiv_(3, a, b), a.clone().addmm_(2, -3, a, b), a.addmm(2, a, b),
+    torch.addmm(2, a, 3, a, b), *torch._foreach_add([a, b], [b, b], alpha=2),
+    *torch._foreach_mul([a, b], [2, 3]), *torch._foreach_addcmul([a, b], [a, a], [b, b], [2, 3]),
+    *torch._foreach_maximum([a], [b]), *torch._foreach_norm([a, b], 1),
+]:
+    print(made.tolist())
+torch._foreach_lerp_([a], [b], 0.25)
+torch._foreach_addcdiv_([a], [a], [b], value=2)
+print(a.tolist())
+
+from pathlib import Path
+from torch.utils import model_zoo
+torch.hub.set_dir(f"hub {torch.__version__}")
+torch.save({"a": a}, "weights-00.pth")
+url = Path("weights-00.pth").absolute().as_uri()
+try:
+    torch.hub.load_state_dict_from_url(url, progress=False, check_hash=True, file_name="w-0000.pt")
+except (OSError, RuntimeError):
+    print("damaged")
+model_zoo.load_url(url, progress=False)
+Path("weights-00.pth").unlink()
+print(torch.hub.load_state_dict_from_url(url)["a"].tolist())
 """
 
 
 def test_they_do_what_they_do_in_pytorch(sampan_run, tmp_path, torch):
     ours = sampan_run(SCRIPT)
     theirs = subprocess.check_output([sys.executable, "train.py"], cwd=tmp_path, text=True)
+    theirs = "".join(x for x in theirs.splitlines(True) if not x.startswith("Downloading"))
     assert (ours.stdout, ours.stderr) == (theirs, "")

@@ -42,6 +42,7 @@ SOURCES: dict[str, list[str]] = {
     "torch": [
         "sampan.compat.basics",
         "sampan.compat.basics:types",
+        "sampan.compat.overloads:functions",
         f"{_SWITCHES}:torch",
         "sampan.compat.modules:FILES",
         "sampan",
@@ -120,6 +121,8 @@ SOURCES: dict[str, list[str]] = {
     "torch.utils.tensorboard.writer": ["sampan.utils.tensorboard"],
     # Files
     "safetensors.torch": ["sampan.compat.saving:Safetensors"],
+    "torch.hub": ["sampan.compat.hub"],
+    "torch.utils.model_zoo": ["sampan.compat.hub"],
     "torch.serialization": ["sampan.compat.loading", "sampan.compat.saving"],
     # Several processes
     "torch.distributed": ["sampan.compat.collectives"],

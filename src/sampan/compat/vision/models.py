@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import enum
 import fnmatch
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from sampan import nn
-from sampan.compat.vision import files
+from sampan.compat import hub
 from sampan.compat.vision import functional as F
 from sampan.compat.vision.networks import (
     VGG,
@@ -77,11 +75,7 @@ class WeightsEnum(enum.Enum):
 
     def get_state_dict(self, progress: bool = True, check_hash: bool = True) -> dict[str, Tensor]:
         """From PyTorch's own cache. A file that is downloaded into it is always checked."""
-        caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
-        home = Path(os.environ.get("TORCH_HOME", f"{caches}/torch")).expanduser()
-        if not (path := home / "hub" / "checkpoints" / self.value).exists():
-            files.download(self.url, path, "sha256", path.stem.rpartition("-")[2], progress)
-        return read_weights(path)
+        return read_weights(hub.cached(self.url, progress=progress))
 
 
 def _resnet(depth: int, **options: Any) -> nn.Module:
