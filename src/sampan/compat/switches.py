@@ -14,7 +14,7 @@ from typing import Any, Final
 
 import sampan
 from sampan import cuda as _cuda
-from sampan.core.device import Device
+from sampan.core.device import Device, device_at, place_for
 
 
 def _nothing(*arguments: Any, **keywords: Any) -> None:
@@ -41,7 +41,8 @@ def _current_accelerator(check_available: bool = False) -> Device | None:
 
 
 def _device(device: int | str | Device | None = None) -> Device:
-    return Device("cuda", device) if isinstance(device, int) else Device(device or "cuda")
+    """It raises if there is none."""
+    return device_at(place_for(f"cuda:{device}" if isinstance(device, int) else device or "cuda"))
 
 
 def _set_device(device: int | str | Device) -> None:
