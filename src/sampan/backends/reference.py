@@ -13,6 +13,7 @@ from sampan.interrupts import held, interruptible
 from sampan.ir.dtypes import DType
 from sampan.ir.graph import Graph
 from sampan.ir.node import Array, mode
+from sampan.ir.scan import SCAN
 from sampan.ir.sizes import Bindings
 
 
@@ -22,13 +23,16 @@ class NumpyExecutable:
     ) -> None:
         if mixed:
             graph = optimise(graph, mixed, half_products=())
-        else:  # or a cell's external calls would be made again for its gradient
+        elif any(x.op is SCAN for x in graph.nodes):
+            # Or a cell's external calls would be made again for its gradient.
             with mode.using(symbolic=True, grad_enabled=False, in_backward=False):
                 graph = merge_scans(graph)
         self._graph = graph
         self._captured = captured
         self._written = written
-        self._bound = functools.lru_cache(8)(lambda sizes: graph.bound(dict(sizes)))
+        self._bound = functools.lru_cache(8)(
+            lambda sizes: graph.bound(dict(sizes)) if sizes or graph.is_symbolic() else graph
+        )
 
     def run(
         self, inputs: Sequence[Array], sizes: Bindings, timings: list[Timing] | None = None

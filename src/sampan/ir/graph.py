@@ -37,6 +37,17 @@ class Graph:
     def count_readers(self) -> Counter[Node]:
         return Counter([*self.outputs, *(x for node in self.nodes for x in node.inputs)])
 
+    def is_symbolic(self) -> bool:
+        """Whether any size is, in nested graphs too."""
+        values: list[Any] = [x.shape for x in self.nodes]
+        values += [attr for x in self.nodes for attr in x.attrs.values()]
+        for value in values:
+            if isinstance(value, tuple):
+                values += value
+            elif isinstance(value, Size) or (isinstance(value, Graph) and value.is_symbolic()):
+                return True
+        return False
+
     def bound(self, bindings: Bindings) -> Graph:
         return self.with_sizes(lambda size: sizes.evaluate(size, bindings))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import operator
 import sys
@@ -40,6 +41,19 @@ def tracing(numbers: Numbers) -> Iterator[Chain]:
         chained(in_loop=False) as calls,
     ):
         yield calls
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Graphs have no cycles, and searching them for some took a third of a compilation."""
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
 
 
 class Listing:
@@ -316,7 +330,7 @@ def _traced(
     listing: Listing, new: Specialization[V], make: Callable[[Replay, Chain, Numbers], V]
 ) -> Specialization[V]:
     try:
-        with tracing(new.numbers) as calls:
+        with collector_paused(), tracing(new.numbers) as calls:
             new.made = make(listing.replay(new.integers, new.floats), calls, new.numbers)
     finally:
         new.assumptions.recording = False

@@ -6,12 +6,10 @@
 from __future__ import annotations
 
 import functools
-import gc
 import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
@@ -19,7 +17,7 @@ import numpy as np
 from sampan.activity import Activity, doing
 from sampan.core.context import shared_state
 from sampan.core.deferred.entries import Rounding, Site, require_shape
-from sampan.core.deferred.listing import Found, Listing, Replay, Tracer
+from sampan.core.deferred.listing import Found, Listing, Replay, Tracer, collector_paused
 from sampan.core.deferred.numbers import Numbers
 from sampan.ir import sizes
 from sampan.ir.dtypes import from_numpy
@@ -296,19 +294,6 @@ def warn_of_uploads(place: Accelerator, state: Sequence[Any]) -> None:
             RuntimeWarning,
             *Site.here(),
         )
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Graphs have no cycles, and searching them for some took a third of a compilation."""
-    if not gc.isenabled():
-        yield
-        return
-    try:
-        gc.disable()
-        yield
-    finally:
-        gc.enable()
 
 
 class Usage:

@@ -18,10 +18,9 @@ import numpy as np
 from sampan import interrupts
 from sampan.activity import Activity, doing
 from sampan.core.context import TraceError, context, shared_state
-from sampan.core.deferred.listing import MAX_SPECIALIZATIONS
+from sampan.core.deferred.listing import MAX_SPECIALIZATIONS, collector_paused
 from sampan.core.deferred.programs import (
     backend_at,
-    collector_paused,
     require_agreement,
     warn_of_uploads,
 )
