@@ -267,6 +267,29 @@ class TestCuts:
 
         assert replays(40) < 3 * replays(20)
 
+    def test_episodes_of_new_lengths_share_the_tapes_of_their_backward_passes(self, tapes):
+        cell, rows = nn.RNNCell(4, 4), data(40, 1, 4)
+
+        def gradients(steps):
+            cell.zero_grad()
+            h, chosen = sp.zeros(1, 4), []
+            for row in rows[:steps]:
+                h = cell(row, h)
+                chosen.append(h.max())
+                h.argmax().item()
+            returns = sp.linspace(1, 2, 1000).cumsum(0)[:steps]
+            loss = sum(x * r for x, r in zip(chosen, returns, strict=True))
+            loss.item()
+            loss.backward()
+            return [x.grad.numpy() for x in cell.parameters()]
+
+        for steps in 3, 26, 39:
+            with sp.eager():
+                expected = gradients(steps)
+            for actual, wanted in zip(gradients(steps), expected, strict=True):
+                assert_close(actual, wanted)
+        assert max(usage.repeated for usage in tapes()) >= 7
+
     @pytest.mark.parametrize(
         "use",
         [

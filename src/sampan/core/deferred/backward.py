@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 from sampan.core.context import shared_state
 from sampan.core.deferred.entries import Call, Entry, Family, SavedGraph, is_released, results_of
 from sampan.core.deferred.listing import ALL, FormsOf, Listing, Replay, Tracer
-from sampan.core.deferred.tape import Foreseen, Tape, foresight
+from sampan.core.deferred.tape import Cause, Foreseen, Tape, foresight
 from sampan.ir import sizes
 from sampan.ir.autodiff import USED_UP, Rows, dense, differentiate, pass_back, total
 from sampan.ir.graph import ancestors
@@ -34,6 +34,7 @@ Hooks: TypeAlias = Mapping[Node, Callable[[Node], Node]]
 GraphFunction: TypeAlias = Callable[[list[Node]], tuple[Sequence[Node], Hashable]]
 
 _REMEMBERED_ITEMS = 1 << 17
+_RUNS_PER_TAPE = 6  # of a pass that goes back through more cuts than this
 
 _forms: Tracer[tuple[_GraphCall, list[Any], Hashable]] = Tracer(lambda x: False, _REMEMBERED_ITEMS)
 
@@ -184,12 +185,16 @@ class _Pass:
         """`order` has the nodes other than leaves, oldest first."""
         ends = {x.serial for x in (*self._targets, *hooks) if x.op is not DETACH}
         run: list[Node] = []
+        is_long = _has_many_cuts(order) and not (mode.grad_enabled or self._tape.steps_open)
+        runs = itertools.count()
         for node in reversed(order):
             is_deferred = node.entry is not None and node.op is not CUSTOM
             is_end = node.serial in ends and run and run[-1].serial != node.serial
             if run and (not is_deferred or is_end or _differ_in_rounding(run, node)):
                 self._pass_run(run, floor=ranks[node][0])
                 run = []
+                if is_long and next(runs) % _RUNS_PER_TAPE == 0:
+                    self._cut()
             if node in hooks and node in self.pending:
                 self.pending[node] = [hooks[node](dense(self.gradient_of(node), node))]
             if node in self._targets and node in self.pending:
@@ -213,6 +218,13 @@ class _Pass:
     def in_hand(self) -> list[Node]:
         shares = [*self.grads.values(), *(x for each in self.pending.values() for x in each)]
         return [node for share in shares for node in _parts(share)]
+
+    def _cut(self) -> None:
+        """Compute the gradients so far, and keep one sum for each leaf."""
+        for leaf in [x for x in self.pending if x.op is DETACH]:
+            if all(type(x) is Node for x in self.pending[leaf]):
+                self.pending[leaf] = [self.gradient_of(leaf)]
+        self._tape.flush(Cause.BACKWARD)
 
     def _pass_run(self, run: list[Node], floor: int) -> None:
         outputs = [node for node in run if node in self.pending]
@@ -268,13 +280,24 @@ def _foresee(position: int, tape: Tape, awaiting: Sequence[Node]) -> Foreseen | 
     if position >= len(awaiting) or sizes.numel((loss := awaiting[position]).shape) != 1:
         return None
     try:
-        if all(x.op is DETACH or _is_plain(x) for x in reachable([loss])):
+        nodes = reachable([loss])
+        # A pass with many cuts would flush, and this is already within a flush.
+        if all(x.op is DETACH or _is_plain(x) for x in nodes) and not _has_many_cuts(nodes):
             with mode.using(grad_enabled=False, eager=False):
                 grads = backpropagate(tape, [(loss, None)], lambda x: x.op is DETACH, False)
             return Foreseen(loss, grads, [x for grad in grads.values() for x in _parts(grad)])
     except RuntimeError:  # which is for the real pass to raise, if there is one
         pass
     return None
+
+
+def _has_many_cuts(nodes: Sequence[Node]) -> bool:
+    """A loop that reads at each step, as an episode does, may have a new length each time.
+
+    One tape for its whole backward pass would never recur, so that is cut every few steps.
+    """
+    graphs = {x.entry.saved_graphs[0] for x in nodes if x.entry and x.entry.saved_graphs}
+    return len(graphs) > _RUNS_PER_TAPE
 
 
 def _is_plain(node: Node) -> bool:

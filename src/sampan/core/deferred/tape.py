@@ -81,6 +81,7 @@ class Cause(enum.StrEnum):
     STEP = "an optimizer's step"
     CALL = "a compiled call"
     FORWARD = "a new forward pass"
+    BACKWARD = "a backward pass through many reads"
     BOUND = "its length"
     ROUNDING = "a change of precision"
     SHARED = "a write to shared memory"

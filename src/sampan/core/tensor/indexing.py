@@ -205,6 +205,11 @@ class Indexing(Shaping):
             view._write(lookup.restore(scatter(table, lookup.rows, rows, add=False), old.shape))
 
     def __iter__(self) -> Iterator[Tensor]:
+        # The elements of a known vector need no entries, each of which would be traced by itself.
+        tape = current.tape
+        is_plain = not (mode.symbolic or tape.depth or tape.steps_open or tape.has_gradients)
+        if is_plain and self.ndim == 1 and self._storage.tape is tape:
+            tape.flush(Cause.PART)
         return (self[position] for position in range(len(self)))
 
     @recorded
