@@ -380,7 +380,10 @@ def _as_tensor(item: Any) -> Any:
     array = np.asarray(item)
     is_mask = array.dtype in (np.bool_, np.uint8)
     is_integer = not is_mask and (array.dtype.kind in "iu" or not array.size)
-    return wrap(literal(to_array(array, dtypes.int64 if is_integer else None)))
+    array = to_array(array, dtypes.int64 if is_integer else None)
+    if context.trace:
+        return wrap(literal(array))
+    return adopt_array(array, dtypes.from_numpy(array.dtype))
 
 
 def _as_item(item: Any) -> Any:

@@ -113,6 +113,8 @@ class _Check(Primitive):
 def _check_index(index: Array, bound: int, wrap: bool, failure: Failure) -> Array:
     if index.size and np.maximum.reduce(index.view(np.uint64), None) < bound:  # none is negative
         return index.copy()
+    if wrap and index.size == 1 and -bound <= index.item() < 0:  # as in `x[:, [-1]]`
+        return np.asarray(index + bound)
     outside = (index >= bound) | (index < (-bound if wrap else 0))
     if outside.any():
         raise failure.error(index[outside][0], bound)
