@@ -75,9 +75,8 @@ def as_tensor(data: Any, dtype: DType | None = None, device: str | Device | None
         dtype is None or as_dtype(dtype).numpy == data.dtype
     )
     if is_fitting and _can_share(data) and not context.trace:
-        data = from_numpy(data)
-        if device is None or place_for(device) is None:
-            return data
+        shared = from_numpy(data)
+        return shared if device is None or place_for(device) is None else shared.to(device)
     if isinstance(data, TensorBase):
         return cast("Tensor", data).to(device, dtype)
     return tensor(data, dtype=dtype, device=device)
