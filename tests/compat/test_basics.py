@@ -54,6 +54,11 @@ for other in 1, 2:
     draws.append(torch.rand(1).item())
 print(torch.cuda.is_available() or draws[0] == draws[1])
 
+with torch.cuda.device(-1):
+    filled = torch.zeros(3, 2, dtype=torch.int64)
+    filled[np.int64(-1), 0], filled[0], filled[1, np.uint8(1)] = 2.5, 7, torch.tensor(4)
+    print(filled.tolist(), filled[np.int32(2)].tolist())
+
 a, b = torch.tensor([[1.0, 2], [3, 4]]), torch.tensor([[2.0, 4], [8, 1]])
 for made in [
     a.add(2, b), torch.sub(a, 2, b), a.clone().add_(-0.5, b), a.clone().addcmul_(3, a, b),

@@ -54,6 +54,14 @@ def _set_device(device: int | str | Device) -> None:
         )
 
 
+@contextmanager
+def _on_device(device: int | str | Device | None) -> Iterator[None]:
+    """None and a negative number ask for no GPU."""
+    if device is not None and not (isinstance(device, int) and device < 0):
+        _set_device(device)
+    yield
+
+
 def _seed_cuda(seed: int) -> None:
     """All devices share one generator, which a program without a GPU does not mean to seed."""
     if _cuda.is_available():
@@ -111,6 +119,7 @@ accelerator = SimpleNamespace(
 )
 cuda = SimpleNamespace(
     current_device=lambda: _device().index,
+    device=_on_device,
     empty_cache=_nothing,
     get_device_name=lambda device=None: _device(device).describe()["name"],
     is_bf16_supported=lambda including_emulation=True: _cuda.is_available(),

@@ -73,6 +73,8 @@ class Indexing(Shaping):
             if is_tensor and self._stored(key, value):
                 return None
             with mode.using(eager=True):  # which touches only the elements concerned
+                if type(value) in (int, float) and (view := self._sliced(key)) is not None:
+                    return view._write(_fit_assigned(operand(value), view.shape, view))
                 return self._set(key, value)
         if isinstance(value, Sequence | np.ndarray):
             value = adopt_array(to_array(value, self.dtype), self.dtype)
@@ -121,8 +123,8 @@ class Indexing(Shaping):
         if len(items) > len(self.shape):
             return None
         for axis, (item, size) in enumerate(zip(items, self.shape, strict=False)):
-            if type(item) is int and -size <= item < size:
-                start, length, step = item % size, 1, 1
+            if (type(item) is int or isinstance(item, np.integer)) and -size <= item < size:
+                start, length, step = int(item) % size, 1, 1
             elif type(item) is slice and item.step is None:
                 start, stop, step = item.indices(size)
                 length = max(stop - start, 0)
