@@ -72,6 +72,13 @@ torch._foreach_lerp_([a], [b], 0.25)
 torch._foreach_addcdiv_([a], [a], [b], value=2)
 print(a.tolist())
 
+from collections import defaultdict, deque, namedtuple
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
+tree = {"b": [1, (2.5, None)], "a": namedtuple("P", "x y")(3, deque([4], 2)), "c": defaultdict(int)}
+leaves, spec = tree_flatten(tree)
+print(leaves, tree_unflatten(leaves[::-1], spec), tree_map_only(int, str, tree))
+print(tree_map(max, [1, (5,)], [2, (3,)]), tree_flatten(tree, lambda x: type(x) is list)[0])
+
 from pathlib import Path
 from torch.utils import model_zoo
 torch.hub.set_dir(f"hub {torch.__version__}")

@@ -54,6 +54,10 @@ def test_a_fault_of_the_scripts_own_has_pythons_traceback(sampan_run, tmp_path):
         ("from torch.nn import Absent", "Sampan has no torch.nn.Absent"),
         ("import torch.absent.part", "Sampan has no torch.absent"),
         ("torch.ones(1).absent()", "Sampan has no Tensor.absent"),
+        (
+            "torch.nn.ReLU().share_memory()",
+            "Sampan has no share_memory, since other processes get copies of tensors",
+        ),
         ("torch.nn.Linear(1, 1, absent=1)", "Sampan's Linear has no argument 'absent'"),
         ("torch.ones(1).cumsum(0, absent=1)", "Sampan's cumsum has no argument 'absent'"),
     ],

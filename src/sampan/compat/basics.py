@@ -124,19 +124,11 @@ def adapt_tensors() -> None:
 
     habits: dict[str, Any] = {"__new__": __new__, "new": new, "numpy": numpy, "type": type_}
     habits |= dict.fromkeys(("is_meta", "is_mps", "is_xla", "is_xpu"), False)  # no such devices
-    habits |= {"share_memory_": _share_memory, **old_methods()}
-    Module.share_memory = _share_memory  # type: ignore[attr-defined]
+    habits |= old_methods()
     for name, method in {**habits, "__init__": lambda *_, **__: None}.items():
         setattr(Tensor, name, method)
     for name in "__add__", "__getitem__":
         setattr(sampan.Size, name, _giving_sizes(getattr(tuple, name)))
-
-
-def _share_memory(self: object) -> None:
-    raise NotImplementedError(
-        "Sampan has no share_memory: another process gets a copy of a tensor, and would train "
-        "alone; use DistributedDataParallel with `sampan run --workers N`"
-    )
 
 
 def _giving_sizes(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

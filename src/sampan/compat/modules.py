@@ -110,6 +110,7 @@ SOURCES: dict[str, list[str]] = {
     **{f"torch.optim.{name}": ["sampan.optim"] for name in _OPTIMIZERS},
     # Data
     "torch.utils": [],
+    "torch.utils._pytree": ["sampan.compat.pytree"],
     "torch.utils.data": _DATA,
     "torch.utils.data._utils": [],
     "torch.utils.data._utils.collate": ["sampan.utils.data.collation"],

@@ -94,6 +94,8 @@ def _reporting_gaps(usual: Any) -> Any:
 
 def _gap(error: BaseException) -> str | None:
     """What Sampan lacks, if that is what `error` is about and not a fault of the program's own."""
+    if isinstance(error, AttributeError) and error.name in ("share_memory", "share_memory_"):
+        return f"Sampan has no {error.name}, since other processes get copies of tensors"
     if isinstance(error, AttributeError) and isinstance(error.obj, StandIn):
         return str(error)
     if isinstance(error, AttributeError) and type(error.obj) is stand_in("torch").Tensor:
