@@ -15,6 +15,12 @@ def layers(*codes, inputs="x", **options):
 
 CASES = [
     case("m(x)", module="nn.BatchNorm1d(3, momentum=rate)", x=Values((4, 3)), rate=[0.1, None]),
+    case(  # filters as wide as the input, as for text
+        "F.conv2d(x, w, b, stride=(2, 1), padding=(1, 0), dilation=(2, 1), groups=2)",
+        x=Values((2, 4, 7, 32), (4, 5, 32)),
+        w=Values((6, 2, 3, 32), low=-0.2, high=0.2),
+        b=Values((6,)),
+    ),
     # Activations and dropout
     layers(
         "nn.CELU(0.7), nn.Mish(), nn.Hardswish(), nn.Hardsigmoid(), nn.Threshold(0.5, -2.0)",

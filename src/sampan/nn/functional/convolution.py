@@ -14,11 +14,13 @@ from sampan.ir.dtypes import float32
 from sampan.ir.node import Node, Primitive
 from sampan.ir.primitives.convolution import CONVOLVE, CONVOLVE_BACK, Window
 from sampan.ir.primitives.elementwise import cast
-from sampan.ir.primitives.views import along, reshape
-from sampan.ir.sizes import Dim, describe, example
+from sampan.ir.primitives.views import along, permute, reshape
+from sampan.ir.sizes import Dim, describe, example, same
 from sampan.nn.functional.dense import may_overflow_before_bias
 
 Ints: TypeAlias = int | Sequence[int]
+
+_WIDE = 32  # taps in a row of a filter, well beyond those of filters for images
 
 
 @recorded
@@ -140,8 +142,29 @@ def filtered(
     operands = [x.node, filters]
     if bias is not None and may_overflow_before_bias(x.node):
         operands = [cast(each, float32) for each in operands]
-    y = op(*operands, size=planar(size), windows=planar_windows(windows), groups=groups)
+    if op is CONVOLVE and _spans_wide_rows(x, windows, size):
+        y = _convolve_rows(operands, windows[0], size[0], groups)
+    else:
+        y = op(*operands, size=planar(size), windows=planar_windows(windows), groups=groups)
     return x.restore(cast(_biased(x.operation, y, bias), x.node.dtype))
+
+
+def _spans_wide_rows(x: Images, windows: Sequence[Window], size: Sequence[Dim]) -> bool:
+    """As in a text CNN, whose filters cover a few words and the whole of their embeddings."""
+    across = windows[-1]
+    if x.axes != 2 or across.taps < _WIDE or across.padding or across.dilation != 1:
+        return False
+    return same(x.size[1], across.taps) and same(size[1], 1)
+
+
+def _convolve_rows(operands: Sequence[Node], window: Window, height: Dim, groups: int) -> Node:
+    """Each column becomes a channel, since the kernels suit many channels and few taps."""
+    folded = [  # (N, C, H, W) to (N, C * W, 1, H)
+        reshape(permute(x, (0, 1, 3, 2)), (x.shape[0], x.shape[1] * x.shape[3], 1, x.shape[2]))
+        for x in operands
+    ]
+    y = CONVOLVE(*folded, size=planar([height]), windows=planar_windows([window]), groups=groups)
+    return reshape(y, (*y.shape[:2], height, 1))
 
 
 def check_named_padding(operation: str, padding: str, strides: Sequence[int]) -> None:
