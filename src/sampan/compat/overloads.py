@@ -64,7 +64,7 @@ def _on_lists(name: str, last: str | None = None) -> Callable[..., Any]:
 
 
 def _one_for_each(argument: Any, count: int) -> Sequence[Any]:
-    if not (isinstance(argument, list | tuple) or getattr(argument, "ndim", 0)):
+    if not (isinstance(argument, list | tuple) or getattr(argument, "shape", None)):
         return [argument] * count
     if len(argument) != count:
         raise ValueError(f"_foreach: {count} tensors, but {len(argument)} in another list")
@@ -76,7 +76,7 @@ def _norms(tensors: Sequence[Tensor], ord: float = 2, dtype: Any = None) -> tupl
 
 
 _METHODS = {x: x for x in _ON_LISTS.split()} | {"maximum": "clamp_min", "minimum": "clamp_max"}
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Any] = {
     **{name: _with_leading_factors(name, getattr(sampan, name)) for name in _FACTORS},
     **{
         f"_foreach_{name}{ending}": _on_lists(method + ending, "value" if "addc" in name else None)
