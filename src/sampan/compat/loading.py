@@ -39,6 +39,7 @@ from sampan.formats.weights.pickles import Call, Global
 from sampan.ir import dtypes
 from sampan.ir.dtypes import DType
 from sampan.ir.node import Array
+from sampan.nn.module import fixed_settings_of
 from sampan.untrusted import quoted, within
 
 __all__ = ["add_safe_globals", "clear_safe_globals", "get_safe_globals", "load", "safe_globals"]
@@ -454,7 +455,7 @@ def _adopt(module: nn.Module) -> None:
     for name, setting in settings.items():  # Sampan's own come after PyTorch's, by keyword only
         if setting.kind is setting.KEYWORD_ONLY and not hasattr(module, name):
             state[name] = setting.default
-    for name in set(kind._fixed_settings) - settings.keys():  # the class has the only value
+    for name in set(fixed_settings_of(kind)) - settings.keys():  # the class has the only value
         if name in state and state[name] != getattr(kind, name, state[name]):
             raise NotImplementedError(
                 f"torch.load: a {kind.__name__} was saved with {name}={state[name]!r}, "

@@ -27,6 +27,7 @@ from sampan.core.device import Device
 from sampan.core.storage import Storage, viewed_contents
 from sampan.core.tensor import Tensor
 from sampan.core.tensor.base import array_of, steps_of, storage_of
+from sampan.core.tensor.exchange import user_attributes
 from sampan.formats.outputs import write_atomically
 from sampan.formats.snapshot import File, read_safetensors
 from sampan.formats.weights.pickles import STORAGES
@@ -119,7 +120,7 @@ class _Pickler(pickle._Pickler):
         return NotImplemented
 
     def _reduce_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
-        attributes = tensor._user_attributes()
+        attributes = user_attributes(tensor)
         if isinstance(tensor, Parameter):
             arguments: tuple[Any, ...] = tensor.detach(), tensor.requires_grad, OrderedDict()
             if attributes:

@@ -111,6 +111,11 @@ class Generator:
             self._counter.write((), self._counter.read() + count)
 
 
+def take_on_host(generator: Generator) -> Array:
+    """The seed and the number of one draw, for code that makes its random numbers in Python."""
+    return generator._take(1)
+
+
 def state_of(generator: Generator) -> Array:
     """Its seed, and how many draws it has made."""
     return np.array([generator._seed.committed, generator._counter.committed])

@@ -68,7 +68,8 @@ class _HookDict(MutableMapping[int, Callable[..., Any]]):
 
     def __setitem__(self, key: int, function: Callable[..., Any]) -> None:
         self.pop(key, None)
-        attach_hook(self._module, self._kind, function)._hook.id = key
+        attach_hook(self._module, self._kind, function)
+        hooks_of(self._module, self._kind)[-1].id = key
 
     def __delitem__(self, key: int) -> None:
         if key not in self:

@@ -729,3 +729,8 @@ def _bound(method: Any) -> Any:
 
 def _restored(module: Module, options: dict[str, Any]) -> Any:
     return compile(module, **options)
+
+
+def fixed_settings_of(kind: type[Module]) -> Iterable[str]:
+    """The settings that cannot be assigned once a layer of this class is made."""
+    return kind._fixed_settings

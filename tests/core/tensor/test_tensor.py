@@ -200,6 +200,7 @@ def test_other_mistakes_are_named(mistake, error, message, mode):
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_a_softmax_over_none_is_refused(name):
-    for owner in sp, sp.Tensor, sp.nn.functional:
+    """As in PyTorch, where only the functional forms choose a dimension themselves."""
+    for owner in sp, sp.Tensor:
         with pytest.raises(TypeError, match=f"{name}: dim must be a dimension"):
             getattr(owner, name)(sp.ones(2, 3), None)

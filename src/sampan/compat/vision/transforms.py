@@ -47,7 +47,9 @@ class _HostDraws(random.Random):
     def random(self) -> float:
         if context.trace:
             raise TraceError("a static function would repeat a random transform's first draw")
-        digest = hashlib.blake2b(draws.default._take(1).tobytes(), digest_size=8).digest()
+        digest = hashlib.blake2b(
+            draws.take_on_host(draws.default).tobytes(), digest_size=8
+        ).digest()
         return (int.from_bytes(digest) >> 11) / 2**53
 
 

@@ -195,7 +195,7 @@ class Exchange(TensorBase):
     def __copy__(self) -> TensorBase:
         """Another leaf on the same memory."""
         twin = self._twin(self._storage)
-        vars(twin).update(self._user_attributes())
+        vars(twin).update(user_attributes(self))
         return twin
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> TensorBase:
@@ -209,17 +209,13 @@ class Exchange(TensorBase):
             memo[storage].layout = storage.layout
         twin = self._twin(memo[storage])
         twin._grad = deepcopy(self._grad, memo)
-        vars(twin).update(deepcopy(self._user_attributes(), memo))
+        vars(twin).update(deepcopy(user_attributes(self), memo))
         return twin
 
     def _twin(self, storage: Storage) -> TensorBase:
         twin = object.__new__(type(self))._start(storage, self.shape, self.dtype)
         twin._steps, twin._is_variable = self._steps, self._is_variable
         return twin
-
-    def _user_attributes(self) -> dict[str, Any]:
-        own = TensorBase.__annotations__.keys() | vars(TensorBase).keys()
-        return {name: value for name, value in vars(self).items() if name not in own}
 
     def _shared(self) -> Any:
         shared = self._contents() if self._storage.place else array_of(self, "DLPack export")
@@ -233,6 +229,12 @@ class Exchange(TensorBase):
         if array.size != 1:
             raise ValueError(f"{reason} needs one element, but the shape is {describe(self.shape)}")
         return array.item()
+
+
+def user_attributes(tensor: TensorBase) -> dict[str, Any]:
+    """Those that a program has set on it."""
+    own = TensorBase.__annotations__.keys() | vars(TensorBase).keys()
+    return {name: value for name, value in vars(tensor).items() if name not in own}
 
 
 def _rebuild(kind: type[TensorBase], array: Array, is_variable: bool, device: str) -> TensorBase:
