@@ -81,9 +81,13 @@ def case_training_with_pickle_watched():
 
 
 def test_no_pickle_crosses_the_network(ranks):
-    """mpi4py's pickler sees only the test's own bait, and no part of Sampan has another."""
+    """mpi4py's pickler sees only the test's own bait, and what ranks run has no other.
+
+    PyTorch's files and object collectives are pickles, and so are a `DataLoader`'s local pipes.
+    """
     assert ranks(3)["training_with_pickle_watched"] == [["bait"]] * 3
-    for path in Path(sampan.__file__).parent.rglob("*.py"):
+    root = Path(sampan.__file__).parent
+    for path in {*root.rglob("*.py")} - {*root.glob("compat/*.py"), root / "utils/data/workers.py"}:
         source = path.read_text("utf-8")
         assert not re.search(r"^\s*(import|from) (pickle|marshal)\b", source, re.M)
 

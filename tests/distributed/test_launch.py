@@ -20,7 +20,7 @@ from sampan.launcher import LaunchInfo, launch_info
 
 CONFIG = f"""
 data = "train.list"
-valid = "train.list"
+valid = "valid.list"
 provider = '{Path(__file__).with_name("misbehaving.py")}:examples'
 batch_size = 8
 lr = 0.1
@@ -33,6 +33,7 @@ TRAIN = "train job.toml --out run"
 def folder(tmp_path, monkeypatch):
     (tmp_path / "job.toml").write_text(CONFIG)
     (tmp_path / "train.list").write_text("job.toml\n")
+    (tmp_path / "valid.list").write_text("train.list\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SAMPAN_CC", "none")
     monkeypatch.setenv("PYTHONWARNINGS", "ignore::RuntimeWarning")  # that there is no compiler

@@ -123,7 +123,7 @@ def test_one_process_resumes_with_other_settings_of_distribution(job, monkeypatc
     [
         ({"strategy": "ring"}, "strategy must be one of allreduce, "),
         ({"stratgy": "hogwild"}, "did you mean 'strategy'"),
-        ({"shares": "1,x"}, "shares must be a number, not 'x'"),
+        ({"shares": "1,x"}, r"shares\[1\] must be a number, not 'x'"),
         ({"strategy": "hogwild", "warm_up": 3}, "warm_up is a setting of strategy=allreduce, not"),
     ],
 )

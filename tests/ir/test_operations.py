@@ -149,7 +149,12 @@ def test_a_long_float32_sum_keeps_its_digits(mode, device):
 
 def test_the_table_covers_every_primitive_and_every_gradient_rule(monkeypatch):
     nodes, start = [], Node.__init__
-    monkeypatch.setattr(Node, "__init__", lambda node, *x: start(node, *x) or nodes.append(node))
+
+    def watched(node, op, inputs, *rest):
+        start(node, op, inputs, *rest)
+        nodes.extend([node, *(x for x in inputs if x.op.name == "literal")])  # made more directly
+
+    monkeypatch.setattr(Node, "__init__", watched)
     for operation in OPERATIONS:
         operation.function(sp, *tensors_of(cases_of(operation)[0]))
     for operation in DIFFERENTIABLE:

@@ -134,7 +134,7 @@ CASES = [
     case(
         "y = x.clone()\n"
         "y.__ilshift__(3).__irshift__(1)\n"
-        "(y, x.sum_to_size(4), x.sum_to_size(3, 1), x.positive(), x.is_cpu, x.get_device(),"
+        "(y, x.sum_to_size(4), x.sum_to_size(3, 1), x.positive(),"
         "torch.unravel_index(x, (2, 5)), torch.combinations(x[0]), x.clone().resize_(2, 2),"
         "torch.combinations(x[0], 3, True), x[0].clone().resize_as_(x)[0])",
         x=indices((3, 4), bound=10),
@@ -246,8 +246,10 @@ CASES = [
         gradients=False,
     ),
     case(
+        "y = x.cpu()\n"
         "(torch.iinfo(torch.int32).max, x.element_size(), x.nbytes, x.ndimension(), x.is_sparse,"
-        "x.is_complex(), x.data_ptr() == x[0].data_ptr(), x[1].data_ptr() - x.data_ptr(),"
+        "x.is_complex(), y.data_ptr() == y[0].data_ptr(), y[1].data_ptr() - y.data_ptr(),"
+        "y.is_cpu, y.get_device(),"
         "torch.broadcast_shapes((2, 1), (3,)), torch.result_type(x, 1.5) == torch.float32,"
         "torch.promote_types(x.dtype, torch.get_default_dtype()) == "
         "x.dtype, x.__contains__(x[0, 0]))",

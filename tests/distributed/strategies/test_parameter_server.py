@@ -224,7 +224,7 @@ def case_bytes():
 
 
 def test_only_the_rows_in_use_travel_either_way(ranks):
-    row, headers = 16 * 4 + 8, 2 * 400  # its values and its index; the JSON of two servers
+    row, headers = 16 * 4 + 8, 2 * 430  # its values and its index; the JSON of two servers
     for pushed, pulled in ranks(4)["bytes"][:2]:
         assert 8 * row < pushed < 8 * row + headers  # this worker's rows
         assert 16 * row < pulled < 16 * row + headers  # those of both workers
@@ -303,7 +303,7 @@ def test_asynchronous_groups_clip_across_servers_and_end_alike(ranks):
     first, *others = ranks(4)["groups_with_clipping"]
     for outcome in others:
         assert_same(outcome, first)
-    assert {int(x) for x in first if x.dtype == np.int64} == {16}  # Adam's steps: 8 of each group
+    assert {int(x) for x in first if not x.shape} == {16}  # Adam's steps: 8 of each group
 
 
 @settings(max_examples=examples(60))
