@@ -54,12 +54,9 @@ def batches(rank, deed):
 
 @provider(input_types={"x": dense_vector(4), "label": integer_value(2)})
 def examples(settings, filename):
-    """The last rank dies in its sixth reading of a file, once, if the file "doomed" exists.
-
-    The first two readings come before training, to recognise the samples.
-    """
+    """The last rank dies in its fourth reading of the file, once, if the file "doomed" exists."""
     passes.append(filename)
-    if len(passes) == 6 and world().rank == world().size - 1 and Path("doomed").exists():
+    if len(passes) == 4 and world().rank == world().size - 1 and Path("doomed").exists():
         Path("doomed").unlink()
         die()
     for x in np.random.default_rng(len(filename)).normal(size=(24, 4)):

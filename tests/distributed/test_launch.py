@@ -35,6 +35,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "train.list").write_text("job.toml\n")
     (tmp_path / "valid.list").write_text("train.list\n")
     monkeypatch.chdir(tmp_path)
+    sp.Device("cpu").describe()  # this process finds its compiler before its ranks are denied one
     monkeypatch.setenv("SAMPAN_CC", "none")
     monkeypatch.setenv("PYTHONWARNINGS", "ignore::RuntimeWarning")  # that there is no compiler
     return tmp_path

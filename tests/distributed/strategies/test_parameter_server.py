@@ -303,7 +303,8 @@ def test_asynchronous_groups_clip_across_servers_and_end_alike(ranks):
     first, *others = ranks(4)["groups_with_clipping"]
     for outcome in others:
         assert_same(outcome, first)
-    assert {int(x) for x in first if not x.shape} == {16}  # Adam's steps: 8 of each group
+    whole_numbers = {float(x) for x in first if not x.shape and float(x).is_integer()}
+    assert whole_numbers == {16}  # Adam's steps: 8 of each group
 
 
 @settings(max_examples=examples(60))
