@@ -201,7 +201,9 @@ def parse_command(arguments, folder):
 def test_the_blocks_parse(page, tmp_path):
     for block in blocks_of(page):
         if block.language == "python":
-            compiled(page, block)
+            code = compiled(page, block)
+            if "@tasks.register" in block.code:  # the page's commands name this task
+                exec(code, {"__name__": "__main__"})
         elif block.language == "toml":
             tomllib.loads(block.code)
         elif block.language == "json":
